@@ -1,0 +1,87 @@
+"""The verbs of the plugin contract, on TensorFlow."""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+from multigrad.extend import Plugin, Pullback, Rule, Tensor
+
+from multigrad_tensorflow.custom_vjp import custom_vjp
+
+_as_written = tf.autograph.experimental.do_not_convert
+
+
+class TensorFlowPlugin(Plugin):
+    def custom_vjp(self, rule: Rule, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        return custom_vjp(rule, inputs)
+
+    def vjp(
+        self, function: Callable[..., list[Tensor]], primals: Sequence[Tensor]
+    ) -> tuple[list[Tensor], Pullback]:
+        # A copy is a node of its own, so uses of the same tensor by closure don't count.
+        inputs = [tf.identity(x) for x in primals]
+        with tf.GradientTape(persistent=True, watch_accessed_variables=False) as tape:
+            tape.watch(inputs)
+            # A tape seeds each tensor once, even if it is returned twice.
+            outputs = [tf.identity(y) for y in function(*inputs)]
+
+        def pull(cotangents: Sequence[Tensor]) -> list[Tensor]:
+            pairs = [pair for pair in zip(outputs, cotangents, strict=True) if _inexact(pair[0])]
+            gradients = [None] * len(inputs)
+            if pairs and inputs:
+                gradients = tape.gradient([y for y, _ in pairs], inputs, [dy for _, dy in pairs])
+            return [
+                tf.zeros_like(x) if dx is None else tf.ensure_shape(self.as_tensor(dx), x.shape)
+                for x, dx in zip(inputs, gradients, strict=True)
+            ]
+
+        return outputs, pull
+
+    def as_tensor(self, value: Any) -> Tensor:
+        if isinstance(value, tf.Tensor):
+            return value
+        if isinstance(value, tf.SparseTensor):
+            return tf.sparse.to_dense(value)
+        return tf.convert_to_tensor(super().as_tensor(value))
+
+    @_as_written
+    def run_as_written(
+        self,
+        label: str,
+        function: Callable[..., Any],
+        constants: Sequence[Any],
+        tensors: Sequence[Tensor],
+    ) -> Any:
+        return function(constants, tensors)
+
+    @_as_written
+    def run_uncompiled(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    def map_rows(
+        self, function: Callable[[Tensor], list[Tensor]], rows: Tensor
+    ) -> Sequence[Tensor]:
+        if tf.executing_eagerly():
+            return super().map_rows(function, rows)
+        return tf.vectorized_map(function, rows, warn=False)
+
+    def fit_gradient(
+        self, gradient: Tensor, shape: Sequence[Any], summable: Sequence[Sequence[Any]], label: str
+    ) -> Tensor:
+        static = [size if isinstance(size, int) else None for size in shape]
+        target, actual = tf.cast(tf.stack(shape), tf.int32), tf.shape(gradient)
+        allowed = [target] if len(shape) == gradient.shape.rank else []
+        if summable:
+            allowed += [tf.stack(sizes) for sizes in summable]
+            axes, _ = tf.raw_ops.BroadcastGradientArgs(s0=target, s1=actual)
+            gradient = tf.reduce_sum(gradient, axes)
+        if summable or static.count(None) > 1:
+            fits = tf.reduce_any(tf.reduce_all(tf.stack(allowed) == actual, axis=1))
+            target = tf.where(fits, target, -2)
+        # XLA ignores assertions, but a bad reshape fails everywhere, and quotes its name.
+        return tf.ensure_shape(tf.reshape(gradient, target, re.sub(r"\W+", "_", label)), static)
+
+
+def _inexact(x: Tensor) -> bool:
+    return x.dtype.is_floating or x.dtype.is_complex

@@ -1,0 +1,1 @@
+"""multigrad's plugin for PyTorch."""

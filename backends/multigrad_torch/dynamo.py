@@ -1,0 +1,50 @@
+"""Hands a function to `torch.compile` as one node, which is then traced by running it.
+
+Dynamo would otherwise interpret its bytecode, and break the graph at anything it does not model.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from multigrad.extend import Tensor, VariableLog
+from torch._dynamo import nonstrict_trace  # Documented, but exported from no public module.
+from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+# A graph node can hold only plain values, so it holds a position in this list.
+_nodes: list[tuple[str, Callable[..., Any], Sequence[Any]]] = []
+
+
+def as_one_node(
+    label: str, function: Callable[..., Any], constants: Sequence[Any], tensors: Sequence[Tensor]
+) -> Any:
+    position = _store(label, function, *[_pin(value) for value in constants])
+    return _run(position + 0, list(tensors))  # Dynamo can't guard on that result until it is used.
+
+
+def _pin(value: Any) -> Any:
+    """Makes Dynamo compile again when it meets another value in this place."""
+    if isinstance(value, (int, float)):
+        return guard_scalar(value)
+    if callable(value):
+        id(value)  # By default, two closures of the same code count as one function.
+    return value
+
+
+@torch.compiler.assume_constant_result
+def _store(label: str, function: Callable[..., Any], *constants: Any) -> int:
+    _nodes.append((label, function, constants))
+    return len(_nodes) - 1
+
+
+@nonstrict_trace
+def _run(position: int, tensors: Sequence[Tensor]) -> Any:
+    label, function, constants = _nodes[position]
+    with VariableLog() as log:
+        result = function(constants, tensors)
+    for variable in log.reads.values():
+        raise ValueError(
+            f"{label} closes over the variable {variable.path!r}, which torch.compile would freeze "
+            "at its present value. Pass it in as an input."
+        )
+    return result

@@ -1,0 +1,31 @@
+"""Custom gradients for Keras 3 that run the same on TensorFlow, JAX and PyTorch."""
+
+from multigrad import startup as _startup
+
+_startup.choose_engine()
+
+# ruff: noqa: E402
+from multigrad.core import discovery as _discovery
+from multigrad.core.declaration import save
+from multigrad.core.gradcheck import gradcheck
+from multigrad.core.op import Op, op
+from multigrad.core.registry import registry
+from multigrad.core.transforms import grad, jacobian, value_and_grad, vjp
+from multigrad.layers.op_layer import OpLayer, Weight
+
+_discovery.preload()
+
+__version__ = "0.1.0"
+__all__ = [
+    "Op",
+    "OpLayer",
+    "Weight",
+    "grad",
+    "gradcheck",
+    "jacobian",
+    "op",
+    "registry",
+    "save",
+    "value_and_grad",
+    "vjp",
+]

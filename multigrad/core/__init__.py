@@ -1,0 +1,1 @@
+"""Declarations, checks and transforms, written once for every engine."""

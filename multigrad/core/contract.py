@@ -1,0 +1,113 @@
+"""The contract between the core and a backend plugin.
+
+A plugin sees flat lists of its engine's tensors. Nests, names, checks and messages stay in the core.
+"""
+
+import abc
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol
+
+import keras
+from keras import ops
+
+Tensor = Any
+Pullback = Callable[[Sequence[Tensor]], list[Tensor]]
+
+
+class Rule(Protocol):
+    """One call of an op, as pure functions on flat lists."""
+
+    name: str
+    first_call: bool
+    """Whether this kind of call is new, which is the time for checks that cost something."""
+    output_count: int
+    """How many of the results are outputs. Set by `forward`."""
+
+    def forward(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """Returns the results: the outputs, then the saved values that the backward names."""
+
+    def residuals(self, inputs: Sequence[Tensor], results: Sequence[Tensor]) -> list[Tensor]:
+        """Picks what to keep for `backward`.
+
+        For higher derivatives, `results` must be the tensors that carry this rule.
+        """
+
+    def backward(
+        self,
+        residuals: Sequence[Tensor],
+        cotangents: Sequence[Tensor | None],
+        needs: Sequence[bool],
+    ) -> list[Tensor | None]:
+        """Maps one cotangent per result to one gradient per input. `None` is zero in both."""
+
+    def closure_error(self) -> Exception:
+        """The error for a forward that closes over a tensor being differentiated."""
+
+    def forward_mode_error(self) -> Exception:
+        """The error for forward-mode differentiation."""
+
+
+class Plugin(abc.ABC):
+    """The verbs that multigrad needs from an engine."""
+
+    @abc.abstractmethod
+    def custom_vjp(self, rule: Rule, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Returns `rule.forward(inputs)`, to be differentiated by `rule.backward` alone."""
+
+    @abc.abstractmethod
+    def vjp(
+        self, function: Callable[..., list[Tensor]], primals: Sequence[Tensor]
+    ) -> tuple[list[Tensor], Pullback]:
+        """Returns `function(*primals)` and its pullback, both differentiable in turn.
+
+        Primals are floats. The pullback takes one cotangent per result, ignores those of integer
+        results, returns dense gradients, and may be called any number of times.
+        """
+
+    def as_tensor(self, value: Any) -> Tensor:
+        """Returns a plain dense tensor for a tensor or a variable, without changing its dtype."""
+        return value.value if isinstance(value, keras.Variable) else value
+
+    def run_as_written(
+        self,
+        label: str,
+        function: Callable[..., Any],
+        constants: Sequence[Any],
+        tensors: Sequence[Tensor],
+    ) -> Any:
+        """Returns `function(constants, tensors)`, out of sight of compilers that rewrite Python.
+
+        The function is pure, and `label` names it in errors.
+        """
+        return function(constants, tensors)
+
+    def run_uncompiled(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Like `run_as_written`, for a function that may do anything, at the cost of fusion."""
+        return function(*args, **kwargs)
+
+    def map_rows(
+        self, function: Callable[[Tensor], list[Tensor]], rows: Tensor
+    ) -> Sequence[Tensor]:
+        """Applies a pullback to each row and stacks the results."""
+        return [ops.stack(column) for column in zip(*map(function, rows), strict=True)]
+
+    def fit_gradient(
+        self, gradient: Tensor, shape: Sequence[Any], summable: Sequence[Sequence[Any]], label: str
+    ) -> Tensor:
+        """Gives `gradient` the `shape`, where sizes are only known at run time.
+
+        It may be summed if its shape is one of `summable`. Any other mismatch must fail with
+        `label` in the message. Only engines whose shapes can hold `None` need this.
+        """
+        raise NotImplementedError(f"{type(self).__name__} does not handle unknown sizes.")
+
+    @contextlib.contextmanager
+    def float64(self) -> Iterator[None]:
+        """Lets float64 tensors exist inside the block."""
+        mode = keras.config.x64_mode()
+        keras.config.set_x64_mode("explicit_x64")
+        try:
+            yield
+        finally:
+            keras.config.set_x64_mode(mode)

@@ -1,0 +1,117 @@
+"""What the user wrote: a forward, a backward, and the names in their signatures."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Collection, Hashable, Mapping
+from typing import Any
+
+from multigrad.core.naming import wanted_names
+
+_MAX_CHECKED_SIGNATURES = 1024
+
+
+@dataclasses.dataclass(frozen=True)
+class Saved:
+    output: Any
+    values: dict[str, Any]
+
+
+def save(output: Any, /, **values: Any) -> Any:
+    """Returns `output` from a forward, with `values` for its backward to ask for by name.
+
+    A value that the backward does not name is dropped at once.
+    """
+    return Saved(output, values)
+
+
+class Declaration:
+    """The functions of an op, shared by all its `with_options` variants."""
+
+    def __init__(self, forward: Callable[..., Any], name: str | None) -> None:
+        if not callable(forward):
+            raise TypeError(
+                f"An op is declared on a function, not on {forward!r}. "
+                "To name one, pass `name=` by keyword."
+            )
+        if name is not None and not (isinstance(name, str) and name):
+            raise TypeError(f"An op's `name` must be a non-empty string, not {name!r}.")
+        self.function = forward  # As the user wrote it.
+        self.forward = forward  # On tensors.
+        qualname = getattr(forward, "__qualname__", f"<{type(forward).__name__}>")
+        self.name = name or f"{getattr(forward, '__module__', None)}.{qualname}"
+        self.default_qualname = None if name else qualname
+        # Lambdas and local functions share their default name with their siblings.
+        self.has_stable_name = name is not None or "<" not in qualname
+        self.label = f"Op {self.name!r}"
+
+        parameters = inspect.signature(forward).parameters.values()
+        for each in parameters:
+            if each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD):
+                raise TypeError(
+                    f"{self.label} takes `{each}`, but each input and option needs a name. "
+                    "Pass a varying number of tensors as one list."
+                )
+        self.inputs = tuple(p.name for p in parameters if p.kind is not p.KEYWORD_ONLY)
+        self.options = tuple(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)
+        self.defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
+        if not self.inputs:
+            raise TypeError(f"{self.label} has no inputs. Give it a parameter before the `*`.")
+
+        self.backward: Callable[..., Any] | None = None
+        self.wanted: tuple[str, ...] = ()
+        self.checked: set[Hashable] = set()
+
+    def set_backward(self, backward: Callable[..., Any]) -> None:
+        self.wanted = wanted_names(backward, ["dy"], f"The backward of op {self.name!r}")
+        self.backward = backward
+        self.checked.clear()
+
+    def supports_jit(self) -> bool:
+        return True
+
+    def mark_checked(self, signature: Hashable) -> None:
+        if len(self.checked) >= _MAX_CHECKED_SIGNATURES:
+            self.checked.clear()
+        self.checked.add(signature)
+
+    def bind(
+        self, args: tuple[Any, ...], kwargs: Mapping[str, Any], bound: Mapping[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Sorts a call's arguments into the inputs, in order, and the options that were given."""
+        if len(args) == len(self.inputs) and not kwargs:
+            return args, dict(bound)
+        if len(args) > len(self.inputs):
+            raise TypeError(
+                f"{self.label} takes the inputs ({', '.join(self.inputs)}) but got {len(args)}. "
+                "Options are passed by keyword."
+            )
+        options = {**bound, **kwargs}
+        for name in self.inputs[: len(args)]:
+            if name in options:
+                raise TypeError(f"{self.label} got the input {name!r} twice.")
+        rest = [self.require(name, options) for name in self.inputs[len(args) :]]
+        options = {name: value for name, value in options.items() if name not in self.inputs}
+        self.check_option_names(options)
+        return (*args, *rest), options
+
+    def require(self, name: str, given: Mapping[str, Any]) -> Any:
+        """The value of an input or option: the given one, or else its default."""
+        if name in given:
+            return given[name]
+        if name in self.defaults:
+            return self.defaults[name]
+        if name in self.inputs:
+            raise TypeError(f"{self.label} is missing the input {name!r}.")
+        raise TypeError(
+            f"{self.label} is missing the option {name!r}. Pass it by keyword, or bind it with "
+            "`with_options`."
+        )
+
+    def check_option_names(self, names: Collection[str]) -> None:
+        for name in names:
+            if name not in self.options:
+                raise TypeError(
+                    f"{self.label} has no option {name!r}. Its inputs are "
+                    f"({', '.join(self.inputs)}) and its options, the parameters after `*`, are "
+                    f"({', '.join(self.options)})."
+                )

@@ -1,0 +1,134 @@
+"""Checks what a backward returned, and fits each gradient to its input."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from keras import ops
+from multigrad.core import nests
+from multigrad.core.contract import Tensor
+from multigrad.core.declaration import Declaration
+from multigrad.core.discovery import plugin
+from multigrad.core.scopes import is_building
+from multigrad.core.tensors import Shape, cast, dtype_of, is_float
+
+
+class Spec(NamedTuple):
+    """What is remembered of a tensor in place of the tensor."""
+
+    shape: Shape  # `None` for a size known only at run time.
+    dtype: str
+    sizes: Shape  # A scalar tensor for such a size.
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Spec":
+        shape = tuple(tensor.shape)
+        return cls(shape, dtype_of(tensor), ops.shape(tensor) if _has_unknown(shape) else shape)
+
+    def run_time_sizes(self) -> list[Tensor]:
+        return [size for known, size in zip(self.shape, self.sizes, strict=True) if known is None]
+
+    def with_sizes(self, sizes: Iterator[Tensor]) -> "Spec":
+        filled = [next(sizes) if known is None else known for known in self.shape]
+        return self._replace(sizes=tuple(filled))
+
+    def zeros(self) -> Tensor:
+        return ops.zeros(self.sizes, self.dtype)
+
+
+def input_paths(declaration: Declaration, structure: nests.Structure) -> list[str]:
+    pairs = zip(declaration.inputs, structure[2], strict=True)
+    return [path for name, child in pairs for path in nests.paths(child, name)]
+
+
+def check_gradients(
+    returned: Any,
+    declaration: Declaration,
+    structure: nests.Structure,
+    inputs: Sequence[Spec],
+    outputs: Sequence[Spec],
+) -> list[Tensor | None]:
+    """Returns one gradient per input leaf, with that leaf's shape and dtype, or `None`."""
+    gradients = _one_per_leaf(returned, declaration, structure, inputs)
+    for index, (gradient, spec) in enumerate(zip(gradients, inputs, strict=True)):
+        if gradient is None or not is_float(spec.dtype):
+            gradients[index] = None
+            continue
+        if not hasattr(gradient, "shape") and not isinstance(gradient, (int, float)):
+            raise TypeError(
+                f"The backward of op {declaration.name!r} returned {gradient!r:.60} for "
+                f"{input_paths(declaration, structure)[index]!r}. Return a tensor or None."
+            )
+        shape = tuple(getattr(gradient, "shape", ()))
+        if shape != spec.shape or _has_unknown(shape):
+            path = input_paths(declaration, structure)[index]
+            gradient = _fit(gradient, shape, spec, inputs, outputs, declaration.name, path)
+        gradients[index] = cast(gradient, spec.dtype)
+    return gradients
+
+
+def _one_per_leaf(
+    returned: Any, declaration: Declaration, structure: nests.Structure, inputs: Sequence[Spec]
+) -> list[Any]:
+    names = declaration.inputs
+    if len(names) == 1:
+        returned = [returned]
+    elif not isinstance(returned, (list, tuple)) or len(returned) != len(names):
+        count = len(returned) if isinstance(returned, (list, tuple)) else 1
+        raise ValueError(
+            f"The backward of op {declaration.name!r} returned {count} value(s) for the "
+            f"{len(names)} inputs ({', '.join(names)}). Return a tuple with one gradient per "
+            "input, using None for zeros."
+        )
+    gradients: list[Any] = []
+    for name, child, value in zip(names, structure[2], returned, strict=True):
+        if (entries := nests.align(child, value)) is None:
+            shapes = [spec.shape for spec in inputs[len(gradients) :][: nests.size(child)]]
+            raise ValueError(
+                f"The backward of op {declaration.name!r} returned {nests.outline_of(value)} for "
+                f"{name!r}, which is {nests.outline(child, shapes)}. A gradient has the structure "
+                "of its input, and with one input it is returned bare."
+            )
+        gradients += entries
+    return gradients
+
+
+def _fit(
+    gradient: Tensor,
+    shape: Shape,
+    spec: Spec,
+    inputs: Sequence[Spec],
+    outputs: Sequence[Spec],
+    name: str,
+    path: str,
+) -> Tensor:
+    extra = len(shape) - len(spec.shape)
+    like_outputs = [output for output in outputs if may_equal(shape, output.shape)]
+    aligned = list(zip(spec.shape, shape[extra:], strict=True)) if extra >= 0 else []
+    broadcasts = extra >= 0 and all(own == 1 or may_equal([own], [got]) for own, got in aligned)
+    # A model is built for any size, so a fixed one can't be right for an open axis.
+    too_fixed = is_building() and any(own is None and got is not None for own, got in aligned)
+    if too_fixed or not (may_equal(shape, spec.shape) or (like_outputs and broadcasts)):
+        raise ValueError(
+            f"The backward of op {name!r} returned a gradient of shape {shape} for {path!r}, "
+            f"which has shape {spec.shape}. Return that shape, or the shape of an output "
+            f"({', '.join(str(output.shape) for output in outputs)}) that the input broadcasts to."
+        )
+    if like_outputs and all(own == 1 or (own is not None and own == got) for own, got in aligned):
+        stretched = [extra + axis for axis, (own, got) in enumerate(aligned) if own != got]
+        summed = ops.sum(gradient, axis=(*range(extra), *stretched))
+        return ops.reshape(summed, spec.shape) if stretched else summed
+    # The only input of unknown size has nothing to be broadcast against.
+    alone = shape == spec.shape and sum(_has_unknown(each.shape) for each in inputs) == 1
+    summable = [] if alone else [output.sizes for output in like_outputs]
+    label = f"the backward of op {name} returned a gradient of the wrong shape for {path}"
+    return plugin().fit_gradient(gradient, spec.sizes, summable, label)
+
+
+def _has_unknown(shape: Shape) -> bool:
+    return any(size is None for size in shape)
+
+
+def may_equal(a: Sequence[Any], b: Sequence[Any]) -> bool:
+    return len(a) == len(b) and all(
+        m is None or n is None or m == n for m, n in zip(a, b, strict=True)
+    )

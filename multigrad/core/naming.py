@@ -1,0 +1,30 @@
+"""The calling convention: after its fixed parameters, a function names what it needs."""
+
+import inspect
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+_BY_NAME = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+_BY_POSITION = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+
+
+def wanted_names(function: Callable[..., Any], fixed: Sequence[str], who: str) -> tuple[str, ...]:
+    """Returns the parameters of `function` after the leading ones, which `fixed` describes."""
+    parameters = list(inspect.signature(function).parameters.values())
+    leading, rest = parameters[: len(fixed)], parameters[len(fixed) :]
+    if len(leading) < len(fixed) or any(each.kind not in _BY_POSITION for each in leading):
+        raise TypeError(f"{who} must start with the positional parameters ({', '.join(fixed)}).")
+    for parameter in rest:
+        if parameter.kind not in _BY_NAME:
+            raise TypeError(
+                f"{who} takes `{parameter}`, which can't be filled by name. "
+                "List each value that it needs as an ordinary parameter."
+            )
+    return tuple(parameter.name for parameter in rest)
+
+
+def check_names(wanted: Sequence[str], known: Collection[str], who: str, hint: str = "") -> None:
+    for name in wanted:
+        if name not in known:
+            listed = ", ".join(dict.fromkeys(known))
+            raise TypeError(f"{who} asks for {name!r}, but the known names are: {listed}.{hint}")

@@ -1,0 +1,176 @@
+"""The op object: what `@op` returns, and how it is called and saved."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, Generic, ParamSpec, TypeVar, overload
+
+import keras
+from multigrad.core import nests, saving
+from multigrad.core.call import run_op
+from multigrad.core.declaration import Declaration
+from multigrad.core.discovery import plugin
+from multigrad.core.gradients import input_paths
+from multigrad.core.options import check_options
+from multigrad.core.registry import register, registry
+from multigrad.core.symbolic import call_symbolically
+from multigrad.core.tensors import as_tensors
+
+P = ParamSpec("P")
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+@keras.saving.register_keras_serializable("multigrad")
+class Op(Generic[P]):
+    """A function with its own backward. Make one with `multigrad.op`."""
+
+    def __init__(self, declaration: Declaration, options: Mapping[str, Any]) -> None:
+        self._declaration = declaration
+        self._options = options
+        forward = declaration.function
+        self.__name__ = getattr(forward, "__name__", "op").strip("<>")
+        self.__doc__ = forward.__doc__
+        self.__signature__ = inspect.signature(forward)
+
+    @property
+    def registry_name(self) -> str:
+        """The name in the registry and in saved models. (Keras would show a `name` in logs.)"""
+        return self._declaration.name
+
+    @property
+    def supports_jit(self) -> bool:
+        """Whether a model that holds this op can be compiled with `jit_compile=True`."""
+        return self._declaration.supports_jit()
+
+    def backward(self, function: Function) -> Function:
+        """Declares `function(dy, ...)` as the backward, and returns it unchanged.
+
+        After `dy` it names what it needs: inputs, options, saved values, `output` or `needs`.
+        It returns one gradient per input, with `None` for zeros.
+        """
+        self._declaration.set_backward(function)
+        return function
+
+    def with_options(self, **options: Any) -> "Op[...]":
+        """Returns this op with `options` bound. A call can still override them."""
+        self._declaration.check_option_names(options)
+        check_options(self._declaration.label, options)
+        return Op(self._declaration, {**self._options, **options})
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Any:
+        declaration = self._declaration
+        engine = plugin(declaration.label)
+        inputs, given = declaration.bind(args, kwargs, self._options)
+        leaves, structure = nests.flatten(inputs)
+        for leaf in leaves:
+            if isinstance(leaf, keras.KerasTensor):
+                return call_symbolically(self.with_options(**given), leaves, structure)
+        tensors = as_tensors(
+            leaves,
+            lambda i: (
+                f"The input {input_paths(declaration, structure)[i]!r} of op {self.registry_name!r}"
+            ),
+        )
+        options = {name: declaration.require(name, given) for name in declaration.options}
+        option_leaves, option_structure = nests.flatten(options)
+        constants = (declaration, structure, option_structure, *option_leaves)
+        return engine.run_as_written(declaration.label, run_op, constants, tensors)
+
+    def get_config(self) -> dict[str, Any]:
+        declaration = self._declaration
+        if not declaration.has_stable_name:
+            raise ValueError(
+                f"{declaration.label} can't be saved: a lambda or local function has no name of "
+                'its own to load it by. Give it a unique one with `name="..."`.'
+            )
+        if registry[self.registry_name]._declaration is not declaration:
+            raise ValueError(
+                f"{declaration.label} can't be saved: that name now belongs to a newer "
+                "declaration, which would be loaded in its place. Rebuild the model with the new "
+                'op, or give each op its own `name="..."`.'
+            )
+        options = {
+            name: saving.encode(value, f"The option {name!r} of op {self.registry_name!r}")
+            for name, value in self._options.items()
+        }
+        return saving.versioned({"name": self.registry_name, "options": options})
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any]) -> "Op[...]":
+        config = saving.unversioned(config)
+        name = config["name"]
+        options = {
+            key: saving.decode(value, f"The option {key!r} of op {name!r}")
+            for key, value in config["options"].items()
+        }
+        try:
+            return _find(name).with_options(**options)
+        except TypeError as error:  # Keras buries a TypeError under the whole config.
+            raise ValueError(f"The saved options no longer fit. {error}") from None
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Op[P]":
+        return self  # Like a function: a copy would no longer be the registered declaration.
+
+    def __repr__(self) -> str:
+        options = [f"{name}={value!r}" for name, value in self._options.items()]
+        return f"<op {self.registry_name}({', '.join([*self._declaration.inputs, *options])})>"
+
+
+def _find(name: str) -> Op[...]:
+    qualname = name.removeprefix("__main__.")
+    for key in (name, qualname, name.rpartition(".")[2]):
+        if isinstance(supplied := keras.saving.get_registered_object(key), Op):
+            return supplied
+    if name in registry:
+        return registry[name]
+    # A script's ops get a new module name when that script is imported.
+    matches = [
+        each
+        for each in registry.values()
+        if qualname != name and each._declaration.default_qualname == qualname
+    ]
+    if len(matches) == 1:
+        return matches[0]
+    problem = (
+        f"could be any of {', '.join(repr(each.registry_name) for each in matches)}. Choose with"
+        if matches
+        else "is not defined. Import the module that declares it before loading, or pass"
+    )
+    raise ValueError(f"The saved op {name!r} {problem} `custom_objects={{{name!r}: op}}`.")
+
+
+def declare(declaration: Declaration) -> Op[...]:
+    declared: Op[...] = Op(declaration, {})
+    register(declared)
+    return declared
+
+
+def declaration_of(op: Op[...]) -> Declaration:
+    return op._declaration
+
+
+@overload
+def op(forward: Callable[P, Any], *, name: str | None = None) -> Op[P]: ...
+@overload
+def op(*, name: str | None = None) -> Callable[[Callable[P, Any]], Op[P]]: ...
+def op(forward: Callable[..., Any] | None = None, *, name: str | None = None) -> Any:
+    """Declares an op: a function of tensors whose gradient you write.
+
+    Parameters before `*` are inputs, and those after it are static options.
+
+    Args:
+        forward: A pure function that returns a tensor, a nest of them, or `save(...)`.
+        name: The name in the registry and in saved models. Defaults to `module.qualname`.
+
+    Example:
+        >>> @mg.op
+        ... def rounded(x):
+        ...     return ops.round(x)
+        >>> @rounded.backward
+        ... def rounded_backward(dy):
+        ...     return dy
+        >>> float(mg.grad(rounded)(0.4))
+        1.0
+    """
+    if forward is None:
+        return lambda function: declare(Declaration(function, name))
+    return declare(Declaration(forward, name))

@@ -1,0 +1,76 @@
+"""An op called on `KerasTensor`s becomes a layer of the functional model."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+from multigrad.core import nests, saving
+from multigrad.core.contract import Tensor
+from multigrad.core.tensors import is_tensor
+
+
+def call_symbolically(op: Any, leaves: Sequence[Any], structure: nests.Structure) -> Any:
+    symbolic = [isinstance(leaf, keras.KerasTensor) for leaf in leaves]
+    # A string can't be an input, so it safely marks the place of each symbolic one.
+    template = [
+        _PLACE if flag else _hold(leaf) for leaf, flag in zip(leaves, symbolic, strict=True)
+    ]
+    layer = OpCall(op, nests.unflatten(structure, template))
+    return layer([leaf for leaf, flag in zip(leaves, symbolic, strict=True) if flag])
+
+
+_PLACE = "<layer input>"
+
+
+def _hold(value: Any) -> Any:
+    constant = is_tensor(value) and not isinstance(value, keras.Variable)
+    return keras.ops.convert_to_numpy(value) if constant else value
+
+
+def layer_name(op: Any) -> str:
+    """A unique name such as `dense_1`, drawn from the counter that Keras's layers share."""
+    stem = "".join(letter for letter in op.__name__ if letter.isalnum() or letter == "_")
+    return type(stem.strip("_") or "op", (keras.Operation,), {})().name
+
+
+@keras.saving.register_keras_serializable("multigrad")
+class OpCall(keras.Layer):
+    """Calls `op` on `arguments`, with the layer's inputs in the marked places."""
+
+    def __init__(self, op: Any, arguments: Sequence[Any], **kwargs: Any) -> None:
+        kwargs.setdefault("name", layer_name(op))
+        super().__init__(**{**kwargs, "autocast": False})
+        self.op = op
+        self.supports_jit = op.supports_jit
+        leaves, structure = nests.flatten(arguments)
+        self.held_variables = [leaf for leaf in leaves if isinstance(leaf, keras.Variable)]
+        # Inside a closure, Keras does not rewrite the containers to track them.
+        self._arguments = lambda: (leaves, structure)
+
+    def call(self, inputs: list[Tensor]) -> Any:
+        leaves, structure = self._arguments()
+        given = iter(inputs)
+        filled = [next(given) if _is_place(leaf) else leaf for leaf in leaves]
+        return self.op(*nests.unflatten(structure, filled))
+
+    def get_config(self) -> dict[str, Any]:
+        if self.held_variables:
+            raise ValueError(
+                f"Op {self.op.registry_name!r} was called on the variable {self.held_variables[0].path!r} "
+                "outside any layer, and a saved model can't record who else shares it. Let a "
+                "`multigrad.OpLayer` or a layer of your own hold the variable."
+            )
+        leaves, structure = self._arguments()
+        arguments = saving.encode(nests.unflatten(structure, leaves), f"An input of {self.op!r}")
+        op = keras.saving.serialize_keras_object(self.op)
+        return saving.versioned({**super().get_config(), "op": op, "arguments": arguments})
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "OpCall":
+        config = saving.unversioned(config)
+        op = keras.saving.deserialize_keras_object(config.pop("op"))
+        return cls(op, saving.decode(config.pop("arguments"), f"An input of {op!r}"), **config)
+
+
+def _is_place(leaf: Any) -> bool:
+    return isinstance(leaf, str) and leaf == _PLACE

@@ -1,0 +1,75 @@
+"""Turns what users pass into tensors, by the same rules on every engine."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+from multigrad.core.contract import Tensor
+from multigrad.core.discovery import plugin
+
+Shape = tuple[Any, ...]
+_HOST_VALUES = (bool, int, float, complex, np.ndarray, np.generic)
+_dtype_name = functools.cache(keras.backend.standardize_dtype)
+
+
+def dtype_of(tensor: Tensor) -> str:
+    """A cached `ops.dtype`, for the hot path."""
+    return _dtype_name(tensor.dtype)
+
+
+def is_float(dtype: str) -> bool:
+    return "float" in dtype
+
+
+def is_tensor(value: Any) -> bool:
+    return isinstance(value, keras.Variable) or ops.is_tensor(value)
+
+
+def as_tensors(leaves: Sequence[Any], describe: Callable[[int], str]) -> list[Tensor]:
+    """Converts leaves. Python and NumPy floats take the float dtype of the tensors among them.
+
+    `describe(i)` names leaf `i` if it is not numeric.
+    """
+    as_tensor = plugin().as_tensor
+    tensors = [as_tensor(leaf) if is_tensor(leaf) else None for leaf in leaves]
+    if all(tensor is not None for tensor in tensors):
+        return tensors
+    dtypes = [ops.dtype(tensor) for tensor in tensors if tensor is not None]
+    floats = [dtype for dtype in dtypes if is_float(dtype)]
+    shared = widest(floats) if floats else None
+    for index, leaf in enumerate(leaves):
+        if tensors[index] is not None:
+            continue
+        if not isinstance(leaf, _HOST_VALUES) or np.asarray(leaf).dtype.kind in "OSUMm":
+            raise TypeError(
+                f"{describe(index)} is {leaf!r:.60}, but must be a tensor, a variable, an array, "
+                "a number, None or a nest of them."
+            )
+        floating = isinstance(leaf, float) or is_float(str(getattr(leaf, "dtype", "")))
+        tensors[index] = cast(leaf, shared) if floating and shared else _as_in_keras(leaf)
+    return tensors
+
+
+def _as_in_keras(value: Any) -> Tensor:
+    if isinstance(value, float) and not isinstance(value, np.generic):
+        return cast(value, keras.config.floatx())
+    return ops.convert_to_tensor(value)
+
+
+def widest(floats: Sequence[str]) -> str:
+    """The float dtype that holds all the given ones."""
+    if all(dtype == floats[0] for dtype in floats):
+        return floats[0]
+    return "float64" if "float64" in floats else "float32"
+
+
+def cast(value: Any, dtype: str) -> Tensor:
+    """Returns a dense tensor of `dtype` for a tensor, a variable, an array or a number."""
+    if not is_tensor(value):
+        # As a scalar, a float64 can be rounded to float32 on its way in. As an array, it is not.
+        return ops.convert_to_tensor(np.asarray(value) if dtype == "float64" else value, dtype)
+    tensor = plugin().as_tensor(value)
+    return tensor if dtype_of(tensor) == dtype else ops.cast(tensor, dtype)

@@ -1,0 +1,155 @@
+"""A layer that owns some inputs of an op as weights."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import keras
+from multigrad.core import saving
+from multigrad.core.op import Op, declaration_of
+from multigrad.core.symbolic import layer_name
+
+_PARTS = {
+    "initializer": keras.initializers,
+    "regularizer": keras.regularizers,
+    "constraint": keras.constraints,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Weight:
+    """Describes a weight of an `OpLayer`.
+
+    Args:
+        shape: A negative entry `k` stands for the size of axis `k` of the layer's first input.
+        initializer: As in `keras.Layer.add_weight`, like the other arguments.
+    """
+
+    shape: Sequence[int]
+    initializer: Any = "glorot_uniform"
+    _: dataclasses.KW_ONLY
+    regularizer: Any = None
+    constraint: Any = None
+    trainable: bool = True
+
+    def __post_init__(self) -> None:
+        try:
+            shape = tuple(size.__index__() for size in self.shape)
+        except (TypeError, AttributeError):
+            raise TypeError(
+                f"A Weight's `shape` must be a tuple of integers, not {self.shape!r}. Use -1 for "
+                "the size of the input's last axis."
+            ) from None
+        object.__setattr__(self, "shape", shape)
+
+    def get_config(self) -> dict[str, Any]:
+        config: dict[str, Any] = {"shape": list(self.shape), "trainable": self.trainable}
+        for part, module in _PARTS.items():
+            value = getattr(self, part)
+            config[part] = value if isinstance(value, str | None) else module.serialize(value)
+        return config
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any]) -> "Weight":
+        parts = {
+            part: module.get(config[part]) if isinstance(config[part], dict) else config[part]
+            for part, module in _PARTS.items()
+        }
+        return cls(config["shape"], trainable=config["trainable"], **parts)
+
+
+@keras.saving.register_keras_serializable("multigrad")
+class OpLayer(keras.Layer):
+    """Calls an op, owning the inputs named in `weights`.
+
+    The layer's input fills the op's other inputs in order; pass a list for several. Once built,
+    `layer.op_weights` maps each name to its variable.
+
+    Args:
+        op: An op, with any options bound by `with_options`.
+        weights: Maps names of the op's inputs to `Weight`s.
+        **layer_kwargs: As for `keras.Layer`, such as `name` and `dtype`.
+    """
+
+    def __init__(
+        self, op: Op[...], weights: Mapping[str, Weight] | None = None, **layer_kwargs: Any
+    ) -> None:
+        if not isinstance(op, Op):
+            raise TypeError(f"OpLayer takes an op, not {op!r}. Decorate it with `@multigrad.op`.")
+        layer_kwargs.setdefault("name", layer_name(op))
+        super().__init__(**layer_kwargs)
+        declaration = declaration_of(op)
+        weights = {} if weights is None else weights
+        if not isinstance(weights, Mapping):
+            raise TypeError(f"OpLayer's `weights` must be a dict of Weights, not {weights!r:.60}.")
+        for name, weight in weights.items():
+            if name not in declaration.inputs:
+                raise ValueError(
+                    f"{declaration.label} has no input {name!r} for OpLayer's `weights` to fill. "
+                    f"Its inputs are ({', '.join(declaration.inputs)})."
+                )
+            if not isinstance(weight, Weight):
+                raise TypeError(
+                    f"OpLayer's weights[{name!r}] for op {op.registry_name!r} is {weight!r:.60}. Describe "
+                    "it with `multigrad.Weight(shape, initializer)`."
+                )
+        self.op = op
+        self.supports_jit = op.supports_jit
+        self._weight_specs = dict(weights)
+        self._free_inputs = tuple(name for name in declaration.inputs if name not in weights)
+        if not self._free_inputs:
+            raise ValueError(
+                f"OpLayer's `weights` fill every input of op {op.registry_name!r}. Leave one for the "
+                "layer's input."
+            )
+        self.op_weights: dict[str, keras.Variable] = {}
+
+    def build(self, input_shape: Any) -> None:
+        first = input_shape
+        while isinstance(first, dict) or any(isinstance(x, (list, tuple, dict)) for x in first):
+            parts = [first[key] for key in sorted(first)] if isinstance(first, dict) else first
+            first = next(part for part in parts if part is not None)
+        for name, spec in self._weight_specs.items():
+            self.op_weights[name] = self.add_weight(
+                name=name,
+                shape=[self._size(size, first, name) for size in spec.shape],
+                initializer=spec.initializer,
+                regularizer=spec.regularizer,
+                constraint=spec.constraint,
+                trainable=spec.trainable,
+            )
+
+    def _size(self, size: int, input_shape: Sequence[int | None], name: str) -> int:
+        if size >= 0:
+            return size
+        if -size > len(input_shape) or (found := input_shape[size]) is None:
+            raise ValueError(
+                f"The weight {name!r} of op {self.op.registry_name!r} takes its size from axis {size} of "
+                f"the input, but the input's shape is {tuple(input_shape)}. Give that axis a "
+                "size, or write the number in the Weight."
+            )
+        return found
+
+    def call(self, inputs: Any) -> Any:
+        free = self._free_inputs
+        several = len(free) > 1 and isinstance(inputs, (list, tuple))
+        values = inputs if several else [inputs]
+        if len(values) > len(free):
+            raise ValueError(
+                f"The layer for op {self.op.registry_name!r} got {len(values)} inputs, but only "
+                f"({', '.join(free)}) are left to fill."
+            )
+        return self.op(**dict(zip(free, values, strict=False)), **self.op_weights)
+
+    def get_config(self) -> dict[str, Any]:
+        op = keras.saving.serialize_keras_object(self.op)
+        # A list, because the order of the weights is part of the file.
+        weights = [[name, spec.get_config()] for name, spec in self._weight_specs.items()]
+        return saving.versioned({**super().get_config(), "op": op, "weights": weights})
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "OpLayer":
+        config = saving.unversioned(config)
+        op = keras.saving.deserialize_keras_object(config.pop("op"))
+        weights = {name: Weight.from_config(spec) for name, spec in config.pop("weights")}
+        return cls(op, weights, **config)

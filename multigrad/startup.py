@@ -1,0 +1,45 @@
+"""Gets Keras imported with an engine that exists, or says how to."""
+
+import importlib.util
+import json
+import os
+import sys
+from pathlib import Path
+
+ENGINES = ("jax", "torch", "tensorflow")
+
+
+def installed_engines() -> list[str]:
+    return [name for name in ENGINES if importlib.util.find_spec(name) is not None]
+
+
+def install_command(engine: str) -> str:
+    return f'pip install "multigrad-keras[{engine}]"'
+
+
+def choose_engine() -> None:
+    """Sets `KERAS_BACKEND` if Keras would otherwise start on an engine that is missing."""
+    if "keras" in sys.modules:
+        return
+    requested = os.environ.get("KERAS_BACKEND")
+    wanted = requested or _configured_engine()
+    installed = installed_engines()
+    if wanted in installed or wanted not in ENGINES:
+        return
+    if len(installed) == 1 and not requested:
+        os.environ["KERAS_BACKEND"] = installed[0]
+        return
+    choices = " or ".join(f"KERAS_BACKEND={name}" for name in installed)
+    remedy = f"Set {choices}, or run" if installed else "Run"
+    raise ImportError(
+        f"Keras is set to use {wanted}, which is not installed. "
+        f"{remedy} `{install_command(wanted)}`."
+    )
+
+
+def _configured_engine() -> str:
+    home = Path(os.environ.get("KERAS_HOME", "~/.keras")).expanduser()
+    try:
+        return json.loads((home / "keras.json").read_text())["backend"]
+    except (OSError, ValueError, KeyError):
+        return "tensorflow"

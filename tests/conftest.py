@@ -1,0 +1,53 @@
+import gc
+
+import multigrad  # noqa: F401  Picks the engine before Keras starts.
+import keras
+import pytest
+from hypothesis import HealthCheck, settings
+from support import BACKEND, compiled
+
+settings.register_profile(
+    "quick",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=25,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def clean_keras():
+    keras.utils.set_random_seed(0)
+    yield
+    keras.config.set_dtype_policy("float32")
+    if BACKEND == "torch":
+        import torch
+
+        torch.compiler.reset()  # Past its limit of variants, Dynamo quietly stops compiling.
+
+
+@pytest.fixture(params=["eager", "compiled"])
+def run(request):
+    """Wraps a function so that it runs eagerly, or under the engine's compiler."""
+    return compiled if request.param == "compiled" else lambda function: function
+
+
+@pytest.fixture
+def float64():
+    mode = keras.config.x64_mode()
+    keras.config.set_x64_mode("explicit_x64")
+    keras.config.set_floatx("float64")
+    keras.config.set_dtype_policy("float64")
+    yield
+    keras.config.set_floatx("float32")
+    if BACKEND == "jax":
+        import jax
+
+        jax.config.update("jax_explicit_x64_dtypes", "warn")
+    keras.config.set_x64_mode(mode)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Makes each later collection skip the engines' millions of objects.

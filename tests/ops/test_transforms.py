@@ -1,0 +1,192 @@
+import multigrad as mg
+import keras
+import numpy as np
+import pytest
+from keras import ops
+from sample_ops import declare, dense, softplus, tripled_slope
+from support import BACKEND, close, numpy, sgd_step, tensor
+
+
+def test_grad_follows_jax_conventions(run):
+    def f(params, x, label, power=1):
+        assert label == "static"
+        return params["w"] * x**power
+
+    w, x = {"w": tensor(3), "unused": tensor([1, 1])}, tensor([1, 2])
+    dw, dx = run(lambda w, x: mg.grad(f, (0, 1))(w, x, "static", power=2))(w, x)
+    close(dw["w"], 5)
+    close(dw["unused"], [0, 0])
+    close(dx, [6, 12])
+    gradient, aux = mg.grad(lambda x: (x * x, {"twice": 2 * x}), has_aux=True)(3.0)
+    close(gradient, 6)
+    close(aux["twice"], 6)
+
+
+def test_an_argument_is_distinct_from_the_same_tensor_in_a_closure(run):
+    close(run(mg.grad(lambda x: x * mg.grad(lambda y: x + y)(x)))(tensor(1)), 1)
+    close(run(mg.grad(lambda x: mg.grad(lambda y: x * y * y)(tensor(2))))(tensor(5)), 4)
+    close(ops.stack(mg.grad(lambda a, b: a * b * b, (0, 1))(*[tensor(2)] * 2)), [4, 8])
+
+
+def test_pull_is_reusable_and_differentiable():
+    _, pull = mg.vjp(lambda x: (x * x, x, x), tensor([1, 2]))
+    close(pull((tensor([1, 0]), None, None))[0], [2, 0])
+    close(pull((None, tensor([1, 2]), tensor([10, 20])))[0], [11, 22])
+    close(mg.grad(lambda dy: pull((dy, None, None))[0])(tensor([1, 1])), [2, 4])
+
+
+def test_results_are_plain_values():
+    assert np.asarray(mg.grad(softplus)(0.0)) == 0.5
+
+
+def test_jacobian_and_hessian(run):
+    x = np.array([[1.0, 2.0]], "float32")
+    jacobian = run(mg.jacobian(lambda x: {"y": tripled_slope(x)[0] * x[0, 0]}))(tensor(x))
+    close(jacobian["y"], [[[4, 0]], [[2, 3]]])
+    hessian = run(mg.jacobian(mg.grad(softplus)))(tensor([0, 1]))
+    close(hessian, np.diag([0.25, np.e / (1 + np.e) ** 2]))
+    da, db = mg.jacobian(lambda a, b: a * b, (0, 1))(tensor([1, 2]), tensor(3))
+    close(da, 3 * np.eye(2))
+    close(db, [1, 2])
+
+
+class Slope(keras.Layer):
+    """Outputs the derivative of softplus(w·x) by x, which is w·σ(wx)."""
+
+    def __init__(self, transform):
+        super().__init__()
+        self.transform = transform
+        self.w = self.add_weight(shape=(), initializer=keras.initializers.Constant(0.5))
+
+    def call(self, x):
+        return self.transform(lambda x: softplus(self.w * x))(x)
+
+
+def summed_jacobian(f):
+    return lambda x: ops.sum(mg.jacobian(f)(x), axis=(0, 1))
+
+
+@pytest.mark.parametrize(
+    ("transform", "jit"), [(mg.grad, False), (mg.grad, True), (summed_jacobian, "auto")]
+)
+def test_a_transform_in_a_layer_trains_and_predicts(transform, jit):
+    model = keras.Sequential([keras.Input((1,)), Slope(transform)])
+    x = np.array([[1.0], [2.0], [-1.0]], "float32")
+    s = 1 / (1 + np.exp(-0.5 * x))
+    close(model.predict(x, batch_size=2, verbose=0), 0.5 * s)
+    close(sgd_step(model, x, jit_compile=jit)[0], np.sum(s + 0.5 * x * s * (1 - s)), 1e-5)
+    assert np.isfinite(model.evaluate(x, x, verbose=0))
+
+
+def test_a_gradient_penalty_in_a_loss():
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, None, False, "ones")])
+
+    def loss(_, y):
+        return ops.sum(ops.square(mg.grad(lambda y: y**3)(y)))  # 9(wx)⁴
+
+    close(sgd_step(model, [[0.5]], loss=loss)[0], [[36 * 0.5**4]])
+
+
+def test_a_model_with_state_inside_a_transform():
+    class Critic(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.norm = keras.layers.BatchNormalization(momentum=0.5)
+            self.drop = keras.layers.Dropout(0.5)
+
+        def call(self, x, training=False):
+            return mg.grad(lambda x: self.drop(self.norm(x, training=training), training=training))(
+                x
+            )
+
+    model = Critic()
+    model.compile("sgd", "mse")
+    x = np.array([[1.0], [3.0]], "float32")
+    model.fit(x, x, verbose=0)
+    close(model.norm.moving_mean, [1])
+
+
+def test_inference_mode_and_losses_added_inside():
+    if BACKEND == "torch":
+        import torch
+
+        with torch.no_grad():
+            close(mg.grad(mg.grad(softplus))(0.0), 0.25)
+        with torch.inference_mode(), pytest.raises(RuntimeError, match="inference_mode"):
+            mg.grad(softplus)(0.0)
+    layer = Slope(lambda f: mg.grad(lambda x: layer.add_loss(ops.sum(layer.w * x)) or 0 * f(x)))
+    model = keras.Sequential([keras.Input((1,)), layer])
+    if BACKEND == "jax":
+        with pytest.raises(NotImplementedError, match="add it outside"):
+            sgd_step(model, [[2.0]])
+    else:
+        close(sgd_step(model, [[2.0]])[0], 2)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda: mg.grad(ops.square)(2), "argument 0 is int32"),
+        (lambda: mg.grad(ops.argmax)(tensor([1])), "output is int"),
+        (lambda: mg.grad(ops.square, 1)(2.0), "argnums=1"),
+        (lambda: mg.grad(2.0), "takes a function"),
+        (lambda: mg.grad(ops.square, has_aux=True)(2.0), "must return a pair"),
+        (lambda: mg.grad(ops.square)(keras.Input((1,))), "inside a layer"),
+        (lambda: mg.vjp(ops.square, tensor([1, 2]))[1](1.0), r"shaped like the output"),
+        (lambda: mg.gradcheck(ops.square, 2), "float argument"),
+        (lambda: mg.gradcheck(ops.square, 2.0, order=0), "`order`"),
+    ],
+)
+def test_mistakes_are_named(mistake, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        mistake()
+
+
+def sine(error, dtype=None):
+    def cast(x):
+        return ops.cast(x, dtype) if dtype else x
+
+    return declare(lambda x: ops.sin(cast(x)), lambda dy, x: dy * ops.cos(cast(x)) * cast(error))
+
+
+@pytest.mark.parametrize("dtype", [None, "float32"])
+@pytest.mark.parametrize("size", [5, 400])
+def test_gradcheck_passes_a_right_rule_and_catches_one_percent(size, dtype):
+    x = np.random.default_rng(0).uniform(-3, 3, size).astype("float32")
+    mg.gradcheck(sine(1.0, dtype), x, order=2)
+    with pytest.raises(AssertionError, match=r"wrong for 'x'\. At the worst entry, \[\d+\]"):
+        mg.gradcheck(sine(1.01, dtype), x)
+
+
+def test_gradcheck_finds_the_one_wrong_entry_of_a_large_input():
+    error = np.ones((20, 30))
+    error[7, 11] = 1.01
+    wrong = declare(lambda x: x * x, lambda dy, x: 2 * dy * x * tensor(error, ops.dtype(x)))
+    with pytest.raises(AssertionError, match=r"\[7, 11\]"):
+        mg.gradcheck(wrong, np.ones((20, 30)))
+
+
+def test_gradcheck_reports_both_values_and_the_order():
+    with pytest.raises(AssertionError, match="backward gives 3 and finite differences give 1 "):
+        mg.gradcheck(tripled_slope, 2.0)
+    flat = declare(lambda x: x * x, lambda dy, x: 2 * dy * ops.stop_gradient(x))
+    mg.gradcheck(flat, 2.0)
+    with pytest.raises(AssertionError, match="order 2"):
+        mg.gradcheck(flat, 2.0, order=2)
+    with pytest.raises(AssertionError, match="gives nan"):
+        mg.gradcheck(sine(np.nan), 2.0)
+
+
+def test_gradcheck_on_models_kinks_and_small_scales():
+    random = np.random.default_rng(1)
+    x, w, b = (random.normal(size=shape).astype("float32") for shape in [(4, 3), (3, 2), (2,)])
+    mg.gradcheck(dense.with_options(activation="relu"), x, w, b)
+    mg.gradcheck(keras.Sequential([keras.Input((3,)), keras.layers.Dense(4, "tanh")]), x)
+    mg.gradcheck(ops.log, np.array([1e-3, 1e3]))
+    assert numpy(ops.ones(1)).dtype == np.float32
+
+
+def test_gradcheck_does_not_pass_what_it_cannot_resolve():
+    drowned = declare(lambda x: ops.cast(x, "float32") + 3e4, lambda dy: 1.01 * dy)
+    with pytest.raises(AssertionError):
+        mg.gradcheck(drowned, 0.3)

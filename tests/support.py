@@ -1,0 +1,94 @@
+"""Helpers shared by the tests. What differs between engines is kept here."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import keras
+import numpy as np
+from keras import ops
+
+BACKEND = keras.config.backend()
+BACKENDS = ("jax", "tensorflow", "torch")
+ROOT = Path(__file__).parent.parent
+
+
+def tensor(value, dtype="float32"):
+    return ops.convert_to_tensor(np.asarray(value), dtype)
+
+
+def numpy(value):
+    if hasattr(value, "dtype") and "bfloat16" in str(value.dtype):
+        value = ops.cast(value, "float32")
+    return ops.convert_to_numpy(value)
+
+
+def close(actual, expected, tolerance=1e-6):
+    actual = numpy(actual) if hasattr(actual, "shape") else np.asarray(actual)
+    assert actual.shape == np.shape(expected)
+    np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance)
+
+
+def compiled(function, *, fullgraph=False, xla=False):
+    if BACKEND == "jax":
+        import jax
+
+        return jax.jit(function)
+    if BACKEND == "tensorflow":
+        import tensorflow as tf
+
+        return tf.function(function, jit_compile=xla)
+    import torch
+
+    return torch.compile(function, backend="aot_eager", fullgraph=fullgraph)
+
+
+def native_grad(function, x):
+    """The gradient of the summed output by the engine's own autodiff, on its own tensors."""
+    if BACKEND == "jax":
+        import jax
+
+        return jax.grad(lambda x: function(x).sum())(x)
+    if BACKEND == "tensorflow":
+        import tensorflow as tf
+
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = function(x)
+        return tape.gradient(y, x)
+    x = x.detach().requires_grad_()
+    function(x).sum().backward()
+    return x.grad
+
+
+def sgd_step(model, x, y=None, **compile_kwargs):
+    """Returns the gradient of the summed output by each weight, as seen through a real `fit`."""
+    compile_kwargs.setdefault("loss", lambda _, output: ops.sum(ops.cast(output, "float32")))
+    model.compile(keras.optimizers.SGD(1.0), auto_scale_loss=False, **compile_kwargs)
+    before = [numpy(weight).copy() for weight in model.trainable_weights]
+    x = [np.asarray(part, "float32") for part in x] if isinstance(x, tuple) else np.float32(x)
+    rows = len(x[0] if isinstance(x, list) else x)
+    y = np.zeros((rows, 1), "float32") if y is None else np.float32(y)
+    model.fit(x, y, batch_size=rows, shuffle=False, verbose=0)
+    return [old - numpy(new) for old, new in zip(before, model.trainable_weights, strict=True)]
+
+
+def reloaded(model, folder, **kwargs):
+    model.save(folder / "model.keras")
+    return keras.models.load_model(folder / "model.keras", **kwargs)
+
+
+def python(*arguments, backend=BACKEND, check=True, cwd=ROOT / "tests", **environment):
+    """Runs Python in a new process that can import the tests' modules."""
+    env = {**os.environ, "PYTHONPATH": str(ROOT / "tests"), "KERAS_BACKEND": backend, **environment}
+    env = {name: value for name, value in env.items() if value is not None}
+    command = [sys.executable, *map(str, arguments)]
+    result = subprocess.run(command, env=env, cwd=cwd, capture_output=True, text=True)
+    assert not check or result.returncode == 0, result.stdout[-2000:] + result.stderr[-4000:]
+    return result
+
+
+def script(code, *arguments, **kwargs):
+    return python("-c", textwrap.dedent(code), *arguments, **kwargs)

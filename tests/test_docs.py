@@ -1,0 +1,46 @@
+"""Runs the Python blocks of each page, in order, and the examples in the docstrings."""
+
+import doctest
+import importlib
+import pkgutil
+import re
+import sys
+import types
+
+import multigrad as mg
+import keras
+import numpy as np
+import pytest
+from support import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name
+)
+def test_page(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    module = types.ModuleType(f"page_{page.stem}")
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    for block in BLOCK.findall(page.read_text()):
+        exec(compile(block, page.name, "exec"), vars(module))
+
+
+def test_docstrings():
+    names = {"mg": mg, "keras": keras, "ops": keras.ops, "np": np}
+    modules = [each.name for each in pkgutil.walk_packages(mg.__path__, "multigrad.")]
+    results = [
+        doctest.testmod(importlib.import_module(name), globs=names)
+        for name in modules
+        if not name.endswith("__main__")
+    ]
+    assert sum(result.attempted for result in results) > 0
+    assert sum(result.failed for result in results) == 0
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target in re.findall(r"\]\((?!https?:)([^)#]+)", BLOCK.sub("", page.read_text())):
+        assert (page.parent / target).exists(), target
