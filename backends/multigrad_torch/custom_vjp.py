@@ -53,5 +53,5 @@ class _Transformable(_Function):
     """The form that `torch.func` demands. It inspects a signature on each call, so it is slower."""
 
     generate_vmap_rule = True
-    forward = staticmethod(_forward)
+    forward = staticmethod(_forward)  # type: ignore[assignment]
     setup_context = staticmethod(_remember)

@@ -99,7 +99,8 @@ class Call:
         """Positions, in inputs followed by results, of what the backward will read."""
         declaration = self.declaration
         may_rerun = any(not spec.dtype.startswith(_DISCRETE) for spec in self.saved_specs)
-        kept, start = [], 0
+        kept: list[int] = []
+        start = 0
         for name, child in zip(declaration.inputs, self.structure[2], strict=True):
             stop = start + nests.size(child)
             if may_rerun or name in declaration.wanted:

@@ -76,12 +76,12 @@ def decode(data: Any, who: str) -> Any:
 
 
 def _function_name(function: Any, who: str) -> str:
-    name = keras.saving.get_registered_name(function)
-    if function.__name__ != "<lambda>" and keras.saving.get_registered_object(name) is function:
+    name, short = keras.saving.get_registered_name(function), function.__name__
+    if short != "<lambda>" and keras.saving.get_registered_object(name) is function:
         return name
     for prefix, module in _KERAS_MODULES.items():
-        if getattr(module, function.__name__, None) is function:
-            return f"{prefix}.{function.__name__}"
+        if getattr(module, short, None) is function:
+            return f"{prefix}.{short}"
     if (loaded_as := vars(function).get("_multigrad_saved_name")) is not None:
         return loaded_as
     raise ValueError(
@@ -92,8 +92,8 @@ def _function_name(function: Any, who: str) -> str:
 
 def _find_function(name: str, who: str) -> Any:
     prefix, _, last = name.rpartition(".")
-    if prefix in _KERAS_MODULES and inspect.isfunction(getattr(_KERAS_MODULES[prefix], last, None)):
-        return getattr(_KERAS_MODULES[prefix], last)
+    if inspect.isfunction(builtin := getattr(_KERAS_MODULES.get(prefix), last, None)):
+        return builtin
     if (function := keras.saving.get_registered_object(name)) is None:
         raise ValueError(
             f"{who} is the function {name!r}, which is not registered. Import the module that "
