@@ -5,23 +5,29 @@ from multigrad import startup as _startup
 _startup.choose_engine()
 
 # ruff: noqa: E402
+from multigrad import callbacks
 from multigrad.core import discovery as _discovery
 from multigrad.core.declaration import save
 from multigrad.core.gradcheck import gradcheck
 from multigrad.core.op import Op, op
 from multigrad.core.registry import registry
 from multigrad.core.transforms import grad, jacobian, value_and_grad, vjp
+from multigrad.host.declaration import host_op
+from multigrad.host.finite_difference import FiniteDifference
 from multigrad.layers.op_layer import OpLayer, Weight
 
 _discovery.preload()
 
 __version__ = "0.1.0"
 __all__ = [
+    "FiniteDifference",
     "Op",
     "OpLayer",
     "Weight",
+    "callbacks",
     "grad",
     "gradcheck",
+    "host_op",
     "jacobian",
     "op",
     "registry",

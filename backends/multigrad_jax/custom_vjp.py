@@ -6,13 +6,16 @@ from typing import Any
 
 import jax
 from jax.custom_derivatives import SymbolicZero
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
 from multigrad.extend import Rule, Tensor
+
+from multigrad_jax.refusals import refuse_forward_mode
 
 
 def custom_vjp(rule: Rule, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-    inputs = [_reverse_only(x, rule) if _is_staged_float(x) else x for x in inputs]
+    inputs = [
+        refuse_forward_mode(x, str(rule.forward_mode_error())) if _is_staged_float(x) else x
+        for x in inputs
+    ]
     try:
         results = _apply(rule, *inputs)
     except jax.errors.UnexpectedTracerError as error:
@@ -26,7 +29,8 @@ def custom_vjp(rule: Rule, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         captured = jax.make_jaxpr(lambda *args: rule.forward(args))(*inputs).consts
         if any(hasattr(value, "tangent") for value in captured):
             raise rule.closure_error()
-    return results
+    # Keras ties a mask to an array's identity, so an input must not come back as the same object.
+    return [y.copy() if any(y is x for x in inputs) else y for y in results]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -55,29 +59,6 @@ def _backward(rule: Rule, kept: Any, cotangents: Sequence[Any]) -> tuple[Tensor 
 _apply.defvjp(_forward, _backward, symbolic_zeros=True)
 
 
-# In staged code JAX refuses forward mode only when it compiles, and without saying which function
-# is at fault. This identity fails first and by name, if its tangent is ever run untransposed.
-_guard = Primitive("multigrad_reverse_only")
-
-
 def _is_staged_float(x: Tensor) -> bool:
     staged = isinstance(x, jax.core.Tracer) and x.to_concrete_value() is None
     return staged and jax.dtypes.issubdtype(x.dtype, jax.numpy.floating)
-
-
-def _reverse_only(x: Tensor, rule: Rule) -> Tensor:
-    return _guard.bind(x, message=str(rule.forward_mode_error()), is_tangent=False)
-
-
-def _run_guard(x: Any, *, message: str, is_tangent: bool) -> Any:
-    if is_tangent:
-        raise NotImplementedError(message)
-    return x
-
-
-_guard.def_impl(_run_guard)
-_guard.def_abstract_eval(lambda x, **_: x)
-mlir.register_lowering(_guard, lambda _, x, **params: [_run_guard(x, **params)])
-batching.defvectorized(_guard)
-ad.defjvp(_guard, lambda t, _, *, message, **__: _guard.bind(t, message=message, is_tangent=True))
-ad.primitive_transposes[_guard] = lambda cotangent, _, **__: [cotangent]

@@ -5,15 +5,29 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
-import numpy as np
-from multigrad.extend import Plugin, Pullback, Rule, Tensor, VariableLog
+import keras
+from jax.interpreters import ad
+from multigrad.extend import HostFunction, Plugin, Pullback, ResultSpec, Rule, Tensor, VariableLog
 
 from multigrad_jax.custom_vjp import custom_vjp
+from multigrad_jax.host import host_call
 
 
 class JaxPlugin(Plugin):
     def custom_vjp(self, rule: Rule, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         return custom_vjp(rule, inputs)
+
+    def host_call(
+        self,
+        label: str,
+        function: HostFunction,
+        inputs: Sequence[Tensor],
+        results: Sequence[ResultSpec],
+    ) -> Sequence[Tensor]:
+        return host_call(label, function, inputs, results)
+
+    def wait(self, result: Any) -> Any:
+        return jax.block_until_ready(result)
 
     def vjp(
         self, function: Callable[..., list[Tensor]], primals: Sequence[Tensor]
@@ -34,7 +48,7 @@ class JaxPlugin(Plugin):
             )
         for (variable, _), value in zip(log.writes.values(), written, strict=True):
             variable.assign(value)
-        return outputs, lambda cotangents: list(pull([_as_cotangent(x) for x in cotangents]))
+        return outputs, lambda cotangents: list(pull(list(map(_as_cotangent, outputs, cotangents))))
 
     def as_tensor(self, value: Any) -> Tensor:
         tensor = super().as_tensor(value)
@@ -47,10 +61,21 @@ class JaxPlugin(Plugin):
 
     @contextlib.contextmanager
     def float64(self) -> Iterator[None]:
-        with jax.enable_x64(True):
-            yield
+        # Keras turns one flag on and never off. The other keeps Python floats in 64 bits.
+        before = jax.config.jax_explicit_x64_dtypes
+        mode = keras.config.x64_mode()
+        try:
+            if not jax.config.jax_enable_x64:
+                keras.config.set_x64_mode("explicit_x64")
+            with jax.enable_x64(True):
+                yield
+        finally:
+            jax.config.update("jax_explicit_x64_dtypes", before)
+            if keras.config.x64_mode() != mode:
+                keras.config.set_x64_mode(mode)
 
 
-def _as_cotangent(x: Tensor) -> Any:
-    inexact = jax.dtypes.issubdtype(x.dtype, jax.numpy.inexact)
-    return x if inexact else np.zeros(x.shape, jax.dtypes.float0)
+def _as_cotangent(y: Tensor, dy: Tensor | None) -> Any:
+    if dy is None or not jax.dtypes.issubdtype(y.dtype, jax.numpy.inexact):
+        return ad.Zero(jax.typeof(y).to_tangent_aval())
+    return dy

@@ -5,16 +5,31 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
-from multigrad.extend import Plugin, Pullback, Rule, Tensor
+from multigrad.extend import HostFunction, Plugin, Pullback, ResultSpec, Rule, Tensor
 
 from multigrad_tensorflow.custom_vjp import custom_vjp
+from multigrad_tensorflow.host import host_call
 
 _as_written = tf.autograph.experimental.do_not_convert
 
 
 class TensorFlowPlugin(Plugin):
+    compiles_host_calls = False
+
     def custom_vjp(self, rule: Rule, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         return custom_vjp(rule, inputs)
+
+    def host_call(
+        self,
+        label: str,
+        function: HostFunction,
+        inputs: Sequence[Tensor],
+        results: Sequence[ResultSpec],
+    ) -> Sequence[Tensor]:
+        return host_call(label, function, inputs, results)
+
+    def is_end_of_data(self, error: BaseException) -> bool:
+        return isinstance(error, (StopIteration, tf.errors.OutOfRangeError))
 
     def vjp(
         self, function: Callable[..., list[Tensor]], primals: Sequence[Tensor]
@@ -26,8 +41,9 @@ class TensorFlowPlugin(Plugin):
             # A tape seeds each tensor once, even if it is returned twice.
             outputs = [tf.identity(y) for y in function(*inputs)]
 
-        def pull(cotangents: Sequence[Tensor]) -> list[Tensor]:
-            pairs = [pair for pair in zip(outputs, cotangents, strict=True) if _inexact(pair[0])]
+        def pull(cotangents: Sequence[Tensor | None]) -> list[Tensor]:
+            seeds = zip(outputs, cotangents, strict=True)
+            pairs = [(y, dy) for y, dy in seeds if dy is not None and _inexact(y)]
             gradients = [None] * len(inputs)
             if pairs and inputs:
                 gradients = tape.gradient([y for y, _ in pairs], inputs, [dy for _, dy in pairs])

@@ -15,15 +15,30 @@ def custom_vjp(rule: Rule, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
 
 
 def _forward(rule: Rule, *inputs: Tensor) -> tuple[Tensor, ...]:
-    if rule.first_call and not in_transform():
-        with torch.enable_grad():
-            results = rule.forward([x.detach() for x in inputs])
-        if any(result.requires_grad for result in results):
-            raise rule.closure_error()
-    else:
-        results = rule.forward(inputs)
-    # Each result needs its own identity, even if it repeats an input or another result.
-    return tuple([result.detach() for result in results])
+    if in_transform() or torch.is_inference_mode_enabled():
+        return tuple([result.detach() for result in rule.forward(inputs)])
+    # A first call gets copies, so that an edit in place is caught before it harms a weight.
+    own = [x.detach().clone() if rule.first_call else x.detach() for x in inputs]
+    versions = _versions(own)
+    with torch.enable_grad():  # With the inputs detached, only a closure can start a graph.
+        results = rule.forward(own)
+    if any(result.requires_grad for result in results):
+        raise rule.closure_error()
+    if versions != _versions(own):
+        raise _edit_error(rule, "forward")
+    # Each result needs its own identity, and an edit to it must not reach an input.
+    return tuple([y.clone() if any(y is x for x in own) else y.detach() for y in results])
+
+
+def _versions(tensors: Sequence[Tensor | None]) -> list[int]:
+    return [x._version for x in tensors if x is not None and not x.is_inference()]
+
+
+def _edit_error(rule: Rule, part: str) -> Exception:
+    return ValueError(
+        f"The {part} of op {rule.name!r} changes an argument in place, which on torch changes it "
+        "for everyone. Write `x = x * 2` in place of `x *= 2`."
+    )
 
 
 def _remember(ctx: Any, arguments: Sequence[Any], results: Sequence[Tensor]) -> None:
@@ -42,7 +57,12 @@ class _Function(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
         dense = [x.to_dense() if x is not None and x.is_sparse else x for x in cotangents]
-        return None, *ctx.rule.backward(ctx.saved_tensors, dense, ctx.needs_input_grad[1:])
+        residuals = ctx.saved_tensors
+        versions = _versions([*residuals, *dense])
+        gradients = ctx.rule.backward(residuals, dense, ctx.needs_input_grad[1:])
+        if versions != _versions([*residuals, *dense]):
+            raise _edit_error(ctx.rule, "backward")
+        return None, *gradients
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor | None) -> None:

@@ -1,4 +1,4 @@
-"""A pullback that nests, and builds a graph only when something outside can use it."""
+"""A pullback that nests, and returns a graph only when something outside can use it."""
 
 from collections.abc import Callable, Sequence
 
@@ -28,19 +28,23 @@ def vjp(
         outputs = function(*inputs)
     connected = recording and _reaches_other_leaves(outputs, inputs)
 
-    def pull(cotangents: Sequence[Tensor]) -> list[Tensor]:
-        pairs = [(y, dy) for y, dy in zip(outputs, cotangents, strict=True) if y.requires_grad]
-        gradients: Sequence[Tensor | None] = [None] * len(inputs)
-        if pairs and inputs:
-            ys, dys = zip(*pairs, strict=True)
-            wanted = torch.is_grad_enabled() and (connected or any(x.requires_grad for x in dys))
-            gradients = torch.autograd.grad(
-                ys, inputs, dys, retain_graph=True, create_graph=wanted, allow_unused=True
+    def pull(cotangents: Sequence[Tensor | None]) -> list[Tensor]:
+        pairs = zip(outputs, cotangents, strict=True)
+        seeds = [(y, dy) for y, dy in pairs if dy is not None and y.requires_grad]
+        found: Sequence[Tensor | None] = [None] * len(inputs)
+        keep = torch.is_grad_enabled()
+        if seeds and inputs:
+            ys, dys = zip(*seeds, strict=True)
+            found = torch.autograd.grad(
+                ys, inputs, dys, retain_graph=True, create_graph=keep, allow_unused=True
             )
-        return [
+        gradients = [
             torch.zeros_like(x) if dx is None else dx.to_dense()
-            for x, dx in zip(inputs, gradients, strict=True)
+            for x, dx in zip(inputs, found, strict=True)
         ]
+        if keep and _reaches_other_leaves(gradients, inputs):
+            return gradients
+        return [dx.detach() for dx in gradients]
 
     return outputs if connected else [y.detach() for y in outputs], pull
 
@@ -71,4 +75,11 @@ def _functional_vjp(
         return [y for y in outputs if y.is_floating_point()], outputs
 
     _, pull, outputs = torch.func.vjp(floats_first, *primals, has_aux=True)
-    return outputs, lambda dys: list(pull([dy for dy in dys if dy.is_floating_point()]))
+
+    def pullback(cotangents: Sequence[Tensor | None]) -> list[Tensor]:
+        pairs = [
+            pair for pair in zip(outputs, cotangents, strict=True) if pair[0].is_floating_point()
+        ]
+        return list(pull([torch.zeros_like(y) if dy is None else dy for y, dy in pairs]))
+
+    return outputs, pullback

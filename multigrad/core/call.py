@@ -18,6 +18,8 @@ from multigrad.core.options import check_options, fingerprint
 from multigrad.core.scopes import VariableLog, is_building
 from multigrad.core.tensors import as_tensors, is_float, is_tensor
 
+# For generated backwards: the built-in values, under names that no user's name can hide.
+OUTPUT, NEEDS = "<output>", "<needs>"
 _TENSOR = object()  # Stands for a tensor among the saved values.
 _DISCRETE = ("int", "uint", "bool")
 
@@ -66,7 +68,8 @@ class Call:
         guards.refuse_variables(declaration, log, "forward")
         paths = nests.paths(self.output_structure, "output")
         guards.refuse_complex(declaration, self.outputs, paths)
-        if not log.reads:  # A frozen variable may be thawed, so it is looked at on every call.
+        # A frozen variable may be thawed, and placeholders hide a closure: look again next time.
+        if not log.reads and not is_building():
             declaration.mark_checked(self.signature)
         return results
 
@@ -107,7 +110,7 @@ class Call:
                 kept += range(start, stop)
             start = stop
         saved_start = start + self.output_count
-        if self._wants_builtin("output"):
+        if OUTPUT in declaration.wanted or self._wants_builtin("output"):
             kept += range(start, saved_start)
         return [*kept, *range(saved_start, saved_start + len(self.saved_specs))]
 
@@ -183,10 +186,11 @@ class Call:
             spec.zeros() if cotangent is None else cotangent
             for cotangent, spec in zip(cotangents, self.outputs, strict=True)
         ]
-        known = {"output": nests.unflatten(self.output_structure, outputs)}
-        if "needs" in declaration.wanted:
+        known = dict.fromkeys(("output", OUTPUT), nests.unflatten(self.output_structure, outputs))
+        if "needs" in declaration.wanted or NEEDS in declaration.wanted:
             flags = zip(declaration.inputs, nests.unflatten(self.structure, needs), strict=True)
-            known["needs"] = frozenset(name for name, nest in flags if any(nests.flatten(nest)[0]))
+            names = frozenset(name for name, nest in flags if any(nests.flatten(nest)[0]))
+            known.update(dict.fromkeys(("needs", NEEDS), names))
         known.update(self.options)
         known.update(zip(declaration.inputs, nests.unflatten(self.structure, inputs), strict=True))
         if self.saved_names:

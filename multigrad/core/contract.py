@@ -6,13 +6,28 @@ A plugin sees flat lists of its engine's tensors. Nests, names, checks and messa
 import abc
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import keras
+import numpy as np
 from keras import ops
 
 Tensor = Any
-Pullback = Callable[[Sequence[Tensor]], list[Tensor]]
+Pullback = Callable[[Sequence[Tensor | None]], list[Tensor]]
+HostFunction = Callable[[Sequence[np.ndarray], bool], Sequence[np.ndarray]]
+"""Takes arrays, and whether the engine will turn an exception into one of its own."""
+
+
+class ResultSpec(NamedTuple):
+    shape: tuple[Any, ...]
+    dtype: str
+
+
+def export_refusal(label: str) -> str:
+    return (
+        f"{label} can't be exported, because it calls Python. Save the model as `.keras`, or write "
+        "that part with `keras.ops`."
+    )
 
 
 class Rule(Protocol):
@@ -51,6 +66,9 @@ class Rule(Protocol):
 class Plugin(abc.ABC):
     """The verbs that multigrad needs from an engine."""
 
+    compiles_host_calls = True
+    """Whether `host_call` works under `jit_compile=True`."""
+
     @abc.abstractmethod
     def custom_vjp(self, rule: Rule, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         """Returns `rule.forward(inputs)`, to be differentiated by `rule.backward` alone."""
@@ -61,9 +79,34 @@ class Plugin(abc.ABC):
     ) -> tuple[list[Tensor], Pullback]:
         """Returns `function(*primals)` and its pullback, both differentiable in turn.
 
-        Primals are floats. The pullback takes one cotangent per result, ignores those of integer
-        results, returns dense gradients, and may be called any number of times.
+        Primals are floats. The pullback takes one cotangent per result, skips `None`s and those of
+        integer results, returns dense gradients, and may be called any number of times.
         """
+
+    @abc.abstractmethod
+    def host_call(
+        self,
+        label: str,
+        function: HostFunction,
+        inputs: Sequence[Tensor],
+        results: Sequence[ResultSpec],
+    ) -> Sequence[Tensor]:
+        """Calls `function` on the values of `inputs`: never on made-up ones, nor in an export.
+
+        It is pure, leaves its arguments alone, and returns new arrays as `results` describes.
+        """
+
+    def read(self, variable: keras.Variable) -> Tensor:
+        """Returns the variable's value as a constant that a later assignment does not change."""
+        return ops.stop_gradient(ops.copy(self.as_tensor(variable)))
+
+    def wait(self, result: Any) -> Any:
+        """Returns a step's result once it has been computed, or raises what the step raised."""
+        return result
+
+    def is_end_of_data(self, error: BaseException) -> bool:
+        """Whether Keras's step raised `error` only to say that the data ran out."""
+        return isinstance(error, StopIteration)
 
     def as_tensor(self, value: Any) -> Tensor:
         """Returns a plain dense tensor for a tensor or a variable, without changing its dtype."""

@@ -27,6 +27,8 @@ def save(output: Any, /, **values: Any) -> Any:
 class Declaration:
     """The functions of an op, shared by all its `with_options` variants."""
 
+    kind = "Op"
+
     def __init__(self, forward: Callable[..., Any], name: str | None) -> None:
         if not callable(forward):
             raise TypeError(
@@ -42,7 +44,7 @@ class Declaration:
         self.default_qualname = None if name else qualname
         # Lambdas and local functions share their default name with their siblings.
         self.has_stable_name = name is not None or "<" not in qualname
-        self.label = f"Op {self.name!r}"
+        self.label = f"{self.kind} {self.name!r}"
 
         parameters = inspect.signature(forward).parameters.values()
         for each in parameters:
@@ -62,9 +64,19 @@ class Declaration:
         self.checked: set[Hashable] = set()
 
     def set_backward(self, backward: Callable[..., Any]) -> None:
-        self.wanted = wanted_names(backward, ["dy"], f"The backward of op {self.name!r}")
+        self.wanted = self.names_in(backward)
         self.backward = backward
         self.checked.clear()
+
+    def names_in(self, backward: Callable[..., Any]) -> tuple[str, ...]:
+        who = f"The backward of {self.kind.lower()} {self.name!r}"
+        names = wanted_names(backward, ["dy"], who)
+        first = next(iter(inspect.signature(backward).parameters))
+        if first in (*self.inputs, *self.options) and first != "dy":
+            raise TypeError(
+                f"{who} starts with {first!r}, but that place gets `dy`. Put `dy` first."
+            )
+        return names
 
     def supports_jit(self) -> bool:
         return True

@@ -13,7 +13,7 @@ from multigrad.core.op import Op, declaration_of
 from multigrad.core.tensors import as_tensors, is_float
 from multigrad.core.transforms import vjp
 
-_ENTRYWISE_LIMIT = 32  # Larger inputs are checked along random directions.
+_ENTRYWISE_LIMIT = 128  # Larger inputs are checked along random directions.
 _DIRECTIONS = 4
 _STEPS = 2.0 ** -np.arange(4, 28)
 
@@ -115,10 +115,15 @@ class _Probe:
             )
         self.epsilon = max(float(np.finfo(kind).eps) for kind in kinds)
         self.rtol = rtol if rtol is not None else 2e-3 if "float32" in kinds else 1e-5
-        # Weights near 1 let every output count, and a lone one reads as the plain derivative.
-        self.weights = [random.uniform(0.5, 1.5, tuple(y.shape)) for y in outputs]
-        if sum(weight.size for weight in self.weights) == 1:
-            self.weights = [np.ones_like(weight) for weight in self.weights]
+        # Weights of size near 1 let every output count. Signs catch a rule that mishandles dy.
+        shapes = [tuple(y.shape) for y in outputs]
+        self.weights = [random.uniform(0.5, 1.5, s) * random.choice([-1, 1], s) for s in shapes]
+        self.unit = 1.0
+        if sum(np.size(weight) for weight in self.weights) == 1:
+            self.unit = -1.25  # Divided out in messages, which then show the plain derivative.
+            self.weights = [np.full(shape, self.unit) for shape in shapes]
+        values = np.concatenate([_to_numpy(y).ravel() for y in outputs])
+        self.largest = float(np.max(np.abs(values), where=np.isfinite(values), initial=0))
         self.claimed = [_to_numpy(each) for each in self.gradient(*self._tensors(point))]
 
     def gradient(self, *tensors: Any) -> list[Any]:
@@ -141,16 +146,21 @@ class _Probe:
             direction = max(halves, key=lambda half: self._slope(position, half).excess)
         worst = self._slope(position, np.abs(direction))
         entry = [int(axis) for axis in np.unravel_index(entries[0], x.shape)]
+        if not np.isfinite(worst.measured):
+            raise AssertionError(
+                f"{title} can't be checked for {path!r}: around the entry {entry} the function is "
+                "not finite. Choose a point further inside its domain."
+            )
         raise AssertionError(
             f"{title} is wrong for {path!r}. At the worst entry, {entry}, the backward gives "
-            f"{worst.claimed:.7g} and finite differences give {worst.measured:.7g} "
-            f"({self.dtypes[position]}; several outputs are summed with random weights near 1)."
+            f"{worst.claimed / self.unit:.7g} and finite differences give {worst.measured / self.unit:.7g} "
+            f"({self.dtypes[position]}; several outputs are summed with random weights)."
         )
 
     def _require_resolution(self, slopes: Sequence[_Slope], title: str, path: str) -> None:
         size = max((abs(slope.claimed) for slope in slopes), default=0.0)
         blur = min((slope.allowed for slope in slopes), default=0.0)
-        if size > 100 * self.epsilon and blur > max(0.009, 2 * self.rtol) * size:
+        if size > self.epsilon**0.5 and blur > max(0.009, 2 * self.rtol) * size:
             raise AssertionError(
                 f"{title} can't be checked for {path!r}: finite differences are only good to "
                 f"{blur:.2g} here, against a gradient of {size:.2g}. Choose a smoother point, or "
@@ -174,11 +184,10 @@ class _Probe:
             if best_error <= 0.1 * self.rtol * abs(best) or rounding > best_error:
                 break
             coarse, previous = fine, estimate
-        floor = (
-            10
-            * self.epsilon
-            * float(np.max(np.abs(gradient), where=np.isfinite(gradient), initial=0))
-        )
+        steepest = float(np.max(np.abs(gradient), where=np.isfinite(gradient), initial=0))
+        floor = 10 * self.epsilon * steepest
+        if best == 0:  # No output moved, so the slope is anywhere below what rounding hides.
+            floor += self.epsilon * self.largest / (_STEPS[2] * scale)
         return _Slope(claimed, best, self.rtol * size + 2 * best_error + floor)
 
     def _difference(self, position: int, direction: np.ndarray, step: float) -> tuple[float, float]:

@@ -1,6 +1,6 @@
 """Checks what a backward returned, and fits each gradient to its input."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from keras import ops
@@ -48,7 +48,7 @@ def check_gradients(
     outputs: Sequence[Spec],
 ) -> list[Tensor | None]:
     """Returns one gradient per input leaf, with that leaf's shape and dtype, or `None`."""
-    gradients = _one_per_leaf(returned, declaration, structure, inputs)
+    gradients = one_per_leaf(returned, declaration, structure, [spec.shape for spec in inputs])
     for index, (gradient, spec) in enumerate(zip(gradients, inputs, strict=True)):
         if gradient is None or not is_float(spec.dtype):
             gradients[index] = None
@@ -66,8 +66,12 @@ def check_gradients(
     return gradients
 
 
-def _one_per_leaf(
-    returned: Any, declaration: Declaration, structure: nests.Structure, inputs: Sequence[Spec]
+def one_per_leaf(
+    returned: Any,
+    declaration: Declaration,
+    structure: nests.Structure,
+    shapes: Sequence[Shape],
+    align: Callable[[nests.Structure, Any], list[Any] | None] = nests.align,
 ) -> list[Any]:
     names = declaration.inputs
     if len(names) == 1:
@@ -81,11 +85,11 @@ def _one_per_leaf(
         )
     gradients: list[Any] = []
     for name, child, value in zip(names, structure[2], returned, strict=True):
-        if (entries := nests.align(child, value)) is None:
-            shapes = [spec.shape for spec in inputs[len(gradients) :][: nests.size(child)]]
+        if (entries := align(child, value)) is None:
+            own = shapes[len(gradients) :][: nests.size(child)]
             raise ValueError(
                 f"The backward of op {declaration.name!r} returned {nests.outline_of(value)} for "
-                f"{name!r}, which is {nests.outline(child, shapes)}. A gradient has the structure "
+                f"{name!r}, which is {nests.outline(child, own)}. A gradient has the structure "
                 "of its input, and with one input it is returned bare."
             )
         gradients += entries

@@ -54,7 +54,7 @@ def check_backward_names(
                 "or option. Save it under another name."
             )
     check_names(
-        declaration.wanted,
+        [name for name in declaration.wanted if name.isidentifier()],
         [*given, *saved, "output", "needs"],
         f"The backward of op {declaration.name!r}",
         " To pass it a value from the forward, return `multigrad.save(output, name=value)`.",

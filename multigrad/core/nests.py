@@ -12,7 +12,7 @@ LEAF = "*"
 
 
 def flatten(nest: Any) -> tuple[list[Any], Structure]:
-    """Returns the leaves, with dict entries in key order, and the structure around them."""
+    """Returns the leaves, in order, and the structure around them."""
     leaves: list[Any] = []
     return leaves, _collect(nest, leaves)
 
@@ -24,7 +24,7 @@ def _collect(nest: Any, leaves: list[Any]) -> Structure:
         kind = list if isinstance(nest, list) else type(nest) if is_named(nest) else tuple
         return kind, (), tuple([_collect(child, leaves) for child in nest])
     if isinstance(nest, dict):
-        keys = tuple(sorted(nest, key=str))
+        keys = tuple(nest)
         return dict, keys, tuple([_collect(nest[key], leaves) for key in keys])
     leaves.append(nest)
     return LEAF

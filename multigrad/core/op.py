@@ -29,7 +29,11 @@ class Op(Generic[P]):
         forward = declaration.function
         self.__name__ = getattr(forward, "__name__", "op").strip("<>")
         self.__doc__ = forward.__doc__
-        self.__signature__ = inspect.signature(forward)
+        # Bound options are hidden, since a compiler may fill in defaults, and as tensors.
+        parameters = inspect.signature(forward).parameters
+        shown = [each for name, each in parameters.items() if name not in options]
+        shown += [inspect.Parameter("_bound", inspect.Parameter.VAR_KEYWORD)] * bool(options)
+        self.__signature__ = inspect.Signature(shown)
 
     @property
     def registry_name(self) -> str:
@@ -39,7 +43,10 @@ class Op(Generic[P]):
     @property
     def supports_jit(self) -> bool:
         """Whether a model that holds this op can be compiled with `jit_compile=True`."""
-        return self._declaration.supports_jit()
+        held = nests.flatten(self._options)[0]
+        return self._declaration.supports_jit() and all(
+            getattr(x, "supports_jit", True) for x in held
+        )
 
     def backward(self, function: Function) -> Function:
         """Declares `function(dy, ...)` as the backward, and returns it unchanged.
@@ -117,9 +124,16 @@ class Op(Generic[P]):
 
 def _find(name: str) -> Op[...]:
     qualname = name.removeprefix("__main__.")
-    for key in (name, qualname, name.rpartition(".")[2]):
-        if isinstance(supplied := keras.saving.get_registered_object(key), Op):
-            return supplied
+    for key in (name, qualname, short := name.rpartition(".")[2]):
+        if not isinstance(supplied := keras.saving.get_registered_object(key), Op):
+            continue
+        own = supplied.registry_name
+        if key != name != own and name in registry and own.endswith(f".{short}") and "<" not in own:
+            raise ValueError(
+                f"`custom_objects[{key!r}]` could mean the op {own!r} or the saved op {name!r}. "
+                "Use the full name as the key."
+            )
+        return supplied
     if name in registry:
         return registry[name]
     # A script's ops get a new module name when that script is imported.
@@ -138,7 +152,7 @@ def _find(name: str) -> Op[...]:
     raise ValueError(f"The saved op {name!r} {problem} `custom_objects={{{name!r}: op}}`.")
 
 
-def declare(declaration: Declaration) -> Op[...]:
+def declare(declaration: Declaration) -> Any:
     declared: Op[...] = Op(declaration, {})
     register(declared)
     return declared

@@ -11,7 +11,7 @@ from keras import ops
 from multigrad.core import nests
 from multigrad.core.contract import Tensor
 from multigrad.core.discovery import plugin
-from multigrad.core.gradients import Spec, may_equal
+from multigrad.core.gradients import may_equal
 from multigrad.core.tensors import as_tensors, cast, is_float
 
 Argnums = int | Sequence[int]
@@ -137,6 +137,9 @@ def _stack_rows(pull: Callable[[Tensor], Any], output: Tensor) -> Any:
     sizes, count = ops.shape(output), ops.size(output)
     if None not in output.shape:
         count = math.prod(sizes)
+        if count == 0:
+            empty = pull(ops.zeros_like(output))
+            return nests.map_leaves(lambda x: ops.zeros((*sizes, *ops.shape(x)), x.dtype), empty)
     basis = ops.reshape(ops.eye(count, dtype=ops.dtype(output)), (count, *sizes))
     structures = []
 
@@ -201,7 +204,7 @@ def _require_floats(nest: Any, root: str) -> None:
 
 def _cotangents(
     cotangent: Any, outputs: Sequence[Tensor], structure: nests.Structure
-) -> list[Tensor]:
+) -> list[Tensor | None]:
     entries = nests.align(structure, cotangent)
     shapes = [tuple(output.shape) for output in outputs]
     if entries is None or not all(
@@ -213,7 +216,7 @@ def _cotangents(
             f"the output, {nests.outline(structure, shapes)}."
         )
     return [
-        Spec.of(output).zeros() if entry is None else cast(entry, ops.dtype(output))
+        None if entry is None else cast(entry, ops.dtype(output))
         for entry, output in zip(entries, outputs, strict=True)
     ]
 

@@ -1,6 +1,24 @@
 """What a backend plugin imports."""
 
-from multigrad.core.contract import Plugin, Pullback, Rule, Tensor
-from multigrad.core.scopes import VariableLog
+from multigrad.core.contract import (
+    HostFunction,
+    Plugin,
+    Pullback,
+    ResultSpec,
+    Rule,
+    Tensor,
+    export_refusal,
+)
+from multigrad.core.scopes import VariableLog, is_building
 
-__all__ = ["Plugin", "Pullback", "Rule", "Tensor", "VariableLog"]
+__all__ = [
+    "HostFunction",
+    "Plugin",
+    "Pullback",
+    "ResultSpec",
+    "Rule",
+    "Tensor",
+    "VariableLog",
+    "export_refusal",
+    "is_building",
+]

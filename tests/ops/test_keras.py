@@ -175,3 +175,13 @@ def test_layers_get_distinct_readable_names():
     assert len({layer.name for layer in model.layers}) == 3
     assert all(layer.name.startswith("dense") for layer in model.layers)
     assert numpy(keras.models.clone_model(model)(ops.ones((1, 2)))).shape == (1, 2)
+
+
+@pytest.mark.parametrize(("passes_masks", "mean"), [(False, 6), (True, 2)])
+def test_masks_stop_at_an_op_unless_its_layer_passes_them(passes_masks, mean):
+    layer = mg.OpLayer(tripled_slope)
+    layer.supports_masking = passes_masks
+    embedding = keras.layers.Embedding(2, 1, mask_zero=True, weights=np.array([[10.0], [2.0]]))
+    model = keras.Sequential([embedding, layer, keras.layers.GlobalAveragePooling1D()])
+    close(model(np.array([[1, 0]])), [[mean]])
+    close(model.predict(np.array([[1, 0]]), verbose=0), [[mean]])

@@ -148,6 +148,7 @@ def test_weights_as_options_are_refused():
         (lambda: declare(lambda *, k: k), "has no inputs"),
         (lambda: declare(lambda x: x, lambda dy, **rest: dy), "can't be filled by name"),
         (lambda: declare(lambda x: x, lambda: 0), r"must start with .*\(dy\)"),
+        (lambda: declare(lambda x: x, lambda x: x), "Put `dy` first"),
         (lambda: mg.op("name"), "pass `name=` by keyword"),
         (lambda: mg.OpLayer(ops.relu), "takes an op"),
         (lambda: mg.OpLayer(product, {"v": mg.Weight(())}), "no input 'v'"),
@@ -192,3 +193,38 @@ def test_a_newcomer_with_one_engine(tmp_path):
     assert f"{BACKEND} 6.0" in script(code, backend=None, KERAS_HOME=str(tmp_path)).stdout
     other = "jax" if BACKEND == "torch" else "torch"
     assert f"Set KERAS_BACKEND={BACKEND}" in script(code, backend=other, check=False).stderr
+
+
+def test_an_edit_in_place_is_harmless_or_refused():
+    def forward(x, w):
+        w *= 2
+        return x * w
+
+    def backward(dy):
+        dy *= -1
+        return dy
+
+    w = keras.Variable(1.0)
+    for attempt, expected in [
+        (lambda: declare(forward)(B, w), [2, 2]),
+        (lambda: mg.grad(lambda x: 3 * x + declare(lambda x: x, backward)(x))(B), [2, 2]),
+    ]:
+        if BACKEND == "torch":
+            with pytest.raises(ValueError, match="'sample' changes an argument in place"):
+                attempt()
+        else:
+            close(attempt(), expected)
+    close(w, 1)
+
+
+def test_a_closure_is_refused_after_a_clean_first_call():
+    box = {}
+    op = declare(lambda x: x * box["s"], lambda dy: dy)
+
+    def f(s):
+        box["s"] = s
+        return op(s)
+
+    f(tensor(2))
+    with pytest.raises(ValueError, match="'sample' closes over"):
+        mg.grad(f)(tensor(2))

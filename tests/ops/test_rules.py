@@ -238,3 +238,22 @@ def test_nests_dtypes_and_broadcasting(shapes, dtypes, packing, seed):
         source = np.broadcast_to(np.arange(x.size).reshape(x.shape), shapes.result_shape)
         assert ops.dtype(gradient) == dtype
         close(gradient, np.bincount(source.ravel(), np.ravel(full)).reshape(x.shape))
+
+
+def test_dicts_keep_their_order():
+    joined = declare(lambda parts, *, k: ops.stack([*parts.values()]) * next(iter(k.values())))
+    close(joined({"z": 1.0, "a": 2.0}, k={"z": 10.0, "a": 0.0}), [10, 20])
+
+
+def test_an_array_option(run):
+    scaled = declare(lambda x, *, by: x * float(by[0]))
+    close(run(scaled.with_options(by=np.array([3.0])))(tensor(2)), 6)
+
+
+def test_a_variable_assigned_after_the_op_read_it():
+    average = keras.Variable(4.0, trainable=False)
+    close(native_grad(lambda x: (product(x, average), average.assign(1.0))[0], tensor(2)), 4)
+
+
+def test_a_backward_that_closes_over_an_outer_argument():
+    close(mg.grad(lambda a: mg.grad(declare(lambda x: x, lambda dy: dy * a))(1.0))(2.0), 1)

@@ -111,3 +111,9 @@ if __name__ == "__main__":
     __import__("second_script")
     with pytest.raises(ValueError, match=r"could be any of 'first_script\.scripted', 'second_"):
         keras.models.load_model(tmp_path / "model.keras")
+
+
+def test_a_short_key_in_custom_objects_may_not_cover_two_ops(tmp_path):
+    first, second = make(2, "encoder.scale"), make(3, "decoder.scale")
+    with pytest.raises(ValueError, match="Use the full name"):
+        reloaded(model_of(first, second), tmp_path, custom_objects={"scale": first})

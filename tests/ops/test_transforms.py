@@ -190,3 +190,25 @@ def test_gradcheck_does_not_pass_what_it_cannot_resolve():
     drowned = declare(lambda x: ops.cast(x, "float32") + 3e4, lambda dy: 1.01 * dy)
     with pytest.raises(AssertionError):
         mg.gradcheck(drowned, 0.3)
+
+
+def test_gradcheck_catches_a_rule_that_mishandles_dy():
+    for backward in (lambda dy, x: 2 * x, lambda dy, x: 2 * x * ops.abs(dy)):
+        with pytest.raises(AssertionError, match="is wrong"):
+            mg.gradcheck(declare(lambda x: ops.sum(x * x), backward), np.ones(3))
+
+
+def test_gradcheck_near_edges_and_in_saturation():
+    mg.gradcheck(ops.log, np.array([1e-6]))
+    mg.gradcheck(ops.softmax, np.array([1.0, 2, 30]))
+    with pytest.raises(AssertionError, match="not finite"):
+        mg.gradcheck(ops.sqrt, np.array([0.0]))
+
+
+def test_unused_outputs_are_not_differentiated(run):
+    bare = declare(lambda x: x)
+    with_aux = mg.grad(lambda x: (x * x, (ops.sqrt(x), bare(x))), has_aux=True)
+    close(run(lambda x: with_aux(x)[0])(tensor(0)), 0)
+    close(mg.jacobian(lambda x: (2 * x, ops.sqrt(x)))(tensor(0))[0], 2)
+    close(mg.grad(lambda x: mg.grad(lambda x: (x, x * x), has_aux=True)(x)[1])(3.0), 6)
+    assert tuple(mg.jacobian(lambda x: x[:0])(ops.ones(2)).shape) == (0, 2)

@@ -1,0 +1,82 @@
+"""Times peers side by side, in interleaved rounds, and prints their ratios."""
+
+import itertools
+import resource
+import time
+from pathlib import Path
+
+import keras
+import numpy as np
+from keras import ops
+
+BACKEND = keras.config.backend()
+
+
+def race(contenders, rounds=21):
+    """Takes functions by name, and returns the seconds that each took in each round."""
+    for function in contenders.values():
+        function()  # Compiles.
+    seconds = {name: [] for name in contenders}
+    for index in range(rounds):
+        for name in list(contenders)[:: -1 if index % 2 else 1]:
+            start = time.perf_counter()
+            contenders[name]()
+            seconds[name].append(time.perf_counter() - start)
+    return {name: np.array(values) for name, values in seconds.items()}
+
+
+def report(title, ours, theirs, at_most=None, at_least=None):
+    """Prints the median ratio over the rounds, its quartiles, and how it meets its target."""
+    low, median, high = np.percentile(np.divide(ours, theirs), [25, 50, 75])
+    verdict = ""
+    if at_most is not None:
+        verdict = f"target ≤ {at_most}: {'met' if median <= at_most else 'MISSED'}"
+    if at_least is not None:
+        verdict = f"target ≥ {at_least}: {'met' if median >= at_least else 'MISSED'}"
+    print(f"{BACKEND:<11}{title:<62}{median:6.2f} ({low:.2f}-{high:.2f})  {verdict}", flush=True)
+
+
+def training_steps(model, x, y, steps):
+    """Returns a function that runs the compiled step of `fit`, without its data pipeline."""
+    model.train_on_batch(x, y)
+    batch = ops.convert_to_tensor(x), ops.convert_to_tensor(y)
+    step = model.train_function
+    if BACKEND == "jax":
+        import jax
+
+        groups = (model.trainable_variables, model.non_trainable_variables)
+        groups += (model.optimizer.variables, model.metrics_variables)
+        state = [tuple([variable.value for variable in group] for group in groups)]
+
+        def run():
+            for _ in range(steps):
+                _, state[0] = step(state[0], iter([batch]))
+            jax.block_until_ready(state[0])
+
+        return run
+    if BACKEND == "tensorflow":
+        import tensorflow as tf
+
+        batches = iter(tf.data.Dataset.from_tensors(batch).repeat())
+        return lambda: [step(batches) for _ in range(steps)]
+    return lambda: [step([batch]) for _ in itertools.repeat(None, steps)]
+
+
+def resident_megabytes():
+    """Linux only."""
+    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize() / 2**20
+
+
+def memory_growth(model, batches=10_000):
+    """Megabytes gained between the 1,000th and the last of so many one-row `evaluate` steps."""
+    marks = []
+
+    class Watch(keras.callbacks.Callback):
+        def on_test_batch_begin(self, batch, logs=None):
+            if batch in (1000, batches - 1):
+                marks.append(resident_megabytes())
+
+    x = np.ones((batches, *model.input_shape[1:]), "float32")
+    model.compile(loss="mse")
+    model.evaluate(x, x, batch_size=1, callbacks=[Watch()], verbose=0)
+    return marks[1] - marks[0]

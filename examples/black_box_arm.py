@@ -1,0 +1,79 @@
+"""Learns inverse kinematics through a simulator that is reached by gRPC and has no gradient.
+
+A network maps a target (3) to joint angles (2). The loss is the squared distance from the target to
+where the simulator says that the arm ends up.
+"""
+
+import argparse
+
+import multigrad as mg
+import keras
+import numpy as np
+from arm_simulator import REACH, Simulator
+from keras import ops
+from matplotlib.figure import Figure
+
+simulator = Simulator()
+
+
+# First form: the simulator is the black box, inside an ordinary Keras loss.
+@mg.host_op("(2)->(3)", gradient=mg.FiniteDifference(), workers=4, retries=2)
+def arm(angles):
+    return simulator.position(angles)
+
+
+def distance_to_target(target, angles):
+    return ops.sum(ops.square(arm(angles) - target), axis=-1)
+
+
+# Second form: the whole loss is the black box. No calls are spent on the target's gradient.
+@mg.host_op("(3),(2)->()", gradient=mg.FiniteDifference(), workers=4, retries=2)
+def black_box_loss(target, angles):
+    return np.sum((simulator.position(angles) - target) ** 2)
+
+
+def reachable_targets(count, seed):
+    angles = np.random.default_rng(seed).uniform(-1, 1, (count, 2))
+    return np.array([simulator.position(row) for row in angles], "float32")
+
+
+def train(loss, targets, epochs):
+    keras.utils.set_random_seed(0)
+    hidden = [keras.layers.Dense(32, "tanh"), keras.layers.Dense(32, "tanh")]
+    model = keras.Sequential([keras.Input((3,)), *hidden, keras.layers.Dense(2)])
+    batch_size = 8
+    schedule = keras.optimizers.schedules.CosineDecay(0.02, epochs * len(targets) // batch_size)
+    # TensorFlow can't call Python under XLA, and Keras does not ask a loss whether it needs to.
+    model.compile(keras.optimizers.Adam(schedule), loss, jit_compile=arm.supports_jit and "auto")
+    callbacks = [mg.callbacks.RollBackOnError()]
+    model.fit(targets, targets, batch_size, epochs, verbose=2, callbacks=callbacks, shuffle=False)
+    return model
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--epochs", type=int, default=12)
+    parser.add_argument("--plot", default="black_box_arm.png")
+    args = parser.parse_args()
+
+    figure = Figure(figsize=(10, 4), layout="constrained")
+    losses, errors = figure.subplots(1, 2)
+    forms = {"Simulator inside a loss": distance_to_target, "Black-box loss": black_box_loss}
+    with simulator:
+        targets, test_targets = reachable_targets(256, seed=0), reachable_targets(200, seed=1)
+        for form, loss in forms.items():
+            model = train(loss, targets, args.epochs)
+            reached = ops.convert_to_numpy(arm(model.predict(test_targets, verbose=0)))
+            error = 100 * np.linalg.norm(reached - test_targets, axis=1) / REACH
+            print(f"{form}, mean error: {error.mean():.2f}% of the arm's reach")
+            losses.semilogy(model.history.history["loss"], label=form)
+            errors.hist(error, bins=30, alpha=0.5)
+    losses.set(xlabel="Epoch", ylabel="Squared distance")
+    errors.set(xlabel="Error on new targets (% of reach)", ylabel="Targets")
+    losses.legend()
+    figure.savefig(args.plot)
+    print(f"Saved {args.plot}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Ops whose forward and backward are plain Python on NumPy arrays."""

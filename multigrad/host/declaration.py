@@ -1,0 +1,226 @@
+"""A host op is an ordinary op, whose forward and backward on tensors each call out to Python."""
+
+import functools
+from collections.abc import Callable, Sequence
+from concurrent.futures import Executor
+from typing import Any, ParamSpec
+
+import keras
+import numpy as np
+from multigrad.core import nests
+from multigrad.core.call import NEEDS, OUTPUT
+from multigrad.core.contract import ResultSpec, Tensor
+from multigrad.core.declaration import Declaration, save
+from multigrad.core.discovery import plugin
+from multigrad.core.host_calls import call_host
+from multigrad.core.op import Op, declare
+from multigrad.core.tensors import cast, dtype_of, is_float, widest
+from multigrad.host import stash
+from multigrad.host.finite_difference import FiniteDifference, estimate
+from multigrad.host.first_order import call_host_without_gradient
+from multigrad.host.job import Job
+from multigrad.host.signature import parse
+from multigrad.host.workers import Workers
+
+P = ParamSpec("P")
+_TICKET = "<ticket>"
+_HALF = ("float16", "bfloat16")
+
+
+def host_op(
+    signature: str,
+    *,
+    name: str | None = None,
+    gradient: FiniteDifference | None = None,
+    dtype: Any = None,
+    vectorized: bool = False,
+    workers: int | Executor = 1,
+    retries: int = 0,
+) -> Callable[[Callable[P, Any]], Op[P]]:
+    """Declares an op whose forward and backward are plain Python on NumPy arrays.
+
+    Args:
+        signature: The core dimensions of each input and output, as in `"(n),(n,3)->()"`. The
+            function is called once per row of the leading axes, which broadcast.
+        name: As for `op`.
+        gradient: A `FiniteDifference`, for a function without a backward.
+        dtype: The dtype of the outputs, or one per output. Defaults to the inputs' float dtype.
+        vectorized: Whether to hand over all rows in one call.
+        workers: A number of threads, or an executor such as a process pool.
+        retries: How many times to repeat a call that raised, with growing pauses.
+
+    Example:
+        >>> @mg.host_op("(n)->()", gradient=mg.FiniteDifference())
+        ... def length(x):
+        ...     return np.linalg.norm(x)
+        >>> np.allclose(mg.grad(length)(np.float32([3, 4])), [0.6, 0.8], atol=1e-3)
+        True
+    """
+    if not isinstance(signature, str):
+        raise TypeError(
+            f'host_op takes a signature first, as in `@host_op("(n)->(n)")`, not {signature!r}.'
+        )
+    return lambda function: declare(
+        HostDeclaration(function, name, signature, gradient, dtype, vectorized, workers, retries)
+    )
+
+
+class HostDeclaration(Declaration):
+    kind = "Host op"
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        name: str | None,
+        signature: str,
+        gradient: FiniteDifference | None,
+        dtype: Any,
+        vectorized: bool,
+        workers: int | Executor,
+        retries: int,
+    ) -> None:
+        super().__init__(function, name)
+        self.signature = parse(signature, self.label, self.inputs, self.options)
+        self.dtypes = self._parse_dtypes(dtype)
+        self.vectorized = vectorized
+        self.workers = Workers(workers, retries, self.label)
+        self.stash = stash.Stash()
+        self.host_backward: Callable[..., Any] | None = None
+        self.host_wanted: tuple[str, ...] = ()
+        self.forward = self._forward
+        self.differences = gradient
+        if isinstance(gradient, FiniteDifference):
+            self._use_backward(needs_output=gradient.method == "forward")
+        elif gradient is not None:
+            raise TypeError(
+                f"{self.label} has `gradient={gradient!r}`. Pass `multigrad.FiniteDifference()`, or "
+                "declare a backward with the op's `backward` decorator."
+            )
+
+    def _parse_dtypes(self, dtype: Any) -> list[str | None]:
+        count = len(self.signature.outputs)
+        given = dtype if isinstance(dtype, (list, tuple)) else [dtype] * count
+        try:
+            names = [each and keras.backend.standardize_dtype(each) for each in given]
+        except (TypeError, ValueError):
+            names = []
+        real = ("float", "bfloat", "int", "uint", "bool")
+        if len(names) != count or not all(name is None or name.startswith(real) for name in names):
+            raise ValueError(
+                f"{self.label} has `dtype={dtype!r}`. Pass one real dtype, or one for each of its "
+                f"{count} output(s)."
+            )
+        return names
+
+    def supports_jit(self) -> bool:
+        return plugin(self.label).compiles_host_calls
+
+    def set_backward(self, backward: Callable[..., Any]) -> None:
+        if self.differences is not None:
+            raise TypeError(f"{self.label} has both `gradient=` and a backward. Keep one of them.")
+        self.host_wanted = self.names_in(backward)
+        self.host_backward = backward
+        self._use_backward(needs_output="output" in self.host_wanted)
+
+    def _use_backward(self, needs_output: bool) -> None:
+        self.backward = self._backward
+        self.wanted = (*self.inputs, *self.options, NEEDS)
+        self.wanted += (OUTPUT,) * needs_output + (_TICKET,) * bool(self._stashed_names())
+        self.checked.clear()
+
+    def _stashed_names(self) -> set[str]:
+        """What the backward names that the forward may have saved."""
+        return set(self.host_wanted) - {*self.inputs, *self.options}
+
+    def _job(self, structure: nests.Structure, options: dict[str, Any]) -> Job:
+        return Job(self, self.signature, self.vectorized, self.workers, structure, options)
+
+    def _forward(self, /, *arguments: Any, **options: Any) -> Any:
+        inputs, structure = nests.flatten(arguments)
+        job = self._job(structure, options)
+        layout = job.layout(inputs)
+        floats = [dtype for dtype in map(dtype_of, inputs) if is_float(dtype)]
+        default = widest(floats) if floats else keras.config.floatx()
+        dtypes = [dtype or default for dtype in self.dtypes]
+        pairs = zip(layout.outputs, dtypes, strict=True)
+        specs = [ResultSpec(layout.batch + core, _on_host(dtype)) for core, dtype in pairs]
+        names = self._stashed_names()
+
+        def run(*arrays: np.ndarray) -> list[np.ndarray]:
+            ((outputs, saved),) = job.evaluate([arrays], job.layout(arrays))
+            outputs = [
+                self._cast(y, _on_host(dtype)) for y, dtype in zip(outputs, dtypes, strict=True)
+            ]
+            if not names:
+                return outputs
+            job.check_saved(self.host_wanted, saved)
+            kept = [{name: row[name] for name in names & set(row)} for row in saved]
+            return [
+                *outputs,
+                np.array(self.stash.put(kept) if any(kept) else stash.NOTHING, "int32"),
+            ]
+
+        tickets = [ResultSpec((), "int32")] * bool(names)
+        results = call_host(self.label, run, _widened(inputs), specs + tickets)
+        outputs = [cast(y, dtype) for y, dtype in zip(results, dtypes, strict=False)]
+        output = outputs[0] if len(outputs) == 1 else tuple(outputs)
+        return save(output, **{_TICKET: results[-1]}) if names else output
+
+    def _cast(self, result: np.ndarray, dtype: str) -> np.ndarray:
+        with np.errstate(invalid="ignore"):
+            converted = result.astype(dtype, copy=False)
+        if not is_float(dtype) and not np.array_equal(converted, result):
+            raise ValueError(f"{self.label} returned values that its `dtype`, {dtype}, can't hold.")
+        return converted
+
+    def _backward(self, dy: Any, /, **known: Any) -> Any:
+        inputs, structure = nests.flatten(tuple(known[name] for name in self.inputs))
+        job = self._job(structure, {name: known[name] for name in self.options})
+        outputs = nests.flatten(known.get(OUTPUT))[0]
+        if self.differences and any(dtype_of(y) in _HALF for y in outputs):
+            outputs = []  # Too coarse to subtract from.
+        tensors, packing = nests.flatten(
+            [inputs, nests.flatten(dy)[0], outputs, known.get(_TICKET)]
+        )
+        tensors = _widened(tensors)
+        owners = zip(self.inputs, structure[2], strict=True)
+        needed = [name in known[NEEDS] for name, child in owners for _ in range(nests.size(child))]
+        indices = [i for i, x in enumerate(inputs) if needed[i] and is_float(dtype_of(x))]
+
+        def run(group: Sequence[int], *arrays: np.ndarray) -> list[np.ndarray]:
+            xs, dys, ys, ticket = nests.unflatten(packing, arrays)
+            if self.differences is not None:
+                dys = [dy if is_float(dy.dtype.name) else None for dy in dys]
+                return [estimate(self.differences, job, index, xs, dys, ys) for index in group]
+            assert self.host_backward is not None
+            saved = self._saved(ticket, job, xs)
+            gradients = job.differentiate(
+                self.host_backward, self.host_wanted, xs, dys, ys, saved, known[NEEDS]
+            )
+            return [gradients[index] for index in group]
+
+        # With a call per input, a graph can prune the differences that nothing uses.
+        groups = [[index] for index in indices] if self.differences else [indices]
+        gradients: dict[int, Tensor] = {}
+        for group in filter(None, groups):
+            specs = [ResultSpec(tuple(tensors[i].shape), dtype_of(tensors[i])) for i in group]
+            results = call_host_without_gradient(
+                self, functools.partial(run, group), tensors, specs
+            )
+            gradients.update(zip(group, results, strict=True))
+        nested = nests.unflatten(structure, [gradients.get(i) for i in range(len(inputs))])
+        return nested[0] if len(self.inputs) == 1 else nested
+
+    def _saved(self, ticket: np.ndarray | None, job: Job, inputs: Sequence[np.ndarray]) -> Any:
+        if ticket is None or ticket == stash.NOTHING:
+            return None
+        return self.stash.get(int(ticket)) or job.evaluate([inputs], job.layout(inputs))[0][1]
+
+
+def _on_host(dtype: str) -> str:
+    """NumPy has no bfloat16, and little of SciPy takes float16."""
+    return "float32" if dtype in _HALF else dtype
+
+
+def _widened(tensors: Sequence[Tensor]) -> list[Tensor]:
+    return [cast(x, "float32") if dtype_of(x) in _HALF else x for x in tensors]

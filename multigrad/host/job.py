@@ -1,0 +1,200 @@
+"""The NumPy side of one call of a host op: splits it into rows, and checks what comes back."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from multigrad.core import nests
+from multigrad.core.declaration import Declaration, Saved
+from multigrad.core.gradients import input_paths, one_per_leaf
+from multigrad.core.naming import check_names
+from multigrad.core.tensors import Shape, is_float
+from multigrad.host.signature import Layout, Signature, lay_out
+from multigrad.host.workers import Workers
+
+Arrays = Sequence[np.ndarray]
+
+
+@dataclasses.dataclass
+class Job:
+    declaration: Declaration
+    signature: Signature
+    vectorized: bool
+    workers: Workers
+    structure: nests.Structure
+    options: Mapping[str, Any]
+
+    def __post_init__(self) -> None:
+        self.label = self.declaration.label
+        self.paths = input_paths(self.declaration, self.structure)
+        pairs = zip(self.signature.inputs, self.structure[2], strict=True)
+        self.cores = [core for core, child in pairs for _ in range(nests.size(child))]
+
+    def layout(self, inputs: Sequence[Any]) -> Layout:
+        shapes = [tuple(x.shape) for x in inputs]
+        leaves = list(zip(self.paths, self.cores, shapes, strict=True))
+        return lay_out(self.signature, self.label, leaves, self.options)
+
+    def evaluate(
+        self, points: Sequence[Arrays], layout: Layout
+    ) -> list[tuple[list[np.ndarray], list[dict[str, Any]]]]:
+        """Runs the forward at several points at once. Each gives outputs, and what each row saved."""
+        calls = [
+            (nests.unflatten(self.structure, row), self.options)
+            for point in points
+            for row in self._rows(point, layout.inputs, layout)
+        ]
+        results = self.workers.run(self.declaration.function, calls)
+        count = len(calls) // len(points)
+        return [
+            self._collect(results[start * count :][:count], layout) for start in range(len(points))
+        ]
+
+    def differentiate(
+        self,
+        backward: Callable[..., Any],
+        wanted: Sequence[str],
+        inputs: Arrays,
+        cotangents: Arrays,
+        outputs: Arrays,
+        saved: Sequence[Mapping[str, Any]] | None,
+        needs: frozenset[str],
+    ) -> list[np.ndarray]:
+        """Runs the user's backward. `outputs` is empty unless it asks for them."""
+        layout = self.layout(inputs)
+        rows = self._rows(inputs, layout.inputs, layout)
+        dys = self._rows(cotangents, layout.outputs, layout)
+        ys = self._rows(outputs, layout.outputs, layout) if outputs else dys
+        calls = []
+        for index, (row, dy, y) in enumerate(zip(rows, dys, ys, strict=True)):
+            known = {"output": _bare(y), "needs": needs, **self.options}
+            known.update(
+                zip(self.declaration.inputs, nests.unflatten(self.structure, row), strict=True)
+            )
+            known.update(saved[index] if saved else {})
+            calls.append(([_bare(dy)], {name: known[name] for name in wanted}))
+        results = self.workers.run(backward, calls)
+        shapes = [x.shape for x in inputs] if self.vectorized else layout.inputs
+        per_row = [
+            one_per_leaf(result, self.declaration, self.structure, shapes, _align)
+            for result in results
+        ]
+        return [
+            self._total([row[index] for row in per_row], index, x, layout)
+            for index, x in enumerate(inputs)
+        ]
+
+    def check_saved(self, wanted: Sequence[str], saved: Sequence[Mapping[str, Any]]) -> None:
+        given = [*self.declaration.inputs, *self.options]
+        for names in {tuple(row) for row in saved}:
+            for name in set(names) & set(given):
+                raise ValueError(
+                    f"{self.label} saves a value as {name!r}, which already names an input or "
+                    "option. Save it under another name."
+                )
+            who = f"The backward of host op {self.declaration.name!r}"
+            check_names(wanted, [*given, *names, "output", "needs"], who)
+
+    def _rows(self, arrays: Arrays, cores: Sequence[Shape], layout: Layout) -> list[Arrays]:
+        """The arguments of each call. An empty batch makes none."""
+        if self.vectorized:
+            return [] if 0 in layout.batch else [arrays]
+        full = [
+            np.broadcast_to(x, layout.batch + core) for x, core in zip(arrays, cores, strict=True)
+        ]
+        return [[x[(*row, ...)] for x in full] for row in np.ndindex(layout.batch)]
+
+    def _collect(
+        self, results: Sequence[Any], layout: Layout
+    ) -> tuple[list[np.ndarray], list[dict[str, Any]]]:
+        saved = [result.values if isinstance(result, Saved) else {} for result in results]
+        rows = [self._outputs(result, layout) for result in results]
+        outputs = [
+            self._join([row[index] for row in rows], layout.batch + core)
+            for index, core in enumerate(layout.outputs)
+        ]
+        return outputs, saved
+
+    def _join(self, parts: Arrays, shape: Shape) -> np.ndarray:
+        return parts[0] if self.vectorized and parts else np.array(parts).reshape(shape)
+
+    def _outputs(self, result: Any, layout: Layout) -> list[np.ndarray]:
+        result = result.output if isinstance(result, Saved) else result
+        count = len(layout.outputs)
+        if count > 1 and not (isinstance(result, (list, tuple)) and len(result) == count):
+            raise ValueError(
+                f"{self.label} returned {result!r:.80}, but its signature {self.signature.text!r} "
+                f"has {count} outputs. Return a tuple of {count}."
+            )
+        outputs = [self._numeric(y, "returned") for y in (result if count > 1 else [result])]
+        for index, (y, core) in enumerate(zip(outputs, layout.outputs, strict=True)):
+            if y.shape != (shape := layout.batch + core if self.vectorized else core):
+                raise ValueError(
+                    f"{self.label} returned shape {y.shape} for output {index}, but by its signature "
+                    f"{self.signature.text!r} that must be {shape} for "
+                    f"{'this batch' if self.vectorized else 'each row'}."
+                )
+        return outputs
+
+    def _numeric(self, value: Any, verb: str) -> np.ndarray:
+        try:
+            array = np.asarray(value)
+        except ValueError:  # A ragged list.
+            array = np.asarray(None)
+        if array.dtype.kind not in "biuf":
+            raise TypeError(
+                f"{self.label} {verb} {value!r:.80}, which is not an array of real numbers."
+            )
+        return array
+
+    def _total(self, parts: Sequence[Any], index: int, x: np.ndarray, layout: Layout) -> np.ndarray:
+        """Joins the gradients that the calls gave for one input, summing where it was shared."""
+        if not is_float(x.dtype.name) or all(part is None for part in parts):
+            return np.zeros_like(x)
+        core = layout.inputs[index]
+        if self.vectorized:
+            gradient = self._fit(parts[0], index, x.shape, layout.batch, layout)
+        else:
+            rows = [
+                np.zeros(core) if part is None else self._fit(part, index, core, (), layout)
+                for part in parts
+            ]
+            gradient = self._join(rows, layout.batch + core)
+        return sum_to(gradient, x.shape).astype(x.dtype, copy=False)
+
+    def _fit(self, part: Any, index: int, own: Shape, batch: Shape, layout: Layout) -> np.ndarray:
+        """Applies the rule for all ops, with core axes aligned to core axes."""
+        gradient, core = self._numeric(part, "gave the gradient"), layout.inputs[index]
+        if gradient.shape in (own, batch + core):
+            return gradient
+        for output in layout.outputs:
+            padded = (1,) * (len(output) - len(core)) + core
+            fits = len(padded) == len(output) and all(
+                size in (1, other) for size, other in zip(padded, output, strict=True)
+            )
+            if fits and gradient.shape == batch + output:
+                return sum_to(gradient, batch + padded).reshape(batch + core)
+        raise ValueError(
+            f"The backward of host op {self.declaration.name!r} returned a gradient of shape "
+            f"{gradient.shape} for {self.paths[index]!r}, which has shape {own}. Return that shape, "
+            "or the shape of an output that the input broadcasts to."
+        )
+
+
+def sum_to(array: np.ndarray, shape: Shape) -> np.ndarray:
+    """Undoes a broadcast from `shape`."""
+    if array.shape == shape:
+        return array
+    extra = array.ndim - len(shape)
+    axes = [*range(extra), *(extra + axis for axis, size in enumerate(shape) if size == 1)]
+    return np.asarray(array.sum(tuple(axes), dtype=np.float64)).reshape(shape)
+
+
+def _bare(arrays: Arrays) -> Any:
+    return arrays[0] if len(arrays) == 1 else tuple(arrays)
+
+
+def _align(structure: nests.Structure, value: Any) -> list[Any] | None:
+    """On the host, a list of numbers may stand for an array."""
+    return [value] if structure == nests.LEAF else nests.align(structure, value)

@@ -1,0 +1,41 @@
+"""Keeps saved Python objects from a forward to its backward, in bounded memory.
+
+No engine says when a backward will never come, so old entries are pushed out. The backward then
+reruns the forward.
+"""
+
+import threading
+from typing import Any
+
+NOTHING = 0
+_FIRST_CAPACITY, _LARGEST_CAPACITY = 16, 1024  # In calls of the op.
+
+
+class Stash:
+    def __init__(self) -> None:
+        self._entries: dict[int, Any] = {}
+        self._used: set[int] = set()
+        self._ticket = NOTHING
+        self._capacity = _FIRST_CAPACITY
+        self._lock = threading.Lock()
+
+    def put(self, value: Any) -> int:
+        """Returns a ticket that fits in an int32."""
+        with self._lock:
+            # A Jacobian uses an entry many times, so a used one stays until the next forward.
+            while self._used:
+                self._entries.pop(self._used.pop(), None)
+            if len(self._entries) >= self._capacity:
+                del self._entries[next(iter(self._entries))]
+            self._ticket = self._ticket % (2**31 - 1) + 1
+            self._entries[self._ticket] = value
+            return self._ticket
+
+    def get(self, ticket: int) -> Any | None:
+        with self._lock:
+            if ticket in self._entries:
+                self._used.add(ticket)
+                return self._entries[ticket]
+            if len(self._entries) >= self._capacity:  # A step makes more calls than fit: an RNN.
+                self._capacity = min(2 * self._capacity, _LARGEST_CAPACITY)
+            return None

@@ -1,0 +1,233 @@
+import signal
+import threading
+import time
+
+import multigrad as mg
+import keras
+import numpy as np
+import pytest
+from keras import ops
+from sample_host_ops import host
+from support import BACKEND, close, compiled, numpy, tensor
+
+FD = mg.FiniteDifference()
+
+
+class Refused(Exception):
+    def __init__(self, code, text):
+        super().__init__(f"{text} ({code})")
+
+
+def checked_sqrt(x):
+    if x < 0:
+        raise Refused(7, "no root of a negative")
+    return np.sqrt(x)
+
+
+def test_the_users_message_shows_and_the_op_goes_on(run):
+    both = run(
+        mg.value_and_grad(host("()->()", checked_sqrt, lambda dy, output: dy / (2 * output)))
+    )
+    with pytest.raises(Exception, match="no root of a negative"):
+        numpy(both(tensor(-1))[0])
+    close(ops.stack(both(tensor(9))), [3, 1 / 6])
+
+
+@pytest.mark.parametrize("workers", [1, 4])
+def test_retries_repeat_only_failed_calls_on_fresh_arguments(workers):
+    calls = []
+
+    def flaky(x):
+        calls.append(float(x))
+        if x == 1 and calls.count(1) % 3:
+            x += 100
+            raise Refused(1, "busy")
+        return x
+
+    close(host("()->()", flaky, retries=2, workers=workers)(tensor([0, 1, 2])), [0, 1, 2])
+    assert sorted(calls) == [0, 1, 1, 1, 2]
+    with pytest.raises(Refused):
+        host("()->()", flaky, retries=1, workers=workers)(tensor([0, 1, 2]))
+
+
+def test_ctrl_c_starts_no_further_calls():
+    calls = []
+
+    def slow(x):
+        calls.append(x)
+        if x == 10:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        time.sleep(0.05)
+        return x
+
+    op = host("()->()", slow, workers=2, retries=5)
+    with pytest.raises(KeyboardInterrupt):
+        op(ops.arange(200.0))
+    close(op(ops.ones(2)), [1, 1])  # This waits behind anything left in the queue.
+    assert len(calls) < 100
+
+
+def fragile_model(fail):
+    """`fail(stage, x)` may raise. The model has weights on both sides of the op, and state."""
+    op = host(
+        "(n)->(n)",
+        lambda x: fail("forward", x) or x,
+        lambda dy, x: fail("backward", x) or dy,
+        vectorized=True,
+    )
+    keras.utils.set_random_seed(1)
+    stack = [keras.layers.Dense(2), keras.layers.BatchNormalization(), mg.OpLayer(op)]
+    model = keras.Sequential([keras.Input((2,)), *stack, keras.layers.Dense(1)])
+    model.compile("adam", "mse")
+    return model
+
+
+def failing(stage, at, error=None):
+    count = []
+
+    def fail(current, _):
+        if current == stage:
+            count.append(1)
+            if len(count) == at:
+                raise error or Refused(14, "simulator died")
+
+    return fail
+
+
+def everything(model):
+    return [numpy(variable) for variable in (*model.weights, *model.optimizer.variables)]
+
+
+X = np.random.default_rng(0).normal(size=(24, 2)).astype("float32")
+RUN = {"batch_size": 4, "verbose": 0}
+
+
+@pytest.mark.parametrize(
+    ("stage", "at", "every", "good_steps"),
+    [("forward", 4, 1, 3), ("backward", 4, 1, 3), ("backward", 1, 1, 0), ("backward", 6, 3, 3)],
+)
+def test_roll_back_in_fit(stage, at, every, good_steps):
+    reference = fragile_model(lambda *_: None)
+    reference.optimizer.build(reference.trainable_variables)
+    if good_steps:
+        reference.fit(X[: 4 * good_steps], X[: 4 * good_steps, 0], shuffle=False, **RUN)
+    model = fragile_model(failing(stage, at))
+    callbacks = [mg.callbacks.RollBackOnError(every)]
+    with pytest.raises(Refused, match="simulator died"):
+        model.fit(X, X[:, 0], shuffle=False, callbacks=callbacks, **RUN)
+    for actual, expected in zip(everything(model), everything(reference), strict=True):
+        close(actual, expected)
+    model.fit(X, X[:, 0], callbacks=callbacks, validation_data=(X, X[:, 0]), **RUN)
+    assert int(model.optimizer.iterations) == good_steps + 6
+
+
+@pytest.mark.parametrize("method", ["evaluate", "predict"])
+def test_roll_back_outside_training(method):
+    model = fragile_model(failing("forward", 3))
+    before = model.get_weights()
+    data = (X,) if method == "predict" else (X, X[:, 0])
+    with pytest.raises(Refused):
+        getattr(model, method)(*data, callbacks=[mg.callbacks.RollBackOnError()], **RUN)
+    for actual, expected in zip(model.get_weights(), before, strict=True):
+        close(actual, expected)
+    assert np.isfinite(getattr(model, method)(*data, **RUN)).all()
+
+
+def test_roll_back_keeps_the_last_step_when_a_generator_ends():
+    model = fragile_model(lambda *_: None)
+    batches = ((X[:4], X[:4, 0]) for _ in range(5))
+    model.fit(
+        batches, callbacks=[mg.callbacks.RollBackOnError(every=100)], verbose=0, shuffle=False
+    )
+    assert int(model.optimizer.iterations) == 5
+
+
+def test_without_the_callback_the_error_points_to_it():
+    with pytest.raises(Exception, match="simulator died") as caught:
+        fragile_model(failing("forward", 2)).fit(X, X[:, 0], **RUN)
+    assert ("RollBackOnError" in str(caught.value)) == (BACKEND != "torch")  # torch loses nothing.
+
+
+def test_stop_iteration_is_not_taken_for_the_end_of_the_data():
+    with pytest.raises(Exception, match="StopIteration"):
+        fragile_model(failing("forward", 2, StopIteration())).fit(X, X[:, 0], **RUN)
+
+
+def identity(x):
+    return x
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda: host("(n)", identity), "malformed signature"),
+        (lambda: host("n->n", identity), "malformed signature"),
+        (lambda: host("(n m)->(n)", identity), "malformed signature"),
+        (lambda: host("(n),(n)->(n)", identity), r"inputs \(x\).*describes 2"),
+        (lambda: host("(n)->(m)", identity), "output dimension 'm'"),
+        (lambda: host("()->()", identity, workers=0), "workers=0"),
+        (lambda: host("()->()", identity, retries=-1), "retries=-1"),
+        (lambda: host("()->()", identity, dtype="text"), "dtype='text'"),
+        (lambda: host("()->()", identity, gradient="central"), "gradient='central'"),
+        (lambda: host("()->()", identity, identity, gradient=FD), "both `gradient=`"),
+        (lambda: host("(2)->(2)", identity)(keras.Input((3,))), r"'x'.*must end in \(2\)"),
+        (lambda: host("(n,n)->()", identity)(ops.ones(3)), r"shape \(3,\).*end in \(n, n\)"),
+        (lambda: host("(n),(n)->()", lambda a, b: 0)(X, X[:, :1]), r"'b'.*end in \(2\)"),
+        (lambda: host("(n),(n)->()", lambda a, b: 0)(X, X[:2]), "do not broadcast"),
+        (lambda: host("()->(k)", lambda x, *, k: 0)(X, k=1.5), "option 'k' as a dimension"),
+        (lambda: host("(n)->()", identity)(X), r"returned shape \(2,\).*must be \(\)"),
+        (lambda: host("()->()", lambda x: 0, vectorized=True)(X), r"must be \(24, 2\)"),
+        (lambda: host("()->()", lambda x: None)(X), "returned None"),
+        (lambda: host("()->(),()", identity)(X), "has 2 outputs"),
+        (lambda: host("()->()", identity, dtype="int32")(X), "int32, can't hold"),
+        (lambda: host("()->()", identity, lambda dy, z: dy)(X), "asks for 'z'"),
+        (lambda: mg.grad(host("(n)->(n)", identity, lambda dy: dy[0]))(X), r"shape \(\) for 'x'"),
+        (lambda: mg.grad(host("()->()", identity))(X), "has no backward"),
+        (
+            lambda: mg.grad(host("()->()", lambda x: np.log(x), gradient=FD))(1e-4),
+            "non-finite.*scale",
+        ),
+    ],
+)
+def test_mistakes_name_the_op(mistake, message):
+    with pytest.raises(Exception, match=rf"(?s)[Hh]ost op 'host'.*{message}"):
+        mistake()
+
+
+def test_bad_settings():
+    with pytest.raises(TypeError, match="takes a signature first"):
+        mg.host_op(identity)
+    for name, value in [("method", "backward"), ("step", 0), ("scale", None)]:
+        with pytest.raises(ValueError, match=f"`{name}`"):
+            mg.FiniteDifference(**{name: value})
+    with pytest.raises(ValueError, match="`every`"):
+        mg.callbacks.RollBackOnError(0)
+
+
+def test_a_wrong_result_is_caught_in_compiled_code():
+    with pytest.raises(Exception, match=r"'host' returned shape \(1,\)"):
+        numpy(compiled(host("(n)->(n)", lambda x: x[:1]))(ops.ones((2, 3))))
+
+
+@pytest.mark.parametrize("gradient", [None, FD])
+def test_a_second_derivative_is_refused(run, gradient):
+    backward = None if gradient else lambda dy, x: 2 * dy * x
+    square = host("()->()", lambda x: x * x, backward, gradient=gradient)
+    with pytest.raises(Exception, match="'host' has no second derivative"):
+        run(mg.grad(mg.grad(lambda x: square(x) + x**3)))(tensor(1))
+
+
+def test_export_is_refused(tmp_path):
+    model = keras.Sequential([keras.Input((2,)), mg.OpLayer(host("(n)->(n)", identity))])
+    model(X)
+    with pytest.raises(Exception, match=r"host.{0,2} can.{0,2}t be exported"):
+        if BACKEND == "torch":
+            import torch
+
+            torch.export.export(model, (tensor(X),))
+        elif BACKEND == "jax":
+            import jax
+
+            jax.export.export(jax.jit(lambda x: model(x)))(X)
+        else:
+            model.export(tmp_path / "exported", verbose=False)

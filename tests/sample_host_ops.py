@@ -1,0 +1,30 @@
+"""Host ops that worker processes import."""
+
+import os
+
+import multigrad as mg
+import numpy as np
+
+
+@mg.host_op("(n)->(n),()", dtype=(None, "int32"))
+def squares(x):
+    return mg.save((x * x, os.getpid()), slope={"twice": 2 * x})
+
+
+@squares.backward
+def squares_backward(dy, slope):
+    return 10 * dy[0] * slope["twice"]
+
+
+def host(signature, function, backward=None, name="host", **kwargs):
+    op = mg.host_op(signature, name=name, **kwargs)(function)
+    if backward is not None:
+        op.backward(backward)
+    return op
+
+
+def counted(function, calls):
+    """Wraps a function of `x` or `(x, y)` so that it logs its first argument."""
+    if function.__code__.co_argcount == 1:
+        return lambda x: calls.append(np.copy(x)) or function(x)
+    return lambda x, y: calls.append(np.copy(x)) or function(x, y)
