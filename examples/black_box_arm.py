@@ -39,12 +39,15 @@ def reachable_targets(count, seed):
 
 def train(loss, targets, epochs):
     keras.utils.set_random_seed(0)
-    hidden = [keras.layers.Dense(32, "tanh"), keras.layers.Dense(32, "tanh")]
-    model = keras.Sequential([keras.Input((3,)), *hidden, keras.layers.Dense(2)])
-    batch_size = 8
+    model = keras.Sequential(
+        [keras.Input((3,)), keras.layers.Dense(64, "relu"), keras.layers.Dense(2)]
+    )
+    batch_size = 4
     schedule = keras.optimizers.schedules.CosineDecay(0.02, epochs * len(targets) // batch_size)
     # TensorFlow can't call Python under XLA, and Keras does not ask a loss whether it needs to.
-    model.compile(keras.optimizers.Adam(schedule), loss, jit_compile=arm.supports_jit and "auto")
+    model.compile(
+        keras.optimizers.Adam(schedule, beta_2=0.9), loss, jit_compile=arm.supports_jit and "auto"
+    )
     callbacks = [mg.callbacks.RollBackOnError()]
     model.fit(targets, targets, batch_size, epochs, verbose=2, callbacks=callbacks, shuffle=False)
     return model
@@ -52,7 +55,7 @@ def train(loss, targets, epochs):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--epochs", type=int, default=12)
+    parser.add_argument("--epochs", type=int, default=6)
     parser.add_argument("--plot", default="black_box_arm.png")
     args = parser.parse_args()
 

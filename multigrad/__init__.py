@@ -5,7 +5,7 @@ from multigrad import startup as _startup
 _startup.choose_engine()
 
 # ruff: noqa: E402
-from multigrad import callbacks
+from multigrad import callbacks, optimizers
 from multigrad.core import discovery as _discovery
 from multigrad.core.declaration import save
 from multigrad.core.gradcheck import gradcheck
@@ -15,22 +15,34 @@ from multigrad.core.transforms import grad, jacobian, value_and_grad, vjp
 from multigrad.host.declaration import host_op
 from multigrad.host.finite_difference import FiniteDifference
 from multigrad.layers.op_layer import OpLayer, Weight
+from multigrad.layers.stateful import StatefulLayer
+from multigrad.layers.states import preserve_states, reset_states
+from multigrad.optimizers.flat import FlatOptimizer
+from multigrad.optimizers.full_batch import fit_full_batch
+from multigrad.optimizers.minimize import minimize
 
 _discovery.preload()
 
 __version__ = "0.1.0"
 __all__ = [
     "FiniteDifference",
+    "FlatOptimizer",
     "Op",
     "OpLayer",
+    "StatefulLayer",
     "Weight",
     "callbacks",
+    "fit_full_batch",
     "grad",
     "gradcheck",
     "host_op",
     "jacobian",
+    "minimize",
     "op",
+    "optimizers",
+    "preserve_states",
     "registry",
+    "reset_states",
     "save",
     "value_and_grad",
     "vjp",

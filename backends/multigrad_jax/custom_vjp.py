@@ -9,6 +9,7 @@ from jax.custom_derivatives import SymbolicZero
 from multigrad.extend import Rule, Tensor
 
 from multigrad_jax.refusals import refuse_forward_mode
+from multigrad_jax.trainer import rescue_weights
 
 
 def custom_vjp(rule: Rule, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -53,7 +54,11 @@ def _backward(rule: Rule, kept: Any, cotangents: Sequence[Any]) -> tuple[Tensor 
         None if isinstance(each, SymbolicZero) or each.dtype == jax.dtypes.float0 else each
         for each in cotangents
     ]
-    return tuple(rule.backward(residuals, dense, [need is not None for need in needs]))
+    try:
+        return tuple(rule.backward(residuals, dense, [need is not None for need in needs]))
+    except Exception:
+        rescue_weights()
+        raise
 
 
 _apply.defvjp(_forward, _backward, symbolic_zeros=True)

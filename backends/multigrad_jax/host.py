@@ -15,6 +15,12 @@ def host_call(
     label: str, function: HostFunction, inputs: Sequence[Tensor], results: Sequence[ResultSpec]
 ) -> Sequence[Tensor]:
     dtypes = [_available(spec.dtype) for spec in results]
+    if any(
+        spec.dtype == "float64" != dtype.name for spec, dtype in zip(results, dtypes, strict=True)
+    ):
+        raise ValueError(
+            f"{label} returns float64, which on JAX needs `keras.config.set_x64_mode('explicit_x64')`."
+        )
 
     def run(arrays: Sequence[np.ndarray], compiled: bool) -> list[np.ndarray]:
         pairs = zip(function(arrays, compiled), dtypes, strict=True)

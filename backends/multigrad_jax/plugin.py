@@ -6,25 +6,45 @@ from typing import Any
 
 import jax
 import keras
+import numpy as np
 from jax.interpreters import ad
-from multigrad.extend import HostFunction, Plugin, Pullback, ResultSpec, Rule, Tensor, VariableLog
+from multigrad.extend import Plugin, Pullback, Tensor, VariableLog
 
 from multigrad_jax.custom_vjp import custom_vjp
 from multigrad_jax.host import host_call
+from multigrad_jax.state import write
+from multigrad_jax.trainer import rescue_weights, sync_variables
 
 
 class JaxPlugin(Plugin):
-    def custom_vjp(self, rule: Rule, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        return custom_vjp(rule, inputs)
+    custom_vjp = staticmethod(custom_vjp)
+    host_call = staticmethod(host_call)
+    write = staticmethod(write)
+    sync_variables = staticmethod(sync_variables)
+    rescue_weights = staticmethod(rescue_weights)
+    outside_traces = staticmethod(jax.ensure_compile_time_eval)
 
-    def host_call(
+    def run_as_written(
         self,
         label: str,
-        function: HostFunction,
-        inputs: Sequence[Tensor],
-        results: Sequence[ResultSpec],
-    ) -> Sequence[Tensor]:
-        return host_call(label, function, inputs, results)
+        function: Callable[..., Any],
+        constants: Sequence[Any],
+        tensors: Sequence[Tensor],
+    ) -> Any:
+        try:
+            return function(constants, tensors)
+        except Exception:
+            rescue_weights()
+            raise
+
+    def compile(
+        self, function: Callable[..., Any], *, eager: bool = False, jit: bool = False
+    ) -> Callable[..., Any]:
+        return function if eager else jax.jit(function)
+
+    def from_numpy(self, array: np.ndarray) -> Tensor:
+        # A compiled function takes an array as it is, and sooner, but would narrow a float64 one.
+        return array if array.dtype == np.float32 else jax.numpy.asarray(array, array.dtype)
 
     def wait(self, result: Any) -> Any:
         return jax.block_until_ready(result)

@@ -7,12 +7,16 @@ import tensorflow as tf
 from multigrad.extend import HostFunction, ResultSpec, Tensor, export_refusal
 
 
+def under_xla() -> bool:
+    return tf.__internal__.get_enclosing_xla_context() is not None
+
+
 def host_call(
     label: str, function: HostFunction, inputs: Sequence[Tensor], results: Sequence[ResultSpec]
 ) -> Sequence[Tensor]:
     if tf.executing_eagerly():
         return [tf.constant(y) for y in function([np.asarray(x) for x in inputs], False)]
-    if tf.__internal__.get_enclosing_xla_context() is not None:
+    if under_xla():
         raise NotImplementedError(
             f"{label} calls Python, which TensorFlow can't do under XLA. Pass `jit_compile=False` "
             "to `compile`."

@@ -1,14 +1,16 @@
 """The verbs of the plugin contract, on TensorFlow."""
 
-import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import keras
 import tensorflow as tf
-from multigrad.extend import HostFunction, Plugin, Pullback, ResultSpec, Rule, Tensor
+from multigrad.extend import Plugin, Pullback, Tensor
 
 from multigrad_tensorflow.custom_vjp import custom_vjp
 from multigrad_tensorflow.host import host_call
+from multigrad_tensorflow.shapes import ensure_shapes, fit_gradient
+from multigrad_tensorflow.state import write
 
 _as_written = tf.autograph.experimental.do_not_convert
 
@@ -16,17 +18,20 @@ _as_written = tf.autograph.experimental.do_not_convert
 class TensorFlowPlugin(Plugin):
     compiles_host_calls = False
 
-    def custom_vjp(self, rule: Rule, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        return custom_vjp(rule, inputs)
+    custom_vjp = staticmethod(custom_vjp)
+    host_call = staticmethod(host_call)
+    write = staticmethod(write)
+    fit_gradient = staticmethod(fit_gradient)
+    ensure_shapes = staticmethod(ensure_shapes)
+    outside_traces = staticmethod(tf.init_scope)
 
-    def host_call(
-        self,
-        label: str,
-        function: HostFunction,
-        inputs: Sequence[Tensor],
-        results: Sequence[ResultSpec],
-    ) -> Sequence[Tensor]:
-        return host_call(label, function, inputs, results)
+    def read(self, variable: keras.Variable) -> Tensor:
+        return tf.stop_gradient(self.as_tensor(variable))
+
+    def compile(
+        self, function: Callable[..., Any], *, eager: bool = False, jit: bool = False
+    ) -> Callable[..., Any]:
+        return function if eager else tf.function(function, jit_compile=jit, autograph=False)
 
     def is_end_of_data(self, error: BaseException) -> bool:
         return isinstance(error, (StopIteration, tf.errors.OutOfRangeError))
@@ -81,22 +86,6 @@ class TensorFlowPlugin(Plugin):
         if tf.executing_eagerly():
             return super().map_rows(function, rows)
         return tf.vectorized_map(function, rows, warn=False)
-
-    def fit_gradient(
-        self, gradient: Tensor, shape: Sequence[Any], summable: Sequence[Sequence[Any]], label: str
-    ) -> Tensor:
-        static = [size if isinstance(size, int) else None for size in shape]
-        target, actual = tf.cast(tf.stack(shape), tf.int32), tf.shape(gradient)
-        allowed = [target] if len(shape) == gradient.shape.rank else []
-        if summable:
-            allowed += [tf.stack(sizes) for sizes in summable]
-            axes, _ = tf.raw_ops.BroadcastGradientArgs(s0=target, s1=actual)
-            gradient = tf.reduce_sum(gradient, axes)
-        if summable or static.count(None) > 1:
-            fits = tf.reduce_any(tf.reduce_all(tf.stack(allowed) == actual, axis=1))
-            target = tf.where(fits, target, -2)
-        # XLA ignores assertions, but a bad reshape fails everywhere, and quotes its name.
-        return tf.ensure_shape(tf.reshape(gradient, target, re.sub(r"\W+", "_", label)), static)
 
 
 def _inexact(x: Tensor) -> bool:

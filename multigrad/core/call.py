@@ -63,7 +63,7 @@ class Call:
         arguments = nests.unflatten(self.structure, inputs)
         if not self.first_call:
             return self._split(declaration.forward(*arguments, **self.options), arguments)
-        with VariableLog() as log:
+        with self._watching() as log:
             results = self._split(declaration.forward(*arguments, **self.options), arguments)
         guards.refuse_variables(declaration, log, "forward")
         paths = nests.paths(self.output_structure, "output")
@@ -72,6 +72,10 @@ class Call:
         if not log.reads and not is_building():
             declaration.mark_checked(self.signature)
         return results
+
+    def _watching(self) -> contextlib.AbstractContextManager[Any]:
+        log = VariableLog()
+        return log if self.declaration.watches_variables else contextlib.nullcontext(log)
 
     def _split(self, returned: Any, arguments: Sequence[Any]) -> list[Tensor]:
         declaration = self.declaration
@@ -204,7 +208,7 @@ class Call:
         signature = (self.signature, "backward")
         if signature in self.declaration.checked:
             return self._check_gradients(run())
-        with VariableLog() as log:
+        with self._watching() as log:
             gradients = self._check_gradients(run())
         guards.refuse_variables(self.declaration, log, "backward")
         self.declaration.mark_checked(signature)

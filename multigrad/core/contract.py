@@ -5,6 +5,8 @@ A plugin sees flat lists of its engine's tensors. Nests, names, checks and messa
 
 import abc
 import contextlib
+import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -28,6 +30,10 @@ def export_refusal(label: str) -> str:
         f"{label} can't be exported, because it calls Python. Save the model as `.keras`, or write "
         "that part with `keras.ops`."
     )
+
+
+def state_refusal(label: str, where: str) -> str:
+    return f"{label} can't advance its state exactly once inside {where}. Call the layer outside of it."
 
 
 class Rule(Protocol):
@@ -100,6 +106,55 @@ class Plugin(abc.ABC):
         """Returns the variable's value as a constant that a later assignment does not change."""
         return ops.stop_gradient(ops.copy(self.as_tensor(variable)))
 
+    def write(
+        self, label: str, variables: Sequence[keras.Variable], values: Sequence[Tensor]
+    ) -> None:
+        """Assigns new state, as constants, or refuses if the call could be run twice or be lost."""
+        for variable, value in zip(variables, values, strict=True):
+            variable.assign(ops.stop_gradient(value))
+
+    def assign(self, variables: Sequence[keras.Variable], values: Sequence[Tensor]) -> None:
+        """Assigns many variables at once, as an optimizer does. Shapes and dtypes already match."""
+        for variable, value in zip(variables, values, strict=True):
+            variable.assign(value)
+
+    def join(self, tensors: Sequence[Tensor]) -> Tensor:
+        """Flattens tensors of one dtype into a new vector."""
+        return ops.concatenate([ops.reshape(x, (-1,)) for x in tensors])
+
+    def split(self, vector: Tensor, shapes: Sequence[tuple[int, ...]]) -> list[Tensor]:
+        """The inverse of `join`."""
+        ends = list(itertools.accumulate(map(math.prod, shapes)))
+        parts = ops.split(vector, ends[:-1]) if len(shapes) > 1 else [vector]
+        return list(map(ops.reshape, parts, shapes))
+
+    def from_numpy(self, array: np.ndarray) -> Tensor:
+        """Returns a tensor of the array's dtype, which may share its memory."""
+        return ops.convert_to_tensor(array, array.dtype.name)
+
+    def to_numpy(self, tensor: Tensor) -> np.ndarray:
+        """Returns an array that may be a read-only view."""
+        return np.asarray(tensor)
+
+    def compile(
+        self, function: Callable[..., Any], *, eager: bool = False, jit: bool = False
+    ) -> Callable[..., Any]:
+        """Readies a function of nests of tensors for many calls. Its results carry no gradient.
+
+        `eager` forbids tracing, and `jit` allows a compiler that can't call the host.
+        """
+        return function
+
+    def sync_variables(self) -> None:  # noqa: B027
+        """Makes variables safe to read and assign from a callback."""
+
+    def rescue_weights(self) -> None:  # noqa: B027
+        """Called when an error is about to leave a step, in case that would cost the weights."""
+
+    def outside_traces(self) -> contextlib.AbstractContextManager[Any]:
+        """A block in which operations give real values, even while Keras builds a model."""
+        return contextlib.nullcontext()
+
     def wait(self, result: Any) -> Any:
         """Returns a step's result once it has been computed, or raises what the step raised."""
         return result
@@ -142,6 +197,15 @@ class Plugin(abc.ABC):
 
         It may be summed if its shape is one of `summable`. Any other mismatch must fail with
         `label` in the message. Only engines whose shapes can hold `None` need this.
+        """
+        raise NotImplementedError(f"{type(self).__name__} does not handle unknown sizes.")
+
+    def ensure_shapes(
+        self, tensors: Sequence[Tensor], shapes: Sequence[Sequence[Any]], message: str
+    ) -> list[Tensor]:
+        """Returns `tensors`, which fail with `message` when run unless all have these shapes.
+
+        Only engines whose shapes can hold `None` need this.
         """
         raise NotImplementedError(f"{type(self).__name__} does not handle unknown sizes.")
 

@@ -28,6 +28,7 @@ class Declaration:
     """The functions of an op, shared by all its `with_options` variants."""
 
     kind = "Op"
+    watches_variables = True
 
     def __init__(self, forward: Callable[..., Any], name: str | None) -> None:
         if not callable(forward):

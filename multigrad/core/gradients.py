@@ -1,6 +1,6 @@
 """Checks what a backward returned, and fits each gradient to its input."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from keras import ops
@@ -71,7 +71,7 @@ def one_per_leaf(
     declaration: Declaration,
     structure: nests.Structure,
     shapes: Sequence[Shape],
-    align: Callable[[nests.Structure, Any], list[Any] | None] = nests.align,
+    on_host: bool = False,
 ) -> list[Any]:
     names = declaration.inputs
     if len(names) == 1:
@@ -85,7 +85,7 @@ def one_per_leaf(
         )
     gradients: list[Any] = []
     for name, child, value in zip(names, structure[2], returned, strict=True):
-        if (entries := align(child, value)) is None:
+        if (entries := nests.align(child, value, lists_as_arrays=on_host)) is None:
             own = shapes[len(gradients) :][: nests.size(child)]
             raise ValueError(
                 f"The backward of op {declaration.name!r} returned {nests.outline_of(value)} for "

@@ -12,11 +12,12 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from multigrad.core.contract import ResultSpec, Tensor
 from multigrad.core.discovery import plugin
+from multigrad.core.float_env import ordinary_floats
 
 _MARKER = re.compile(r"\[multigrad failure (\d+)\]")
 _NOTE = "Raised on the host, in: "
 _numbers = itertools.count(1)
-_recent: collections.deque[tuple[int, Exception]] = collections.deque(maxlen=8)
+_recent: collections.deque[tuple[int, BaseException]] = collections.deque(maxlen=8)
 
 
 def call_host(
@@ -29,19 +30,25 @@ def call_host(
 
     def run(arrays: Sequence[np.ndarray], compiled: bool) -> Sequence[np.ndarray]:
         try:
-            return function(*arrays)
-        except Exception as error:
+            try:
+                if not compiled:
+                    return function(*arrays)
+                with ordinary_floats():
+                    return function(*arrays)
+            except Exception as error:
+                if plugin().is_end_of_data(error):  # Keras would end the epoch without a word.
+                    raise RuntimeError(f"{label} raised {type(error).__name__}.") from error
+                raise
+        except BaseException as error:
             if compiled:
                 raise _stand_in(label, error) from error
-            if isinstance(error, StopIteration):  # Keras would take it for the end of the data.
-                raise RuntimeError(f"{label} raised StopIteration.") from error
             error.add_note(f"{_NOTE}{label}.")
             raise
 
     return list(plugin().host_call(label, run, inputs, results))
 
 
-def _stand_in(label: str, error: Exception) -> Exception:
+def _stand_in(label: str, error: BaseException) -> Exception:
     number = next(_numbers)
     _recent.append((number, error))
     return RuntimeError(
@@ -52,17 +59,19 @@ def _stand_in(label: str, error: Exception) -> Exception:
     )
 
 
-def original_error(error: BaseException) -> Exception | None:
-    """The exception from host code that an engine reported as `error`, if there is one."""
-    cause: BaseException | None = error
-    while cause is not None:  # Keras replaces an exception at each layer that it passes.
-        notes = getattr(cause, "__notes__", ())
-        if isinstance(cause, Exception) and any(note.startswith(_NOTE) for note in notes):
-            return cause
-        cause = cause.__context__
+def original_error(error: BaseException, before: BaseException | None) -> BaseException:
+    """The exception from host code that was reported as `error`, or else `error` itself.
+
+    `before` is the exception that was already being handled when the step began.
+    """
     numbers = {int(number) for number in _MARKER.findall(str(error))}
     for number, original in list(_recent):
         if number in numbers:
             _recent.clear()  # Tracebacks hold arrays.
             return original
-    return None
+    cause: BaseException | None = error
+    while cause is not None and cause is not before:  # Keras rewraps at each layer.
+        if any(note.startswith(_NOTE) for note in getattr(cause, "__notes__", ())):
+            return cause
+        cause = cause.__context__
+    return error

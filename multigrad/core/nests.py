@@ -72,7 +72,7 @@ def size(structure: Structure) -> int:
     return 1 if structure == LEAF else sum(size(child) for child in structure[2])
 
 
-def align(structure: Structure, nest: Any) -> list[Any] | None:
+def align(structure: Structure, nest: Any, *, lists_as_arrays: bool = False) -> list[Any] | None:
     """Returns one entry of `nest` per leaf of `structure`, or `None` if the two differ.
 
     Lists and tuples stand for each other, and a `None` in `nest` covers a whole branch.
@@ -82,7 +82,11 @@ def align(structure: Structure, nest: Any) -> list[Any] | None:
     if nest is None:
         return [None] * size(structure)
     if structure == LEAF:
-        return None if isinstance(nest, (list, tuple, Mapping)) else [nest]
+        return (
+            None
+            if isinstance(nest, Mapping if lists_as_arrays else (list, tuple, Mapping))
+            else [nest]
+        )
     kind, keys, children = structure
     if kind is dict and isinstance(nest, Mapping) and set(nest) == set(keys):
         nest = [nest[key] for key in keys]
@@ -90,7 +94,7 @@ def align(structure: Structure, nest: Any) -> list[Any] | None:
         return None
     entries = []
     for child, value in zip(children, nest, strict=True):
-        if (part := align(child, value)) is None:
+        if (part := align(child, value, lists_as_arrays=lists_as_arrays)) is None:
             return None
         entries += part
     return entries

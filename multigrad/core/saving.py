@@ -56,6 +56,12 @@ def encode(value: Any, who: str) -> Any:
     )
 
 
+def is_encoded(data: Any) -> bool:
+    """False for a dict that `encode` did not make."""
+    tags = ("array", "scalar", "tuple", "dict", "function", "object")
+    return not isinstance(data, dict) or (len(data) == 1 and next(iter(data)) in tags)
+
+
 def decode(data: Any, who: str) -> Any:
     if isinstance(data, (list, tuple)):
         return [decode(item, who) for item in data]

@@ -4,11 +4,12 @@ from typing import Any
 
 import keras
 
-# Keras has no public way to ask whether it is building a model.
+# Keras has no public way to ask whether it is building a model, or holding back assignments.
+from keras.src.backend.common.stateless_scope import in_stateless_scope
 from keras.src.backend.common.symbolic_scope import in_symbolic_scope as is_building
 from multigrad.core.contract import Tensor
 
-__all__ = ["VariableLog", "is_building"]
+__all__ = ["VariableLog", "in_stateless_scope", "is_building"]
 
 
 class VariableLog(keras.StatelessScope):

@@ -49,13 +49,23 @@ def as_tensors(leaves: Sequence[Any], describe: Callable[[int], str]) -> list[Te
                 "a number, None or a nest of them."
             )
         floating = isinstance(leaf, float) or is_float(str(getattr(leaf, "dtype", "")))
-        tensors[index] = cast(leaf, shared) if floating and shared else _as_in_keras(leaf)
+        tensors[index] = (
+            cast(leaf, shared) if floating and shared else _as_in_keras(leaf, describe, index)
+        )
     return tensors
 
 
-def _as_in_keras(value: Any) -> Tensor:
+def _as_in_keras(value: Any, describe: Callable[[int], str], index: int) -> Tensor:
     if isinstance(value, float) and not isinstance(value, np.generic):
         return cast(value, keras.config.floatx())
+    dtype = str(getattr(value, "dtype", ""))
+    if dtype.endswith("64") and keras.config.x64_mode() != "off":
+        return cast(value, dtype)
+    if dtype == "int64" and not np.array_equal(value.astype("int32"), value):
+        raise OverflowError(
+            f"{describe(index)} has integers beyond int32, which need "
+            "`keras.config.set_x64_mode('explicit_x64')`."
+        )
     return ops.convert_to_tensor(value)
 
 

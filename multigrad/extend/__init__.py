@@ -8,8 +8,9 @@ from multigrad.core.contract import (
     Rule,
     Tensor,
     export_refusal,
+    state_refusal,
 )
-from multigrad.core.scopes import VariableLog, is_building
+from multigrad.core.scopes import VariableLog, in_stateless_scope, is_building
 
 __all__ = [
     "HostFunction",
@@ -20,5 +21,7 @@ __all__ = [
     "Tensor",
     "VariableLog",
     "export_refusal",
+    "in_stateless_scope",
     "is_building",
+    "state_refusal",
 ]

@@ -1,7 +1,10 @@
 """A host op is an ordinary op, whose forward and backward on tensors each call out to Python."""
 
+import contextlib
+import dis
 import functools
-from collections.abc import Callable, Sequence
+import inspect
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor
 from typing import Any, ParamSpec
 
@@ -67,6 +70,7 @@ def host_op(
 
 class HostDeclaration(Declaration):
     kind = "Host op"
+    watches_variables = False  # A black box may run a Keras model of its own.
 
     def __init__(
         self,
@@ -136,6 +140,7 @@ class HostDeclaration(Declaration):
         return Job(self, self.signature, self.vectorized, self.workers, structure, options)
 
     def _forward(self, /, *arguments: Any, **options: Any) -> Any:
+        self._refuse_weights()
         inputs, structure = nests.flatten(arguments)
         job = self._job(structure, options)
         layout = job.layout(inputs)
@@ -166,6 +171,34 @@ class HostDeclaration(Declaration):
         output = outputs[0] if len(outputs) == 1 else tuple(outputs)
         return save(output, **{_TICKET: results[-1]}) if names else output
 
+    def _refuse_weights(self) -> None:
+        for name, value in self._named_by_function():
+            if isinstance(value, (keras.Variable, keras.Layer)) and (
+                value.trainable_weights if isinstance(value, keras.Layer) else value.trainable
+            ):
+                raise ValueError(
+                    f"{self.label} closes over the trainable {name!r}. Pass its weights in as inputs, "
+                    "or set `trainable = False` on it."
+                )
+
+    def _named_by_function(self) -> Iterator[tuple[str, Any]]:
+        """A host function runs on other threads, where only its code shows what it reads."""
+        if inspect.isfunction(function := self.function):
+            for name, cell in zip(
+                function.__code__.co_freevars, function.__closure__ or (), strict=True
+            ):
+                with contextlib.suppress(ValueError):  # Not assigned yet.
+                    yield name, cell.cell_contents
+            yield from ((name, function.__globals__.get(name)) for name in self._global_names)
+
+    @functools.cached_property
+    def _global_names(self) -> set[str]:
+        return {
+            each.argval
+            for each in dis.get_instructions(self.function)
+            if each.opname == "LOAD_GLOBAL"
+        }
+
     def _cast(self, result: np.ndarray, dtype: str) -> np.ndarray:
         with np.errstate(invalid="ignore"):
             converted = result.astype(dtype, copy=False)
@@ -177,7 +210,8 @@ class HostDeclaration(Declaration):
         inputs, structure = nests.flatten(tuple(known[name] for name in self.inputs))
         job = self._job(structure, {name: known[name] for name in self.options})
         outputs = nests.flatten(known.get(OUTPUT))[0]
-        if self.differences and any(dtype_of(y) in _HALF for y in outputs):
+        finest = widest(["float32", *filter(is_float, map(dtype_of, inputs))])
+        if self.differences and any(dtype_of(y) != finest for y in outputs):
             outputs = []  # Too coarse to subtract from.
         tensors, packing = nests.flatten(
             [inputs, nests.flatten(dy)[0], outputs, known.get(_TICKET)]

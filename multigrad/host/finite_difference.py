@@ -95,7 +95,7 @@ def _weighted_change(
     with np.errstate(all="ignore"):
         for a, b, dy in zip(high, low, cotangents, strict=True):
             if dy is not None:
-                change = dy * (a.astype(np.float64) - b)
+                change = np.where(dy == 0, 0, dy * (a.astype(np.float64) - b))
                 total += change.sum(tuple(range(len(layout.batch), change.ndim)))
     return total
 

@@ -77,7 +77,7 @@ class Job:
         results = self.workers.run(backward, calls)
         shapes = [x.shape for x in inputs] if self.vectorized else layout.inputs
         per_row = [
-            one_per_leaf(result, self.declaration, self.structure, shapes, _align)
+            one_per_leaf(result, self.declaration, self.structure, shapes, on_host=True)
             for result in results
         ]
         return [
@@ -142,7 +142,7 @@ class Job:
             array = np.asarray(value)
         except ValueError:  # A ragged list.
             array = np.asarray(None)
-        if array.dtype.kind not in "biuf":
+        if array.dtype.kind not in "biuf" or np.ma.is_masked(value):
             raise TypeError(
                 f"{self.label} {verb} {value!r:.80}, which is not an array of real numbers."
             )
@@ -193,8 +193,3 @@ def sum_to(array: np.ndarray, shape: Shape) -> np.ndarray:
 
 def _bare(arrays: Arrays) -> Any:
     return arrays[0] if len(arrays) == 1 else tuple(arrays)
-
-
-def _align(structure: nests.Structure, value: Any) -> list[Any] | None:
-    """On the host, a list of numbers may stand for an array."""
-    return [value] if structure == nests.LEAF else nests.align(structure, value)

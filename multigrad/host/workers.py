@@ -2,7 +2,6 @@
 
 import importlib
 import threading
-import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent import futures
 from typing import Any
@@ -13,6 +12,7 @@ from multigrad.core.op import Op, declaration_of
 
 Arguments = tuple[Sequence[Any], Mapping[str, Any]]
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 5.0  # Seconds.
+_this_thread = threading.local()
 
 
 class Workers:
@@ -35,45 +35,25 @@ class Workers:
             self._executor = futures.ThreadPoolExecutor(workers, thread_name_prefix="multigrad")
 
     def run(self, function: Callable[..., Any], calls: Sequence[Arguments]) -> list[Any]:
-        task = _Task(function)
+        task = _Task(function, self._retries, self._executor)
         if self._executor is None:
             with self._lock:
-                return [self._run_here(task, call) for call in calls]
-        results: dict[int, Any] = {}
-        for attempt in range(self._retries + 1):
-            waiting = {index: call for index, call in enumerate(calls) if index not in results}
-            if waiting and attempt:
-                _pause(attempt)
-            results |= _run_round(self._executor, task, waiting, attempt == self._retries)
-        return [results[index] for index in range(len(calls))]
-
-    def _run_here(self, task: "_Task", call: Arguments) -> Any:
-        for attempt in range(1, self._retries + 1):
-            try:
-                return task(*call)
-            except Exception:
-                _pause(attempt)
-        return task(*call)
-
-
-def _run_round(
-    executor: futures.Executor, task: "_Task", calls: Mapping[int, Arguments], last: bool
-) -> dict[int, Any]:
-    """Returns the results of the calls that worked. In the last round, a failure is raised."""
-    jobs = {}
-    try:
-        for index, call in calls.items():
-            jobs[index] = executor.submit(task, *call)
-        until = futures.FIRST_EXCEPTION if last else futures.ALL_COMPLETED
-        futures.wait(jobs.values(), return_when=until)
-    finally:  # After a failure or Ctrl-C, nothing more may start.
-        started = {index: job for index, job in jobs.items() if not job.cancel()}
-    futures.wait(started.values())
-    return {index: job.result() for index, job in started.items() if last or not job.exception()}
-
-
-def _pause(attempt: int) -> None:
-    time.sleep(min(_FIRST_PAUSE * 2 ** (attempt - 1), _LONGEST_PAUSE))
+                return [task(*call) for call in calls]
+        if getattr(_this_thread, "executor", None) is self._executor:  # Waiting would deadlock.
+            return [task(*call) for call in calls]
+        jobs = []
+        try:
+            for call in calls:
+                jobs.append(self._executor.submit(task, *call))
+            done, _ = futures.wait(jobs, return_when=futures.FIRST_EXCEPTION)
+        finally:  # After a failure or Ctrl-C, nothing more may start.
+            task.abandoned.set()
+            started = [job for job in jobs if not job.cancel()]
+        futures.wait(started)
+        for job in jobs:
+            if job in done:
+                job.result()  # Raises the first failure.
+        return [job.result() for job in jobs]
 
 
 def _is_count(value: Any, least: int) -> bool:
@@ -83,22 +63,36 @@ def _is_count(value: Any, least: int) -> bool:
 class _Task:
     """Calls a function on its own copies of the arrays, and copies what it returns."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self.function = function
+    def __init__(
+        self, function: Callable[..., Any], retries: int, executor: futures.Executor | None = None
+    ) -> None:
+        self.function, self.retries, self.executor = function, retries, executor
+        self.abandoned = threading.Event()
 
     def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if self.executor is not None:
+            _this_thread.executor = self.executor
+        for attempt in range(self.retries):
+            try:
+                return self._attempt(args, kwargs)
+            except Exception:
+                if self.abandoned.wait(min(_FIRST_PAUSE * 2 ** min(attempt, 20), _LONGEST_PAUSE)):
+                    raise
+        return self._attempt(args, kwargs)
+
+    def _attempt(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         result = self.function(*_copied(args), **_copied(kwargs))
         if isinstance(result, Saved):
-            return Saved(_copied(result.output), _copied(result.values))
-        return _copied(result)
+            return Saved(_copied(result.output, numeric=True), _copied(result.values))
+        return _copied(result, numeric=True)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Pickle finds a function by its name, which a decorator has given to the op.
         place = getattr(self.function, "__module__", ""), getattr(self.function, "__qualname__", "")
         found = _look_up(*place) if all(place) else None
         if isinstance(found, Op) and declaration_of(found).function is self.function:
-            return _task_of_op, place
-        return _Task, (self.function,)
+            return _task_of_op, (*place, self.retries)
+        return _Task, (self.function, self.retries)
 
 
 def _look_up(module: str, qualname: str) -> Any:
@@ -108,17 +102,21 @@ def _look_up(module: str, qualname: str) -> Any:
     return found
 
 
-def _task_of_op(module: str, qualname: str) -> _Task:
-    return _Task(declaration_of(_look_up(module, qualname)).function)
+def _task_of_op(module: str, qualname: str, retries: int) -> _Task:
+    return _Task(declaration_of(_look_up(module, qualname)).function, retries)
 
 
-def _copied(value: Any) -> Any:
+def _copied(value: Any, numeric: bool = False) -> Any:
+    """Copies the arrays in a nest. Among `numeric` values, any other buffer counts as one."""
     if isinstance(value, np.ndarray):
         return value.copy()
-    if type(value) in (list, tuple):
-        return type(value)([_copied(item) for item in value])
+    if isinstance(value, (list, tuple)) and (numeric or type(value) in (list, tuple)):
+        items = [_copied(item, numeric) for item in value]
+        return items if isinstance(value, list) else tuple(items)
     if isinstance(value, tuple) and hasattr(value, "_make"):
         return value._make(map(_copied, value))
     if type(value) is dict:
-        return {key: _copied(item) for key, item in value.items()}
+        return {key: _copied(item, numeric) for key, item in value.items()}
+    if numeric and hasattr(value, "__len__") and not isinstance(value, (str, Mapping)):
+        return np.asarray(value).copy()
     return value

@@ -178,6 +178,7 @@ def identity(x):
         (lambda: host("(n)->()", identity)(X), r"returned shape \(2,\).*must be \(\)"),
         (lambda: host("()->()", lambda x: 0, vectorized=True)(X), r"must be \(24, 2\)"),
         (lambda: host("()->()", lambda x: None)(X), "returned None"),
+        (lambda: host("(n)->(n)", lambda x: np.ma.log(x))(X), "not an array of real"),
         (lambda: host("()->(),()", identity)(X), "has 2 outputs"),
         (lambda: host("()->()", identity, dtype="int32")(X), "int32, can't hold"),
         (lambda: host("()->()", identity, lambda dy, z: dy)(X), "asks for 'z'"),
@@ -231,3 +232,42 @@ def test_export_is_refused(tmp_path):
             jax.export.export(jax.jit(lambda x: model(x)))(X)
         else:
             model.export(tmp_path / "exported", verbose=False)
+
+
+@pytest.mark.parametrize("error", [StopIteration(), KeyboardInterrupt()])
+def test_roll_back_passes_on_what_keras_or_an_engine_would_swallow(error):
+    model = fragile_model(failing("forward", 2, error))
+    with pytest.raises(RuntimeError if isinstance(error, Exception) else KeyboardInterrupt):
+        model.predict(X, callbacks=[mg.callbacks.RollBackOnError()], **RUN)
+
+
+def test_roll_back_forgets_earlier_runs_and_errors():
+    model = fragile_model(failing("forward", 1))
+    breaks = keras.callbacks.Callback()
+    breaks.on_predict_batch_begin = lambda *_: 1 / 0
+    stale = mg.callbacks.RollBackOnError()
+    with pytest.raises(ZeroDivisionError):
+        model.predict(X, callbacks=[stale, breaks], **RUN)
+    stale._restore = pytest.fail
+    try:
+        host("()->()", checked_sqrt)(-1.0)
+    except Refused:
+        with pytest.raises(Refused, match="simulator died"):
+            model.predict(X, callbacks=[mg.callbacks.RollBackOnError()], **RUN)
+
+
+def test_retries_give_up_on_a_dead_server_together():
+    calls = []
+    dead = host("()->()", lambda x: calls.append(x) or checked_sqrt(x), workers=4, retries=2)
+    with pytest.raises(Refused):
+        dead(-ops.ones(200))
+    assert len(calls) < 30
+
+
+def test_weights_in_a_black_box_must_be_frozen():
+    inner = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, kernel_initializer="ones")])
+    box = host("(1)->(1)", lambda x: numpy(inner(2 * x[None]))[0], gradient=FD)
+    with pytest.raises(ValueError, match="'host' closes over the trainable 'inner'"):
+        box(X[:, :1])
+    inner.trainable = False
+    close(mg.grad(box)(tensor([1])), [2], 1e-4)

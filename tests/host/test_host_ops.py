@@ -1,9 +1,10 @@
+import array
 import gc
 import multiprocessing
 import os
 import threading
 import weakref
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import multigrad as mg
 import keras
@@ -111,9 +112,9 @@ def test_results_are_cast_and_arguments_are_private(run):
         close(halved, [0.5, 1.5])
 
 
-def test_a_reused_buffer_is_copied():
-    buffer = np.zeros(1, "float32")
-    reuses = host("(1)->(1)", lambda x: np.add(x, 0, out=buffer))
+@pytest.mark.parametrize("buffer", [np.zeros(1), array.array("f", [0])])
+def test_a_reused_buffer_is_copied(buffer):
+    reuses = host("(1)->(1)", lambda x: buffer.__setitem__(0, float(x[0])) or buffer)
     close(reuses(tensor([[1], [2]])), [[1], [2]])
 
 
@@ -337,3 +338,20 @@ def test_a_long_step_reruns_what_was_pushed_out_and_then_makes_room():
     assert len(calls) == 24
     close(chain(1.0), 3 * sum(range(1, 21)))
     assert len(calls) == 44
+
+
+def test_subnormal_numbers_survive_in_compiled_steps():
+    close(compiled(host("()->()", lambda x: np.log(np.exp(x))))(tensor([-95])), [-95], 1e-4)
+
+
+def test_forward_differences_with_a_narrow_output(float64):
+    sine = host(
+        "()->()", lambda x: np.sin(x), dtype="float32", gradient=mg.FiniteDifference("forward")
+    )
+    close(mg.grad(sine)(0.5), np.cos(0.5))
+
+
+def test_ops_that_share_an_executor_may_call_each_other():
+    with ThreadPoolExecutor(2) as pool:
+        inner = host("()->()", lambda x: 2 * x, workers=pool)
+        close(host("()->()", lambda x: numpy(inner(x)), workers=pool)(ops.ones(8)), [2] * 8)

@@ -55,10 +55,11 @@ def test_a_leaf_of_a_nest_is_named():
 def test_a_missing_backward_matters_only_for_a_gradient():
     bare = declare(lambda x, w: x * w, name="bare")
     model = keras.Sequential([keras.Input((2,)), mg.OpLayer(bare, {"w": mg.Weight((), "ones")})])
-    close(model.predict(X, verbose=0), X)
+    model.set_weights([np.array(2.0)])
     close(mg.grad(lambda x: x * bare(ops.stop_gradient(x), 2.0))(B), [2, 2])
     with pytest.raises(NotImplementedError, match="'bare' has no backward"):
         sgd_step(model, X)
+    close(model.predict(X, verbose=0), 2 * X)  # The weights outlive the error.
 
 
 def test_a_closed_over_weight_is_refused(run):

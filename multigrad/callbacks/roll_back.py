@@ -1,12 +1,12 @@
-"""Callbacks for `fit`, `evaluate` and `predict`."""
+"""Keeps a model whole through a failed step."""
 
+import sys
+import traceback
 from typing import Any
 
 import keras
 from multigrad.core.discovery import plugin
 from multigrad.core.host_calls import original_error
-
-__all__ = ["RollBackOnError"]
 
 
 class RollBackOnError(keras.callbacks.Callback):
@@ -65,16 +65,20 @@ class RollBackOnError(keras.callbacks.Callback):
         model = self._target
         step = getattr(model, name)
 
+        callers = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+
         def guarded(*args: Any) -> Any:
             setattr(model, name, step)
+            if sys._getframe(1) not in callers:  # Left behind by a run that another error ended.
+                return step(*args)
+            before = sys.exception()
             try:
                 return plugin().wait(step(*args))
             except BaseException as error:
                 if plugin().is_end_of_data(error):
                     raise
                 self._restore()
-                original = original_error(error)
-                if original is None or original is error:
+                if (original := original_error(error, before)) is error:
                     raise
             raise original
 

@@ -1,0 +1,34 @@
+"""Writes state, unless the new value could not leave the trace that made it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import keras
+from multigrad.extend import Tensor, state_refusal
+
+_WHERE = (
+    "`jax.checkpoint`, a traced loop, branch or map, or a `jax.jit` that does not pass the state to "
+    "`stateless_call`"
+)
+
+
+def write(label: str, variables: Sequence[keras.Variable], values: Sequence[Tensor]) -> None:
+    constants = [_primal(jax.lax.stop_gradient(value)) for value in values]
+    here = _trace_of(jax.lax.iota("int32", 1))
+    for variable, value in zip(variables, constants, strict=True):
+        if _trace_of(variable.value) is not here or _trace_of(value) not in (here, None):
+            raise NotImplementedError(state_refusal(label, _WHERE))
+    for variable, value in zip(variables, constants, strict=True):
+        variable.assign(value)
+
+
+def _primal(x: Tensor) -> Tensor:
+    while hasattr(x, "primal"):
+        x = x.primal
+    return x
+
+
+def _trace_of(x: Tensor) -> Any:
+    """JAX has no public way to tell which trace a value belongs to."""
+    return getattr(_primal(x), "_trace", None)

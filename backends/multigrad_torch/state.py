@@ -1,0 +1,26 @@
+"""Writes state, unless the call will be run again for its gradient."""
+
+from collections.abc import Sequence
+
+import keras
+import torch
+from multigrad.extend import Tensor, state_refusal
+
+from multigrad_torch.custom_vjp import in_transform
+
+
+def write(label: str, variables: Sequence[keras.Variable], values: Sequence[Tensor]) -> None:
+    # A compiled graph recomputes from the values that it read, so it needs no check.
+    if not torch.compiler.is_dynamo_compiling() and (_in_checkpoint() or in_transform()):
+        raise NotImplementedError(state_refusal(label, "`keras.remat` or `vectorized_map`"))
+    for variable, value in zip(variables, values, strict=True):
+        if torch.compiler.is_exporting():  # An export can't trace `assign`.
+            variable.value.copy_(value.detach())
+        else:
+            variable.assign(value.detach())
+
+
+def _in_checkpoint() -> bool:
+    """It shows only in the hooks that it sets for saved tensors, which are private."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    return hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"

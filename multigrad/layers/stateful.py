@@ -1,0 +1,269 @@
+"""A layer with state that one pure step advances."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import keras
+import numpy as np
+from keras import ops
+from multigrad.core import nests, saving
+from multigrad.core.contract import Tensor
+from multigrad.core.discovery import plugin
+from multigrad.core.naming import check_names, wanted_names
+from multigrad.core.scopes import is_building
+from multigrad.core.state import StateForm, constant_initializer
+from multigrad.core.tensors import is_float
+from multigrad.layers.traversal import all_layers
+
+_STREAMS_HINT = (
+    " For one state per row of the batch, pass `streams=` with the batch size. For one state in all, "
+    "reduce over the batch in `step`."
+)
+
+
+class StatefulLayer(keras.Layer):
+    """A layer that carries state from each call to the next. Define `initial_state` and `step`.
+
+    Args:
+        streams: If given, each of up to this many rows of a batch has a state of its own.
+            Otherwise the whole batch shares one.
+        update: "always", or "training" to advance the state only when `training` is true.
+        **kwargs: As for `keras.Layer`. `trainable=False` freezes weights, not state.
+
+    Example:
+        >>> class Total(mg.StatefulLayer):
+        ...     def initial_state(self, input_shape):
+        ...         return ops.zeros(input_shape[1:])
+        ...     def step(self, state, x):
+        ...         return state + x, state + x
+        >>> total = Total(streams=2)
+        >>> _ = total(np.float32([1, 2])), total(np.float32([10]))
+        >>> total.state.tolist()
+        [11.0, 2.0]
+    """
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "build" in vars(cls):
+            cls.build = _then_add_state(cls.build)  # type: ignore[method-assign]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> "StatefulLayer":
+        layer = super().__new__(cls, *args, **kwargs)
+        given = tuple(name for name in ("streams", "update") if name in kwargs)
+        object.__setattr__(layer, "_given", given)
+        return layer
+
+    def __init__(
+        self,
+        *,
+        streams: int | None = None,
+        update: Literal["always", "training"] = "always",
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**{**kwargs, "autocast": False})
+        self._label = f"The stateful layer {self.name!r}"
+        is_count = isinstance(streams, (int, np.integer)) and not isinstance(streams, bool)
+        if streams is not None and not (is_count and streams > 0):
+            raise ValueError(
+                f"{self._label} has `streams={streams!r}`. Pass the batch size, or None."
+            )
+        if update not in ("always", "training"):
+            raise ValueError(f"{self._label} has `update={update!r}`. Pass 'always' or 'training'.")
+        for method in ("initial_state", "step"):
+            if getattr(type(self), method) is getattr(StatefulLayer, method):
+                raise TypeError(f"{self._label} must define `{method}`.")
+        self.streams = streams and int(streams)
+        self.update = update
+        who = f"The step of layer {self.name!r}"
+        self._wanted = wanted_names(self.step, ["state", "x"], who)
+        check_names(self._wanted, ["training", "mask"], who)
+        self._form: StateForm | None = None
+        self._state_variables: list[keras.Variable] = []
+
+    def initial_state(self, input_shape: Any) -> Any:
+        """Returns a tensor or a nest. With `streams`, it describes one row."""
+        raise NotImplementedError
+
+    step: Callable[..., tuple[Any, Any]] = lambda self, state, x: NotImplemented
+    """`step(state, x)` returns `(output, new_state)`. It may also name `training` and `mask`."""
+
+    def add_weight(self, *args: Any, **kwargs: Any) -> keras.Variable:
+        return super().add_weight(*args, **{"autocast": False, **kwargs})
+
+    def build(self, input_shape: Any) -> None:
+        if type(self).build is StatefulLayer.build:
+            self._add_state(input_shape)
+
+    def _add_state(self, input_shape: Any) -> None:
+        if self._form is not None:
+            return
+        for layer in all_layers(self):
+            if layer is not self and layer.compute_dtype != layer.variable_dtype:
+                layer.dtype_policy = layer.variable_dtype
+        input_shape = keras.tree.map_shape_structure(_plain_shape, input_shape)
+        with plugin(self._label).outside_traces():
+            try:
+                initial = self.initial_state(input_shape)
+            except Exception as error:
+                error.add_note(
+                    f"`initial_state` got the input shape {input_shape}. Leave out the batch axis, "
+                    "and pass `streams=` for one state per row."
+                )
+                raise
+            self._form = form = StateForm(initial, self.variable_dtype, self._label)
+        rows = () if self.streams is None else (self.streams,)
+        for index, (array, dtype) in enumerate(zip(form.initial, form.dtypes, strict=True)):
+            variable = self.add_weight(
+                shape=rows + array.shape,
+                initializer=constant_initializer(array),
+                dtype=dtype,
+                trainable=False,
+                name=f"state_{index}",
+            )
+            self._state_variables.append(variable)
+
+    def call(self, inputs: Any, training: bool | None = None, mask: Any = None) -> Any:
+        try:
+            return self._advance(inputs, bool(training), mask)
+        except Exception:
+            plugin().rescue_weights()
+            raise
+
+    def _advance(self, inputs: Any, training: bool, mask: Any) -> Any:
+        form, engine = self._built_form(), plugin()
+        inputs = _cast_floats(inputs, self.variable_dtype)
+        whole = [engine.read(variable) for variable in self._state_variables]
+        state = whole if self.streams is None else self._first_rows(whole, inputs)
+        known = {"training": training, "mask": mask}
+        result = self.step(
+            nests.unflatten(form.structure, state),
+            inputs,
+            **{name: known[name] for name in self._wanted},
+        )
+        if not (isinstance(result, (tuple, list)) and len(result) == 2):
+            raise TypeError(
+                f"{self._label} returned {nests.outline_of(result)} from `step`. Return the pair "
+                "(output, new_state)."
+            )
+        new = form.check_tensors(result[1], state, _STREAMS_HINT if self.streams is None else "")
+        if (training or self.update == "always") and not is_building():
+            if self.streams is not None:
+                new = [_over_first_rows(*pair) for pair in zip(new, whole, strict=True)]
+            engine.write(self._label, self._state_variables, new)
+        return _cast_floats(result[0], self.compute_dtype)
+
+    def _first_rows(self, whole: Sequence[Tensor], inputs: Any) -> list[Tensor]:
+        first = nests.flatten(inputs)[0][0]
+        if not len(first.shape):
+            raise ValueError(f"{self._label} has `streams`, so its input needs a batch axis.")
+        rows = ops.shape(first)[0]
+        if is_building():  # The batch may be a stand-in of any size.
+            return [ops.broadcast_to(leaf[:1], (rows, *leaf.shape[1:])) for leaf in whole]
+        if first.shape[0] is not None and rows > self.streams:
+            raise ValueError(self._too_many_rows(f"a batch of shape {tuple(first.shape)}", whole))
+        state = [leaf[:rows] for leaf in whole]
+        if first.shape[0] is not None:
+            return state
+        shapes = [(rows, *leaf.shape[1:]) for leaf in whole]
+        return plugin().ensure_shapes(state, shapes, self._too_many_rows("a longer batch", whole))
+
+    def _too_many_rows(self, batch: str, whole: Sequence[Tensor]) -> str:
+        shapes = ", ".join(str(tuple(leaf.shape)) for leaf in whole)
+        return (
+            f"{self._label} has `streams={self.streams}` and state of shape {shapes}, but got {batch}. "
+            f"Use a `batch_size` of at most {self.streams}, or raise `streams`."
+        )
+
+    @property
+    def state(self) -> Any:
+        """A NumPy copy of the state. It can be assigned."""
+        form = self._built_form()
+        plugin().sync_variables()
+        arrays = [np.array(ops.convert_to_numpy(variable)) for variable in self._state_variables]
+        return nests.unflatten(form.structure, arrays)
+
+    @state.setter
+    def state(self, value: Any) -> None:
+        shapes = [tuple(variable.shape) for variable in self._state_variables]
+        self._assign(self._built_form().check_arrays(value, shapes))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "state":  # Engines would track the value as a part of the layer.
+            object.__setattr__(self, name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def reset_state(self) -> None:
+        """Puts the state back to its initial value."""
+        if self._form is not None:
+            self._assign(self._form.initial)
+
+    def _assign(self, arrays: Sequence[np.ndarray]) -> None:
+        plugin().sync_variables()
+        for variable, array in zip(self._state_variables, arrays, strict=True):
+            variable.assign(constant_initializer(array)(tuple(variable.shape), variable.dtype))
+
+    def _built_form(self) -> StateForm:
+        if self._form is None:
+            raise ValueError(
+                f"{self._label} has no state until it is built. Call it, or its `build`."
+            )
+        return self._form
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), **{name: getattr(self, name) for name in self._given}}
+
+    # Keras saves a subclass's constructor arguments only if `get_config` bears this mark.
+    get_config._is_default = True  # type: ignore[attr-defined]
+
+    def save_own_variables(self, store: Any) -> None:
+        super().save_own_variables(store)
+        # A random initial state could not be drawn again.
+        initial = self._form.initial if self._form else []
+        extra = {f"multigrad_initial_{index}": array for index, array in enumerate(initial)}
+        for key, value in saving.versioned(extra).items():
+            store[key] = np.asarray(value)
+
+    def load_own_variables(self, store: Any) -> None:
+        keys = list(store.keys())
+        extra = saving.unversioned(
+            {key: store[key][()] for key in keys if key.startswith("multigrad_")}
+        )
+        super().load_own_variables(
+            {key: store[key] for key in keys if not key.startswith("multigrad_")}
+        )
+        if self._form is not None and extra:
+            self._form.initial = [
+                np.array(extra[f"multigrad_initial_{i}"]) for i in range(len(extra))
+            ]
+
+
+def _then_add_state(build: Callable[..., None]) -> Callable[..., None]:
+    """A subclass's `build` need not call ours."""
+
+    @functools.wraps(build)
+    def wrapper(self: StatefulLayer, *args: Any, **kwargs: Any) -> None:
+        build(self, *args, **kwargs)
+        if type(self).build is wrapper:
+            self._add_state([*args, *kwargs.values()][0])
+
+    return wrapper
+
+
+def _plain_shape(shape: Sequence[Any]) -> tuple[int | None, ...]:
+    return tuple(size if isinstance(size, int) else None for size in shape)
+
+
+def _cast_floats(nest: Any, dtype: str) -> Any:
+    def cast(x: Tensor) -> Tensor:
+        found = ops.dtype(x)
+        return ops.cast(x, dtype) if found != dtype and is_float(found) else x
+
+    return nests.map_leaves(cast, nest)
+
+
+def _over_first_rows(rows: Tensor, whole: Tensor) -> Tensor:
+    if rows.shape[0] == whole.shape[0]:
+        return rows
+    return ops.reshape(ops.concatenate([rows, whole[ops.shape(rows)[0] :]]), tuple(whole.shape))

@@ -1,0 +1,249 @@
+"""An optimizer whose step sees all weights as one vector, and all gradients as another."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+from multigrad.core import nests
+from multigrad.core.contract import Tensor
+from multigrad.core.discovery import plugin
+from multigrad.core.naming import check_names, wanted_names
+from multigrad.core.state import StateForm, constant_initializer
+from multigrad.core.tensors import cast, is_tensor
+from multigrad.optimizers.config import SelfConfiguring
+from multigrad.optimizers.host_step import HostStep
+from multigrad.optimizers.vector import Packing
+
+
+class FlatOptimizer(SelfConfiguring):
+    """A Keras optimizer defined by `initial_state(x)` and `step(state, x, g)`.
+
+    Set the class attribute `host = True` to write both in NumPy.
+
+    Args:
+        learning_rate: A number or a schedule, for a `step` that names it.
+        **kwargs: Keras's standard arguments, such as `clipnorm` and `weight_decay`.
+
+    Example:
+        >>> class Descent(mg.FlatOptimizer):
+        ...     def step(self, state, x, g, learning_rate):
+        ...         return x - learning_rate * g, state
+        >>> weight = keras.Variable([1.0, 2.0])
+        >>> Descent(0.5).apply([ops.ones(2)], [weight])
+        >>> weight.numpy().tolist()
+        [0.5, 1.5]
+    """
+
+    host = False
+    step: Callable[..., tuple[Any, Any]]
+    """`step(state, x, g)` returns the new `(x, state)`.
+
+    It may also name `learning_rate`, `iteration` (the number of earlier steps) and `loss`.
+    """
+
+    def __init__(self, learning_rate: Any = 0.001, **kwargs: Any) -> None:
+        if isinstance(learning_rate, (int, np.number)):
+            learning_rate = float(learning_rate)
+        super().__init__(learning_rate=learning_rate, **kwargs)
+        self._label = f"The optimizer {type(self).__name__}"
+        if not hasattr(self, "step"):
+            raise TypeError(f"{self._label} must define `step(self, state, x, g)`.")
+        who = f"The step of {type(self).__name__}"
+        self._wanted = wanted_names(self.step, ["state", "x", "g"], who)
+        check_names(self._wanted, ["learning_rate", "iteration", "loss"], who)
+        self._host_step = HostStep()
+        self._passing = _Passing()
+
+    @property
+    def supports_jit(self) -> bool:
+        """Whether plain `fit` can run this optimizer with `jit_compile=True`."""
+        return not self.host or plugin(self._label).compiles_host_calls
+
+    def initial_state(self, x: Any) -> Any:
+        """Returns a nest of values of any shapes. The default is no state."""
+        return None
+
+    def flatten(self, parts: Sequence[Any]) -> Any:
+        """Joins one tensor or array per weight into a vector like `x`."""
+        shapes = [tuple(np.shape(part) if not is_tensor(part) else part.shape) for part in parts]
+        if shapes != self._built_packing().shapes:
+            raise ValueError(
+                f"{self._label} can't flatten parts of shapes {shapes}: its weights have shapes "
+                f"{self._packing.shapes}."
+            )
+        return self._packing.join([part if is_tensor(part) else np.asarray(part) for part in parts])
+
+    def unflatten(self, vector: Any) -> list[Any]:
+        """Splits a vector like `x` into one tensor or array per weight."""
+        if tuple(vector.shape) != (self._built_packing().size,):
+            raise ValueError(
+                f"{self._label} can't unflatten shape {tuple(vector.shape)}: `x` has shape "
+                f"({self._packing.size},)."
+            )
+        return self._packing.split(
+            vector if isinstance(vector, np.ndarray) else plugin().as_tensor(vector)
+        )
+
+    def _built_packing(self) -> Packing:
+        if not hasattr(self, "_packing"):
+            raise ValueError(f"{self._label} does not know its weights until it is built.")
+        return self._packing
+
+    def build(self, variables: Sequence[keras.Variable]) -> None:
+        if self.built:
+            return
+        self._check_weights(variables)
+        self._packing = packing = Packing(variables)
+        with plugin(self._label).outside_traces():
+            x = packing.join([plugin().read(variable) for variable in variables])
+            initial = self.initial_state(np.array(ops.convert_to_numpy(x)) if self.host else x)
+            self._form = form = StateForm(initial, packing.dtype, self._label)
+        super().build(variables)
+        self._state_variables = [
+            self.add_variable(
+                array.shape, constant_initializer(array), dtype, name=f"state_{index}"
+            )
+            for index, (array, dtype) in enumerate(zip(form.initial, form.dtypes, strict=True))
+        ]
+        form.forget_initial_values()  # An n-by-n matrix should not be held twice.
+        if self.gradient_accumulation_steps and "loss" in self._wanted:
+            self._loss_sum = self.add_variable((), dtype=packing.dtype, name="loss_sum")
+
+    def _check_weights(self, variables: Sequence[keras.Variable]) -> None:
+        if not len(variables):
+            raise ValueError(f"{self._label} has no trainable weights to work on. Unfreeze some.")
+        if any(getattr(variable, "overwrite_with_gradient", False) for variable in variables):
+            raise ValueError(
+                f"{self._label} can't train float8 layers, whose weights take no steps."
+            )
+
+    def scale_loss(self, loss: Tensor) -> Tensor:
+        if "loss" in self._wanted:  # This is the only place where Keras shows the loss.
+            self._passing.loss = ops.stop_gradient(loss)
+        return super().scale_loss(loss)
+
+    def apply(self, grads: Sequence[Any], trainable_variables: Any = None) -> None:
+        """Makes all gradients dense first, as clipping must see repeated rows summed."""
+        try:
+            if not self.built and trainable_variables is not None:
+                self.build(list(trainable_variables))
+            grads = self._dense_gradients(grads, trainable_variables)
+            if "loss" in self._wanted:
+                self._passing.loss = self._mean_loss()
+            super().apply(grads, None)
+        except Exception:
+            plugin().rescue_weights()
+            raise
+        finally:
+            self._passing.loss = None
+
+    def _dense_gradients(self, grads: Sequence[Any], variables: Any) -> list[Tensor]:
+        self._built_packing()
+        known = self._trainable_variables
+        given = known if variables is None else list(variables)
+        if len(given) != len(known) or any(a is not b for a, b in zip(given, known, strict=True)):
+            by_key = dict(zip(map(self._var_key, given), grads, strict=True))
+            if set(by_key) != set(map(self._var_key, known)):
+                raise ValueError(
+                    f"{self._label} was built for other weights ({len(known)}, against {len(given)} "
+                    "now). After freezing or adding layers, compile with a new optimizer."
+                )
+            grads = [by_key[self._var_key(variable)] for variable in known]
+        as_tensor = plugin().as_tensor
+        return [
+            ops.zeros(variable.shape, variable.dtype) if gradient is None else as_tensor(gradient)
+            for gradient, variable in zip(grads, known, strict=True)
+        ]
+
+    def _mean_loss(self) -> Tensor:
+        if self._passing.loss is None:
+            raise ValueError(
+                f"{self._label} needs the loss. Under mixed_float16, compile with "
+                "`auto_scale_loss=False` and set `loss_scale_factor`. In a training loop of your own, "
+                "call `optimizer.scale_loss(loss)` before `apply`."
+            )
+        if len(shape := tuple(self._passing.loss.shape)):
+            raise ValueError(f"{self._label} needs a scalar loss, not shape {shape}. Reduce it.")
+        loss = cast(self._passing.loss, self._packing.dtype)
+        if not (steps := self.gradient_accumulation_steps):
+            return loss
+        total = loss + ops.where(ops.equal(self._iterations % steps, 0), 0.0, self._loss_sum)
+        self._loss_sum.assign(total)
+        return total / steps
+
+    def _apply_weight_decay(self, variables: Sequence[keras.Variable]) -> None:
+        """Decay is part of the flat update, so that a refused step changes nothing."""
+
+    def _backend_update_step(self, grads: Sequence[Tensor], _: Any, learning_rate: Any) -> None:
+        """The one hook that sees all gradients after clipping and accumulation."""
+        engine, packing, weights = plugin(), self._packing, self._trainable_variables
+        rate = cast(learning_rate, packing.dtype)
+        parts = list(weights)
+        if self.weight_decay:
+            shrink = rate * cast(self.weight_decay, packing.dtype)
+            parts = [cast(weight, packing.dtype) for weight in weights]
+            pairs = zip(parts, map(self._use_weight_decay, weights), strict=True)
+            parts = [part - part * shrink if decays else part for part, decays in pairs]
+        x, g = packing.join(parts), packing.join(grads)
+        state = [engine.as_tensor(variable) for variable in self._state_variables]
+        known = {"learning_rate": rate, "iteration": self.iterations, "loss": self._passing.loss}
+        named = [engine.as_tensor(known[name]) for name in self._wanted]
+        if self.host:
+            x, *state = engine.run_uncompiled(self._step_on_host, x, state, g, named)
+        else:
+            x, *state = self._step_on_tensors(x, state, g, named)
+        engine.assign(weights, packing.split_and_cast(x))
+        engine.assign(self._state_variables, state)
+
+    def _call_step(
+        self, x: Any, state: Sequence[Any], g: Any, named: Sequence[Any]
+    ) -> tuple[Any, Any]:
+        nest = nests.unflatten(self._form.structure, state)
+        result = self.step(nest, x, g, **dict(zip(self._wanted, named, strict=True)))
+        if not (isinstance(result, (tuple, list)) and len(result) == 2):
+            raise TypeError(
+                f"{self._label} returned {nests.outline_of(result)} from `step`. Return the pair "
+                "(x, state)."
+            )
+        if tuple(getattr(result[0], "shape", ())) != (self._packing.size,):
+            raise ValueError(
+                f"{self._label} returned {nests.outline_of(result[0])} as the new `x`, which must "
+                f"have shape ({self._packing.size},). Return the pair (x, state)."
+            )
+        return result[0], result[1]
+
+    def _step_on_tensors(
+        self, x: Any, state: Sequence[Any], g: Any, named: Sequence[Any]
+    ) -> list[Any]:
+        x, new_state = self._call_step(x, state, g, named)
+        return [x, *self._form.check_tensors(new_state, state)]
+
+    def _step_on_host(
+        self, x: Any, state: Sequence[Any], g: Any, named: Sequence[Any]
+    ) -> list[Any]:
+        shapes = [tuple(leaf.shape) for leaf in state]
+
+        def step(x: np.ndarray, *arrays: np.ndarray) -> list[np.ndarray]:
+            leaves, (g, *scalars) = arrays[: len(shapes)], arrays[len(shapes) :]
+            x, new_state = self._call_step(x, leaves, g, [scalar.item() for scalar in scalars])
+            return [np.array(x, self._packing.dtype), *self._form.check_arrays(new_state, shapes)]
+
+        def run() -> list[Tensor]:
+            return self._host_step.run(self, step, [x, *state], [g, *named])
+
+        if not (steps := self.gradient_accumulation_steps):
+            return run()
+        # JAX steps on every micro-batch and discards the result. Python should not see those.
+        return ops.cond(ops.equal((self._iterations + 1) % steps, 0), run, lambda: [x, *state])
+
+    def finalize_variable_values(self, var_list: Sequence[keras.Variable]) -> None:
+        super().finalize_variable_values(var_list)
+        self._host_step.raise_failure()
+
+
+class _Passing:
+    """Carries the loss from `scale_loss` to the step, unseen by Keras's attribute tracking."""
+
+    loss: Tensor | None = None

@@ -1,0 +1,114 @@
+"""Trains a compiled model on all of its data at once."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+from multigrad.core import nests
+from multigrad.core.discovery import plugin
+from multigrad.optimizers.driver import Limits, Result, drive
+from multigrad.optimizers.method import Method
+from multigrad.optimizers.model_objective import ModelObjective, loss_of_model, to_tensors
+from multigrad.optimizers.runs import AppliedRun, MethodRun
+
+
+def fit_full_batch(
+    model: keras.Model,
+    x: Any,
+    y: Any = None,
+    *,
+    batch_size: int | None = None,
+    sample_weight: Any = None,
+    max_iterations: int = 1000,
+    tolerance: float | None = None,
+    callbacks: Sequence[keras.callbacks.Callback] | None = None,
+    verbose: int = 1,
+) -> Result:
+    """Minimizes the compiled loss, with regularizers and added losses, by the compiled optimizer.
+
+    The model is left at the best point, even after Ctrl-C. A later call keeps the optimizer's
+    curvature. Dropout masks and the layers' state are held fixed throughout.
+
+    Args:
+        model: A compiled model.
+        x: The inputs: an array, a tensor or a nest of them, as are `y` and `sample_weight`.
+        batch_size: The most rows to evaluate at once. It only bounds memory.
+        max_iterations: As for `minimize`, like `tolerance` and `verbose`.
+        callbacks: Keras callbacks. Each accepted step is an epoch, with "loss" in its logs.
+    """
+    limits = Limits(max_iterations, tolerance, verbose)
+    if batch_size is not None and not (
+        isinstance(batch_size, (int, np.integer)) and batch_size > 0
+    ):
+        raise ValueError(f"`batch_size` must be None or a positive integer, not {batch_size!r}.")
+    if getattr(model, "optimizer", None) is None:
+        raise ValueError(
+            "fit_full_batch needs a compiled model. Call `model.compile(optimizer, loss)`."
+        )
+    optimizer = getattr(model.optimizer, "inner_optimizer", model.optimizer)
+    data = to_tensors(
+        (x, y, sample_weight), [model.variable_dtype, *(w.dtype for w in model.trainable_weights)]
+    )
+    objective = _objective_for(
+        model, nests.map_leaves(lambda leaf: leaf[: batch_size or None], data)
+    )
+    weights, packing = objective.weights, objective.packing
+    if not optimizer.built:
+        model.optimizer.build(weights)
+    if [id(each) for each in optimizer._trainable_variables] != [id(each) for each in weights]:
+        raise ValueError("The trainable weights have changed. Compile with a new optimizer.")
+    objective.load(data, batch_size)
+    run: MethodRun | AppliedRun = (
+        MethodRun(optimizer, optimizer.read_state(), weights)
+        if isinstance(optimizer, Method)
+        else AppliedRun(optimizer, weights)
+    )
+    result = Result(packing.join([weight.numpy() for weight in weights]))
+
+    def show() -> None:
+        plugin().assign(weights, packing.split_and_cast(result.x.copy()))
+        if isinstance(run, MethodRun):
+            optimizer.write_state(optimizer.initial_state(result.x) if run.is_torn else run.state)
+        if result.nit:
+            objective.update_batch_statistics(result.x)
+
+    listeners = keras.callbacks.CallbackList(
+        callbacks, model=model, epochs=max_iterations, steps=1, verbose=0
+    )
+
+    def on_step() -> bool:
+        if callbacks:
+            show()
+            listeners.on_epoch_begin(result.nit - 1)
+            listeners.on_epoch_end(result.nit - 1, {"loss": result.fun})
+            if isinstance(run, MethodRun):
+                run.read_learning_rate()
+        return model.stop_training
+
+    model.stop_training = False
+    listeners.on_train_begin()
+    try:
+        drive(run, objective, result, limits, on_step)
+    finally:
+        show()
+        objective.chunks = []
+    listeners.on_train_end({"loss": result.fun})
+    pairs = zip(packing.split(result.x), packing.dtypes, strict=True)
+    result.x = [part.astype(dtype) for part, dtype in pairs]
+    return result
+
+
+def _objective_for(model: keras.Model, sample: Any) -> ModelObjective:
+    """Each `compile` makes a new loss tracker, so that is where its objective is kept."""
+    tracker = model.metrics[0]
+    known = vars(tracker).get("_multigrad_objective", lambda: None)()
+    if known and list(map(id, known.weights)) == list(map(id, model.trainable_variables)):
+        return known
+    with keras.StatelessScope(collect_losses=True):  # Builds the layers and the loss.
+        plugin().compile(loss_of_model, eager=True)(model, *sample, True)
+    if not model.trainable_variables:
+        raise ValueError("The model has no trainable weights to fit. Unfreeze some.")
+    objective = ModelObjective(model)
+    vars(tracker)["_multigrad_objective"] = lambda: objective  # A closure, which saving skips.
+    return objective

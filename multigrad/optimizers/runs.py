@@ -1,0 +1,104 @@
+"""The two ways in which a driver advances an optimizer by one evaluation."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+import keras
+import numpy as np
+from keras import ops
+from multigrad.core.discovery import plugin
+from multigrad.core.tensors import cast
+from multigrad.optimizers.method import Method, State, Status
+from multigrad.optimizers.vector import Packing
+
+
+class Progress(NamedTuple):
+    following: np.ndarray  # Where to evaluate next.
+    best: np.ndarray
+    best_loss: float
+    stepped: bool
+    residual: float
+    status: int
+
+
+class Run(Protocol):
+    residual_name: str
+    failure_reason: str
+
+    def begin(self, x: np.ndarray, loss: float) -> np.ndarray:
+        """Returns where to go on from, given the start."""
+
+    def advance(self, x: np.ndarray, g: np.ndarray, loss: float) -> Progress: ...
+
+
+class MethodRun:
+    """Steps a ready-made method directly, on state that stays in NumPy."""
+
+    def __init__(
+        self, method: Method, state: State, variables: Sequence[keras.Variable] = ()
+    ) -> None:
+        method.refuse_features("the drivers run it on the plain objective. Use `fit`.", variables)
+        self.method, self.state = method, state
+        self.residual_name, self.failure_reason = method.residual_name, method.failure_reason
+        self.read_learning_rate()
+        self.is_torn = False  # Whether Ctrl-C came in the middle of a step.
+
+    def read_learning_rate(self) -> None:
+        self.learning_rate = float(ops.convert_to_numpy(self.method.learning_rate))
+
+    def begin(self, x: np.ndarray, loss: float) -> np.ndarray:
+        following = self.method.begin(self.state, x).copy()
+        self.method.best(self.state, x, loss)
+        return following
+
+    def advance(self, x: np.ndarray, g: np.ndarray, loss: float) -> Progress:
+        method, state = self.method, self.state
+        steps = int(state["steps"])
+        known = {"loss": loss, "learning_rate": self.learning_rate}
+        self.is_torn = True
+        try:
+            following, _ = method.step(
+                state, x, g, **{name: known[name] for name in method._wanted}
+            )
+        except FloatingPointError:
+            following = x
+        self.is_torn = False
+        best, best_loss = method.best(state, x, loss)
+        stepped = int(state["steps"]) > steps
+        return Progress(
+            following.copy(),
+            best,
+            best_loss,
+            stepped,
+            float(state["residual"]),
+            int(state["status"]),
+        )
+
+
+class AppliedRun:
+    """Steps any other Keras optimizer through `apply`, and keeps the best point."""
+
+    residual_name = "largest gradient entry"
+    failure_reason = "The loss or its gradient is no longer finite. Try a lower learning rate."
+
+    def __init__(self, optimizer: Any, variables: Sequence[keras.Variable]) -> None:
+        self.optimizer, self.variables, self.packing = optimizer, variables, Packing(variables)
+
+    def begin(self, x: np.ndarray, loss: float) -> np.ndarray:
+        self.best, self.best_loss, self.residual, self.is_first = x, loss, np.inf, True
+        return x
+
+    def advance(self, x: np.ndarray, g: np.ndarray, loss: float) -> Progress:
+        if not (np.isfinite(loss) and np.isfinite(g).all()):
+            return Progress(x, self.best, self.best_loss, False, self.residual, Status.FAILED)
+        if loss <= self.best_loss:
+            self.best, self.best_loss, self.residual = x, loss, float(np.abs(g).max())
+        stepped, self.is_first = not self.is_first, False
+        plugin().assign(self.variables, self.packing.split_and_cast(x.copy()))
+        self.optimizer.scale_loss(cast(loss, self.packing.dtype))
+        gradients = self.packing.split_and_cast(g * (self.optimizer.loss_scale_factor or 1))
+        plugin().compile(self.optimizer.apply, eager=True)(gradients, self.variables)
+        following = self.packing.join([variable.numpy() for variable in self.variables])
+        return Progress(
+            following, self.best, self.best_loss, stepped, self.residual, Status.RUNNING
+        )

@@ -1,0 +1,413 @@
+import tempfile
+from pathlib import Path
+
+import multigrad as mg
+import keras
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from keras import ops
+from sample_host_ops import host
+from sample_layers import Affine, Counter, Total, register
+from sample_ops import product, scale_layer, tripled_slope
+from support import BACKEND, close, native_grad, reloaded, sgd_step, tensor
+
+QUIET = {"verbose": 0}
+
+
+def model_of(*layers, **compile_kwargs):
+    model = keras.Sequential([keras.Input((1,)), *layers])
+    model.compile(keras.optimizers.SGD(0.0), "mse", **compile_kwargs)
+    return model
+
+
+def column(*values):
+    return np.float32(values)[:, None]
+
+
+def test_short_batch():
+    layer = Total(streams=2)
+    layer(column(1, 2))
+    close(layer(column(10)), [[11]])
+    close(layer.state, [[11], [2]])
+
+
+def test_predict_at_another_batch_size():
+    model = model_of(scale_layer(product, 1.0), Total(streams=4))
+    model.fit(np.ones((8, 1)), np.ones((8, 1)), batch_size=4, **QUIET)
+    mg.reset_states(model)
+    close(model.predict(column(2, 5), batch_size=1, **QUIET), [[2], [7]])
+
+
+@pytest.mark.parametrize("jit", [False, True])
+def test_the_gradient_uses_the_state_before_it_was_overwritten(jit):
+    model = model_of(layer := Affine(w=3.0, start=2.0, streams=1))
+    close(sgd_step(model, [[1]], loss="mse", jit_compile=jit)[0], 28)
+    close(layer.state, [[7]])
+
+
+def test_the_gradient_survives_the_update_and_stops_at_the_state():
+    model = model_of(scale_layer(product, 2.0), keras.layers.Rescaling(1, 1), Total(streams=1))
+    close(model(column(1)), [[3]])
+    with mg.preserve_states(model):
+        y, dx = mg.value_and_grad(model)(column(3))
+    close(y, [[10]])
+    close(dx, [[2]])
+    close(sgd_step(model, [[3]])[0], 3)
+    layer = Total(streams=1)
+    close(native_grad(lambda x: layer(x) + 10 * layer(x), tensor([[1]])), [[11]])
+    close(layer.state, [[2]])
+
+
+def test_nested_reset():
+    inner = keras.Sequential([keras.Input((1,)), Total(streams=1)])
+    model = model_of(Total(streams=1), inner)
+    outputs = [model(column(1)), model(column(1)), mg.reset_states(model) or model(column(1))]
+    close(ops.concatenate(outputs), column(1, 3, 1))
+
+
+def test_keras_rnns_are_reset_and_preserved():
+    rnn = keras.layers.SimpleRNN(1, None, False, "ones", "ones", stateful=True)
+    model = keras.Sequential([keras.Input((1, 1), batch_size=1), rnn])
+    x = np.ones((1, 1, 1), "float32")
+    model(x)
+    with pytest.raises(ZeroDivisionError), mg.preserve_states(model):
+        close(model(x), [[2]])
+        _ = 1 / 0
+    close(model(x), [[2]])
+    mg.reset_states(model)
+    close(model(x), [[1]])
+
+
+class Subclassed(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.scale, self.counter = scale_layer(product, 1.0), Counter()
+
+    def call(self, x):
+        return self.counter(self.counter(self.scale(x)))
+
+
+@pytest.mark.parametrize("together", [1, 2])
+@pytest.mark.parametrize("kind", ["functional", "subclassed"])
+def test_state_advances_once_per_call_in_every_method(kind, together):
+    model = Subclassed()
+    counter = model.counter
+    if kind == "functional":
+        inputs = keras.Input((1,))
+        model = keras.Model(inputs, model.call(inputs))
+    model.compile("sgd", "mse", steps_per_execution=together)
+    x = np.ones((5, 1), "float32")
+    model.fit(x, x, batch_size=2, validation_data=(x, x), **QUIET)
+    assert counter.state == {"calls": 12, "rows": 20}
+    model.predict(x, batch_size=2, **QUIET)
+    model.compile("sgd", "mse")  # On JAX, Keras runs these methods only with single steps.
+    model.train_on_batch(x, x), model.test_on_batch(x, x), model.predict_on_batch(x), model(x)
+    assert counter.state == {"calls": 26, "rows": 70}
+    assert counter.state["calls"].dtype == np.int32
+
+
+def test_update_only_in_training_and_frozen_weights():
+    model = model_of(
+        scale_layer(product, 1.0), layer := Total(streams=1, update="training", trainable=False)
+    )
+    close(model.predict(column(5, 6), batch_size=1, **QUIET), column(5, 6))
+    model.fit(column(1, 2), column(0, 0), batch_size=1, validation_data=(column(9),) * 2, **QUIET)
+    close(layer.state, [[3]])
+
+
+def test_step_names_training_and_mask():
+    class Masked(mg.StatefulLayer):
+        def initial_state(self, input_shape):
+            return (0, False)
+
+        def step(self, state, x, mask, training):
+            return x, (state[0] + ops.sum(ops.cast(mask, "int32")), training)
+
+    model = keras.Sequential([keras.layers.Embedding(3, 1, mask_zero=True), layer := Masked()])
+    layer.supports_masking = True
+    model.compile("sgd", "mse")
+    model.fit(np.array([[1, 2, 0], [1, 0, 0]]), np.ones((2, 3, 1)), **QUIET)
+    assert layer.state == (3, True)
+
+
+@register
+class Rich(mg.StatefulLayer):
+    def __init__(self, gain, **kwargs):
+        super().__init__(**kwargs)
+        self.gain = gain
+        self.dense = keras.layers.Dense(1, use_bias=False, kernel_initializer="ones")
+        self.w = self.add_weight(shape=(), initializer="ones")
+
+    def initial_state(self, input_shape):
+        return ops.zeros(input_shape[1:])
+
+    def step(self, state, x):
+        assert {ops.dtype(value) for value in (state, x, self.w, self.dense(x))} == {"float32"}
+        y = state + self.gain * tripled_slope(self.w * self.dense(x))
+        return y, y
+
+
+@register
+class Configured(Total):
+    def __init__(self, label="a", **kwargs):
+        super().__init__(**kwargs)
+        self.label = label
+
+    def get_config(self):
+        return {**super().get_config(), "label": self.label}
+
+
+def test_subclasses_save_with_weights_and_sublayers(tmp_path):
+    model = model_of(Rich(2.0, streams=2), Configured("b", streams=2, update="training"))
+    model(column(1, 2))
+    model = reloaded(model, tmp_path)
+    close(model(column(1)), [[4]])
+    assert (model.layers[1].label, model.layers[1].update) == ("b", "training")
+    close(np.ravel(sgd_step(model, [[1]])[0]), [6])
+
+
+@pytest.mark.parametrize("policy", ["mixed_bfloat16", "mixed_float16"])
+def test_mixed_precision_keeps_counting(policy):
+    keras.config.set_dtype_policy(policy)
+    model = model_of(keras.layers.Identity(), layer := Rich(1.0, streams=1))
+    layer.state = [[4096]]
+    model.predict(np.ones((3, 1)), batch_size=1, **QUIET)
+    assert ops.dtype(model(column(1))) == policy.removeprefix("mixed_")
+    close(layer.state, [[4100]])
+
+
+def test_a_host_op_in_a_step():
+    doubled = host("()->()", lambda x: 2 * x, lambda dy: 5 * dy)
+
+    class Hosted(Total):
+        def step(self, state, x):
+            return (state + doubled(x),) * 2
+
+    model = model_of(scale_layer(product, 1.0), layer := Hosted(streams=2))
+    close(sgd_step(model, [[1], [2]])[0], 15)
+    close(layer.state, [[2], [4]])
+
+
+@pytest.mark.parametrize(("every", "seen"), [("epoch", [1, 2, 3, 4, 5]), (2, [1, 2, 1, 2, 1])])
+def test_the_reset_callback_keeps_validation_apart(every, seen):
+    model = model_of(scale_layer(product, 1.0), layer := Total(streams=1))
+    log = []
+    spy = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda *_, **__: log.append(layer.state.item())
+    )
+    callbacks = [mg.callbacks.ResetStates(every), spy]
+    x, validation = np.ones((5, 1)), (column(10, 10), column(10, 20))
+    history = model.fit(
+        x, x, 1, 2, validation_data=validation, callbacks=callbacks, **QUIET
+    ).history
+    assert log == seen * 2
+    assert history["val_loss"] == [0, 0]
+    close(model.predict(x, 1, callbacks=callbacks, **QUIET), column(*seen))
+    close(layer.state, [[seen[-1]]])
+
+
+def test_a_callback_may_hold_the_layer_itself():
+    model = model_of(scale_layer(product, 1.0), layer := Total(streams=1))
+
+    def double(batch, logs):
+        layer.state = 2 * layer.state
+
+    callback = keras.callbacks.LambdaCallback(on_train_batch_end=double)
+    model.fit(np.ones((3, 1)), np.ones((3, 1)), 1, callbacks=[callback], **QUIET)
+    close(layer.state, [[14]])
+
+
+ACTIONS = st.tuples(
+    st.sampled_from(["call", "fit", "evaluate", "predict", "reset", "reload", "assign", "aside"]),
+    st.integers(1, 7),
+    st.integers(1, 3),
+)
+
+
+@settings(max_examples=8)
+@given(st.lists(ACTIONS, min_size=4, max_size=8), st.sampled_from(["always", "training"]))
+def test_any_sequence_of_uses_follows_a_numpy_model(actions, update):
+    model = model_of(Affine(w=0.5, start=1.0, streams=3, update=update))
+    state = np.ones((3, 1))
+    for step, (action, rows, batch_size) in enumerate(actions):
+        x = np.random.default_rng(step).normal(size=(rows, 1)).astype("float32")
+        x = x[:batch_size] if action in ("call", "aside") else x
+        after, outputs = state.copy(), []
+        for start in range(0, len(x), batch_size):
+            batch = x[start : start + batch_size]
+            outputs.append(0.5 * after[: len(batch)] + batch)
+            if update == "always" or action == "fit":
+                after[: len(batch)] = outputs[-1]
+        expected = np.concatenate(outputs)
+        if action == "call":
+            close(model(x), expected)
+        elif action == "predict":
+            close(model.predict(x, batch_size, **QUIET), expected)
+        elif action == "evaluate":
+            close(model.evaluate(x, expected, batch_size, **QUIET), 0)
+        elif action == "fit":
+            close(model.fit(x, expected, batch_size, shuffle=False, **QUIET).history["loss"], [0])
+        elif action == "reset":
+            mg.reset_states(model)
+            after = np.ones((3, 1))
+        elif action == "assign":
+            model.layers[0].state = after = np.full((3, 1), rows * 1.0)
+        elif action == "aside":
+            with mg.preserve_states(model):
+                close(model(x, training=True), expected)
+            after = state
+        else:
+            with tempfile.TemporaryDirectory() as folder:
+                model, after = reloaded(model, Path(folder)), state
+        state = after
+        close(model.layers[0].state, state)
+
+
+class Wrapped(keras.Layer):
+    def __init__(self, how):
+        super().__init__()
+        self.how, self.inner = how, Affine(w=3.0, start=2.0, streams=1, name="inner")
+        self.inner.build((1, 1))
+
+    def call(self, x):
+        return self.how(self.inner, x)
+
+
+@pytest.mark.parametrize("jit", [False, True])
+def test_remat_is_right_or_refused(jit):
+    model = model_of(layer := Wrapped(lambda inner, x: keras.remat(inner)(x)))
+    if BACKEND == "jax":
+        close(sgd_step(model, [[1]], loss="mse", jit_compile=jit)[0], 28)
+        close(layer.inner.state, [[7]])
+        return
+    with pytest.raises(Exception, match=r"'inner' can't advance its state.*remat"):
+        sgd_step(model, [[1]], loss="mse", jit_compile=jit)
+    close(layer.inner.state, [[2]])
+
+
+@pytest.mark.parametrize(
+    ("how", "state", "gradient"),
+    [
+        (lambda inner, x: ops.fori_loop(0, 2, lambda _, y: inner(y), x), 28, 9),
+        (lambda inner, x: ops.cond(ops.sum(x) > 0, lambda: inner(x), lambda: x), 7, 2),
+    ],
+)
+def test_loops_and_branches_are_right_or_refused(how, state, gradient):
+    model = model_of(layer := Wrapped(how))
+    if BACKEND == "jax":
+        for attempt in (lambda: sgd_step(model, [[1]]), lambda: model(column(1))):
+            with pytest.raises(NotImplementedError, match="'inner' can't advance its state"):
+                attempt()
+        state = 2
+    else:
+        close(sgd_step(model, [[1]])[0], gradient)
+    close(layer.inner.state, [[state]])
+
+
+@pytest.mark.parametrize("streams", [1, 2])
+@pytest.mark.parametrize("method", ["call", "predict", "evaluate", "fit", "open_batch"])
+def test_too_many_rows_loses_nothing(method, streams):
+    model = model_of(layer := Affine(start=0.0, streams=streams, name="rows"))
+    model.set_weights([np.array(5.0), np.full((streams, 1), 7.0)])
+    x = np.ones((3, 1), "float32")
+    attempts = {
+        "call": lambda: model(x),
+        "predict": lambda: model.predict(x, **QUIET),
+        "evaluate": lambda: model.evaluate(x, x, **QUIET),
+        "fit": lambda: model.fit(x, x, **QUIET),
+        "open_batch": lambda: model.predict(np.ones((4, 1)), 3, **QUIET),
+    }
+    with pytest.raises(Exception, match=rf"rows.{{1,3}}has `streams={streams}`.*\({streams}, 1\)"):
+        attempts[method]()
+    close(layer.w, 5)
+    close(layer.state, np.full((streams, 1), 7))
+
+
+def stepping(step, **kwargs):
+    return type("Bad", (Total,), {"step": lambda self, state, x: step(state, x)})(
+        name="bad", **kwargs
+    )
+
+
+@pytest.mark.parametrize(
+    ("step", "message"),
+    [
+        (lambda s, x: (x, s + x), r"shape \(\w+, 2\), but it has shape \(2,\).*`streams=`"),
+        (lambda s, x: (x, s[:1]), r"shape \(1,\), but it has shape \(2,\)"),
+        (lambda s, x: (x, [s]), r"\[<tensor \(2,\)>\], but its state is <tensor \(2,\)>"),
+        (lambda s, x: (x, None), "got the new state None"),
+        (lambda s, x: (x, ops.cast(s, "int32")), "dtype int32.*dtype float32"),
+        (lambda s, x: x, r"Return the pair \(output, new_state\)"),
+    ],
+)
+def test_a_bad_new_state_is_named_when_building_and_changes_nothing(step, message):
+    layer = stepping(step)
+    for x in (keras.Input((2,)), ops.ones((1, 2))):
+        with pytest.raises((TypeError, ValueError), match=f"'bad'.*{message}"):
+            layer(x)
+    close(layer.state, [0, 0])
+
+
+def test_a_bad_assignment_changes_nothing():
+    layer = Counter(name="count")
+    with pytest.raises(ValueError, match="'count' has no state until it is built"):
+        _ = layer.state
+    layer(column(1))
+    for value in [
+        0,
+        {"calls": 5},
+        {"calls": 5, "rows": [1.0]},
+        {"calls": 0.5, "rows": 1},
+        {"calls": 2**40, "rows": 1},
+        {"calls": 5, "rows": "one"},
+    ]:
+        with pytest.raises(ValueError, match="'count' got"):
+            layer.state = value
+    layer.state["rows"] += 5  # That edits a copy.
+    assert layer.state == {"calls": 1, "rows": 1}
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda: Total(streams=0), "streams=0"),
+        (lambda: Total(update="never"), "update='never'"),
+        (lambda: mg.StatefulLayer(), "must define `initial_state`"),
+        (lambda: type("T", (Total,), {"step": lambda self, s, x, t: 0})(), "asks for 't'"),
+        (lambda: mg.reset_states([]), "`model`"),
+        (lambda: mg.callbacks.ResetStates("batch"), "`every`"),
+        (
+            lambda: mg.callbacks.ResetStates(3).set_model(
+                model_of(Counter(), steps_per_execution=2)
+            ),
+            "multiple of `steps_per_execution=2`",
+        ),
+    ],
+)
+def test_mistakes_are_named(mistake, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        mistake()
+
+
+def test_a_counter_is_exported_with_its_state(tmp_path):
+    model = model_of(Counter())
+    x = np.ones((1, 1), "float32")
+    if BACKEND == "torch":
+        import torch
+
+        serve = torch.export.export(model, (tensor(x),)).module()
+    elif BACKEND == "jax":
+        import jax
+
+        with pytest.raises(NotImplementedError, match="can't advance its state"):
+            jax.export.export(jax.jit(lambda x: model(x)))(x)
+        return
+    else:
+        import tensorflow as tf
+
+        model.export(tmp_path / "exported", verbose=False)
+        serve = (loaded := tf.saved_model.load(tmp_path / "exported")).serve
+        assert loaded.variables
+    assert [float(serve(tensor(x))[0, 0]) for _ in range(3)] == [1, 2, 3]
