@@ -5,10 +5,10 @@ from typing import Any
 
 import jax
 import keras
-from multigrad.extend import Tensor, state_refusal
+from multigrad.extend import Tensor, is_building, state_refusal
 
 _WHERE = (
-    "`jax.checkpoint`, a traced loop, branch or map, or a `jax.jit` that does not pass the state to "
+    "`keras.remat`, a traced loop, branch or map, or a `jax.jit` that does not pass the state to "
     "`stateless_call`"
 )
 
@@ -16,6 +16,11 @@ _WHERE = (
 def write(label: str, variables: Sequence[keras.Variable], values: Sequence[Tensor]) -> None:
     constants = [_primal(jax.lax.stop_gradient(value)) for value in values]
     here = _trace_of(jax.lax.iota("int32", 1))
+    if is_building():
+        # JAX caches a body's trace, so one made now would later run in place of the real call.
+        if here is not None and here.frame.debug_info.traced_for != "jit":
+            raise NotImplementedError(state_refusal(label, _WHERE))
+        return
     for variable, value in zip(variables, constants, strict=True):
         if _trace_of(variable.value) is not here or _trace_of(value) not in (here, None):
             raise NotImplementedError(state_refusal(label, _WHERE))

@@ -147,7 +147,9 @@ class StatefulLayer(keras.Layer):
                 "(output, new_state)."
             )
         new = form.check_tensors(result[1], state, _STREAMS_HINT if self.streams is None else "")
-        if (training or self.update == "always") and not is_building():
+        if is_building():  # Changes nothing, but lets the engine refuse early.
+            engine.write(self._label, self._state_variables, whole)
+        elif training or self.update == "always":
             if self.streams is not None:
                 new = [_over_first_rows(*pair) for pair in zip(new, whole, strict=True)]
             engine.write(self._label, self._state_variables, new)

@@ -169,7 +169,7 @@ class FlatOptimizer(SelfConfiguring):
         loss = cast(self._passing.loss, self._packing.dtype)
         if not (steps := self.gradient_accumulation_steps):
             return loss
-        total = loss + ops.where(ops.equal(self._iterations % steps, 0), 0.0, self._loss_sum)
+        total = loss + ops.where(ops.equal(self._iterations % steps, 0), 0.0, self._loss_sum.value)
         self._loss_sum.assign(total)
         return total / steps
 
@@ -180,18 +180,19 @@ class FlatOptimizer(SelfConfiguring):
         """The one hook that sees all gradients after clipping and accumulation."""
         engine, packing, weights = plugin(), self._packing, self._trainable_variables
         rate = cast(learning_rate, packing.dtype)
-        parts = list(weights)
+        x, g = packing.join(weights), packing.join(grads)
+        undecayed = x
         if self.weight_decay:
-            shrink = rate * cast(self.weight_decay, packing.dtype)
-            parts = [cast(weight, packing.dtype) for weight in weights]
-            pairs = zip(parts, map(self._use_weight_decay, weights), strict=True)
-            parts = [part - part * shrink if decays else part for part, decays in pairs]
-        x, g = packing.join(parts), packing.join(grads)
+            decays = np.repeat(
+                [self._use_weight_decay(weight) for weight in weights], packing.sizes
+            )
+            rates = self.weight_decay if decays.all() else self.weight_decay * decays
+            x = x - x * (rate * cast(rates, packing.dtype))
         state = [engine.as_tensor(variable) for variable in self._state_variables]
         known = {"learning_rate": rate, "iteration": self.iterations, "loss": self._passing.loss}
         named = [engine.as_tensor(known[name]) for name in self._wanted]
         if self.host:
-            x, *state = engine.run_uncompiled(self._step_on_host, x, state, g, named)
+            x, *state = engine.run_uncompiled(self._step_on_host, undecayed, state, [x, g, *named])
         else:
             x, *state = self._step_on_tensors(x, state, g, named)
         engine.assign(weights, packing.split_and_cast(x))
@@ -220,18 +221,17 @@ class FlatOptimizer(SelfConfiguring):
         x, new_state = self._call_step(x, state, g, named)
         return [x, *self._form.check_tensors(new_state, state)]
 
-    def _step_on_host(
-        self, x: Any, state: Sequence[Any], g: Any, named: Sequence[Any]
-    ) -> list[Any]:
+    def _step_on_host(self, x: Any, state: Sequence[Any], given: Sequence[Any]) -> list[Any]:
+        """`given` holds the step's x, g and named values. If it fails, `x` and `state` stay."""
         shapes = [tuple(leaf.shape) for leaf in state]
 
-        def step(x: np.ndarray, *arrays: np.ndarray) -> list[np.ndarray]:
-            leaves, (g, *scalars) = arrays[: len(shapes)], arrays[len(shapes) :]
+        def step(_: np.ndarray, *arrays: np.ndarray) -> list[np.ndarray]:
+            leaves, (x, g, *scalars) = arrays[: len(shapes)], arrays[len(shapes) :]
             x, new_state = self._call_step(x, leaves, g, [scalar.item() for scalar in scalars])
             return [np.array(x, self._packing.dtype), *self._form.check_arrays(new_state, shapes)]
 
         def run() -> list[Tensor]:
-            return self._host_step.run(self, step, [x, *state], [g, *named])
+            return self._host_step.run(self, step, [x, *state], given)
 
         if not (steps := self.gradient_accumulation_steps):
             return run()

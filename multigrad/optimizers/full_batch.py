@@ -7,6 +7,7 @@ import keras
 import numpy as np
 from multigrad.core import nests
 from multigrad.core.discovery import plugin
+from multigrad.layers.traversal import all_layers
 from multigrad.optimizers.driver import Limits, Result, drive
 from multigrad.optimizers.method import Method
 from multigrad.optimizers.model_objective import ModelObjective, loss_of_model, to_tensors
@@ -105,7 +106,11 @@ def _objective_for(model: keras.Model, sample: Any) -> ModelObjective:
     known = vars(tracker).get("_multigrad_objective", lambda: None)()
     if known and list(map(id, known.weights)) == list(map(id, model.trainable_variables)):
         return known
-    with keras.StatelessScope(collect_losses=True):  # Builds the layers and the loss.
+    if not all(layer.built for layer in all_layers(model)):
+        with keras.StatelessScope():
+            model(sample[0])
+    values = [(variable, variable.value) for variable in model.variables]
+    with keras.StatelessScope(values, collect_losses=True):  # Builds the loss, outside any trace.
         plugin().compile(loss_of_model, eager=True)(model, *sample, True)
     if not model.trainable_variables:
         raise ValueError("The model has no trainable weights to fit. Unfreeze some.")

@@ -244,7 +244,7 @@ def test_roll_back_passes_on_what_keras_or_an_engine_would_swallow(error):
 def test_roll_back_forgets_earlier_runs_and_errors():
     model = fragile_model(failing("forward", 1))
     breaks = keras.callbacks.Callback()
-    breaks.on_predict_batch_begin = lambda *_: 1 / 0
+    breaks.on_predict_batch_begin = lambda *_, **__: 1 / 0
     stale = mg.callbacks.RollBackOnError()
     with pytest.raises(ZeroDivisionError):
         model.predict(X, callbacks=[stale, breaks], **RUN)

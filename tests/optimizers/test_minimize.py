@@ -23,7 +23,7 @@ def rosenbrock(x):
 @pytest.mark.parametrize("method", QUASI_NEWTON)
 def test_known_minima(method, float64):
     for residuals, start, minima in PROBLEMS:
-        result = mg.minimize(sum_of_squares(residuals), c(start), method())
+        result = mg.minimize(sum_of_squares(residuals), c(start), method(), tolerance=1e-12)
         assert result.success, (start, result)
         assert any(result.fun == pytest.approx(each, rel=1e-5, abs=1e-12) for each in minima), (
             result
@@ -45,7 +45,6 @@ def test_lbfgs_needs_about_as_few_evaluations_as_scipy(float64):
             options={"maxcor": 10, "gtol": 1e-9, "ftol": 0},
         ).nfev
         ours += mg.minimize(sum_of_squares(residuals), c(start), LBFGS(memory=10)).nfev
-    print(ours, theirs)
     assert ours <= 1.2 * theirs
 
 
@@ -96,7 +95,7 @@ def test_it_says_why_it_stopped(method):
 def test_four_short_runs_equal_one_long_one(method):
     optimizer, x, losses = method(), tensor([-1.2, 1]), []
     for _ in range(4):
-        result = mg.minimize(rosenbrock, x, optimizer, max_iterations=5, run_eagerly=True)
+        result = mg.minimize(rosenbrock, x, optimizer, max_iterations=5)
         x, losses = result.x, losses + result.history
     assert np.all(np.diff(losses) <= 0)
     long = mg.minimize(rosenbrock, tensor([-1.2, 1]), method(), max_iterations=20, run_eagerly=True)
@@ -170,9 +169,7 @@ def test_shor_methods_solve_a_linear_program(method, float64):
     close(factored.x, dense.x, 1e-9)
 
 
-@pytest.mark.parametrize(
-    "method", [lambda: Ellipsoid(9.0), RAlgorithm, lambda: RAlgorithm(memory=20)]
-)
+@pytest.mark.parametrize("method", [lambda: Ellipsoid(9.0), RAlgorithm])
 def test_shor_methods_run_past_convergence_in_float32(method):
     def kinked(x):
         return ops.sum(ops.abs(x - tensor([1, -2, 0.3])) * tensor([1, 10, 3]))

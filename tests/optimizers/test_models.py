@@ -68,7 +68,8 @@ def test_mini_batches_are_refused_and_nothing_is_lost(cause):
 @pytest.mark.parametrize("make", [lambda: mg.optimizers.Ellipsoid(5.0), mg.optimizers.RAlgorithm])
 def test_shor_methods_take_mini_batches(make):
     model, truth = linear(make(), loss="mae"), np.float32([[1], [-2], [0.5]])
-    model.fit(X, X @ truth, batch_size=12, epochs=100, shuffle=False, verbose=0)
+    x = np.tile(X, (100, 1))
+    model.fit(x, x @ truth, batch_size=10, shuffle=False, verbose=0)
     close(model.weights[0], truth, 1e-2)
 
 

@@ -275,15 +275,11 @@ class Wrapped(keras.Layer):
         return self.how(self.inner, x)
 
 
-@pytest.mark.parametrize("jit", [False, True])
-def test_remat_is_right_or_refused(jit):
-    model = model_of(layer := Wrapped(lambda inner, x: keras.remat(inner)(x)))
-    if BACKEND == "jax":
-        close(sgd_step(model, [[1]], loss="mse", jit_compile=jit)[0], 28)
-        close(layer.inner.state, [[7]])
-        return
-    with pytest.raises(Exception, match=r"'inner' can't advance its state.*remat"):
-        sgd_step(model, [[1]], loss="mse", jit_compile=jit)
+@pytest.mark.parametrize("built", [False, True])
+def test_remat_is_refused(built):
+    layer = Wrapped(lambda inner, x: keras.remat(inner)(x))
+    with pytest.raises(NotImplementedError, match=r"'inner' can't advance its state.*remat"):
+        layer(keras.Input((1,)) if built else column(1))
     close(layer.inner.state, [[2]])
 
 
@@ -295,14 +291,14 @@ def test_remat_is_right_or_refused(jit):
     ],
 )
 def test_loops_and_branches_are_right_or_refused(how, state, gradient):
-    model = model_of(layer := Wrapped(how))
+    layer = Wrapped(how)
     if BACKEND == "jax":
-        for attempt in (lambda: sgd_step(model, [[1]]), lambda: model(column(1))):
+        for attempt in (lambda: model_of(layer), lambda: layer(column(1))):
             with pytest.raises(NotImplementedError, match="'inner' can't advance its state"):
                 attempt()
         state = 2
     else:
-        close(sgd_step(model, [[1]])[0], gradient)
+        close(sgd_step(model_of(layer), [[1]])[0], gradient)
     close(layer.inner.state, [[state]])
 
 
