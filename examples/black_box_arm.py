@@ -38,9 +38,13 @@ def reachable_targets(count, seed):
 
 
 def train(loss, targets, epochs):
-    keras.utils.set_random_seed(0)
+    start = mg.random.Initializer("glorot_uniform", seed=keras.random.SeedGenerator(0))
     model = keras.Sequential(
-        [keras.Input((3,)), keras.layers.Dense(64, "relu"), keras.layers.Dense(2)]
+        [
+            keras.Input((3,)),
+            keras.layers.Dense(64, "relu", kernel_initializer=start),
+            keras.layers.Dense(2, kernel_initializer=start),
+        ]
     )
     batch_size = 4
     schedule = keras.optimizers.schedules.CosineDecay(0.02, epochs * len(targets) // batch_size)
@@ -56,6 +60,7 @@ def train(loss, targets, epochs):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--epochs", type=int, default=6)
+    parser.add_argument("--targets", type=int, default=256, help="how many to train on")
     parser.add_argument("--plot", default="black_box_arm.png")
     args = parser.parse_args()
 
@@ -63,11 +68,15 @@ def main():
     losses, errors = figure.subplots(1, 2)
     forms = {"Simulator inside a loss": distance_to_target, "Black-box loss": black_box_loss}
     with simulator:
-        targets, test_targets = reachable_targets(256, seed=0), reachable_targets(200, seed=1)
+        targets, test_targets = (
+            reachable_targets(args.targets, seed=0),
+            reachable_targets(200, seed=1),
+        )
         for form, loss in forms.items():
             model = train(loss, targets, args.epochs)
             reached = ops.convert_to_numpy(arm(model.predict(test_targets, verbose=0)))
             error = 100 * np.linalg.norm(reached - test_targets, axis=1) / REACH
+            mg.testing.record(form, reached)
             print(f"{form}, mean error: {error.mean():.2f}% of the arm's reach")
             losses.semilogy(model.history.history["loss"], label=form)
             errors.hist(error, bins=30, alpha=0.5)

@@ -47,9 +47,14 @@ def plain_block_relu_backward(dy, gates):
 
 
 def train(activation, x, y, epochs):
-    keras.utils.set_random_seed(0)
+    start = mg.random.Initializer("glorot_uniform", seed=keras.random.SeedGenerator(0))
     model = keras.Sequential(
-        [keras.Input((64,)), keras.layers.Dense(32), mg.OpLayer(activation), keras.layers.Dense(10)]
+        [
+            keras.Input((64,)),
+            keras.layers.Dense(32, kernel_initializer=start),
+            mg.OpLayer(activation),
+            keras.layers.Dense(10, kernel_initializer=start),
+        ]
     )
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     model.compile(keras.optimizers.SGD(0.05, momentum=0.9), loss, metrics=["accuracy"])
@@ -65,6 +70,7 @@ def main():
     (x, y), test = load_digits()
     on_host, plain = (train(op, x, y, args.epochs) for op in (numpy_block_relu, plain_block_relu))
     pairs = zip(on_host.get_weights(), plain.get_weights(), strict=True)
+    mg.testing.record_model(on_host, *test)
     print(f"Test accuracy: {on_host.evaluate(*test, verbose=0)[1]:.1%}")
     print(f"Largest difference from the plain op: {max(abs(a - b).max() for a, b in pairs):.1e}")
 

@@ -28,23 +28,37 @@ class Burgers(keras.Model):
 
     def __init__(self):
         super().__init__()
-        hidden = [keras.layers.Dense(20, "tanh") for _ in range(3)]
-        self.net = keras.Sequential([keras.Input((3,)), *hidden, keras.layers.Dense(1)])
+        start = mg.random.Initializer("glorot_uniform", seed=keras.random.SeedGenerator(0))
+        hidden = [keras.layers.Dense(20, "tanh", kernel_initializer=start) for _ in range(3)]
+        self.net = keras.Sequential(
+            [keras.Input((3,)), *hidden, keras.layers.Dense(1, kernel_initializer=start)]
+        )
 
-    def solution(self, t, x):
-        """Periodic in x and right at t = 0 by construction, so the loss has no other terms."""
-        sine, cosine = ops.sin(np.pi * x), ops.cos(np.pi * x)
-        return -sine + t * self.net(ops.concatenate([t, cosine, sine], axis=1))
+    def solution(self, points):
+        """Returns u, u_t, u_x and u_xx, where u = −sin πx + t·net(t, cos πx, sin πx).
+
+        That form is periodic in x and right at t = 0, so the loss needs no other terms. Nested
+        `mg.grad` gives the same derivatives, but carrying them forward is several times as fast.
+        """
+        t, x = ops.split(points, 2, axis=1)
+        sine, cosine, zero = ops.sin(np.pi * x), ops.cos(np.pi * x), ops.zeros_like(t)
+        h = ops.concatenate([t, cosine, sine], axis=1)
+        h_t = ops.concatenate([zero + 1, zero, zero], axis=1)
+        h_x = np.pi * ops.concatenate([zero, -sine, cosine], axis=1)
+        h_xx = -(np.pi**2) * ops.concatenate([zero, cosine, sine], axis=1)
+        for layer in self.net.layers:
+            h, h_t, h_x, h_xx = (
+                layer(h),
+                *(ops.matmul(each, layer.kernel) for each in (h_t, h_x, h_xx)),
+            )
+            if layer is not self.net.layers[-1]:
+                slope = 1 - h * h  # Of tanh.
+                h_t, h_x, h_xx = slope * h_t, slope * h_x, slope * (h_xx - 2 * h * h_x * h_x)
+        return t * h - sine, h + t * h_t, t * h_x - np.pi * cosine, t * h_xx + np.pi**2 * sine
 
     def call(self, points):
-        t, x = ops.split(points, 2, axis=1)
-
-        def slope(x):
-            u, (u_t, u_x) = mg.value_and_grad(self.solution, (0, 1))(t, x)
-            return u_x, u_t + u * u_x
-
-        u_xx, transport = mg.grad(slope, has_aux=True)(x)
-        return transport - NU * u_xx
+        u, u_t, u_x, u_xx = self.solution(points)
+        return u_t + u * u_x - NU * u_xx
 
 
 def draw_points(model, count, random):
@@ -81,18 +95,18 @@ def main():
     keras.config.set_x64_mode("explicit_x64")
     keras.config.set_floatx("float64")
     keras.config.set_dtype_policy("float64")
-    keras.utils.set_random_seed(0)
     model = Burgers()
     model.compile(mg.optimizers.SSBroyden(), "mse")
 
     t, x = np.meshgrid(np.linspace(0, 0.99, 100), np.linspace(-1, 1, 256))
-    grid = [ops.convert_to_tensor(each.reshape(-1, 1), "float64") for each in (t, x)]
+    grid = ops.convert_to_tensor(np.c_[t.ravel(), x.ravel()], "float64")
     truth, random, start = exact(t, x), np.random.default_rng(0), time.perf_counter()
     errors, iterations = {}, 0
     for _ in range(args.rounds):
         points, zeros = draw_points(model, args.points, random), np.zeros((args.points, 1))
         result = mg.fit_full_batch(model, points, zeros, max_iterations=args.iterations, verbose=0)
-        u = ops.convert_to_numpy(model.solution(*grid)).reshape(t.shape)
+        u = ops.convert_to_numpy(model.solution(grid)[0]).reshape(t.shape)
+        mg.testing.record("losses", result.history)
         iterations += result.nit
         errors[iterations] = error = np.linalg.norm(u - truth) / np.linalg.norm(truth)
         seconds = time.perf_counter() - start

@@ -24,8 +24,9 @@ def dense_backward(dy, x, w, z, activation):
     return dz @ ops.transpose(w), ops.transpose(x) @ dz, dz  # dz is summed to the shape of b.
 
 
-def dense_layer(units, activation):
-    weights = {"w": mg.Weight((-1, units)), "b": mg.Weight((units,), "zeros")}
+def dense_layer(units, activation, seed):
+    start = mg.random.Initializer("glorot_uniform", seed=seed)  # The same on every backend.
+    weights = {"w": mg.Weight((-1, units), start), "b": mg.Weight((units,), "zeros")}
     return mg.OpLayer(dense.with_options(activation=activation), weights)
 
 
@@ -35,15 +36,21 @@ def main():
     parser.add_argument("--epochs", type=int, default=20)
     args = parser.parse_args()
 
-    keras.utils.set_random_seed(0)
     (x, y), (x_test, y_test) = load_digits(mnist=args.mnist)
     model = keras.Sequential(
-        [keras.Input(x.shape[1:]), dense_layer(512, "tanh"), dense_layer(10, "softmax")]
+        [
+            keras.Input(x.shape[1:]),
+            dense_layer(512, "tanh", seed=1),
+            dense_layer(10, "softmax", seed=2),
+        ]
     )
     optimizer = keras.optimizers.SGD(0.05, momentum=0.9)
     model.compile(optimizer, "sparse_categorical_crossentropy", metrics=["accuracy"])
-    model.fit(x, y, epochs=args.epochs, shuffle=False, verbose=2)
+    history = model.fit(x, y, epochs=args.epochs, shuffle=False, verbose=2)
     _, accuracy = model.evaluate(x_test, y_test, verbose=0)
+    mg.testing.record("loss per epoch", history.history["loss"])  # For `multigrad compare`.
+    mg.testing.record("weights", model.weights)
+    mg.testing.record("test predictions", model.predict(x_test, verbose=0))
     print(f"Test accuracy on {keras.config.backend()}: {accuracy:.1%}")
 
 

@@ -30,18 +30,18 @@ class Polyak(mg.FlatOptimizer):
 
 
 def lenet():
-    keras.utils.set_random_seed(0)
+    start = mg.random.Initializer("glorot_uniform", seed=keras.random.SeedGenerator(0))
     return keras.Sequential(
         [
             keras.Input((28, 28, 1)),
-            keras.layers.Conv2D(6, 5, activation="tanh"),
+            keras.layers.Conv2D(6, 5, activation="tanh", kernel_initializer=start),
             keras.layers.AveragePooling2D(2),
-            keras.layers.Conv2D(16, 5, activation="tanh"),
+            keras.layers.Conv2D(16, 5, activation="tanh", kernel_initializer=start),
             keras.layers.AveragePooling2D(2),
             keras.layers.Flatten(),
-            keras.layers.Dense(120, "tanh"),
-            keras.layers.Dense(84, "tanh"),
-            keras.layers.Dense(10),
+            keras.layers.Dense(120, "tanh", kernel_initializer=start),
+            keras.layers.Dense(84, "tanh", kernel_initializer=start),
+            keras.layers.Dense(10, kernel_initializer=start),
         ]
     )
 
@@ -58,9 +58,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--mnist", action="store_true", help="download and use full MNIST")
     parser.add_argument("--epochs", type=int, default=10)
+    parser.add_argument("--rows", type=int, help="train on only so many")
     args = parser.parse_args()
 
     (x, y), (x_test, y_test) = load_digits(mnist=args.mnist)
+    x, y = x[: args.rows], y[: args.rows]
     # A dense B would take 7.9 GB here. Its last 50 factors take 9 MB.
     for optimizer in (Polyak(), mg.optimizers.RAlgorithm(memory=50, learning_rate=0.3)):
         model = lenet()
@@ -71,6 +73,7 @@ def main():
         )
         model.fit(as_images(x), y, batch_size=96, epochs=args.epochs, shuffle=False, verbose=2)
         _, accuracy = model.evaluate(as_images(x_test), y_test, verbose=0)
+        mg.testing.record(type(optimizer).__name__, model.weights)
         print(f"{type(optimizer).__name__}, test accuracy: {accuracy:.1%}")
 
 

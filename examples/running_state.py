@@ -66,6 +66,7 @@ def validation_error(reset, epochs):
         callbacks=[mg.callbacks.ResetStates(reset)],
         verbose=0,
     )
+    mg.testing.record(f"reset every {reset}", history.history)
     return history.history["val_loss"][-1]
 
 

@@ -2,26 +2,26 @@
 
 from multigrad import startup as _startup
 
-_startup.choose_engine()
+if not _startup.is_command():
+    _startup.choose_engine()
 
-# ruff: noqa: E402
-from multigrad import callbacks, optimizers
-from multigrad.core import discovery as _discovery
-from multigrad.core.declaration import save
-from multigrad.core.gradcheck import gradcheck
-from multigrad.core.op import Op, op
-from multigrad.core.registry import registry
-from multigrad.core.transforms import grad, jacobian, value_and_grad, vjp
-from multigrad.host.declaration import host_op
-from multigrad.host.finite_difference import FiniteDifference
-from multigrad.layers.op_layer import OpLayer, Weight
-from multigrad.layers.stateful import StatefulLayer
-from multigrad.layers.states import preserve_states, reset_states
-from multigrad.optimizers.flat import FlatOptimizer
-from multigrad.optimizers.full_batch import fit_full_batch
-from multigrad.optimizers.minimize import minimize
+    from multigrad import callbacks, optimizers, random, testing
+    from multigrad.core import discovery as _discovery
+    from multigrad.core.declaration import save
+    from multigrad.core.gradcheck import gradcheck
+    from multigrad.core.op import Op, op
+    from multigrad.core.registry import registry
+    from multigrad.core.transforms import grad, jacobian, value_and_grad, vjp
+    from multigrad.host.declaration import host_op
+    from multigrad.host.finite_difference import FiniteDifference
+    from multigrad.layers.op_layer import OpLayer, Weight
+    from multigrad.layers.stateful import StatefulLayer
+    from multigrad.layers.states import preserve_states, reset_states
+    from multigrad.optimizers.flat import FlatOptimizer
+    from multigrad.optimizers.full_batch import fit_full_batch
+    from multigrad.optimizers.minimize import minimize
 
-_discovery.preload()
+    _discovery.preload()
 
 __version__ = "0.1.0"
 __all__ = [
@@ -41,9 +41,11 @@ __all__ = [
     "op",
     "optimizers",
     "preserve_states",
+    "random",
     "registry",
     "reset_states",
     "save",
+    "testing",
     "value_and_grad",
     "vjp",
 ]

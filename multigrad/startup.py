@@ -17,6 +17,14 @@ def install_command(engine: str) -> str:
     return f'pip install "multigrad-keras[{engine}]"'
 
 
+def is_command() -> bool:
+    """Whether this process is the `multigrad` command, which must start without Keras."""
+    program = sys.argv[0] if getattr(sys, "argv", None) else ""
+    if program == "-m":  # Python is still locating the module, which precedes its arguments.
+        return sys.orig_argv[-len(sys.argv)] in ("multigrad", "-mmultigrad")
+    return Path(program).name in ("multigrad", "multigrad.exe")
+
+
 def choose_engine() -> None:
     """Sets `KERAS_BACKEND` if Keras would otherwise start on an engine that is missing."""
     if "keras" in sys.modules:

@@ -37,6 +37,12 @@ class JaxPlugin(Plugin):
             rescue_weights()
             raise
 
+    def jit(self, function: Callable[..., Any], *, calls_host: bool = False) -> Callable[..., Any]:
+        return jax.jit(function)
+
+    def devices(self) -> list[str]:
+        return [f"{device.platform}:{device.id}" for device in jax.devices()]
+
     def compile(
         self, function: Callable[..., Any], *, eager: bool = False, jit: bool = False
     ) -> Callable[..., Any]:

@@ -28,6 +28,14 @@ class TensorFlowPlugin(Plugin):
     def read(self, variable: keras.Variable) -> Tensor:
         return tf.stop_gradient(self.as_tensor(variable))
 
+    def jit(self, function: Callable[..., Any], *, calls_host: bool = False) -> Callable[..., Any]:
+        return self.compile(function, jit=not calls_host)
+
+    def devices(self) -> list[str]:
+        return [
+            each.name.removeprefix("/device:").lower() for each in tf.config.list_logical_devices()
+        ]
+
     def compile(
         self, function: Callable[..., Any], *, eager: bool = False, jit: bool = False
     ) -> Callable[..., Any]:

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 
 import keras
 import tensorflow as tf
-from multigrad.extend import Tensor, state_refusal
+from multigrad.extend import Tensor, in_rnn_cell, state_refusal
 
 _CUSTOM_GRADIENT_FILE = inspect.unwrap(tf.recompute_grad).__code__.co_filename
 
 
 def write(label: str, variables: Sequence[keras.Variable], values: Sequence[Tensor]) -> None:
-    if _in_recompute_grad():
-        raise NotImplementedError(state_refusal(label, "`keras.remat`"))
+    if _in_recompute_grad() or in_rnn_cell():
+        raise NotImplementedError(state_refusal(label, "`keras.remat` or an RNN cell"))
     for variable, value in zip(variables, values, strict=True):
         variable.assign(tf.stop_gradient(value))
 

@@ -29,6 +29,14 @@ class TorchPlugin(Plugin):
     def read(self, variable: keras.Variable) -> Tensor:
         return variable.value.detach().clone()
 
+    def jit(self, function: Callable[..., Any], *, calls_host: bool = False) -> Callable[..., Any]:
+        return torch.compile(
+            _own_code(function), backend="aot_eager", fullgraph=True
+        )  # It needs no C++ compiler.
+
+    def devices(self) -> list[str]:
+        return ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
+
     def compile(
         self, function: Callable[..., Any], *, eager: bool = False, jit: bool = False
     ) -> Callable[..., Any]:
@@ -39,6 +47,12 @@ class TorchPlugin(Plugin):
             return super().assign(variables, values)
         with torch.no_grad():  # One call for all, as in torch's own optimizers.
             return torch._foreach_copy_([variable.value for variable in variables], list(values))
+
+    def immutable(self, tensor: Tensor) -> Tensor:
+        return tensor if torch.compiler.is_compiling() else tensor.as_subclass(_Immutable)
+
+    def repeatable(self) -> contextlib.AbstractContextManager[Any]:
+        return torch.random.fork_rng()  # Unseeded Keras dropout draws from torch's own generator.
 
     def join(self, tensors: Sequence[Tensor]) -> Tensor:
         return torch.cat([x.flatten() for x in tensors])
@@ -77,3 +91,21 @@ class TorchPlugin(Plugin):
     @torch.compiler.disable
     def run_uncompiled(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
+
+
+def _own_code(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Dynamo quietly stops compiling a code object after eight variants, so this one is new."""
+
+    def call(*args: Any) -> Any:
+        return function(*args)
+
+    call.__code__ = call.__code__.replace()
+    return call
+
+
+class _Immutable(torch.Tensor):
+    """A tensor on which `+=` and the like make a new one. Results are plain tensors."""
+
+    __torch_function__ = torch.nn.Parameter.__torch_function__
+    __iadd__, __isub__ = torch.Tensor.__add__, torch.Tensor.__sub__
+    __imul__, __itruediv__ = torch.Tensor.__mul__, torch.Tensor.__truediv__

@@ -4,15 +4,19 @@ from collections.abc import Sequence
 
 import keras
 import torch
-from multigrad.extend import Tensor, state_refusal
+from multigrad.extend import Tensor, in_rnn_cell, state_refusal
 
 from multigrad_torch.custom_vjp import in_transform
 
 
 def write(label: str, variables: Sequence[keras.Variable], values: Sequence[Tensor]) -> None:
     # A compiled graph recomputes from the values that it read, so it needs no check.
-    if not torch.compiler.is_dynamo_compiling() and (_in_checkpoint() or in_transform()):
-        raise NotImplementedError(state_refusal(label, "`keras.remat` or `vectorized_map`"))
+    if not torch.compiler.is_dynamo_compiling() and (
+        _in_checkpoint() or in_transform() or in_rnn_cell()
+    ):
+        raise NotImplementedError(
+            state_refusal(label, "`keras.remat`, `vectorized_map` or an RNN cell")
+        )
     for variable, value in zip(variables, values, strict=True):
         if torch.compiler.is_exporting():  # An export can't trace `assign`.
             variable.value.copy_(value.detach())

@@ -145,6 +145,21 @@ class Plugin(abc.ABC):
         """
         return function
 
+    def jit(self, function: Callable[..., Any], *, calls_host: bool = False) -> Callable[..., Any]:
+        """Puts a function through the engine's compiler, keeping it differentiable. For checks."""
+        return function
+
+    def immutable(self, tensor: Tensor) -> Tensor:
+        """Returns the tensor in a form on which `+=` rebinds the name and changes no one else's."""
+        return tensor
+
+    def repeatable(self) -> contextlib.AbstractContextManager[Any]:
+        """A block that leaves the engine's own random generator as it found it."""
+        return contextlib.nullcontext()
+
+    def devices(self) -> list[str]:
+        return ["cpu"]
+
     def sync_variables(self) -> None:  # noqa: B027
         """Makes variables safe to read and assign from a callback."""
 

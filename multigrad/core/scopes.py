@@ -1,5 +1,6 @@
 """Observes what code does to Keras variables, and whether Keras is only inferring shapes."""
 
+import inspect
 from typing import Any
 
 import keras
@@ -9,7 +10,7 @@ from keras.src.backend.common.stateless_scope import in_stateless_scope
 from keras.src.backend.common.symbolic_scope import in_symbolic_scope as is_building
 from multigrad.core.contract import Tensor
 
-__all__ = ["VariableLog", "in_stateless_scope", "is_building"]
+__all__ = ["VariableLog", "in_rnn_cell", "in_stateless_scope", "is_building"]
 
 
 class VariableLog(keras.StatelessScope):
@@ -29,3 +30,14 @@ class VariableLog(keras.StatelessScope):
 
     def add_update(self, update: tuple[keras.Variable, Any]) -> None:
         self.writes[id(update[0])] = update
+
+
+_RNN_CALL = inspect.unwrap(keras.layers.RNN.call).__code__
+
+
+def in_rnn_cell() -> bool:
+    """Keras runs a cell one extra time, to learn its output's shape."""
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code is not _RNN_CALL:
+        frame = frame.f_back
+    return frame is not None

@@ -10,7 +10,7 @@ from multigrad.core.contract import (
     export_refusal,
     state_refusal,
 )
-from multigrad.core.scopes import VariableLog, in_stateless_scope, is_building
+from multigrad.core.scopes import VariableLog, in_rnn_cell, in_stateless_scope, is_building
 
 __all__ = [
     "HostFunction",
@@ -21,6 +21,7 @@ __all__ = [
     "Tensor",
     "VariableLog",
     "export_refusal",
+    "in_rnn_cell",
     "in_stateless_scope",
     "is_building",
     "state_refusal",

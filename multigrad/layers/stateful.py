@@ -137,8 +137,8 @@ class StatefulLayer(keras.Layer):
         state = whole if self.streams is None else self._first_rows(whole, inputs)
         known = {"training": training, "mask": mask}
         result = self.step(
-            nests.unflatten(form.structure, state),
-            inputs,
+            nests.unflatten(form.structure, [engine.immutable(leaf) for leaf in state]),
+            nests.map_leaves(engine.immutable, inputs),
             **{name: known[name] for name in self._wanted},
         )
         if not (isinstance(result, (tuple, list)) and len(result) == 2):

@@ -218,6 +218,7 @@ class FlatOptimizer(SelfConfiguring):
     def _step_on_tensors(
         self, x: Any, state: Sequence[Any], g: Any, named: Sequence[Any]
     ) -> list[Any]:
+        x, g, *state = map(plugin().immutable, (x, g, *state))
         x, new_state = self._call_step(x, state, g, named)
         return [x, *self._form.check_tensors(new_state, state)]
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import keras
 import numpy as np
+from multigrad.callbacks import ResetStates
 from multigrad.core import nests
 from multigrad.core.discovery import plugin
 from multigrad.layers.traversal import all_layers
@@ -46,6 +47,10 @@ def fit_full_batch(
     if getattr(model, "optimizer", None) is None:
         raise ValueError(
             "fit_full_batch needs a compiled model. Call `model.compile(optimizer, loss)`."
+        )
+    if any(isinstance(callback, ResetStates) for callback in callbacks or ()):
+        raise ValueError(
+            "fit_full_batch holds state fixed. Call `reset_states` first, not ResetStates."
         )
     optimizer = getattr(model.optimizer, "inner_optimizer", model.optimizer)
     data = to_tensors(

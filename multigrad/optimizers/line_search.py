@@ -70,7 +70,7 @@ class LineSearchMethod(Method):
             **self.curvature(x),
         }
 
-    def begin(self, state: State, x: np.ndarray) -> np.ndarray:
+    def begin(self, state: State, x: np.ndarray, loss: float) -> np.ndarray:
         state["phase"][...] = Phase.START
         return x
 

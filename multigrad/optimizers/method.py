@@ -58,7 +58,7 @@ class Method(FlatOptimizer):
     def __init__(self, learning_rate: Any = 1.0, **kwargs: Any) -> None:
         super().__init__(learning_rate, **kwargs)
 
-    def begin(self, state: State, x: np.ndarray) -> np.ndarray:
+    def begin(self, state: State, x: np.ndarray, loss: float) -> np.ndarray:
         """Readies the state for a driver that starts from `x`. Returns where to evaluate first."""
         raise NotImplementedError
 

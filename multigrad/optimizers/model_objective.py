@@ -70,6 +70,10 @@ class ModelObjective:
             self._require_same_in_other_chunks(self._cut(data, rows, (batch_size or 0) // 2 or 2))
 
     def __call__(self, x: np.ndarray) -> tuple[float, np.ndarray]:
+        with plugin().repeatable():
+            return self._evaluate(x)
+
+    def _evaluate(self, x: np.ndarray) -> tuple[float, np.ndarray]:
         engine = plugin()
         vector, others = engine.from_numpy(x), self.held
         loss, gradient = 0.0, np.zeros(x.shape, np.float64 if len(self.chunks) > 1 else x.dtype)
@@ -116,11 +120,15 @@ class ModelObjective:
         return chunks
 
     def _require_same_in_other_chunks(self, others: Sequence[Chunk]) -> None:
-        vector = self.packing.join(self.weights)
+        # Off the start, where zero weights could hide a term; without dropout, if there is any.
+        x = self.packing.join([weight.numpy() for weight in self.weights])
+        x += 0.1 * np.random.default_rng(0).normal(size=x.shape) * np.where(x, abs(x), 1)
+        vector = plugin().from_numpy(x)
+        evaluate, place = (self.in_inference, 0) if any(self.is_seed) else (self.with_gradient, 1)
         first, second = (
             sum(
-                float(plugin().to_numpy(self.in_inference(vector, self.held, chunk)[0]))
-                for chunk in chunks
+                float(plugin().to_numpy(evaluate(vector, self.held, each)[place]))
+                for each in chunks
             )
             for chunks in (self.chunks, others)
         )
@@ -159,7 +167,9 @@ def to_tensors(data: Any, dtypes: Sequence[str]) -> Any:
 
     def convert(leaf: Any) -> Tensor:
         if not hasattr(leaf, "shape") or not len(leaf.shape):
-            raise TypeError(f"fit_full_batch takes arrays or tensors with rows, not {leaf!r:.60}.")
+            raise TypeError(
+                f"fit_full_batch takes arrays or tensors with rows, not {leaf!r:.60}. Use np.asarray."
+            )
         leaf = leaf if is_tensor(leaf) else np.asarray(leaf)
         return cast(leaf, floats) if is_float(ops.dtype(leaf)) else ops.convert_to_tensor(leaf)
 

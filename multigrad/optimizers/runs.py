@@ -38,6 +38,8 @@ class MethodRun:
         self, method: Method, state: State, variables: Sequence[keras.Variable] = ()
     ) -> None:
         method.refuse_features("the drivers run it on the plain objective. Use `fit`.", variables)
+        if not isinstance(method.learning_rate, keras.Variable):
+            raise ValueError(f"{method._label} takes a schedule only in `fit`. Pass a number.")
         self.method, self.state = method, state
         self.residual_name, self.failure_reason = method.residual_name, method.failure_reason
         self.read_learning_rate()
@@ -47,9 +49,7 @@ class MethodRun:
         self.learning_rate = float(ops.convert_to_numpy(self.method.learning_rate))
 
     def begin(self, x: np.ndarray, loss: float) -> np.ndarray:
-        following = self.method.begin(self.state, x).copy()
-        self.method.best(self.state, x, loss)
-        return following
+        return self.method.begin(self.state, x, loss).copy()
 
     def advance(self, x: np.ndarray, g: np.ndarray, loss: float) -> Progress:
         method, state = self.method, self.state

@@ -60,12 +60,12 @@ class Dilation(Method):
     def move(self, now: Fields, x: np.ndarray, g: np.ndarray, learning_rate: float) -> np.ndarray:
         raise NotImplementedError
 
-    def begin(self, state: State, x: np.ndarray) -> np.ndarray:
+    def begin(self, state: State, x: np.ndarray, loss: float) -> np.ndarray:
         """A driver leaves the best point, while the method goes on from its last."""
         now = Fields(state)
-        if not np.array_equal(x, now.best):
-            now.last = x
-        now.best, now.best_loss = x, np.inf
+        if not (np.array_equal(x, now.best) and loss == now.best_loss):
+            state.update(self.initial_state(x))  # What B has ruled out held for another objective.
+            now.last, now.best, now.best_loss = x, x, loss
         return now.last
 
     def best(self, state: State, x: np.ndarray, loss: float) -> tuple[np.ndarray, float]:
@@ -102,7 +102,7 @@ class Ellipsoid(Dilation):
         True
     """
 
-    residual_name = "bound r|Bᵀg| on the loss above its minimum"
+    residual_name = "excess loss r|Bᵀg| (a bound only if B is dense and `radius` held the minimum)"
 
     def __init__(
         self,

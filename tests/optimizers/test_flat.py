@@ -139,7 +139,7 @@ def test_constraints_and_dynamic_loss_scaling():
     close(model.weights[0], [[0]])
     model.compile(Spy(), "mse")
     with pytest.raises(ValueError, match="auto_scale_loss=False"):
-        model.fit(ONES, ONES, **QUIET)
+        model.fit(ONES, 0 * ONES, **QUIET)
 
 
 @pytest.mark.parametrize("kind", [Momentum, HostMomentum])

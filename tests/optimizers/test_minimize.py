@@ -195,6 +195,7 @@ def test_shor_methods_run_past_convergence_in_float32(method):
         (lambda: mg.minimize(ops.square, 1.0, RAlgorithm(clipnorm=1.0)), "`clipnorm`"),
         (lambda: LBFGS(clipvalue=1.0), "`clipvalue`: a line search needs"),
         (lambda: BFGS(weight_decay=0.1), "`weight_decay`"),
+        (lambda: mg.minimize(ops.square, 1.0, LBFGS(learning_rate=lambda: 1.0)), "schedule only"),
         (lambda: LBFGS(memory=0), "`memory=0`"),
         (lambda: Ellipsoid(radius=-1), "`radius=-1`"),
     ],

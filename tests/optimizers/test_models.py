@@ -133,7 +133,7 @@ def test_added_losses_count_and_a_second_call_does_not_compile():
     traces = len(penalty.traces)
     result = mg.fit_full_batch(model, X, -Y, batch_size=8, verbose=0)
     close(model.weights[0], -np.linalg.lstsq(X, Y)[0] / 2, 1e-3)
-    assert result.history[1] < 0.5 * result.history[0]
+    assert result.history[1] - result.fun < 0.05 * (result.history[0] - result.fun)
     assert len(penalty.traces) == traces or BACKEND == "torch"  # torch runs it eagerly.
     model.compile(model.optimizer, "mae")
     assert mg.fit_full_batch(model, X, Y, max_iterations=0, verbose=0).fun == pytest.approx(
@@ -227,3 +227,17 @@ def test_full_batch_with_a_stock_optimizer():
 def test_mistakes_are_named(mistake, message):
     with pytest.raises((TypeError, ValueError, RuntimeError), match=message):
         mistake()
+
+
+def test_zero_weights_do_not_hide_a_loss_that_depends_on_the_chunks():
+    model = keras.Sequential([keras.layers.Dense(1, kernel_initializer="zeros"), Penalty(ops.sum)])
+    model.compile(LBFGS(), "mse")
+    with pytest.raises(ValueError, match="depends on how the rows are split"):
+        mg.fit_full_batch(model, X, Y, batch_size=8)
+
+
+@pytest.mark.parametrize("make", [lambda: mg.optimizers.Ellipsoid(10.0), mg.optimizers.RAlgorithm])
+def test_shor_methods_start_afresh_on_new_data(make):
+    model = linear(make(), loss="mae")
+    for column in (0, 1):
+        assert mg.fit_full_batch(model, X, X[:, [column]], verbose=0).fun < 1e-3

@@ -407,3 +407,29 @@ def test_a_counter_is_exported_with_its_state(tmp_path):
         serve = (loaded := tf.saved_model.load(tmp_path / "exported")).serve
         assert loaded.variables
     assert [float(serve(tensor(x))[0, 0]) for _ in range(3)] == [1, 2, 3]
+
+
+def test_augmented_assignment_rebinds():
+    def step(state, x):
+        old = state
+        state += x
+        x *= 0
+        return old, state
+
+    layer, x = stepping(step, streams=1), tensor([[1]])
+    close(ops.concatenate([layer(x), layer(x), x]), column(0, 1, 1))
+
+
+def test_an_rnn_cell_is_refused():
+    class Cell(keras.Layer):
+        state_size = 1
+
+        def __init__(self):
+            super().__init__()
+            self.total = Total(streams=1, name="total")
+
+        def call(self, x, states):
+            return self.total(x), states
+
+    with pytest.raises(NotImplementedError, match="'total' can't advance its state"):
+        keras.layers.RNN(Cell())(ops.ones((1, 3, 1)))

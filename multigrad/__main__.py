@@ -1,0 +1,3 @@
+from multigrad.cli import main
+
+raise SystemExit(main())

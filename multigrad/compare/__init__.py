@@ -1,0 +1,1 @@
+"""The parts of `multigrad compare`. None of them imports Keras."""

@@ -1,0 +1,29 @@
+"""How recorded values travel: a folder of `.npy` files, and a list of their names. No pickle."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+
+FOLDER_VARIABLE = "MULTIGRAD_RECORDS"
+
+
+def write(folder: Path, index: int, name: str, value: np.ndarray) -> None:
+    np.save(folder / f"{index}.npy", value, allow_pickle=False)
+    with (folder / "names.jsonl").open("a") as names:
+        names.write(json.dumps([index, name]) + "\n")
+
+
+def read(folder: Path) -> dict[str, np.ndarray]:
+    """Returns the values in the order recorded. A repeated name gets a number."""
+    listing = folder / "names.jsonl"
+    values: dict[str, np.ndarray] = {}
+    counts: dict[str, int] = {}
+    for line in listing.read_text().splitlines() if listing.exists() else []:
+        index, name = json.loads(line)
+        key = name
+        while key in values:
+            counts[name] = counts.get(name, 1) + 1
+            key = f"{name} #{counts[name]}"
+        values[key] = np.load(folder / f"{index}.npy", allow_pickle=False)
+    return values

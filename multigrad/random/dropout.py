@@ -1,0 +1,60 @@
+"""Dropout on portable numbers."""
+
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+from multigrad.core import saving
+from multigrad.core.contract import Tensor
+from multigrad.core.tensors import cast, dtype_of
+from multigrad.random.draws import Seed, check_seed, uniform
+
+
+@keras.saving.register_keras_serializable("multigrad")
+class Dropout(keras.Layer):
+    """Dropout with the same masks on every backend. A saved model goes on with its stream.
+
+    Args:
+        rate: The share of entries to drop in training. The rest are scaled by 1 / (1 − rate).
+        seed: An integer, or a `SeedGenerator` from which the layer draws one of its own.
+        **kwargs: As for `keras.Layer`.
+    """
+
+    def __init__(self, rate: float, *, seed: Seed, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        check_seed(seed)
+        if not isinstance(rate, (int, float, np.number)) or not 0 <= rate < 1:
+            raise ValueError(f"Dropout's `rate` must be at least 0 and below 1, not {rate!r}.")
+        if isinstance(seed, keras.random.SeedGenerator):  # A shared one would load as several.
+            seed = float(uniform((), dtype="float32", seed=seed)) * 2**31
+        self.rate, self.seed = float(rate), int(seed)
+        self.generator = keras.random.SeedGenerator(self.seed)
+        self.supports_masking = True
+
+    def call(self, inputs: Tensor, training: bool = False) -> Tensor:
+        if not training or not self.rate:
+            return inputs
+        keep = uniform(ops.shape(inputs), dtype="float32", seed=self.generator) >= self.rate
+        return ops.where(
+            keep, inputs * cast(1 / (1 - self.rate), ops.dtype(inputs)), ops.zeros_like(inputs)
+        )
+
+    def compute_output_shape(self, input_shape: Any) -> Any:
+        return input_shape
+
+    def get_config(self) -> dict[str, Any]:
+        return saving.versioned({**super().get_config(), "rate": self.rate, "seed": self.seed})
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "Dropout":
+        return cls(**saving.unversioned(config))
+
+    def save_own_variables(self, store: Any) -> None:
+        # Keras saves no generators, and each backend gives their state another dtype.
+        store["stream"] = ops.convert_to_numpy(self.generator.state).astype("int64")
+
+    def load_own_variables(self, store: Any) -> None:
+        if "stream" in list(store.keys()):
+            state = self.generator.state
+            state.assign(np.asarray(store["stream"]).astype(dtype_of(state)))

@@ -1,0 +1,105 @@
+"""Keras's random initializers, on portable numbers."""
+
+import math
+from collections.abc import Sequence
+from statistics import NormalDist
+from typing import Any
+
+import keras
+import numpy as np
+from keras import initializers, ops
+from multigrad.core import saving
+from multigrad.core.contract import Tensor
+from multigrad.core.discovery import plugin
+from multigrad.core.tensors import cast
+from multigrad.random.draws import Seed, check_seed, uniform
+
+_KINDS = (
+    initializers.VarianceScaling,
+    initializers.RandomUniform,
+    initializers.RandomNormal,
+    initializers.TruncatedNormal,
+    initializers.Orthogonal,
+)
+# The standard deviation of a unit normal cut off at ±2.
+_TRUNCATED_STDDEV = math.sqrt(1 - 4 * NormalDist().pdf(2) / (2 * NormalDist().cdf(2) - 1))
+
+
+@keras.saving.register_keras_serializable("multigrad")
+class Initializer(initializers.Initializer):
+    """The Keras initializer of this name, with the same values on every backend.
+
+    Args:
+        name: Such as "glorot_uniform", "he_normal", "orthogonal" or "random_normal".
+        seed: An integer gives equal shapes equal values. A `SeedGenerator` gives each weight its own.
+        **arguments: For the Keras initializer, such as `stddev`.
+
+    Example:
+        >>> layer = keras.layers.Dense(4, kernel_initializer=mg.random.Initializer("he_normal", seed=1))
+    """
+
+    def __init__(self, name: str = "glorot_uniform", *, seed: Seed, **arguments: Any) -> None:
+        check_seed(seed)
+        try:
+            kind = type(initializers.get(name)) if isinstance(name, str) else type(None)
+        except ValueError:
+            kind = type(None)
+        if not issubclass(kind, _KINDS):
+            raise ValueError(
+                f"Initializer's `name` must be one of Keras's random initializers, such as "
+                f"'glorot_uniform', not {name!r}. The others are the same on every backend already."
+            )
+        self.name, self.seed, self.arguments = name, seed, arguments
+        self._stock = kind(seed=0, **arguments)
+        if getattr(self._stock, "input_axes", None) or getattr(self._stock, "output_axes", None):
+            raise ValueError("Initializer does not take `input_axes` or `output_axes`.")
+
+    def __call__(self, shape: Sequence[int], dtype: Any = None) -> Tensor:
+        return cast(self._values(tuple(shape)), keras.backend.standardize_dtype(dtype))
+
+    def _values(self, shape: tuple[int, ...]) -> np.ndarray:
+        """Shaped in NumPy, so that even the normal ones agree bit for bit."""
+        stock = self._stock
+        if isinstance(stock, initializers.RandomUniform):
+            return stock.minval + (stock.maxval - stock.minval) * self._uniform(shape)
+        if isinstance(stock, initializers.Orthogonal):
+            if len(shape) < 2:
+                raise ValueError(
+                    f"The 'orthogonal' initializer needs two or more axes, not {shape}."
+                )
+            rows, columns = math.prod(shape[:-1]), shape[-1]
+            q, r = np.linalg.qr(self._normal((max(rows, columns), min(rows, columns))))
+            q = q * np.sign(np.diag(r))
+            return stock.gain * (q.T if rows < columns else q).reshape(shape)
+        if not isinstance(stock, initializers.VarianceScaling):
+            limit = 2 if isinstance(stock, initializers.TruncatedNormal) else math.inf
+            return stock.mean + stock.stddev * self._normal(shape, limit)
+        field = math.prod(shape[:-2])
+        fan_in, fan_out = (field * size for size in ((shape or (1,)) * 2)[-2:])
+        fan = {"fan_in": fan_in, "fan_out": fan_out, "fan_avg": (fan_in + fan_out) / 2}[stock.mode]
+        stddev = math.sqrt(stock.scale / max(1, fan))
+        if stock.distribution == "uniform":
+            return math.sqrt(3) * stddev * (2 * self._uniform(shape) - 1)
+        if stock.distribution == "untruncated_normal":
+            return stddev * self._normal(shape)
+        return stddev / _TRUNCATED_STDDEV * self._normal(shape, 2)
+
+    def _uniform(self, shape: tuple[int, ...]) -> np.ndarray:
+        with plugin().outside_traces():
+            values = ops.convert_to_numpy(uniform(shape, dtype="float32", seed=self.seed))
+        return np.asarray(values, np.float64)
+
+    def _normal(self, shape: tuple[int, ...], limit: float = math.inf) -> np.ndarray:
+        count = math.prod(shape)
+        first, second = self._uniform((count + count // 8 + 64, 2)).T  # 4.6% lie beyond ±2.
+        values = np.sqrt(-2 * np.log1p(-first)) * np.cos(2 * np.pi * second)
+        return values[abs(values) < limit][:count].reshape(shape)
+
+    def get_config(self) -> dict[str, Any]:
+        seed = keras.saving.serialize_keras_object(self.seed)
+        return saving.versioned({"name": self.name, "seed": seed, **self.arguments})
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "Initializer":
+        config = saving.unversioned(config)
+        return cls(**{**config, "seed": keras.saving.deserialize_keras_object(config["seed"])})

@@ -1,0 +1,106 @@
+"""Everything that an op's author should test, in one call."""
+
+import contextlib
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+from multigrad.core import nests
+from multigrad.core.discovery import plugin
+from multigrad.core.gradcheck import gradcheck
+from multigrad.core.op import Op
+from multigrad.core.tensors import as_tensors, cast, dtype_of, is_float
+from multigrad.core.transforms import vjp
+
+Flat = Callable[..., list[Any]]
+
+
+def check_op(op: Op[...], *args: Any, order: int = 1, half_tolerance: float = 0.05) -> None:
+    """Raises an `AssertionError` that names the first check that `op` fails at `args`.
+
+    It checks purity, gradients, eager against compiled, symbolic shapes, saving and mixed precision.
+
+    Args:
+        op: An op, with its options bound by `with_options`.
+        *args: Its inputs, away from any kinks and jumps.
+        order: The highest derivative to compare with finite differences. Pass 0 for a rule that is
+            not meant to be the true derivative.
+        half_tolerance: How far results in float16 may be off, relative to their largest entry.
+    """
+    if not isinstance(op, Op):
+        raise TypeError(f"check_op takes an op, not {op!r}. For a plain function, use gradcheck.")
+    leaves, structure = nests.flatten(args)
+    floatx = keras.config.floatx()
+    inputs = as_tensors(leaves, lambda index: f"check_op's {nests.paths(structure, 'args')[index]}")
+    inputs = [cast(x, floatx) if is_float(dtype_of(x)) else x for x in inputs]
+
+    def flat(*tensors: Any) -> list[Any]:
+        return nests.flatten(op(*nests.unflatten(structure, tensors)))[0]
+
+    with _checking(op, "purity"):
+        before = [_array(x) for x in inputs]
+        expected = _results(flat, inputs)
+        _require_close(_results(flat, inputs), expected, 1e-6, "a second run")
+        _require_close(inputs, before, 0, "an input, after the call,")
+    if order:
+        with _checking(op, "gradients"):
+            gradcheck(op, *nests.unflatten(structure, inputs), order=order)
+    with _checking(op, "compiling"):
+        compiled = plugin().jit(flat, calls_host=not op.supports_jit)
+        _require_close(_results(compiled, inputs), expected, 1e-4, "the compiled result")
+    with _checking(op, "symbolic shapes"):
+        symbols = [keras.Input(batch_shape=tuple(x.shape), dtype=dtype_of(x)) for x in inputs]
+        outputs = flat(*symbols)
+        found, real = (
+            [(tuple(y.shape), ops.dtype(y)) for y in ys] for ys in (outputs, flat(*inputs))
+        )
+        if found != real:
+            raise AssertionError(f"a symbolic call gives {found}, and a real one {real}.")
+    with _checking(op, "saving"), tempfile.TemporaryDirectory() as folder:
+        keras.Model(symbols, outputs).save(path := Path(folder, "op.keras"))
+        loaded = keras.models.load_model(path)
+        results = _results(lambda *tensors: nests.flatten(loaded(list(tensors)))[0], inputs)
+        _require_close(results, expected, 1e-6, "the loaded model's result")
+    with _checking(op, "mixed precision"):
+        halves = [cast(x, "float16") if is_float(dtype_of(x)) else x for x in inputs]
+        rounded = [cast(half, dtype_of(x)) for half, x in zip(halves, inputs, strict=True)]
+        _require_close(
+            _results(flat, halves), _results(flat, rounded), half_tolerance, "the float16 result"
+        )
+
+
+@contextlib.contextmanager
+def _checking(op: Op[...], what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise AssertionError(
+            f"Op {op.registry_name!r} fails the check of {what}: {error}"
+        ) from error
+
+
+def _results(function: Flat, inputs: Sequence[Any]) -> list[np.ndarray]:
+    """The outputs, then the gradients for seeded cotangents."""
+    outputs, pull = vjp(function, *inputs)
+    random = np.random.default_rng(0)
+    gradients = pull([random.uniform(0.5, 1.5, tuple(y.shape)) for y in outputs])
+    return [_array(each) for each in (*outputs, *gradients) if each is not None]
+
+
+def _array(value: Any) -> np.ndarray:
+    return np.array(ops.convert_to_numpy(value), np.float64)
+
+
+def _require_close(
+    found: Sequence[Any], wanted: Sequence[np.ndarray], tolerance: float, what: str
+) -> None:
+    for index, (a, b) in enumerate(zip(map(_array, found), wanted, strict=True)):
+        size = np.abs(b).max(initial=0, where=np.isfinite(b))
+        if a.shape != b.shape or not np.allclose(a, b, rtol=0, atol=tolerance * size):
+            raise AssertionError(
+                f"{what} differs in value {index} (outputs, then gradients): {a!r:.200} against {b!r:.200}"
+            )

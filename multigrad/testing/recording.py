@@ -1,0 +1,144 @@
+"""Marks values for `multigrad compare`. In a plain run, nothing here does anything."""
+
+import contextlib
+import itertools
+import os
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+from multigrad.compare import records
+from multigrad.core import nests
+from multigrad.core.discovery import plugin
+from multigrad.core.tensors import is_float, is_tensor
+from multigrad.core.transforms import vjp
+from multigrad.layers.traversal import all_layers
+from multigrad.optimizers.model_objective import loss_of_model, to_tensors
+
+# Taken out of the environment, so that a process started by the script does not write here too.
+_folder = os.environ.pop(records.FOLDER_VARIABLE, None)
+_indices = itertools.count()
+
+
+def record(name: str, value: Any) -> None:
+    """Marks a number, array, tensor, variable or nest of them for comparison across backends."""
+    if _folder is None:
+        return
+    plugin().sync_variables()
+    if isinstance(value, (list, tuple)) and all(
+        isinstance(x, (int, float, np.number)) for x in value
+    ):
+        value = np.array(value)
+    leaves, structure = nests.flatten(value)
+    for path, leaf in zip(nests.paths(structure, name), leaves, strict=True):
+        try:
+            array = np.asarray(ops.convert_to_numpy(leaf) if is_tensor(leaf) else leaf)
+        except Exception as error:
+            raise TypeError(
+                f"Can't record {path!r} inside compiled code. Record it outside."
+            ) from error
+        array = array.astype("float32") if array.dtype.name == "bfloat16" else array
+        if array.dtype.kind not in "biuf":
+            raise TypeError(f"Can't record {path!r}, which is {leaf!r:.60}. Record real numbers.")
+        records.write(Path(_folder), next(_indices), path, array)
+
+
+def record_model(model: keras.Model, x: Any, y: Any = None, *, training: bool = False) -> None:
+    """Records each layer's weights, state, output and gradients on one batch, changing nothing.
+
+    They come in the order computed, so the first divergence points at the layer at fault. The loss is
+    the compiled one, or else the sum of the outputs.
+    """
+    if _folder is None:
+        return
+    plugin().sync_variables()
+    x, y = to_tensors((x, y), [model.variable_dtype])
+    if not model.built:
+        with keras.StatelessScope():
+            model(x)
+    layers = _visible_layers(model)
+    owners = {id(weight): layer for layer in all_layers(model) for weight in layer.weights}
+    label = {id(weight): f"{owners[id(weight)].name}/{weight.name}" for weight in model.weights}
+    for weight in model.weights:
+        record(label[id(weight)], weight)
+
+    def loss_of(
+        values: Sequence[Any], wrap: Callable[..., Any]
+    ) -> tuple[Any, keras.StatelessScope]:
+        mapping = [(each, each.value) for each in model.non_trainable_variables]
+        mapping += zip(model.trainable_variables, values, strict=True)
+        with (
+            _intercepting(layers, wrap),
+            keras.StatelessScope(mapping, collect_losses=True) as scope,
+        ):
+            if model.compiled and (y is not None or model.loss is None):
+                return loss_of_model(model, x, y, None, training), scope
+            outputs = nests.flatten(model(x, training=training))[0]
+        return sum(ops.sum(ops.cast(each, "float32")) for each in outputs), scope
+
+    calls: list[keras.Layer] = []
+    probes: list[Any] = []
+
+    def watch(layer: keras.Layer, call: Callable[[Any], Any], inputs: Any) -> Any:
+        calls.append(layer)
+        probes.append(
+            ops.zeros_like(inputs) if is_tensor(inputs) and is_float(ops.dtype(inputs)) else None
+        )
+        record(f"{layer.name} output", outputs := call(inputs))
+        return outputs
+
+    values = [variable.value for variable in model.trainable_variables]
+    loss, scope = loss_of(values, watch)
+    for weight in model.non_trainable_weights:
+        record(f"{label[id(weight)]} after the call", scope.get_current_value(weight))
+    record("loss", loss)
+
+    def probed(values: Sequence[Any], probes: Sequence[Any]) -> Any:
+        left = iter(probes)  # A zero added to each layer's input gets that input's gradient.
+        return loss_of(
+            values, lambda _, call, x: call(x if (probe := next(left)) is None else x + probe)
+        )[0]
+
+    loss, pull = vjp(probed, values, probes)
+    by_weight, by_input = pull(ops.ones_like(loss))
+    pending = list(zip(model.trainable_variables, by_weight, strict=True))
+    for layer, gradient in reversed(list(zip(calls, by_input, strict=True))):
+        for weight, each in pending:
+            if owners[id(weight)] is layer:
+                record(f"{label[id(weight)]} gradient", each)
+        pending = [pair for pair in pending if owners[id(pair[0])] is not layer]
+        record(f"{layer.name} input gradient", gradient)
+    for weight, each in pending:
+        record(f"{label[id(weight)]} gradient", each)
+
+
+def _visible_layers(model: keras.Layer) -> list[keras.Layer]:
+    """Leaves out models, which only pass values on, and layers that run inside a traced loop."""
+    loops = (keras.layers.RNN, keras.layers.TimeDistributed)
+    layers = all_layers(model)
+    hidden = {
+        id(inner) for each in layers if isinstance(each, loops) for inner in all_layers(each)[1:]
+    }
+    return [each for each in layers if id(each) not in hidden and not isinstance(each, keras.Model)]
+
+
+@contextlib.contextmanager
+def _intercepting(layers: Sequence[keras.Layer], wrap: Callable[..., Any]) -> Iterator[None]:
+    def intercepted(layer: keras.Layer, call: Callable[..., Any]) -> Callable[..., Any]:
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            if not args:
+                return wrap(layer, lambda _: call(**kwargs), None)
+            return wrap(layer, lambda first: call(first, *args[1:], **kwargs), args[0])
+
+        return wrapper
+
+    for layer in layers:
+        vars(layer)["call"] = intercepted(layer, layer.call)
+    try:
+        yield
+    finally:
+        for layer in layers:
+            del vars(layer)["call"]

@@ -1,0 +1,167 @@
+import json
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+from support import BACKENDS, ROOT, python, script
+
+# Enough to record without starting an engine.
+LIGHT = """
+import importlib.util, itertools, os, sys, time, numpy as np
+from pathlib import Path
+spec = importlib.util.find_spec("multigrad").submodule_search_locations[0]
+records = {}
+exec(Path(spec, "compare", "records.py").read_text(), records)
+indices, odd = itertools.count(), os.environ["KERAS_BACKEND"] == "torch"
+def record(name, value):
+    records["write"](Path(os.environ["MULTIGRAD_RECORDS"]), next(indices), name, np.asarray(value))
+print("start-up noise")
+"""
+
+
+def compare(tmp_path, code, *options):
+    (tmp_path / "script.py").write_text(code)
+    arguments = ["-m", "multigrad", "compare", tmp_path / "script.py", *options]
+    return python(*arguments, backend=None, check=False, cwd=tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("code", "message"),
+    [
+        ("record('a', 1); assert not odd, 'boom'", "torch crashed with exit status 1"),
+        ("record('a', 1); time.sleep(99 * odd)", "torch timed out after 5 s"),
+        ("record('a', 1); odd or record('a', 2)", "missing on torch"),
+        ("record('a', [1, np.nan if odd else 1])", "NaN on torch"),
+        ("record('a', [1] * (1 + odd))", "another shape: (1,) on jax"),
+        ("record('a', np.inf if odd else 1.0)", "jax != torch"),
+        ("record('a', 2**60 + odd)", "jax != torch"),
+        ("record('a', 1 + 2e-5 * odd)", "shuffle=False"),
+        ("pass", "Nothing was recorded"),
+    ],
+)
+def test_it_never_agrees_by_default(tmp_path, code, message):
+    result = compare(tmp_path, LIGHT + code, "--timeout", 5)
+    assert result.returncode in (1, 2)
+    assert message in result.stdout + result.stderr
+    assert ("start-up noise" in result.stdout + result.stderr) == ("torch " in message[:6])
+
+
+def test_tolerances_arguments_and_json(tmp_path):
+    code = LIGHT + "record('a', np.inf); record('b', 100 + odd * float(sys.argv[2]))"
+    result = compare(tmp_path, code, "--rtol", 0.02, "--json", "--", "--json", 1)
+    report = json.loads(result.stdout)
+    assert (result.returncode, report["agree"], report["backends"]) == (0, True, list(BACKENDS))
+    assert [value["difference"] for value in report["values"]] == [0, 1]
+
+
+def test_record_model_points_at_the_layer_at_fault(tmp_path):
+    code = """
+        import multigrad as mg, keras, numpy as np
+        from sample_layers import Total
+        from sample_ops import declare, dense_layer
+        odd = keras.config.backend() == "torch"
+        x = np.float32([[1, 2], [3, -1]])
+        for name, forward, backward in [("rule", 1, 1 + odd), ("layer", 1 + odd, 1)]:
+            op = declare(lambda x: x * forward, lambda dy: dy * backward)
+            start = mg.random.Initializer(seed=1)
+            first = keras.layers.Dense(2, kernel_initializer=start, name=f"before_{name}")
+            total = Total(streams=2, name=f"after_{name}")
+            model = keras.Sequential([first, mg.OpLayer(op, name=name), total])
+            model.compile(loss="mse")
+            mg.testing.record_model(model, x, x)
+            assert not total.state.any()
+    """
+    result = compare(tmp_path, textwrap.dedent(code), "--json")
+    names = [(each["name"], each["problem"]) for each in json.loads(result.stdout)["values"]]
+    second = names.index(("before_layer/kernel", None))
+    assert result.returncode == 1
+    assert next(name for name, problem in names if problem) == "rule input gradient"
+    assert next(name for name, problem in names[second:] if problem) == "layer output"
+    assert ("after_rule/state_0 after the call", None) in names
+
+
+def test_the_same_seed_gives_the_same_run(tmp_path):
+    code = """
+        import multigrad as mg, keras, numpy as np
+        from sample_optimizers import Momentum
+        def train(optimizer):
+            seeds = keras.random.SeedGenerator(0)
+            start = mg.random.Initializer("he_normal", seed=seeds)
+            x = keras.ops.convert_to_numpy(mg.random.normal((400, 4), seed=seeds))
+            model = keras.Sequential([
+                keras.layers.Dense(16, "tanh", kernel_initializer=start),
+                mg.random.Dropout(0.3, seed=seeds),
+                keras.layers.Dense(1, kernel_initializer=start),
+            ])
+            model.compile(optimizer, "mse")
+            model.fit(x, np.sin(x[:, :1]), batch_size=4, shuffle=False, verbose=0)
+            return np.concatenate([weight.ravel() for weight in model.get_weights()])
+        mg.testing.record("uniform", mg.random.uniform((999,), -0.3, 7, seed=1))
+        mg.testing.record("normal", mg.random.normal((999,), seed=1))
+        mg.testing.record("float32", train("adam"))
+        keras.config.set_x64_mode("explicit_x64")
+        keras.config.set_floatx("float64")
+        keras.config.set_dtype_policy("float64")
+        mg.testing.record("float64", train(Momentum(0.01, momentum=0.875)))
+    """
+    result = compare(tmp_path, textwrap.dedent(code), "--json")
+    assert result.returncode == 0, result.stdout + result.stderr
+    gaps = {each["name"]: each["difference"] for each in json.loads(result.stdout)["values"]}
+    assert gaps["uniform"] == 0 and gaps["normal"] < 1e-6
+    assert gaps["float32"] < 1e-5 and gaps["float64"] < 1e-10
+
+
+SHORT_FORMS = {
+    "custom_dense.py": [],
+    "block_relu.py": ["--epochs", 1],
+    "black_box_arm.py": ["--epochs", 1, "--targets", 8],
+    "running_state.py": ["--epochs", 1],
+    "flat_optimizer.py": ["--epochs", 1, "--rows", 288],
+    "burgers_pinn.py": ["--rounds", 1, "--iterations", 5, "--points", 200],
+}
+
+
+@pytest.mark.parametrize(
+    "name",
+    sorted(
+        path.name
+        for path in (ROOT / "examples").glob("*.py")
+        if "import multigrad" in path.read_text()
+    ),
+)
+def test_each_example_agrees_across_backends(name, tmp_path):
+    arguments = ["compare", ROOT / "examples" / name, "--", *SHORT_FORMS[name]]
+    assert (
+        "jax, tensorflow, torch agree" in python("-m", "multigrad", *arguments, cwd=tmp_path).stdout
+    )
+
+
+def test_the_backends_command():
+    command = [Path(sys.executable).with_name("multigrad"), "backends"]
+    environment = {**os.environ, "KERAS_BACKEND": "nonsense"}
+    output = subprocess.run(
+        command, env=environment, capture_output=True, text=True, check=True
+    ).stdout
+    lines = [line.split() for line in output.splitlines()[1:]]
+    assert [(line[0], line[-1]) for line in lines] == [
+        (n, f"multigrad_{n}.plugin") for n in BACKENDS
+    ]
+    assert all(line[1][0].isdigit() for line in lines)
+
+
+def test_a_plugin_from_another_package(tmp_path):
+    options = ["--no-build-isolation", "--no-deps", "--no-index", "--target", tmp_path]
+    python("-m", "pip", "install", *options, ROOT / "tests" / "numpy_plugin")
+    code = """
+        import multigrad as mg, keras, numpy as np
+        from multigrad.extend.conformance import check_plugin
+        from sample_layers import Total
+        from sample_ops import rounded
+        check_plugin(forward_only=True)
+        model = keras.Sequential([keras.Input((1,)), mg.OpLayer(rounded), Total(streams=1)])
+        assert model.predict(np.float32([[1.2], [2.7]]), batch_size=1, verbose=0).tolist() == [[1], [4]]
+    """
+    script(code, backend="numpy", PYTHONPATH=os.pathsep.join([str(tmp_path), str(ROOT / "tests")]))
