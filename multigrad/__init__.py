@@ -5,7 +5,7 @@ from multigrad import startup as _startup
 if not _startup.is_command():
     _startup.choose_engine()
 
-    from multigrad import callbacks, optimizers, random, testing
+    from multigrad import callbacks, ops, optimizers, random, testing
     from multigrad.core import discovery as _discovery
     from multigrad.core.declaration import save
     from multigrad.core.gradcheck import gradcheck
@@ -39,6 +39,7 @@ __all__ = [
     "jacobian",
     "minimize",
     "op",
+    "ops",
     "optimizers",
     "preserve_states",
     "random",

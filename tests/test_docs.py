@@ -28,11 +28,18 @@ def test_page(page, tmp_path, monkeypatch):
         exec(compile(block, page.name, "exec"), vars(module))
 
 
+def with_op_examples(module):
+    """doctest finds functions and classes by itself, but not ops."""
+    if module is mg.ops:
+        module.__test__ = {name: getattr(module, name).__doc__ for name in module.__all__}
+    return module
+
+
 def test_docstrings():
     names = {"mg": mg, "keras": keras, "ops": keras.ops, "np": np}
     modules = [each.name for each in pkgutil.walk_packages(mg.__path__, "multigrad.")]
     results = [
-        doctest.testmod(importlib.import_module(name), globs=names)
+        doctest.testmod(with_op_examples(importlib.import_module(name)), globs=names)
         for name in modules
         if not name.endswith("__main__")
     ]

@@ -60,3 +60,8 @@ def test_burgers_pinn(run, tmp_path, float64):
     assert (tmp_path / "burgers_pinn.png").exists()
     exact = runpy.run_path(str(ROOT / "examples" / "burgers_pinn.py"))["exact"]
     assert exact(0.25, 0.5) == pytest.approx(-0.803198420841, abs=1e-11)
+
+
+def test_quantized_training(run):
+    output = run("quantized_training.py")
+    assert figure("Trained at 2 bits", output) > figure("Rounded to 2 bits", output) + 2

@@ -30,9 +30,7 @@ class TorchPlugin(Plugin):
         return variable.value.detach().clone()
 
     def jit(self, function: Callable[..., Any], *, calls_host: bool = False) -> Callable[..., Any]:
-        return torch.compile(
-            _own_code(function), backend="aot_eager", fullgraph=True
-        )  # It needs no C++ compiler.
+        return torch.compile(_own_code(function), backend="aot_eager")  # It needs no C++ compiler.
 
     def devices(self) -> list[str]:
         return ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]

@@ -27,8 +27,11 @@ def drifting():
     return declare(lambda x: x + next(counter), lambda dy: dy)
 
 
-def eager_only(x):
-    return x * float(ops.convert_to_numpy(x)[0, 0] > 0)
+def differs_when_traced(x):
+    try:
+        return x + 0 * ops.convert_to_numpy(x)[0, 0]
+    except Exception:
+        return x + 1
 
 
 @pytest.mark.parametrize(
@@ -36,7 +39,7 @@ def eager_only(x):
     [
         (drifting, "purity"),
         (lambda: rounded, "gradients"),
-        (lambda: declare(eager_only, lambda dy: dy), "compiling"),
+        (lambda: declare(differs_when_traced, lambda dy: dy), "compiling"),
         (
             lambda: declare(lambda x: x[:1] if is_building() else x, lambda dy: dy),
             "symbolic shapes",

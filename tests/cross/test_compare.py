@@ -118,6 +118,7 @@ SHORT_FORMS = {
     "custom_dense.py": [],
     "block_relu.py": ["--epochs", 1],
     "black_box_arm.py": ["--epochs", 1, "--targets", 8],
+    "quantized_training.py": ["--epochs", 1],
     "running_state.py": ["--epochs", 1],
     "flat_optimizer.py": ["--epochs", 1, "--rows", 288],
     "burgers_pinn.py": ["--rounds", 1, "--iterations", 5, "--points", 200],

@@ -1,0 +1,25 @@
+"""Ready-made ops. They use only `op`, `save` and `vjp`, so each is a model to copy."""
+
+from multigrad.ops.cross_entropy import linear_cross_entropy
+from multigrad.ops.dtw import soft_dtw
+from multigrad.ops.implicit import fixed_point
+from multigrad.ops.surrogates import (
+    block_relu,
+    clip_gradient,
+    learned_step_quantize,
+    reverse_gradient,
+    spike,
+    straight_through,
+)
+
+__all__ = [
+    "block_relu",
+    "clip_gradient",
+    "fixed_point",
+    "learned_step_quantize",
+    "linear_cross_entropy",
+    "reverse_gradient",
+    "soft_dtw",
+    "spike",
+    "straight_through",
+]

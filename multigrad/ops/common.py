@@ -1,0 +1,46 @@
+"""Checks and casts that the ready-made ops share."""
+
+import math
+import numbers
+from typing import Any, TypeAlias
+
+import numpy as np
+from keras import ops
+
+Tensor: TypeAlias = Any
+
+
+def require(condition: Any, op: str, problem: str) -> None:
+    if not condition:
+        raise ValueError(f"Op 'multigrad.{op}' {problem}.")
+
+
+def require_positive(op: str, **options: Any) -> None:
+    for name, value in options.items():
+        valid = isinstance(value, numbers.Real) and 0 < float(value) < math.inf
+        require(valid, op, f"needs a positive number as `{name}`, not {value!r}")
+
+
+def require_count(op: str, **options: Any) -> None:
+    for name, value in options.items():
+        valid = (
+            isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) > 0
+        )
+        require(valid, op, f"needs a positive integer as `{name}`, not {value!r}")
+
+
+def require_floats(op: str, **inputs: Any) -> None:
+    for name, x in inputs.items():
+        valid = ops.is_tensor(x) and "float" in ops.dtype(x)
+        require(valid, op, f"needs one float tensor or array as `{name}`, not {x!r:.60}")
+
+
+def widened(*tensors: Tensor) -> list[Tensor]:
+    """Casts to one dtype of at least 32 bits: long sums and small differences need them."""
+    dtype = "float64" if any(ops.dtype(x) == "float64" for x in tensors) else "float32"
+    return [ops.cast(x, dtype) for x in tensors]
+
+
+def constant(value: float, like: Tensor) -> Tensor:
+    """A Python float in an expression can be rounded to float32 on JAX. An array is not."""
+    return ops.convert_to_tensor(np.array(value), ops.dtype(like))

@@ -1,0 +1,129 @@
+"""An output projection and its softmax loss, a few classes at a time."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from keras import ops
+from multigrad.core.declaration import save
+from multigrad.core.op import op
+from multigrad.ops.common import Tensor, require, require_count, require_floats, widened
+
+_NAME = "linear_cross_entropy"
+
+
+@op(name=f"multigrad.{_NAME}")
+def linear_cross_entropy(
+    hidden: Tensor,
+    kernel: Tensor,
+    labels: Tensor,
+    *,
+    chunk_size: int = 512,
+    ignore_class: int | None = None,
+) -> Tensor:
+    """The cross-entropy of the logits z = hidden·kernel, which neither pass ever holds whole.
+
+        loss = log Σ exp(z) − z[label],   dz = dy·(softmax(z) − onehot(label))
+
+    The backward computes each chunk of z again, like the cut cross-entropy of Wijmans et al. (2024).
+
+    Args:
+        hidden: Shaped (..., width).
+        kernel: Shaped (width, classes).
+        labels: Class numbers shaped (...), like the result. One out of range gives NaN for its row.
+        chunk_size: How many classes to handle at once.
+        ignore_class: A label whose rows get no loss and no gradient, such as padding.
+
+    Example:
+        >>> loss = mg.ops.linear_cross_entropy(ops.ones((1, 3)), ops.zeros((3, 2)), np.int32([1]))
+        >>> round(float(loss[0]), 4)
+        0.6931
+    """
+    _check(hidden, kernel, labels, chunk_size)
+    rows, kernel = _as_rows(hidden, kernel)
+    classes, ignored, valid = _sort_labels(labels, kernel, ignore_class)
+
+    def add_chunk(_: Any, columns: Tensor, carry: Any) -> Any:
+        top, total = carry
+        logits = rows @ columns
+        new_top = ops.stop_gradient(ops.maximum(top, ops.max(logits, axis=1)))
+        return new_top, total * ops.exp(top - new_top) + ops.sum(
+            ops.exp(logits - new_top[:, None]), 1
+        )
+
+    zeros = ops.zeros_like(rows[:, 0])
+    top, total = _over_chunks(add_chunk, kernel, chunk_size, (zeros - math.inf, zeros))
+    log_total = top + ops.log(total)
+    loss = log_total - ops.sum(rows * ops.transpose(ops.take(kernel, classes, axis=1)), axis=1)
+    loss = ops.where(ignored, zeros, ops.where(valid, loss, zeros + math.nan))
+    return save(ops.reshape(loss, ops.shape(labels)), log_total=log_total)
+
+
+@linear_cross_entropy.backward
+def _(
+    dy: Tensor,
+    hidden: Tensor,
+    kernel: Tensor,
+    labels: Tensor,
+    log_total: Tensor,
+    chunk_size: int,
+    ignore_class: int | None,
+) -> Any:
+    rows, kernel = _as_rows(hidden, kernel)
+    classes, ignored, valid = _sort_labels(labels, kernel, ignore_class)
+    dy = ops.reshape(dy, (-1,))
+    dy = ops.where(ignored, ops.zeros_like(dy), ops.where(valid, dy, dy + math.nan))[:, None]
+    weighted = ops.transpose(rows * dy)
+
+    def add_chunk(start: Any, columns: Tensor, carry: Any) -> Any:
+        d_rows, d_kernel = carry
+        numbers = start + ops.arange(columns.shape[1], dtype="int32")
+        error = ops.exp(rows @ columns - log_total[:, None])
+        error = error - ops.cast(ops.equal(classes[:, None], numbers), ops.dtype(error))
+        return d_rows + error @ ops.transpose(columns), ops.slice_update(
+            d_kernel, (0, start), weighted @ error
+        )
+
+    d_rows, d_kernel = _over_chunks(
+        add_chunk, kernel, chunk_size, (ops.zeros_like(rows), ops.zeros_like(kernel))
+    )
+    return ops.reshape(d_rows * dy, ops.shape(hidden)), d_kernel, None
+
+
+def _over_chunks(add: Callable[..., Any], kernel: Tensor, size: int, carry: Any) -> Any:
+    """A real loop, as a compiler may run the chunks of an unrolled one all at once."""
+    width, classes = kernel.shape
+    whole = classes // size
+    if whole:
+        carry = ops.fori_loop(
+            0,
+            whole,
+            lambda i, carry: add(i * size, ops.slice(kernel, (0, i * size), (width, size)), carry),
+            carry,
+        )
+    return add(whole * size, kernel[:, whole * size :], carry) if classes % size else carry
+
+
+def _as_rows(hidden: Tensor, kernel: Tensor) -> list[Tensor]:
+    return widened(ops.reshape(hidden, (-1, kernel.shape[0])), kernel)
+
+
+def _sort_labels(labels: Tensor, kernel: Tensor, ignore_class: int | None) -> tuple[Tensor, ...]:
+    """Returns labels that are safe to index with, which rows are ignored, and which are in range."""
+    labels = ops.reshape(labels, (-1,))
+    classes = ops.clip(ops.cast(labels, "int32"), 0, kernel.shape[1] - 1)
+    valid = ops.equal(ops.cast(classes, ops.dtype(labels)), labels)
+    ignored = ops.zeros_like(valid) if ignore_class is None else ops.equal(labels, ignore_class)
+    return classes, ignored, valid
+
+
+def _check(hidden: Tensor, kernel: Tensor, labels: Tensor, chunk_size: int) -> None:
+    require_floats(_NAME, hidden=hidden, kernel=kernel)
+    require_count(_NAME, chunk_size=chunk_size)
+    exact = ops.is_tensor(labels) and ops.dtype(labels) not in ("float16", "bfloat16", "bool")
+    require(exact, _NAME, "needs one integer tensor or array as `labels`")
+    shapes = [tuple(x.shape) for x in (hidden, kernel, labels)]
+    fits = len(shapes[1]) == 2 and all(shapes[1]) and len(shapes[0]) == len(shapes[2]) + 1
+    pairs = zip(shapes[0], shapes[2] + shapes[1][:1], strict=False)
+    fits = fits and all(m is None or n is None or m == n for m, n in pairs)
+    require(fits, _NAME, f"needs the shapes (..., width), (width, classes) and (...), not {shapes}")

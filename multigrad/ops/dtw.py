@@ -1,0 +1,126 @@
+"""Soft dynamic time warping.
+
+Cell (i, j) depends only on the two anti-diagonals before its own, so tables are kept skewed, as
+[i + j, i, batch], and each step of a sweep handles a whole anti-diagonal.
+"""
+
+from typing import Any
+
+from keras import ops
+from multigrad.core.declaration import save
+from multigrad.core.op import op
+from multigrad.ops.common import (
+    Tensor,
+    constant,
+    require,
+    require_floats,
+    require_positive,
+    widened,
+)
+
+_FAR = 1e30  # The cost outside the table. Infinity would give NaN when subtracted from itself.
+
+
+@op(name="multigrad.soft_dtw")
+def soft_dtw(a: Tensor, b: Tensor, *, gamma: float = 1.0) -> Tensor:
+    """The soft-DTW discrepancy of Cuturi and Blondel (2017), one value per pair of series.
+
+        R[i, j] = ‖aᵢ − bⱼ‖² − γ·log Σ exp(−R[p]/γ),  over p = (i−1, j−1), (i−1, j), (i, j−1)
+
+    `a` is (batch, n, features) and `b` is (batch, m, features). The result is R[n, m], in at least float32.
+
+    Example:
+        >>> series = np.float32([[[0], [1]]])
+        >>> round(float(mg.ops.soft_dtw(series, series)[0]), 4)
+        -0.5514
+    """
+    require_floats("soft_dtw", a=a, b=b)
+    require_positive("soft_dtw", gamma=gamma)
+    shapes = tuple(a.shape), tuple(b.shape)
+    fits = all(len(shape) == 3 and isinstance(shape[1], int) and shape[1] > 0 for shape in shapes)
+    fits = fits and all(
+        m is None or n is None or m == n
+        for m, n in zip(shapes[0][::2], shapes[1][::2], strict=True)
+    )
+    require(
+        fits,
+        "soft_dtw",
+        f"needs (batch, n, features) and (batch, m, features), with n and m known, not {shapes}",
+    )
+    a, b = _centred(a, b)
+    costs = (
+        ops.sum(a * a, 2)[:, :, None] + ops.sum(b * b, 2)[:, None] - 2 * a @ ops.swapaxes(b, 1, 2)
+    )
+    costs, softness = _skew(costs), constant(gamma, a)
+    edge = ops.full_like(costs[0, :1], _FAR)
+
+    # The carry holds what the next cell sees diagonally behind it, and the last anti-diagonal.
+    def advance(carry: Tensor, cost: Tensor) -> tuple[Tensor, Tensor]:
+        behind, left = carry[0], carry[1]
+        above = ops.concatenate([edge, left[:-1]])
+        least = ops.stop_gradient(ops.minimum(ops.minimum(behind, above), left))
+        total = sum(_nearness(least, each, softness) for each in (behind, above, left))
+        carry = ops.stack([above, cost + least - softness * ops.log(total)])
+        return carry, carry
+
+    far = ops.full_like(costs[0], _FAR)
+    last, steps = ops.scan(advance, ops.stack([ops.concatenate([0 * edge, far[1:]]), far]), costs)
+    return save(last[1, -1], table=steps[:, 1])
+
+
+@soft_dtw.backward
+def _(dy: Tensor, a: Tensor, b: Tensor, table: Tensor, gamma: float) -> Any:
+    """Sends dy back from the last cell. Each cell shares what it gets among its three sources."""
+    a, b = _centred(a, b)
+    padded = ops.pad(table, [(2, 0), (1, 0), (0, 0)], constant_values=_FAR)
+    sources = padded[:-2, :-1], padded[1:-1, :-1], padded[1:-1, 1:]
+    least = ops.stop_gradient(ops.minimum(ops.minimum(sources[0], sources[1]), sources[2]))
+    shares = [_nearness(least, each, constant(gamma, a)) for each in sources]
+    total = shares[0] + shares[1] + shares[2]
+    zero = ops.zeros_like(dy)[None]
+
+    # The carry holds this anti-diagonal's flow, and what the previous one passed diagonally.
+    def retreat(carry: Tensor, share: Any) -> tuple[Tensor, Tensor]:
+        flow = carry[0] / share[3]
+        upward = ops.concatenate([(flow * share[1] + carry[1])[1:], zero])
+        return ops.stack([upward + flow * share[2], flow * share[0]]), carry
+
+    start = ops.concatenate([ops.zeros_like(table[0, 1:]), dy[None]])
+    _, flows = ops.scan(
+        retreat,
+        ops.stack([start, ops.zeros_like(start)]),
+        ops.stack([*shares, total], 1),
+        reverse=True,
+    )
+    alignment = _unskew(flows[:, 0], b.shape[1])
+    da = ops.sum(alignment, 2)[..., None] * a - alignment @ b
+    db = ops.sum(alignment, 1)[..., None] * b - ops.swapaxes(alignment, 1, 2) @ a
+    return 2 * da, 2 * db
+
+
+def _nearness(least: Tensor, value: Tensor, gamma: Tensor) -> Tensor:
+    """Cut off where it no longer counts, since exp is slow on the way to underflow."""
+    return ops.exp(ops.maximum((least - value) / gamma, -50.0))
+
+
+def _centred(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    """Distances come from a matrix product, which loses digits far from the origin."""
+    a, b = widened(a, b)
+    centre = ops.stop_gradient(ops.mean(a, axis=1, keepdims=True))
+    return a - centre, b - centre
+
+
+def _skew(table: Tensor) -> Tensor:
+    """Reading padded rows with a stride one shorter moves row i right by i."""
+    _, n, m = table.shape
+    padded = ops.pad(
+        ops.transpose(table, (1, 2, 0)), [(0, 0), (0, n), (0, 0)], constant_values=_FAR
+    )
+    flat = ops.reshape(padded, (n * (m + n), -1))[: n * (m + n - 1)]
+    return ops.swapaxes(ops.reshape(flat, (n, m + n - 1, -1)), 0, 1)
+
+
+def _unskew(table: Tensor, m: int) -> Tensor:
+    n = table.shape[1]
+    flat = ops.pad(ops.reshape(ops.swapaxes(table, 0, 1), (n * (m + n - 1), -1)), [(0, n), (0, 0)])
+    return ops.transpose(ops.reshape(flat, (n, m + n, -1))[:, :m], (2, 0, 1))
