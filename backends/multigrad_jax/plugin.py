@@ -37,7 +37,7 @@ class JaxPlugin(Plugin):
             rescue_weights()
             raise
 
-    def jit(self, function: Callable[..., Any], *, calls_host: bool = False) -> Callable[..., Any]:
+    def jit(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return jax.jit(function)
 
     def devices(self) -> list[str]:

@@ -28,8 +28,8 @@ class TensorFlowPlugin(Plugin):
     def read(self, variable: keras.Variable) -> Tensor:
         return tf.stop_gradient(self.as_tensor(variable))
 
-    def jit(self, function: Callable[..., Any], *, calls_host: bool = False) -> Callable[..., Any]:
-        return self.compile(function, jit=not calls_host)
+    def jit(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return self.compile(function)
 
     def devices(self) -> list[str]:
         return [

@@ -29,7 +29,7 @@ class TorchPlugin(Plugin):
     def read(self, variable: keras.Variable) -> Tensor:
         return variable.value.detach().clone()
 
-    def jit(self, function: Callable[..., Any], *, calls_host: bool = False) -> Callable[..., Any]:
+    def jit(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return torch.compile(_own_code(function), backend="aot_eager")  # It needs no C++ compiler.
 
     def devices(self) -> list[str]:

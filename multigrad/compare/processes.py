@@ -32,6 +32,7 @@ def plugins() -> dict[str, bool]:
 def run(backend: str, arguments: Sequence[str], timeout: float | None) -> Outcome:
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as log:
         environment = {**os.environ, "KERAS_BACKEND": backend, records.FOLDER_VARIABLE: folder}
+        environment[records.BACKEND_VARIABLE] = backend
         process = subprocess.Popen(
             [sys.executable, "-u", *arguments],
             env=environment,

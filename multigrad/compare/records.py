@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 FOLDER_VARIABLE = "MULTIGRAD_RECORDS"
+BACKEND_VARIABLE = "MULTIGRAD_EXPECTED_BACKEND"
 
 
 def write(folder: Path, index: int, name: str, value: np.ndarray) -> None:

@@ -6,6 +6,7 @@ forward, and all engines agree on higher ones.
 """
 
 import contextlib
+import contextvars
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -21,6 +22,7 @@ from multigrad.core.tensors import as_tensors, is_float, is_tensor
 # For generated backwards: the built-in values, under names that no user's name can hide.
 OUTPUT, NEEDS = "<output>", "<needs>"
 _TENSOR = object()  # Stands for a tensor among the saved values.
+_rehearsing = contextvars.ContextVar("rehearsing", default=False)
 _DISCRETE = ("int", "uint", "bool")
 
 
@@ -28,8 +30,13 @@ def run_op(constants: Sequence[Any], inputs: Sequence[Tensor]) -> Any:
     """Applies an op to flat tensors. `constants` hold the rest of the call, also flat."""
     call = Call(constants, inputs)
     results = plugin().custom_vjp(call, inputs)
-    if is_building():
-        call.rehearse_backward(inputs, results)
+    # A backward may call its own op, so a rehearsal must not start another.
+    if is_building() and not _rehearsing.get():
+        token = _rehearsing.set(True)
+        try:
+            call.rehearse_backward(inputs, results)
+        finally:
+            _rehearsing.reset(token)
     return nests.unflatten(call.output_structure, results[: call.output_count])
 
 

@@ -145,7 +145,7 @@ class Plugin(abc.ABC):
         """
         return function
 
-    def jit(self, function: Callable[..., Any], *, calls_host: bool = False) -> Callable[..., Any]:
+    def jit(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Puts a function through the engine's compiler, keeping it differentiable. For checks."""
         return function
 

@@ -106,7 +106,12 @@ class _Probe:
         rtol: float | None,
     ) -> None:
         self.function, self.point, self.dtypes, self.random = function, point, dtypes, random
-        outputs = function(*self._tensors(point))
+        try:  # Eagerly, some engines compile each loop again at each of the many evaluations.
+            self.evaluate = plugin().compile(function)
+            outputs = self.evaluate(*self._tensors(point))
+        except Exception:
+            self.evaluate = function
+            outputs = function(*self._tensors(point))
         kinds = {*dtypes, *map(ops.dtype, outputs)}
         if not outputs or not kinds <= {"float32", "float64"}:
             raise ValueError(
@@ -186,6 +191,8 @@ class _Probe:
             coarse, previous = fine, estimate
         steepest = float(np.max(np.abs(gradient), where=np.isfinite(gradient), initial=0))
         floor = 10 * self.epsilon * steepest
+        if steepest == 0:  # A solver's answer keeps a trace of its start, which has no gradient.
+            floor = 1e-3 * self.rtol * max(np.abs(each).max(initial=0) for each in self.claimed)
         if best == 0:  # No output moved, so the slope is anywhere below what rounding hides.
             floor += self.epsilon * self.largest / (_STEPS[2] * scale)
         return _Slope(claimed, best, self.rtol * size + 2 * best_error + floor)
@@ -196,7 +203,7 @@ class _Probe:
         for sign in (1, -1):
             point = list(self.point)
             point[position] = point[position] + sign * step * direction
-            sides.append([_to_numpy(y) for y in self.function(*self._tensors(point))])
+            sides.append([_to_numpy(y) for y in self.evaluate(*self._tensors(point))])
         change = noise = 0.0
         with np.errstate(all="ignore"):
             for weight, above, below in zip(self.weights, *sides, strict=True):

@@ -42,6 +42,7 @@ def linear_cross_entropy(
     _check(hidden, kernel, labels, chunk_size)
     rows, kernel = _as_rows(hidden, kernel)
     classes, ignored, valid = _sort_labels(labels, kernel, ignore_class)
+    rows = ops.where(ignored[:, None], ops.zeros_like(rows), rows)  # Padding may hold NaN.
 
     def add_chunk(_: Any, columns: Tensor, carry: Any) -> Any:
         top, total = carry
@@ -71,6 +72,7 @@ def _(
 ) -> Any:
     rows, kernel = _as_rows(hidden, kernel)
     classes, ignored, valid = _sort_labels(labels, kernel, ignore_class)
+    rows = ops.where(ignored[:, None], ops.zeros_like(rows), rows)  # Padding may hold NaN.
     dy = ops.reshape(dy, (-1,))
     dy = ops.where(ignored, ops.zeros_like(dy), ops.where(valid, dy, dy + math.nan))[:, None]
     weighted = ops.transpose(rows * dy)
@@ -87,7 +89,20 @@ def _(
     d_rows, d_kernel = _over_chunks(
         add_chunk, kernel, chunk_size, (ops.zeros_like(rows), ops.zeros_like(kernel))
     )
-    return ops.reshape(d_rows * dy, ops.shape(hidden)), d_kernel, None
+    return _final(ops.reshape(d_rows * dy, ops.shape(hidden))), _final(d_kernel), None
+
+
+@op(name=f"multigrad.{_NAME}.gradient")
+def _final(gradient: Tensor) -> Tensor:
+    return gradient
+
+
+@_final.backward
+def _(dy: Tensor) -> Tensor:
+    # TensorFlow can't differentiate `slice_update`, and elsewhere it would hold all the logits.
+    raise NotImplementedError(
+        f"Op 'multigrad.{_NAME}' has no second derivative. For that, compute the logits in full."
+    )
 
 
 def _over_chunks(add: Callable[..., Any], kernel: Tensor, size: int, carry: Any) -> Any:
@@ -111,6 +126,8 @@ def _as_rows(hidden: Tensor, kernel: Tensor) -> list[Tensor]:
 def _sort_labels(labels: Tensor, kernel: Tensor, ignore_class: int | None) -> tuple[Tensor, ...]:
     """Returns labels that are safe to index with, which rows are ignored, and which are in range."""
     labels = ops.reshape(labels, (-1,))
+    if ops.dtype(labels).endswith(("int8", "int16")):  # `ignore_class` would wrap around.
+        labels = ops.cast(labels, "int32")
     classes = ops.clip(ops.cast(labels, "int32"), 0, kernel.shape[1] - 1)
     valid = ops.equal(ops.cast(classes, ops.dtype(labels)), labels)
     ignored = ops.zeros_like(valid) if ignore_class is None else ops.equal(labels, ignore_class)

@@ -1,6 +1,7 @@
 """Elementwise and blockwise ops, most of whose gradients are chosen and not derived."""
 
 import math
+import numbers
 from collections.abc import Callable
 from typing import Any
 
@@ -125,6 +126,11 @@ def spike(
     require_floats("spike", v=v)
     require_positive("spike", width=width)
     require(
+        isinstance(threshold, numbers.Real),
+        "spike",
+        f"needs a number as `threshold`, not {threshold!r}",
+    )
+    require(
         surrogate in list(_BUMPS),
         "spike",
         f"needs one of {list(_BUMPS)} as `surrogate`, not {surrogate!r}",
@@ -177,7 +183,8 @@ def learned_step_quantize(
         fits, name, f"needs `step`, of shape {tuple(step.shape)}, to broadcast to {tuple(x.shape)}"
     )
     wide, step = widened(x, step)
-    y = step * ops.round(ops.clip(wide / step, *_levels(bits, signed)))
+    # XLA turns a division into this product, so all engines must, to round ties alike.
+    y = step * ops.round(ops.clip(wide * (1 / step), *_levels(bits, signed)))
     return ops.cast(ops.where(step > 0, y, math.nan), ops.dtype(x))
 
 
@@ -185,7 +192,7 @@ def learned_step_quantize(
 def _(dy: Tensor, x: Tensor, step: Tensor, bits: int, signed: bool, gradient_scale: Any) -> Any:
     dy, x, step = widened(dy, x, step)
     low, high = _levels(bits, signed)
-    v = x / step
+    v = x * (1 / step)
     inside = ops.logical_and(v > low, v < high)
     level = ops.round(ops.clip(v, low, high))
     if gradient_scale is None:

@@ -56,6 +56,8 @@ def normal(
     The arguments are as for `uniform`.
     """
     dtype = _float_dtype(dtype)
+    if not 0 <= stddev < math.inf:
+        raise ValueError(f"`stddev` must be a finite number from 0, not {stddev!r}.")
     wide = "float64" if dtype == "float64" else "float32"
     first, second = ops.unstack(uniform((_count(shape), 2), dtype=wide, seed=seed), axis=1)
     values = ops.sqrt(-2 * ops.log(1 - first)) * ops.cos(cast(2 * math.pi, wide) * second)
@@ -97,7 +99,7 @@ def _unit64(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _count(shape: Sequence[Any]) -> Any:
-    if not isinstance(shape, (list, tuple)) or any(
+    if not hasattr(shape, "__iter__") or any(
         size is None or isinstance(size, float) or (not is_tensor(size) and size < 0)
         for size in shape
     ):

@@ -35,6 +35,8 @@ class Dropout(keras.Layer):
     def call(self, inputs: Tensor, training: bool = False) -> Tensor:
         if not training or not self.rate:
             return inputs
+        if "float" not in ops.dtype(inputs):
+            raise TypeError(f"Dropout takes floats, not {ops.dtype(inputs)}. Cast its input.")
         keep = uniform(ops.shape(inputs), dtype="float32", seed=self.generator) >= self.rate
         return ops.where(
             keep, inputs * cast(1 / (1 - self.rate), ops.dtype(inputs)), ops.zeros_like(inputs)

@@ -31,7 +31,7 @@ class Initializer(initializers.Initializer):
 
     Args:
         name: Such as "glorot_uniform", "he_normal", "orthogonal" or "random_normal".
-        seed: An integer gives equal shapes equal values. A `SeedGenerator` gives each weight its own.
+        seed: An integer gives equal shapes equal values. A `SeedGenerator` moves on at each use.
         **arguments: For the Keras initializer, such as `stddev`.
 
     Example:

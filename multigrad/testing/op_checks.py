@@ -1,6 +1,7 @@
 """Everything that an op's author should test, in one call."""
 
 import contextlib
+import functools
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -43,15 +44,19 @@ def check_op(op: Op[...], *args: Any, order: int = 1, half_tolerance: float = 0.
 
     with _checking(op, "purity"):
         before = [_array(x) for x in inputs]
-        expected = _results(flat, inputs)
+        expected = [_array(each) for each in _results(flat, inputs)]
+        if any(np.isnan(each).any() for each in expected):
+            raise AssertionError("its outputs or gradients hold NaN at these inputs.")
         _require_close(_results(flat, inputs), expected, 1e-6, "a second run")
         _require_close(inputs, before, 0, "an input, after the call,")
     if order:
         with _checking(op, "gradients"):
             gradcheck(op, *nests.unflatten(structure, inputs), order=order)
     with _checking(op, "compiling"):
-        compiled = plugin().jit(flat, calls_host=not op.supports_jit)
-        _require_close(_results(compiled, inputs), expected, 1e-4, "the compiled result")
+        inner = _results(plugin().jit(flat), inputs)  # Differentiated from outside.
+        whole = plugin().compile(functools.partial(_results, flat), jit=op.supports_jit)(inputs)
+        for results in (inner, whole):
+            _require_close(results, expected, 1e-4, "the compiled result")
     with _checking(op, "symbolic shapes"):
         symbols = [keras.Input(batch_shape=tuple(x.shape), dtype=dtype_of(x)) for x in inputs]
         outputs = flat(*symbols)
@@ -83,22 +88,24 @@ def _checking(op: Op[...], what: str) -> Iterator[None]:
         ) from error
 
 
-def _results(function: Flat, inputs: Sequence[Any]) -> list[np.ndarray]:
+def _results(function: Flat, inputs: Sequence[Any]) -> list[Any]:
     """The outputs, then the gradients for seeded cotangents."""
     outputs, pull = vjp(function, *inputs)
     random = np.random.default_rng(0)
     gradients = pull([random.uniform(0.5, 1.5, tuple(y.shape)) for y in outputs])
-    return [_array(each) for each in (*outputs, *gradients) if each is not None]
+    return [each for each in (*outputs, *gradients) if each is not None]
 
 
 def _array(value: Any) -> np.ndarray:
-    return np.array(ops.convert_to_numpy(value), np.float64)
+    return np.array(
+        value if isinstance(value, np.ndarray) else ops.convert_to_numpy(value), np.float64
+    )
 
 
 def _require_close(
-    found: Sequence[Any], wanted: Sequence[np.ndarray], tolerance: float, what: str
+    found: Sequence[Any], wanted: Sequence[Any], tolerance: float, what: str
 ) -> None:
-    for index, (a, b) in enumerate(zip(map(_array, found), wanted, strict=True)):
+    for index, (a, b) in enumerate(zip(map(_array, found), map(_array, wanted), strict=True)):
         size = np.abs(b).max(initial=0, where=np.isfinite(b))
         if a.shape != b.shape or not np.allclose(a, b, rtol=0, atol=tolerance * size):
             raise AssertionError(

@@ -13,13 +13,14 @@ from keras import ops
 from multigrad.compare import records
 from multigrad.core import nests
 from multigrad.core.discovery import plugin
-from multigrad.core.tensors import is_float, is_tensor
+from multigrad.core.tensors import cast, is_float, is_tensor
 from multigrad.core.transforms import vjp
 from multigrad.layers.traversal import all_layers
 from multigrad.optimizers.model_objective import loss_of_model, to_tensors
 
 # Taken out of the environment, so that a process started by the script does not write here too.
 _folder = os.environ.pop(records.FOLDER_VARIABLE, None)
+_backend = os.environ.pop(records.BACKEND_VARIABLE, None)
 _indices = itertools.count()
 
 
@@ -27,6 +28,11 @@ def record(name: str, value: Any) -> None:
     """Marks a number, array, tensor, variable or nest of them for comparison across backends."""
     if _folder is None:
         return
+    if keras.config.backend() != _backend:
+        raise RuntimeError(
+            f"This run was meant for {_backend}, but the script chose {keras.config.backend()}. Set "
+            "KERAS_BACKEND with `os.environ.setdefault`, or not at all."
+        )
     plugin().sync_variables()
     if isinstance(value, (list, tuple)) and all(
         isinstance(x, (int, float, np.number)) for x in value
@@ -50,11 +56,13 @@ def record_model(model: keras.Model, x: Any, y: Any = None, *, training: bool = 
     """Records each layer's weights, state, output and gradients on one batch, changing nothing.
 
     They come in the order computed, so the first divergence points at the layer at fault. The loss is
-    the compiled one, or else the sum of the outputs.
+    the compiled one, or else a mean of the outputs with seeded weights.
     """
     if _folder is None:
         return
     plugin().sync_variables()
+    if y is not None and not model.compiled:
+        raise ValueError("record_model got `y`, but the model has no loss. Compile it first.")
     x, y = to_tensors((x, y), [model.variable_dtype])
     if not model.built:
         with keras.StatelessScope():
@@ -77,7 +85,11 @@ def record_model(model: keras.Model, x: Any, y: Any = None, *, training: bool = 
             if model.compiled and (y is not None or model.loss is None):
                 return loss_of_model(model, x, y, None, training), scope
             outputs = nests.flatten(model(x, training=training))[0]
-        return sum(ops.sum(ops.cast(each, "float32")) for each in outputs), scope
+        # A plain sum of probabilities would be a constant, with no gradient to compare.
+        random = np.random.default_rng(0)
+        weights = [cast(random.uniform(-1, 1, tuple(each.shape)), "float32") for each in outputs]
+        pairs = zip(outputs, weights, strict=True)
+        return sum(ops.mean(ops.cast(each, "float32") * weight) for each, weight in pairs), scope
 
     calls: list[keras.Layer] = []
     probes: list[Any] = []

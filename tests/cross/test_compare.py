@@ -166,3 +166,9 @@ def test_a_plugin_from_another_package(tmp_path):
         assert model.predict(np.float32([[1.2], [2.7]]), batch_size=1, verbose=0).tolist() == [[1], [4]]
     """
     script(code, backend="numpy", PYTHONPATH=os.pathsep.join([str(tmp_path), str(ROOT / "tests")]))
+
+
+def test_a_script_may_not_pin_its_backend(tmp_path):
+    code = "import os; os.environ['KERAS_BACKEND'] = 'jax'; import multigrad as mg; mg.testing.record('a', 1)"
+    result = compare(tmp_path, code, "--backends", "jax,torch")
+    assert result.returncode == 2 and "meant for torch" in result.stderr

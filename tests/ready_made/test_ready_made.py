@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from keras import ops
 from scipy import special
-from support import close, numpy, sgd_step, tensor
+from support import close, compiled, numpy, sgd_step, tensor
 
 X = np.float32([[-1.6, -0.3, 0.4, 1.2], [2.7, -0.8, -0.1, -2.2]])
 DY = np.float32([[1, -2, 3, 0.5], [4, 1, -1, 2]])
@@ -143,12 +143,25 @@ def test_a_fixed_point_that_does_not_converge_is_nan(slope, start, forward_works
     assert np.isnan(numpy(y)) != forward_works
 
 
-def test_the_three_large_ops_pass_check_op_to_second_order():
-    mg.testing.check_op(mg.ops.soft_dtw, random(1, 2, 1), random(1, 2, 1, seed=1), order=2)
-    loss = mg.ops.linear_cross_entropy.with_options(chunk_size=2)
-    mg.testing.check_op(loss, random(1, 1), random(1, 3, seed=1), np.int32([2]), order=2)
-    solve = mg.ops.fixed_point.with_options(fn=affine, tolerance=1e-7)
-    mg.testing.check_op(solve, 0 * X[:1, :1], (X[:1, :1] / 200, X[1:, :1]), order=2)
+@pytest.mark.parametrize(
+    ("name", "options", "args"),
+    [
+        ("soft_dtw", {}, (random(1, 2, 1), random(1, 2, 1, seed=1))),
+        ("linear_cross_entropy", {"chunk_size": 2}, (random(1, 1), random(1, 3), np.int32([2]))),
+        (
+            "fixed_point",
+            {"fn": affine, "tolerance": 1e-7},
+            (X[:1, :1], (X[:1, :1] / 200, X[1:, :1])),
+        ),
+    ],
+)
+def test_the_three_large_ops_pass_check_op(name, options, args):
+    op = getattr(mg.ops, name).with_options(**options)
+    is_refused = name == "linear_cross_entropy"
+    mg.testing.check_op(op, *args, order=1 if is_refused else 2)
+    if is_refused:
+        with pytest.raises(NotImplementedError, match=f"{name}' has no second derivative"):
+            mg.grad(mg.grad(op))(*args)
 
 
 @pytest.mark.parametrize("policy", ["float32", "mixed_bfloat16"])
@@ -194,3 +207,19 @@ def test_the_three_large_ops_train_in_fit(policy):
 def test_mistakes_are_named(name, args, options, message):
     with pytest.raises(ValueError, match=f"'multigrad.{name}'.*{message}"):
         getattr(mg.ops, name)(*args, **options)
+
+
+def test_rounding_ties_fall_alike_when_compiled():
+    x = tensor(np.arange(-100, 100) * 0.1 + 0.05)
+    quantize = mg.ops.learned_step_quantize
+    close(compiled(quantize, xla=True)(x, tensor(0.1)), numpy(quantize(x, 0.1)))
+
+
+def test_narrow_labels_and_nan_padding():
+    loss = mg.ops.linear_cross_entropy
+    close(loss(X[:1], ops.zeros((4, 200)), np.uint8([156]), ignore_class=-100), [np.log(200)])
+    padded = np.float32([[1], [np.nan]])
+    close(
+        mg.grad(loss, 1)(padded, ops.zeros((1, 2)), np.int32([0, -1]), ignore_class=-1),
+        [[-0.5, 0.5]],
+    )
