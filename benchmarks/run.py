@@ -1,0 +1,22 @@
+"""Runs the benchmarks, one process at a time, on each installed backend.
+
+python benchmarks/run.py [NAME ...]
+"""
+
+import importlib.util
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+NAMES = ["host_ops", "stateful", "optimizers", "dropout", "ready_made"]
+
+if __name__ == "__main__":
+    print(f"{'backend':<11}{'ratio':<62}median (quartiles)", flush=True)
+    for name in sys.argv[1:] or NAMES:
+        for backend in filter(importlib.util.find_spec, ["jax", "tensorflow", "torch"]):
+            command = [sys.executable, Path(__file__).with_name(f"{name}.py")]
+            environment = {**os.environ, "KERAS_BACKEND": backend}
+            result = subprocess.run(command, env=environment, stderr=subprocess.PIPE, text=True)
+            if result.returncode:
+                sys.exit(result.stderr)
