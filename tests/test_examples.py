@@ -55,7 +55,7 @@ def test_flat_optimizer(run):
 
 
 def test_burgers_pinn(run, tmp_path, float64):
-    output = run("burgers_pinn.py", "--rounds", 2, "--iterations", 100, "--points", 500)
+    output = run("burgers_pinn.py", "--rounds", 1, "--iterations", 100)
     assert figure("Relative L2 error", output) < 0.3
     assert (tmp_path / "burgers_pinn.png").exists()
     exact = runpy.run_path(str(ROOT / "examples" / "burgers_pinn.py"))["exact"]

@@ -103,9 +103,7 @@ def _(dy: Tensor, value: float | None, norm: float) -> Tensor:
     if value is not None:
         return ops.clip(dy, constant(-value, dy), constant(value, dy))
     limit = constant(norm, dy)
-    unit = ops.stop_gradient(
-        ops.maximum(ops.max(ops.abs(dy), initial=0), limit)
-    )  # Against overflow.
+    unit = ops.stop_gradient(ops.maximum(ops.max(ops.abs(dy)), limit))  # Against overflow.
     squares = ops.maximum(ops.sum(ops.square(dy / unit)), ops.square(limit / unit))
     return dy / unit * (limit / ops.sqrt(squares))
 

@@ -64,7 +64,9 @@ class LineSearchMethod(Method):
     def initial_state(self, x: np.ndarray) -> State:
         vectors = ("point", "gradient", "direction", "trial", "low_gradient")
         return {
-            **scalars(x, "loss slope length reach", "phase trials pairs stalls steps_at_start"),
+            **scalars(
+                x, "loss slope length reach", "phase trials pairs stalls steps_at_start fallback"
+            ),
             **{name: np.zeros_like(x) for name in vectors},
             **{name: np.zeros(3, x.dtype) for name in ("low", "high")},
             **self.curvature(x),
@@ -88,8 +90,10 @@ class LineSearchMethod(Method):
                 self._judge(now, g, loss, learning_rate)
             else:
                 self._require_same_loss(now, loss)
-                if now.phase == Phase.RECHECK and now.pairs:
-                    self._forget(now)
+                if now.phase == Phase.RECHECK and now.pairs and not now.fallback:
+                    now.fallback = (
+                        True  # Along the gradient. The curvature is kept if that fails too.
+                    )
                 elif now.phase == Phase.RECHECK:
                     self._give_up(now)
                 if now.phase != Phase.DONE:
@@ -103,6 +107,7 @@ class LineSearchMethod(Method):
                 "Check the data and the starting point."
             )
         now.point = now.trial = x
+        now.fallback = False
         now.gradient, now.loss, now.residual = g, loss, np.abs(g).max()
         now.phase, now.status, now.stalls, now.steps_at_start = (
             Phase.CONFIRM,
@@ -131,12 +136,13 @@ class LineSearchMethod(Method):
         now.phase, now.status = Phase.DONE, Status.PRECISION_FLOOR if is_floor else Status.FAILED
 
     def _search(self, now: Fields, learning_rate: float, just_learned: bool) -> None:
-        if now.pairs:
+        is_modelled = now.pairs and not now.fallback
+        if is_modelled:
             now.direction = self.direction(now, just_learned)
             now.slope = now.direction @ now.gradient
-        if now.pairs and not -math.inf < now.slope < 0:
+        if is_modelled and not -math.inf < now.slope < 0:
             self._forget(now)
-        if not now.pairs:
+        if now.fallback or not now.pairs:
             now.direction = -now.gradient / max(now.residual, np.finfo(now.point.dtype).tiny)
             now.slope = now.direction @ now.gradient
             learning_rate /= max(float(np.linalg.norm(now.direction)), 1.0)
@@ -201,10 +207,16 @@ class LineSearchMethod(Method):
             -_epsilon(now) * length * now.slope < float(s @ y) < math.inf
             and 0 < float(y @ y) < math.inf
         )
+        stalled = loss == now.loss
+        if now.fallback and now.loss - loss > _rounding(now):  # The curvature was at fault.
+            self._forget(now)
+        elif now.fallback:
+            curved, stalled = False, True
+        now.fallback = False
         if curved:
             self.learn(now, s, y, g, length)
             now.pairs += 1
-        now.stalls = now.stalls + 1 if loss == now.loss else 0
+        now.stalls = now.stalls + 1 if stalled else 0
         now.point, now.gradient, now.loss = x, g, loss
         now.residual, now.steps = max(g.max(), -g.min()), now.steps + 1
         self._search(now, learning_rate, just_learned=curved)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 import keras
 import numpy as np
+import threadpoolctl
 from keras import ops
 from multigrad.core.discovery import plugin
 from multigrad.core.tensors import cast
@@ -43,6 +44,8 @@ class MethodRun:
         self.method, self.state = method, state
         self.residual_name, self.failure_reason = method.residual_name, method.failure_reason
         self.read_learning_rate()
+        # Idle BLAS threads spin, and would take the cores from the engine's next evaluation.
+        self.blas = threadpoolctl.ThreadpoolController().select(user_api="blas")
         self.is_torn = False  # Whether Ctrl-C came in the middle of a step.
 
     def read_learning_rate(self) -> None:
@@ -57,9 +60,10 @@ class MethodRun:
         known = {"loss": loss, "learning_rate": self.learning_rate}
         self.is_torn = True
         try:
-            following, _ = method.step(
-                state, x, g, **{name: known[name] for name in method._wanted}
-            )
+            with self.blas.limit(limits=1):
+                following, _ = method.step(
+                    state, x, g, **{name: known[name] for name in method._wanted}
+                )
         except FloatingPointError:
             following = x
         self.is_torn = False

@@ -133,7 +133,10 @@ def test_added_losses_count_and_a_second_call_does_not_compile():
     traces = len(penalty.traces)
     result = mg.fit_full_batch(model, X, -Y, batch_size=8, verbose=0)
     close(model.weights[0], -np.linalg.lstsq(X, Y)[0] / 2, 1e-3)
-    assert result.history[1] - result.fun < 0.05 * (result.history[0] - result.fun)
+    fresh = linear(LBFGS())
+    fresh.add(Penalty(ops.mean))
+    fresh.set_weights([-numpy(model.weights[0])])
+    assert result.nit < mg.fit_full_batch(fresh, X, -Y, verbose=0).nit  # The curvature was kept.
     assert len(penalty.traces) == traces or BACKEND == "torch"  # torch runs it eagerly.
     model.compile(model.optimizer, "mae")
     assert mg.fit_full_batch(model, X, Y, max_iterations=0, verbose=0).fun == pytest.approx(

@@ -22,7 +22,7 @@ class Wrapped(keras.Layer):
 def test_remat_is_refused(built):
     layer = Wrapped(lambda inner, x: keras.remat(inner)(x))
     with pytest.raises(NotImplementedError, match=r"'inner' can't advance its state.*remat"):
-        layer(keras.Input((1,)) if built else column(1))
+        sgd_step(model_of(layer), [[1]]) if built else layer(column(1))
     close(layer.inner.state, [[2]])
 
 
