@@ -98,8 +98,8 @@ class FlatOptimizer(SelfConfiguring):
         self._packing = packing = Packing(variables)
         with plugin(self._label).outside_traces():
             x = packing.join([plugin().read(variable) for variable in variables])
-            initial = self.initial_state(np.array(ops.convert_to_numpy(x)) if self.host else x)
-            self._form = form = StateForm(initial, packing.dtype, self._label)
+            is_known = tuple(x.shape) == (packing.size,)
+            self._form = form = self._form_at(x) if is_known else self._form_without_values()
         super().build(variables)
         self._state_variables = [
             self.add_variable(
@@ -110,6 +110,22 @@ class FlatOptimizer(SelfConfiguring):
         form.forget_initial_values()  # An n-by-n matrix should not be held twice.
         if self.gradient_accumulation_steps and "loss" in self._wanted:
             self._loss_sum = self.add_variable((), dtype=packing.dtype, name="loss_sum")
+
+    def _form_at(self, x: Tensor) -> StateForm:
+        initial = self.initial_state(np.array(ops.convert_to_numpy(x)) if self.host else x)
+        return StateForm(initial, self._packing.dtype, self._label)
+
+    def _form_without_values(self) -> StateForm:
+        """Weights made while TensorFlow traces the first step are empty until it runs."""
+        shape, dtype = (self._packing.size,), self._packing.dtype
+        first, second = (self._form_at(ops.full(shape, value, dtype)) for value in (1.0, 2.0))
+        pairs = zip(first.initial, second.initial, strict=True)
+        if not all(np.array_equal(a, b, equal_nan=True) for a, b in pairs):
+            raise ValueError(
+                f"{self._label} starts from the weights' values, which don't exist yet. Build the "
+                "model before `fit`, with a `keras.Input` or by calling it."
+            )
+        return first
 
     def _check_weights(self, variables: Sequence[keras.Variable]) -> None:
         if not len(variables):

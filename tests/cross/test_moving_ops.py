@@ -27,7 +27,7 @@ TRAIN = """
 RESUME = """
     import sys, keras, numpy as np, sample_ops
     for path in sys.argv[1:]:
-        model = keras.models.load_model(path)
+        model = keras.models.load_model(path, custom_objects={"SGD": keras.optimizers.SGD})
         x = np.array([[2.0]])
         assert model.predict(x, verbose=0) == 2
         model.fit(x, np.zeros((1, 1)), verbose=0)

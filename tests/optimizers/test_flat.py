@@ -214,3 +214,19 @@ def test_mistakes_are_named():
         optimizer.apply([tensor(1)], weights[:1])
     with pytest.raises(ValueError, match=r"can't unflatten shape \(3,\)"):
         optimizer.unflatten(np.ones(3))
+
+
+def test_a_model_that_fit_builds():
+    def train(optimizer):
+        model = keras.Sequential([keras.layers.Dense(1, None, False, "ones")])
+        model.compile(optimizer, "mse")
+        model.fit(ONES, 0 * ONES, **QUIET)
+        return model.weights[0]
+
+    close(train(Momentum(0.25)), [[0.5]])
+    anchored = type("Anchored", (Momentum,), {"initial_state": lambda self, x: {"v": x}})(0.25)
+    if BACKEND == "tensorflow":
+        with pytest.raises(ValueError, match="Build the model before `fit`"):
+            train(anchored)
+    else:
+        close(train(anchored), [[1.4]])
