@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 import keras
-from multigrad.extend import Tensor, is_building, state_refusal
+from multigrad.extend import Tensor, in_rnn_cell, is_building, state_refusal
 
 _WHERE = (
     "`keras.remat`, a traced loop, branch or map, or a `jax.jit` that does not pass the state to "
@@ -14,6 +14,8 @@ _WHERE = (
 
 
 def write(label: str, variables: Sequence[keras.Variable], values: Sequence[Tensor]) -> None:
+    if in_rnn_cell():
+        raise NotImplementedError(state_refusal(label, "an RNN cell"))
     constants = [_primal(jax.lax.stop_gradient(value)) for value in values]
     here = _trace_of(jax.lax.iota("int32", 1))
     if is_building():

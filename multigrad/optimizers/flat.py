@@ -48,6 +48,8 @@ class FlatOptimizer(SelfConfiguring):
             learning_rate = float(learning_rate)
         super().__init__(learning_rate=learning_rate, **kwargs)
         self._label = f"The optimizer {type(self).__name__}"
+        if isinstance(learning_rate, float):  # On JAX, Keras rounds it to float32 on the way in.
+            self.learning_rate = cast(learning_rate, keras.config.floatx())
         if not hasattr(self, "step"):
             raise TypeError(f"{self._label} must define `step(self, state, x, g)`.")
         who = f"The step of {type(self).__name__}"

@@ -142,7 +142,8 @@ class SSBroyden(BFGS):
 
     def _scaling(self, b: float, h: float, n: int) -> tuple[float, float]:
         a = b * h - 1
-        if n == 1 or not 1e-12 < a < math.inf:  # Hy is along s, and all updates agree.
+        # Near 0, all updates agree. Far above, the scaling can leave H almost singular.
+        if n == 1 or not 1e-12 < a < 100:
             return 1.0, 1.0
         rho = min(1, h * (1 - math.sqrt(a / (1 + a))))
         if rho <= 0:

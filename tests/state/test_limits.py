@@ -21,7 +21,7 @@ class Wrapped(keras.Layer):
 @pytest.mark.parametrize("built", [False, True])
 def test_remat_is_refused(built):
     layer = Wrapped(lambda inner, x: keras.remat(inner)(x))
-    with pytest.raises(NotImplementedError, match=r"'inner' can't advance its state.*remat"):
+    with pytest.raises(RuntimeError, match=r"'inner' can't advance its state.*remat"):
         sgd_step(model_of(layer), [[1]]) if built else layer(column(1))
     close(layer.inner.state, [[2]])
 
@@ -36,8 +36,8 @@ def test_remat_is_refused(built):
 def test_loops_and_branches_are_right_or_refused(how, state, gradient):
     layer = Wrapped(how)
     if BACKEND == "jax":
-        for attempt in (lambda: model_of(layer), lambda: layer(column(1))):
-            with pytest.raises(NotImplementedError, match="'inner' can't advance its state"):
+        for attempt in (lambda: sgd_step(model_of(layer), [[1]]), lambda: layer(column(1))):
+            with pytest.raises(RuntimeError, match="'inner' can't advance its state"):
                 attempt()
         state = 2
     else:
