@@ -11,7 +11,7 @@ def step_with(dropout):
     model = keras.Sequential([keras.Input((784,)), hidden, dropout, keras.layers.Dense(10)])
     model.compile("sgd", "mse")
     x = np.random.default_rng(0).normal(size=(128, 784)).astype("float32")
-    return training_steps(model, x, x[:, :10], steps=10)
+    return training_steps(model, x, x[:, :10])
 
 
 def main():

@@ -1,6 +1,7 @@
 """Times peers side by side, in interleaved rounds, and prints their ratios."""
 
 import itertools
+import random
 import resource
 import time
 from pathlib import Path
@@ -12,17 +13,24 @@ from keras import ops
 BACKEND = keras.config.backend()
 
 
-def race(contenders, rounds=21):
-    """Takes functions by name, and returns the seconds that each took in each round."""
+def race(contenders, seconds=10, rounds=5):
+    """Takes functions by name, and returns the time that each took in each round.
+
+    Many short rounds cancel a machine's drift better than a few long ones. It runs for the given
+    seconds, and at least the given rounds, each in a new order.
+    """
     for function in contenders.values():
         function()  # Compiles.
-    seconds = {name: [] for name in contenders}
-    for index in range(rounds):
-        for name in list(contenders)[:: -1 if index % 2 else 1]:
+    times = {name: [] for name in contenders}
+    order, end = random.Random(0), time.perf_counter() + seconds
+    for index in itertools.count():
+        if index >= rounds and time.perf_counter() > end:
+            break
+        for name in order.sample(list(contenders), len(contenders)):
             start = time.perf_counter()
             contenders[name]()
-            seconds[name].append(time.perf_counter() - start)
-    return {name: np.array(values) for name, values in seconds.items()}
+            times[name].append(time.perf_counter() - start)
+    return {name: np.array(values) for name, values in times.items()}
 
 
 def report(title, ours, theirs, at_most=None, at_least=None):
@@ -36,7 +44,7 @@ def report(title, ours, theirs, at_most=None, at_least=None):
     print(f"{BACKEND:<11}{title:<62}{median:6.2f} ({low:.2f}-{high:.2f})  {verdict}", flush=True)
 
 
-def training_steps(model, x, y, steps):
+def training_steps(model, x, y, steps=2):
     """Returns a function that runs the compiled step of `fit`, without its data pipeline."""
     model.train_on_batch(x, y)
     batch = ops.convert_to_tensor(x), ops.convert_to_tensor(y)

@@ -55,7 +55,7 @@ def step_with(activation):
     model = keras.Sequential([keras.Input((784,)), hidden, keras.layers.Dense(10)])
     model.compile("sgd", "mse")
     x = np.random.default_rng(0).normal(size=(128, 784)).astype("float32")
-    return training_steps(model, x, x[:, :10], steps=20)
+    return training_steps(model, x, x[:, :10])
 
 
 def slow_calls(workers):
@@ -64,12 +64,12 @@ def slow_calls(workers):
 
 
 def main():
-    seconds = race({1: slow_calls(1), 16: slow_calls(16)}, rounds=3)
+    seconds = race({1: slow_calls(1), 16: slow_calls(16)}, seconds=0)
     report("host op, 20 ms calls: speed-up from 16 workers", seconds[1], seconds[16], at_least=10)
 
     ours = mg.host_op("(n)->(n)", vectorized=True)(forward)
     ours.backward(backward)
-    seconds = race({"ours": step_with(ours), "native": step_with(hand_written())}, rounds=41)
+    seconds = race({"ours": step_with(ours), "native": step_with(hand_written())})
     report("vectorized host op, step / engine's callback", *seconds.values(), at_most=1.1)
 
     saves = mg.host_op("(n)->(n)")(lambda x: mg.save(x, megabyte=bytearray(b"x" * 2**20)))

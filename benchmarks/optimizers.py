@@ -105,7 +105,7 @@ def step_with(optimizer):
     model = keras.Sequential([keras.Input((8,)), *[keras.layers.Dense(8) for _ in range(50)]])
     model.compile(optimizer, "mse")
     x = np.random.default_rng(0).normal(size=(8, 8)).astype("float32")
-    return training_steps(model, x, x, steps=20)
+    return training_steps(model, x, x)
 
 
 def main():

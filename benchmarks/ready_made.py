@@ -74,10 +74,10 @@ def main():
     for case, memory in [(linear_cross_entropy, 0.25), (fixed_point, 0.2)]:
         peaks = [peak_megabytes(case, who) for who in ("ours", "autodiff")]
         report(f"{case.__name__}, memory / autodiff ({peaks[0]:.0f} MB)", *peaks, at_most=memory)
-    seconds = race(contenders(linear_cross_entropy), rounds=3)
+    seconds = race(contenders(linear_cross_entropy), seconds=0)
     report("linear_cross_entropy, time / autodiff", *seconds.values(), at_most=1.1)
-    report("fixed_point, time / autodiff", *race(contenders(fixed_point), rounds=3).values())
-    seconds = race(contenders(soft_dtw), rounds=7)
+    report("fixed_point, time / autodiff", *race(contenders(fixed_point), seconds=0).values())
+    seconds = race(contenders(soft_dtw))
     report("soft_dtw, time / autodiff", *seconds.values(), at_most=0.5 if BACKEND == "torch" else 1)
 
 

@@ -33,11 +33,11 @@ def step_with(layer):
     model = keras.Sequential([inputs, keras.layers.Dense(512), layer, keras.layers.Dense(10)])
     model.compile("sgd", "mse")
     x = np.random.default_rng(0).normal(size=(ROWS, 784)).astype("float32")
-    return training_steps(model, x, x[:, :10], steps=20)
+    return training_steps(model, x, x[:, :10])
 
 
 def main():
-    seconds = race({"ours": step_with(Ours(streams=ROWS)), "hand": step_with(HandWritten())}, 41)
+    seconds = race({"ours": step_with(Ours(streams=ROWS)), "hand": step_with(HandWritten())})
     report("stateful layer, step / hand-written layer", *seconds.values(), at_most=1.05)
     growth = memory_growth(keras.Sequential([keras.Input((1024,)), Ours(streams=ROWS)]))
     print(f"{BACKEND:<11}stateful layer with 0.5 MB of state: {growth:+.1f} MB over 9,000 batches")

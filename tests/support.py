@@ -13,6 +13,7 @@ from keras import ops
 BACKEND = keras.config.backend()
 BACKENDS = ("jax", "tensorflow", "torch")
 ROOT = Path(__file__).parent.parent
+_PATH = os.pathsep.join([str(ROOT / "tests"), str(ROOT / "examples")])
 
 
 def tensor(value, dtype="float32"):
@@ -82,7 +83,7 @@ def reloaded(model, folder, **kwargs):
 
 def python(*arguments, backend=BACKEND, check=True, cwd=ROOT / "tests", **environment):
     """Runs Python in a new process that can import the tests' modules."""
-    env = {**os.environ, "PYTHONPATH": str(ROOT / "tests"), "KERAS_BACKEND": backend, **environment}
+    env = {**os.environ, "PYTHONPATH": _PATH, "KERAS_BACKEND": backend, **environment}
     env = {name: value for name, value in env.items() if value is not None}
     command = [sys.executable, *map(str, arguments)]
     result = subprocess.run(command, env=env, cwd=cwd, capture_output=True, text=True)

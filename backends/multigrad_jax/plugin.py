@@ -12,11 +12,14 @@ from multigrad.extend import Plugin, Pullback, Tensor, VariableLog
 
 from multigrad_jax.custom_vjp import custom_vjp
 from multigrad_jax.host import host_call
+from multigrad_jax.replicas import ShardedArrays
 from multigrad_jax.state import write
 from multigrad_jax.trainer import rescue_weights, sync_variables
 
 
 class JaxPlugin(Plugin):
+    replicas = ShardedArrays()
+
     custom_vjp = staticmethod(custom_vjp)
     host_call = staticmethod(host_call)
     write = staticmethod(write)

@@ -9,6 +9,7 @@ from multigrad.extend import Plugin, Pullback, Tensor
 
 from multigrad_tensorflow.custom_vjp import custom_vjp
 from multigrad_tensorflow.host import host_call
+from multigrad_tensorflow.replicas import StrategyReplicas
 from multigrad_tensorflow.shapes import ensure_shapes, fit_gradient
 from multigrad_tensorflow.state import write
 
@@ -17,6 +18,7 @@ _as_written = tf.autograph.experimental.do_not_convert
 
 class TensorFlowPlugin(Plugin):
     compiles_host_calls = False
+    replicas = StrategyReplicas()
 
     custom_vjp = staticmethod(custom_vjp)
     host_call = staticmethod(host_call)

@@ -13,11 +13,14 @@ from multigrad.extend import Plugin, Tensor, in_stateless_scope
 from multigrad_torch.custom_vjp import custom_vjp
 from multigrad_torch.dynamo import as_one_node
 from multigrad_torch.host import host_call
+from multigrad_torch.replicas import replicas
 from multigrad_torch.state import write
 from multigrad_torch.vjp import vjp
 
 
 class TorchPlugin(Plugin):
+    replicas = replicas
+
     custom_vjp = staticmethod(custom_vjp)
     host_call = staticmethod(host_call)
     write = staticmethod(write)

@@ -32,7 +32,6 @@ def plugins() -> dict[str, bool]:
 def run(backend: str, arguments: Sequence[str], timeout: float | None) -> Outcome:
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as log:
         environment = {**os.environ, "KERAS_BACKEND": backend, records.FOLDER_VARIABLE: folder}
-        environment[records.BACKEND_VARIABLE] = backend
         process = subprocess.Popen(
             [sys.executable, "-u", *arguments],
             env=environment,
@@ -48,6 +47,11 @@ def run(backend: str, arguments: Sequence[str], timeout: float | None) -> Outcom
             problem = f"timed out after {timeout:g} s"
         finally:
             _kill_with_children(process)
+        if not problem and (used := records.backend_of(Path(folder))) not in (backend, None):
+            problem = (
+                f"was replaced by {used} in the script. Set KERAS_BACKEND with "
+                "`os.environ.setdefault`, or not at all"
+            )
         log.seek(0)
         values = {} if problem else records.read(Path(folder))
         return Outcome(problem, log.read().decode(errors="replace"), values)

@@ -6,13 +6,18 @@ from pathlib import Path
 import numpy as np
 
 FOLDER_VARIABLE = "MULTIGRAD_RECORDS"
-BACKEND_VARIABLE = "MULTIGRAD_EXPECTED_BACKEND"
 
 
-def write(folder: Path, index: int, name: str, value: np.ndarray) -> None:
+def write(folder: Path, index: int, name: str, value: np.ndarray, backend: str) -> None:
+    (folder / "backend").write_text(backend)
     np.save(folder / f"{index}.npy", value, allow_pickle=False)
     with (folder / "names.jsonl").open("a") as names:
         names.write(json.dumps([index, name]) + "\n")
+
+
+def backend_of(folder: Path) -> str | None:
+    """The backend that the values came from, if there are any."""
+    return (folder / "backend").read_text() if (folder / "backend").exists() else None
 
 
 def read(folder: Path) -> dict[str, np.ndarray]:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, Protocol
 import keras
 import numpy as np
 from keras import ops
+from multigrad.core.replicas import Replicas
 
 Tensor = Any
 Pullback = Callable[[Sequence[Tensor | None]], list[Tensor]]
@@ -74,6 +75,7 @@ class Plugin(abc.ABC):
 
     compiles_host_calls = True
     """Whether `host_call` works under `jit_compile=True`."""
+    replicas = Replicas()
 
     @abc.abstractmethod
     def custom_vjp(self, rule: Rule, inputs: Sequence[Tensor]) -> Sequence[Tensor]:

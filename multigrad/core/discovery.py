@@ -27,8 +27,12 @@ def preload() -> None:
         plugin()
 
 
+def plugin_name() -> str:
+    return keras.config.backend()
+
+
 def _load(user: str) -> Plugin:
-    name = keras.config.backend()
+    name = plugin_name()
     entries = metadata.entry_points(group=GROUP)
     if name not in entries.names:
         remedy = (

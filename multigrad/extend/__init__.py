@@ -10,12 +10,14 @@ from multigrad.core.contract import (
     export_refusal,
     state_refusal,
 )
+from multigrad.core.replicas import Replicas
 from multigrad.core.scopes import VariableLog, in_rnn_cell, in_stateless_scope, is_building
 
 __all__ = [
     "HostFunction",
     "Plugin",
     "Pullback",
+    "Replicas",
     "ResultSpec",
     "Rule",
     "Tensor",

@@ -12,13 +12,18 @@ from multigrad.core.contract import Tensor
 from multigrad.core.discovery import plugin
 from multigrad.core.naming import check_names, wanted_names
 from multigrad.core.scopes import is_building
+from multigrad.core.shards import Shard, is_sharded, whole_batch
 from multigrad.core.state import StateForm, constant_initializer
 from multigrad.core.tensors import is_float
-from multigrad.layers.traversal import all_layers
+from multigrad.layers.models import all_layers
 
 _STREAMS_HINT = (
     " For one state per row of the batch, pass `streams=` with the batch size. For one state in all, "
     "reduce over the batch in `step`."
+)
+_DRIFT = (
+    "has different states on different replicas. Assign or reset it in every process, and draw any "
+    "random numbers in `initial_state` and `step` from the same seed."
 )
 
 
@@ -119,16 +124,29 @@ class StatefulLayer(keras.Layer):
                 initializer=constant_initializer(array),
                 dtype=dtype,
                 trainable=False,
+                aggregation="only_first_replica",
                 name=f"state_{index}",
             )
             self._state_variables.append(variable)
 
     def call(self, inputs: Any, training: bool | None = None, mask: Any = None) -> Any:
         try:
+            if is_sharded():
+                return plugin().run_uncompiled(self._advance_together, inputs, bool(training), mask)
             return self._advance(inputs, bool(training), mask)
         except Exception:
             plugin().rescue_weights()
             raise
+
+    def _advance_together(self, inputs: Any, training: bool, mask: Any) -> Any:
+        """A step may combine rows in any way, so each replica runs it on the whole batch."""
+        shard = Shard(nests.flatten(inputs)[0][0], self._label)
+        inputs, mask = shard.gather((inputs, mask))
+        with whole_batch():
+            outputs = self._advance(inputs, training, mask)
+        state = [plugin().as_tensor(variable) for variable in self.non_trainable_weights]
+        plugin().replicas.require_same(state, f"{self._label} {_DRIFT}")
+        return shard.own_rows(outputs)
 
     def _advance(self, inputs: Any, training: bool, mask: Any) -> Any:
         form, engine = self._built_form(), plugin()

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 import keras
 from multigrad.core.discovery import plugin
+from multigrad.layers.models import all_layers
 from multigrad.layers.stateful import StatefulLayer
-from multigrad.layers.traversal import all_layers
 
 
 def reset_states(model: keras.Layer) -> None:

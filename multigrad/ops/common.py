@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 from keras import ops
+from multigrad.core.shards import is_sharded
 
 Tensor: TypeAlias = Any
 
@@ -33,6 +34,10 @@ def require_floats(op: str, **inputs: Any) -> None:
     for name, x in inputs.items():
         valid = ops.is_tensor(x) and "float" in ops.dtype(x)
         require(valid, op, f"needs one float tensor or array as `{name}`, not {x!r:.60}")
+
+
+def require_whole_batch(op: str, part: str, remedy: str) -> None:
+    require(not is_sharded(), op, f"would compute {part} from one replica's rows. {remedy}")
 
 
 def widened(*tensors: Tensor) -> list[Tensor]:

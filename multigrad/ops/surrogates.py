@@ -15,6 +15,7 @@ from multigrad.ops.common import (
     require_count,
     require_floats,
     require_positive,
+    require_whole_batch,
     widened,
 )
 
@@ -94,6 +95,8 @@ def clip_gradient(x: Tensor, *, value: float | None = None, norm: float | None =
         "needs exactly one of `value` and `norm`",
     )
     require_positive("clip_gradient", **({"norm": norm} if value is None else {"value": value}))
+    if value is None:
+        require_whole_batch("clip_gradient", "`norm`", "Use `value`, or clip in the optimizer")
     return x
 
 
@@ -173,7 +176,9 @@ def learned_step_quantize(
     require(
         bool(signed) < bits <= 24, name, f"needs `bits` from {1 + bool(signed)} to 24, not {bits}"
     )
-    if gradient_scale is not None:
+    if gradient_scale is None:
+        require_whole_batch(name, "its default `gradient_scale`", "Pass one")
+    else:
         require_positive(name, gradient_scale=gradient_scale)
     pairs = zip(tuple(step.shape)[::-1], tuple(x.shape)[::-1], strict=False)
     fits = len(step.shape) <= len(x.shape) and all(size in (1, other) for size, other in pairs)

@@ -16,6 +16,11 @@ from multigrad.optimizers.config import SelfConfiguring
 from multigrad.optimizers.host_step import HostStep
 from multigrad.optimizers.vector import Packing
 
+_DRIFT = (
+    "took different steps on different replicas. Each needs the same weights and gradients, and "
+    "any random numbers must come from the same seed."
+)
+
 
 class FlatOptimizer(SelfConfiguring):
     """A Keras optimizer defined by `initial_state(x)` and `step(state, x, g)`.
@@ -139,18 +144,24 @@ class FlatOptimizer(SelfConfiguring):
 
     def scale_loss(self, loss: Tensor) -> Tensor:
         if "loss" in self._wanted:  # This is the only place where Keras shows the loss.
-            self._passing.loss = ops.stop_gradient(loss)
+            self._passing.by_replica[plugin().replicas.position()[0]] = ops.stop_gradient(loss)
         return super().scale_loss(loss)
 
     def apply(self, grads: Sequence[Any], trainable_variables: Any = None) -> None:
-        """Makes all gradients dense first, as clipping must see repeated rows summed."""
-        try:
+        """Combines the replicas and makes all gradients dense first, as clipping must see sums."""
+
+        def apply_whole(grads: Sequence[Any], loss: Tensor | None) -> None:
             if not self.built and trainable_variables is not None:
                 self.build(list(trainable_variables))
             grads = self._dense_gradients(grads, trainable_variables)
             if "loss" in self._wanted:
-                self._passing.loss = self._mean_loss()
-            super().apply(grads, None)
+                self._passing.loss = self._mean_loss(loss)
+            super(FlatOptimizer, self).apply(grads, None)
+
+        replicas = plugin().replicas
+        try:
+            loss = self._passing.by_replica.pop(replicas.position()[0], None)
+            replicas.update(apply_whole, list(grads), loss)
         except Exception:
             plugin().rescue_weights()
             raise
@@ -175,16 +186,16 @@ class FlatOptimizer(SelfConfiguring):
             for gradient, variable in zip(grads, known, strict=True)
         ]
 
-    def _mean_loss(self) -> Tensor:
-        if self._passing.loss is None:
+    def _mean_loss(self, loss: Tensor | None) -> Tensor:
+        if loss is None:
             raise ValueError(
                 f"{self._label} needs the loss. Under mixed_float16, compile with "
                 "`auto_scale_loss=False` and set `loss_scale_factor`. In a training loop of your own, "
                 "call `optimizer.scale_loss(loss)` before `apply`."
             )
-        if len(shape := tuple(self._passing.loss.shape)):
+        if len(shape := tuple(loss.shape)):
             raise ValueError(f"{self._label} needs a scalar loss, not shape {shape}. Reduce it.")
-        loss = cast(self._passing.loss, self._packing.dtype)
+        loss = cast(loss, self._packing.dtype)
         if not (steps := self.gradient_accumulation_steps):
             return loss
         total = loss + ops.where(ops.equal(self._iterations % steps, 0), 0.0, self._loss_sum.value)
@@ -193,6 +204,11 @@ class FlatOptimizer(SelfConfiguring):
 
     def _apply_weight_decay(self, variables: Sequence[keras.Variable]) -> None:
         """Decay is part of the flat update, so that a refused step changes nothing."""
+
+    def _backend_increment_gradient_accumulators(self, grads: Any, totals: Any) -> None:
+        """TensorFlow's version runs only inside a replica."""
+        for total, gradient in zip(totals, grads, strict=True):
+            total.assign(total + gradient)
 
     def _backend_update_step(self, grads: Sequence[Tensor], _: Any, learning_rate: Any) -> None:
         """The one hook that sees all gradients after clipping and accumulation."""
@@ -213,6 +229,7 @@ class FlatOptimizer(SelfConfiguring):
             x, *state = engine.run_uncompiled(self._step_on_host, undecayed, state, [x, g, *named])
         else:
             x, *state = self._step_on_tensors(x, state, g, named)
+        engine.replicas.require_same([x], f"{self._label} {_DRIFT}")
         engine.assign(weights, packing.split_and_cast(x))
         engine.assign(self._state_variables, state)
 
@@ -265,4 +282,6 @@ class FlatOptimizer(SelfConfiguring):
 class _Passing:
     """Carries the loss from `scale_loss` to the step, unseen by Keras's attribute tracking."""
 
-    loss: Tensor | None = None
+    def __init__(self) -> None:
+        self.by_replica: dict[int, Tensor] = {}
+        self.loss: Tensor | None = None  # Of the whole batch.

@@ -8,10 +8,11 @@ import numpy as np
 from multigrad.callbacks import ResetStates
 from multigrad.core import nests
 from multigrad.core.discovery import plugin
-from multigrad.layers.traversal import all_layers
+from multigrad.core.shards import whole_batch
+from multigrad.layers.models import build_on, loss_of_model, to_tensors
 from multigrad.optimizers.driver import Limits, Result, drive
 from multigrad.optimizers.method import Method
-from multigrad.optimizers.model_objective import ModelObjective, loss_of_model, to_tensors
+from multigrad.optimizers.model_objective import ModelObjective
 from multigrad.optimizers.runs import AppliedRun, MethodRun
 
 
@@ -52,19 +53,29 @@ def fit_full_batch(
         raise ValueError(
             "fit_full_batch holds state fixed. Call `reset_states` first, not ResetStates."
         )
+    dtypes = [model.variable_dtype, *(weight.dtype for weight in model.trainable_weights)]
+    data = to_tensors((x, y, sample_weight), dtypes)
+    replicas = plugin().replicas
+    with replicas.of_model(model) as replica_count:
+        sample = nests.map_leaves(lambda leaf: leaf[: batch_size or None], data)
+        objective = _objective_for(model, sample)
+        replicas.start_equal(model)
+        objective.load(data, batch_size, replica_count)
+        return _run(model, objective, limits, callbacks)
+
+
+def _run(
+    model: keras.Model,
+    objective: ModelObjective,
+    limits: Limits,
+    callbacks: Sequence[keras.callbacks.Callback] | None,
+) -> Result:
     optimizer = getattr(model.optimizer, "inner_optimizer", model.optimizer)
-    data = to_tensors(
-        (x, y, sample_weight), [model.variable_dtype, *(w.dtype for w in model.trainable_weights)]
-    )
-    objective = _objective_for(
-        model, nests.map_leaves(lambda leaf: leaf[: batch_size or None], data)
-    )
     weights, packing = objective.weights, objective.packing
     if not optimizer.built:
         model.optimizer.build(weights)
     if [id(each) for each in optimizer._trainable_variables] != [id(each) for each in weights]:
         raise ValueError("The trainable weights have changed. Compile with a new optimizer.")
-    objective.load(data, batch_size)
     run: MethodRun | AppliedRun = (
         MethodRun(optimizer, optimizer.read_state(), weights)
         if isinstance(optimizer, Method)
@@ -80,7 +91,7 @@ def fit_full_batch(
             objective.update_batch_statistics(result.x)
 
     listeners = keras.callbacks.CallbackList(
-        callbacks, model=model, epochs=max_iterations, steps=1, verbose=0
+        callbacks, model=model, epochs=limits.max_iterations, steps=1, verbose=0
     )
 
     def on_step() -> bool:
@@ -111,12 +122,12 @@ def _objective_for(model: keras.Model, sample: Any) -> ModelObjective:
     known = vars(tracker).get("_multigrad_objective", lambda: None)()
     if known and list(map(id, known.weights)) == list(map(id, model.trainable_variables)):
         return known
-    if not all(layer.built for layer in all_layers(model)):
-        with keras.StatelessScope():
-            model(sample[0])
-    values = [(variable, variable.value) for variable in model.variables]
-    with keras.StatelessScope(values, collect_losses=True):  # Builds the loss, outside any trace.
-        plugin().compile(loss_of_model, eager=True)(model, *sample, True)
+    with whole_batch():
+        build_on(model, sample[0])
+    values = [(variable, plugin().as_tensor(variable)) for variable in model.variables]
+    with whole_batch(), keras.StatelessScope(values, collect_losses=True):
+        # Builds the loss, outside any trace.
+        plugin().compile(loss_of_model, eager=True)(model, *sample, training=True)
     if not model.trainable_variables:
         raise ValueError("The model has no trainable weights to fit. Unfreeze some.")
     objective = ModelObjective(model)

@@ -1,5 +1,6 @@
 """The two ways in which a driver advances an optimizer by one evaluation."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -32,6 +33,12 @@ class Run(Protocol):
     def advance(self, x: np.ndarray, g: np.ndarray, loss: float) -> Progress: ...
 
 
+@functools.cache
+def _blas() -> threadpoolctl.ThreadpoolController:
+    """Idle BLAS threads spin, and would take the cores from the engine's next evaluation."""
+    return threadpoolctl.ThreadpoolController().select(user_api="blas")
+
+
 class MethodRun:
     """Steps a ready-made method directly, on state that stays in NumPy."""
 
@@ -44,8 +51,6 @@ class MethodRun:
         self.method, self.state = method, state
         self.residual_name, self.failure_reason = method.residual_name, method.failure_reason
         self.read_learning_rate()
-        # Idle BLAS threads spin, and would take the cores from the engine's next evaluation.
-        self.blas = threadpoolctl.ThreadpoolController().select(user_api="blas")
         self.is_torn = False  # Whether Ctrl-C came in the middle of a step.
 
     def read_learning_rate(self) -> None:
@@ -60,7 +65,7 @@ class MethodRun:
         known = {"loss": loss, "learning_rate": self.learning_rate}
         self.is_torn = True
         try:
-            with self.blas.limit(limits=1):
+            with _blas().limit(limits=1):
                 following, _ = method.step(
                     state, x, g, **{name: known[name] for name in method._wanted}
                 )
@@ -99,9 +104,10 @@ class AppliedRun:
             self.best, self.best_loss, self.residual = x, loss, float(np.abs(g).max())
         stepped, self.is_first = not self.is_first, False
         plugin().assign(self.variables, self.packing.split_and_cast(x.copy()))
-        self.optimizer.scale_loss(cast(loss, self.packing.dtype))
         gradients = self.packing.split_and_cast(g * (self.optimizer.loss_scale_factor or 1))
-        plugin().compile(self.optimizer.apply, eager=True)(gradients, self.variables)
+        with plugin().replicas.alone():  # The gradient is already that of all the data.
+            self.optimizer.scale_loss(cast(loss, self.packing.dtype))
+            plugin().compile(self.optimizer.apply, eager=True)(gradients, self.variables)
         following = self.packing.join([variable.numpy() for variable in self.variables])
         return Progress(
             following, self.best, self.best_loss, stepped, self.residual, Status.RUNNING

@@ -64,6 +64,13 @@ def normal(
     return ops.reshape(ops.cast(values * cast(stddev, wide) + cast(mean, wide), dtype), shape)
 
 
+def uniform_from(start: Any, shape: Sequence[Any], seed: Seed) -> Tensor:
+    """The entries of a longer float32 draw, from position `start` on."""
+    count = _count(shape)
+    words = _interleave(*_words(count // 2 + 1, seed, start // 2))
+    return ops.reshape(_unit(words[start % 2 : start % 2 + count], _DIGITS["float32"]), shape)
+
+
 def check_seed(seed: Any) -> None:
     is_integer = isinstance(seed, (int, np.integer)) and not isinstance(seed, bool)
     if not (isinstance(seed, keras.random.SeedGenerator) or (is_integer and 0 <= seed < 2**31)):
@@ -72,7 +79,7 @@ def check_seed(seed: Any) -> None:
         )
 
 
-def _words(count: Any, seed: Seed) -> tuple[Tensor, Tensor]:
+def _words(count: Any, seed: Seed, start: Any = 0) -> tuple[Tensor, Tensor]:
     """The key is (seed, number of earlier draws), and the counter (position, 0)."""
     check_seed(seed)
     key = ops.cast(
@@ -81,7 +88,7 @@ def _words(count: Any, seed: Seed) -> tuple[Tensor, Tensor]:
         else np.array([seed, 0], "int32"),
         "int32",
     )
-    positions = ops.arange(0, count, dtype="int32")
+    positions = ops.arange(start, start + count, dtype="int32")
     return threefry((key[0], key[1]), (positions, ops.zeros_like(positions)))
 
 

@@ -1,5 +1,6 @@
 """Dropout on portable numbers."""
 
+import math
 from typing import Any
 
 import keras
@@ -7,8 +8,10 @@ import numpy as np
 from keras import ops
 from multigrad.core import saving
 from multigrad.core.contract import Tensor
+from multigrad.core.discovery import plugin
+from multigrad.core.shards import Shard, is_sharded
 from multigrad.core.tensors import cast, dtype_of
-from multigrad.random.draws import Seed, check_seed, uniform
+from multigrad.random.draws import Seed, check_seed, uniform, uniform_from
 
 
 @keras.saving.register_keras_serializable("multigrad")
@@ -37,10 +40,17 @@ class Dropout(keras.Layer):
             return inputs
         if "float" not in ops.dtype(inputs):
             raise TypeError(f"Dropout takes floats, not {ops.dtype(inputs)}. Cast its input.")
-        keep = uniform(ops.shape(inputs), dtype="float32", seed=self.generator) >= self.rate
+        if is_sharded():
+            keep = plugin().run_uncompiled(self._own_rows_of_draw, inputs) >= self.rate
+        else:
+            keep = uniform(ops.shape(inputs), dtype="float32", seed=self.generator) >= self.rate
         return ops.where(
             keep, inputs * cast(1 / (1 - self.rate), ops.dtype(inputs)), ops.zeros_like(inputs)
         )
+
+    def _own_rows_of_draw(self, inputs: Tensor) -> Tensor:
+        shape, shard = ops.shape(inputs), Shard(inputs, f"The dropout layer {self.name!r}")
+        return uniform_from(shard.start * math.prod(shape[1:]), shape, self.generator)
 
     def compute_output_shape(self, input_shape: Any) -> Any:
         return input_shape

@@ -12,15 +12,13 @@ import numpy as np
 from keras import ops
 from multigrad.compare import records
 from multigrad.core import nests
-from multigrad.core.discovery import plugin
+from multigrad.core.discovery import plugin, plugin_name
 from multigrad.core.tensors import cast, is_float, is_tensor
 from multigrad.core.transforms import vjp
-from multigrad.layers.traversal import all_layers
-from multigrad.optimizers.model_objective import loss_of_model, to_tensors
+from multigrad.layers.models import all_layers, build_on, loss_of_model, to_tensors
 
 # Taken out of the environment, so that a process started by the script does not write here too.
 _folder = os.environ.pop(records.FOLDER_VARIABLE, None)
-_backend = os.environ.pop(records.BACKEND_VARIABLE, None)
 _indices = itertools.count()
 
 
@@ -28,11 +26,8 @@ def record(name: str, value: Any) -> None:
     """Marks a number, array, tensor, variable or nest of them for comparison across backends."""
     if _folder is None:
         return
-    if keras.config.backend() != _backend:
-        raise RuntimeError(
-            f"This run was meant for {_backend}, but the script chose {keras.config.backend()}. Set "
-            "KERAS_BACKEND with `os.environ.setdefault`, or not at all."
-        )
+    if not nests.flatten(value)[0]:
+        raise TypeError(f"Can't record {name!r}, which is {value!r}. Record real numbers.")
     plugin().sync_variables()
     if isinstance(value, (list, tuple)) and all(
         isinstance(x, (int, float, np.number)) for x in value
@@ -49,7 +44,7 @@ def record(name: str, value: Any) -> None:
         array = array.astype("float32") if array.dtype.name == "bfloat16" else array
         if array.dtype.kind not in "biuf":
             raise TypeError(f"Can't record {path!r}, which is {leaf!r:.60}. Record real numbers.")
-        records.write(Path(_folder), next(_indices), path, array)
+        records.write(Path(_folder), next(_indices), path, array, plugin_name())
 
 
 def record_model(model: keras.Model, x: Any, y: Any = None, *, training: bool = False) -> None:
@@ -64,9 +59,7 @@ def record_model(model: keras.Model, x: Any, y: Any = None, *, training: bool = 
     if y is not None and not model.compiled:
         raise ValueError("record_model got `y`, but the model has no loss. Compile it first.")
     x, y = to_tensors((x, y), [model.variable_dtype])
-    if not model.built:
-        with keras.StatelessScope():
-            model(x)
+    build_on(model, x)
     layers = _visible_layers(model)
     owners = {id(weight): layer for layer in all_layers(model) for weight in layer.weights}
     label = {id(weight): f"{owners[id(weight)].name}/{weight.name}" for weight in model.weights}
@@ -83,7 +76,7 @@ def record_model(model: keras.Model, x: Any, y: Any = None, *, training: bool = 
             keras.StatelessScope(mapping, collect_losses=True) as scope,
         ):
             if model.compiled and (y is not None or model.loss is None):
-                return loss_of_model(model, x, y, None, training), scope
+                return loss_of_model(model, x, y, None, training=training), scope
             outputs = nests.flatten(model(x, training=training))[0]
         # A plain sum of probabilities would be a constant, with no gradient to compare.
         random = np.random.default_rng(0)
@@ -122,7 +115,8 @@ def record_model(model: keras.Model, x: Any, y: Any = None, *, training: bool = 
             if owners[id(weight)] is layer:
                 record(f"{label[id(weight)]} gradient", each)
         pending = [pair for pair in pending if owners[id(pair[0])] is not layer]
-        record(f"{layer.name} input gradient", gradient)
+        if gradient is not None:
+            record(f"{layer.name} input gradient", gradient)
     for weight, each in pending:
         record(f"{label[id(weight)]} gradient", each)
 

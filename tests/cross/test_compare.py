@@ -17,7 +17,8 @@ records = {}
 exec(Path(spec, "compare", "records.py").read_text(), records)
 indices, odd = itertools.count(), os.environ["KERAS_BACKEND"] == "torch"
 def record(name, value):
-    records["write"](Path(os.environ["MULTIGRAD_RECORDS"]), next(indices), name, np.asarray(value))
+    folder, backend = Path(os.environ["MULTIGRAD_RECORDS"]), os.environ["KERAS_BACKEND"]
+    records["write"](folder, next(indices), name, np.asarray(value), backend)
 print("start-up noise")
 """
 
@@ -171,4 +172,4 @@ def test_a_plugin_from_another_package(tmp_path):
 def test_a_script_may_not_pin_its_backend(tmp_path):
     code = "import os; os.environ['KERAS_BACKEND'] = 'jax'; import multigrad as mg; mg.testing.record('a', 1)"
     result = compare(tmp_path, code, "--backends", "jax,torch")
-    assert result.returncode == 2 and "meant for torch" in result.stderr
+    assert result.returncode == 2 and "torch was replaced by jax" in result.stderr

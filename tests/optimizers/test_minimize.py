@@ -98,7 +98,7 @@ def test_four_short_runs_equal_one_long_one(method):
         result = mg.minimize(rosenbrock, x, optimizer, max_iterations=5)
         x, losses = result.x, losses + result.history
     assert np.all(np.diff(losses) <= 0)
-    long = mg.minimize(rosenbrock, tensor([-1.2, 1]), method(), max_iterations=20, run_eagerly=True)
+    long = mg.minimize(rosenbrock, tensor([-1.2, 1]), method(), max_iterations=20)
     close(x, long.x, 0)
 
 

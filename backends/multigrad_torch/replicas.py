@@ -1,0 +1,104 @@
+"""Replicas under `DistributedDataParallel`: one process each, with variables of its own."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import keras
+import torch
+from multigrad.extend import Replicas, Tensor
+from torch import distributed
+from torch.nn.parallel import DistributedDataParallel
+
+_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+class ProcessReplicas(Replicas):
+    def __init__(self) -> None:
+        self._together: bool | None = None  # Unless set, only inside DDP's forward.
+
+    def in_training(self) -> int:
+        """How many processes Keras would train a model on. It uses DDP whenever it can."""
+        if self._together is False or not distributed.is_available():
+            return 1
+        if not distributed.is_initialized() or _is_model_parallel():
+            return 1
+        return distributed.get_world_size()
+
+    def position(self) -> tuple[int, int]:
+        # A direct call may be made by one process alone. Only a private attribute tells them apart.
+        in_forward = DistributedDataParallel._active_ddp_module is not None
+        if (self._together or in_forward) and (count := self.in_training()) > 1:
+            return distributed.get_rank(), count
+        return 0, 1
+
+    def sum(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        return [_Sum.apply(x) for x in tensors] if self.position()[1] > 1 else list(tensors)
+
+    def require_same(self, tensors: Sequence[Tensor], message: str) -> None:
+        if tensors and self.position()[1] > 1:
+            _compare_checksums(tensors, message)
+
+    def update(self, apply: Callable[..., None], gradients: Sequence[Any], loss: Any) -> None:
+        if _is_model_parallel():
+            raise NotImplementedError(
+                "On torch, a flat optimizer can't join weights that `ModelParallel` has sharded. "
+                "Use `DataParallel`."
+            )
+        if self.in_training() == 1:
+            return apply(gradients, loss)
+        return self._update_together(apply, gradients, loss)
+
+    @torch.compiler.disable
+    def _update_together(self, apply: Callable[..., None], gradients: Any, loss: Any) -> None:
+        with self._being(together=True):  # DDP has averaged the gradients, but not the loss.
+            apply(gradients, None if loss is None else _Sum.apply(loss) / self.in_training())
+
+    @contextlib.contextmanager
+    def of_model(self, model: keras.Model) -> Iterator[int]:
+        with self._being(together=True):
+            yield self.in_training()
+
+    def start_equal(self, model: keras.Model) -> None:
+        if self.in_training() > 1:
+            for variable in model.variables:
+                distributed.broadcast(variable.value.detach(), 0)
+
+    def alone(self) -> contextlib.AbstractContextManager[Any]:
+        return self._being(together=False)
+
+    @contextlib.contextmanager
+    def _being(self, together: bool) -> Iterator[None]:
+        before, self._together = self._together, together
+        try:
+            yield
+        finally:
+            self._together = before
+
+
+def _is_model_parallel() -> bool:
+    return isinstance(keras.distribution.distribution(), keras.distribution.ModelParallel)
+
+
+@torch.compiler.disable
+def _compare_checksums(tensors: Sequence[Tensor], message: str) -> None:
+    words = [x.detach().reshape(-1).view(_WORDS[x.element_size()]) for x in tensors]
+    own = torch.stack([each.sum(dtype=torch.int64) for each in words])
+    extremes = torch.cat([own, ~own])  # The largest complement is that of the smallest.
+    distributed.all_reduce(extremes, distributed.ReduceOp.MAX)
+    if not torch.equal(extremes[: len(own)], ~extremes[len(own) :]):
+        raise RuntimeError(message)
+
+
+class _Sum(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        distributed.all_reduce(total := x.clone(memory_format=torch.contiguous_format))
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor) -> Tensor:
+        return _Sum.apply(cotangent)
+
+
+replicas = ProcessReplicas()

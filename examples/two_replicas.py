@@ -1,0 +1,79 @@
+"""Two replicas on one CPU, by each engine's own distribution."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+
+import keras
+import numpy as np
+
+
+class Replica:
+    """What a script needs to know of the replica that runs it. Only torch runs it twice."""
+
+    def __init__(self, rank=0, processes=1):
+        self.rank, self.processes = rank, processes
+
+    def own(self, rows, batch_size):
+        """This process's part of each batch."""
+        parts = rows.reshape(-1, self.processes, batch_size // self.processes, *rows.shape[1:])
+        return np.concatenate(parts[:, self.rank])
+
+    def fit(self, model, x, y, batch_size, **kwargs):
+        x, y = self.own(x, batch_size), self.own(y, batch_size)
+        size = batch_size // self.processes
+        return model.fit(x, y, batch_size=size, shuffle=False, verbose=0, **kwargs)
+
+
+def split_the_cpu():
+    """Call this before the first tensor is made."""
+    if keras.config.backend() == "jax":
+        import jax
+
+        jax.config.update("jax_num_cpu_devices", 2)
+    elif keras.config.backend() == "tensorflow":
+        import tensorflow as tf
+
+        halves = [tf.config.LogicalDeviceConfiguration()] * 2
+        tf.config.set_logical_device_configuration(
+            tf.config.list_physical_devices("CPU")[0], halves
+        )
+
+
+@contextlib.contextmanager
+def two_replicas():
+    """Models made in this block train on two replicas."""
+    if keras.config.backend() == "jax":
+        with keras.distribution.DataParallel(devices=["cpu:0", "cpu:1"]).scope():
+            yield Replica()
+    elif keras.config.backend() == "tensorflow":
+        import tensorflow as tf
+
+        with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
+            yield Replica()
+    else:
+        with _two_processes() as rank:
+            yield Replica(rank, 2)
+
+
+@contextlib.contextmanager
+def _two_processes():
+    """Starts this script a second time, as `torchrun` would. Keras then uses DDP by itself."""
+    from torch import distributed
+
+    other, rank = None, int(os.environ.get("RANK", 0))
+    if "RANK" not in os.environ:
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free.getsockname()[1]))
+        other = subprocess.Popen([sys.executable, *sys.argv], env={**os.environ, "RANK": "1"})
+    try:
+        keras.distribution.initialize(num_processes=2, process_id=rank)
+        yield rank
+        distributed.destroy_process_group()
+        if other is not None and other.wait():
+            sys.exit("The second process failed.")
+    finally:
+        if other is not None:
+            other.kill()

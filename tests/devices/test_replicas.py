@@ -1,0 +1,68 @@
+"""Each case runs on two replicas in new processes, and on one device in this one."""
+
+import json
+
+import numpy as np
+import pytest
+from replica_cases import CASES, RANDOM_CASES, WHOLE_BATCH_CASES, copies, sharded_case
+from support import BACKEND, ROOT, python
+from two_replicas import Replica
+
+
+@pytest.fixture(scope="module")
+def on_two(tmp_path_factory):
+    """Maps a case to what each replica ended with: its weights and state, or an error."""
+    folder = tmp_path_factory.mktemp("replicas")
+    python(ROOT / "tests" / "replica_cases.py", folder)
+    runs = [json.loads(path.read_text()) for path in folder.glob("*.json")]
+
+    def outcomes(name):
+        found = [run[name] for run in runs]
+        return found if isinstance(found[0], str) else [row for rows in found for row in rows]
+
+    return outcomes
+
+
+def expect_as_on_one_device(found, case):
+    assert not isinstance(found[0], str), found[0]
+    assert len(found) == 2 and found[0] == found[1]
+    (expected,) = copies(case(Replica()))
+    np.testing.assert_allclose(found[0], expected, rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_two_replicas_end_equal_and_as_one_device(on_two, name):
+    expect_as_on_one_device(on_two(name), CASES[name])
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("clipping by norm", "clip_gradient' would compute `norm` from one replica's rows"),
+        ("a learned step", "`gradient_scale` from one replica's rows"),
+        ("batch normalization", "among the replicas, through batch normalization"),
+        ("a loss that mixes rows", "split among the replicas"),
+    ],
+)
+def test_what_needs_the_whole_batch_is_right_or_refused(on_two, name, message):
+    if BACKEND == "jax":
+        expect_as_on_one_device(on_two(name), WHOLE_BATCH_CASES[name])
+    else:
+        assert all(message in error for error in on_two(name))
+
+
+@pytest.mark.parametrize("name", RANDOM_CASES)
+def test_replicas_never_drift_silently(on_two, name):
+    first, second = on_two(name)
+    if BACKEND == "torch":  # Each process draws its own numbers.
+        assert "on different replicas" in first and "on different replicas" in second
+    else:
+        assert not isinstance(first, str) and first == second
+
+
+@pytest.mark.parametrize("name", ["sharded weights"] * (BACKEND != "tensorflow"))
+def test_model_parallel(on_two, name):
+    if BACKEND == "jax":
+        expect_as_on_one_device(on_two(name), sharded_case)
+    else:
+        assert all("`ModelParallel` has sharded" in error for error in on_two(name))
