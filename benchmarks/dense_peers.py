@@ -59,7 +59,9 @@ def with_keras():
     @ops.custom_gradient
     def native(x, w, b):
         y = forward(x, w, b)
-        return y, lambda *args, upstream=None: backward(args[0] if upstream is None else upstream, x, w, y)
+        return y, lambda *args, upstream=None: backward(
+            args[0] if upstream is None else upstream, x, w, y
+        )
 
     return native
 
@@ -91,7 +93,9 @@ def network(peer, widths, **compile_kwargs):
     def layer(units):
         if peer != "multigrad":
             return Dense(function, units)
-        return mg.OpLayer(function, {"w": mg.Weight((-1, units)), "b": mg.Weight((units,), "zeros")})
+        return mg.OpLayer(
+            function, {"w": mg.Weight((-1, units)), "b": mg.Weight((units,), "zeros")}
+        )
 
     model = keras.Sequential([keras.Input(widths[:1]), *map(layer, widths[1:])])
     model.compile("sgd", "mse", **compile_kwargs)

@@ -79,7 +79,9 @@ def main():
         steps(name, True if BACKEND == "torch" else "auto", 1.02)
         pairs = [[first_step(peer, name) for peer in list(PEERS)[:2]] for _ in range(5)]
         report(f"first step, {name} / by hand", *np.transpose(pairs), at_most=1.25)
-    print(f"{BACKEND:<11}import multigrad, after Keras: {import_milliseconds():.0f} ms, target < 100")
+    print(
+        f"{BACKEND:<11}import multigrad, after Keras: {import_milliseconds():.0f} ms, target < 100"
+    )
 
 
 if __name__ == "__main__":

@@ -189,7 +189,8 @@ def copies(model):
 def main():
     split_the_cpu()
     cases = CASES | WHOLE_BATCH_CASES | RANDOM_CASES
-    cases |= {"sharded weights": model_parallel} if BACKEND != "tensorflow" else {}
+    # Keras has no `ModelParallel` on TensorFlow, so there the same model is mirrored.
+    cases["sharded weights"] = sharded_case if BACKEND == "tensorflow" else model_parallel
     outcomes = {}
     with two_replicas() as replica:
         for name, case in cases.items():

@@ -13,12 +13,8 @@ from multigrad_jax.trainer import rescue_weights
 
 
 def custom_vjp(rule: Rule, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-    inputs = [
-        refuse_forward_mode(x, str(rule.forward_mode_error())) if _is_staged_float(x) else x
-        for x in inputs
-    ]
     try:
-        results = _apply(rule, *inputs)
+        results = _apply_named(rule, inputs)
     except jax.errors.UnexpectedTracerError as error:
         raise rule.closure_error() from error
     except TypeError as error:
@@ -34,6 +30,14 @@ def custom_vjp(rule: Rule, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
     return [y.copy() if any(y is x for x in inputs) else y for y in results]
 
 
+def _apply_named(rule: Rule, inputs: Sequence[Tensor]) -> list[Tensor]:
+    """Staged forward mode would fail without the op's name, so a guard on each input fails first."""
+    staged = [_is_staged_float(x) and not _is_linearized(x) for x in inputs]
+    message = str(rule.forward_mode_error()) if any(staged) else ""
+    pairs = zip(inputs, staged, strict=True)
+    return _apply(rule, *[refuse_forward_mode(x, message) if flag else x for x, flag in pairs])
+
+
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _apply(rule: Rule, *inputs: Tensor) -> list[Tensor]:
     return rule.forward(inputs)
@@ -43,7 +47,7 @@ def _forward(rule: Rule, *primals: Any) -> tuple[list[Tensor], Any]:
     inputs = [primal.value for primal in primals]
     # An enclosing derivative must meet the rule again, and not the forward's own slope.
     traced = any(isinstance(x, jax.core.Tracer) for x in inputs)
-    results = _apply(rule, *inputs) if traced else rule.forward(inputs)
+    results = _apply_named(rule, inputs) if traced else rule.forward(inputs)
     needs = [() if primal.perturbed else None for primal in primals]  # Static, as structure.
     return results, (rule.residuals(inputs, results), needs)
 
@@ -67,3 +71,8 @@ _apply.defvjp(_forward, _backward, symbolic_zeros=True)
 def _is_staged_float(x: Tensor) -> bool:
     staged = isinstance(x, jax.core.Tracer) and x.to_concrete_value() is None
     return staged and jax.dtypes.issubdtype(x.dtype, jax.numpy.floating)
+
+
+def _is_linearized(x: Tensor) -> bool:
+    """Whether reverse mode is on top. `_forward` then guards what lies beneath."""
+    return type(x).__name__ == "LinearizeTracer"

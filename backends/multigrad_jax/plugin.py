@@ -18,6 +18,7 @@ from multigrad_jax.trainer import rescue_weights, sync_variables
 
 
 class JaxPlugin(Plugin):
+    tensor_type = jax.Array
     replicas = ShardedArrays()
 
     custom_vjp = staticmethod(custom_vjp)

@@ -8,8 +8,8 @@ from typing import Any
 import tensorflow as tf
 from multigrad.extend import Rule, Tensor
 
-# Only a private function tells whether an active tape tracks a tensor.
-from tensorflow.python.eager.record import should_record_backprop
+# Only private functions tell whether a tape tracks a tensor, and pause all tapes.
+from tensorflow.python.eager.record import should_record_backprop, stop_recording
 
 _MAP_REFUSAL = (
     " Nor can TensorFlow differentiate it through `vectorized_map`, which drops custom gradients: "
@@ -24,21 +24,15 @@ class _Pending:
     rule: Rule
     needs: list[bool]
     result_count: int
-    residuals: Sequence[Tensor] = ()
+    residuals: Sequence[Tensor] | None = None
     in_body: bool = False  # Of a branch or a loop.
 
 
 def custom_vjp(rule: Rule, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
     needs = [x.dtype.is_floating for x in inputs]
-    refusal = str(rule.forward_mode_error())
-    if not tf.executing_eagerly():
-        refusal += _MAP_REFUSAL
-    try:
-        results = rule.forward([_cut(x, refusal) if x.dtype.is_floating else x for x in inputs])
-    except LookupError as error:
-        if str(rule.forward_mode_error()) in str(error):
-            raise rule.forward_mode_error() from None
-        raise
+    with stop_recording():  # Tapes don't know the copies, so they skip the forward.
+        copies = tf.identity_n(inputs) if inputs else []
+    results = rule.forward(copies)
     if should_record_backprop(results):
         raise rule.closure_error()
 
@@ -48,7 +42,7 @@ def custom_vjp(rule: Rule, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
     else:
         _keep_while_graph_lives(pending)
         find = weakref.ref(pending)  # type: ignore[assignment]
-        results = _refuse_if_rule_is_dropped(results, inputs, refusal)
+        results = _refuse_if_rule_is_dropped(rule, results, inputs)
     # Apart, so that a first derivative does not hand the saved values a cotangent of zeros.
     count = rule.output_count
     results = _attach(results[:count], 0, inputs, find) + _attach(
@@ -56,21 +50,20 @@ def custom_vjp(rule: Rule, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
     )
     pending.residuals = rule.residuals(inputs, results)
     if pending.in_body:  # Nodes of the body itself keep their names when it is copied.
-        pending.residuals = [tf.identity(x) for x in pending.residuals]
+        pending.residuals = [tf.identity(x) for x in pending.residuals or ()]
     return results
 
 
-def _cut(x: Tensor, refusal: str) -> Tensor:
-    """Hides the forward from tapes. Forward mode differentiates at once, so it raises here."""
-    return tf.stop_gradient(tf.raw_ops.PreventGradient(input=x, message=refusal))
-
-
 def _refuse_if_rule_is_dropped(
-    results: Sequence[Tensor], inputs: Sequence[Tensor], refusal: str
+    rule: Rule, results: Sequence[Tensor], inputs: Sequence[Tensor]
 ) -> list[Tensor]:
-    """`tf.vectorized_map` rebuilds a graph without its custom gradients, which exposes this."""
+    """In a graph, forward mode and `tf.vectorized_map` ignore custom gradients, and meet this."""
+    error = rule.forward_mode_error()
     tied = tf.identity_n([*results, *inputs])[: len(results)]
-    return [tf.raw_ops.PreventGradient(input=y, message=refusal) for y in tied]
+    try:
+        return [tf.raw_ops.PreventGradient(input=y, message=f"{error}{_MAP_REFUSAL}") for y in tied]
+    except LookupError:  # Forward mode differentiates at once.
+        raise error from None
 
 
 def _attach(
@@ -82,6 +75,8 @@ def _attach(
 
     def backward(*cotangents: Any) -> list[Tensor | None]:
         pending = find()
+        if pending.residuals is None:  # Only forward mode comes this early.
+            raise pending.rule.forward_mode_error()
         full: list[Tensor | None] = [None] * pending.result_count
         for index, dy in enumerate(cotangents, start):
             if dy is not None and (dy.dtype.is_floating or dy.dtype.is_complex):
@@ -91,7 +86,8 @@ def _attach(
             residuals = _in_graph_being_differentiated(residuals)
         return pending.rule.backward(residuals, full, pending.needs)
 
-    backward = tf.autograph.experimental.do_not_convert(backward)
+    if not tf.executing_eagerly():
+        backward = tf.autograph.experimental.do_not_convert(backward)
     return list(tf.custom_gradient(lambda *_: (values, backward))(*inputs))
 
 

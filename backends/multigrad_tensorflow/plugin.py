@@ -18,6 +18,7 @@ _as_written = tf.autograph.experimental.do_not_convert
 
 class TensorFlowPlugin(Plugin):
     compiles_host_calls = False
+    tensor_type = tf.Tensor
     replicas = StrategyReplicas()
 
     custom_vjp = staticmethod(custom_vjp)

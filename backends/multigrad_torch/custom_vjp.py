@@ -1,37 +1,34 @@
 """Compiles a rule to `torch.autograd.Function`."""
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from multigrad.extend import Rule, Tensor
 
+from multigrad_torch.replicas import replicas
+
 # torch has no public way to ask whether `vmap`, `jvp` or another `torch.func` transform is running.
 in_transform = torch._C._are_functorch_transforms_active
 
 
+_version = operator.attrgetter("_version")  # Counts a tensor's edits in place. It is private.
+
+
 def custom_vjp(rule: Rule, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-    return (_Transformable if in_transform() else _Function).apply(rule, *inputs)
+    if in_transform():
+        return _Transformable.apply(rule, *inputs)
+    if torch.is_inference_mode_enabled():
+        return _Transformable.forward(rule, *inputs)
+    return _Function.apply(rule, *inputs)
 
 
-def _forward(rule: Rule, *inputs: Tensor) -> tuple[Tensor, ...]:
-    if in_transform() or torch.is_inference_mode_enabled():
-        return tuple([result.detach() for result in rule.forward(inputs)])
-    # A first call gets copies, so that an edit in place is caught before it harms a weight.
-    own = [x.detach().clone() if rule.first_call else x.detach() for x in inputs]
-    versions = _versions(own)
-    with torch.enable_grad():  # With the inputs detached, only a closure can start a graph.
-        results = rule.forward(own)
-    if any(result.requires_grad for result in results):
-        raise rule.closure_error()
-    if versions != _versions(own):
-        raise _edit_error(rule, "forward")
-    # Each result needs its own identity, and an edit to it must not reach an input.
-    return tuple([y.clone() if any(y is x for x in own) else y.detach() for y in results])
-
-
-def _versions(tensors: Sequence[Tensor | None]) -> list[int]:
-    return [x._version for x in tensors if x is not None and not x.is_inference()]
+def _edits(tensors: Sequence[Tensor | None]) -> int:
+    try:
+        return sum(map(_version, tensors))
+    except (AttributeError, RuntimeError):  # Inference tensors have no count, and allow no edits.
+        return _edits([x for x in tensors if x is not None and not x.is_inference()])
 
 
 def _edit_error(rule: Rule, part: str) -> Exception:
@@ -41,27 +38,46 @@ def _edit_error(rule: Rule, part: str) -> Exception:
     )
 
 
-def _remember(ctx: Any, arguments: Sequence[Any], results: Sequence[Tensor]) -> None:
-    rule = ctx.rule = arguments[0]
+def _remember(ctx: Any, rule: Rule, inputs: Sequence[Tensor], results: Sequence[Tensor]) -> None:
+    ctx.rule = rule
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*rule.residuals(arguments[1:], results))
+    ctx.save_for_backward(*rule.residuals(inputs, results))
 
 
 class _Function(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
-        results = _forward(*arguments)
-        _remember(ctx, arguments, results)
-        return results
+    def forward(ctx: Any, rule: Rule, *inputs: Tensor) -> tuple[Tensor, ...]:
+        own = list(map(torch.Tensor.detach, inputs))
+        if rule.first_call:  # An edit in place is then caught before it harms a weight.
+            own = [x.clone() for x in own]
+        edits = _edits(own)
+        # With the inputs detached, only a closure can start a graph. `apply` restores the mode.
+        torch.set_grad_enabled(True)
+        results = rule.forward(own)
+        if edits != _edits(own):
+            raise _edit_error(rule, "forward")
+        for index, y in enumerate(results):
+            if y.requires_grad:
+                raise rule.closure_error()
+            # Each result needs its own identity, and an edit to it must not reach an input.
+            results[index] = y.clone() if id(y) in map(id, own) else y.detach()
+        _remember(ctx, rule, inputs, results)
+        return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        dense = [x.to_dense() if x is not None and x.is_sparse else x for x in cotangents]
-        residuals = ctx.saved_tensors
-        versions = _versions([*residuals, *dense])
+        dense, residuals = list(cotangents), ctx.saved_tensors
+        # DDP averages gradients only at the end. A rule that clips must see dy as on one device.
+        count = replicas.in_backward()
+        for index, dy in enumerate(dense):
+            if dy is not None and (dy.is_sparse or count > 1):
+                dense[index] = dy.to_dense() / count
+        edits = _edits(watched := [*residuals, *dense])
         gradients = ctx.rule.backward(residuals, dense, ctx.needs_input_grad[1:])
-        if versions != _versions([*residuals, *dense]):
+        if edits != _edits(watched):
             raise _edit_error(ctx.rule, "backward")
+        if count > 1:
+            gradients = [None if dx is None else dx * count for dx in gradients]
         return None, *gradients
 
     @staticmethod
@@ -73,5 +89,11 @@ class _Transformable(_Function):
     """The form that `torch.func` demands. It inspects a signature on each call, so it is slower."""
 
     generate_vmap_rule = True
-    forward = staticmethod(_forward)  # type: ignore[assignment]
-    setup_context = staticmethod(_remember)
+
+    @staticmethod
+    def forward(rule: Rule, *inputs: Tensor) -> tuple[Tensor, ...]:  # type: ignore[override]
+        return tuple([result.detach() for result in rule.forward(inputs)])
+
+    @staticmethod
+    def setup_context(ctx: Any, arguments: Sequence[Any], results: Sequence[Tensor]) -> None:
+        _remember(ctx, arguments[0], arguments[1:], results)

@@ -19,6 +19,7 @@ from multigrad_torch.vjp import vjp
 
 
 class TorchPlugin(Plugin):
+    tensor_type = torch.Tensor
     replicas = replicas
 
     custom_vjp = staticmethod(custom_vjp)

@@ -10,20 +10,35 @@ from multigrad.extend import Replicas, Tensor
 from torch import distributed
 from torch.nn.parallel import DistributedDataParallel
 
+_has_group = distributed.is_initialized if distributed.is_available() else lambda: False
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class ProcessReplicas(Replicas):
     def __init__(self) -> None:
         self._together: bool | None = None  # Unless set, only inside DDP's forward.
+        self._open_pullbacks = 0
 
     def in_training(self) -> int:
         """How many processes Keras would train a model on. It uses DDP whenever it can."""
-        if self._together is False or not distributed.is_available():
+        if not _has_group():
             return 1
-        if not distributed.is_initialized() or _is_model_parallel():
-            return 1
-        return distributed.get_world_size()
+        return (
+            1 if self._together is False or _is_model_parallel() else distributed.get_world_size()
+        )
+
+    def in_backward(self) -> int:
+        """How many times too large the cotangents are, before DDP takes their mean."""
+        return self.in_training() if _has_group() and not self._open_pullbacks else 1
+
+    @contextlib.contextmanager
+    def pulling(self) -> Iterator[None]:
+        """A block whose cotangents are the user's own, and never averaged."""
+        self._open_pullbacks += 1
+        try:
+            yield
+        finally:
+            self._open_pullbacks -= 1
 
     def position(self) -> tuple[int, int]:
         # A direct call may be made by one process alone. Only a private attribute tells them apart.

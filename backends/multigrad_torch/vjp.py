@@ -6,6 +6,7 @@ import torch
 from multigrad.extend import Pullback, Tensor
 
 from multigrad_torch.custom_vjp import in_transform
+from multigrad_torch.replicas import replicas
 
 
 def vjp(
@@ -35,9 +36,10 @@ def vjp(
         keep = torch.is_grad_enabled()
         if seeds and inputs:
             ys, dys = zip(*seeds, strict=True)
-            found = torch.autograd.grad(
-                ys, inputs, dys, retain_graph=True, create_graph=keep, allow_unused=True
-            )
+            with replicas.pulling():
+                found = torch.autograd.grad(
+                    ys, inputs, dys, retain_graph=True, create_graph=keep, allow_unused=True
+                )
         gradients = [
             torch.zeros_like(x) if dx is None else dx.to_dense()
             for x, dx in zip(inputs, found, strict=True)
@@ -80,6 +82,7 @@ def _functional_vjp(
         pairs = [
             pair for pair in zip(outputs, cotangents, strict=True) if pair[0].is_floating_point()
         ]
-        return list(pull([torch.zeros_like(y) if dy is None else dy for y, dy in pairs]))
+        with replicas.pulling():
+            return list(pull([torch.zeros_like(y) if dy is None else dy for y, dy in pairs]))
 
     return outputs, pullback

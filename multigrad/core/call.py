@@ -7,23 +7,24 @@ forward, and all engines agree on higher ones.
 
 import contextlib
 import contextvars
-from collections.abc import Callable, Hashable, Sequence
+import functools
+import operator
+from collections.abc import Sequence
 from typing import Any
 
+from keras import ops
 from multigrad.core import guards, nests
 from multigrad.core.contract import Tensor
-from multigrad.core.declaration import Declaration, Saved
+from multigrad.core.declaration import Saved
 from multigrad.core.discovery import plugin
-from multigrad.core.gradients import Spec, check_gradients, input_paths
-from multigrad.core.options import check_options, fingerprint
+from multigrad.core.gradients import Spec, check_gradients
+from multigrad.core.plan import plan_for
 from multigrad.core.scopes import VariableLog, is_building
 from multigrad.core.tensors import as_tensors, is_float, is_tensor
 
-# For generated backwards: the built-in values, under names that no user's name can hide.
-OUTPUT, NEEDS = "<output>", "<needs>"
-_TENSOR = object()  # Stands for a tensor among the saved values.
+_NOTHING_SAVED = (None, ())
+_is_given = functools.partial(operator.is_not, None)
 _rehearsing = contextvars.ContextVar("rehearsing", default=False)
-_DISCRETE = ("int", "uint", "bool")
 
 
 def run_op(constants: Sequence[Any], inputs: Sequence[Tensor]) -> Any:
@@ -31,108 +32,78 @@ def run_op(constants: Sequence[Any], inputs: Sequence[Tensor]) -> Any:
     call = Call(constants, inputs)
     results = plugin().custom_vjp(call, inputs)
     # A backward may call its own op, so a rehearsal must not start another.
-    if is_building() and not _rehearsing.get():
+    if not call.plan.is_rehearsed and is_building() and not _rehearsing.get():
         token = _rehearsing.set(True)
         try:
             call.rehearse_backward(inputs, results)
         finally:
             _rehearsing.reset(token)
-    return nests.unflatten(call.output_structure, results[: call.output_count])
+    return nests.unflatten(call.layout.output_structure, results[: call.output_count])
 
 
 class Call:
-    """Implements `Rule`. It outlives the forward pass, so it holds shapes and never tensors."""
+    """Implements `Rule`. It outlives the forward pass, so it never holds tensors."""
 
     def __init__(self, constants: Sequence[Any], inputs: Sequence[Tensor]) -> None:
-        declaration, self.structure, option_structure, *option_leaves = constants
-        self.declaration: Declaration = declaration
-        self.name = declaration.name
-        self.options = nests.unflatten(option_structure, option_leaves)
-        self.inputs = [Spec.of(tensor) for tensor in inputs]
-        self.signature: Hashable = (
-            self.structure,
-            option_structure,
-            *[fingerprint(leaf) for leaf in option_leaves],
-            *[
-                (spec.dtype, *[n if type(n) is int else None for n in spec.shape])
-                for spec in self.inputs
-            ],
-        )
-        self.first_call = self.signature not in declaration.checked
-        if self.first_call:
-            check_options(declaration.label, self.options)
-            guards.refuse_complex(
-                declaration, self.inputs, input_paths(declaration, self.structure)
-            )
+        self.plan = plan = plan_for(constants, inputs)
+        self.name, self.first_call = plan.declaration.name, not plan.forward_is_checked
+        self.options = nests.unflatten(constants[2], constants[3:]) if constants[2] else {}
 
     def forward(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        declaration = self.declaration
-        arguments = nests.unflatten(self.structure, inputs)
+        plan, declaration = self.plan, self.plan.declaration
+        arguments = inputs if plan.is_flat else nests.unflatten(plan.structure, inputs)
         if not self.first_call:
             return self._split(declaration.forward(*arguments, **self.options), arguments)
         with self._watching() as log:
             results = self._split(declaration.forward(*arguments, **self.options), arguments)
         guards.refuse_variables(declaration, log, "forward")
-        paths = nests.paths(self.output_structure, "output")
-        guards.refuse_complex(declaration, self.outputs, paths)
         # A frozen variable may be thawed, and placeholders hide a closure: look again next time.
-        if not log.reads and not is_building():
-            declaration.mark_checked(self.signature)
+        plan.forward_is_checked = not log.reads and not is_building()
         return results
 
     def _watching(self) -> contextlib.AbstractContextManager[Any]:
         log = VariableLog()
-        return log if self.declaration.watches_variables else contextlib.nullcontext(log)
+        return log if self.plan.declaration.watches_variables else contextlib.nullcontext(log)
 
     def _split(self, returned: Any, arguments: Sequence[Any]) -> list[Tensor]:
-        declaration = self.declaration
+        declaration = self.plan.declaration
         saved: dict[str, Any] = {}
         if isinstance(returned, Saved):
             returned, saved = returned.output, returned.values
         if self.first_call:
             guards.check_backward_names(declaration, arguments, self.options, saved)
-        leaves, self.output_structure = nests.flatten(returned)
+        self.saved_constants: list[Any] = []
+        if not saved and isinstance(returned, plugin().tensor_type):  # The usual case.
+            self.output_count = 1
+            self.layout = self.plan.layout_for(nests.LEAF, _NOTHING_SAVED, [returned])
+            return [returned]
+        leaves, output_structure = nests.flatten(returned)
         if not leaves:
             raise TypeError(
                 f"{declaration.label} returned {returned!r}. Return a tensor or a nest."
             )
-        outputs = as_tensors(leaves, lambda _: f"An output of op {self.name!r}")
-        self.outputs = [Spec.of(tensor) for tensor in outputs]
-        self.output_count = len(outputs)
+        results = as_tensors(leaves, lambda _: f"An output of op {self.name!r}")
+        self.output_count = len(results)
 
-        named = {name: saved[name] for name in declaration.wanted if name in saved}
-        leaves, self.saved_structure = nests.flatten(named)
-        self.saved_names = set(named)
-        self.saved_constants = [_TENSOR if is_tensor(leaf) else leaf for leaf in leaves]
-        tensors = [plugin().as_tensor(leaf) for leaf in leaves if is_tensor(leaf)]
-        self.saved_specs = [Spec.of(tensor) for tensor in tensors]
-        self.kept = self._indices_to_keep()
-        return outputs + tensors
-
-    def _indices_to_keep(self) -> list[int]:
-        """Positions, in inputs followed by results, of what the backward will read."""
-        declaration = self.declaration
-        may_rerun = any(not spec.dtype.startswith(_DISCRETE) for spec in self.saved_specs)
-        kept: list[int] = []
-        start = 0
-        for name, child in zip(declaration.inputs, self.structure[2], strict=True):
-            stop = start + nests.size(child)
-            if may_rerun or name in declaration.wanted:
-                kept += range(start, stop)
-            start = stop
-        saved_start = start + self.output_count
-        if OUTPUT in declaration.wanted or self._wants_builtin("output"):
-            kept += range(start, saved_start)
-        return [*kept, *range(saved_start, saved_start + len(self.saved_specs))]
-
-    def _wants_builtin(self, name: str) -> bool:
-        own = (self.saved_names, self.declaration.inputs, self.options)
-        return name in self.declaration.wanted and not any(name in names for names in own)
+        saved_form: Any = _NOTHING_SAVED
+        if saved:
+            named = {name: saved[name] for name in declaration.wanted if name in saved}
+            leaves, structure = nests.flatten(named)
+            saved_form = structure, tuple(map(is_tensor, leaves))
+            for leaf, is_result in zip(leaves, saved_form[1], strict=True):
+                if is_result:
+                    results.append(plugin().as_tensor(leaf))
+                else:
+                    self.saved_constants.append(leaf)
+        self.layout = self.plan.layout_for(output_structure, saved_form, results)
+        return results
 
     def residuals(self, inputs: Sequence[Tensor], results: Sequence[Tensor]) -> list[Tensor]:
-        values = [*inputs, *results]
-        sizes = [size for spec in (*self.inputs, *self.outputs) for size in spec.run_time_sizes()]
-        return [values[index] for index in self.kept] + sizes
+        values, layout = [*inputs, *results], self.layout
+        kept = list(map(values.__getitem__, layout.kept))
+        if layout.open_axes:
+            kept += [ops.shape(values[position])[axis] for position, axis in layout.open_axes]
+        return kept
 
     def backward(
         self,
@@ -140,95 +111,103 @@ class Call:
         cotangents: Sequence[Tensor | None],
         needs: Sequence[bool],
     ) -> list[Tensor | None]:
-        inputs, outputs, saved = self._restore(residuals)
         of_outputs, of_saved = cotangents[: self.output_count], cotangents[self.output_count :]
-        gradients: list[Tensor | None] = [None] * len(inputs)
-        if any(cotangent is not None for cotangent in of_outputs):
-            run = self._bind_backward(inputs, outputs, saved, of_outputs, needs)
-            gradients = self._run_checked(run)
-        if any(cotangent is not None for cotangent in of_saved):
-            for index, extra in self._pull_through_saved(inputs, of_saved, needs):
+        gradients: list[Tensor | None] = [None] * len(needs)
+        if any(map(_is_given, of_outputs)):
+            gradients = self._pull_through_rule(residuals, of_outputs, needs)
+        if any(map(_is_given, of_saved)):
+            for index, extra in self._pull_through_saved(residuals, of_saved, needs):
                 gradients[index] = extra if gradients[index] is None else gradients[index] + extra
+        if all(needs):
+            return gradients
         return [each if needed else None for each, needed in zip(gradients, needs, strict=True)]
+
+    def _pull_through_rule(
+        self,
+        residuals: Sequence[Tensor],
+        cotangents: Sequence[Tensor | None],
+        needs: Sequence[bool],
+    ) -> list[Tensor | None]:
+        plan = self.plan
+        inputs, outputs = self._specs(residuals)
+        if plan.backward_is_checked:
+            returned = self._run_backward(residuals, cotangents, needs, outputs)
+        else:
+            with self._watching() as log:
+                returned = self._run_backward(residuals, cotangents, needs, outputs)
+            guards.refuse_variables(plan.declaration, log, "backward")
+            plan.backward_is_checked = True
+        return check_gradients(returned, plan.declaration, plan.structure, inputs, outputs)
 
     def rehearse_backward(self, inputs: Sequence[Tensor], results: Sequence[Tensor]) -> None:
         """Runs the backward on placeholders, so that its mistakes show when a model is built."""
-        needs = [is_float(spec.dtype) for spec in self.inputs]
-        if self.declaration.backward is None or not any(needs):
+        plan, declaration = self.plan, self.plan.declaration
+        needs = [is_float(spec.dtype) for spec in plan.inputs]
+        if declaration.backward is None or not any(needs):
             return
-        restored = self._restore(self.residuals(inputs, results))
-        run = self._bind_backward(*restored, results[: self.output_count], needs)
-        returned = None
+        residuals, returned = self.residuals(inputs, results), None
+        specs = self._specs(residuals)
         # A backward that needs real values can still work eagerly; if not, it fails again there.
         with VariableLog() as log, contextlib.suppress(Exception):
-            returned = [run()]
-        guards.refuse_variables(self.declaration, log, "backward")
+            returned = [
+                self._run_backward(residuals, results[: self.output_count], needs, specs[1])
+            ]
+        guards.refuse_variables(declaration, log, "backward")
         if returned:
-            self._check_gradients(returned[0])
+            check_gradients(returned[0], declaration, plan.structure, *specs)
+        plan.is_rehearsed = True
 
-    def _restore(self, residuals: Sequence[Tensor]) -> tuple[list[Any], list[Any], list[Any]]:
-        first, second = len(self.inputs), len(self.inputs) + self.output_count
-        values: list[Any] = [None] * (second + len(self.saved_specs))
-        for index, residual in zip(self.kept, residuals, strict=False):
-            values[index] = residual
-        if len(residuals) > len(self.kept):
-            sizes = iter(residuals[len(self.kept) :])
-            self.inputs = [spec.with_sizes(sizes) for spec in self.inputs]
-            self.outputs = [spec.with_sizes(sizes) for spec in self.outputs]
-        return values[:first], values[first:second], values[second:]
+    def _specs(self, residuals: Sequence[Tensor]) -> tuple[list[Spec], list[Spec]]:
+        """Those of the inputs and outputs, with the sizes that were unknown until run time."""
+        inputs, outputs = self.plan.inputs, self.layout.outputs
+        if not self.layout.open_axes:
+            return inputs, outputs
+        sizes = iter(residuals[len(self.layout.kept) :])
+        return [x.with_sizes(sizes) for x in inputs], [y.with_sizes(sizes) for y in outputs]
 
-    def _bind_backward(
+    def _run_backward(
         self,
-        inputs: Sequence[Any],
-        outputs: Sequence[Any],
-        saved: Sequence[Any],
+        residuals: Sequence[Tensor],
         cotangents: Sequence[Tensor | None],
         needs: Sequence[bool],
-    ) -> Callable[[], Any]:
-        declaration = self.declaration
-        backward = declaration.backward
-        if backward is None:
+        outputs: Sequence[Spec],
+    ) -> Any:
+        layout, declaration = self.layout, self.plan.declaration
+        if declaration.backward is None:
             raise NotImplementedError(
                 f"{declaration.label} has no backward, and a gradient was asked for. Declare one "
                 "with the op's `backward` decorator, or pass its inputs through "
                 "`keras.ops.stop_gradient`."
             )
-        dense = [
-            spec.zeros() if cotangent is None else cotangent
-            for cotangent, spec in zip(cotangents, self.outputs, strict=True)
-        ]
-        known = dict.fromkeys(("output", OUTPUT), nests.unflatten(self.output_structure, outputs))
-        if "needs" in declaration.wanted or NEEDS in declaration.wanted:
-            flags = zip(declaration.inputs, nests.unflatten(self.structure, needs), strict=True)
-            names = frozenset(name for name, nest in flags if any(nests.flatten(nest)[0]))
-            known.update(dict.fromkeys(("needs", NEEDS), names))
-        known.update(self.options)
-        known.update(zip(declaration.inputs, nests.unflatten(self.structure, inputs), strict=True))
-        if self.saved_names:
-            tensors = iter(saved)
-            leaves = [next(tensors) if each is _TENSOR else each for each in self.saved_constants]
-            known.update(nests.unflatten(self.saved_structure, leaves))
-        dy = nests.unflatten(self.output_structure, dense)
-        return lambda: backward(dy, **{name: known[name] for name in declaration.wanted})
+        pool = [*residuals[: len(layout.kept)], *self.saved_constants]
+        known = {}
+        for name, structure, places in layout.sources:
+            if structure == nests.LEAF:
+                known[name] = pool[places[0]]
+            else:
+                known[name] = nests.unflatten(structure, [pool[place] for place in places])
+        for name in layout.wanted_options:
+            known[name] = self.options[name]
+        for name in layout.names_of_needs:
+            known[name] = self._needed_names(needs)
+        if layout.output_structure == nests.LEAF:
+            return declaration.backward(cotangents[0], **known)
+        pairs = zip(cotangents, outputs, strict=True)
+        dense = [spec.zeros() if cotangent is None else cotangent for cotangent, spec in pairs]
+        return declaration.backward(nests.unflatten(layout.output_structure, dense), **known)
 
-    def _run_checked(self, run: Callable[[], Any]) -> list[Tensor | None]:
-        signature = (self.signature, "backward")
-        if signature in self.declaration.checked:
-            return self._check_gradients(run())
-        with self._watching() as log:
-            gradients = self._check_gradients(run())
-        guards.refuse_variables(self.declaration, log, "backward")
-        self.declaration.mark_checked(signature)
-        return gradients
-
-    def _check_gradients(self, returned: Any) -> list[Tensor | None]:
-        return check_gradients(
-            returned, self.declaration, self.structure, self.inputs, self.outputs
-        )
+    def _needed_names(self, needs: Sequence[bool]) -> frozenset[str]:
+        declaration = self.plan.declaration
+        flags = zip(declaration.inputs, nests.unflatten(self.plan.structure, needs), strict=True)
+        return frozenset(name for name, nest in flags if any(nests.flatten(nest)[0]))
 
     def _pull_through_saved(
-        self, inputs: Sequence[Tensor], cotangents: Sequence[Tensor | None], needs: Sequence[bool]
+        self,
+        residuals: Sequence[Tensor],
+        cotangents: Sequence[Tensor | None],
+        needs: Sequence[bool],
     ) -> list[tuple[int, Tensor]]:
+        inputs = residuals[: len(needs)]
         varied = [index for index, needed in enumerate(needs) if needed]
         used = [index for index, cotangent in enumerate(cotangents) if cotangent is not None]
 
@@ -242,12 +221,12 @@ class Call:
 
     def closure_error(self) -> Exception:
         return ValueError(
-            f"{self.declaration.label} closes over a weight or tensor that is being "
+            f"{self.plan.declaration.label} closes over a weight or tensor that is being "
             "differentiated, whose gradient would be lost. Pass it in as an input."
         )
 
     def forward_mode_error(self) -> Exception:
         return NotImplementedError(
-            f"{self.declaration.label} has no forward-mode derivative, since a backward need not "
-            "be linear in dy. Use `multigrad.vjp`, `grad` or `jacobian` in place of `jvp`."
+            f"{self.plan.declaration.label} has no forward-mode derivative, since a backward need "
+            "not be linear in dy. Use `multigrad.vjp`, `grad` or `jacobian` in place of `jvp`."
         )

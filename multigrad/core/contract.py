@@ -75,6 +75,8 @@ class Plugin(abc.ABC):
 
     compiles_host_calls = True
     """Whether `host_call` works under `jit_compile=True`."""
+    tensor_type: Any = ()
+    """The class of dense tensors, which then skip all conversions."""
     replicas = Replicas()
 
     @abc.abstractmethod

@@ -5,9 +5,8 @@ import inspect
 from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Any
 
+from multigrad.core import nests
 from multigrad.core.naming import wanted_names
-
-_MAX_CHECKED_SIGNATURES = 1024
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,18 +55,19 @@ class Declaration:
                 )
         self.inputs = tuple(p.name for p in parameters if p.kind is not p.KEYWORD_ONLY)
         self.options = tuple(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)
+        self.flat_structure = nests.flatten(self.inputs)[1]  # When no input is a nest.
         self.defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
         if not self.inputs:
             raise TypeError(f"{self.label} has no inputs. Give it a parameter before the `*`.")
 
         self.backward: Callable[..., Any] | None = None
         self.wanted: tuple[str, ...] = ()
-        self.checked: set[Hashable] = set()
+        self.plans: dict[Hashable, Any] = {}
 
     def set_backward(self, backward: Callable[..., Any]) -> None:
         self.wanted = self.names_in(backward)
         self.backward = backward
-        self.checked.clear()
+        self.plans.clear()
 
     def names_in(self, backward: Callable[..., Any]) -> tuple[str, ...]:
         who = f"The backward of {self.kind.lower()} {self.name!r}"
@@ -82,17 +82,10 @@ class Declaration:
     def supports_jit(self) -> bool:
         return True
 
-    def mark_checked(self, signature: Hashable) -> None:
-        if len(self.checked) >= _MAX_CHECKED_SIGNATURES:
-            self.checked.clear()
-        self.checked.add(signature)
-
     def bind(
         self, args: tuple[Any, ...], kwargs: Mapping[str, Any], bound: Mapping[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Sorts a call's arguments into the inputs, in order, and the options that were given."""
-        if len(args) == len(self.inputs) and not kwargs:
-            return args, dict(bound)
         if len(args) > len(self.inputs):
             raise TypeError(
                 f"{self.label} takes the inputs ({', '.join(self.inputs)}) but got {len(args)}. "
@@ -119,6 +112,12 @@ class Declaration:
             f"{self.label} is missing the option {name!r}. Pass it by keyword, or bind it with "
             "`with_options`."
         )
+
+    def flat_options(self, given: Mapping[str, Any]) -> tuple[Any, ...]:
+        """The structure of all the options, then their leaves."""
+        options = {name: self.require(name, given) for name in self.options}
+        leaves, structure = nests.flatten(options or None)
+        return structure, *leaves
 
     def check_option_names(self, names: Collection[str]) -> None:
         for name in names:

@@ -1,5 +1,6 @@
 """Checks what a backward returned, and fits each gradient to its input."""
 
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -9,7 +10,9 @@ from multigrad.core.contract import Tensor
 from multigrad.core.declaration import Declaration
 from multigrad.core.discovery import plugin
 from multigrad.core.scopes import is_building
-from multigrad.core.tensors import Shape, cast, dtype_of, is_float
+from multigrad.core.tensors import Shape, are_tensors, cast, dtype_of, form_of, is_float
+
+_exact = operator.attrgetter("exact")
 
 
 class Spec(NamedTuple):
@@ -17,15 +20,14 @@ class Spec(NamedTuple):
 
     shape: Shape  # `None` for a size known only at run time.
     dtype: str
-    sizes: Shape  # A scalar tensor for such a size.
+    sizes: Shape  # With a scalar tensor for such a size, once `with_sizes` has filled it in.
+    exact: Any  # The engine's own (shape, dtype), if a gradient that has them needs no work.
 
     @classmethod
     def of(cls, tensor: Tensor) -> "Spec":
-        shape = tuple(tensor.shape)
-        return cls(shape, dtype_of(tensor), ops.shape(tensor) if _has_unknown(shape) else shape)
-
-    def run_time_sizes(self) -> list[Tensor]:
-        return [size for known, size in zip(self.shape, self.sizes, strict=True) if known is None]
+        shape, dtype = tuple(tensor.shape), dtype_of(tensor)
+        is_plain = is_float(dtype) and not _has_unknown(shape)
+        return cls(shape, dtype, shape, form_of(tensor) if is_plain else None)
 
     def with_sizes(self, sizes: Iterator[Tensor]) -> "Spec":
         filled = [next(sizes) if known is None else known for known in self.shape]
@@ -48,10 +50,16 @@ def check_gradients(
     outputs: Sequence[Spec],
 ) -> list[Tensor | None]:
     """Returns one gradient per input leaf, with that leaf's shape and dtype, or `None`."""
+    gradients = [returned] if len(declaration.inputs) == 1 else returned
+    is_flat = structure == declaration.flat_structure and isinstance(gradients, (list, tuple))
+    if is_flat and are_tensors(gradients) and [*map(form_of, gradients)] == [*map(_exact, inputs)]:
+        return list(gradients)
     gradients = one_per_leaf(returned, declaration, structure, [spec.shape for spec in inputs])
     for index, (gradient, spec) in enumerate(zip(gradients, inputs, strict=True)):
         if gradient is None or not is_float(spec.dtype):
             gradients[index] = None
+            continue
+        if are_tensors([gradient]) and form_of(gradient) == spec.exact:
             continue
         if not hasattr(gradient, "shape") and not isinstance(gradient, (int, float)):
             raise TypeError(

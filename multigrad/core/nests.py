@@ -9,10 +9,13 @@ from typing import Any
 # LEAF, None, or (container type, dict keys, child structures).
 Structure = Any
 LEAF = "*"
+_NESTS = (list, tuple, dict, type(None))
 
 
 def flatten(nest: Any) -> tuple[list[Any], Structure]:
     """Returns the leaves, in order, and the structure around them."""
+    if not isinstance(nest, _NESTS):
+        return [nest], LEAF
     leaves: list[Any] = []
     return leaves, _collect(nest, leaves)
 
@@ -31,7 +34,7 @@ def _collect(nest: Any, leaves: list[Any]) -> Structure:
 
 
 def unflatten(structure: Structure, leaves: Sequence[Any]) -> Any:
-    return leaves[0] if structure == LEAF else _build(structure, iter(leaves))
+    return leaves[0] if structure == LEAF else structure and _build(structure, iter(leaves))
 
 
 def _build(structure: Structure, leaves: Iterator[Any]) -> Any:

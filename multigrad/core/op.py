@@ -13,7 +13,7 @@ from multigrad.core.gradients import input_paths
 from multigrad.core.options import check_options
 from multigrad.core.registry import register, registry
 from multigrad.core.symbolic import call_symbolically
-from multigrad.core.tensors import as_tensors
+from multigrad.core.tensors import are_tensors, as_tensors
 
 P = ParamSpec("P")
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -26,6 +26,10 @@ class Op(Generic[P]):
     def __init__(self, declaration: Declaration, options: Mapping[str, Any]) -> None:
         self._declaration = declaration
         self._options = options
+        is_complete = all(
+            name in options or name in declaration.defaults for name in declaration.options
+        )
+        self._flat_options = declaration.flat_options(options) if is_complete else None
         forward = declaration.function
         self.__name__ = getattr(forward, "__name__", "op").strip("<>")
         self.__doc__ = forward.__doc__
@@ -66,21 +70,23 @@ class Op(Generic[P]):
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Any:
         declaration = self._declaration
         engine = plugin(declaration.label)
-        inputs, given = declaration.bind(args, kwargs, self._options)
-        leaves, structure = nests.flatten(inputs)
-        for leaf in leaves:
-            if isinstance(leaf, keras.KerasTensor):
-                return call_symbolically(self.with_options(**given), leaves, structure)
-        tensors = as_tensors(
-            leaves,
-            lambda i: (
-                f"The input {input_paths(declaration, structure)[i]!r} of op {self.registry_name!r}"
-            ),
-        )
-        options = {name: declaration.require(name, given) for name in declaration.options}
-        option_leaves, option_structure = nests.flatten(options)
-        constants = (declaration, structure, option_structure, *option_leaves)
+        inputs: tuple[Any, ...] = args
+        given, options = self._options, self._flat_options
+        if kwargs or len(args) != len(declaration.inputs):
+            (inputs, given), options = declaration.bind(args, kwargs, given), None
+        tensors, structure = inputs, declaration.flat_structure
+        if not are_tensors(inputs):
+            leaves, structure = nests.flatten(inputs)
+            for leaf in leaves:
+                if isinstance(leaf, keras.KerasTensor):
+                    return call_symbolically(self.with_options(**given), leaves, structure)
+            tensors = tuple(as_tensors(leaves, lambda index: self._describe(structure, index)))
+        constants = (declaration, structure, *(options or declaration.flat_options(given)))
         return engine.run_as_written(declaration.label, run_op, constants, tensors)
+
+    def _describe(self, structure: nests.Structure, index: int) -> str:
+        path = input_paths(self._declaration, structure)[index]
+        return f"The input {path!r} of op {self.registry_name!r}"
 
     def get_config(self) -> dict[str, Any]:
         declaration = self._declaration

@@ -1,6 +1,6 @@
 """Turns what users pass into tensors, by the same rules on every engine."""
 
-import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,12 +12,15 @@ from multigrad.core.discovery import plugin
 
 Shape = tuple[Any, ...]
 _HOST_VALUES = (bool, int, float, complex, np.ndarray, np.generic)
-_dtype_name = functools.cache(keras.backend.standardize_dtype)
+form_of = operator.attrgetter("shape", "dtype")  # As the engine has them.
+_dtype_names: dict[Any, str] = {}
 
 
 def dtype_of(tensor: Tensor) -> str:
     """A cached `ops.dtype`, for the hot path."""
-    return _dtype_name(tensor.dtype)
+    if (name := _dtype_names.get(tensor.dtype)) is None:
+        name = _dtype_names[tensor.dtype] = keras.backend.standardize_dtype(tensor.dtype)
+    return name
 
 
 def is_float(dtype: str) -> bool:
@@ -28,14 +31,21 @@ def is_tensor(value: Any) -> bool:
     return isinstance(value, keras.Variable) or ops.is_tensor(value)
 
 
+def are_tensors(values: Sequence[Any]) -> bool:
+    """Whether all are plain tensors, which need no conversion."""
+    return all(map(isinstance, values, [plugin().tensor_type] * len(values)))
+
+
 def as_tensors(leaves: Sequence[Any], describe: Callable[[int], str]) -> list[Tensor]:
     """Converts leaves. Python and NumPy floats take the float dtype of the tensors among them.
 
     `describe(i)` names leaf `i` if it is not numeric.
     """
+    if are_tensors(leaves):
+        return list(leaves)
     as_tensor = plugin().as_tensor
     tensors = [as_tensor(leaf) if is_tensor(leaf) else None for leaf in leaves]
-    if all(tensor is not None for tensor in tensors):
+    if not [tensor for tensor in tensors if tensor is None]:
         return tensors
     dtypes = [ops.dtype(tensor) for tensor in tensors if tensor is not None]
     floats = [dtype for dtype in dtypes if is_float(dtype)]

@@ -11,12 +11,12 @@ from typing import Any, ParamSpec
 import keras
 import numpy as np
 from multigrad.core import nests
-from multigrad.core.call import NEEDS, OUTPUT
 from multigrad.core.contract import ResultSpec, Tensor
 from multigrad.core.declaration import Declaration, save
 from multigrad.core.discovery import plugin
 from multigrad.core.host_calls import call_host
 from multigrad.core.op import Op, declare
+from multigrad.core.plan import NEEDS, OUTPUT
 from multigrad.core.tensors import cast, dtype_of, is_float, widest
 from multigrad.host import stash
 from multigrad.host.finite_difference import FiniteDifference, estimate
@@ -130,7 +130,7 @@ class HostDeclaration(Declaration):
         self.backward = self._backward
         self.wanted = (*self.inputs, *self.options, NEEDS)
         self.wanted += (OUTPUT,) * needs_output + (_TICKET,) * bool(self._stashed_names())
-        self.checked.clear()
+        self.plans.clear()
 
     def _stashed_names(self) -> set[str]:
         """What the backward names that the forward may have saved."""

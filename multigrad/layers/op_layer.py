@@ -6,6 +6,7 @@ from typing import Any
 
 import keras
 from multigrad.core import saving
+from multigrad.core.discovery import plugin
 from multigrad.core.op import Op, declaration_of
 from multigrad.core.symbolic import layer_name
 
@@ -102,6 +103,8 @@ class OpLayer(keras.Layer):
                 f"OpLayer's `weights` fill every input of op {op.registry_name!r}. Leave one for the "
                 "layer's input."
             )
+        places = tuple(map([*self._free_inputs, *weights].index, declaration.inputs))
+        self._places = lambda: places  # In a closure, Keras does not wrap the tuple to track it.
         self.op_weights: dict[str, keras.Variable] = {}
 
     def build(self, input_shape: Any) -> None:
@@ -139,7 +142,11 @@ class OpLayer(keras.Layer):
                 f"The layer for op {self.op.registry_name!r} got {len(values)} inputs, but only "
                 f"({', '.join(free)}) are left to fill."
             )
-        return self.op(**dict(zip(free, values, strict=False)), **self.op_weights)
+        if len(values) < len(free):  # The others have defaults.
+            return self.op(**dict(zip(free, values, strict=False)), **self.op_weights)
+        as_tensor = plugin().as_tensor
+        known = [*values, *[as_tensor(weight) for weight in self.op_weights.values()]]
+        return self.op(*[known[place] for place in self._places()])
 
     def get_config(self) -> dict[str, Any]:
         op = keras.saving.serialize_keras_object(self.op)

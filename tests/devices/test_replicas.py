@@ -60,9 +60,8 @@ def test_replicas_never_drift_silently(on_two, name):
         assert not isinstance(first, str) and first == second
 
 
-@pytest.mark.parametrize("name", ["sharded weights"] * (BACKEND != "tensorflow"))
-def test_model_parallel(on_two, name):
-    if BACKEND == "jax":
-        expect_as_on_one_device(on_two(name), sharded_case)
+def test_sharded_weights(on_two):
+    if BACKEND == "torch":
+        assert all("`ModelParallel` has sharded" in error for error in on_two("sharded weights"))
     else:
-        assert all("`ModelParallel` has sharded" in error for error in on_two(name))
+        expect_as_on_one_device(on_two("sharded weights"), sharded_case)
