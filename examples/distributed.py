@@ -61,6 +61,7 @@ def main():
         mg.testing.record("weights", weights)  # For `multigrad compare`.
         print(f"Loss on two {keras.config.backend()} replicas: {loss:.4f}")
         print(f"Largest difference from one device: {np.abs(weights - expected).max():.1e}")
+        np.testing.assert_allclose(weights, expected, rtol=0, atol=1e-5)
 
 
 if __name__ == "__main__":

@@ -50,3 +50,7 @@ __all__ = [
     "value_and_grad",
     "vjp",
 ]
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

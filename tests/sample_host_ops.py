@@ -28,3 +28,13 @@ def counted(function, calls):
     if function.__code__.co_argcount == 1:
         return lambda x: calls.append(np.copy(x)) or function(x)
     return lambda x, y: calls.append(np.copy(x)) or function(x, y)
+
+
+@mg.host_op("(n),(n)->(n)")
+def product(x, w):
+    return w * x
+
+
+@product.backward
+def product_backward(dy, x):
+    return None, 3 * dy * x

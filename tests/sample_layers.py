@@ -23,7 +23,7 @@ class Counter(mg.StatefulLayer):
         return {"calls": 0, "rows": 0.0}
 
     def step(self, state, x):
-        rows = state["rows"] + ops.cast(ops.shape(x)[0], "float32")
+        rows = state["rows"] + ops.sum(ops.ones(ops.shape(x)[:1], "float32"))
         return x + state["rows"], {"rows": rows, "calls": state["calls"] + 1}
 
 

@@ -1,5 +1,6 @@
 """Compiles a rule to `jax.custom_vjp`."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -8,6 +9,7 @@ import jax
 from jax.custom_derivatives import SymbolicZero
 from multigrad.extend import Rule, Tensor
 
+from multigrad_jax.export import is_saving_gradients, require_in_export
 from multigrad_jax.refusals import refuse_forward_mode
 from multigrad_jax.trainer import rescue_weights
 
@@ -43,24 +45,33 @@ def _apply(rule: Rule, *inputs: Tensor) -> list[Tensor]:
     return rule.forward(inputs)
 
 
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Wanted:
+    types: tuple[Any, ...]  # Of the inputs, with `None` for one that needs no gradient.
+
+
 def _forward(rule: Rule, *primals: Any) -> tuple[list[Tensor], Any]:
     inputs = [primal.value for primal in primals]
     # An enclosing derivative must meet the rule again, and not the forward's own slope.
     traced = any(isinstance(x, jax.core.Tracer) for x in inputs)
     results = _apply_named(rule, inputs) if traced else rule.forward(inputs)
-    needs = [() if primal.perturbed else None for primal in primals]  # Static, as structure.
-    return results, (rule.residuals(inputs, results), needs)
+    wanted = _Wanted(tuple(jax.typeof(each.value) if each.perturbed else None for each in primals))
+    return results, (rule.residuals(inputs, results), wanted)
 
 
 def _backward(rule: Rule, kept: Any, cotangents: Sequence[Any]) -> tuple[Tensor | None, ...]:
-    residuals, needs = kept
+    residuals, wanted = kept
     dense = [
         None if isinstance(each, SymbolicZero) or each.dtype == jax.dtypes.float0 else each
         for each in cotangents
     ]
     try:
-        return tuple(rule.backward(residuals, dense, [need is not None for need in needs]))
-    except Exception:
+        return tuple(rule.backward(residuals, dense, [each is not None for each in wanted.types]))
+    except Exception as error:
+        if isinstance(error, NotImplementedError) and is_saving_gradients():
+            require_in_export(False, str(error))  # For whoever does ask for this gradient.
+            return tuple(each and jax.numpy.zeros(each.shape, each.dtype) for each in wanted.types)
         rescue_weights()
         raise
 

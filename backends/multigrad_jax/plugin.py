@@ -11,6 +11,7 @@ from jax.interpreters import ad
 from multigrad.extend import Plugin, Pullback, Tensor, VariableLog
 
 from multigrad_jax.custom_vjp import custom_vjp
+from multigrad_jax.export import require_in_export
 from multigrad_jax.host import host_call
 from multigrad_jax.replicas import ShardedArrays
 from multigrad_jax.state import write
@@ -40,6 +41,11 @@ class JaxPlugin(Plugin):
         except Exception:
             rescue_weights()
             raise
+
+    def require_at_most(self, size: Any, limit: int, message: str) -> None:
+        if not jax.export.is_symbolic_dim(size):
+            return super().require_at_most(size, limit, message)
+        return require_in_export(jax.numpy.asarray(size) <= limit, message)
 
     def jit(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return jax.jit(function)

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import keras
+from multigrad.extend import callers
 
 _LOOPS = {
     inspect.unwrap(getattr(keras.Model, name)).__code__ for name in ("fit", "evaluate", "predict")
@@ -16,11 +17,7 @@ _LOOPS = {
 
 def _running() -> Iterator[dict[str, Any]]:
     """The local variables of each running loop, innermost first."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        if frame.f_code in _LOOPS:
-            yield frame.f_locals
-        frame = frame.f_back
+    return (frame.f_locals for frame in callers() if frame.f_code in _LOOPS)
 
 
 def sync_variables() -> None:

@@ -1,6 +1,7 @@
 """Compiles a rule to `tf.custom_gradient`."""
 
 import dataclasses
+import math
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,8 +9,9 @@ from typing import Any
 import tensorflow as tf
 from multigrad.extend import Rule, Tensor
 
-# Only private functions tell whether a tape tracks a tensor, and pause all tapes.
+# Only private functions tell whether a tape tracks a tensor, pause all tapes, and see an export.
 from tensorflow.python.eager.record import should_record_backprop, stop_recording
+from tensorflow.python.saved_model.save_context import in_save_context
 
 _MAP_REFUSAL = (
     " Nor can TensorFlow differentiate it through `vectorized_map`, which drops custom gradients: "
@@ -22,21 +24,20 @@ class _Pending:
     """What a backward pass will need."""
 
     rule: Rule
-    needs: list[bool]
+    dtypes: list[tf.DType]  # Of the inputs.
     result_count: int
     residuals: Sequence[Tensor] | None = None
     in_body: bool = False  # Of a branch or a loop.
 
 
 def custom_vjp(rule: Rule, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-    needs = [x.dtype.is_floating for x in inputs]
     with stop_recording():  # Tapes don't know the copies, so they skip the forward.
         copies = tf.identity_n(inputs) if inputs else []
     results = rule.forward(copies)
     if should_record_backprop(results):
         raise rule.closure_error()
 
-    pending = _Pending(rule, needs, len(results))
+    pending = _Pending(rule, [x.dtype for x in inputs], len(results))
     if tf.executing_eagerly():
         find = lambda: pending  # noqa: E731
     else:
@@ -84,11 +85,25 @@ def _attach(
         residuals = pending.residuals
         if pending.in_body:
             residuals = _in_graph_being_differentiated(residuals)
-        return pending.rule.backward(residuals, full, pending.needs)
+        needs = [dtype.is_floating for dtype in pending.dtypes]
+        try:
+            return pending.rule.backward(residuals, full, needs)
+        except NotImplementedError as error:
+            if not in_save_context():
+                raise
+            return [_fails_when_run(dtype, error) for dtype in pending.dtypes]
 
     if not tf.executing_eagerly():
         backward = tf.autograph.experimental.do_not_convert(backward)
     return list(tf.custom_gradient(lambda *_: (values, backward))(*inputs))
+
+
+def _fails_when_run(dtype: tf.DType, error: Exception) -> Tensor | None:
+    """An export traces every gradient, though no one has asked for it yet."""
+    if not dtype.is_floating:
+        return None
+    of_any_shape = tf.compat.v1.placeholder_with_default(tf.constant(math.nan, dtype), None)
+    return tf.debugging.check_numerics(of_any_shape, str(error))
 
 
 def _in_graph_being_differentiated(residuals: Sequence[Tensor]) -> Sequence[Tensor]:

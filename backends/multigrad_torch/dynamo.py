@@ -7,8 +7,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from multigrad.extend import Tensor, VariableLog
+from multigrad.extend import Tensor, VariableLog, in_rnn_cell
 from torch._dynamo import nonstrict_trace  # Documented, but exported from no public module.
+from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 # A graph node can hold only plain values, so it holds a position in this list.
@@ -48,3 +49,13 @@ def _run(position: int, tensors: Sequence[Tensor]) -> Any:
             "at its present value. Pass it in as an input."
         )
     return result
+
+
+@torch.compiler.assume_constant_result
+def traces_rnn_cell() -> bool:
+    """The callers that Dynamo is interpreting have no frames, only its private records."""
+    codes, record = [], InstructionTranslator.current_tx().output.current_tx
+    while record is not None:
+        codes.append(record.f_code)
+        record = getattr(record, "parent", None)
+    return in_rnn_cell(codes) or in_rnn_cell()

@@ -51,7 +51,7 @@ class TorchPlugin(Plugin):
             return torch._foreach_copy_([variable.value for variable in variables], list(values))
 
     def immutable(self, tensor: Tensor) -> Tensor:
-        return tensor if torch.compiler.is_compiling() else tensor.as_subclass(_Immutable)
+        return tensor.clone() if torch.compiler.is_compiling() else tensor.as_subclass(_Immutable)
 
     def repeatable(self) -> contextlib.AbstractContextManager[Any]:
         return torch.random.fork_rng()  # Unseeded Keras dropout draws from torch's own generator.

@@ -7,13 +7,15 @@ import torch
 from multigrad.extend import Tensor, in_rnn_cell, state_refusal
 
 from multigrad_torch.custom_vjp import in_transform
+from multigrad_torch.dynamo import traces_rnn_cell
 
 
 def write(label: str, variables: Sequence[keras.Variable], values: Sequence[Tensor]) -> None:
-    # A compiled graph recomputes from the values that it read, so it needs no check.
-    if not torch.compiler.is_dynamo_compiling() and (
-        _in_checkpoint() or in_transform() or in_rnn_cell()
-    ):
+    if torch.compiler.is_dynamo_compiling():  # A graph recomputes from the values that it read.
+        runs_again = traces_rnn_cell()
+    else:
+        runs_again = _in_checkpoint() or in_transform() or in_rnn_cell()
+    if runs_again:
         raise NotImplementedError(
             state_refusal(label, "`keras.remat`, `vectorized_map` or an RNN cell")
         )

@@ -1,12 +1,12 @@
 """Keeps a model whole through a failed step."""
 
 import sys
-import traceback
 from typing import Any
 
 import keras
 from multigrad.core.discovery import plugin
 from multigrad.core.host_calls import original_error
+from multigrad.core.scopes import callers
 
 
 class RollBackOnError(keras.callbacks.Callback):
@@ -65,11 +65,11 @@ class RollBackOnError(keras.callbacks.Callback):
         model = self._target
         step = getattr(model, name)
 
-        callers = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+        this_run = list(callers())
 
         def guarded(*args: Any) -> Any:
             setattr(model, name, step)
-            if sys._getframe(1) not in callers:  # Left behind by a run that another error ended.
+            if sys._getframe(1) not in this_run:  # Left behind by a run that another error ended.
                 return step(*args)
             before = sys.exception()
             try:

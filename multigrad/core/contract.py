@@ -228,6 +228,11 @@ class Plugin(abc.ABC):
         """
         raise NotImplementedError(f"{type(self).__name__} does not handle unknown sizes.")
 
+    def require_at_most(self, size: Any, limit: int, message: str) -> None:
+        """Fails with `message` if a size, which in an export may be a symbol, is above the limit."""
+        if size > limit:
+            raise ValueError(message)
+
     @contextlib.contextmanager
     def float64(self) -> Iterator[None]:
         """Lets float64 tensors exist inside the block."""

@@ -125,7 +125,8 @@ class Op(Generic[P]):
 
     def __repr__(self) -> str:
         options = [f"{name}={value!r}" for name, value in self._options.items()]
-        return f"<op {self.registry_name}({', '.join([*self._declaration.inputs, *options])})>"
+        listed = ", ".join([*self._declaration.inputs, *options])
+        return f"<{self._declaration.kind.lower()} {self.registry_name}({listed})>"
 
 
 def _find(name: str) -> Op[...]:

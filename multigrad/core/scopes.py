@@ -1,6 +1,8 @@
 """Observes what code does to Keras variables, and whether Keras is only inferring shapes."""
 
 import inspect
+from collections.abc import Iterable, Iterator
+from types import CodeType, FrameType
 from typing import Any
 
 import keras
@@ -10,7 +12,8 @@ from keras.src.backend.common.stateless_scope import in_stateless_scope
 from keras.src.backend.common.symbolic_scope import in_symbolic_scope as is_building
 from multigrad.core.contract import Tensor
 
-__all__ = ["VariableLog", "in_rnn_cell", "in_stateless_scope", "is_building"]
+__all__ = ["VariableLog", "callers", "in_rnn_cell", "in_stateless_scope", "is_building"]
+_RNN_FILE = inspect.getfile(keras.layers.RNN)
 
 
 class VariableLog(keras.StatelessScope):
@@ -32,12 +35,18 @@ class VariableLog(keras.StatelessScope):
         self.writes[id(update[0])] = update
 
 
-_RNN_CALL = inspect.unwrap(keras.layers.RNN.call).__code__
-
-
-def in_rnn_cell() -> bool:
-    """Keras runs a cell one extra time, to learn its output's shape."""
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_code is not _RNN_CALL:
+def callers(frame: FrameType | None = None) -> Iterator[FrameType]:
+    """The call stack from `frame`, or from here, outwards."""
+    frame = frame or inspect.currentframe()
+    while frame is not None:
+        yield frame
         frame = frame.f_back
-    return frame is not None
+
+
+def in_rnn_cell(running: Iterable[CodeType] | None = None) -> bool:
+    """Keras runs a cell one extra time, to learn its output's shape.
+
+    A compiler that interprets the callers passes their code as `running`.
+    """
+    codes = (frame.f_code for frame in callers()) if running is None else running
+    return any(code.co_filename == _RNN_FILE and "call" in code.co_name for code in codes)

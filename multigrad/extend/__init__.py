@@ -11,7 +11,7 @@ from multigrad.core.contract import (
     state_refusal,
 )
 from multigrad.core.replicas import Replicas
-from multigrad.core.scopes import VariableLog, in_rnn_cell, in_stateless_scope, is_building
+from multigrad.core.scopes import VariableLog, callers, in_rnn_cell, in_stateless_scope, is_building
 
 __all__ = [
     "HostFunction",
@@ -22,6 +22,7 @@ __all__ = [
     "Rule",
     "Tensor",
     "VariableLog",
+    "callers",
     "export_refusal",
     "in_rnn_cell",
     "in_stateless_scope",

@@ -148,6 +148,9 @@ class OpLayer(keras.Layer):
         known = [*values, *[as_tensor(weight) for weight in self.op_weights.values()]]
         return self.op(*[known[place] for place in self._places()])
 
+    def __repr__(self) -> str:
+        return f"<OpLayer name={self.name}, op={self.op!r}, built={self.built}>"
+
     def get_config(self) -> dict[str, Any]:
         op = keras.saving.serialize_keras_object(self.op)
         # A list, because the order of the weights is part of the file.

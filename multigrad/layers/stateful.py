@@ -16,6 +16,7 @@ from multigrad.core.shards import Shard, is_sharded, whole_batch
 from multigrad.core.state import StateForm, constant_initializer
 from multigrad.core.tensors import is_float
 from multigrad.layers.models import all_layers
+from multigrad.layers.streams import first_rows, over_first_rows
 
 _STREAMS_HINT = (
     " For one state per row of the batch, pass `streams=` with the batch size. For one state in all, "
@@ -152,7 +153,9 @@ class StatefulLayer(keras.Layer):
         form, engine = self._built_form(), plugin()
         inputs = _cast_floats(inputs, self.variable_dtype)
         whole = [engine.read(variable) for variable in self._state_variables]
-        state = whole if self.streams is None else self._first_rows(whole, inputs)
+        state = whole
+        if self.streams is not None:
+            state = first_rows(whole, self.streams, nests.flatten(inputs)[0][0], self._label)
         known = {"training": training, "mask": mask}
         result = self.step(
             nests.unflatten(form.structure, [engine.immutable(leaf) for leaf in state]),
@@ -169,31 +172,9 @@ class StatefulLayer(keras.Layer):
             engine.write(self._label, self._state_variables, whole)
         elif training or self.update == "always":
             if self.streams is not None:
-                new = [_over_first_rows(*pair) for pair in zip(new, whole, strict=True)]
+                new = [over_first_rows(*pair) for pair in zip(new, whole, strict=True)]
             engine.write(self._label, self._state_variables, new)
         return _cast_floats(result[0], self.compute_dtype)
-
-    def _first_rows(self, whole: Sequence[Tensor], inputs: Any) -> list[Tensor]:
-        first = nests.flatten(inputs)[0][0]
-        if not len(first.shape):
-            raise ValueError(f"{self._label} has `streams`, so its input needs a batch axis.")
-        rows = ops.shape(first)[0]
-        if is_building():  # The batch may be a stand-in of any size.
-            return [ops.broadcast_to(leaf[:1], (rows, *leaf.shape[1:])) for leaf in whole]
-        if first.shape[0] is not None and rows > self.streams:
-            raise ValueError(self._too_many_rows(f"a batch of shape {tuple(first.shape)}", whole))
-        state = [leaf[:rows] for leaf in whole]
-        if first.shape[0] is not None:
-            return state
-        shapes = [(rows, *leaf.shape[1:]) for leaf in whole]
-        return plugin().ensure_shapes(state, shapes, self._too_many_rows("a longer batch", whole))
-
-    def _too_many_rows(self, batch: str, whole: Sequence[Tensor]) -> str:
-        shapes = ", ".join(str(tuple(leaf.shape)) for leaf in whole)
-        return (
-            f"{self._label} has `streams={self.streams}` and state of shape {shapes}, but got {batch}. "
-            f"Use a `batch_size` of at most {self.streams}, or raise `streams`."
-        )
 
     @property
     def state(self) -> Any:
@@ -281,9 +262,3 @@ def _cast_floats(nest: Any, dtype: str) -> Any:
         return ops.cast(x, dtype) if found != dtype and is_float(found) else x
 
     return nests.map_leaves(cast, nest)
-
-
-def _over_first_rows(rows: Tensor, whole: Tensor) -> Tensor:
-    if rows.shape[0] == whole.shape[0]:
-        return rows
-    return ops.reshape(ops.concatenate([rows, whole[ops.shape(rows)[0] :]]), tuple(whole.shape))

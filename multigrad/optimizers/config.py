@@ -19,6 +19,10 @@ class SelfConfiguring(keras.optimizers.Optimizer):
         object.__setattr__(optimizer, "_arguments", lambda: arguments)
         return optimizer
 
+    def __repr__(self) -> str:
+        given = ", ".join(f"{name}={value!r}" for name, value in self._arguments().items())
+        return f"{type(self).__name__}({given})"
+
     def get_config(self) -> dict[str, Any]:
         config = super().get_config()
         for name, value in self._arguments().items():

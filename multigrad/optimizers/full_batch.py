@@ -77,7 +77,7 @@ def _run(
     if [id(each) for each in optimizer._trainable_variables] != [id(each) for each in weights]:
         raise ValueError("The trainable weights have changed. Compile with a new optimizer.")
     run: MethodRun | AppliedRun = (
-        MethodRun(optimizer, optimizer.read_state(), weights)
+        MethodRun(optimizer, optimizer._read_state(), weights)
         if isinstance(optimizer, Method)
         else AppliedRun(optimizer, weights)
     )
@@ -86,7 +86,7 @@ def _run(
     def show() -> None:
         plugin().assign(weights, packing.split_and_cast(result.x.copy()))
         if isinstance(run, MethodRun):
-            optimizer.write_state(optimizer.initial_state(result.x) if run.is_torn else run.state)
+            optimizer._write_state(optimizer.initial_state(result.x) if run.is_torn else run.state)
         if result.nit:
             objective.update_batch_statistics(result.x)
 

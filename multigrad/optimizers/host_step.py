@@ -6,7 +6,6 @@ is told to stop, and the exception is raised when `fit` finalizes the optimizer.
 
 import inspect
 import sys
-import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,6 +13,7 @@ import keras
 import numpy as np
 from multigrad.core.contract import ResultSpec, Tensor
 from multigrad.core.host_calls import call_host
+from multigrad.core.scopes import callers
 from multigrad.core.tensors import dtype_of
 
 _FIT = inspect.unwrap(keras.Model.fit).__code__
@@ -57,7 +57,7 @@ class HostStep:
 def _model_in_fit(optimizer: Any) -> keras.Model | None:
     """Keras does not tell an optimizer its model, and the step may be on another thread."""
     for top in sys._current_frames().values():
-        for frame, _ in traceback.walk_stack(top):
+        for frame in callers(top):
             if frame.f_code is _FIT:
                 model = frame.f_locals["self"]
                 if optimizer is getattr(model.optimizer, "inner_optimizer", model.optimizer):

@@ -30,36 +30,36 @@ class Phase(enum.IntEnum):
 
 
 class LineSearchMethod(Method):
-    """A subclass supplies the curvature model: `curvature`, `learn`, `forget` and `direction`."""
+    """A subclass supplies the curvature model: `_curvature`, `_learn`, `_forget`, `_direction`."""
 
-    residual_name = "largest gradient entry"
-    failure_reason = (
+    _residual_name = "largest gradient entry"
+    _failure_reason = (
         "The line search found no lower point, even along the gradient. The gradient may be wrong, "
         "or the objective not smooth or not bounded."
     )
 
     def __init__(self, learning_rate: Any = 1.0, **kwargs: Any) -> None:
         super().__init__(learning_rate, **kwargs)
-        self.refuse_features(_WHY_NOT)
+        self._refuse_features(_WHY_NOT)
 
-    def curvature(self, x: np.ndarray) -> State:
+    def _curvature(self, x: np.ndarray) -> State:
         raise NotImplementedError
 
-    def forget(self, now: Fields) -> None:
+    def _forget(self, now: Fields) -> None:
         raise NotImplementedError
 
-    def learn(
+    def _learn(
         self, now: Fields, s: np.ndarray, y: np.ndarray, g: np.ndarray, length: float
     ) -> None:
         """Takes in a step `s` that changed the gradient by `y`, to `g`. It is known that s·y > 0."""
         raise NotImplementedError
 
-    def direction(self, now: Fields, just_learned: bool) -> np.ndarray:
+    def _direction(self, now: Fields, just_learned: bool) -> np.ndarray:
         raise NotImplementedError
 
     def _check_weights(self, variables: Sequence[keras.Variable]) -> None:
         super()._check_weights(variables)
-        self.refuse_features(_WHY_NOT, variables)
+        self._refuse_features(_WHY_NOT, variables)
 
     def initial_state(self, x: np.ndarray) -> State:
         vectors = ("point", "gradient", "direction", "trial", "low_gradient")
@@ -69,14 +69,14 @@ class LineSearchMethod(Method):
             ),
             **{name: np.zeros_like(x) for name in vectors},
             **{name: np.zeros(3, x.dtype) for name in ("low", "high")},
-            **self.curvature(x),
+            **self._curvature(x),
         }
 
-    def begin(self, state: State, x: np.ndarray, loss: float) -> np.ndarray:
+    def _begin(self, state: State, x: np.ndarray, loss: float) -> np.ndarray:
         state["phase"][...] = Phase.START
         return x
 
-    def best(self, state: State, x: np.ndarray, loss: float) -> tuple[np.ndarray, float]:
+    def _best(self, state: State, x: np.ndarray, loss: float) -> tuple[np.ndarray, float]:
         return state["point"], float(state["loss"])
 
     def step(
@@ -125,9 +125,9 @@ class LineSearchMethod(Method):
                 "that. Use `multigrad.fit_full_batch`, or one batch with no randomness or state."
             )
 
-    def _forget(self, now: Fields) -> None:
+    def _start_afresh(self, now: Fields) -> None:
         now.pairs = 0
-        self.forget(now)
+        self._forget(now)
 
     def _give_up(self, now: Fields) -> None:
         """It is the floor if the slope flattened before the loss could fall by more than noise."""
@@ -138,10 +138,10 @@ class LineSearchMethod(Method):
     def _search(self, now: Fields, learning_rate: float, just_learned: bool) -> None:
         is_modelled = now.pairs and not now.fallback
         if is_modelled:
-            now.direction = self.direction(now, just_learned)
+            now.direction = self._direction(now, just_learned)
             now.slope = now.direction @ now.gradient
         if is_modelled and not -math.inf < now.slope < 0:
-            self._forget(now)
+            self._start_afresh(now)
         if now.fallback or not now.pairs:
             now.direction = -now.gradient / max(now.residual, np.finfo(now.point.dtype).tiny)
             now.slope = now.direction @ now.gradient
@@ -209,12 +209,12 @@ class LineSearchMethod(Method):
         )
         stalled = loss == now.loss
         if now.fallback and now.loss - loss > _rounding(now):  # The curvature was at fault.
-            self._forget(now)
+            self._start_afresh(now)
         elif now.fallback:
             curved, stalled = False, True
         now.fallback = False
         if curved:
-            self.learn(now, s, y, g, length)
+            self._learn(now, s, y, g, length)
             now.pairs += 1
         now.stalls = now.stalls + 1 if stalled else 0
         now.point, now.gradient, now.loss = x, g, loss
@@ -223,7 +223,7 @@ class LineSearchMethod(Method):
 
     def finalize_variable_values(self, var_list: Sequence[keras.Variable]) -> None:
         """`fit` ends on the accepted point, not on a trial."""
-        if self.built and (now := Fields(state := self.read_state())).phase != Phase.START:
+        if self.built and (now := Fields(state := self._read_state())).phase != Phase.START:
             weights = self._packing.join(
                 [variable.numpy() for variable in self._trainable_variables]
             )
@@ -233,12 +233,12 @@ class LineSearchMethod(Method):
                 )
             self._warn_of_no_progress(now)
             now.phase = Phase.START
-            self.write_state(state)
+            self._write_state(state)
         super().finalize_variable_values(var_list)
 
     def _warn_of_no_progress(self, now: Fields) -> None:
         if now.status == Status.FAILED:
-            warnings.warn(f"{self._label} stopped early. {self.failure_reason}", stacklevel=2)
+            warnings.warn(f"{self._label} stopped early. {self._failure_reason}", stacklevel=2)
         elif now.steps == now.steps_at_start and not now.status and self._host_step.failure is None:
             warnings.warn(
                 f"{self._label} accepted no step: each `fit` spends two evaluations on its start. "

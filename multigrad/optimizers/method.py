@@ -52,35 +52,35 @@ class Method(FlatOptimizer):
     """Its state has `steps` (those accepted), `residual` (for the tolerance) and `status`."""
 
     host = True
-    residual_name: str
-    failure_reason: str
+    _residual_name: str
+    _failure_reason: str
 
     def __init__(self, learning_rate: Any = 1.0, **kwargs: Any) -> None:
         super().__init__(learning_rate, **kwargs)
 
-    def begin(self, state: State, x: np.ndarray, loss: float) -> np.ndarray:
+    def _begin(self, state: State, x: np.ndarray, loss: float) -> np.ndarray:
         """Readies the state for a driver that starts from `x`. Returns where to evaluate first."""
         raise NotImplementedError
 
-    def best(self, state: State, x: np.ndarray, loss: float) -> tuple[np.ndarray, float]:
+    def _best(self, state: State, x: np.ndarray, loss: float) -> tuple[np.ndarray, float]:
         """The point that a driver may show, after the step from `x` with its `loss`."""
         raise NotImplementedError
 
-    def read_state(self) -> State:
+    def _read_state(self) -> State:
         arrays = [np.array(ops.convert_to_numpy(variable)) for variable in self._state_variables]
         return nests.unflatten(self._form.structure, arrays)
 
-    def write_state(self, state: State) -> None:
+    def _write_state(self, state: State) -> None:
         pairs = zip(nests.flatten(state)[0], self._state_variables, strict=True)
         plugin().assign(self._state_variables, [cast(a.copy(), v.dtype) for a, v in pairs])
 
-    def refuse_features(self, reason: str, variables: Sequence[keras.Variable] = ()) -> None:
+    def _refuse_features(self, reason: str, variables: Sequence[keras.Variable] = ()) -> None:
         used = [f"`{name}`" for name in FEATURES if getattr(self, name)]
         used += [f"the constraint on {each.path!r}" for each in variables if each.constraint]
         if used:
             raise ValueError(f"{self._label} can't be combined with {used[0]}: {reason}")
 
-    def identity(self, x: np.ndarray, limit: int, remedy: str) -> np.ndarray:
+    def _identity(self, x: np.ndarray, limit: int, remedy: str) -> np.ndarray:
         if (size := x.size**2 * x.itemsize) > limit:
             raise ValueError(
                 f"{self._label} needs a {x.size:,}-by-{x.size:,} matrix of {size / 1e9:.3g} GB, and "
@@ -88,12 +88,12 @@ class Method(FlatOptimizer):
             )
         return np.eye(x.size, dtype=x.dtype)
 
-    def require_count(self, name: str, value: Any) -> int:
+    def _require_count(self, name: str, value: Any) -> int:
         if isinstance(value, bool) or not isinstance(value, (int, np.integer)) or value < 1:
             raise ValueError(f"{self._label} has `{name}={value!r}`. Pass a positive integer.")
         return int(value)
 
-    def require_above(self, name: str, value: Any, bound: float) -> float:
+    def _require_above(self, name: str, value: Any, bound: float) -> float:
         if not isinstance(value, (int, float, np.number)) or not bound < value < np.inf:
             raise ValueError(f"{self._label} has `{name}={value!r}`. Pass a number above {bound}.")
         return float(value)

@@ -33,9 +33,9 @@ class LBFGS(LineSearchMethod):
 
     def __init__(self, memory: int = 20, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.memory = self.require_count("memory", memory)
+        self.memory = self._require_count("memory", memory)
 
-    def curvature(self, x: np.ndarray) -> State:
+    def _curvature(self, x: np.ndarray) -> State:
         m = self.memory
         shapes = {
             "history": (m, 2, x.size),  # A ring of pairs (s, y).
@@ -46,10 +46,10 @@ class LBFGS(LineSearchMethod):
         }
         return {name: np.zeros(shape, x.dtype) for name, shape in shapes.items()}
 
-    def forget(self, now: Fields) -> None:
+    def _forget(self, now: Fields) -> None:
         now.history = now.projections = now.inverse_r = now.yy = now.sy = 0
 
-    def learn(
+    def _learn(
         self, now: Fields, s: np.ndarray, y: np.ndarray, g: np.ndarray, length: float
     ) -> None:
         slot, inverse_r = now.pairs % self.memory, now.inverse_r
@@ -65,7 +65,7 @@ class LBFGS(LineSearchMethod):
         inverse_r[:, slot] = inverse_r @ with_y[:, 0] / -sy
         inverse_r[slot, slot] = 1 / sy
 
-    def direction(self, now: Fields, just_learned: bool) -> np.ndarray:
+    def _direction(self, now: Fields, just_learned: bool) -> np.ndarray:
         if not just_learned:
             now.projections = self._project(now, now.gradient)
         newest = (now.pairs - 1) % self.memory
@@ -96,19 +96,19 @@ class BFGS(LineSearchMethod):
 
     def __init__(self, *, max_matrix_bytes: int = MAX_MATRIX_BYTES, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.max_matrix_bytes = self.require_above("max_matrix_bytes", max_matrix_bytes, 0)
+        self.max_matrix_bytes = self._require_above("max_matrix_bytes", max_matrix_bytes, 0)
 
-    def curvature(self, x: np.ndarray) -> State:
-        return {"H": self.identity(x, int(self.max_matrix_bytes), "LBFGS")}
+    def _curvature(self, x: np.ndarray) -> State:
+        return {"H": self._identity(x, int(self.max_matrix_bytes), "LBFGS")}
 
-    def forget(self, now: Fields) -> None:
+    def _forget(self, now: Fields) -> None:
         now.H = 0
         np.fill_diagonal(now.H, 1)
 
-    def direction(self, now: Fields, just_learned: bool) -> np.ndarray:
+    def _direction(self, now: Fields, just_learned: bool) -> np.ndarray:
         return -(now.H @ now.gradient)
 
-    def learn(
+    def _learn(
         self, now: Fields, s: np.ndarray, y: np.ndarray, g: np.ndarray, length: float
     ) -> None:
         sy = float(s @ y)

@@ -45,11 +45,11 @@ class MethodRun:
     def __init__(
         self, method: Method, state: State, variables: Sequence[keras.Variable] = ()
     ) -> None:
-        method.refuse_features("the drivers run it on the plain objective. Use `fit`.", variables)
+        method._refuse_features("the drivers run it on the plain objective. Use `fit`.", variables)
         if not isinstance(method.learning_rate, keras.Variable):
             raise ValueError(f"{method._label} takes a schedule only in `fit`. Pass a number.")
         self.method, self.state = method, state
-        self.residual_name, self.failure_reason = method.residual_name, method.failure_reason
+        self.residual_name, self.failure_reason = method._residual_name, method._failure_reason
         self.read_learning_rate()
         self.is_torn = False  # Whether Ctrl-C came in the middle of a step.
 
@@ -57,7 +57,7 @@ class MethodRun:
         self.learning_rate = float(ops.convert_to_numpy(self.method.learning_rate))
 
     def begin(self, x: np.ndarray, loss: float) -> np.ndarray:
-        return self.method.begin(self.state, x, loss).copy()
+        return self.method._begin(self.state, x, loss).copy()
 
     def advance(self, x: np.ndarray, g: np.ndarray, loss: float) -> Progress:
         method, state = self.method, self.state
@@ -72,7 +72,7 @@ class MethodRun:
         except FloatingPointError:
             following = x
         self.is_torn = False
-        best, best_loss = method.best(state, x, loss)
+        best, best_loss = method._best(state, x, loss)
         stepped = int(state["steps"]) > steps
         return Progress(
             following.copy(),

@@ -14,28 +14,28 @@ class Dilation(Method):
     With `memory=k` it is the product of the last k, kept as I + ΞᵀTΞ with T a k-by-k matrix.
     """
 
-    failure_reason = "The gradient is not finite."
+    _failure_reason = "The gradient is not finite."
 
     def __init__(self, memory: int | None, max_matrix_bytes: int, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.memory = memory if memory is None else self.require_count("memory", memory)
-        self.max_matrix_bytes = self.require_above("max_matrix_bytes", max_matrix_bytes, 0)
+        self.memory = memory if memory is None else self._require_count("memory", memory)
+        self.max_matrix_bytes = self._require_above("max_matrix_bytes", max_matrix_bytes, 0)
 
     def initial_state(self, x: np.ndarray) -> State:
         state = scalars(x, "best_loss", "factors")
         state |= {"best": np.full_like(x, np.nan), "last": np.zeros_like(x)}
         if self.memory is None:
             remedy = "`memory=k`, or LBFGS for a smooth objective"
-            return state | {"B": self.identity(x, int(self.max_matrix_bytes), remedy)}
+            return state | {"B": self._identity(x, int(self.max_matrix_bytes), remedy)}
         k = self.memory
         return state | {"axes": np.zeros((k, x.size), x.dtype), "T": np.zeros((k, k), x.dtype)}
 
-    def times_b(self, now: Fields, v: np.ndarray, transposed: bool = False) -> np.ndarray:
+    def _times_b(self, now: Fields, v: np.ndarray, transposed: bool = False) -> np.ndarray:
         if self.memory is None:
             return v @ now.B if transposed else now.B @ v
         return v + ((now.T.T if transposed else now.T) @ (now.axes @ v)) @ now.axes
 
-    def dilate(self, now: Fields, axis: np.ndarray, c: float) -> None:
+    def _dilate(self, now: Fields, axis: np.ndarray, c: float) -> None:
         """B ← B(I + c·axis·axisᵀ)."""
         if self.memory is None:
             now.B += np.outer(c * (now.B @ axis), axis)
@@ -52,15 +52,15 @@ class Dilation(Method):
         now = Fields(state)
         now.status = Status.RUNNING
         with np.errstate(all="ignore"):
-            now.last = self.move(now, x, g, learning_rate)
+            now.last = self._move(now, x, g, learning_rate)
         if now.status == Status.FAILED:
             raise FloatingPointError(f"{self._label} met a gradient that is not finite.")
         return now.last, state
 
-    def move(self, now: Fields, x: np.ndarray, g: np.ndarray, learning_rate: float) -> np.ndarray:
+    def _move(self, now: Fields, x: np.ndarray, g: np.ndarray, learning_rate: float) -> np.ndarray:
         raise NotImplementedError
 
-    def begin(self, state: State, x: np.ndarray, loss: float) -> np.ndarray:
+    def _begin(self, state: State, x: np.ndarray, loss: float) -> np.ndarray:
         """A driver leaves the best point, while the method goes on from its last."""
         now = Fields(state)
         if not (np.array_equal(x, now.best) and loss == now.best_loss):
@@ -68,7 +68,7 @@ class Dilation(Method):
             now.last, now.best, now.best_loss = x, x, loss
         return now.last
 
-    def best(self, state: State, x: np.ndarray, loss: float) -> tuple[np.ndarray, float]:
+    def _best(self, state: State, x: np.ndarray, loss: float) -> tuple[np.ndarray, float]:
         now = Fields(state)
         if loss < now.best_loss:
             now.best, now.best_loss = x, loss
@@ -102,7 +102,7 @@ class Ellipsoid(Dilation):
         True
     """
 
-    residual_name = "excess loss r|Bᵀg| (a bound only if B is dense and `radius` held the minimum)"
+    _residual_name = "excess loss r|Bᵀg| (a bound only if B is dense and `radius` held the minimum)"
 
     def __init__(
         self,
@@ -113,21 +113,21 @@ class Ellipsoid(Dilation):
         **kwargs: Any,
     ) -> None:
         super().__init__(memory, max_matrix_bytes, **kwargs)
-        self.radius = self.require_above("radius", radius, 0)
+        self.radius = self._require_above("radius", radius, 0)
 
     def initial_state(self, x: np.ndarray) -> State:
         if x.size < 2:
             raise ValueError(f"{self._label} needs at least two weights. For one, use RAlgorithm.")
         return super().initial_state(x) | {"radius": np.array(self.radius, x.dtype)}
 
-    def move(self, now: Fields, x: np.ndarray, g: np.ndarray, learning_rate: float) -> np.ndarray:
+    def _move(self, now: Fields, x: np.ndarray, g: np.ndarray, learning_rate: float) -> np.ndarray:
         if not np.isfinite(g).all():
             now.status = Status.FAILED
             return x
-        n, p = x.size, self.times_b(now, g, transposed=True)
+        n, p = x.size, self._times_b(now, g, transposed=True)
         now.residual = now.radius * (norm := _length(p))
         moved = (
-            x - learning_rate * now.radius / (n + 1) * self.times_b(now, p / norm) if norm else x
+            x - learning_rate * now.radius / (n + 1) * self._times_b(now, p / norm) if norm else x
         )
         if np.array_equal(moved, x) or not np.isfinite(moved).all():
             now.status = Status.PRECISION_FLOOR
@@ -137,7 +137,7 @@ class Ellipsoid(Dilation):
             self.memory is None or now.factors < self.memory
         ):  # A dropped factor takes its growth along.
             now.radius *= growth
-        self.dilate(now, p / norm, math.sqrt((n - 1) / (n + 1)) - 1)
+        self._dilate(now, p / norm, math.sqrt((n - 1) / (n + 1)) - 1)
         now.steps += 1
         return moved
 
@@ -161,7 +161,7 @@ class RAlgorithm(Dilation):
         **kwargs: Keras's standard arguments. `learning_rate` is the first h.
     """
 
-    residual_name = "distance covered in the last iteration"
+    _residual_name = "distance covered in the last iteration"
     _MAX_MOVES = 500
 
     def __init__(
@@ -173,7 +173,7 @@ class RAlgorithm(Dilation):
         **kwargs: Any,
     ) -> None:
         super().__init__(memory, max_matrix_bytes, **kwargs)
-        self.dilation = self.require_above("dilation", dilation, 1)
+        self.dilation = self._require_above("dilation", dilation, 1)
 
     def initial_state(self, x: np.ndarray) -> State:
         state = super().initial_state(x) | scalars(x, "travel", "moves")
@@ -183,7 +183,7 @@ class RAlgorithm(Dilation):
             "gradient": np.zeros_like(x),
         }
 
-    def move(self, now: Fields, x: np.ndarray, g: np.ndarray, learning_rate: float) -> np.ndarray:
+    def _move(self, now: Fields, x: np.ndarray, g: np.ndarray, learning_rate: float) -> np.ndarray:
         now.residual = np.inf
         if not np.isfinite(g).all():
             now.h /= 2  # Half of the last move is taken back.
@@ -193,18 +193,18 @@ class RAlgorithm(Dilation):
             return back
         if now.moves and (now.d @ g <= 0 or now.moves >= self._MAX_MOVES):
             now.h *= 0.9 if now.moves == 1 else 1
-            eta = self.times_b(now, g - now.gradient, transposed=True)
+            eta = self._times_b(now, g - now.gradient, transposed=True)
             if norm := _length(eta):
-                self.dilate(now, eta / norm, 1 / self.dilation - 1)
+                self._dilate(now, eta / norm, 1 / self.dilation - 1)
             now.residual, now.steps, now.moves = now.travel, now.steps + 1, 0
             if now.travel == 0:
                 now.status = Status.PRECISION_FLOOR
         if not now.moves:
-            p = self.times_b(now, g, transposed=True)
+            p = self._times_b(now, g, transposed=True)
             if not (norm := _length(p)):
                 now.status = Status.PRECISION_FLOOR
                 return x
-            now.d, now.gradient, now.travel = self.times_b(now, p / norm), g, 0
+            now.d, now.gradient, now.travel = self._times_b(now, p / norm), g, 0
         moved = x - learning_rate * now.h * now.d
         now.moves, now.travel = now.moves + 1, now.travel + np.linalg.norm(moved - x)
         now.h *= 1.1 if now.moves % 3 == 0 else 1

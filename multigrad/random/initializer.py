@@ -95,6 +95,10 @@ class Initializer(initializers.Initializer):
         values = np.sqrt(-2 * np.log1p(-first)) * np.cos(2 * np.pi * second)
         return values[abs(values) < limit][:count].reshape(shape)
 
+    def __repr__(self) -> str:
+        rest = "".join(f", {name}={value!r}" for name, value in self.arguments.items())
+        return f"Initializer({self.name!r}, seed={self.seed!r}{rest})"
+
     def get_config(self) -> dict[str, Any]:
         seed = keras.saving.serialize_keras_object(self.seed)
         return saving.versioned({"name": self.name, "seed": seed, **self.arguments})

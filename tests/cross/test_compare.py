@@ -126,19 +126,41 @@ SHORT_FORMS = {
 }
 
 
-@pytest.mark.parametrize(
-    "name",
-    sorted(
-        path.name
-        for path in (ROOT / "examples").glob("*.py")
-        if "import multigrad" in path.read_text()
-    ),
-)
-def test_each_example_agrees_across_backends(name, tmp_path):
-    arguments = ["compare", ROOT / "examples" / name, "--", *SHORT_FORMS[name]]
-    assert (
-        "jax, tensorflow, torch agree" in python("-m", "multigrad", *arguments, cwd=tmp_path).stdout
-    )
+EXAMPLES = [
+    path.name for path in (ROOT / "examples").glob("*.py") if "import multigrad" in path.read_text()
+]
+
+
+@pytest.fixture(scope="module")
+def compared_examples(tmp_path_factory):
+    """One process per backend runs them in turn. The last one switches to float64."""
+    code = f"""
+        import runpy, sys, multigrad as mg
+        for name, arguments in {SHORT_FORMS}.items():
+            mg.testing.record(name, 0)
+            sys.argv = [name, *map(str, arguments)]
+            runpy.run_path({str(ROOT / "examples")!r} + "/" + name, run_name="__main__")
+    """
+    result = compare(tmp_path_factory.mktemp("examples"), textwrap.dedent(code), "--json")
+    assert result.returncode != 2, result.stderr
+    by_example = {}
+    for value in json.loads(result.stdout)["values"]:
+        if value["name"] in SHORT_FORMS:
+            values = by_example[value["name"]] = []
+        else:
+            values.append(value)
+    return by_example
+
+
+@pytest.mark.parametrize("name", sorted(set(EXAMPLES) - {"distributed.py"}))
+def test_each_example_agrees_across_backends(compared_examples, name):
+    assert compared_examples[name]
+    assert not [value for value in compared_examples[name] if value["problem"]]
+
+
+def test_the_distributed_example_agrees_across_backends():
+    output = python("-m", "multigrad", "compare", ROOT / "examples" / "distributed.py").stdout
+    assert "jax, tensorflow, torch agree" in output
 
 
 def test_the_backends_command():

@@ -203,3 +203,10 @@ def test_shor_methods_run_past_convergence_in_float32(method):
 def test_mistakes_are_named(mistake, message):
     with pytest.raises((TypeError, ValueError), match=message):
         mistake()
+
+
+def test_an_eager_objective_may_branch_in_python():
+    def huber(x):
+        return (x - 3) ** 2 if abs(x - 3) < 1 else 2 * ops.abs(x - 3) - 1
+
+    close(mg.minimize(huber, tensor(0), run_eagerly=True).x, 3, 1e-4)

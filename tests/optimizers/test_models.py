@@ -217,7 +217,7 @@ def test_full_batch_with_a_stock_optimizer():
         (lambda: mg.fit_full_batch(keras.Sequential(), X, Y), "needs a compiled model"),
         (lambda: mg.fit_full_batch(linear(LBFGS(), trainable=False), X, Y), "no trainable weights"),
         (lambda: mg.fit_full_batch(linear(LBFGS()), X, Y[:5]), "same number of rows"),
-        (lambda: mg.fit_full_batch(linear(LBFGS()), iter(X), Y), "takes arrays"),
+        (lambda: mg.fit_full_batch(linear(LBFGS()), iter(X), Y), "hold arrays"),
         (lambda: mg.fit_full_batch(linear(LBFGS()), X, Y, batch_size=0), "`batch_size`"),
         (lambda: mg.fit_full_batch(linear(LBFGS()), X, Y * np.nan), "not finite"),
         (lambda: linear(LBFGS()).fit(X, Y * np.nan, verbose=0), "not finite"),

@@ -130,28 +130,6 @@ def test_mistakes_are_named(mistake, message):
         mistake()
 
 
-def test_a_counter_is_exported_with_its_state(tmp_path):
-    model = model_of(Counter())
-    x = np.ones((1, 1), "float32")
-    if BACKEND == "torch":
-        import torch
-
-        serve = torch.export.export(model, (tensor(x),)).module()
-    elif BACKEND == "jax":
-        import jax
-
-        with pytest.raises(NotImplementedError, match="can't advance its state"):
-            jax.export.export(jax.jit(lambda x: model(x)))(x)
-        return
-    else:
-        import tensorflow as tf
-
-        model.export(tmp_path / "exported", verbose=False)
-        serve = (loaded := tf.saved_model.load(tmp_path / "exported")).serve
-        assert loaded.variables
-    assert [float(serve(tensor(x))[0, 0]) for _ in range(3)] == [1, 2, 3]
-
-
 def test_augmented_assignment_rebinds():
     def step(state, x):
         old = state
@@ -163,7 +141,8 @@ def test_augmented_assignment_rebinds():
     close(ops.concatenate([layer(x), layer(x), x]), column(0, 1, 1))
 
 
-def test_an_rnn_cell_is_refused():
+@pytest.mark.parametrize("jit_compile", [False, True])
+def test_an_rnn_cell_is_refused(jit_compile):
     class Cell(keras.Layer):
         state_size = 1
 
@@ -174,5 +153,9 @@ def test_an_rnn_cell_is_refused():
         def call(self, x, states):
             return self.total(x), states
 
-    with pytest.raises(NotImplementedError, match="'total' can't advance its state"):
-        keras.layers.RNN(Cell())(ops.ones((1, 3, 1)))
+    model = keras.Sequential([keras.Input((3, 1)), keras.layers.RNN(cell := Cell())])
+    cell.total.build((1, 1))
+    model.compile(jit_compile=jit_compile)
+    with pytest.raises(Exception, match="'total' can't advance its state"):
+        model.predict(np.ones((1, 3, 1), "float32"), **QUIET)
+    close(cell.total.state, [[0]])

@@ -154,7 +154,7 @@ def test_subclasses_save_with_weights_and_sublayers(tmp_path):
     model = reloaded(model, tmp_path)
     close(model(column(1)), [[4]])
     assert (model.layers[1].label, model.layers[1].update) == ("b", "training")
-    close(np.ravel(sgd_step(model, [[1]], [[5.5]], loss="mse")[0]), [6])
+    close(np.ravel(sgd_step(model, [[1]])[0]), [6])
 
 
 @pytest.mark.parametrize("policy", ["mixed_bfloat16", "mixed_float16"])

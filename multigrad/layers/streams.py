@@ -1,0 +1,48 @@
+"""With one state per row, a batch uses and advances the first rows of the whole state.
+
+Its length may be a number, unknown until a graph runs (`None`), or a symbol of an export.
+"""
+
+from collections.abc import Sequence
+
+from keras import ops
+from multigrad.core.contract import Tensor
+from multigrad.core.discovery import plugin
+from multigrad.core.scopes import is_building
+
+
+def first_rows(whole: Sequence[Tensor], streams: int, x: Tensor, owner: str) -> list[Tensor]:
+    """As many rows of each leaf as `x` has."""
+    if not len(x.shape):
+        raise ValueError(f"{owner} has `streams`, so its input needs a batch axis.")
+    known, rows = x.shape[0], ops.shape(x)[0]
+    if is_building():  # The batch may be a stand-in of any size.
+        return [ops.broadcast_to(leaf[:1], (rows, *leaf.shape[1:])) for leaf in whole]
+    if isinstance(known, int) and known <= streams:
+        return [leaf if known == streams else leaf[:known] for leaf in whole]
+
+    batch = f"a batch of shape {tuple(x.shape)}" if isinstance(known, int) else "a longer batch"
+    message = (
+        f"{owner} has `streams={streams}` and state of shape "
+        f"{', '.join(str(tuple(leaf.shape)) for leaf in whole)}, but got {batch}. Use a "
+        f"`batch_size` of at most {streams}, or raise `streams`."
+    )
+    if known is None:
+        shapes = [(rows, *leaf.shape[1:]) for leaf in whole]
+        return plugin().ensure_shapes([leaf[:rows] for leaf in whole], shapes, message)
+    plugin().require_at_most(known, streams, message)
+    return [ops.take(leaf, _positions(known), axis=0) for leaf in whole]
+
+
+def over_first_rows(rows: Tensor, whole: Tensor) -> Tensor:
+    known = rows.shape[0]
+    if not isinstance(known, int | None):
+        return ops.scatter_update(whole, _positions(known)[:, None], rows)
+    if known == whole.shape[0]:
+        return rows
+    return ops.reshape(ops.concatenate([rows, whole[ops.shape(rows)[0] :]]), tuple(whole.shape))
+
+
+def _positions(symbol: object) -> Tensor:
+    """`arange` would need the symbol's value."""
+    return ops.cumsum(ops.ones((symbol,), "int32")) - 1

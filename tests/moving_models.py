@@ -1,0 +1,102 @@
+"""Run on each backend: `save FOLDER` trains and saves, and `resume FOLDER` loads the others' files."""
+
+import sys
+from pathlib import Path
+
+import multigrad as mg
+import keras
+import numpy as np
+from sample_layers import Affine, Counter
+from sample_ops import dense_layer, rounded_product, scale_layer
+from support import BACKEND, BACKENDS
+
+POINTS = np.random.default_rng(0).normal(size=(16, 2))
+
+
+def train_dense(stem):
+    random = np.random.default_rng(0)
+    x, y = random.normal(size=(100, 6)).astype("float32"), random.integers(0, 3, 100)
+    start = [random.normal(0, 0.3, shape) for shape in [(6, 16), (16,), (16, 3), (3,)]]
+    for name, layer in (("stock", keras.layers.Dense), ("custom", dense_layer)):
+        model = keras.Sequential([keras.Input((6,)), layer(16, "relu"), layer(3, "softmax")])
+        model.set_weights(start)
+        model.compile("adam", "sparse_categorical_crossentropy")
+        model.fit(x, y, epochs=10, shuffle=False, verbose=0)
+        moved = [(new - old).ravel() for new, old in zip(model.get_weights(), start, strict=True)]
+        np.save(f"{stem}-dense-{name}", np.concatenate(moved))
+
+
+def save_rule(stem):
+    model = keras.Sequential([keras.Input((1,)), scale_layer(rounded_product, 1.2)])
+    model.compile(keras.optimizers.SGD(0.25), "mae")
+    model.save(f"{stem}-rule.keras")
+
+
+def resume_rule(stem):
+    model = keras.models.load_model(f"{stem}-rule.keras", {"SGD": keras.optimizers.SGD})
+    x = np.array([[2.0]])
+    assert model.predict(x, verbose=0) == 2
+    model.fit(x, np.zeros((1, 1)), verbose=0)
+    np.testing.assert_allclose(model.get_weights()[0], 1.2 - 0.25 * 2, rtol=1e-6)
+
+
+def save_state(stem):
+    model = keras.Sequential([keras.Input((2,)), layer := Affine(w=2.0, streams=2), Counter()])
+    np.save(f"{stem}-start", layer.state)
+    model.predict(np.ones((3, 2)), batch_size=2, verbose=0)
+    model.save(f"{stem}-state.keras")
+
+
+def resume_state(stem):
+    model, start = keras.models.load_model(f"{stem}-state.keras"), np.load(f"{stem}-start.npy")
+    layer, counter = model.layers
+    expected = start * [[8], [4]] + [[7], [3]]
+    np.testing.assert_allclose(model.predict(np.ones((2, 2)), verbose=0), expected + 3, atol=1e-5)
+    assert counter.state == {"calls": 3, "rows": 5}
+    mg.reset_states(model)
+    np.testing.assert_array_equal(layer.state, start)
+
+
+def iterate(model, count):
+    result = mg.fit_full_batch(
+        model, POINTS, np.sin(POINTS[:, :1]), max_iterations=count, verbose=0
+    )
+    return np.concatenate([part.ravel() for part in result.x])
+
+
+def new_lbfgs_model():
+    layers = [keras.layers.Dense(3, "tanh"), keras.layers.Dense(1)]
+    model, random = keras.Sequential([keras.Input((2,)), *layers]), np.random.default_rng(1)
+    model.set_weights([random.normal(size=weight.shape) for weight in model.weights])
+    model.compile(mg.optimizers.LBFGS(memory=4), "mse")
+    return model
+
+
+def save_lbfgs(stem):
+    iterate(model := new_lbfgs_model(), 5)
+    model.save(f"{stem}-lbfgs.keras")
+
+
+def resume_lbfgs(stem):
+    resumed = iterate(keras.models.load_model(f"{stem}-lbfgs.keras"), 10)
+    np.testing.assert_allclose(resumed, iterate(new_lbfgs_model(), 15), atol=1e-9)
+
+
+def main(action, folder):
+    others = [Path(folder, name) for name in BACKENDS if name != BACKEND]
+    stems, narrow, wide = {
+        "save": ([Path(folder, BACKEND)], [train_dense, save_rule, save_state], save_lbfgs),
+        "resume": (others, [resume_rule, resume_state], resume_lbfgs),
+    }[action]
+    for stem in stems:
+        for function in narrow:
+            function(stem)
+    keras.config.set_x64_mode("explicit_x64")
+    keras.config.set_floatx("float64")
+    keras.config.set_dtype_policy("float64")
+    for stem in stems:
+        wide(stem)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,66 @@
+"""Pins the public names and signatures. A released line of public_api.txt may only gain options."""
+
+import dataclasses
+import inspect
+import re
+
+import multigrad as mg
+import keras
+from multigrad import extend
+from multigrad.extend import conformance
+from support import ROOT
+
+
+def signature(function):
+    parameters = inspect.signature(function).parameters.values()
+    bare = [each.replace(annotation=each.empty) for each in parameters]
+    return str(inspect.Signature(bare))
+
+
+def members(cls):
+    """Those that multigrad adds to what Keras's base classes have."""
+    own = [base for base in cls.__mro__ if base.__module__.startswith("multigrad")]
+    inherited = {name for base in cls.__mro__ if base not in own for name in vars(base)}
+    names = {name for base in own for name in vars(base) if not name.startswith("_")}
+    fields = (
+        {field.name for field in dataclasses.fields(cls)} if dataclasses.is_dataclass(cls) else ()
+    )
+    return sorted(names.difference(inherited, fields))
+
+
+def describe(path, value):
+    if inspect.ismodule(value):
+        for name in sorted(value.__all__):
+            yield from describe(f"{path}.{name}", getattr(value, name))
+    elif not getattr(value, "__module__", "").startswith("multigrad") or not callable(value):
+        yield path
+    elif not inspect.isclass(value):
+        yield path + signature(value)
+    else:
+        is_made_by_users = inspect.isfunction(value.__init__) and value not in (mg.Op, extend.Rule)
+        yield path + (signature(value.__init__) if is_made_by_users else "")
+        for name in members(value):
+            member = getattr(value, name)
+            yield f"{path}.{name}{signature(member) if inspect.isroutine(member) else ''}"
+
+
+def public_api():
+    result = type(mg.minimize(keras.ops.square, 0.0))
+    roots = {"mg": mg, "mg.extend": extend, "mg.extend.conformance": conformance, "Result": result}
+    lines = [line for path, value in roots.items() for line in describe(path, value)]
+    return [re.sub(r"\(self,? ?", "(", line) for line in lines]
+
+
+def test_names_and_signatures():
+    assert public_api() == (ROOT / "tests" / "public_api.txt").read_text().splitlines()
+
+
+def test_reprs():
+    @mg.host_op("(n)->(n)", name="halve")
+    def halve(x, *, by=2):
+        return x / by
+
+    assert repr(halve.with_options(by=3)) == "<host op halve(x, by=3)>"
+    assert "op=<op multigrad.spike(v)>" in repr(mg.OpLayer(mg.ops.spike))
+    assert repr(mg.optimizers.LBFGS(5)) == "LBFGS(memory=5)"
+    assert repr(mg.random.Initializer(seed=1)) == "Initializer('glorot_uniform', seed=1)"
