@@ -1,8 +1,11 @@
 """Times peers side by side, in interleaved rounds, and prints their ratios."""
 
+import ctypes
+import gc
 import itertools
 import random
 import resource
+import threading
 import time
 from pathlib import Path
 
@@ -73,6 +76,23 @@ def training_steps(model, x, y, steps=2):
 def resident_megabytes():
     """Linux only."""
     return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize() / 2**20
+
+
+def peak_megabytes(function):
+    """The most that the process holds while `function` runs, above what it held before."""
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    samples = [resident_megabytes()]
+    done = threading.Event()
+
+    def sample():
+        while not done.wait(0.001):
+            samples.append(resident_megabytes())
+
+    threading.Thread(target=sample, daemon=True).start()
+    function()
+    done.set()
+    return max(samples) - samples[0]
 
 
 def memory_growth(model, batches=10_000):

@@ -11,9 +11,9 @@ import multigrad as mg
 import keras
 import numpy as np
 import pytest
-from support import ROOT
+from support import BACKEND, BACKENDS, ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
@@ -25,6 +25,8 @@ def test_page(page, tmp_path, monkeypatch):
     module = types.ModuleType(f"page_{page.stem}")
     monkeypatch.setitem(sys.modules, module.__name__, module)
     for block in BLOCK.findall(page.read_text()):
+        if any(f"import {name}" in block for name in BACKENDS if name != BACKEND):
+            continue  # It runs on that backend.
         exec(compile(block, page.name, "exec"), vars(module))
 
 

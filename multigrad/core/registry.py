@@ -25,6 +25,7 @@ class Registry(Mapping[str, Any]):
 
 
 registry = Registry()
+"""A read-only mapping from each name to the op last declared under it."""
 
 
 def register(op: Any) -> None:

@@ -1,4 +1,4 @@
-"""Ready-made ops. They use only `op`, `save` and `vjp`, so each is a model to copy."""
+"""Ready-made ops. They are built on `op`, `save` and `vjp`, so each is a model to copy."""
 
 from multigrad.ops.cross_entropy import linear_cross_entropy
 from multigrad.ops.dtw import soft_dtw

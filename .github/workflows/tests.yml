@@ -1,0 +1,27 @@
+name: tests
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+  schedule:
+    - cron: "0 5 * * 1" # New releases of JAX and Keras arrive without a commit.
+
+permissions:
+  contents: read
+
+jobs:
+  tox:
+    name: ${{ matrix.env }}
+    runs-on: ubuntu-latest
+    timeout-minutes: 60
+    strategy:
+      fail-fast: false
+      matrix:
+        env: [jax, tensorflow, torch, cross, lint, docs, newest]
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: ${{ matrix.env == 'newest' && '3.12' || '3.11' }}
+      - run: pip install tox && tox run -e ${{ matrix.env }}

@@ -1,0 +1,56 @@
+"""A training step's time and memory at ten times the layers, batch, weights and host rows."""
+
+import multigrad as mg
+import keras
+import numpy as np
+from dense_peers import network
+from harness import peak_megabytes, race, report, training_steps
+from optimizers import Adam
+
+
+def steps_of(model, rows):
+    x, y = (
+        np.ones((rows, shape[1]), "float32") for shape in (model.input_shape, model.output_shape)
+    )
+    return training_steps(model, x, y, steps=1)
+
+
+def layers(scale):
+    return steps_of(network("multigrad", (128,) * (1 + 8 * scale)), 1024)
+
+
+def batch(scale):
+    return steps_of(network("multigrad", (784, 512, 10)), 2048 * scale)
+
+
+def weights(scale):
+    model = network("multigrad", (1024, 1024 * scale, 1024))
+    model.compile(Adam(), "mse")
+    return steps_of(model, 8)
+
+
+def host_rows(scale):
+    activation = mg.host_op("(n)->(n)")(lambda x: np.tanh(x))
+    activation.backward(lambda dy, output: dy * (1 - output**2))
+    model = keras.Sequential([keras.Input((8,)), keras.layers.Dense(1024, activation)])
+    model.compile("sgd", "mse")
+    return steps_of(model, 512 * scale)
+
+
+def main():
+    for case in (layers, batch, weights, host_rows):
+        steps = {}
+
+        def start(scale, case=case, steps=steps):
+            steps[scale] = case(scale)
+            steps[scale]()
+
+        small, large = (peak_megabytes(lambda scale=scale: start(scale)) for scale in (1, 10))
+        title = f"ten times the {case.__name__.replace('_', ' ')}"
+        seconds = race(steps, seconds=3)
+        report(f"{title}: time", seconds[10], seconds[1], at_most=12)
+        report(f"{title}: memory ({large:.0f} MB)", large, small, at_most=12)
+
+
+if __name__ == "__main__":
+    main()
