@@ -200,8 +200,10 @@ class HostDeclaration(Declaration):
         }
 
     def _cast(self, result: np.ndarray, dtype: str) -> np.ndarray:
+        if result.dtype == dtype:
+            return result
         with np.errstate(invalid="ignore"):
-            converted = result.astype(dtype, copy=False)
+            converted = result.astype(dtype)
         if not is_float(dtype) and not np.array_equal(converted, result):
             raise ValueError(f"{self.label} returned values that its `dtype`, {dtype}, can't hold.")
         return converted

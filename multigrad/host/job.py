@@ -9,7 +9,7 @@ from multigrad.core import nests
 from multigrad.core.declaration import Declaration, Saved
 from multigrad.core.gradients import input_paths, one_per_leaf
 from multigrad.core.naming import check_names
-from multigrad.core.tensors import Shape, is_float
+from multigrad.core.tensors import Shape
 from multigrad.host.signature import Layout, Signature, lay_out
 from multigrad.host.workers import Workers
 
@@ -30,11 +30,17 @@ class Job:
         self.paths = input_paths(self.declaration, self.structure)
         pairs = zip(self.signature.inputs, self.structure[2], strict=True)
         self.cores = [core for core, child in pairs for _ in range(nests.size(child))]
+        self._last_layout: tuple[list[Shape], Layout] | None = None
 
     def layout(self, inputs: Sequence[Any]) -> Layout:
         shapes = [tuple(x.shape) for x in inputs]
-        leaves = list(zip(self.paths, self.cores, shapes, strict=True))
-        return lay_out(self.signature, self.label, leaves, self.options)
+        last = self._last_layout  # A compiled step calls again and again with the same shapes.
+        if last is None or last[0] != shapes:
+            leaves = list(zip(self.paths, self.cores, shapes, strict=True))
+            last = shapes, lay_out(self.signature, self.label, leaves, self.options)
+            if all(type(size) is int for shape in shapes for size in shape):
+                self._last_layout = last
+        return last[1]
 
     def evaluate(
         self, points: Sequence[Arrays], layout: Layout
@@ -150,7 +156,7 @@ class Job:
 
     def _total(self, parts: Sequence[Any], index: int, x: np.ndarray, layout: Layout) -> np.ndarray:
         """Joins the gradients that the calls gave for one input, summing where it was shared."""
-        if not is_float(x.dtype.name) or all(part is None for part in parts):
+        if x.dtype.kind != "f" or all(part is None for part in parts):
             return np.zeros_like(x)
         core = layout.inputs[index]
         if self.vectorized:

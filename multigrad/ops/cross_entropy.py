@@ -1,7 +1,7 @@
 """An output projection and its softmax loss, a few classes at a time."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from keras import ops
@@ -109,14 +109,21 @@ def _over_chunks(add: Callable[..., Any], kernel: Tensor, size: int, carry: Any)
     """A real loop, as a compiler may run the chunks of an unrolled one all at once."""
     width, classes = kernel.shape
     whole = classes // size
+
+    def add_next(index: Any, carry: Any) -> Any:
+        columns = ops.slice(kernel, (0, index * size), (width, size))
+        # TensorFlow would start ten iterations at once, unless each must wait for the last.
+        return add(index * size, columns + _zero_after(carry), carry)
+
     if whole:
-        carry = ops.fori_loop(
-            0,
-            whole,
-            lambda i, carry: add(i * size, ops.slice(kernel, (0, i * size), (width, size)), carry),
-            carry,
-        )
+        carry = ops.fori_loop(0, whole, add_next, carry)
     return add(whole * size, kernel[:, whole * size :], carry) if classes % size else carry
+
+
+def _zero_after(tensors: Sequence[Tensor]) -> Tensor:
+    """A zero that no compiler can know without computing `tensors`."""
+    first = sum(ops.sum(x[:1]) for x in tensors)
+    return ops.cast(ops.less(ops.abs(first), 0), ops.dtype(first))
 
 
 def _as_rows(hidden: Tensor, kernel: Tensor) -> list[Tensor]:

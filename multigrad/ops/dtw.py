@@ -75,21 +75,21 @@ def _(dy: Tensor, a: Tensor, b: Tensor, table: Tensor, gamma: float) -> Any:
     padded = ops.pad(table, [(2, 0), (1, 0), (0, 0)], constant_values=_FAR)
     sources = padded[:-2, :-1], padded[1:-1, :-1], padded[1:-1, 1:]
     least = ops.stop_gradient(ops.minimum(ops.minimum(sources[0], sources[1]), sources[2]))
-    shares = [_nearness(least, each, constant(gamma, a)) for each in sources]
-    total = shares[0] + shares[1] + shares[2]
+    near = [_nearness(least, each, constant(gamma, a)) for each in sources]
+    shares = ops.stack(near, 1) / (near[0] + near[1] + near[2])[:, None]
     zero = ops.zeros_like(dy)[None]
 
     # The carry holds this anti-diagonal's flow, and what the previous one passed diagonally.
     def retreat(carry: Tensor, share: Any) -> tuple[Tensor, Tensor]:
-        flow = carry[0] / share[3]
-        upward = ops.concatenate([(flow * share[1] + carry[1])[1:], zero])
-        return ops.stack([upward + flow * share[2], flow * share[0]]), carry
+        diagonal, up, left = ops.unstack(carry[0] * share, 3)
+        upward = ops.concatenate([(up + carry[1])[1:], zero])
+        return ops.stack([upward + left, diagonal]), carry
 
     start = ops.concatenate([ops.zeros_like(table[0, 1:]), dy[None]])
     _, flows = ops.scan(
         retreat,
         ops.stack([start, ops.zeros_like(start)]),
-        ops.stack([*shares, total], 1),
+        shares,
         reverse=True,
     )
     alignment = _unskew(flows[:, 0], b.shape[1])
