@@ -18,8 +18,8 @@ if not _startup.is_command():
     from multigrad.layers.stateful import StatefulLayer
     from multigrad.layers.states import preserve_states, reset_states
     from multigrad.optimizers.flat import FlatOptimizer
-    from multigrad.optimizers.full_batch import fit_full_batch
-    from multigrad.optimizers.minimize import minimize
+    from multigrad.optimizers.function_driver import minimize
+    from multigrad.optimizers.model_driver import fit_full_batch
 
     _discovery.preload()
 

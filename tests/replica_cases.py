@@ -120,6 +120,9 @@ def shared_host_weight():
 
 CASES = {
     "ops": fitted(layer_of(mg.ops.clip_gradient.with_options(value=0.05)), no_weight_gradient),
+    "an op in the loss": fitted(
+        loss=lambda: lambda y, p: (y - mg.ops.clip_gradient(p, value=0.05))[:, 0] ** 2
+    ),
     "host ops": fitted(shared_host_weight),
     "state": fitted(Peak, lambda: Affine(start=1.0, streams=10), masked),
     "dropout": fitted(

@@ -37,4 +37,5 @@ def test_imports_run_one_way():
 
 def test_plugins_use_only_the_contract():
     used = {name for path in (ROOT / "backends").rglob("*.py") for name in imports(path)}
-    assert {name for name in used if name.split(".")[0] == "multigrad"} == {"multigrad.extend"}
+    ours = {name for name in used if name.split(".")[0] == "multigrad"}
+    assert ours == {"multigrad.extend", "multigrad.extend._bundled"}

@@ -8,13 +8,14 @@ import jax
 import keras
 import numpy as np
 from jax.interpreters import ad
-from multigrad.extend import Plugin, Pullback, Tensor, VariableLog
+from multigrad.extend import Plugin, Pullback, Tensor
+from multigrad.extend._bundled import VariableLog
 
 from multigrad_jax.custom_vjp import custom_vjp
 from multigrad_jax.export import require_in_export
 from multigrad_jax.host import host_call
 from multigrad_jax.replicas import ShardedArrays
-from multigrad_jax.state import write
+from multigrad_jax.state import write_state
 from multigrad_jax.trainer import rescue_weights, sync_variables
 
 
@@ -24,7 +25,7 @@ class JaxPlugin(Plugin):
 
     custom_vjp = staticmethod(custom_vjp)
     host_call = staticmethod(host_call)
-    write = staticmethod(write)
+    write_state = staticmethod(write_state)
     sync_variables = staticmethod(sync_variables)
     rescue_weights = staticmethod(rescue_weights)
     outside_traces = staticmethod(jax.ensure_compile_time_eval)
@@ -47,7 +48,7 @@ class JaxPlugin(Plugin):
             return super().require_at_most(size, limit, message)
         return require_in_export(jax.numpy.asarray(size) <= limit, message)
 
-    def jit(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def differentiable_jit(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return jax.jit(function)
 
     def devices(self) -> list[str]:
@@ -77,7 +78,7 @@ class JaxPlugin(Plugin):
             return outputs, [value for _, value in log.writes.values()]
 
         outputs, pull, written = jax.vjp(pure, *primals, has_aux=True)
-        if log.losses and getattr(log.original_scope, "collect_losses", False):
+        if log.would_lose_losses():
             raise NotImplementedError(
                 "On JAX, a loss can't be added from inside a multigrad transform, by `add_loss` or "
                 "an activity regularizer. Return it from the function and add it outside."

@@ -5,7 +5,8 @@ from typing import Any
 
 import jax
 import keras
-from multigrad.extend import Tensor, in_rnn_cell, is_building, state_refusal
+from multigrad.extend import Tensor, is_building, state_refusal
+from multigrad.extend._bundled import in_rnn_cell
 
 _WHERE = (
     "`keras.remat`, a traced loop, branch or map, or a `jax.jit` that does not pass the state to "
@@ -13,7 +14,7 @@ _WHERE = (
 )
 
 
-def write(label: str, variables: Sequence[keras.Variable], values: Sequence[Tensor]) -> None:
+def write_state(label: str, variables: Sequence[keras.Variable], values: Sequence[Tensor]) -> None:
     if in_rnn_cell():
         raise NotImplementedError(state_refusal(label, "an RNN cell"))
     constants = [_primal(jax.lax.stop_gradient(value)) for value in values]

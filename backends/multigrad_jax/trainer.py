@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import keras
-from multigrad.extend import callers
+from multigrad.extend._bundled import callers
 
 _LOOPS = {
     inspect.unwrap(getattr(keras.Model, name)).__code__ for name in ("fit", "evaluate", "predict")

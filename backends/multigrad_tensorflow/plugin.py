@@ -10,8 +10,8 @@ from multigrad.extend import Plugin, Pullback, Tensor
 from multigrad_tensorflow.custom_vjp import custom_vjp
 from multigrad_tensorflow.host import host_call
 from multigrad_tensorflow.replicas import StrategyReplicas
-from multigrad_tensorflow.shapes import ensure_shapes, fit_gradient
-from multigrad_tensorflow.state import write
+from multigrad_tensorflow.shapes import ensure_shapes, reshape_gradient
+from multigrad_tensorflow.state import write_state
 
 _as_written = tf.autograph.experimental.do_not_convert
 
@@ -23,15 +23,15 @@ class TensorFlowPlugin(Plugin):
 
     custom_vjp = staticmethod(custom_vjp)
     host_call = staticmethod(host_call)
-    write = staticmethod(write)
-    fit_gradient = staticmethod(fit_gradient)
+    write_state = staticmethod(write_state)
+    reshape_gradient = staticmethod(reshape_gradient)
     ensure_shapes = staticmethod(ensure_shapes)
     outside_traces = staticmethod(tf.init_scope)
 
     def read(self, variable: keras.Variable) -> Tensor:
         return tf.stop_gradient(self.as_tensor(variable))
 
-    def jit(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def differentiable_jit(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return self.compile(function)
 
     def devices(self) -> list[str]:

@@ -13,7 +13,7 @@ from multigrad.extend import Tensor
 from multigrad_tensorflow.host import under_xla
 
 
-def fit_gradient(
+def reshape_gradient(
     gradient: Tensor, shape: Sequence[Any], summable: Sequence[Sequence[Any]], label: str
 ) -> Tensor:
     target, actual = _vector(shape), tf.shape(gradient)

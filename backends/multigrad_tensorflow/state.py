@@ -6,12 +6,13 @@ from types import CodeType
 
 import keras
 import tensorflow as tf
-from multigrad.extend import Tensor, callers, in_rnn_cell, state_refusal
+from multigrad.extend import Tensor, state_refusal
+from multigrad.extend._bundled import callers, in_rnn_cell
 
 _CUSTOM_GRADIENT_FILE = inspect.unwrap(tf.recompute_grad).__code__.co_filename
 
 
-def write(label: str, variables: Sequence[keras.Variable], values: Sequence[Tensor]) -> None:
+def write_state(label: str, variables: Sequence[keras.Variable], values: Sequence[Tensor]) -> None:
     running = [frame.f_code for frame in callers()]
     if any(map(_is_recompute_grad, running)) or in_rnn_cell(running):
         raise NotImplementedError(state_refusal(label, "`keras.remat` or an RNN cell"))

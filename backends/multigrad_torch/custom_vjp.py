@@ -39,7 +39,7 @@ def _edit_error(rule: Rule, part: str) -> Exception:
 
 
 def _remember(ctx: Any, rule: Rule, inputs: Sequence[Tensor], results: Sequence[Tensor]) -> None:
-    ctx.rule = rule
+    ctx.rule, ctx.averaged_over = rule, replicas.averaged_over()
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(*rule.residuals(inputs, results))
 
@@ -68,7 +68,7 @@ class _Function(torch.autograd.Function):
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
         dense, residuals = list(cotangents), ctx.saved_tensors
         # DDP averages gradients only at the end. A rule that clips must see dy as on one device.
-        count = replicas.in_backward()
+        count = 1 if replicas.is_pulling else ctx.averaged_over
         for index, dy in enumerate(dense):
             if dy is not None and (dy.is_sparse or count > 1):
                 dense[index] = dy.to_dense() / count
@@ -92,7 +92,8 @@ class _Transformable(_Function):
 
     @staticmethod
     def forward(rule: Rule, *inputs: Tensor) -> tuple[Tensor, ...]:  # type: ignore[override]
-        return tuple([result.detach() for result in rule.forward(inputs)])
+        # Edits in place are not counted here, so the forward gets copies.
+        return tuple([result.detach() for result in rule.forward([x.clone() for x in inputs])])
 
     @staticmethod
     def setup_context(ctx: Any, arguments: Sequence[Any], results: Sequence[Tensor]) -> None:

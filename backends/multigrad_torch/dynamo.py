@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from multigrad.extend import Tensor, VariableLog, in_rnn_cell
+from multigrad.extend import Tensor
+from multigrad.extend._bundled import VariableLog, in_rnn_cell
 from torch._dynamo import nonstrict_trace  # Documented, but exported from no public module.
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch.fx.experimental.symbolic_shapes import guard_scalar

@@ -8,13 +8,14 @@ from typing import Any
 import keras
 import numpy as np
 import torch
-from multigrad.extend import Plugin, Tensor, in_stateless_scope
+from multigrad.extend import Plugin, Tensor
+from multigrad.extend._bundled import in_stateless_scope
 
 from multigrad_torch.custom_vjp import custom_vjp
 from multigrad_torch.dynamo import as_one_node
 from multigrad_torch.host import host_call
 from multigrad_torch.replicas import replicas
-from multigrad_torch.state import write
+from multigrad_torch.state import write_state
 from multigrad_torch.vjp import vjp
 
 
@@ -24,7 +25,7 @@ class TorchPlugin(Plugin):
 
     custom_vjp = staticmethod(custom_vjp)
     host_call = staticmethod(host_call)
-    write = staticmethod(write)
+    write_state = staticmethod(write_state)
     vjp = staticmethod(vjp)
 
     def outside_traces(self) -> contextlib.AbstractContextManager[Any]:
@@ -33,7 +34,7 @@ class TorchPlugin(Plugin):
     def read(self, variable: keras.Variable) -> Tensor:
         return variable.value.detach().clone()
 
-    def jit(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def differentiable_jit(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return torch.compile(_own_code(function), backend="aot_eager")  # It needs no C++ compiler.
 
     def devices(self) -> list[str]:

@@ -1,23 +1,26 @@
 """Replicas under `DistributedDataParallel`: one process each, with variables of its own."""
 
 import contextlib
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
 import torch
 from multigrad.extend import Replicas, Tensor
+from multigrad.extend._bundled import callers
 from torch import distributed
 from torch.nn.parallel import DistributedDataParallel
 
 _has_group = distributed.is_initialized if distributed.is_available() else lambda: False
+_TRAINER_FILE = inspect.unwrap(keras.Model.fit).__code__.co_filename
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class ProcessReplicas(Replicas):
     def __init__(self) -> None:
         self._together: bool | None = None  # Unless set, only inside DDP's forward.
-        self._open_pullbacks = 0
+        self.is_pulling = False
 
     def in_training(self) -> int:
         """How many processes Keras would train a model on. It uses DDP whenever it can."""
@@ -27,23 +30,24 @@ class ProcessReplicas(Replicas):
             1 if self._together is False or _is_model_parallel() else distributed.get_world_size()
         )
 
-    def in_backward(self) -> int:
-        """How many times too large the cotangents are, before DDP takes their mean."""
-        return self.in_training() if _has_group() and not self._open_pullbacks else 1
+    def averaged_over(self) -> int:
+        """Over how many processes DDP will average the gradient of the code that is running."""
+        if not _has_group():
+            return 1
+        in_trainer = any(frame.f_code.co_filename == _TRAINER_FILE for frame in callers())
+        return self.in_training() if in_trainer or _in_ddp_forward() else 1
 
     @contextlib.contextmanager
     def pulling(self) -> Iterator[None]:
         """A block whose cotangents are the user's own, and never averaged."""
-        self._open_pullbacks += 1
+        before, self.is_pulling = self.is_pulling, True
         try:
             yield
         finally:
-            self._open_pullbacks -= 1
+            self.is_pulling = before
 
     def position(self) -> tuple[int, int]:
-        # A direct call may be made by one process alone. Only a private attribute tells them apart.
-        in_forward = DistributedDataParallel._active_ddp_module is not None
-        if (self._together or in_forward) and (count := self.in_training()) > 1:
+        if (self._together or _in_ddp_forward()) and (count := self.in_training()) > 1:
             return distributed.get_rank(), count
         return 0, 1
 
@@ -89,6 +93,11 @@ class ProcessReplicas(Replicas):
             yield
         finally:
             self._together = before
+
+
+def _in_ddp_forward() -> bool:
+    """A direct call may be made by one process alone. Only a private attribute tells them apart."""
+    return DistributedDataParallel._active_ddp_module is not None
 
 
 def _is_model_parallel() -> bool:

@@ -4,13 +4,14 @@ from collections.abc import Sequence
 
 import keras
 import torch
-from multigrad.extend import Tensor, in_rnn_cell, state_refusal
+from multigrad.extend import Tensor, state_refusal
+from multigrad.extend._bundled import in_rnn_cell
 
 from multigrad_torch.custom_vjp import in_transform
 from multigrad_torch.dynamo import traces_rnn_cell
 
 
-def write(label: str, variables: Sequence[keras.Variable], values: Sequence[Tensor]) -> None:
+def write_state(label: str, variables: Sequence[keras.Variable], values: Sequence[Tensor]) -> None:
     if torch.compiler.is_dynamo_compiling():  # A graph recomputes from the values that it read.
         runs_again = traces_rnn_cell()
     else:

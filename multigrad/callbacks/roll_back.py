@@ -4,9 +4,10 @@ import sys
 from typing import Any
 
 import keras
+from multigrad.core.arguments import is_count
 from multigrad.core.discovery import plugin
 from multigrad.core.host_calls import original_error
-from multigrad.core.scopes import callers
+from multigrad.core.stack import callers
 
 
 class RollBackOnError(keras.callbacks.Callback):
@@ -22,7 +23,7 @@ class RollBackOnError(keras.callbacks.Callback):
 
     def __init__(self, every: int = 1) -> None:
         super().__init__()
-        if not isinstance(every, int) or every < 1:
+        if not is_count(every):
             raise ValueError(
                 f"RollBackOnError's `every` must be a positive integer, not {every!r}."
             )

@@ -110,7 +110,7 @@ class Plugin(abc.ABC):
         """Returns the variable's value as a constant that a later assignment does not change."""
         return ops.stop_gradient(ops.copy(self.as_tensor(variable)))
 
-    def write(
+    def write_state(
         self, label: str, variables: Sequence[keras.Variable], values: Sequence[Tensor]
     ) -> None:
         """Assigns new state, as constants, or refuses if the call could be run twice or be lost."""
@@ -149,7 +149,7 @@ class Plugin(abc.ABC):
         """
         return function
 
-    def jit(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def differentiable_jit(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Puts a function through the engine's compiler, keeping it differentiable. For checks."""
         return function
 
@@ -209,7 +209,7 @@ class Plugin(abc.ABC):
         """Applies a pullback to each row and stacks the results."""
         return [ops.stack(column) for column in zip(*map(function, rows), strict=True)]
 
-    def fit_gradient(
+    def reshape_gradient(
         self, gradient: Tensor, shape: Sequence[Any], summable: Sequence[Sequence[Any]], label: str
     ) -> Tensor:
         """Gives `gradient` the `shape`, where sizes are only known at run time.

@@ -133,7 +133,7 @@ def _fit(
     alone = shape == spec.shape and sum(_has_unknown(each.shape) for each in inputs) == 1
     summable = [] if alone else [output.sizes for output in like_outputs]
     label = f"the backward of op {name} returned a gradient of the wrong shape for {path}"
-    return plugin().fit_gradient(gradient, spec.sizes, summable, label)
+    return plugin().reshape_gradient(gradient, spec.sizes, summable, label)
 
 
 def _has_unknown(shape: Shape) -> bool:

@@ -11,7 +11,7 @@ from multigrad.core.declaration import Declaration
 from multigrad.core.discovery import plugin
 from multigrad.core.gradients import input_paths
 from multigrad.core.options import check_options
-from multigrad.core.registry import register, registry
+from multigrad.core.registry import find_saved, register, registry
 from multigrad.core.symbolic import call_symbolically
 from multigrad.core.tensors import are_tensors, as_tensors
 
@@ -58,6 +58,11 @@ class Op(Generic[P]):
         After `dy` it names what it needs: inputs, options, saved values, `output` or `needs`.
         It returns one gradient per input, with `None` for zeros.
         """
+        if self._options:
+            raise TypeError(
+                f"{self._declaration.label} has one backward for all its options. Declare it on the "
+                "op itself, not on the result of `with_options`."
+            )
         self._declaration.set_backward(function)
         return function
 
@@ -116,7 +121,7 @@ class Op(Generic[P]):
             for key, value in config["options"].items()
         }
         try:
-            return _find(name).with_options(**options)
+            return find_saved(name, cls).with_options(**options)
         except TypeError as error:  # Keras buries a TypeError under the whole config.
             raise ValueError(f"The saved options no longer fit. {error}") from None
 
@@ -127,36 +132,6 @@ class Op(Generic[P]):
         options = [f"{name}={value!r}" for name, value in self._options.items()]
         listed = ", ".join([*self._declaration.inputs, *options])
         return f"<{self._declaration.kind.lower()} {self.registry_name}({listed})>"
-
-
-def _find(name: str) -> Op[...]:
-    qualname = name.removeprefix("__main__.")
-    for key in (name, qualname, short := name.rpartition(".")[2]):
-        if not isinstance(supplied := keras.saving.get_registered_object(key), Op):
-            continue
-        own = supplied.registry_name
-        if key != name != own and name in registry and own.endswith(f".{short}") and "<" not in own:
-            raise ValueError(
-                f"`custom_objects[{key!r}]` could mean the op {own!r} or the saved op {name!r}. "
-                "Use the full name as the key."
-            )
-        return supplied
-    if name in registry:
-        return registry[name]
-    # A script's ops get a new module name when that script is imported.
-    matches = [
-        each
-        for each in registry.values()
-        if qualname != name and each._declaration.default_qualname == qualname
-    ]
-    if len(matches) == 1:
-        return matches[0]
-    problem = (
-        f"could be any of {', '.join(repr(each.registry_name) for each in matches)}. Choose with"
-        if matches
-        else "is not defined. Import the module that declares it before loading, or pass"
-    )
-    raise ValueError(f"The saved op {name!r} {problem} `custom_objects={{{name!r}: op}}`.")
 
 
 def declare(declaration: Declaration) -> Any:

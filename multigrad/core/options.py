@@ -8,6 +8,7 @@ from collections.abc import Hashable, Mapping
 from typing import Any
 
 import keras
+import numpy as np
 from multigrad.core import nests
 from multigrad.core.tensors import is_tensor
 
@@ -45,6 +46,8 @@ def fingerprint(value: Any) -> Hashable:
     """Identifies one leaf of an option without keeping it, or a model behind it, alive."""
     if isinstance(value, _PLAIN):
         return value
+    if isinstance(value, np.generic):
+        return value.item()
     with contextlib.suppress(TypeError):
         reference = weakref.ref(value)
         hash(reference)

@@ -38,7 +38,7 @@ class Plan:
         self.declaration, self.structure = declaration, structure
         self.inputs = [Spec.of(x) for x in inputs]
         guards.refuse_complex(declaration, self.inputs, input_paths(declaration, structure))
-        self.is_flat = all(child == nests.LEAF for child in structure[2])
+        self.is_flat = structure == declaration.flat_structure
         self.forward_is_checked = self.backward_is_checked = self.is_rehearsed = False
         self._layouts: dict[Hashable, Layout] = {}
 
@@ -103,7 +103,9 @@ class Layout:
         # A higher derivative through a saved float runs the forward again, on all the inputs.
         may_rerun = any(not spec.dtype.startswith(_DISCRETE) for spec in saved)
         used = {position for positions, _ in wanted.values() for position in positions}
-        self.kept = sorted({each for each in used if each < end} | set(range(count * may_rerun)))
+        if may_rerun:
+            used.update(range(count))
+        self.kept = sorted(each for each in used if each < end)
         pool = {
             each: index
             for index, each in enumerate([*self.kept, *range(end, end + len(is_tensor))])

@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import keras
+
 _ops: dict[str, Any] = {}
 
 
@@ -30,3 +32,37 @@ registry = Registry()
 
 def register(op: Any) -> None:
     _ops[op.registry_name] = op
+
+
+def find_saved(name: str, op_class: type[Any]) -> Any:
+    """The op that a saved name stands for: one from `custom_objects`, or else a declared one."""
+    qualname = name.removeprefix("__main__.")
+    short = name.rpartition(".")[2]
+    for key in (name, qualname, short):
+        supplied: Any = keras.saving.get_registered_object(key)
+        if not isinstance(supplied, op_class):
+            continue
+        own = supplied._declaration.name
+        is_namesake = own != name and own.endswith(f".{short}") and "<" not in own
+        if key != name and name in registry and is_namesake:
+            raise ValueError(
+                f"`custom_objects[{key!r}]` could mean the op {own!r} or the saved op {name!r}. "
+                "Use the full name as the key."
+            )
+        return supplied
+    if name in registry:
+        return registry[name]
+    # A script's ops get a new module name when that script is imported.
+    matches = [
+        each
+        for each in registry.values()
+        if qualname != name and each._declaration.default_qualname == qualname
+    ]
+    if len(matches) == 1:
+        return matches[0]
+    problem = (
+        f"could be any of {', '.join(repr(each.registry_name) for each in matches)}. Choose with"
+        if matches
+        else "is not defined. Import the module that declares it before loading, or pass"
+    )
+    raise ValueError(f"The saved op {name!r} {problem} `custom_objects={{{name!r}: op}}`.")

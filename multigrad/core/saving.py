@@ -25,7 +25,7 @@ def versioned(config: Mapping[str, Any]) -> dict[str, Any]:
 def unversioned(config: Mapping[str, Any]) -> dict[str, Any]:
     """Returns `config` without its format number, which must not be from the future."""
     rest = dict(config)
-    if (found := rest.pop("multigrad_format", FORMAT)) > FORMAT:
+    if (found := rest.pop("multigrad_format", 1)) > FORMAT:
         raise ValueError(
             f"This model was saved in multigrad's format {found}, and this version reads up to "
             f"format {FORMAT}. Upgrade multigrad-keras."
@@ -88,7 +88,8 @@ def _function_name(function: Any, who: str) -> str:
     for prefix, module in _KERAS_MODULES.items():
         if getattr(module, short, None) is function:
             return f"{prefix}.{short}"
-    if (loaded_as := vars(function).get("_multigrad_saved_name")) is not None:
+    loaded_as = vars(function).get("_multigrad_saved_name")
+    if loaded_as and keras.saving.get_registered_object(loaded_as) in (None, function):
         return loaded_as
     raise ValueError(
         f"{who} is the function {function.__qualname__!r}, which has no registered name to save. "

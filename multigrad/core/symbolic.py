@@ -5,6 +5,7 @@ from typing import Any
 
 import keras
 from multigrad.core import nests, saving
+from multigrad.core.arguments import Untracked
 from multigrad.core.contract import Tensor
 from multigrad.core.tensors import is_tensor
 
@@ -44,11 +45,10 @@ class OpCall(keras.Layer):
         self.supports_jit = op.supports_jit
         leaves, structure = nests.flatten(arguments)
         self.held_variables = [leaf for leaf in leaves if isinstance(leaf, keras.Variable)]
-        # Inside a closure, Keras does not rewrite the containers to track them.
-        self._arguments = lambda: (leaves, structure)
+        self._arguments = Untracked((leaves, structure))
 
     def call(self, inputs: list[Tensor]) -> Any:
-        leaves, structure = self._arguments()
+        leaves, structure = self._arguments.value
         given = iter(inputs)
         filled = [next(given) if _is_place(leaf) else leaf for leaf in leaves]
         return self.op(*nests.unflatten(structure, filled))
@@ -60,7 +60,7 @@ class OpCall(keras.Layer):
                 "outside any layer, and a saved model can't record who else shares it. Let a "
                 "`multigrad.OpLayer` or a layer of your own hold the variable."
             )
-        leaves, structure = self._arguments()
+        leaves, structure = self._arguments.value
         arguments = saving.encode(nests.unflatten(structure, leaves), f"An input of {self.op!r}")
         op = keras.saving.serialize_keras_object(self.op)
         return saving.versioned({**super().get_config(), "op": op, "arguments": arguments})

@@ -11,7 +11,7 @@ from multigrad.core.contract import (
     state_refusal,
 )
 from multigrad.core.replicas import Replicas
-from multigrad.core.scopes import VariableLog, callers, in_rnn_cell, in_stateless_scope, is_building
+from multigrad.core.scopes import is_building
 
 __all__ = [
     "HostFunction",
@@ -21,11 +21,7 @@ __all__ = [
     "ResultSpec",
     "Rule",
     "Tensor",
-    "VariableLog",
-    "callers",
     "export_refusal",
-    "in_rnn_cell",
-    "in_stateless_scope",
     "is_building",
     "state_refusal",
 ]

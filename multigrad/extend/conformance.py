@@ -50,7 +50,7 @@ def _x() -> Any:
 
 def _results_keep_their_order() -> None:
     pair = _op(lambda x, w: save((x * w, x), z=x + 1), lambda dy, z: (z, None))
-    for function in (pair, plugin().jit(pair)):
+    for function in (pair, plugin().differentiable_jit(pair)):
         _expect(ops.stack(function(_x(), _x() + 2)), [[3, 8], [1, 2]])
 
 
@@ -78,7 +78,7 @@ def _host_calls_get_real_arrays_once() -> None:
 def _a_read_is_a_snapshot() -> None:
     variable = keras.Variable([1.0, 2.0], dtype="float32", trainable=False)
     old = plugin().read(variable)
-    plugin().write("conformance", [variable], [old + 1])
+    plugin().write_state("conformance", [variable], [old + 1])
     _expect(old, [1, 2])
     plugin().assign([variable], [plugin().read(variable) * 2])
     _expect(variable, [4, 6])
@@ -99,7 +99,7 @@ def _gradients_are_refused() -> None:
 def _the_rule_replaces_the_slope() -> None:
     odd = _op(lambda x: ops.round(x), lambda dy, x: dy * x)
     _expect(grad(odd)(_x()), [1, 2])
-    _expect(grad(plugin().jit(odd))(_x()), [1, 2])
+    _expect(grad(plugin().differentiable_jit(odd))(_x()), [1, 2])
     _expect(plugin().compile(grad(odd))(_x()), [1, 2])
     _expect(jacobian(odd)(_x()), [[1, 0], [0, 2]])
 

@@ -1,10 +1,7 @@
 """A host op is an ordinary op, whose forward and backward on tensors each call out to Python."""
 
-import contextlib
-import dis
 import functools
-import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from typing import Any, ParamSpec
 
@@ -19,6 +16,7 @@ from multigrad.core.op import Op, declare
 from multigrad.core.plan import NEEDS, OUTPUT
 from multigrad.core.tensors import cast, dtype_of, is_float, widest
 from multigrad.host import stash
+from multigrad.host.closures import refuse_weights
 from multigrad.host.finite_difference import FiniteDifference, estimate
 from multigrad.host.first_order import call_host_without_gradient
 from multigrad.host.job import Job
@@ -140,7 +138,7 @@ class HostDeclaration(Declaration):
         return Job(self, self.signature, self.vectorized, self.workers, structure, options)
 
     def _forward(self, /, *arguments: Any, **options: Any) -> Any:
-        self._refuse_weights()
+        refuse_weights(self.function, self.label)
         inputs, structure = nests.flatten(arguments)
         job = self._job(structure, options)
         layout = job.layout(inputs)
@@ -170,34 +168,6 @@ class HostDeclaration(Declaration):
         outputs = [cast(y, dtype) for y, dtype in zip(results, dtypes, strict=False)]
         output = outputs[0] if len(outputs) == 1 else tuple(outputs)
         return save(output, **{_TICKET: results[-1]}) if names else output
-
-    def _refuse_weights(self) -> None:
-        for name, value in self._named_by_function():
-            if isinstance(value, (keras.Variable, keras.Layer)) and (
-                value.trainable_weights if isinstance(value, keras.Layer) else value.trainable
-            ):
-                raise ValueError(
-                    f"{self.label} closes over the trainable {name!r}. Pass its weights in as inputs, "
-                    "or set `trainable = False` on it."
-                )
-
-    def _named_by_function(self) -> Iterator[tuple[str, Any]]:
-        """A host function runs on other threads, where only its code shows what it reads."""
-        if inspect.isfunction(function := self.function):
-            for name, cell in zip(
-                function.__code__.co_freevars, function.__closure__ or (), strict=True
-            ):
-                with contextlib.suppress(ValueError):  # Not assigned yet.
-                    yield name, cell.cell_contents
-            yield from ((name, function.__globals__.get(name)) for name in self._global_names)
-
-    @functools.cached_property
-    def _global_names(self) -> set[str]:
-        return {
-            each.argval
-            for each in dis.get_instructions(self.function)
-            if each.opname == "LOAD_GLOBAL"
-        }
 
     def _cast(self, result: np.ndarray, dtype: str) -> np.ndarray:
         if result.dtype == dtype:

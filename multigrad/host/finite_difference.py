@@ -22,7 +22,7 @@ class FiniteDifference:
     Args:
         method: "central" or "forward".
         step: A fixed step. The default is ε^⅓·max(|x|, scale) for central differences and
-            ε^½·max(|x|, scale) for forward ones, with ε of the input's dtype.
+            ε^½·max(|x|, scale) for forward ones, with ε of the array that the function gets.
         scale: The size below which the step stops shrinking with `x`.
     """
 

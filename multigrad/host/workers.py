@@ -7,6 +7,7 @@ from concurrent import futures
 from typing import Any
 
 import numpy as np
+from multigrad.core.arguments import is_count
 from multigrad.core.declaration import Saved
 from multigrad.core.op import Op, declaration_of
 
@@ -19,12 +20,12 @@ class Workers:
     """Shared by all calls of one op, so that `workers` bounds how many run at once."""
 
     def __init__(self, workers: int | futures.Executor, retries: int, label: str) -> None:
-        if not isinstance(workers, futures.Executor) and not _is_count(workers, least=1):
+        if not isinstance(workers, futures.Executor) and not is_count(workers):
             raise ValueError(
                 f"{label} has `workers={workers!r}`. Pass a positive number of threads or a "
                 "`concurrent.futures.Executor`."
             )
-        if not _is_count(retries, least=0):
+        if not is_count(retries, least=0):
             raise ValueError(f"{label} has `retries={retries!r}`. Pass a non-negative integer.")
         self._retries = retries
         self._lock = threading.RLock()  # An engine may run two of a step's callbacks at once.
@@ -32,7 +33,9 @@ class Workers:
         if isinstance(workers, futures.Executor):
             self._executor = workers
         elif workers > 1:
-            self._executor = futures.ThreadPoolExecutor(workers, thread_name_prefix="multigrad")
+            self._executor = futures.ThreadPoolExecutor(
+                int(workers), thread_name_prefix="multigrad"
+            )
 
     def run(self, function: Callable[..., Any], calls: Sequence[Arguments]) -> list[Any]:
         task = _Task(function, self._retries, self._executor)
@@ -54,10 +57,6 @@ class Workers:
             if job in done:
                 job.result()  # Raises the first failure.
         return [job.result() for job in jobs]
-
-
-def _is_count(value: Any, least: int) -> bool:
-    return isinstance(value, int) and not isinstance(value, bool) and value >= least
 
 
 class _Task:

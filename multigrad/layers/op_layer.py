@@ -6,6 +6,7 @@ from typing import Any
 
 import keras
 from multigrad.core import saving
+from multigrad.core.arguments import Untracked
 from multigrad.core.discovery import plugin
 from multigrad.core.op import Op, declaration_of
 from multigrad.core.symbolic import layer_name
@@ -47,6 +48,11 @@ class Weight:
         config: dict[str, Any] = {"shape": list(self.shape), "trainable": self.trainable}
         for part, module in _PARTS.items():
             value = getattr(self, part)
+            if getattr(value, "__name__", None) == "<lambda>":
+                raise ValueError(
+                    f"A Weight's `{part}` is a lambda, which could be saved only as code. Define it "
+                    "with `def` and `@keras.saving.register_keras_serializable()`."
+                )
             config[part] = value if isinstance(value, str | None) else module.serialize(value)
         return config
 
@@ -71,6 +77,9 @@ class OpLayer(keras.Layer):
         weights: Maps names of the op's inputs to `Weight`s.
         **layer_kwargs: As for `keras.Layer`, such as `name` and `dtype`.
     """
+
+    op: Op[...]
+    op_weights: dict[str, keras.Variable]
 
     def __init__(
         self, op: Op[...], weights: Mapping[str, Weight] | None = None, **layer_kwargs: Any
@@ -104,8 +113,8 @@ class OpLayer(keras.Layer):
                 "layer's input."
             )
         places = tuple(map([*self._free_inputs, *weights].index, declaration.inputs))
-        self._places = lambda: places  # In a closure, Keras does not wrap the tuple to track it.
-        self.op_weights: dict[str, keras.Variable] = {}
+        self._places = Untracked(places)
+        self.op_weights = {}
 
     def build(self, input_shape: Any) -> None:
         first = input_shape
@@ -146,7 +155,7 @@ class OpLayer(keras.Layer):
             return self.op(**dict(zip(free, values, strict=False)), **self.op_weights)
         as_tensor = plugin().as_tensor
         known = [*values, *[as_tensor(weight) for weight in self.op_weights.values()]]
-        return self.op(*[known[place] for place in self._places()])
+        return self.op(*[known[place] for place in self._places.value])
 
     def __repr__(self) -> str:
         return f"<OpLayer name={self.name}, op={self.op!r}, built={self.built}>"

@@ -8,14 +8,15 @@ import keras
 import numpy as np
 from keras import ops
 from multigrad.core import nests, saving
+from multigrad.core.arguments import is_count
 from multigrad.core.contract import Tensor
 from multigrad.core.discovery import plugin
+from multigrad.core.models import all_layers
 from multigrad.core.naming import check_names, wanted_names
 from multigrad.core.scopes import is_building
 from multigrad.core.shards import Shard, is_sharded, whole_batch
 from multigrad.core.state import StateForm, constant_initializer
 from multigrad.core.tensors import is_float
-from multigrad.layers.models import all_layers
 from multigrad.layers.streams import first_rows, over_first_rows
 
 _STREAMS_HINT = (
@@ -69,8 +70,7 @@ class StatefulLayer(keras.Layer):
     ) -> None:
         super().__init__(**{**kwargs, "autocast": False})
         self._label = f"The stateful layer {self.name!r}"
-        is_count = isinstance(streams, (int, np.integer)) and not isinstance(streams, bool)
-        if streams is not None and not (is_count and streams > 0):
+        if streams is not None and not is_count(streams):
             raise ValueError(
                 f"{self._label} has `streams={streams!r}`. Pass the batch size, or None."
             )
@@ -169,11 +169,11 @@ class StatefulLayer(keras.Layer):
             )
         new = form.check_tensors(result[1], state, _STREAMS_HINT if self.streams is None else "")
         if is_building():  # Changes nothing, but lets the engine refuse early.
-            engine.write(self._label, self._state_variables, whole)
+            engine.write_state(self._label, self._state_variables, whole)
         elif training or self.update == "always":
             if self.streams is not None:
                 new = [over_first_rows(*pair) for pair in zip(new, whole, strict=True)]
-            engine.write(self._label, self._state_variables, new)
+            engine.write_state(self._label, self._state_variables, new)
         return _cast_floats(result[0], self.compute_dtype)
 
     @property

@@ -4,9 +4,12 @@ import contextlib
 from collections.abc import Iterator
 
 import keras
+from multigrad.core.contract import Tensor
 from multigrad.core.discovery import plugin
-from multigrad.layers.models import all_layers
+from multigrad.core.models import all_layers
 from multigrad.layers.stateful import StatefulLayer
+
+Snapshot = list[tuple[keras.Variable, Tensor]]
 
 
 def reset_states(model: keras.Layer) -> None:
@@ -18,20 +21,27 @@ def reset_states(model: keras.Layer) -> None:
 @contextlib.contextmanager
 def preserve_states(model: keras.Layer) -> Iterator[None]:
     """On exit, puts back the states that `reset_states` would reset. Weights are left alone."""
-    variables = [
-        variable
+    snapshot = take_states(model)
+    try:
+        yield
+    finally:
+        restore_states(model, snapshot)
+
+
+def take_states(model: keras.Layer) -> Snapshot:
+    return [
+        (variable, plugin().read(variable))
         for layer in _layers_with_state(model)
         for variable in keras.tree.flatten(
             layer._state_variables if isinstance(layer, StatefulLayer) else layer.states or []
         )
     ]
-    values = [plugin().read(variable) for variable in variables]
-    try:
-        yield
-    finally:
-        reset_states(model)  # For the layers that were built meanwhile.
-        for variable, value in zip(variables, values, strict=True):
-            variable.assign(value)
+
+
+def restore_states(model: keras.Layer, snapshot: Snapshot) -> None:
+    reset_states(model)  # For the layers that were built meanwhile.
+    for variable, value in snapshot:
+        variable.assign(value)
 
 
 def _layers_with_state(model: keras.Layer) -> list[keras.Layer]:

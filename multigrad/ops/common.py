@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 from keras import ops
+from multigrad.core.arguments import is_count
 from multigrad.core.shards import is_sharded
 
 Tensor: TypeAlias = Any
@@ -24,10 +25,7 @@ def require_positive(op: str, **options: Any) -> None:
 
 def require_count(op: str, **options: Any) -> None:
     for name, value in options.items():
-        valid = (
-            isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) > 0
-        )
-        require(valid, op, f"needs a positive integer as `{name}`, not {value!r}")
+        require(is_count(value), op, f"needs a positive integer as `{name}`, not {value!r}")
 
 
 def require_floats(op: str, **inputs: Any) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from keras import ops
 from multigrad.core.declaration import save
+from multigrad.core.gradients import may_equal
 from multigrad.core.op import op
 from multigrad.ops.common import Tensor, require, require_count, require_floats, widened
 
@@ -148,6 +149,5 @@ def _check(hidden: Tensor, kernel: Tensor, labels: Tensor, chunk_size: int) -> N
     require(exact, _NAME, "needs one integer tensor or array as `labels`")
     shapes = [tuple(x.shape) for x in (hidden, kernel, labels)]
     fits = len(shapes[1]) == 2 and all(shapes[1]) and len(shapes[0]) == len(shapes[2]) + 1
-    pairs = zip(shapes[0], shapes[2] + shapes[1][:1], strict=False)
-    fits = fits and all(m is None or n is None or m == n for m, n in pairs)
+    fits = fits and may_equal(shapes[0], shapes[2] + shapes[1][:1])
     require(fits, _NAME, f"needs the shapes (..., width), (width, classes) and (...), not {shapes}")

@@ -8,6 +8,7 @@ from typing import Any
 
 from keras import ops
 from multigrad.core.declaration import save
+from multigrad.core.gradients import may_equal
 from multigrad.core.op import op
 from multigrad.ops.common import (
     Tensor,
@@ -38,10 +39,7 @@ def soft_dtw(a: Tensor, b: Tensor, *, gamma: float = 1.0) -> Tensor:
     require_positive("soft_dtw", gamma=gamma)
     shapes = tuple(a.shape), tuple(b.shape)
     fits = all(len(shape) == 3 and isinstance(shape[1], int) and shape[1] > 0 for shape in shapes)
-    fits = fits and all(
-        m is None or n is None or m == n
-        for m, n in zip(shapes[0][::2], shapes[1][::2], strict=True)
-    )
+    fits = fits and may_equal(shapes[0][::2], shapes[1][::2])
     require(
         fits,
         "soft_dtw",

@@ -6,6 +6,7 @@ from typing import Any
 
 import keras
 from keras import ops
+from multigrad.core.gradients import may_equal
 from multigrad.core.op import op
 from multigrad.core.transforms import vjp
 from multigrad.ops.common import Tensor, require, require_count, require_floats, require_positive
@@ -50,11 +51,8 @@ def fixed_point(
     def advance(count: Tensor, z: Tensor, _: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         new = fn(z, *params)
         found = tuple(getattr(new, "shape", ()))
-        same = len(found) == len(z.shape) and all(
-            m is None or n is None or m == n for m, n in zip(found, z.shape, strict=True)
-        )
         require(
-            same,
+            may_equal(found, z.shape),
             "fixed_point",
             f"needs `fn` to keep the shape {tuple(z.shape)}, but it gave {found}",
         )

@@ -173,9 +173,8 @@ def learned_step_quantize(
     name = "learned_step_quantize"
     require_floats(name, x=x, step=step)
     require_count(name, bits=bits)
-    require(
-        bool(signed) < bits <= 24, name, f"needs `bits` from {1 + bool(signed)} to 24, not {bits}"
-    )
+    fewest = 2 if signed else 1
+    require(fewest <= bits <= 24, name, f"needs `bits` from {fewest} to 24, not {bits}")
     if gradient_scale is None:
         require_whole_batch(name, "its default `gradient_scale`", "Pass one")
     else:

@@ -5,6 +5,7 @@ from typing import Any, Self
 
 import keras
 from multigrad.core import saving
+from multigrad.core.arguments import Untracked
 
 _GIVEN = "multigrad_arguments"
 _STANDARD = frozenset(inspect.signature(keras.optimizers.SGD).parameters) - {"momentum", "nesterov"}
@@ -13,24 +14,30 @@ _STANDARD = frozenset(inspect.signature(keras.optimizers.SGD).parameters) - {"mo
 class SelfConfiguring(keras.optimizers.Optimizer):
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         optimizer = super().__new__(cls)
-        names = list(inspect.signature(cls.__init__).parameters)[1:]
+        parameters = list(inspect.signature(cls.__init__).parameters.values())[1:]
+        names = [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
         arguments = {**dict(zip(names, args, strict=False)), **kwargs}
-        # In a closure, the arguments are hidden from Keras's tracking.
-        object.__setattr__(optimizer, "_arguments", lambda: arguments)
+        object.__setattr__(optimizer, "_arguments", Untracked(arguments))
+        object.__setattr__(optimizer, "_has_unnamed_arguments", len(args) > len(names))
         return optimizer
 
     def __repr__(self) -> str:
-        given = ", ".join(f"{name}={value!r}" for name, value in self._arguments().items())
+        given = ", ".join(f"{name}={value!r}" for name, value in self._arguments.value.items())
         return f"{type(self).__name__}({given})"
 
     def get_config(self) -> dict[str, Any]:
+        if self._has_unnamed_arguments:
+            raise ValueError(
+                f"{type(self).__name__} can't be saved, as it took an argument through `*args`. "
+                "Pass it by keyword."
+            )
         config = super().get_config()
-        for name, value in self._arguments().items():
+        for name, value in self._arguments.value.items():
             if name not in config:
                 config[name] = saving.encode(
                     value, f"The argument {name!r} of {type(self).__name__}"
                 )
-        return saving.versioned({**config, _GIVEN: list(self._arguments())})
+        return saving.versioned({**config, _GIVEN: list(self._arguments.value)})
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:

@@ -7,6 +7,7 @@ from typing import Any
 
 import keras
 import numpy as np
+from multigrad.core.arguments import is_count
 from multigrad.optimizers.method import Status
 from multigrad.optimizers.runs import Run
 
@@ -43,7 +44,7 @@ class Limits:
     verbose: Any
 
     def __post_init__(self) -> None:
-        if not isinstance(self.max_iterations, numbers.Integral) or self.max_iterations < 0:
+        if not is_count(self.max_iterations, least=0):
             raise ValueError(
                 f"`max_iterations` must be an integer from 0, not {self.max_iterations!r}."
             )

@@ -22,6 +22,11 @@ _DRIFT = (
 )
 
 
+def weights_of(optimizer: keras.optimizers.Optimizer) -> list[keras.Variable]:
+    """Those that it was built for, which Keras keeps private."""
+    return optimizer._trainable_variables
+
+
 class FlatOptimizer(SelfConfiguring):
     """A Keras optimizer defined by `initial_state(x)` and `step(state, x, g)`.
 
@@ -170,7 +175,7 @@ class FlatOptimizer(SelfConfiguring):
 
     def _dense_gradients(self, grads: Sequence[Any], variables: Any) -> list[Tensor]:
         self._built_packing()
-        known = self._trainable_variables
+        known = weights_of(self)
         given = known if variables is None else list(variables)
         if len(given) != len(known) or any(a is not b for a, b in zip(given, known, strict=True)):
             by_key = dict(zip(map(self._var_key, given), grads, strict=True))
@@ -212,7 +217,7 @@ class FlatOptimizer(SelfConfiguring):
 
     def _backend_update_step(self, grads: Sequence[Tensor], _: Any, learning_rate: Any) -> None:
         """The one hook that sees all gradients after clipping and accumulation."""
-        engine, packing, weights = plugin(), self._packing, self._trainable_variables
+        engine, packing, weights = plugin(), self._packing, weights_of(self)
         rate = cast(learning_rate, packing.dtype)
         x, g = packing.join(weights), packing.join(grads)
         undecayed = x

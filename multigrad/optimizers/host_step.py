@@ -13,7 +13,7 @@ import keras
 import numpy as np
 from multigrad.core.contract import ResultSpec, Tensor
 from multigrad.core.host_calls import call_host
-from multigrad.core.scopes import callers
+from multigrad.core.stack import callers
 from multigrad.core.tensors import dtype_of
 
 _FIT = inspect.unwrap(keras.Model.fit).__code__

@@ -13,6 +13,7 @@ from typing import Any
 import keras
 import numpy as np
 from multigrad.core.discovery import plugin
+from multigrad.optimizers.flat import weights_of
 from multigrad.optimizers.method import Fields, Method, State, Status, scalars
 
 _DECREASE, _CURVATURE = 1e-4, 0.9  # Wolfe's c₁ and c₂.
@@ -224,13 +225,9 @@ class LineSearchMethod(Method):
     def finalize_variable_values(self, var_list: Sequence[keras.Variable]) -> None:
         """`fit` ends on the accepted point, not on a trial."""
         if self.built and (now := Fields(state := self._read_state())).phase != Phase.START:
-            weights = self._packing.join(
-                [variable.numpy() for variable in self._trainable_variables]
-            )
+            weights = self._packing.join([variable.numpy() for variable in weights_of(self)])
             if np.array_equal(weights, now.trial):
-                plugin().assign(
-                    self._trainable_variables, self._packing.split_and_cast(now.point.copy())
-                )
+                plugin().assign(weights_of(self), self._packing.split_and_cast(now.point.copy()))
             self._warn_of_no_progress(now)
             now.phase = Phase.START
             self._write_state(state)

@@ -8,6 +8,7 @@ import keras
 import numpy as np
 from keras import ops
 from multigrad.core import nests
+from multigrad.core.arguments import is_count
 from multigrad.core.discovery import plugin
 from multigrad.core.tensors import cast
 from multigrad.optimizers.flat import FlatOptimizer
@@ -49,7 +50,10 @@ class Fields:
 
 
 class Method(FlatOptimizer):
-    """Its state has `steps` (those accepted), `residual` (for the tolerance) and `status`."""
+    """Its state has `steps` (those accepted), `residual` (for the tolerance) and `status`.
+
+    Saved files hold the entries by position, so their order and the enums' values must not change.
+    """
 
     host = True
     _residual_name: str
@@ -89,7 +93,7 @@ class Method(FlatOptimizer):
         return np.eye(x.size, dtype=x.dtype)
 
     def _require_count(self, name: str, value: Any) -> int:
-        if isinstance(value, bool) or not isinstance(value, (int, np.integer)) or value < 1:
+        if not is_count(value):
             raise ValueError(f"{self._label} has `{name}={value!r}`. Pass a positive integer.")
         return int(value)
 

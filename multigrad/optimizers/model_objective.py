@@ -9,9 +9,9 @@ from keras import ops
 from multigrad.core import nests
 from multigrad.core.contract import Tensor
 from multigrad.core.discovery import plugin
+from multigrad.core.models import all_layers, loss_of_model, row_count
 from multigrad.core.shards import Shard, is_sharded, whole_batch
 from multigrad.core.tensors import cast, is_tensor
-from multigrad.layers.models import all_layers, loss_of_model, row_count
 from multigrad.optimizers.vector import Packing
 
 _EPSILONS = {"float64": 1e-6, "float32": 1e-5, "float16": 1e-3, "bfloat16": 1e-2}

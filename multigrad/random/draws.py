@@ -8,7 +8,7 @@ import keras
 import numpy as np
 from keras import ops
 from multigrad.core.contract import Tensor
-from multigrad.core.tensors import cast, is_float, is_tensor
+from multigrad.core.tensors import cast, is_tensor
 from multigrad.random.threefry import threefry, top_bits
 
 Seed: TypeAlias = int | keras.random.SeedGenerator
@@ -118,7 +118,7 @@ def _count(shape: Sequence[Any]) -> Any:
 
 def _float_dtype(dtype: Any) -> str:
     name = keras.backend.standardize_dtype(dtype)
-    if not is_float(name) or name not in (*_DIGITS, "float64"):
+    if name not in (*_DIGITS, "float64"):
         raise ValueError(f"`dtype` must be a float dtype, not {dtype!r}.")
     if name == "float64" and keras.config.x64_mode() == "off":
         raise ValueError("`dtype='float64'` needs `keras.config.set_x64_mode('explicit_x64')`.")

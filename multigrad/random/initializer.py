@@ -75,7 +75,8 @@ class Initializer(initializers.Initializer):
             limit = 2 if isinstance(stock, initializers.TruncatedNormal) else math.inf
             return stock.mean + stock.stddev * self._normal(shape, limit)
         field = math.prod(shape[:-2])
-        fan_in, fan_out = (field * size for size in ((shape or (1,)) * 2)[-2:])
+        inputs, outputs = shape[-2:] if len(shape) > 1 else [math.prod(shape)] * 2
+        fan_in, fan_out = field * inputs, field * outputs
         fan = {"fan_in": fan_in, "fan_out": fan_out, "fan_avg": (fan_in + fan_out) / 2}[stock.mode]
         stddev = math.sqrt(stock.scale / max(1, fan))
         if stock.distribution == "uniform":

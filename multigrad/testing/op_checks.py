@@ -53,7 +53,7 @@ def check_op(op: Op[...], *args: Any, order: int = 1, half_tolerance: float = 0.
         with _checking(op, "gradients"):
             gradcheck(op, *nests.unflatten(structure, inputs), order=order)
     with _checking(op, "compiling"):
-        inner = _results(plugin().jit(flat), inputs)  # Differentiated from outside.
+        inner = _results(plugin().differentiable_jit(flat), inputs)  # Differentiated from outside.
         whole = plugin().compile(functools.partial(_results, flat), jit=op.supports_jit)(inputs)
         for results in (inner, whole):
             _require_close(results, expected, 1e-4, "the compiled result")

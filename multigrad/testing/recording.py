@@ -13,9 +13,9 @@ from keras import ops
 from multigrad.compare import records
 from multigrad.core import nests
 from multigrad.core.discovery import plugin, plugin_name
+from multigrad.core.models import all_layers, build_on, loss_of_model, to_tensors
 from multigrad.core.tensors import cast, is_float, is_tensor
 from multigrad.core.transforms import vjp
-from multigrad.layers.models import all_layers, build_on, loss_of_model, to_tensors
 
 # Taken out of the environment, so that a process started by the script does not write here too.
 _folder = os.environ.pop(records.FOLDER_VARIABLE, None)

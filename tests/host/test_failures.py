@@ -1,3 +1,4 @@
+import functools
 import signal
 import threading
 import time
@@ -271,3 +272,14 @@ def test_weights_in_a_black_box_must_be_frozen():
         box(X[:, :1])
     inner.trainable = False
     close(mg.grad(box)(tensor([1])), [2], 1e-4)
+
+
+WEIGHTS = {}
+
+
+def test_weights_behind_nested_code_or_a_partial_are_refused(monkeypatch):
+    monkeypatch.setitem(globals(), "WEIGHTS", weight := keras.Variable(1.0))
+    nested = lambda x: sum(x * float(WEIGHTS) for _ in "a")  # noqa: E731
+    for function in (nested, functools.partial(lambda w, x: x * float(w), weight)):
+        with pytest.raises(ValueError, match="closes over the trainable"):
+            host("()->()", function)(1.0)

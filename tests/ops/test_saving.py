@@ -117,3 +117,33 @@ def test_a_short_key_in_custom_objects_may_not_cover_two_ops(tmp_path):
     first, second = make(2, "encoder.scale"), make(3, "decoder.scale")
     with pytest.raises(ValueError, match="Use the full name"):
         reloaded(model_of(first, second), tmp_path, custom_objects={"scale": first})
+
+
+def test_what_could_not_load_as_itself_is_refused():
+    with pytest.raises(ValueError, match="`initializer` is a lambda"):
+        mg.Weight((1,), lambda shape, dtype: ops.ones(shape)).get_config()
+
+    class Passing(mg.FlatOptimizer):
+        def __init__(self, *args):
+            super().__init__(*args)
+
+        def step(self, state, x, g):
+            return x, state
+
+    with pytest.raises(ValueError, match="Pass it by keyword"):
+        Passing(0.1).get_config()
+
+    @keras.saving.register_keras_serializable("tests")
+    def original(x):
+        return x
+
+    def stand_in(x):
+        return -x
+
+    config = mg.ops.straight_through.with_options(fn=original).get_config()
+    with keras.saving.custom_object_scope({"tests>original": stand_in}):
+        loaded = mg.Op.from_config(config)
+    with pytest.raises(ValueError, match="no registered name"):
+        loaded.get_config()
+    with pytest.raises(TypeError, match="one backward for all its options"):
+        loaded.backward(lambda dy: dy)

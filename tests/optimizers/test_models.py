@@ -244,3 +244,14 @@ def test_shor_methods_start_afresh_on_new_data(make):
     model = linear(make(), loss="mae")
     for column in (0, 1):
         assert mg.fit_full_batch(model, X, X[:, [column]], verbose=0).fun < 1e-3
+
+
+def test_a_new_compile_gives_a_new_objective():
+    class OwnMetrics(keras.Sequential):
+        metrics = property(lambda self: [])
+
+    model = OwnMetrics([keras.Input((1,)), keras.layers.Dense(1, use_bias=False)])
+    x, optimizer = np.ones((1, 1)), LBFGS()
+    for target in (2, 3):
+        model.compile(optimizer, lambda _, output, target=target: (output - target) ** 2)
+        close(mg.fit_full_batch(model, x, x, verbose=0).x[0], [[target]], 1e-4)

@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import keras
-import numpy as np
 from multigrad.callbacks import ResetStates
 from multigrad.core import nests
+from multigrad.core.arguments import Untracked, is_count
 from multigrad.core.discovery import plugin
+from multigrad.core.models import build_on, loss_of_model, to_tensors
 from multigrad.core.shards import whole_batch
-from multigrad.layers.models import build_on, loss_of_model, to_tensors
 from multigrad.optimizers.driver import Limits, Result, drive
+from multigrad.optimizers.flat import weights_of
 from multigrad.optimizers.method import Method
 from multigrad.optimizers.model_objective import ModelObjective
 from multigrad.optimizers.runs import AppliedRun, MethodRun
@@ -41,9 +42,7 @@ def fit_full_batch(
         callbacks: Keras callbacks. Each accepted step is an epoch, with "loss" in its logs.
     """
     limits = Limits(max_iterations, tolerance, verbose)
-    if batch_size is not None and not (
-        isinstance(batch_size, (int, np.integer)) and batch_size > 0
-    ):
+    if batch_size is not None and not is_count(batch_size):
         raise ValueError(f"`batch_size` must be None or a positive integer, not {batch_size!r}.")
     if getattr(model, "optimizer", None) is None:
         raise ValueError(
@@ -74,7 +73,7 @@ def _run(
     weights, packing = objective.weights, objective.packing
     if not optimizer.built:
         model.optimizer.build(weights)
-    if [id(each) for each in optimizer._trainable_variables] != [id(each) for each in weights]:
+    if list(map(id, weights_of(optimizer))) != list(map(id, weights)):
         raise ValueError("The trainable weights have changed. Compile with a new optimizer.")
     run: MethodRun | AppliedRun = (
         MethodRun(optimizer, optimizer._read_state(), weights)
@@ -118,8 +117,8 @@ def _run(
 
 def _objective_for(model: keras.Model, sample: Any) -> ModelObjective:
     """Each `compile` makes a new loss tracker, so that is where its objective is kept."""
-    tracker = model.metrics[0]
-    known = vars(tracker).get("_multigrad_objective", lambda: None)()
+    tracker = model._loss_tracker  # A model may leave it out of `metrics`.
+    known = vars(tracker).get("_multigrad_objective", Untracked(None)).value
     if known and list(map(id, known.weights)) == list(map(id, model.trainable_variables)):
         return known
     with whole_batch():
@@ -131,5 +130,5 @@ def _objective_for(model: keras.Model, sample: Any) -> ModelObjective:
     if not model.trainable_variables:
         raise ValueError("The model has no trainable weights to fit. Unfreeze some.")
     objective = ModelObjective(model)
-    vars(tracker)["_multigrad_objective"] = lambda: objective  # A closure, which saving skips.
+    vars(tracker)["_multigrad_objective"] = Untracked(objective)
     return objective

@@ -1,10 +1,10 @@
 """Resets state on a schedule."""
 
-import contextlib
 from typing import Any, Literal
 
 import keras
-from multigrad.layers.states import preserve_states, reset_states
+from multigrad.core.arguments import is_count
+from multigrad.layers.states import Snapshot, reset_states, restore_states, take_states
 
 
 class ResetStates(keras.callbacks.Callback):
@@ -18,12 +18,12 @@ class ResetStates(keras.callbacks.Callback):
 
     def __init__(self, every: Literal["epoch"] | int = "epoch") -> None:
         super().__init__()
-        if every != "epoch" and not (type(every) is int and every > 0):
+        if every != "epoch" and not is_count(every):
             raise ValueError(
                 f"ResetStates's `every` must be 'epoch' or a positive number of batches, not {every!r}."
             )
-        self.every = every
-        self._aside: list[contextlib.AbstractContextManager[None]] = []
+        self.every = every if every == "epoch" else int(every)
+        self._aside: list[Snapshot] = []
 
     def set_model(self, model: keras.Model) -> None:
         super().set_model(model)
@@ -42,12 +42,11 @@ class ResetStates(keras.callbacks.Callback):
             reset_states(self.model)
 
     def on_test_begin(self, logs: Any = None) -> None:
-        self._aside.append(preserve_states(self.model))
-        self._aside[-1].__enter__()
+        self._aside.append(take_states(self.model))
         reset_states(self.model)
 
     def on_test_end(self, logs: Any = None) -> None:
-        self._aside.pop().__exit__(None, None, None)
+        restore_states(self.model, self._aside.pop())
 
     on_test_batch_begin = on_predict_batch_begin = on_train_batch_begin
     on_predict_begin, on_predict_end = on_test_begin, on_test_end

@@ -1,5 +1,6 @@
 """Runs a Keras model outside its trainer: its layers, its data and its loss."""
 
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -29,7 +30,7 @@ def loss_of_model(
 ) -> Tensor:
     # Keras passes `training` on to sublayers even if `call` does not name it.
     y_pred = model(x, training=training)
-    takes_training = "training" in model.compute_loss.__code__.co_varnames
+    takes_training = "training" in inspect.signature(model.compute_loss).parameters
     with plugin().replicas.alone():  # Or Keras might divide parts of it by the replicas.
         return model.compute_loss(
             x, y, y_pred, sample_weight, **({"training": training} if takes_training else {})
