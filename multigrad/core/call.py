@@ -18,6 +18,7 @@ from multigrad.core.contract import Tensor
 from multigrad.core.declaration import Saved
 from multigrad.core.discovery import plugin
 from multigrad.core.gradients import Spec, check_gradients
+from multigrad.core.hints import add_hint
 from multigrad.core.plan import plan_for
 from multigrad.core.scopes import VariableLog, is_building
 from multigrad.core.tensors import as_tensors, is_float, is_tensor
@@ -52,10 +53,15 @@ class Call:
     def forward(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         plan, declaration = self.plan, self.plan.declaration
         arguments = inputs if plan.is_flat else nests.unflatten(plan.structure, inputs)
-        if not self.first_call:
-            return self._split(declaration.forward(*arguments, **self.options), arguments)
-        with self._watching() as log:
-            results = self._split(declaration.forward(*arguments, **self.options), arguments)
+        try:
+            if not self.first_call:
+                return self._split(declaration.forward(*arguments, **self.options), arguments)
+            with self._watching() as log:
+                results = self._split(declaration.forward(*arguments, **self.options), arguments)
+        except Exception as error:
+            if declaration.forward_hint:
+                add_hint(error, repr(self.name), declaration.forward_hint)
+            raise
         guards.refuse_variables(declaration, log, "forward")
         # A frozen variable may be thawed, and placeholders hide a closure: look again next time.
         plan.forward_is_checked = not log.reads and not is_building()
@@ -175,9 +181,8 @@ class Call:
         layout, declaration = self.layout, self.plan.declaration
         if declaration.backward is None:
             raise NotImplementedError(
-                f"{declaration.label} has no backward, and a gradient was asked for. Declare one "
-                "with the op's `backward` decorator, or pass its inputs through "
-                "`keras.ops.stop_gradient`."
+                f"{declaration.label} has no backward, and a gradient was asked for. "
+                f"{declaration.no_backward_remedy}"
             )
         pool = [*residuals[: len(layout.kept)], *self.saved_constants]
         known = {}

@@ -8,6 +8,8 @@ from typing import Any
 from multigrad.core import nests
 from multigrad.core.naming import wanted_names
 
+OPTION_HINT = "If that is a setting, put it after a `*` in the signature, which makes it an option."
+
 
 @dataclasses.dataclass(frozen=True)
 class Saved:
@@ -28,12 +30,20 @@ class Declaration:
 
     kind = "Op"
     watches_variables = True
+    forward_hint = (
+        "An op gets tensors, which may be traced. For NumPy, or for `if` and `for` on values, use "
+        "`multigrad.host_op`."
+    )
+    no_backward_remedy = (
+        "Declare one with the op's `backward` decorator, or pass its inputs through "
+        "`keras.ops.stop_gradient`."
+    )
 
     def __init__(self, forward: Callable[..., Any], name: str | None) -> None:
         if not callable(forward):
             raise TypeError(
                 f"An op is declared on a function, not on {forward!r}. "
-                "To name one, pass `name=` by keyword."
+                "To name one, pass `name=` by keyword. A signature is for `multigrad.host_op`."
             )
         if name is not None and not (isinstance(name, str) and name):
             raise TypeError(f"An op's `name` must be a non-empty string, not {name!r}.")
@@ -57,6 +67,8 @@ class Declaration:
         self.options = tuple(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)
         self.flat_structure = nests.flatten(self.inputs)[1]  # When no input is a nest.
         self.defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
+        if self.inputs[:1] == ("self",):
+            raise TypeError(f"{self.label} can't be a method. Declare it outside the class.")
         if not self.inputs:
             raise TypeError(f"{self.label} has no inputs. Give it a parameter before the `*`.")
 
@@ -107,7 +119,7 @@ class Declaration:
         if name in self.defaults:
             return self.defaults[name]
         if name in self.inputs:
-            raise TypeError(f"{self.label} is missing the input {name!r}.")
+            raise TypeError(f"{self.label} is missing the input {name!r}. {OPTION_HINT}")
         raise TypeError(
             f"{self.label} is missing the option {name!r}. Pass it by keyword, or bind it with "
             "`with_options`."

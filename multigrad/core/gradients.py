@@ -122,8 +122,9 @@ def _fit(
     if too_fixed or not (may_equal(shape, spec.shape) or (like_outputs and broadcasts)):
         raise ValueError(
             f"The backward of op {name!r} returned a gradient of shape {shape} for {path!r}, "
-            f"which has shape {spec.shape}. Return that shape, or the shape of an output "
-            f"({', '.join(str(output.shape) for output in outputs)}) that the input broadcasts to."
+            f"which has shape {spec.shape}. Return that shape. Only a gradient shaped like an "
+            f"output ({', '.join(str(output.shape) for output in outputs)}) is summed for you, and "
+            "only if the input broadcasts to it."
         )
     if like_outputs and all(own == 1 or (own is not None and own == got) for own, got in aligned):
         stretched = [extra + axis for axis, (own, got) in enumerate(aligned) if own != got]

@@ -32,7 +32,7 @@ class Op(Generic[P]):
         self._flat_options = declaration.flat_options(options) if is_complete else None
         forward = declaration.function
         self.__name__ = getattr(forward, "__name__", "op").strip("<>")
-        self.__doc__ = forward.__doc__
+        self.__doc__ = forward.__doc__ or f"The op {declaration.name}{inspect.signature(forward)}."
         # Bound options are hidden, since a compiler may fill in defaults, and as tensors.
         parameters = inspect.signature(forward).parameters
         shown = [each for name, each in parameters.items() if name not in options]
@@ -104,7 +104,8 @@ class Op(Generic[P]):
             raise ValueError(
                 f"{declaration.label} can't be saved: that name now belongs to a newer "
                 "declaration, which would be loaded in its place. Rebuild the model with the new "
-                'op, or give each op its own `name="..."`.'
+                'op and copy the weights by `set_weights`, or give each op its own `name="..."`. '
+                "Keras has already emptied the file that was to be written."
             )
         options = {
             name: saving.encode(value, f"The option {name!r} of op {self.registry_name!r}")

@@ -56,7 +56,7 @@ def as_tensors(leaves: Sequence[Any], describe: Callable[[int], str]) -> list[Te
         if not isinstance(leaf, _HOST_VALUES) or np.asarray(leaf).dtype.kind in "OSUMm":
             raise TypeError(
                 f"{describe(index)} is {leaf!r:.60}, but must be a tensor, a variable, an array, "
-                "a number, None or a nest of them."
+                "a number, None or a nest of them. An op takes anything else as an option, after `*`."
             )
         floating = isinstance(leaf, float) or is_float(str(getattr(leaf, "dtype", "")))
         tensors[index] = (

@@ -69,6 +69,11 @@ def host_op(
 class HostDeclaration(Declaration):
     kind = "Host op"
     watches_variables = False  # A black box may run a Keras model of its own.
+    forward_hint = ""
+    no_backward_remedy = (
+        "Pass `gradient=multigrad.FiniteDifference()` to `host_op`, or declare one with the op's "
+        "`backward` decorator."
+    )
 
     def __init__(
         self,

@@ -34,6 +34,11 @@ def parse(text: str, label: str, inputs: Sequence[str], options: Collection[str]
             'and output as numbers or names, like "(n),(n,3)->()".'
         )
     signature = Signature(text, *map(_parse_side, compact.split("->")))
+    if any("None" in core for core in signature.inputs + signature.outputs):
+        raise ValueError(
+            f"{label} has None in its signature {text!r}. Leave the batch axis out: a signature "
+            "describes one row."
+        )
     if len(signature.inputs) != len(inputs):
         raise ValueError(
             f"{label} has the inputs ({', '.join(inputs)}), but its signature {text!r} describes "

@@ -1,6 +1,7 @@
 """A layer that owns some inputs of an op as weights."""
 
 import dataclasses
+import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from multigrad.core.discovery import plugin
 from multigrad.core.op import Op, declaration_of
 from multigrad.core.symbolic import layer_name
 
+_LAYER_ARGUMENTS = set(inspect.signature(keras.Layer.__init__).parameters)
 _PARTS = {
     "initializer": keras.initializers,
     "regularizer": keras.regularizers,
@@ -86,9 +88,13 @@ class OpLayer(keras.Layer):
     ) -> None:
         if not isinstance(op, Op):
             raise TypeError(f"OpLayer takes an op, not {op!r}. Decorate it with `@multigrad.op`.")
+        declaration = declaration_of(op)
+        for name in sorted(set(layer_kwargs) & set(declaration.options) - _LAYER_ARGUMENTS):
+            raise TypeError(
+                f"OpLayer got the op's option {name!r}. Pass it `op.with_options({name}=...)`."
+            )
         layer_kwargs.setdefault("name", layer_name(op))
         super().__init__(**layer_kwargs)
-        declaration = declaration_of(op)
         weights = {} if weights is None else weights
         if not isinstance(weights, Mapping):
             raise TypeError(f"OpLayer's `weights` must be a dict of Weights, not {weights!r:.60}.")

@@ -11,18 +11,21 @@ from multigrad.core import nests, saving
 from multigrad.core.arguments import is_count
 from multigrad.core.contract import Tensor
 from multigrad.core.discovery import plugin
+from multigrad.core.hints import add_hint
 from multigrad.core.models import all_layers
 from multigrad.core.naming import check_names, wanted_names
 from multigrad.core.scopes import is_building
 from multigrad.core.shards import Shard, is_sharded, whole_batch
+from multigrad.core.stack import callers
 from multigrad.core.state import StateForm, constant_initializer
 from multigrad.core.tensors import is_float
-from multigrad.layers.streams import first_rows, over_first_rows
+from multigrad.layers.streams import first_rows, over_first_rows, refuse_batch_in_state
 
 _STREAMS_HINT = (
     " For one state per row of the batch, pass `streams=` with the batch size. For one state in all, "
     "reduce over the batch in `step`."
 )
+_BATCH_IN_STATE = f" gave an output with the rows of its state, not of its input.{_STREAMS_HINT}"
 _DRIFT = (
     "has different states on different replicas. Assign or reset it in every process, and draw any "
     "random numbers in `initial_state` and `step` from the same seed."
@@ -157,17 +160,24 @@ class StatefulLayer(keras.Layer):
         if self.streams is not None:
             state = first_rows(whole, self.streams, nests.flatten(inputs)[0][0], self._label)
         known = {"training": training, "mask": mask}
-        result = self.step(
-            nests.unflatten(form.structure, [engine.immutable(leaf) for leaf in state]),
-            nests.map_leaves(engine.immutable, inputs),
-            **{name: known[name] for name in self._wanted},
-        )
+        try:
+            result = self.step(
+                nests.unflatten(form.structure, [engine.immutable(leaf) for leaf in state]),
+                nests.map_leaves(engine.immutable, inputs),
+                **{name: known[name] for name in self._wanted},
+            )
+        except Exception as error:
+            if self.streams is None:
+                add_hint(error, repr(self.name), _STREAMS_HINT.strip())
+            raise
         if not (isinstance(result, (tuple, list)) and len(result) == 2):
             raise TypeError(
                 f"{self._label} returned {nests.outline_of(result)} from `step`. Return the pair "
                 "(output, new_state)."
             )
         new = form.check_tensors(result[1], state, _STREAMS_HINT if self.streams is None else "")
+        if self.streams is None:
+            new = refuse_batch_in_state(result[0], new, inputs, self._label + _BATCH_IN_STATE)
         if is_building():  # Changes nothing, but lets the engine refuse early.
             engine.write_state(self._label, self._state_variables, whole)
         elif training or self.update == "always":
@@ -192,6 +202,11 @@ class StatefulLayer(keras.Layer):
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "state":  # Engines would track the value as a part of the layer.
             object.__setattr__(self, name, value)
+        elif _is_set_in_step(self, value):
+            raise TypeError(
+                f"{self._label} sets `self.{name}` in `step`, which a compiled call would not "
+                "repeat. Return that value as part of the new state."
+            )
         else:
             super().__setattr__(name, value)
 
@@ -250,6 +265,13 @@ def _then_add_state(build: Callable[..., None]) -> Callable[..., None]:
             self._add_state([*args, *kwargs.values()][0])
 
     return wrapper
+
+
+def _is_set_in_step(layer: StatefulLayer, value: Any) -> bool:
+    if isinstance(value, keras.Variable) or not ops.is_tensor(value):
+        return False
+    step = getattr(layer.step, "__code__", None)
+    return any(frame.f_code is step for frame in callers())
 
 
 def _plain_shape(shape: Sequence[Any]) -> tuple[int | None, ...]:

@@ -4,8 +4,10 @@ Its length may be a number, unknown until a graph runs (`None`), or a symbol of 
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 from keras import ops
+from multigrad.core import nests
 from multigrad.core.contract import Tensor
 from multigrad.core.discovery import plugin
 from multigrad.core.scopes import is_building
@@ -41,6 +43,27 @@ def over_first_rows(rows: Tensor, whole: Tensor) -> Tensor:
     if known == whole.shape[0]:
         return rows
     return ops.reshape(ops.concatenate([rows, whole[ops.shape(rows)[0] :]]), tuple(whole.shape))
+
+
+def refuse_batch_in_state(
+    outputs: Any, state: list[Tensor], inputs: Any, message: str
+) -> list[Tensor]:
+    """Without `streams`, a batch of one row would broadcast against a state that has rows.
+
+    Returns `state`, which carries the check if that must wait until a graph runs.
+    """
+    x = nests.flatten(inputs)[0][0]
+    shapes = [tuple(leaf.shape) for leaf in state if len(leaf.shape) == len(x.shape) > 0]
+    for y in nests.flatten(outputs)[0]:
+        if is_building() or tuple(y.shape) not in shapes or y.shape[0] == 1:
+            continue
+        if x.shape[0] is None:
+            rows, *rest = ops.shape(x)
+            wanted = [(ops.maximum(rows, 2), *rest), *map(ops.shape, state)]
+            return plugin().ensure_shapes([x, *state], wanted, message)[1:]
+        if x.shape[0] == 1:
+            raise ValueError(message)
+    return state
 
 
 def _positions(symbol: object) -> Tensor:

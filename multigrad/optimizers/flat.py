@@ -9,6 +9,7 @@ from keras import ops
 from multigrad.core import nests
 from multigrad.core.contract import Tensor
 from multigrad.core.discovery import plugin
+from multigrad.core.hints import add_hint
 from multigrad.core.naming import check_names, wanted_names
 from multigrad.core.state import StateForm, constant_initializer
 from multigrad.core.tensors import cast, is_tensor
@@ -54,6 +55,8 @@ class FlatOptimizer(SelfConfiguring):
     """
 
     def __init__(self, learning_rate: Any = 0.001, **kwargs: Any) -> None:
+        if "host" in kwargs:
+            raise TypeError(f"{type(self).__name__} got `host=`. Set it as a class attribute.")
         if isinstance(learning_rate, (int, np.number)):
             learning_rate = float(learning_rate)
         super().__init__(learning_rate=learning_rate, **kwargs)
@@ -124,7 +127,14 @@ class FlatOptimizer(SelfConfiguring):
             self._loss_sum = self.add_variable((), dtype=packing.dtype, name="loss_sum")
 
     def _form_at(self, x: Tensor) -> StateForm:
-        initial = self.initial_state(np.array(ops.convert_to_numpy(x)) if self.host else x)
+        try:
+            initial = self.initial_state(np.array(ops.convert_to_numpy(x)) if self.host else x)
+        except MemoryError as error:
+            error.add_note(f"{self._label} has no room for its state, for {x.shape[0]:,} weights.")
+            raise
+        except Exception as error:
+            self._hint_at_host(error)
+            raise
         return StateForm(initial, self._packing.dtype, self._label)
 
     def _form_without_values(self) -> StateForm:
@@ -259,8 +269,17 @@ class FlatOptimizer(SelfConfiguring):
         self, x: Any, state: Sequence[Any], g: Any, named: Sequence[Any]
     ) -> list[Any]:
         x, g, *state = map(plugin().immutable, (x, g, *state))
-        x, new_state = self._call_step(x, state, g, named)
+        try:
+            x, new_state = self._call_step(x, state, g, named)
+        except Exception as error:
+            self._hint_at_host(error)
+            raise
         return [x, *self._form.check_tensors(new_state, state)]
+
+    def _hint_at_host(self, error: Exception) -> None:
+        if not self.host:
+            hint = "It gets tensors. For NumPy, or `if` on values, set `host = True` in its class."
+            add_hint(error, f"optimizer {type(self).__name__}", hint)
 
     def _step_on_host(self, x: Any, state: Sequence[Any], given: Sequence[Any]) -> list[Any]:
         """`given` holds the step's x, g and named values. If it fails, `x` and `state` stay."""

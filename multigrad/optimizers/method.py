@@ -87,7 +87,7 @@ class Method(FlatOptimizer):
     def _identity(self, x: np.ndarray, limit: int, remedy: str) -> np.ndarray:
         if (size := x.size**2 * x.itemsize) > limit:
             raise ValueError(
-                f"{self._label} needs a {x.size:,}-by-{x.size:,} matrix of {size / 1e9:.3g} GB, and "
+                f"{self._label} needs a {x.size:,}-by-{x.size:,} matrix of {size:,} bytes, and "
                 f"`max_matrix_bytes` is {limit:,}. Use {remedy}, or raise that limit."
             )
         return np.eye(x.size, dtype=x.dtype)

@@ -164,7 +164,7 @@ def test_dropout_and_state_are_held_and_batch_statistics_are_set():
     close(layers[0].moving_variance, X.var(0), 1e-5)
 
 
-@pytest.mark.parametrize("name", mg.optimizers.__all__)
+@pytest.mark.parametrize("name", sorted(set(mg.optimizers.__all__) - {"Result"}))
 def test_resuming_from_a_file_equals_an_unbroken_run(name, tmp_path):
     method = getattr(mg.optimizers, name)
     whole, halves = network(method()), network(method())
