@@ -46,6 +46,25 @@ class CountsKept(mg.StatefulLayer):
         return x + state, state + 0.01 * ops.sum(ops.cast(mask, "float32"))
 
 
+class Scaled(mg.StatefulLayer):
+    def initial_state(self, input_shape):
+        return 0
+
+    def step(self, state, x):
+        return x[0] * ops.sum(x[1]), state + 1
+
+
+class WithTable(keras.Layer):
+    """The table is as long as a replica's batch, by chance."""
+
+    def __init__(self):
+        super().__init__()
+        self.scaled = Scaled()
+
+    def call(self, x):
+        return self.scaled([x, ops.ones(4) / 4])
+
+
 class Polyak(mg.FlatOptimizer):
     def step(self, state, x, g, loss):
         return x - 0.25 * loss / ops.sum(g * g) * g, state
@@ -83,13 +102,20 @@ def fitted(*layers, batch_size=8, epochs=2, **kwargs):
     return run
 
 
+def peek(model):
+    with mg.preserve_states(model):
+        model(X[:4])
+
+
 def full_batch(*layers, optimizer=mg.optimizers.LBFGS, loss="mse", batch_size=None):
     def run(replica):
         model = model_with(*[make() for make in layers], optimizer=optimizer(), loss=loss)
         x, y, weights = (replica.own(each, batch_size or 24) for each in (X, Y, abs(X[:, 0])))
         size = batch_size and batch_size // replica.processes
         options = {"batch_size": size, "max_iterations": 3, "verbose": 0}
-        mg.fit_full_batch(model, x, y, sample_weight=weights, **options)
+        # A direct call involves no other process.
+        look = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: replica.rank or peek(model))
+        mg.fit_full_batch(model, x, y, sample_weight=weights, callbacks=[look], **options)
         return model
 
     return run
@@ -101,6 +127,10 @@ def layer_of(op):
 
 def regularized():
     return keras.layers.Dense(4, kernel_regularizer=keras.regularizers.L2(0.1))
+
+
+def clipped_loss(y, p):
+    return (y - mg.ops.clip_gradient(p, norm=0.1))[:, 0] ** 2
 
 
 def masked():
@@ -149,6 +179,9 @@ CASES = {
 # Right on JAX, where a step sees the whole batch.
 WHOLE_BATCH_CASES = {
     "clipping by norm": fitted(layer_of(mg.ops.clip_gradient.with_options(norm=0.1))),
+    "clipping by norm in the loss": fitted(loss=lambda: clipped_loss),
+    "clipping by norm in a full-batch loss": full_batch(loss=clipped_loss),
+    "an input without rows": fitted(WithTable),
     "a learned step": fitted(
         lambda: mg.OpLayer(mg.ops.learned_step_quantize, {"step": mg.Weight((), "ones")})
     ),
@@ -171,6 +204,9 @@ def model_parallel(replica):
     return model
 
 
+summed_case = fitted(
+    optimizer=lambda: Momentum(0.01), loss=lambda: keras.losses.MeanSquaredError("sum")
+)
 sharded_case = fitted(lambda: dense_layer(6, "relu", name="wide"), optimizer=Momentum)
 
 
@@ -191,7 +227,7 @@ def copies(model):
 
 def main():
     split_the_cpu()
-    cases = CASES | WHOLE_BATCH_CASES | RANDOM_CASES
+    cases = CASES | WHOLE_BATCH_CASES | RANDOM_CASES | {"a summed loss": summed_case}
     # Keras has no `ModelParallel` on TensorFlow, so there the same model is mirrored.
     cases["sharded weights"] = sharded_case if BACKEND == "tensorflow" else model_parallel
     outcomes = {}

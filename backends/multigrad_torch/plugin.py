@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from multigrad.extend import Plugin, Tensor
 from multigrad.extend._bundled import in_stateless_scope
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from multigrad_torch.custom_vjp import custom_vjp
 from multigrad_torch.dynamo import as_one_node
@@ -86,7 +87,12 @@ class TorchPlugin(Plugin):
         tensors: Sequence[Tensor],
     ) -> Any:
         if not torch.compiler.is_dynamo_compiling():
-            return function(constants, tensors)
+            try:
+                return function(constants, tensors)
+            except GuardOnDataDependentSymNode as error:  # Keras would drop this one's message.
+                raise NotImplementedError(
+                    f"{label} branches or loops on its data, which torch.export can't trace."
+                ) from error
         if any(isinstance(value, np.ndarray) for value in constants):  # Dynamo makes it a tensor.
             return self.run_uncompiled(function, constants, tensors)
         return as_one_node(label, function, constants, tensors)

@@ -34,8 +34,10 @@ class ProcessReplicas(Replicas):
         """Over how many processes DDP will average the gradient of the code that is running."""
         if not _has_group():
             return 1
-        in_trainer = any(frame.f_code.co_filename == _TRAINER_FILE for frame in callers())
-        return self.in_training() if in_trainer or _in_ddp_forward() else 1
+        return self.in_training() if _in_ddp_forward() or _model_in_trainer() is not None else 1
+
+    def splits_batch(self) -> bool:
+        return super().splits_batch() or self.averaged_over() > 1
 
     @contextlib.contextmanager
     def pulling(self) -> Iterator[None]:
@@ -70,6 +72,12 @@ class ProcessReplicas(Replicas):
 
     @torch.compiler.disable
     def _update_together(self, apply: Callable[..., None], gradients: Any, loss: Any) -> None:
+        losses = keras.tree.flatten(getattr(_model_in_trainer(), "loss", None))
+        if any(getattr(each, "reduction", None) == "sum" for each in losses):
+            raise NotImplementedError(
+                "DDP averages the processes' gradients, which is wrong for a loss with "
+                "`reduction='sum'`. Use a mean, or `multigrad.fit_full_batch`."
+            )
         with self._being(together=True):  # DDP has averaged the gradients, but not the loss.
             apply(gradients, None if loss is None else _Sum.apply(loss) / self.in_training())
 
@@ -93,6 +101,12 @@ class ProcessReplicas(Replicas):
             yield
         finally:
             self._together = before
+
+
+def _model_in_trainer() -> keras.Model | None:
+    """A loss is computed outside DDP's forward, and only the call stack shows what it belongs to."""
+    frames = (frame for frame in callers() if frame.f_code.co_filename == _TRAINER_FILE)
+    return next((frame.f_locals["self"] for frame in frames if "self" in frame.f_locals), None)
 
 
 def _in_ddp_forward() -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 from keras import ops
 from multigrad.core import nests
 from multigrad.core.contract import Tensor
-from multigrad.core.discovery import plugin
+from multigrad.core.shards import as_on_one_device
 from multigrad.core.tensors import cast, is_float, is_tensor, widest
 
 
@@ -31,7 +31,7 @@ def loss_of_model(
     # Keras passes `training` on to sublayers even if `call` does not name it.
     y_pred = model(x, training=training)
     takes_training = "training" in inspect.signature(model.compute_loss).parameters
-    with plugin().replicas.alone():  # Or Keras might divide parts of it by the replicas.
+    with as_on_one_device():
         return model.compute_loss(
             x, y, y_pred, sample_weight, **({"training": training} if takes_training else {})
         )

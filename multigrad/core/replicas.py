@@ -20,6 +20,10 @@ class Replicas:
         """The index of the replica that is running this code, and how many there are."""
         return 0, 1
 
+    def splits_batch(self) -> bool:
+        """Whether the running code has only some rows, even if it can't reach the other replicas."""
+        return self.position()[1] > 1
+
     def sum(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Adds each tensor over the replicas, differentiably. All of them must call this."""
         return list(tensors)

@@ -9,33 +9,50 @@ from keras import ops
 from multigrad.core import nests
 from multigrad.core.contract import Tensor
 from multigrad.core.discovery import plugin
-from multigrad.core.gradients import may_equal
 from multigrad.core.scopes import is_building
 from multigrad.core.tensors import dtype_of, is_float
 
 _is_gathered = contextvars.ContextVar("is_gathered", default=False)
+_was_split = contextvars.ContextVar("was_split", default=False)
 
 
 def is_sharded() -> bool:
-    """Whether the running code sees only one replica's rows."""
+    """Whether the running code sees only one replica's rows, and can gather the others."""
     return plugin().replicas.position()[1] > 1 and not is_building() and not _is_gathered.get()
 
 
-@contextlib.contextmanager
-def whole_batch() -> Iterator[None]:
+def lacks_rows() -> bool:
+    """Whether it sees only one replica's rows. This holds in a loss too."""
+    is_split = plugin().replicas.splits_batch() or _was_split.get()
+    return is_split and not is_building() and not _is_gathered.get()
+
+
+def whole_batch() -> contextlib.AbstractContextManager[None]:
     """Tells the layers called inside that their inputs have been gathered."""
-    token = _is_gathered.set(True)
+    return _setting(_is_gathered, True)
+
+
+@contextlib.contextmanager
+def as_on_one_device() -> Iterator[None]:
+    """Hides the other replicas from Keras, which would divide parts of a loss among them."""
+    with _setting(_was_split, lacks_rows()), plugin().replicas.alone():
+        yield
+
+
+@contextlib.contextmanager
+def _setting(flag: contextvars.ContextVar[bool], value: bool) -> Iterator[None]:
+    token = flag.set(value)
     try:
         yield
     finally:
-        _is_gathered.reset(token)
+        flag.reset(token)
 
 
 class Shard:
     """Where this replica's rows, those of `x`, lie in the whole batch."""
 
     def __init__(self, x: Tensor, owner: str) -> None:
-        self.owner, self.known_rows = owner, x.shape[0] if len(x.shape) else None
+        self.owner = owner
         if not len(x.shape):
             raise self._no_batch_axis("input", x)
         index, count = plugin().replicas.position()
@@ -51,8 +68,7 @@ class Shard:
     def _gather(self, x: Tensor) -> Tensor:
         if not len(x.shape):
             return x
-        if not may_equal([x.shape[0]], [self.known_rows]):
-            raise self._no_batch_axis("input", x)
+        x = self._with_rows(x, self.rows, "input")
         dtype = dtype_of(x)
         summable = dtype if is_float(dtype) or dtype == "int64" else "int32"
         before, after = (
@@ -69,18 +85,29 @@ class Shard:
     def _own_rows(self, x: Tensor) -> Tensor:
         if not len(x.shape):
             return x
-        if x.shape[0] is None or self.known_rows is None or not _is_known(self.total):
-            message = str(self._no_batch_axis("output", x))
-            (x,) = plugin().ensure_shapes([x], [(self.total, *ops.shape(x)[1:])], message)
-        elif x.shape[0] != int(self.total):
-            raise self._no_batch_axis("output", x)
+        x = self._with_rows(x, self.total, "output")
         return ops.reshape(x[self.start : self.start + self.rows], (self.rows, *ops.shape(x)[1:]))
+
+    def _with_rows(self, x: Tensor, rows: Any, role: str) -> Tensor:
+        if x.shape[0] is None or not _is_known(rows):
+            message = str(self._no_batch_axis(role, x))
+            return plugin().ensure_shapes([x], [(rows, *ops.shape(x)[1:])], message)[0]
+        if x.shape[0] != int(rows):
+            raise self._no_batch_axis(role, x)
+        return x
 
     def _no_batch_axis(self, role: str, x: Tensor) -> Exception:
         return ValueError(
             f"{self.owner} has an {role} of shape {tuple(x.shape)}, but on several replicas its "
             "first axis must be the batch."
         )
+
+
+def all_have_rows(nest: Any) -> bool:
+    """Whether each tensor is a scalar or as long as the first. Ask while a model is built, when the
+    batch has no size that another axis could have by chance."""
+    lengths = [x.shape[0] for x in nests.flatten(nest)[0] if len(x.shape)]
+    return all(length is None or length == lengths[0] for length in lengths)
 
 
 def _is_known(size: Tensor) -> bool:

@@ -15,7 +15,7 @@ from multigrad.core.hints import add_hint
 from multigrad.core.models import all_layers
 from multigrad.core.naming import check_names, wanted_names
 from multigrad.core.scopes import is_building
-from multigrad.core.shards import Shard, is_sharded, whole_batch
+from multigrad.core.shards import Shard, all_have_rows, is_sharded, whole_batch
 from multigrad.core.stack import callers
 from multigrad.core.state import StateForm, constant_initializer
 from multigrad.core.tensors import is_float
@@ -87,6 +87,7 @@ class StatefulLayer(keras.Layer):
         who = f"The step of layer {self.name!r}"
         self._wanted = wanted_names(self.step, ["state", "x"], who)
         check_names(self._wanted, ["training", "mask"], who)
+        self._has_only_rows = True
         self._form: StateForm | None = None
         self._state_variables: list[keras.Variable] = []
 
@@ -144,6 +145,11 @@ class StatefulLayer(keras.Layer):
 
     def _advance_together(self, inputs: Any, training: bool, mask: Any) -> Any:
         """A step may combine rows in any way, so each replica runs it on the whole batch."""
+        if not self._has_only_rows:
+            raise ValueError(
+                f"{self._label} runs on several replicas, so the first axis of each input and "
+                "output must be the batch."
+            )
         shard = Shard(nests.flatten(inputs)[0][0], self._label)
         inputs, mask = shard.gather((inputs, mask))
         with whole_batch():
@@ -179,6 +185,7 @@ class StatefulLayer(keras.Layer):
         if self.streams is None:
             new = refuse_batch_in_state(result[0], new, inputs, self._label + _BATCH_IN_STATE)
         if is_building():  # Changes nothing, but lets the engine refuse early.
+            self._has_only_rows &= all_have_rows((inputs, result[0]))
             engine.write_state(self._label, self._state_variables, whole)
         elif training or self.update == "always":
             if self.streams is not None:

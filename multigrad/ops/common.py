@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from keras import ops
 from multigrad.core.arguments import is_count
-from multigrad.core.shards import is_sharded
+from multigrad.core.shards import lacks_rows
 
 Tensor: TypeAlias = Any
 
@@ -35,7 +35,7 @@ def require_floats(op: str, **inputs: Any) -> None:
 
 
 def require_whole_batch(op: str, part: str, remedy: str) -> None:
-    require(not is_sharded(), op, f"would compute {part} from one replica's rows. {remedy}")
+    require(not lacks_rows(), op, f"would compute {part} from one replica's rows. {remedy}")
 
 
 def widened(*tensors: Tensor) -> list[Tensor]:

@@ -96,7 +96,9 @@ def clip_gradient(x: Tensor, *, value: float | None = None, norm: float | None =
     )
     require_positive("clip_gradient", **({"norm": norm} if value is None else {"value": value}))
     if value is None:
-        require_whole_batch("clip_gradient", "`norm`", "Use `value`, or clip in the optimizer")
+        require_whole_batch(
+            "clip_gradient", "`norm`", "Clip in the optimizer, or activations by `value`"
+        )
     return x
 
 

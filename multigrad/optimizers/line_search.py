@@ -6,6 +6,7 @@ far, and `high` the other end once there is one. Each is (length, loss, slope).
 
 import enum
 import math
+import sys
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -224,6 +225,15 @@ class LineSearchMethod(Method):
 
     def finalize_variable_values(self, var_list: Sequence[keras.Variable]) -> None:
         """`fit` ends on the accepted point, not on a trial."""
+        is_failing = sys.exception() is not None
+        try:
+            self._leave_accepted_point()
+        except TypeError:  # A failed step has emptied the variables on JAX. Its error comes first.
+            if not is_failing:
+                raise
+        super().finalize_variable_values(var_list)
+
+    def _leave_accepted_point(self) -> None:
         if self.built and (now := Fields(state := self._read_state())).phase != Phase.START:
             weights = self._packing.join([variable.numpy() for variable in weights_of(self)])
             if np.array_equal(weights, now.trial):
@@ -231,7 +241,6 @@ class LineSearchMethod(Method):
             self._warn_of_no_progress(now)
             now.phase = Phase.START
             self._write_state(state)
-        super().finalize_variable_values(var_list)
 
     def _warn_of_no_progress(self, now: Fields) -> None:
         if now.status == Status.FAILED:

@@ -54,25 +54,16 @@ def fit_full_batch(
         )
     dtypes = [model.variable_dtype, *(weight.dtype for weight in model.trainable_weights)]
     data = to_tensors((x, y, sample_weight), dtypes)
+    optimizer = getattr(model.optimizer, "inner_optimizer", model.optimizer)
     replicas = plugin().replicas
     with replicas.of_model(model) as replica_count:
         sample = nests.map_leaves(lambda leaf: leaf[: batch_size or None], data)
         objective = _objective_for(model, sample)
         replicas.start_equal(model)
         objective.load(data, batch_size, replica_count)
-        return _run(model, objective, limits, callbacks)
-
-
-def _run(
-    model: keras.Model,
-    objective: ModelObjective,
-    limits: Limits,
-    callbacks: Sequence[keras.callbacks.Callback] | None,
-) -> Result:
-    optimizer = getattr(model.optimizer, "inner_optimizer", model.optimizer)
+        if not optimizer.built:
+            model.optimizer.build(objective.weights)
     weights, packing = objective.weights, objective.packing
-    if not optimizer.built:
-        model.optimizer.build(weights)
     if list(map(id, weights_of(optimizer))) != list(map(id, weights)):
         raise ValueError("The trainable weights have changed. Compile with a new optimizer.")
     run: MethodRun | AppliedRun = (

@@ -108,9 +108,9 @@ class ModelObjective:
     def __call__(self, x: np.ndarray) -> tuple[float, np.ndarray]:
         engine = plugin()
         vector, others = engine.from_numpy(x), self.held
-        engine.replicas.require_same([vector], "The processes' optimizers took different steps.")
         loss, gradient = 0.0, np.zeros(x.shape, np.float64 if len(self.chunks) > 1 else x.dtype)
-        with engine.repeatable():
+        with engine.replicas.of_model(self.model), engine.repeatable():
+            engine.replicas.require_same([vector], "The processes took different steps.")
             for chunk in self.chunks:
                 part_gradient, part, *new = self.with_gradient(chunk, vector, others, self.totals)
                 loss += float(engine.to_numpy(part))

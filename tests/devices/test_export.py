@@ -50,3 +50,24 @@ def test_the_gradient_of_an_export_is_the_rule_or_an_error(tmp_path, has_backwar
     else:
         with pytest.raises(Exception, match="'sample' has no backward"):
             native_grad(serve, tensor(X))
+
+
+def test_a_fixed_point_is_exported_or_refused_by_name(tmp_path):
+    root = mg.ops.fixed_point.with_options(fn=lambda z, a: (z + a / z) / 2)
+    model = keras.Sequential(
+        [keras.Input((1,)), keras.layers.Lambda(lambda a: root(a, (a,)), (1,))]
+    )
+    model(4 * X)
+    if BACKEND == "jax":
+        import jax
+
+        close(jax.export.export(jax.jit(lambda x: model(x)))(X).call(4 * X), [[2]])
+    elif BACKEND == "tensorflow":
+        import tensorflow as tf
+
+        model.export(tmp_path / "exported", verbose=False)
+        loaded = tf.saved_model.load(tmp_path / "exported")
+        close(loaded.serve(4 * X), [[2]])
+    else:
+        with pytest.raises(RuntimeError, match="fixed_point' branches or loops"):
+            model.export(str(tmp_path / "model.pt2"), format="torch", verbose=False)

@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 import pytest
-from replica_cases import CASES, RANDOM_CASES, WHOLE_BATCH_CASES, copies, sharded_case
+from replica_cases import CASES, RANDOM_CASES, WHOLE_BATCH_CASES, copies, sharded_case, summed_case
 from support import BACKEND, ROOT, python
 from two_replicas import Replica
 
@@ -39,6 +39,9 @@ def test_two_replicas_end_equal_and_as_one_device(on_two, name):
     ("name", "message"),
     [
         ("clipping by norm", "clip_gradient' would compute `norm` from one replica's rows"),
+        ("clipping by norm in the loss", "would compute `norm`"),
+        ("clipping by norm in a full-batch loss", "would compute `norm`"),
+        ("an input without rows", "must be the batch"),
         ("a learned step", "`gradient_scale` from one replica's rows"),
         ("batch normalization", "among the replicas, through batch normalization"),
         ("a loss that mixes rows", "split among the replicas"),
@@ -65,3 +68,10 @@ def test_sharded_weights(on_two):
         assert all("`ModelParallel` has sharded" in error for error in on_two("sharded weights"))
     else:
         expect_as_on_one_device(on_two("sharded weights"), sharded_case)
+
+
+def test_a_summed_loss(on_two):
+    if BACKEND == "torch":
+        assert all("`reduction='sum'`" in error for error in on_two("a summed loss"))
+    else:
+        expect_as_on_one_device(on_two("a summed loss"), summed_case)
