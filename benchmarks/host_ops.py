@@ -64,7 +64,7 @@ def slow_calls(workers):
 
 
 def main():
-    seconds = race({1: slow_calls(1), 16: slow_calls(16)}, seconds=0)
+    seconds = race({1: slow_calls(1), 16: slow_calls(16)}, seconds=0, rounds=3)
     report("host op, 20 ms calls: speed-up from 16 workers", seconds[1], seconds[16], at_least=10)
 
     ours = mg.host_op("(n)->(n)", vectorized=True)(forward)

@@ -114,7 +114,7 @@ def main():
 
     keras.config.set_x64_mode("explicit_x64")
     peer = {"jax": with_optax, "torch": with_torch, "tensorflow": with_scipy}[BACKEND]
-    for n, memory, rounds in [(3_000, 50, 7), (300_000, 20, 3)]:
+    for n, memory, rounds in [(3_000, 50, 7), (300_000, 20, 2)]:
         scales = np.geomspace(1, 1e5, n)
         seconds = [
             [timed(lambda tick: each(scales, memory, tick)) for each in (ours, peer)]  # noqa: B023

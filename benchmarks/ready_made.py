@@ -9,7 +9,7 @@ import numpy as np
 from harness import BACKEND, race, report, resident_megabytes
 from keras import ops
 from multigrad.core.discovery import plugin
-from multigrad.core.op import declaration_of
+from multigrad.ops.dtw import _skew
 
 ITERATIONS = 200
 
@@ -46,12 +46,24 @@ def fixed_point():
 
 
 def soft_dtw():
-    forward = declaration_of(mg.ops.soft_dtw).function
-    return (
-        (normal(32, 128, 4), normal(32, 128, 4) + 1),
-        mg.ops.soft_dtw,
-        lambda a, b: forward(a, b).output,
-    )
+    def plain(a, b):
+        """The same sweep, without what only our backward needs."""
+        squares = ops.sum(a * a, 2)[:, :, None] + ops.sum(b * b, 2)[:, None]
+        costs = _skew(squares - 2 * a @ ops.swapaxes(b, 1, 2))
+        edge, far = ops.full_like(costs[0, :1], 1e30), ops.full_like(costs[0], 1e30)
+
+        def advance(carry, cost):
+            above = ops.concatenate([edge, carry[1, :-1]])
+            sources = ops.concatenate([carry, above[None]])
+            least = ops.stop_gradient(ops.min(sources, axis=0))
+            near = ops.exp(ops.maximum(least - sources, -50.0))
+            carry = ops.stack([above, cost + least - ops.log(near[0] + near[1] + near[2])])
+            return carry, carry
+
+        start = ops.stack([ops.concatenate([0 * edge, far[1:]]), far])
+        return ops.scan(advance, start, costs)[0][1, -1]
+
+    return (normal(32, 128, 4), normal(32, 128, 4) + 1), mg.ops.soft_dtw, plain
 
 
 def contenders(case):
@@ -64,7 +76,7 @@ def contenders(case):
     return dict(zip(("ours", "autodiff"), map(timed, functions), strict=True))
 
 
-def peak_megabytes(case, who):
+def peak_alone(case, who):
     """Measured in a new process, above what it held with the inputs made."""
     command = [sys.executable, __file__, case.__name__, who]
     return float(subprocess.run(command, capture_output=True, check=True).stdout)
@@ -72,11 +84,13 @@ def peak_megabytes(case, who):
 
 def main():
     for case, memory in [(linear_cross_entropy, 0.25), (fixed_point, 0.2)]:
-        peaks = [peak_megabytes(case, who) for who in ("ours", "autodiff")]
+        peaks = [peak_alone(case, who) for who in ("ours", "autodiff")]
         report(f"{case.__name__}, memory / autodiff ({peaks[0]:.0f} MB)", *peaks, at_most=memory)
-    seconds = race(contenders(linear_cross_entropy), seconds=0)
+    seconds = race(contenders(linear_cross_entropy), seconds=0, rounds=3)
     report("linear_cross_entropy, time / autodiff", *seconds.values(), at_most=1.1)
-    report("fixed_point, time / autodiff", *race(contenders(fixed_point), seconds=0).values())
+    report(
+        "fixed_point, time / autodiff", *race(contenders(fixed_point), seconds=0, rounds=3).values()
+    )
     seconds = race(contenders(soft_dtw))
     report("soft_dtw, time / autodiff", *seconds.values(), at_most=0.5 if BACKEND == "torch" else 1)
 

@@ -1,7 +1,7 @@
 """An output projection and its softmax loss, a few classes at a time."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from keras import ops
@@ -76,20 +76,20 @@ def _(
     rows = ops.where(ignored[:, None], ops.zeros_like(rows), rows)  # Padding may hold NaN.
     dy = ops.reshape(dy, (-1,))
     dy = ops.where(ignored, ops.zeros_like(dy), ops.where(valid, dy, dy + math.nan))[:, None]
-    weighted = ops.transpose(rows * dy)
+    weighted = rows * dy
 
     def add_chunk(start: Any, columns: Tensor, carry: Any) -> Any:
-        d_rows, d_kernel = carry
+        d_rows, d_classes = carry
         numbers = start + ops.arange(columns.shape[1], dtype="int32")
         error = ops.exp(rows @ columns - log_total[:, None])
         error = error - ops.cast(ops.equal(classes[:, None], numbers), ops.dtype(error))
-        return d_rows + error @ ops.transpose(columns), ops.slice_update(
-            d_kernel, (0, start), weighted @ error
-        )
+        # Unlike `slice_update`, this does not start XLA on TensorFlow.
+        d_classes = ops.scatter_update(d_classes, numbers[:, None], ops.transpose(error) @ weighted)
+        return d_rows + error @ ops.transpose(columns), d_classes
 
-    d_rows, d_kernel = _over_chunks(
-        add_chunk, kernel, chunk_size, (ops.zeros_like(rows), ops.zeros_like(kernel))
-    )
+    zeros = ops.zeros_like(rows), ops.zeros(kernel.shape[::-1], ops.dtype(kernel))
+    d_rows, d_classes = _over_chunks(add_chunk, kernel, chunk_size, zeros)
+    d_kernel = ops.transpose(d_classes)
     return _final(ops.reshape(d_rows * dy, ops.shape(hidden))), _final(d_kernel), None
 
 
@@ -100,7 +100,7 @@ def _final(gradient: Tensor) -> Tensor:
 
 @_final.backward
 def _(dy: Tensor) -> Tensor:
-    # TensorFlow can't differentiate `slice_update`, and elsewhere it would hold all the logits.
+    # Differentiating the loop would hold all the logits.
     raise NotImplementedError(
         f"Op 'multigrad.{_NAME}' has no second derivative. For that, compute the logits in full."
     )
@@ -113,18 +113,11 @@ def _over_chunks(add: Callable[..., Any], kernel: Tensor, size: int, carry: Any)
 
     def add_next(index: Any, carry: Any) -> Any:
         columns = ops.slice(kernel, (0, index * size), (width, size))
-        # TensorFlow would start ten iterations at once, unless each must wait for the last.
-        return add(index * size, columns + _zero_after(carry), carry)
+        return add(index * size, columns, carry)
 
     if whole:
         carry = ops.fori_loop(0, whole, add_next, carry)
     return add(whole * size, kernel[:, whole * size :], carry) if classes % size else carry
-
-
-def _zero_after(tensors: Sequence[Tensor]) -> Tensor:
-    """A zero that no compiler can know without computing `tensors`."""
-    first = sum(ops.sum(x[:1]) for x in tensors)
-    return ops.cast(ops.less(ops.abs(first), 0), ops.dtype(first))
 
 
 def _as_rows(hidden: Tensor, kernel: Tensor) -> list[Tensor]:

@@ -20,6 +20,7 @@ from multigrad.ops.common import (
 )
 
 _FAR = 1e30  # The cost outside the table. Infinity would give NaN when subtracted from itself.
+_FLOOR = -50.0  # A lower exponent no longer counts, and exp is slow on the way to underflow.
 
 
 @op(name="multigrad.soft_dtw")
@@ -50,55 +51,44 @@ def soft_dtw(a: Tensor, b: Tensor, *, gamma: float = 1.0) -> Tensor:
         ops.sum(a * a, 2)[:, :, None] + ops.sum(b * b, 2)[:, None] - 2 * a @ ops.swapaxes(b, 1, 2)
     )
     costs, softness = _skew(costs), constant(gamma, a)
+    floor = constant(_FLOOR, a)
     edge = ops.full_like(costs[0, :1], _FAR)
 
-    # The carry holds what the next cell sees diagonally behind it, and the last anti-diagonal.
+    # The carry holds what the next cell sees diagonally behind it, the last anti-diagonal, and the
+    # share that each of its cells took from its three sources.
     def advance(carry: Tensor, cost: Tensor) -> tuple[Tensor, Tensor]:
-        behind, left = carry[0], carry[1]
-        above = ops.concatenate([edge, left[:-1]])
-        least = ops.stop_gradient(ops.minimum(ops.minimum(behind, above), left))
-        total = sum(_nearness(least, each, softness) for each in (behind, above, left))
-        carry = ops.stack([above, cost + least - softness * ops.log(total)])
+        above = ops.concatenate([edge, carry[1, :-1]])[None]
+        sources = ops.concatenate([carry[:2], above])
+        least = ops.stop_gradient(ops.min(sources, axis=0, keepdims=True))
+        near = ops.exp(ops.maximum((least - sources) / softness, floor))
+        total = near[:1] + near[1:2] + near[2:]
+        carry = ops.concatenate([above, cost + least - softness * ops.log(total), near / total])
         return carry, carry
 
     far = ops.full_like(costs[0], _FAR)
-    last, steps = ops.scan(advance, ops.stack([ops.concatenate([0 * edge, far[1:]]), far]), costs)
-    return save(last[1, -1], table=steps[:, 1])
+    start = ops.stack([ops.concatenate([0 * edge, far[1:]]), *[far] * 4])
+    last, steps = ops.scan(advance, start, costs)
+    return save(last[1, -1], shares=steps[:, 2:])
 
 
 @soft_dtw.backward
-def _(dy: Tensor, a: Tensor, b: Tensor, table: Tensor, gamma: float) -> Any:
-    """Sends dy back from the last cell. Each cell shares what it gets among its three sources."""
+def _(dy: Tensor, a: Tensor, b: Tensor, shares: Tensor) -> Any:
+    """Sends dy back from the last cell. Each cell passes what it gets to its sources, by their shares."""
     a, b = _centred(a, b)
-    padded = ops.pad(table, [(2, 0), (1, 0), (0, 0)], constant_values=_FAR)
-    sources = padded[:-2, :-1], padded[1:-1, :-1], padded[1:-1, 1:]
-    least = ops.stop_gradient(ops.minimum(ops.minimum(sources[0], sources[1]), sources[2]))
-    near = [_nearness(least, each, constant(gamma, a)) for each in sources]
-    shares = ops.stack(near, 1) / (near[0] + near[1] + near[2])[:, None]
     zero = ops.zeros_like(dy)[None]
 
     # The carry holds this anti-diagonal's flow, and what the previous one passed diagonally.
-    def retreat(carry: Tensor, share: Any) -> tuple[Tensor, Tensor]:
-        diagonal, up, left = ops.unstack(carry[0] * share, 3)
-        upward = ops.concatenate([(up + carry[1])[1:], zero])
-        return ops.stack([upward + left, diagonal]), carry
+    def retreat(carry: Tensor, share: Tensor) -> tuple[Tensor, Tensor]:
+        parts = carry[0] * share  # Diagonally, to the left, and up.
+        upward = ops.concatenate([(parts[2] + carry[1])[1:], zero])
+        return ops.stack([upward + parts[1], parts[0]]), carry
 
-    start = ops.concatenate([ops.zeros_like(table[0, 1:]), dy[None]])
-    _, flows = ops.scan(
-        retreat,
-        ops.stack([start, ops.zeros_like(start)]),
-        shares,
-        reverse=True,
-    )
+    start = ops.concatenate([ops.zeros_like(shares[0, 0, 1:]), dy[None]])
+    _, flows = ops.scan(retreat, ops.stack([start, ops.zeros_like(start)]), shares, reverse=True)
     alignment = _unskew(flows[:, 0], b.shape[1])
     da = ops.sum(alignment, 2)[..., None] * a - alignment @ b
     db = ops.sum(alignment, 1)[..., None] * b - ops.swapaxes(alignment, 1, 2) @ a
     return 2 * da, 2 * db
-
-
-def _nearness(least: Tensor, value: Tensor, gamma: Tensor) -> Tensor:
-    """Cut off where it no longer counts, since exp is slow on the way to underflow."""
-    return ops.exp(ops.maximum((least - value) / gamma, -50.0))
 
 
 def _centred(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
