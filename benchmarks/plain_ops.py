@@ -25,13 +25,19 @@ def report_peers(title, seconds, at_most):
 
 
 def steps(name, jit_compile, at_most):
+    if BACKEND == "torch":
+        import torch
+
+        torch.compiler.reset()  # Past eight variants of Keras's step, Dynamo stops compiling.
+        torch._dynamo.config.fail_on_recompile_limit_hit = True
+        torch._dynamo.config.recompile_limit = 64
     widths, rows = NETWORKS[name]
     models = {peer: network(peer, widths, jit_compile=jit_compile) for peer in PEERS}
     contenders = {
         peer: training_steps(model, *batch(widths, rows)) for peer, model in models.items()
     }
     kind = "eager" if BACKEND == "torch" and not jit_compile else "compiled"
-    report_peers(f"{kind} step, {name}", race(contenders), at_most)
+    report_peers(f"{kind} step, {name}", race(contenders, seconds=20), at_most)
 
 
 def eager_call(function):

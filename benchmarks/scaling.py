@@ -23,10 +23,15 @@ def batch(scale):
     return steps_of(network("multigrad", (784, 512, 10)), 2048 * scale)
 
 
-def weights(scale):
+def weights(scale, optimizer=Adam):
     model = network("multigrad", (1024, 1024 * scale, 1024))
-    model.compile(Adam(), "mse")
+    model.compile(optimizer(), "mse")
     return steps_of(model, 8)
+
+
+def weights_with_stock_adam(scale):
+    """A yardstick, since the larger step no longer fits the caches."""
+    return weights(scale, keras.optimizers.Adam)
 
 
 def host_rows(scale):
@@ -38,7 +43,8 @@ def host_rows(scale):
 
 
 def main():
-    for case in (layers, batch, weights, host_rows):
+    layers(1)()  # The engine's own start-up should not count as memory.
+    for case in (layers, batch, weights, weights_with_stock_adam, host_rows):
         steps = {}
 
         def start(scale, case=case, steps=steps):

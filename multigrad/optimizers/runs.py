@@ -6,7 +6,6 @@ from typing import Any, NamedTuple, Protocol
 
 import keras
 import numpy as np
-import threadpoolctl
 from keras import ops
 from multigrad.core.discovery import plugin
 from multigrad.core.tensors import cast
@@ -34,8 +33,10 @@ class Run(Protocol):
 
 
 @functools.cache
-def _blas() -> threadpoolctl.ThreadpoolController:
+def _blas() -> Any:
     """Idle BLAS threads spin, and would take the cores from the engine's next evaluation."""
+    import threadpoolctl  # Here, since it would slow down `import multigrad`.
+
     return threadpoolctl.ThreadpoolController().select(user_api="blas")
 
 

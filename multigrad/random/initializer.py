@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from statistics import NormalDist
 from typing import Any
 
 import keras
@@ -22,7 +21,9 @@ _KINDS = (
     initializers.Orthogonal,
 )
 # The standard deviation of a unit normal cut off at ±2.
-_TRUNCATED_STDDEV = math.sqrt(1 - 4 * NormalDist().pdf(2) / (2 * NormalDist().cdf(2) - 1))
+_TRUNCATED_STDDEV = math.sqrt(
+    1 - 4 * math.exp(-2) / math.sqrt(2 * math.pi) / math.erf(math.sqrt(2))
+)
 
 
 @keras.saving.register_keras_serializable("multigrad")
