@@ -32,7 +32,9 @@ class _Pending:
 
 def custom_vjp(rule: Rule, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
     with stop_recording():  # Tapes don't know the copies, so they skip the forward.
-        copies = tf.identity_n(inputs) if inputs else []
+        # One op for all is the quicker eagerly, but a graph optimizes only the single ones away.
+        in_one = inputs and tf.executing_eagerly()
+        copies = tf.identity_n(inputs) if in_one else list(map(tf.identity, inputs))
     results = rule.forward(copies)
     if should_record_backprop(results):
         raise rule.closure_error()

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -156,6 +157,13 @@ def compared_examples(tmp_path_factory):
 def test_each_example_agrees_across_backends(compared_examples, name):
     assert compared_examples[name]
     assert not [value for value in compared_examples[name] if value["problem"]]
+
+
+def test_the_readme_shows_what_the_first_example_records(compared_examples):
+    table = (ROOT / "README.md").read_text().split("```text\n")[1].split("\n\n")[0]
+    shown = [re.split(r"  +", line)[:2] for line in table.splitlines()[1:]]
+    values = compared_examples["custom_dense.py"]
+    assert shown == [[value["name"], str(tuple(value["shape"]))] for value in values]
 
 
 def test_the_distributed_example_agrees_across_backends():
