@@ -56,13 +56,13 @@ def test_the_compact_form_is_the_bfgs_update_of_the_last_pairs(memory, count, se
     now = mg.optimizers.quasi_newton.Fields(method.initial_state(np.zeros(6)))
     steps = random.normal(size=(count, 6))
     for s in steps:
-        method.learn(now, s, curvature * s, now.gradient + curvature * s, 1.0)
+        method._learn(now, s, curvature * s, now.gradient + curvature * s, 1.0)
         now.gradient, now.pairs = now.gradient + curvature * s, now.pairs + 1
     h = np.eye(6) * (s @ (curvature * s)) / np.sum((curvature * s) ** 2)
     for s in steps[-memory:]:
         v = np.eye(6) - np.outer(s, curvature * s) / (s @ (curvature * s))
         h = v @ h @ v.T + np.outer(s, s) / (s @ (curvature * s))
-    close(method.direction(now, True), -h @ now.gradient, 1e-9)
+    close(method._direction(now, True), -h @ now.gradient, 1e-9)
 
 
 def test_the_precision_floor(float64):
@@ -188,7 +188,7 @@ def test_shor_methods_run_past_convergence_in_float32(method):
         (lambda: mg.minimize(ops.square, 1.0, "lbfgs"), "`optimizer` must be"),
         (lambda: mg.minimize(ops.square, 1.0, max_iterations=-1), "`max_iterations`"),
         (lambda: mg.minimize(ops.square, 1.0, tolerance=-1), "`tolerance`"),
-        (lambda: mg.minimize(ops.sum, ops.ones(10**5), BFGS()), "40 GB.*Use LBFGS"),
+        (lambda: mg.minimize(ops.sum, ops.ones(10**5), BFGS()), "40,000,000,000 bytes.*Use LBFGS"),
         (lambda: mg.minimize(ops.sum, ops.ones(9), SSBroyden(max_matrix_bytes=99)), "Use LBFGS"),
         (lambda: mg.minimize(ops.sum, ops.ones(10**5), Ellipsoid()), "memory=k.*LBFGS"),
         (lambda: mg.minimize(ops.square, 1.0, Ellipsoid()), "at least two weights"),
