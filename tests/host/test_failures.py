@@ -52,6 +52,7 @@ def test_retries_repeat_only_failed_calls_on_fresh_arguments(workers):
 
 
 def test_ctrl_c_starts_no_further_calls():
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     calls = []
 
     def slow(x):
