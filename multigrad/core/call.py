@@ -17,7 +17,8 @@ from multigrad.core import guards, nests
 from multigrad.core.contract import Tensor
 from multigrad.core.declaration import Saved
 from multigrad.core.discovery import plugin
-from multigrad.core.gradients import Spec, check_gradients
+from multigrad.core.flags import setting
+from multigrad.core.gradients import Spec
 from multigrad.core.hints import add_hint
 from multigrad.core.plan import plan_for
 from multigrad.core.scopes import VariableLog, is_building
@@ -34,11 +35,8 @@ def run_op(constants: Sequence[Any], inputs: Sequence[Tensor]) -> Any:
     results = plugin().custom_vjp(call, inputs)
     # A backward may call its own op, so a rehearsal must not start another.
     if not call.plan.is_rehearsed and is_building() and not _rehearsing.get():
-        token = _rehearsing.set(True)
-        try:
+        with setting(_rehearsing, True):
             call.rehearse_backward(inputs, results)
-        finally:
-            _rehearsing.reset(token)
     return nests.unflatten(call.layout.output_structure, results[: call.output_count])
 
 
@@ -49,6 +47,10 @@ class Call:
         self.plan = plan = plan_for(constants, inputs)
         self.name, self.first_call = plan.declaration.name, not plan.forward_is_checked
         self.options = nests.unflatten(constants[2], constants[3:]) if constants[2] else {}
+
+    @property
+    def output_count(self) -> int:
+        return self.layout.output_count
 
     def forward(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         plan, declaration = self.plan, self.plan.declaration
@@ -79,17 +81,12 @@ class Call:
         if self.first_call:
             guards.check_backward_names(declaration, arguments, self.options, saved)
         self.saved_constants: list[Any] = []
-        if not saved and isinstance(returned, plugin().tensor_type):  # The usual case.
-            self.output_count = 1
-            self.layout = self.plan.layout_for(nests.LEAF, _NOTHING_SAVED, [returned])
-            return [returned]
         leaves, output_structure = nests.flatten(returned)
         if not leaves:
             raise TypeError(
                 f"{declaration.label} returned {returned!r}. Return a tensor or a nest."
             )
         results = as_tensors(leaves, lambda _: f"An output of op {self.name!r}")
-        self.output_count = len(results)
 
         saved_form: Any = _NOTHING_SAVED
         if saved:
@@ -117,7 +114,8 @@ class Call:
         cotangents: Sequence[Tensor | None],
         needs: Sequence[bool],
     ) -> list[Tensor | None]:
-        of_outputs, of_saved = cotangents[: self.output_count], cotangents[self.output_count :]
+        count = self.output_count
+        of_outputs, of_saved = cotangents[:count], cotangents[count:]
         gradients: list[Tensor | None] = [None] * len(needs)
         if any(map(_is_given, of_outputs)):
             gradients = self._pull_through_rule(residuals, of_outputs, needs)
@@ -143,7 +141,7 @@ class Call:
                 returned = self._run_backward(residuals, cotangents, needs, outputs)
             guards.refuse_variables(plan.declaration, log, "backward")
             plan.backward_is_checked = True
-        return check_gradients(returned, plan.declaration, plan.structure, inputs, outputs)
+        return plan.gradients_from(returned, inputs, outputs)
 
     def rehearse_backward(self, inputs: Sequence[Tensor], results: Sequence[Tensor]) -> None:
         """Runs the backward on placeholders, so that its mistakes show when a model is built."""
@@ -160,7 +158,7 @@ class Call:
             ]
         guards.refuse_variables(declaration, log, "backward")
         if returned:
-            check_gradients(returned[0], declaration, plan.structure, *specs)
+            plan.gradients_from(returned[0], *specs)
         plan.is_rehearsed = True
 
     def _specs(self, residuals: Sequence[Tensor]) -> tuple[list[Spec], list[Spec]]:
@@ -185,18 +183,14 @@ class Call:
                 f"{declaration.no_backward_remedy}"
             )
         pool = [*residuals[: len(layout.kept)], *self.saved_constants]
-        known = {}
-        for name, structure, places in layout.sources:
-            if structure == nests.LEAF:
-                known[name] = pool[places[0]]
-            else:
-                known[name] = nests.unflatten(structure, [pool[place] for place in places])
+        known = {
+            name: nests.unflatten(structure, [pool[place] for place in places])
+            for name, structure, places in layout.sources
+        }
         for name in layout.wanted_options:
             known[name] = self.options[name]
         for name in layout.names_of_needs:
             known[name] = self._needed_names(needs)
-        if layout.output_structure == nests.LEAF:
-            return declaration.backward(cotangents[0], **known)
         pairs = zip(cotangents, outputs, strict=True)
         dense = [spec.zeros() if cotangent is None else cotangent for cotangent, spec in pairs]
         return declaration.backward(nests.unflatten(layout.output_structure, dense), **known)

@@ -43,8 +43,10 @@ class Rule(Protocol):
     name: str
     first_call: bool
     """Whether this kind of call is new, which is the time for checks that cost something."""
-    output_count: int
-    """How many of the results are outputs. Set by `forward`."""
+
+    @property
+    def output_count(self) -> int:
+        """How many of the results are outputs. Known once `forward` has run."""
 
     def forward(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         """Returns the results: the outputs, then the saved values that the backward names."""

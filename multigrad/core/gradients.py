@@ -1,6 +1,5 @@
 """Checks what a backward returned, and fits each gradient to its input."""
 
-import operator
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -10,9 +9,7 @@ from multigrad.core.contract import Tensor
 from multigrad.core.declaration import Declaration
 from multigrad.core.discovery import plugin
 from multigrad.core.scopes import is_building
-from multigrad.core.tensors import Shape, are_tensors, cast, dtype_of, form_of, is_float
-
-_exact = operator.attrgetter("exact")
+from multigrad.core.tensors import Shape, cast, dtype_of, is_float
 
 
 class Spec(NamedTuple):
@@ -21,13 +18,11 @@ class Spec(NamedTuple):
     shape: Shape  # `None` for a size known only at run time.
     dtype: str
     sizes: Shape  # With a scalar tensor for such a size, once `with_sizes` has filled it in.
-    exact: Any  # The engine's own (shape, dtype), if a gradient that has them needs no work.
 
     @classmethod
     def of(cls, tensor: Tensor) -> "Spec":
-        shape, dtype = tuple(tensor.shape), dtype_of(tensor)
-        is_plain = is_float(dtype) and not _has_unknown(shape)
-        return cls(shape, dtype, shape, form_of(tensor) if is_plain else None)
+        shape = tuple(tensor.shape)
+        return cls(shape, dtype_of(tensor), shape)
 
     def with_sizes(self, sizes: Iterator[Tensor]) -> "Spec":
         filled = [next(sizes) if known is None else known for known in self.shape]
@@ -50,16 +45,10 @@ def check_gradients(
     outputs: Sequence[Spec],
 ) -> list[Tensor | None]:
     """Returns one gradient per input leaf, with that leaf's shape and dtype, or `None`."""
-    gradients = [returned] if len(declaration.inputs) == 1 else returned
-    is_flat = structure == declaration.flat_structure and isinstance(gradients, (list, tuple))
-    if is_flat and are_tensors(gradients) and [*map(form_of, gradients)] == [*map(_exact, inputs)]:
-        return list(gradients)
     gradients = one_per_leaf(returned, declaration, structure, [spec.shape for spec in inputs])
     for index, (gradient, spec) in enumerate(zip(gradients, inputs, strict=True)):
         if gradient is None or not is_float(spec.dtype):
             gradients[index] = None
-            continue
-        if are_tensors([gradient]) and form_of(gradient) == spec.exact:
             continue
         if not hasattr(gradient, "shape") and not isinstance(gradient, (int, float)):
             raise TypeError(
@@ -67,7 +56,7 @@ def check_gradients(
                 f"{input_paths(declaration, structure)[index]!r}. Return a tensor or None."
             )
         shape = tuple(getattr(gradient, "shape", ()))
-        if shape != spec.shape or _has_unknown(shape):
+        if shape != spec.shape or has_unknown(shape):
             path = input_paths(declaration, structure)[index]
             gradient = _fit(gradient, shape, spec, inputs, outputs, declaration.name, path)
         gradients[index] = cast(gradient, spec.dtype)
@@ -131,13 +120,13 @@ def _fit(
         summed = ops.sum(gradient, axis=(*range(extra), *stretched))
         return ops.reshape(summed, spec.shape) if stretched else summed
     # The only input of unknown size has nothing to be broadcast against.
-    alone = shape == spec.shape and sum(_has_unknown(each.shape) for each in inputs) == 1
+    alone = shape == spec.shape and sum(has_unknown(each.shape) for each in inputs) == 1
     summable = [] if alone else [output.sizes for output in like_outputs]
     label = f"the backward of op {name} returned a gradient of the wrong shape for {path}"
     return plugin().reshape_gradient(gradient, spec.sizes, summable, label)
 
 
-def _has_unknown(shape: Shape) -> bool:
+def has_unknown(shape: Shape) -> bool:
     return any(size is None for size in shape)
 
 

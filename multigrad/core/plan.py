@@ -9,9 +9,9 @@ from typing import Any
 from multigrad.core import guards, nests
 from multigrad.core.contract import Tensor
 from multigrad.core.declaration import Declaration
-from multigrad.core.gradients import Spec, input_paths
+from multigrad.core.gradients import Spec, check_gradients, has_unknown, input_paths
 from multigrad.core.options import check_options, fingerprint
-from multigrad.core.tensors import form_of
+from multigrad.core.tensors import are_tensors, form_of, is_float
 
 # For generated backwards: the built-in values, under names that no user's name can hide.
 OUTPUT, NEEDS = "<output>", "<needs>"
@@ -41,6 +41,19 @@ class Plan:
         self.is_flat = structure == declaration.flat_structure
         self.forward_is_checked = self.backward_is_checked = self.is_rehearsed = False
         self._layouts: dict[Hashable, Layout] = {}
+        is_plain = all(is_float(x.dtype) and not has_unknown(x.shape) for x in self.inputs)
+        # A backward that returns tensors of these forms leaves nothing to check or convert.
+        self._exact = list(map(form_of, inputs)) if self.is_flat and is_plain else None
+
+    def gradients_from(
+        self, returned: Any, inputs: Sequence[Spec], outputs: Sequence[Spec]
+    ) -> list[Tensor | None]:
+        """One gradient per input leaf, from what the backward returned."""
+        flat = [returned] if len(self.declaration.inputs) == 1 else returned
+        is_dense = isinstance(flat, (list, tuple)) and are_tensors(flat)
+        if is_dense and list(map(form_of, flat)) == self._exact:
+            return list(flat)
+        return check_gradients(returned, self.declaration, self.structure, inputs, outputs)
 
     def layout_for(
         self, output: nests.Structure, saved: Any, results: Sequence[Tensor]

@@ -2,13 +2,14 @@
 
 import contextlib
 import contextvars
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from keras import ops
 from multigrad.core import nests
 from multigrad.core.contract import Tensor
 from multigrad.core.discovery import plugin
+from multigrad.core.flags import setting
 from multigrad.core.scopes import is_building
 from multigrad.core.tensors import dtype_of, is_float
 
@@ -29,23 +30,14 @@ def lacks_rows() -> bool:
 
 def whole_batch() -> contextlib.AbstractContextManager[None]:
     """Tells the layers called inside that their inputs have been gathered."""
-    return _setting(_is_gathered, True)
+    return setting(_is_gathered, True)
 
 
 @contextlib.contextmanager
 def as_on_one_device() -> Iterator[None]:
     """Hides the other replicas from Keras, which would divide parts of a loss among them."""
-    with _setting(_was_split, lacks_rows()), plugin().replicas.alone():
+    with setting(_was_split, lacks_rows()), plugin().replicas.alone():
         yield
-
-
-@contextlib.contextmanager
-def _setting(flag: contextvars.ContextVar[bool], value: bool) -> Iterator[None]:
-    token = flag.set(value)
-    try:
-        yield
-    finally:
-        flag.reset(token)
 
 
 class Shard:
@@ -63,12 +55,9 @@ class Shard:
 
     def gather(self, nest: Any) -> Any:
         """Joins the replicas' rows of each tensor. Scalars are left alone."""
-        return nests.map_leaves(self._gather, nest)
+        return self._map_rows(self._gather, nest, self.rows, "input")
 
     def _gather(self, x: Tensor) -> Tensor:
-        if not len(x.shape):
-            return x
-        x = self._with_rows(x, self.rows, "input")
         dtype = dtype_of(x)
         summable = dtype if is_float(dtype) or dtype == "int64" else "int32"
         before, after = (
@@ -80,13 +69,15 @@ class Shard:
 
     def own_rows(self, nest: Any) -> Any:
         """The inverse of `gather`."""
-        return nests.map_leaves(self._own_rows, nest)
+        return self._map_rows(self._own_rows, nest, self.total, "output")
 
     def _own_rows(self, x: Tensor) -> Tensor:
-        if not len(x.shape):
-            return x
-        x = self._with_rows(x, self.total, "output")
         return ops.reshape(x[self.start : self.start + self.rows], (self.rows, *ops.shape(x)[1:]))
+
+    def _map_rows(self, move: Callable[[Tensor], Tensor], nest: Any, rows: Any, role: str) -> Any:
+        return nests.map_leaves(
+            lambda x: move(self._with_rows(x, rows, role)) if len(x.shape) else x, nest
+        )
 
     def _with_rows(self, x: Tensor, rows: Any, role: str) -> Tensor:
         if x.shape[0] is None or not _is_known(rows):
