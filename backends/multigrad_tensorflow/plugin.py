@@ -11,7 +11,7 @@ from multigrad_tensorflow.custom_vjp import custom_vjp
 from multigrad_tensorflow.host import host_call
 from multigrad_tensorflow.replicas import StrategyReplicas
 from multigrad_tensorflow.shapes import ensure_shapes, reshape_gradient
-from multigrad_tensorflow.state import write_state
+from multigrad_tensorflow.state import in_remat, write_state
 
 _as_written = tf.autograph.experimental.do_not_convert
 
@@ -24,6 +24,7 @@ class TensorFlowPlugin(Plugin):
     custom_vjp = staticmethod(custom_vjp)
     host_call = staticmethod(host_call)
     write_state = staticmethod(write_state)
+    in_remat = staticmethod(in_remat)
     reshape_gradient = staticmethod(reshape_gradient)
     ensure_shapes = staticmethod(ensure_shapes)
     outside_traces = staticmethod(tf.init_scope)

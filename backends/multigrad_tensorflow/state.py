@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Sequence
-from types import CodeType
 
 import keras
 import tensorflow as tf
@@ -13,13 +12,15 @@ _CUSTOM_GRADIENT_FILE = inspect.unwrap(tf.recompute_grad).__code__.co_filename
 
 
 def write_state(label: str, variables: Sequence[keras.Variable], values: Sequence[Tensor]) -> None:
-    running = [frame.f_code for frame in callers()]
-    if any(map(_is_recompute_grad, running)) or in_rnn_cell(running):
+    if in_remat() or in_rnn_cell():
         raise NotImplementedError(state_refusal(label, "`keras.remat` or an RNN cell"))
     for variable, value in zip(variables, values, strict=True):
         variable.assign(tf.stop_gradient(value))
 
 
-def _is_recompute_grad(code: CodeType) -> bool:
-    """It leaves no sign of itself but its frame on the call stack."""
-    return code.co_filename == _CUSTOM_GRADIENT_FILE and "recompute_grad" in code.co_qualname
+def in_remat() -> bool:
+    """`tf.recompute_grad` leaves no sign of itself but its frame on the call stack."""
+    return any(
+        code.co_filename == _CUSTOM_GRADIENT_FILE and "recompute_grad" in code.co_qualname
+        for code in (frame.f_code for frame in callers())
+    )

@@ -16,7 +16,7 @@ from multigrad_torch.custom_vjp import custom_vjp
 from multigrad_torch.dynamo import as_one_node
 from multigrad_torch.host import host_call
 from multigrad_torch.replicas import replicas
-from multigrad_torch.state import write_state
+from multigrad_torch.state import in_remat, write_state
 from multigrad_torch.vjp import vjp
 
 
@@ -27,10 +27,12 @@ class TorchPlugin(Plugin):
     custom_vjp = staticmethod(custom_vjp)
     host_call = staticmethod(host_call)
     write_state = staticmethod(write_state)
+    in_remat = staticmethod(in_remat)
     vjp = staticmethod(vjp)
 
     def outside_traces(self) -> contextlib.AbstractContextManager[Any]:
-        return keras.device("cpu")  # Keras builds on the meta device.
+        is_meta = keras.ops.zeros(()).is_meta  # As it is while Keras infers shapes.
+        return keras.device("cpu") if is_meta else contextlib.nullcontext()
 
     def read(self, variable: keras.Variable) -> Tensor:
         return variable.value.detach().clone()

@@ -15,7 +15,7 @@ def write_state(label: str, variables: Sequence[keras.Variable], values: Sequenc
     if torch.compiler.is_dynamo_compiling():  # A graph recomputes from the values that it read.
         runs_again = traces_rnn_cell()
     else:
-        runs_again = _in_checkpoint() or in_transform() or in_rnn_cell()
+        runs_again = in_remat() or in_transform() or in_rnn_cell()
     if runs_again:
         raise NotImplementedError(
             state_refusal(label, "`keras.remat`, `vectorized_map` or an RNN cell")
@@ -27,7 +27,7 @@ def write_state(label: str, variables: Sequence[keras.Variable], values: Sequenc
             variable.assign(value.detach())
 
 
-def _in_checkpoint() -> bool:
-    """It shows only in the hooks that it sets for saved tensors, which are private."""
+def in_remat() -> bool:
+    """A checkpoint shows only in the hooks that it sets for saved tensors, which are private."""
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
     return hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"

@@ -1,6 +1,7 @@
 """A pullback that nests, and returns a graph only when something outside can use it."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from multigrad.extend import Pullback, Tensor
@@ -36,7 +37,7 @@ def vjp(
         keep = torch.is_grad_enabled()
         if seeds and inputs:
             ys, dys = zip(*seeds, strict=True)
-            with replicas.pulling():
+            with _pulling():
                 found = torch.autograd.grad(
                     ys, inputs, dys, retain_graph=True, create_graph=keep, allow_unused=True
                 )
@@ -49,6 +50,13 @@ def vjp(
         return [dx.detach() for dx in gradients]
 
     return outputs if connected else [y.detach() for y in outputs], pull
+
+
+@contextlib.contextmanager
+def _pulling() -> Iterator[None]:
+    """A GPU's backward would otherwise run on a thread of its own, outside Keras's scopes."""
+    with replicas.pulling(), torch.autograd.set_multithreading_enabled(False):
+        yield
 
 
 def _reaches_other_leaves(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> bool:
@@ -82,7 +90,7 @@ def _functional_vjp(
         pairs = [
             pair for pair in zip(outputs, cotangents, strict=True) if pair[0].is_floating_point()
         ]
-        with replicas.pulling():
+        with _pulling():
             return list(pull([torch.zeros_like(y) if dy is None else dy for y, dy in pairs]))
 
     return outputs, pullback

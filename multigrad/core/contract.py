@@ -119,6 +119,10 @@ class Plugin(abc.ABC):
         for variable, value in zip(variables, values, strict=True):
             variable.assign(ops.stop_gradient(value))
 
+    def in_remat(self) -> bool:
+        """Whether the running Python code will be run again for its gradient."""
+        return False
+
     def assign(self, variables: Sequence[keras.Variable], values: Sequence[Tensor]) -> None:
         """Assigns many variables at once, as an optimizer does. Shapes and dtypes already match."""
         for variable, value in zip(variables, values, strict=True):

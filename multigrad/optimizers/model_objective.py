@@ -11,6 +11,7 @@ from multigrad.core.contract import Tensor
 from multigrad.core.discovery import plugin
 from multigrad.core.models import all_layers, loss_of_model, row_count
 from multigrad.core.shards import Shard, is_sharded, whole_batch
+from multigrad.core.stand_ins import StandIns, pull_without_weights
 from multigrad.core.tensors import cast, is_tensor
 from multigrad.optimizers.vector import Packing
 
@@ -53,8 +54,8 @@ class ModelObjective:
     ) -> list[Tensor]:
         """Returns the piece's part of the loss, then the non-trainable variables' new values."""
         values = [*self.packing.split_and_cast(vector), *others]
-        mapping = list(zip([*self.weights, *self.others], values, strict=True))
-        with keras.StatelessScope(mapping, collect_losses=True) as scope:
+        mapping = zip([*self.weights, *self.others], values, strict=True)
+        with StandIns("fit_full_batch", mapping) as scope:
             loss = loss_of_model(self.model, *piece, training=training)
             if len(loss.shape):
                 raise ValueError(
@@ -78,7 +79,7 @@ class ModelObjective:
         (part, *new), pull = plugin().vjp(
             lambda vector: self._forward(True, piece, vector, *rest), [vector]
         )
-        (gradient,) = pull([ops.ones_like(part), *[None] * len(new)])
+        (gradient,) = pull_without_weights(pull, [ops.ones_like(part), *[None] * len(new)])
         return [*plugin().replicas.sum([gradient, part]), *new]
 
     def _split_and_joined(self, piece: Any, *rest: Any) -> list[Tensor]:

@@ -14,6 +14,7 @@ from multigrad.compare import records
 from multigrad.core import nests
 from multigrad.core.discovery import plugin, plugin_name
 from multigrad.core.models import all_layers, build_on, loss_of_model, to_tensors
+from multigrad.core.stand_ins import StandIns
 from multigrad.core.tensors import cast, is_float, is_tensor
 from multigrad.core.transforms import vjp
 
@@ -66,15 +67,10 @@ def record_model(model: keras.Model, x: Any, y: Any = None, *, training: bool = 
     for weight in model.weights:
         record(label[id(weight)], weight)
 
-    def loss_of(
-        values: Sequence[Any], wrap: Callable[..., Any]
-    ) -> tuple[Any, keras.StatelessScope]:
+    def loss_of(values: Sequence[Any], wrap: Callable[..., Any]) -> tuple[Any, StandIns]:
         mapping = [(each, each.value) for each in model.non_trainable_variables]
         mapping += zip(model.trainable_variables, values, strict=True)
-        with (
-            _intercepting(layers, wrap),
-            keras.StatelessScope(mapping, collect_losses=True) as scope,
-        ):
+        with _intercepting(layers, wrap), StandIns("record_model", mapping) as scope:
             if model.compiled and (y is not None or model.loss is None):
                 return loss_of_model(model, x, y, None, training=training), scope
             outputs = nests.flatten(model(x, training=training))[0]
