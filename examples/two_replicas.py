@@ -28,18 +28,25 @@ class Replica:
 
 
 def split_the_cpu():
-    """Call this before the first tensor is made."""
+    """Hides any GPU, too. Call this before the first tensor is made."""
     if keras.config.backend() == "jax":
         import jax
 
+        jax.config.update("jax_platforms", "cpu")
         jax.config.update("jax_num_cpu_devices", 2)
     elif keras.config.backend() == "tensorflow":
         import tensorflow as tf
 
+        tf.config.set_visible_devices([], "GPU")
         halves = [tf.config.LogicalDeviceConfiguration()] * 2
         tf.config.set_logical_device_configuration(
             tf.config.list_physical_devices("CPU")[0], halves
         )
+    else:
+        import torch
+
+        if torch.cuda.is_available():  # Keras chose it on import, so start again.
+            os.execve(sys.executable, sys.orig_argv, {**os.environ, "CUDA_VISIBLE_DEVICES": ""})
 
 
 @contextlib.contextmanager

@@ -1,10 +1,16 @@
 import gc
+import os
 
 import multigrad  # noqa: F401  Picks the engine before Keras starts.
 import keras
 import pytest
 from hypothesis import HealthCheck, settings
+from multigrad.core.discovery import plugin
 from support import BACKEND, compiled
+
+# Leave some of a GPU's memory for the processes that tests start.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
 
 settings.register_profile(
     "quick",
@@ -26,6 +32,13 @@ def clean_keras():
         import torch
 
         torch.compiler.reset()  # Past its limit of variants, Dynamo quietly stops compiling.
+
+
+@pytest.fixture(autouse=True)
+def full_precision():
+    """Expected values are good to float32, which a GPU's products are not by default."""
+    with plugin().full_precision():
+        yield
 
 
 @pytest.fixture(params=["eager", "compiled"])

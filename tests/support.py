@@ -14,6 +14,7 @@ BACKEND = keras.config.backend()
 BACKENDS = ("jax", "tensorflow", "torch")
 ROOT = Path(__file__).parent.parent
 _PATH = os.pathsep.join([str(ROOT / "tests"), str(ROOT / "examples")])
+_NO_TF32 = {"JAX_DEFAULT_MATMUL_PRECISION": "highest", "NVIDIA_TF32_OVERRIDE": "0"}
 
 
 def tensor(value, dtype="float32"):
@@ -89,7 +90,7 @@ def reloaded(model, folder, **kwargs):
 
 def python(*arguments, backend=BACKEND, check=True, cwd=ROOT / "tests", **environment):
     """Runs Python in a new process that can import the tests' modules."""
-    env = {**os.environ, "PYTHONPATH": _PATH, "KERAS_BACKEND": backend, **environment}
+    env = {**os.environ, **_NO_TF32, "PYTHONPATH": _PATH, "KERAS_BACKEND": backend, **environment}
     env = {name: value for name, value in env.items() if value is not None}
     command = [sys.executable, *map(str, arguments)]
     result = subprocess.run(command, env=env, cwd=cwd, capture_output=True, text=True)

@@ -111,6 +111,9 @@ class JaxPlugin(Plugin):
             if keras.config.x64_mode() != mode:
                 keras.config.set_x64_mode(mode)
 
+    def full_precision(self) -> contextlib.AbstractContextManager[Any]:
+        return jax.default_matmul_precision(jax.config.jax_default_matmul_precision or "highest")
+
 
 def _as_cotangent(y: Tensor, dy: Tensor | None) -> Any:
     if dy is None or not jax.dtypes.issubdtype(y.dtype, jax.numpy.inexact):

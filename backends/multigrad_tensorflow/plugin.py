@@ -1,6 +1,7 @@
 """The verbs of the plugin contract, on TensorFlow."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -98,6 +99,15 @@ class TensorFlowPlugin(Plugin):
         if tf.executing_eagerly():
             return super().map_rows(function, rows)
         return tf.vectorized_map(function, rows, warn=False)
+
+    @contextlib.contextmanager
+    def full_precision(self) -> Iterator[None]:
+        before = tf.config.experimental.tensor_float_32_execution_enabled()
+        tf.config.experimental.enable_tensor_float_32_execution(False)
+        try:
+            yield
+        finally:
+            tf.config.experimental.enable_tensor_float_32_execution(before)
 
 
 def _inexact(x: Tensor) -> bool:

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -59,6 +59,15 @@ class TorchPlugin(Plugin):
 
     def repeatable(self) -> contextlib.AbstractContextManager[Any]:
         return torch.random.fork_rng()  # Unseeded Keras dropout draws from torch's own generator.
+
+    @contextlib.contextmanager
+    def full_precision(self) -> Iterator[None]:
+        cudnn = torch.backends.cudnn  # Only its layers round to TF32 unless asked to.
+        with contextlib.ExitStack() as undo:
+            with contextlib.suppress(RuntimeError):  # The user has chosen, by `fp32_precision`.
+                undo.callback(setattr, cudnn, "allow_tf32", cudnn.allow_tf32)
+                cudnn.allow_tf32 = False
+            yield
 
     def join(self, tensors: Sequence[Tensor]) -> Tensor:
         return torch.cat([x.flatten() for x in tensors])

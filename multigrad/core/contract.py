@@ -248,3 +248,7 @@ class Plugin(abc.ABC):
             yield
         finally:
             keras.config.set_x64_mode(mode)
+
+    def full_precision(self) -> contextlib.AbstractContextManager[Any]:
+        """A block in which float32 products keep all their digits, even on an accelerator."""
+        return contextlib.nullcontext()

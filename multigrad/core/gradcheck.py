@@ -55,7 +55,7 @@ def gradcheck(
     point = [_to_numpy(tensors[index]) for index in varied]
     dtypes = [ops.dtype(tensors[index]) for index in varied]
     random = np.random.default_rng(seed)
-    with _best_precision(flat, point, dtypes) as dtypes:
+    with plugin().full_precision(), _best_precision(flat, point, dtypes) as dtypes:
         function = flat
         for level in range(1, order + 1):
             probe = _Probe(function, point, dtypes, random, rtol)

@@ -45,18 +45,21 @@ def linear_cross_entropy(
     classes, ignored, valid = _sort_labels(labels, kernel, ignore_class)
     rows = ops.where(ignored[:, None], ops.zeros_like(rows), rows)  # Padding may hold NaN.
 
-    def add_chunk(_: Any, columns: Tensor, carry: Any) -> Any:
-        top, total = carry
+    def add_chunk(start: Any, columns: Tensor, carry: Any) -> Any:
+        top, total, labelled = carry
         logits = rows @ columns
         new_top = ops.stop_gradient(ops.maximum(top, ops.max(logits, axis=1)))
-        return new_top, total * ops.exp(top - new_top) + ops.sum(
-            ops.exp(logits - new_top[:, None]), 1
-        )
+        total = total * ops.exp(top - new_top) + ops.sum(ops.exp(logits - new_top[:, None]), 1)
+        # A product of its own would round the label's logit differently, and allow a negative loss.
+        places = ops.clip(classes - start, 0, columns.shape[1] - 1)[:, None]
+        here = ops.take_along_axis(logits, places, axis=1)[:, 0]
+        return new_top, total, ops.where(classes >= start, here, labelled)
 
     zeros = ops.zeros_like(rows[:, 0])
-    top, total = _over_chunks(add_chunk, kernel, chunk_size, (zeros - math.inf, zeros))
+    empty = zeros - math.inf, zeros, zeros
+    top, total, labelled = _over_chunks(add_chunk, kernel, chunk_size, empty)
     log_total = top + ops.log(total)
-    loss = log_total - ops.sum(rows * ops.transpose(ops.take(kernel, classes, axis=1)), axis=1)
+    loss = top - labelled + ops.log(total)
     loss = ops.where(ignored, zeros, ops.where(valid, loss, zeros + math.nan))
     return save(ops.reshape(loss, ops.shape(labels)), log_total=log_total)
 

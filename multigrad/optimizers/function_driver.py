@@ -120,7 +120,8 @@ def _compile(
     compiled = plugin().compile(loss_and_gradient, eager=eager)
 
     def objective(x: np.ndarray) -> tuple[float, np.ndarray]:
-        loss, gradient = map(plugin().to_numpy, compiled(plugin().from_numpy(x)))
+        with plugin().full_precision():
+            loss, gradient = map(plugin().to_numpy, compiled(plugin().from_numpy(x)))
         return float(loss), gradient
 
     return objective

@@ -47,7 +47,13 @@ class ModelObjective:
             return plugin().replicas.spread(lambda piece: function(piece, *shared), chunk)
 
         model = self.model
-        return plugin().compile(spread, eager=model.run_eagerly, jit=bool(model.jit_compile))
+        compiled = plugin().compile(spread, eager=model.run_eagerly, jit=bool(model.jit_compile))
+
+        def run(*arguments: Any) -> list[Tensor]:
+            with plugin().full_precision():  # In TF32, a line search sees mostly rounding.
+                return compiled(*arguments)
+
+        return run
 
     def _forward(
         self, training: bool, piece: Any, vector: Tensor, others: Sequence[Tensor], totals: Tensor

@@ -81,7 +81,8 @@ def check_op(op: Op[...], *args: Any, order: int = 1, half_tolerance: float = 0.
 @contextlib.contextmanager
 def _checking(op: Op[...], what: str) -> Iterator[None]:
     try:
-        yield
+        with plugin().full_precision():
+            yield
     except Exception as error:
         raise AssertionError(
             f"Op {op.registry_name!r} fails the check of {what}: {error}"

@@ -118,6 +118,13 @@ def test_linear_cross_entropy(chunk_size):
     assert np.isnan(bad).tolist() == [[False, True, True], [False] * 3]
 
 
+def test_a_certain_prediction_has_no_loss():
+    kernel = random(64, 40)
+    hidden = 100 * kernel.T  # Each row leads its other classes by thousands.
+    loss = mg.ops.linear_cross_entropy(hidden, kernel, np.arange(40, dtype="int32"), chunk_size=16)
+    close(loss, np.zeros(40))
+
+
 @keras.saving.register_keras_serializable("tests")
 def affine(z, w, b):
     return ops.matmul(z, w) + b

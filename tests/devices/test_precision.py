@@ -1,0 +1,74 @@
+"""A GPU rounds the factors of float32 products to TF32 by default. Checks and drivers must not."""
+
+import multigrad as mg
+import keras
+import numpy as np
+import pytest
+from keras import ops
+from support import BACKEND, close, tensor
+
+RANDOM = np.random.default_rng(0)
+X, Y = (RANDOM.normal(size=shape).astype("float32") for shape in [(512, 64), (512, 64)])
+SOLUTION = np.linalg.lstsq(np.float64(X), Y)[0]
+
+
+def may_round():
+    if BACKEND == "jax":
+        import jax
+
+        return jax.config.jax_default_matmul_precision is None
+    if BACKEND == "tensorflow":
+        import tensorflow as tf
+
+        return tf.config.experimental.tensor_float_32_execution_enabled()
+    import torch
+
+    return torch.backends.cudnn.allow_tf32
+
+
+@pytest.fixture(autouse=True)
+def full_precision():
+    """Replaces the suite's own, to leave the engine's default."""
+    assert may_round()
+    yield
+    assert may_round()
+
+
+def test_minimize():
+    x = tensor(X)
+
+    def fun(w):
+        assert not may_round()
+        return ops.sum(ops.square(x @ w - x @ tensor(SOLUTION)))
+
+    close(mg.minimize(fun, ops.zeros((64, 64)), tolerance=0).x, SOLUTION, 2e-6)
+
+
+def test_fit_full_batch():
+    seen = []
+
+    def loss(y, predicted):
+        seen.append(may_round())
+        return ops.square(y - predicted)
+
+    convolution = keras.layers.Conv1D(64, 1, use_bias=False, kernel_initializer="zeros")
+    model = keras.Sequential([keras.Input((32, 64)), convolution])
+    model.compile(mg.optimizers.LBFGS(), loss)
+    x, y = (each.reshape(16, 32, 64) for each in (X, X @ SOLUTION))
+    mg.fit_full_batch(model, x, y, tolerance=0, verbose=0)
+    assert not any(seen[1:])  # The first call only builds the loss.
+    close(model.weights[0], SOLUTION[None], 2e-6)
+
+
+@pytest.mark.parametrize("check", [mg.gradcheck, mg.testing.check_op])
+def test_checks_pass_a_right_op_that_has_only_float32(check):
+    @mg.op(name="tests.project")
+    def project(x):
+        assert not may_round()
+        return ops.tanh(ops.cast(x, "float32") @ tensor(Y[:64] / 8))
+
+    @project.backward
+    def _(dy, output):
+        return dy * (1 - output * output) @ tensor(Y[:64].T / 8)
+
+    check(project, X[:64])
