@@ -16,6 +16,15 @@ from keras import ops
 BACKEND = keras.config.backend()
 
 
+def wait_for_gpu():
+    """torch queues its work. On JAX, each contender waits for its own result."""
+    if BACKEND == "torch":
+        import torch
+
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+
+
 def race(contenders, seconds=10, rounds=5):
     """Takes functions by name, and returns the time that each took in each round.
 
@@ -24,6 +33,7 @@ def race(contenders, seconds=10, rounds=5):
     """
     for function in contenders.values():
         function()  # Compiles.
+    wait_for_gpu()
     times = {name: [] for name in contenders}
     order, end = random.Random(0), time.perf_counter() + seconds
     for index in itertools.count():
@@ -32,6 +42,7 @@ def race(contenders, seconds=10, rounds=5):
         for name in order.sample(list(contenders), len(contenders)):
             start = time.perf_counter()
             contenders[name]()
+            wait_for_gpu()
             times[name].append(time.perf_counter() - start)
     return {name: np.array(values) for name, values in times.items()}
 
@@ -76,6 +87,19 @@ def training_steps(model, x, y, steps=2):
 def resident_megabytes():
     """Linux only."""
     return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize() / 2**20
+
+
+def gpu_peak_megabytes():
+    """The most that JAX or torch has held on a GPU so far, or 0."""
+    if BACKEND == "jax":
+        import jax
+
+        return (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use", 0) / 2**20
+    if BACKEND == "torch":
+        import torch
+
+        return torch.cuda.max_memory_allocated() / 2**20 if torch.cuda.is_available() else 0
+    return 0
 
 
 def peak_megabytes(function):

@@ -41,11 +41,12 @@ def hand_written():
         @staticmethod
         def forward(ctx, x):
             ctx.save_for_backward(x)
-            return torch.from_numpy(forward(x.numpy(force=True)))
+            return torch.from_numpy(forward(x.numpy(force=True))).to(x.device)
 
         @staticmethod
         def backward(ctx, dy):
-            return torch.from_numpy(backward(dy.numpy(), ctx.saved_tensors[0].numpy(force=True)))
+            arrays = (each.numpy(force=True) for each in (dy, *ctx.saved_tensors))
+            return torch.from_numpy(backward(*arrays)).to(dy.device)
 
     return Native.apply
 

@@ -50,10 +50,8 @@ def with_optax(scales, memory, tick):
 def with_torch(scales, memory, tick):
     import torch
 
-    scales, x = (
-        torch.as_tensor(scales),
-        torch.ones(len(scales), dtype=torch.float64, requires_grad=True),
-    )
+    scales = ops.convert_to_tensor(scales, "float64")
+    x = torch.ones_like(scales, requires_grad=True)
     options = {"tolerance_grad": 0, "tolerance_change": 0, "line_search_fn": "strong_wolfe"}
     solver = torch.optim.LBFGS(
         [x], max_iter=WARM + TIMED + 1, max_eval=10**6, history_size=memory, **options

@@ -6,7 +6,7 @@ import sys
 
 import multigrad as mg
 import numpy as np
-from harness import BACKEND, race, report, resident_megabytes
+from harness import BACKEND, gpu_peak_megabytes, race, report, resident_megabytes
 from keras import ops
 from multigrad.core.discovery import plugin
 from multigrad.ops.dtw import _skew
@@ -101,5 +101,7 @@ if __name__ == "__main__":
     else:
         run = contenders(globals()[sys.argv[1]])[sys.argv[2]]
         idle = resident_megabytes()
+        idle_on_gpu = gpu_peak_megabytes()
         run()
-        print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024 - idle)
+        on_gpu = gpu_peak_megabytes() - idle_on_gpu
+        print(on_gpu or resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024 - idle)

@@ -17,6 +17,7 @@ if __name__ == "__main__":
         for backend in filter(importlib.util.find_spec, ["jax", "tensorflow", "torch"]):
             command = [sys.executable, Path(__file__).with_name(f"{name}.py")]
             environment = {**os.environ, "KERAS_BACKEND": backend}
+            environment["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # Some start more processes.
             result = subprocess.run(command, env=environment, stderr=subprocess.PIPE, text=True)
             if result.returncode:
                 sys.exit(result.stderr)

@@ -19,7 +19,8 @@ print(f"\\n>>>{version:<16}{', '.join(plugin().devices()):<16}{type(plugin()).__
 """
 _ADVICE = (
     "Keras's own initializers, dropout and shuffling differ between backends: use multigrad.random, "
-    "and `shuffle=False` or data shuffled with NumPy."
+    "and `shuffle=False` or data shuffled with NumPy. A GPU rounds float32 products unless you set "
+    "JAX_DEFAULT_MATMUL_PRECISION=highest and NVIDIA_TF32_OVERRIDE=0."
 )
 
 
