@@ -4,11 +4,12 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from keras import ops
 from multigrad.core.declaration import save
 from multigrad.core.gradients import may_equal
 from multigrad.core.op import op
-from multigrad.ops.common import Tensor, require, require_count, require_floats, widened
+from multigrad.ops.common import Tensor, constant, require, require_count, require_floats, widened
 
 _NAME = "linear_cross_entropy"
 
@@ -56,12 +57,12 @@ def linear_cross_entropy(
         return new_top, total, ops.where(classes >= start, here, labelled)
 
     zeros = ops.zeros_like(rows[:, 0])
-    empty = zeros - math.inf, zeros, zeros
+    # From -inf, a first chunk of classes that are ruled out would give NaN.
+    empty = zeros + constant(np.finfo(ops.dtype(rows)).min, rows), zeros, zeros
     top, total, labelled = _over_chunks(add_chunk, kernel, chunk_size, empty)
-    log_total = top + ops.log(total)
     loss = top - labelled + ops.log(total)
     loss = ops.where(ignored, zeros, ops.where(valid, loss, zeros + math.nan))
-    return save(ops.reshape(loss, ops.shape(labels)), log_total=log_total)
+    return save(ops.reshape(loss, ops.shape(labels)), top=top, total=total)
 
 
 @linear_cross_entropy.backward
@@ -70,7 +71,8 @@ def _(
     hidden: Tensor,
     kernel: Tensor,
     labels: Tensor,
-    log_total: Tensor,
+    top: Tensor,
+    total: Tensor,
     chunk_size: int,
     ignore_class: int | None,
 ) -> Any:
@@ -79,13 +81,15 @@ def _(
     rows = ops.where(ignored[:, None], ops.zeros_like(rows), rows)  # Padding may hold NaN.
     dy = ops.reshape(dy, (-1,))
     dy = ops.where(ignored, ops.zeros_like(dy), ops.where(valid, dy, dy + math.nan))[:, None]
+    top, total = top[:, None], total[:, None]
+    dy = dy / total  # Once here, and not for every logit.
     weighted = rows * dy
 
     def add_chunk(start: Any, columns: Tensor, carry: Any) -> Any:
         d_rows, d_classes = carry
         numbers = start + ops.arange(columns.shape[1], dtype="int32")
-        error = ops.exp(rows @ columns - log_total[:, None])
-        error = error - ops.cast(ops.equal(classes[:, None], numbers), ops.dtype(error))
+        labelled = ops.where(ops.equal(classes[:, None], numbers), total, ops.zeros_like(total))
+        error = ops.exp(rows @ columns - top) - labelled
         # Unlike `slice_update`, this does not start XLA on TensorFlow.
         d_classes = ops.scatter_update(d_classes, numbers[:, None], ops.transpose(error) @ weighted)
         return d_rows + error @ ops.transpose(columns), d_classes

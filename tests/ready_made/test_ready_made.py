@@ -125,6 +125,15 @@ def test_a_certain_prediction_has_no_loss():
     close(loss, np.zeros(40))
 
 
+def test_extreme_logits():
+    loss = mg.ops.linear_cross_entropy.with_options(chunk_size=2)
+    one, label = np.float32([[1]]), np.int32([2])
+    close(loss(one, np.float32([[-np.inf, -np.inf, 0, 1]]), label), [np.log(1 + np.e)])
+    value, slope = mg.value_and_grad(loss, 1)(one, np.float32([[1e8] * 4]), label)
+    close(numpy(value).sum(), np.log(4))
+    close(slope, [[0.25, 0.25, -0.75, 0.25]])
+
+
 @keras.saving.register_keras_serializable("tests")
 def affine(z, w, b):
     return ops.matmul(z, w) + b
