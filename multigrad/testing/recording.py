@@ -14,7 +14,7 @@ from multigrad.compare import records
 from multigrad.core import nests
 from multigrad.core.discovery import plugin, plugin_name
 from multigrad.core.models import all_layers, build_on, loss_of_model, to_tensors
-from multigrad.core.stand_ins import StandIns
+from multigrad.core.stand_ins import StandIns, refuse_torch_modules
 from multigrad.core.tensors import cast, is_float, is_tensor
 from multigrad.core.transforms import vjp
 
@@ -40,7 +40,7 @@ def record(name: str, value: Any) -> None:
             array = np.asarray(ops.convert_to_numpy(leaf) if is_tensor(leaf) else leaf)
         except Exception as error:
             raise TypeError(
-                f"Can't record {path!r} inside compiled code. Record it outside."
+                f"Can't record {path!r} inside compiled code or `keras.remat`. Record it outside."
             ) from error
         array = array.astype("float32") if array.dtype.name == "bfloat16" else array
         if array.dtype.kind not in "biuf":
@@ -61,6 +61,7 @@ def record_model(model: keras.Model, x: Any, y: Any = None, *, training: bool = 
         raise ValueError("record_model got `y`, but the model has no loss. Compile it first.")
     x, y = to_tensors((x, y), [model.variable_dtype])
     build_on(model, x)
+    refuse_torch_modules("record_model", model)
     layers = _visible_layers(model)
     owners = {id(weight): layer for layer in all_layers(model) for weight in layer.weights}
     label = {id(weight): f"{owners[id(weight)].name}/{weight.name}" for weight in model.weights}
@@ -99,9 +100,7 @@ def record_model(model: keras.Model, x: Any, y: Any = None, *, training: bool = 
 
     def probed(values: Sequence[Any], probes: Sequence[Any]) -> Any:
         left = iter(probes)  # A zero added to each layer's input gets that input's gradient.
-        return loss_of(
-            values, lambda _, call, x: call(x if (probe := next(left)) is None else x + probe)
-        )[0]
+        return loss_of(values, lambda _, call, x: call(_plus(x, next(left))))[0]
 
     loss, pull = vjp(probed, values, probes)
     by_weight, by_input = pull(ops.ones_like(loss))
@@ -115,6 +114,13 @@ def record_model(model: keras.Model, x: Any, y: Any = None, *, training: bool = 
             record(f"{layer.name} input gradient", gradient)
     for weight, each in pending:
         record(f"{label[id(weight)]} gradient", each)
+
+
+def _plus(x: Any, probe: Any) -> Any:
+    """Through a layer, since a bare sum would lose the mask that Keras ties to `x`."""
+    if probe is None:
+        return x
+    return keras.layers.Activation(lambda x: x + probe, autocast=False, name="probe")(x)
 
 
 def _visible_layers(model: keras.Layer) -> list[keras.Layer]:
