@@ -56,11 +56,17 @@ class Limits:
 
 
 def drive(
-    run: Run, objective: Objective, result: Result, limits: Limits, on_step: Callable[[], bool]
+    run: Run,
+    objective: Objective,
+    result: Result,
+    limits: Limits,
+    on_step: Callable[[], bool],
+    before_step: Callable[[], None] = lambda: None,
 ) -> None:
     """Goes on from the vector `result.x`, keeping `result` true at all times.
 
-    `on_step` is called after each accepted step, and returns whether to stop.
+    `on_step` is called after each accepted step, and returns whether to stop. `before_step` is
+    called before the first step, and before each that follows an accepted one.
     """
     x = result.x
     tolerance = limits.tolerance
@@ -82,12 +88,13 @@ def drive(
     following = run.begin(x, loss)
     is_evaluated = np.array_equal(following, x)
     stop = None if limits.max_iterations else (False, "Reached the iteration limit of 0.")
+    if stop is None:
+        before_step()
     while stop is None:
         if not is_evaluated:
             x, (loss, g) = following, objective(following)
             result.nfev += 1
         progress = run.advance(x, g, loss)
-        following, is_evaluated = progress.following, False
         if progress.stepped or progress.best_loss < result.fun:
             result.x, result.fun = progress.best.copy(), progress.best_loss
         if progress.stepped:
@@ -109,6 +116,10 @@ def drive(
             stop = False, "Stopped by a callback."
         elif result.nit >= limits.max_iterations:
             stop = False, f"Reached the iteration limit of {limits.max_iterations}."
+        else:
+            if progress.stepped:
+                before_step()
+            following, is_evaluated = run.next_point(), False
     result.success, result.message = stop
     result.history[-1] = result.fun
     if limits.verbose:

@@ -4,16 +4,18 @@ from collections.abc import Sequence
 from typing import Any
 
 import keras
+import numpy as np
 from multigrad.callbacks import ResetStates
 from multigrad.core import nests
 from multigrad.core.arguments import Untracked, is_count
 from multigrad.core.discovery import plugin
-from multigrad.core.models import build_on, loss_of_model, to_tensors
-from multigrad.core.shards import whole_batch
+from multigrad.core.models import to_tensors
 from multigrad.optimizers.driver import Limits, Result, drive
+from multigrad.optimizers.epochs import Epochs
 from multigrad.optimizers.flat import weights_of
 from multigrad.optimizers.method import Method
 from multigrad.optimizers.model_objective import ModelObjective
+from multigrad.optimizers.model_survey import Survey
 from multigrad.optimizers.runs import AppliedRun, MethodRun
 
 
@@ -39,7 +41,8 @@ def fit_full_batch(
         x: The inputs: an array, a tensor or a nest of them, as are `y` and `sample_weight`.
         batch_size: The most rows to evaluate at once. It only bounds memory.
         max_iterations: As for `minimize`, like `tolerance` and `verbose`.
-        callbacks: Keras callbacks. Each accepted step is an epoch, with "loss" in its logs.
+        callbacks: Keras callbacks. Each accepted step is an epoch, with "loss" in its logs. Between
+            epochs they may not change what the loss depends on.
     """
     limits = Limits(max_iterations, tolerance, verbose)
     if batch_size is not None and not is_count(batch_size):
@@ -59,19 +62,25 @@ def fit_full_batch(
     with replicas.of_model(model) as replica_count:
         sample = nests.map_leaves(lambda leaf: leaf[: batch_size or None], data)
         objective = _objective_for(model, sample)
-        replicas.start_equal(model)
-        objective.load(data, batch_size, replica_count)
         if not optimizer.built:
             model.optimizer.build(objective.weights)
     weights, packing = objective.weights, objective.packing
     if list(map(id, weights_of(optimizer))) != list(map(id, weights)):
         raise ValueError("The trainable weights have changed. Compile with a new optimizer.")
+
+    model.stop_training = False
+    fixed = [*weights, *objective.survey.constants]
+    epochs = Epochs(model, callbacks, limits.max_iterations, fixed)
+    epochs.listeners.on_train_begin()  # It may load weights, so they are read after it.
+    with replicas.of_model(model):
+        replicas.start_equal(model)
+        objective.load(data, batch_size, replica_count)
     run: MethodRun | AppliedRun = (
         MethodRun(optimizer, optimizer._read_state(), weights)
         if isinstance(optimizer, Method)
         else AppliedRun(optimizer, weights)
     )
-    result = Result(packing.join([weight.numpy() for weight in weights]))
+    result = Result(packing.join([_within_constraint(weight) for weight in weights]))
 
     def show() -> None:
         plugin().assign(weights, packing.split_and_cast(result.x.copy()))
@@ -80,30 +89,34 @@ def fit_full_batch(
         if result.nit:
             objective.update_batch_statistics(result.x)
 
-    listeners = keras.callbacks.CallbackList(
-        callbacks, model=model, epochs=limits.max_iterations, steps=1, verbose=0
-    )
+    def before_step() -> None:
+        if callbacks:
+            epochs.begin(result.nit)
+            if isinstance(run, MethodRun):
+                run.read_learning_rate()
 
     def on_step() -> bool:
         if callbacks:
             show()
-            listeners.on_epoch_begin(result.nit - 1)
-            listeners.on_epoch_end(result.nit - 1, {"loss": result.fun})
-            if isinstance(run, MethodRun):
-                run.read_learning_rate()
+            epochs.end(result.nit - 1, result.fun)
         return model.stop_training
 
-    model.stop_training = False
-    listeners.on_train_begin()
     try:
-        drive(run, objective, result, limits, on_step)
+        drive(run, objective, result, limits, on_step, before_step)
     finally:
         show()
         objective.chunks = []
-    listeners.on_train_end({"loss": result.fun})
+    epochs.listeners.on_train_end({"loss": result.fun})
     pairs = zip(packing.split(result.x), packing.dtypes, strict=True)
     result.x = [part.astype(dtype) for part, dtype in pairs]
     return result
+
+
+def _within_constraint(weight: keras.Variable) -> np.ndarray:
+    """A start outside could stay the best point for good."""
+    if weight.constraint is None:
+        return weight.numpy()
+    return keras.ops.convert_to_numpy(weight.constraint(plugin().read(weight)))
 
 
 def _objective_for(model: keras.Model, sample: Any) -> ModelObjective:
@@ -112,14 +125,6 @@ def _objective_for(model: keras.Model, sample: Any) -> ModelObjective:
     known = vars(tracker).get("_multigrad_objective", Untracked(None)).value
     if known and list(map(id, known.weights)) == list(map(id, model.trainable_variables)):
         return known
-    with whole_batch():
-        build_on(model, sample[0])
-    values = [(variable, plugin().as_tensor(variable)) for variable in model.variables]
-    with whole_batch(), keras.StatelessScope(values, collect_losses=True):
-        # Builds the loss, outside any trace.
-        plugin().compile(loss_of_model, eager=True)(model, *sample, training=True)
-    if not model.trainable_variables:
-        raise ValueError("The model has no trainable weights to fit. Unfreeze some.")
-    objective = ModelObjective(model)
+    objective = ModelObjective(model, Survey(model, sample))
     vars(tracker)["_multigrad_objective"] = Untracked(objective)
     return objective

@@ -13,9 +13,11 @@ from multigrad.core.models import all_layers, loss_of_model, row_count
 from multigrad.core.shards import Shard, is_sharded, whole_batch
 from multigrad.core.stand_ins import StandIns, pull_without_weights
 from multigrad.core.tensors import cast, is_tensor
+from multigrad.optimizers.model_survey import Survey
 from multigrad.optimizers.vector import Packing
 
 _EPSILONS = {"float64": 1e-6, "float32": 1e-5, "float16": 1e-3, "bfloat16": 1e-2}
+_LEAST_SCALE = 2.0**-10
 
 
 class ModelObjective:
@@ -25,12 +27,13 @@ class ModelObjective:
     sample_weight), adds its loss in proportion to its mass, and its added losses by its rows.
     """
 
-    def __init__(self, model: keras.Model) -> None:
-        self.model = model
-        self.weights, self.others = model.trainable_variables, model.non_trainable_variables
-        self.packing = Packing(self.weights)
-        stored = {id(weight) for weight in model.non_trainable_weights}
-        self.is_seed = [id(variable) not in stored for variable in self.others]
+    def __init__(self, model: keras.Model, survey: Survey) -> None:
+        self.model, self.survey = model, survey
+        self.weights, self.packing = model.trainable_variables, Packing(model.trainable_variables)
+        # As arguments, since a compiler would keep the values that they have now.
+        others = {id(each): each for each in [*model.non_trainable_variables, *survey.constants]}
+        self.others = list(others.values())
+        self.is_seed = [any(each is seed for seed in survey.seeds) for each in self.others]
         self.norms = [
             layer
             for layer in all_layers(model)
@@ -81,11 +84,11 @@ class ModelObjective:
             mass = ops.sum(cast(piece[2], self.packing.dtype))
         return ops.stack([cast(each, self.packing.dtype) for each in (mass, rows)])
 
-    def _with_gradient(self, piece: Any, vector: Tensor, *rest: Any) -> list[Tensor]:
+    def _with_gradient(self, piece: Any, scale: Tensor, vector: Tensor, *rest: Any) -> list[Tensor]:
         (part, *new), pull = plugin().vjp(
             lambda vector: self._forward(True, piece, vector, *rest), [vector]
         )
-        (gradient,) = pull_without_weights(pull, [ops.ones_like(part), *[None] * len(new)])
+        (gradient,) = pull_without_weights(pull, [scale, *[None] * len(new)])
         return [*plugin().replicas.sum([gradient, part]), *new]
 
     def _split_and_joined(self, piece: Any, *rest: Any) -> list[Tensor]:
@@ -113,19 +116,34 @@ class ModelObjective:
             self._require_same_however_split(data, batch_size, replica_count)
 
     def __call__(self, x: np.ndarray) -> tuple[float, np.ndarray]:
+        """Scales the loss as `fit` does, or gradients would vanish in float16."""
+        optimizer = self.model.optimizer
+        if not isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
+            return self._evaluate(x, optimizer.loss_scale_factor or 1)
+        scale = optimizer.initial_scale
+        while True:
+            loss, gradient = self._evaluate(x, scale)
+            if np.isfinite(gradient).all() or not np.isfinite(loss) or scale < _LEAST_SCALE:
+                return loss, gradient
+            scale /= 16
+
+    def _evaluate(self, x: np.ndarray, scale: float) -> tuple[float, np.ndarray]:
         engine = plugin()
         vector, others = engine.from_numpy(x), self.held
+        seed = engine.from_numpy(np.array(scale, x.dtype))
         loss, gradient = 0.0, np.zeros(x.shape, np.float64 if len(self.chunks) > 1 else x.dtype)
         with engine.replicas.of_model(self.model), engine.repeatable():
             engine.replicas.require_same([vector], "The processes took different steps.")
             for chunk in self.chunks:
-                part_gradient, part, *new = self.with_gradient(chunk, vector, others, self.totals)
+                part_gradient, part, *new = self.with_gradient(
+                    chunk, seed, vector, others, self.totals
+                )
                 loss += float(engine.to_numpy(part))
                 gradient += engine.to_numpy(part_gradient)
                 # Each chunk gets its own dropout masks, and the same ones in every evaluation.
                 choices = zip(new, others, self.is_seed, strict=True)
                 others = [moved if is_seed else held for moved, held, is_seed in choices]
-        return float(x.dtype.type(loss)), gradient.astype(x.dtype, copy=False)
+        return float(x.dtype.type(loss)), (gradient / scale).astype(x.dtype, copy=False)
 
     def update_batch_statistics(self, x: np.ndarray) -> None:
         """Gives batch normalization the statistics of the data at `x`, which it was trained with."""
@@ -138,8 +156,8 @@ class ModelObjective:
             return
         pairs = zip(self.others, self.held, strict=True)
         cleared = [ops.zeros_like(value) if id(each) in momenta else value for each, value in pairs]
-        vector = plugin().from_numpy(x)
-        _, _, *new = self.with_gradient(self.chunks[0], vector, cleared, self.totals)
+        seed, vector = map(plugin().from_numpy, (np.ones((), x.dtype), x))
+        _, _, *new = self.with_gradient(self.chunks[0], seed, vector, cleared, self.totals)
         for variable, value in zip(self.others, new, strict=True):
             if momenta.get(id(variable), 1) < 1:
                 variable.assign(value / (1 - momenta[id(variable)]))
@@ -147,6 +165,12 @@ class ModelObjective:
     def _require_same_however_split(
         self, data: Any, batch_size: int | None, replica_count: int
     ) -> None:
+        if self.survey.hides_losses:
+            raise NotImplementedError(
+                "This model draws random numbers and adds a loss only in training, so fit_full_batch "
+                "can't check that the loss is the same however the rows are split. Add it in "
+                "inference too, or use one device and `batch_size=None`."
+            )
         # Off the start, where zero weights could hide a term.
         x = self.packing.join([weight.numpy() for weight in self.weights])
         x += 0.1 * np.random.default_rng(0).normal(size=x.shape) * np.where(x, abs(x), 1)

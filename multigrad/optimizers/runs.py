@@ -14,7 +14,6 @@ from multigrad.optimizers.vector import Packing
 
 
 class Progress(NamedTuple):
-    following: np.ndarray  # Where to evaluate next.
     best: np.ndarray
     best_loss: float
     stepped: bool
@@ -29,7 +28,11 @@ class Run(Protocol):
     def begin(self, x: np.ndarray, loss: float) -> np.ndarray:
         """Returns where to go on from, given the start."""
 
-    def advance(self, x: np.ndarray, g: np.ndarray, loss: float) -> Progress: ...
+    def advance(self, x: np.ndarray, g: np.ndarray, loss: float) -> Progress:
+        """Takes in an evaluation."""
+
+    def next_point(self) -> np.ndarray:
+        """Where to evaluate next. It is asked for only if the run goes on."""
 
 
 @functools.cache
@@ -67,22 +70,18 @@ class MethodRun:
         self.is_torn = True
         try:
             with _blas().limit(limits=1):
-                following, _ = method.step(
+                self.following, _ = method.step(
                     state, x, g, **{name: known[name] for name in method._wanted}
                 )
         except FloatingPointError:
-            following = x
+            self.following = x
         self.is_torn = False
         best, best_loss = method._best(state, x, loss)
         stepped = int(state["steps"]) > steps
-        return Progress(
-            following.copy(),
-            best,
-            best_loss,
-            stepped,
-            float(state["residual"]),
-            int(state["status"]),
-        )
+        return Progress(best, best_loss, stepped, float(state["residual"]), int(state["status"]))
+
+    def next_point(self) -> np.ndarray:
+        return self.following.copy()
 
 
 class AppliedRun:
@@ -92,6 +91,11 @@ class AppliedRun:
     failure_reason = "The loss or its gradient is no longer finite. Try a lower learning rate."
 
     def __init__(self, optimizer: Any, variables: Sequence[keras.Variable]) -> None:
+        if optimizer.use_ema:
+            raise ValueError(
+                "The drivers end on the best point, and would ignore the average that `use_ema` "
+                "keeps. Turn it off, or use `fit`."
+            )
         self.optimizer, self.variables, self.packing = optimizer, variables, Packing(variables)
 
     def begin(self, x: np.ndarray, loss: float) -> np.ndarray:
@@ -100,16 +104,18 @@ class AppliedRun:
 
     def advance(self, x: np.ndarray, g: np.ndarray, loss: float) -> Progress:
         if not (np.isfinite(loss) and np.isfinite(g).all()):
-            return Progress(x, self.best, self.best_loss, False, self.residual, Status.FAILED)
+            return Progress(self.best, self.best_loss, False, self.residual, Status.FAILED)
         if loss <= self.best_loss:
             self.best, self.best_loss, self.residual = x, loss, float(np.abs(g).max())
         stepped, self.is_first = not self.is_first, False
+        self.evaluation = x, g, loss
+        return Progress(self.best, self.best_loss, stepped, self.residual, Status.RUNNING)
+
+    def next_point(self) -> np.ndarray:
+        x, g, loss = self.evaluation
         plugin().assign(self.variables, self.packing.split_and_cast(x.copy()))
         gradients = self.packing.split_and_cast(g * (self.optimizer.loss_scale_factor or 1))
         with plugin().replicas.alone():  # The gradient is already that of all the data.
             self.optimizer.scale_loss(cast(loss, self.packing.dtype))
             plugin().compile(self.optimizer.apply, eager=True)(gradients, self.variables)
-        following = self.packing.join([variable.numpy() for variable in self.variables])
-        return Progress(
-            following, self.best, self.best_loss, stepped, self.residual, Status.RUNNING
-        )
+        return self.packing.join([variable.numpy() for variable in self.variables])
