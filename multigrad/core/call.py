@@ -3,6 +3,8 @@
 Saved values are extra results of the rule. They get a cotangent only in a higher derivative, and
 then it is pulled back through a second run of the forward. So a first derivative never records the
 forward, and all engines agree on higher ones.
+
+A lone tensor skips the code for nests, which would add 3% to a small eager call.
 """
 
 import contextlib
@@ -81,6 +83,9 @@ class Call:
         if self.first_call:
             guards.check_backward_names(declaration, arguments, self.options, saved)
         self.saved_constants: list[Any] = []
+        if not saved and isinstance(returned, plugin().tensor_type):
+            self.layout = self.plan.layout_for(nests.LEAF, _NOTHING_SAVED, [returned])
+            return [returned]
         leaves, output_structure = nests.flatten(returned)
         if not leaves:
             raise TypeError(
@@ -183,14 +188,18 @@ class Call:
                 f"{declaration.no_backward_remedy}"
             )
         pool = [*residuals[: len(layout.kept)], *self.saved_constants]
-        known = {
-            name: nests.unflatten(structure, [pool[place] for place in places])
-            for name, structure, places in layout.sources
-        }
+        known = {}
+        for name, structure, places in layout.sources:
+            if structure == nests.LEAF:
+                known[name] = pool[places[0]]
+            else:
+                known[name] = nests.unflatten(structure, [pool[place] for place in places])
         for name in layout.wanted_options:
             known[name] = self.options[name]
         for name in layout.names_of_needs:
             known[name] = self._needed_names(needs)
+        if layout.output_structure == nests.LEAF:
+            return declaration.backward(cotangents[0], **known)
         pairs = zip(cotangents, outputs, strict=True)
         dense = [spec.zeros() if cotangent is None else cotangent for cotangent, spec in pairs]
         return declaration.backward(nests.unflatten(layout.output_structure, dense), **known)
