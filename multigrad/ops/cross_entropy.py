@@ -52,9 +52,9 @@ def linear_cross_entropy(
         new_top = ops.stop_gradient(ops.maximum(top, ops.max(logits, axis=1)))
         total = total * ops.exp(top - new_top) + ops.sum(ops.exp(logits - new_top[:, None]), 1)
         # A product of its own would round the label's logit differently, and allow a negative loss.
-        places = ops.clip(classes - start, 0, columns.shape[1] - 1)[:, None]
-        here = ops.take_along_axis(logits, places, axis=1)[:, 0]
-        return new_top, total, ops.where(classes >= start, here, labelled)
+        places, is_here = _places(classes, start, columns)
+        here = ops.take_along_axis(logits, places[:, None], axis=1)[:, 0]
+        return new_top, total, ops.where(is_here, here, labelled)
 
     zeros = ops.zeros_like(rows[:, 0])
     # From -inf, a first chunk of classes that are ruled out would give NaN.
@@ -81,15 +81,17 @@ def _(
     rows = ops.where(ignored[:, None], ops.zeros_like(rows), rows)  # Padding may hold NaN.
     dy = ops.reshape(dy, (-1,))
     dy = ops.where(ignored, ops.zeros_like(dy), ops.where(valid, dy, dy + math.nan))[:, None]
-    top, total = top[:, None], total[:, None]
-    dy = dy / total  # Once here, and not for every logit.
-    weighted = rows * dy
+    dy = dy / total[:, None]  # Once here, and not for every logit.
+    weighted, row_numbers = rows * dy, ops.arange(ops.shape(rows)[0], dtype="int32")
 
     def add_chunk(start: Any, columns: Tensor, carry: Any) -> Any:
         d_rows, d_classes = carry
         numbers = start + ops.arange(columns.shape[1], dtype="int32")
-        labelled = ops.where(ops.equal(classes[:, None], numbers), total, ops.zeros_like(total))
-        error = ops.exp(rows @ columns - top) - labelled
+        error = ops.exp(rows @ columns - top[:, None])
+        places, is_here = _places(classes, start, columns)
+        here = ops.take_along_axis(error, places[:, None], axis=1)[:, 0]
+        cells = ops.stack([row_numbers, places], axis=1)
+        error = ops.scatter_update(error, cells, ops.where(is_here, here - total, here))
         # Unlike `slice_update`, this does not start XLA on TensorFlow.
         d_classes = ops.scatter_update(d_classes, numbers[:, None], ops.transpose(error) @ weighted)
         return d_rows + error @ ops.transpose(columns), d_classes
@@ -125,6 +127,12 @@ def _over_chunks(add: Callable[..., Any], kernel: Tensor, size: int, carry: Any)
     if whole:
         carry = ops.fori_loop(0, whole, add_next, carry)
     return add(whole * size, kernel[:, whole * size :], carry) if classes % size else carry
+
+
+def _places(classes: Tensor, start: Any, columns: Tensor) -> tuple[Tensor, Tensor]:
+    """The chunk's column nearest to each row's class, and whether it is that class."""
+    places = ops.clip(classes - start, 0, columns.shape[1] - 1)
+    return places, ops.equal(places + start, classes)
 
 
 def _as_rows(hidden: Tensor, kernel: Tensor) -> list[Tensor]:
