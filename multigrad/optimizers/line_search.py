@@ -184,7 +184,10 @@ class LineSearchMethod(Method):
                 high = low if slope * (high[0] - low[0]) >= 0 else high
                 low, now.low_gradient = [length, loss, slope], g
         now.low, now.high = low, high
-        collapsed = abs(high[0] - low[0]) <= 4 * _epsilon(now) * low[0]
+        width = abs(high[0] - low[0])
+        # With a lower point in hand, a bracket that can only hold rounding is not worth searching.
+        is_spent = low[1] < now.loss and -width * now.slope <= blur
+        collapsed = is_spent or width <= 4 * _epsilon(now) * low[0]
         if now.trials < _MAX_TRIALS and not collapsed:
             self._try(now, _next_length(before, low, high))
             if math.isinf(high[0]) or not np.array_equal(now.trial, now.point):
