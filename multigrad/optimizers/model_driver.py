@@ -62,6 +62,7 @@ def fit_full_batch(
     with replicas.of_model(model) as replica_count:
         sample = nests.map_leaves(lambda leaf: leaf[: batch_size or None], data)
         objective = _objective_for(model, sample)
+        replicas.start_equal(model)  # First, as an optimizer's state may start from the weights.
         if not optimizer.built:
             model.optimizer.build(objective.weights)
     weights, packing = objective.weights, objective.packing
@@ -73,7 +74,6 @@ def fit_full_batch(
     epochs = Epochs(model, callbacks, limits.max_iterations, fixed)
     epochs.listeners.on_train_begin()  # It may load weights, so they are read after it.
     with replicas.of_model(model):
-        replicas.start_equal(model)
         objective.load(data, batch_size, replica_count)
     run: MethodRun | AppliedRun = (
         MethodRun(optimizer, optimizer._read_state(), weights)

@@ -33,7 +33,7 @@ class ModelObjective:
         # As arguments, since a compiler would keep the values that they have now.
         others = {id(each): each for each in [*model.non_trainable_variables, *survey.constants]}
         self.others = list(others.values())
-        self.is_seed = [any(each is seed for seed in survey.seeds) for each in self.others]
+        self.is_seed = [key in survey.seed_ids for key in others]
         self.norms = [
             layer
             for layer in all_layers(model)
@@ -130,20 +130,21 @@ class ModelObjective:
     def _evaluate(self, x: np.ndarray, scale: float) -> tuple[float, np.ndarray]:
         engine = plugin()
         vector, others = engine.from_numpy(x), self.held
-        seed = engine.from_numpy(np.array(scale, x.dtype))
+        dy = engine.from_numpy(np.array(scale, x.dtype))
         loss, gradient = 0.0, np.zeros(x.shape, np.float64 if len(self.chunks) > 1 else x.dtype)
         with engine.replicas.of_model(self.model), engine.repeatable():
             engine.replicas.require_same([vector], "The processes took different steps.")
             for chunk in self.chunks:
                 part_gradient, part, *new = self.with_gradient(
-                    chunk, seed, vector, others, self.totals
+                    chunk, dy, vector, others, self.totals
                 )
                 loss += float(engine.to_numpy(part))
                 gradient += engine.to_numpy(part_gradient)
                 # Each chunk gets its own dropout masks, and the same ones in every evaluation.
                 choices = zip(new, others, self.is_seed, strict=True)
                 others = [moved if is_seed else held for moved, held, is_seed in choices]
-        return float(x.dtype.type(loss)), (gradient / scale).astype(x.dtype, copy=False)
+        gradient /= scale
+        return float(x.dtype.type(loss)), gradient.astype(x.dtype, copy=False)
 
     def update_batch_statistics(self, x: np.ndarray) -> None:
         """Gives batch normalization the statistics of the data at `x`, which it was trained with."""
@@ -156,8 +157,8 @@ class ModelObjective:
             return
         pairs = zip(self.others, self.held, strict=True)
         cleared = [ops.zeros_like(value) if id(each) in momenta else value for each, value in pairs]
-        seed, vector = map(plugin().from_numpy, (np.ones((), x.dtype), x))
-        _, _, *new = self.with_gradient(self.chunks[0], seed, vector, cleared, self.totals)
+        dy, vector = map(plugin().from_numpy, (np.ones((), x.dtype), x))
+        _, _, *new = self.with_gradient(self.chunks[0], dy, vector, cleared, self.totals)
         for variable, value in zip(self.others, new, strict=True):
             if momenta.get(id(variable), 1) < 1:
                 variable.assign(value / (1 - momenta[id(variable)]))

@@ -15,7 +15,7 @@ class Survey:
     Attributes:
         constants: The variables that the loss reads, and nothing trains or advances. Some may not
             belong to the model.
-        seeds: The variables of its random generators.
+        seed_ids: The identities of its random generators' variables.
         hides_losses: Whether some losses are added only along with the random draws, in training.
     """
 
@@ -41,8 +41,8 @@ class Survey:
         moving = {*run.writes, *map(id, model.trainable_variables)}
         self.constants = [each for each in run.reads.values() if id(each) not in moving]
         stored = set(map(id, model.non_trainable_weights))
-        self.seeds = [each for each in model.non_trainable_variables if id(each) not in stored]
-        self.hides_losses = bool(self.seeds and run.losses) and (
+        self.seed_ids = set(map(id, model.non_trainable_variables)) - stored
+        self.hides_losses = bool(self.seed_ids and run.losses) and (
             len(run.losses) != len(_run(model, sample, training=False).losses)
         )
 
