@@ -6,22 +6,23 @@ if not _startup.is_command():
     _startup.choose_engine()
 
     from multigrad import callbacks, ops, optimizers, random, testing
-    from multigrad.core import discovery as _discovery
     from multigrad.core.declaration import save
-    from multigrad.core.gradcheck import gradcheck
     from multigrad.core.op import Op, op
     from multigrad.core.registry import registry
-    from multigrad.core.transforms import grad, jacobian, value_and_grad, vjp
+    from multigrad.drivers.full_batch import fit_full_batch
+    from multigrad.drivers.function import minimize
+    from multigrad.engine.plugin import preload as _preload
     from multigrad.host.declaration import host_op
     from multigrad.host.finite_difference import FiniteDifference
     from multigrad.layers.op_layer import OpLayer, Weight
+    from multigrad.layers.resets import preserve_states, reset_states
     from multigrad.layers.stateful import StatefulLayer
-    from multigrad.layers.states import preserve_states, reset_states
     from multigrad.optimizers.flat import FlatOptimizer
-    from multigrad.optimizers.function_driver import minimize
-    from multigrad.optimizers.model_driver import fit_full_batch
+    from multigrad.testing.gradcheck import gradcheck
+    from multigrad.transforms.jacobians import jacobian
+    from multigrad.transforms.reverse import grad, value_and_grad, vjp
 
-    _discovery.preload()
+    _preload()
 
 __version__ = "0.1.0"
 __all__ = [

@@ -13,7 +13,7 @@ from multigrad.startup import install_command
 
 _DESCRIBE = """
 import importlib, keras
-from multigrad.core.discovery import plugin
+from multigrad.engine.plugin import plugin
 version = importlib.import_module(keras.config.backend()).__version__
 print(f"\\n>>>{version:<16}{', '.join(plugin().devices()):<16}{type(plugin()).__module__}")
 """

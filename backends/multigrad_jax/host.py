@@ -6,54 +6,62 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from multigrad.extend import HostFunction, ResultSpec, Tensor, export_refusal, is_building
+from multigrad.extend import HostFunction, Plugin, ResultSpec, Tensor, export_refusal, is_building
 
 from multigrad_jax.refusals import refuse_export
 
 
-def host_call(
-    label: str, function: HostFunction, inputs: Sequence[Tensor], results: Sequence[ResultSpec]
-) -> Sequence[Tensor]:
-    dtypes = [_available(spec.dtype) for spec in results]
-    if any(
-        spec.dtype == "float64" != dtype.name for spec, dtype in zip(results, dtypes, strict=True)
-    ):
-        raise ValueError(
-            f"{label} returns float64, which on JAX needs `keras.config.set_x64_mode('explicit_x64')`."
-        )
+class JaxHostCalls(Plugin):
+    def host_call(
+        self,
+        label: str,
+        function: HostFunction,
+        inputs: Sequence[Tensor],
+        results: Sequence[ResultSpec],
+    ) -> Sequence[Tensor]:
+        dtypes = [_available(spec.dtype) for spec in results]
+        if any(
+            spec.dtype == "float64" != dtype.name
+            for spec, dtype in zip(results, dtypes, strict=True)
+        ):
+            raise ValueError(
+                f"{label} returns float64, which on JAX needs `keras.config.set_x64_mode('explicit_x64')`."
+            )
 
-    def run(arrays: Sequence[np.ndarray], compiled: bool) -> list[np.ndarray]:
-        pairs = zip(function(arrays, compiled), dtypes, strict=True)
-        return [_narrow(y, dtype, label) for y, dtype in pairs]
+        def run(arrays: Sequence[np.ndarray], compiled: bool) -> list[np.ndarray]:
+            pairs = zip(function(arrays, compiled), dtypes, strict=True)
+            return [_narrow(y, dtype, label) for y, dtype in pairs]
 
-    if not is_building() and not any(isinstance(x, jax.core.Tracer) for x in inputs):
-        arrays = run([np.asarray(x) for x in inputs], False)
-        return [jnp.asarray(y, y.dtype) for y in arrays]
+        if not is_building() and not any(isinstance(x, jax.core.Tracer) for x in inputs):
+            arrays = run([np.asarray(x) for x in inputs], False)
+            return [jnp.asarray(y, y.dtype) for y in arrays]
 
-    input_dtypes = [x.dtype for x in inputs]
+        input_dtypes = [x.dtype for x in inputs]
 
-    def callback(*words: Any) -> list[np.ndarray]:
-        pairs = zip(map(np.asarray, words), input_dtypes, strict=True)
-        arrays = [x.view(dtype)[..., 0] if _is_wide(dtype) else x for x, dtype in pairs]
-        return [
-            np.ascontiguousarray(y[..., None]).view(np.uint32) if _is_wide(y.dtype) else y
-            for y in run(arrays, True)
+        def callback(*words: Any) -> list[np.ndarray]:
+            pairs = zip(map(np.asarray, words), input_dtypes, strict=True)
+            arrays = [x.view(dtype)[..., 0] if _is_wide(dtype) else x for x, dtype in pairs]
+            return [
+                np.ascontiguousarray(y[..., None]).view(np.uint32) if _is_wide(y.dtype) else y
+                for y in run(arrays, True)
+            ]
+
+        # A callback's arrays are narrowed even where Keras keeps 64 bits, so they travel as word pairs.
+        words = [
+            jax.lax.bitcast_convert_type(x, np.uint32) if _is_wide(x.dtype) else x for x in inputs
         ]
-
-    # A callback's arrays are narrowed even where Keras keeps 64 bits, so they travel as word pairs.
-    words = [jax.lax.bitcast_convert_type(x, np.uint32) if _is_wide(x.dtype) else x for x in inputs]
-    shapes = [
-        jax.ShapeDtypeStruct(
-            *(((*spec.shape, 2), np.uint32) if _is_wide(dtype) else (spec.shape, dtype))
-        )
-        for spec, dtype in zip(results, dtypes, strict=True)
-    ]
-    words[0] = refuse_export(words[0], export_refusal(label))
-    outputs = jax.pure_callback(callback, shapes, *words, vmap_method="sequential")
-    return [
-        jax.lax.bitcast_convert_type(y, dtype) if _is_wide(dtype) else y
-        for y, dtype in zip(outputs, dtypes, strict=True)
-    ]
+        shapes = [
+            jax.ShapeDtypeStruct(
+                *(((*spec.shape, 2), np.uint32) if _is_wide(dtype) else (spec.shape, dtype))
+            )
+            for spec, dtype in zip(results, dtypes, strict=True)
+        ]
+        words[0] = refuse_export(words[0], export_refusal(label))
+        outputs = jax.pure_callback(callback, shapes, *words, vmap_method="sequential")
+        return [
+            jax.lax.bitcast_convert_type(y, dtype) if _is_wide(dtype) else y
+            for y, dtype in zip(outputs, dtypes, strict=True)
+        ]
 
 
 def _available(dtype: str) -> np.dtype:

@@ -1,36 +1,30 @@
-"""Keras's JAX trainer empties the variables while it runs, and keeps their values to itself.
+"""Keras's JAX trainer empties the variables while it runs, and keeps their values to itself."""
 
-It offers no way from a layer to the model being run, so these look for it on the call stack.
-"""
-
-import inspect
-from collections.abc import Iterator
 from typing import Any
 
-import keras
-from multigrad.extend._bundled import callers
-
-_LOOPS = {
-    inspect.unwrap(getattr(keras.Model, name)).__code__ for name in ("fit", "evaluate", "predict")
-}
+import jax
+from multigrad.extend import Plugin
+from multigrad.extend._bundled import running_loops
 
 
-def _running() -> Iterator[dict[str, Any]]:
-    """The local variables of each running loop, innermost first."""
-    return (frame.f_locals for frame in callers() if frame.f_code in _LOOPS)
+class JaxTrainer(Plugin):
+    def sync_variables(self) -> None:
+        for loop in running_loops():
+            loop.model.state_sync()
 
+    def rescue_weights(self) -> None:
+        rescue_weights()
 
-def sync_variables() -> None:
-    for loop in _running():
-        loop["self"].state_sync()
+    def wait(self, result: Any) -> Any:
+        return jax.block_until_ready(result)
 
 
 def rescue_weights() -> None:
     """A step that fails while being traced has not yet consumed the values. Put them back."""
-    loop = next(_running(), {})
-    if (state := loop.get("state")) is None:
+    loop = next(running_loops(), None)
+    if loop is None or (state := loop.frame.f_locals.get("state")) is None:
         return
-    model = loop["self"]
+    model = loop.model
     groups = [model.trainable_variables, model.non_trainable_variables]
     if len(state) == 4:
         groups.append(model.optimizer.variables)

@@ -4,27 +4,32 @@ import functools
 from collections.abc import Sequence
 
 import torch
-from multigrad.extend import HostFunction, ResultSpec, Tensor, export_refusal, is_building
+from multigrad.extend import HostFunction, Plugin, ResultSpec, Tensor, export_refusal, is_building
 
-from multigrad_torch.custom_vjp import in_transform
+from multigrad_torch.autodiff import in_transform
 
 
-def host_call(
-    label: str, function: HostFunction, inputs: Sequence[Tensor], results: Sequence[ResultSpec]
-) -> Sequence[Tensor]:
-    if torch.compiler.is_exporting() or torch.jit.is_tracing():
-        raise NotImplementedError(export_refusal(label))
-    dtypes = [getattr(torch, spec.dtype) for spec in results]
-    if is_building():  # When the meta device fails, Keras builds with made-up batches of ones.
-        pairs = zip(results, dtypes, strict=True)
-        return [inputs[0].new_zeros(spec.shape, dtype=dtype) for spec, dtype in pairs]
-    traced = torch.compiler.is_compiling() or not all(map(_is_plain, inputs))
-    if not traced and not in_transform():
-        return _run(function, inputs)
-    # Registering the operator would double the time that `import multigrad` takes.
-    from multigrad_torch.host_operator import call_operator
+class TorchHostCalls(Plugin):
+    def host_call(
+        self,
+        label: str,
+        function: HostFunction,
+        inputs: Sequence[Tensor],
+        results: Sequence[ResultSpec],
+    ) -> Sequence[Tensor]:
+        if torch.compiler.is_exporting() or torch.jit.is_tracing():
+            raise NotImplementedError(export_refusal(label))
+        dtypes = [getattr(torch, spec.dtype) for spec in results]
+        if is_building():  # When the meta device fails, Keras builds with made-up batches of ones.
+            pairs = zip(results, dtypes, strict=True)
+            return [inputs[0].new_zeros(spec.shape, dtype=dtype) for spec, dtype in pairs]
+        traced = torch.compiler.is_compiling() or not all(map(_is_plain, inputs))
+        if not traced and not in_transform():
+            return _run(function, inputs)
+        # Registering the operator would double the time that `import multigrad` takes.
+        from multigrad_torch.host_operator import call_operator
 
-    return call_operator(functools.partial(_run, function), inputs, results, traced)
+        return call_operator(functools.partial(_run, function), inputs, results, traced)
 
 
 def _is_plain(x: Tensor) -> bool:

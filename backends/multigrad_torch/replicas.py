@@ -1,19 +1,17 @@
 """Replicas under `DistributedDataParallel`: one process each, with variables of its own."""
 
 import contextlib
-import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
 import torch
 from multigrad.extend import Replicas, Tensor
-from multigrad.extend._bundled import callers
+from multigrad.extend._bundled import running_loops
 from torch import distributed
 from torch.nn.parallel import DistributedDataParallel
 
 _has_group = distributed.is_initialized if distributed.is_available() else lambda: False
-_TRAINER_FILE = inspect.unwrap(keras.Model.fit).__code__.co_filename
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -105,8 +103,7 @@ class ProcessReplicas(Replicas):
 
 def _model_in_trainer() -> keras.Model | None:
     """A loss is computed outside DDP's forward, and only the call stack shows what it belongs to."""
-    frames = (frame for frame in callers() if frame.f_code.co_filename == _TRAINER_FILE)
-    return next((frame.f_locals["self"] for frame in frames if "self" in frame.f_locals), None)
+    return next((loop.model for loop in running_loops(methods=None)), None)
 
 
 def _in_ddp_forward() -> bool:

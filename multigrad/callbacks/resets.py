@@ -3,8 +3,8 @@
 from typing import Any, Literal
 
 import keras
-from multigrad.core.arguments import is_count
-from multigrad.layers.states import Snapshot, reset_states, restore_states, take_states
+from multigrad.base.arguments import is_count
+from multigrad.layers.resets import Snapshot, reset_states, restore_states, take_states
 
 
 class ResetStates(keras.callbacks.Callback):

@@ -4,10 +4,10 @@ import sys
 from typing import Any
 
 import keras
-from multigrad.core.arguments import is_count
-from multigrad.core.discovery import plugin
-from multigrad.core.host_calls import original_error
-from multigrad.core.stack import callers
+from multigrad.base.arguments import is_count
+from multigrad.base.keras_internals import LOOPS, Loop, running_loops
+from multigrad.engine.host_calls import original_error
+from multigrad.engine.plugin import plugin
 
 
 class RollBackOnError(keras.callbacks.Callback):
@@ -64,13 +64,11 @@ class RollBackOnError(keras.callbacks.Callback):
             self._take_snapshot()
         self._steps += 1
         model = self._target
-        step = getattr(model, name)
-
-        this_run = list(callers())
+        step, this_run = getattr(model, name), _innermost_run()
 
         def guarded(*args: Any) -> Any:
             setattr(model, name, step)
-            if sys._getframe(1) not in this_run:  # Left behind by a run that another error ended.
+            if _innermost_run() != this_run:  # Left behind by a run that another error ended.
                 return step(*args)
             before = sys.exception()
             try:
@@ -99,3 +97,9 @@ class RollBackOnError(keras.callbacks.Callback):
         _ = self.model  # Makes JAX hand back its state now, and not later over the snapshot.
         for variable, value in self._snapshot:
             variable.assign(value)
+
+
+def _innermost_run() -> Loop | None:
+    return next(
+        running_loops((*LOOPS, "train_on_batch", "test_on_batch", "predict_on_batch")), None
+    )

@@ -1,1 +1,1 @@
-"""Declarations, checks and transforms, written once for every engine."""
+"""An op: how it is declared, called, checked and saved."""

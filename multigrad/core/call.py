@@ -15,17 +15,20 @@ from collections.abc import Sequence
 from typing import Any
 
 from keras import ops
-from multigrad.core import guards, nests
-from multigrad.core.contract import Tensor
-from multigrad.core.declaration import Saved
-from multigrad.core.discovery import plugin
-from multigrad.core.flags import setting
-from multigrad.core.gradients import Spec
-from multigrad.core.hints import add_hint
-from multigrad.core.plan import plan_for
-from multigrad.core.scopes import VariableLog, is_building
-from multigrad.core.tensors import as_tensors, is_float, is_tensor
+from multigrad.base import nests
+from multigrad.base.arguments import add_hint
+from multigrad.base.flags import setting
+from multigrad.base.keras_internals import is_building
+from multigrad.core import guards
+from multigrad.core.declaration import BACKWARD, Saved
+from multigrad.core.plan import Layout, plan_for
+from multigrad.engine.plugin import plugin
+from multigrad.engine.rule import Tensor
+from multigrad.engine.tensors import Spec, as_tensors, is_float, is_tensor
+from multigrad.variables.scope import VariableScope
 
+# The results, their layout, and the saved values that are not tensors.
+_Evaluation = tuple[list[Tensor], Layout, list[Any]]
 _NOTHING_SAVED = (None, ())
 _is_given = functools.partial(operator.is_not, None)
 _rehearsing = contextvars.ContextVar("rehearsing", default=False)
@@ -55,37 +58,40 @@ class Call:
         return self.layout.output_count
 
     def forward(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        results, self.layout, self.saved_constants = self._evaluate(inputs)
+        return results
+
+    def _evaluate(self, inputs: Sequence[Tensor]) -> _Evaluation:
         plan, declaration = self.plan, self.plan.declaration
         arguments = inputs if plan.is_flat else nests.unflatten(plan.structure, inputs)
         try:
             if not self.first_call:
                 return self._split(declaration.forward(*arguments, **self.options), arguments)
-            with self._watching() as log:
-                results = self._split(declaration.forward(*arguments, **self.options), arguments)
+            with self._watching() as scope:
+                found = self._split(declaration.forward(*arguments, **self.options), arguments)
         except Exception as error:
             if declaration.forward_hint:
                 add_hint(error, repr(self.name), declaration.forward_hint)
             raise
-        guards.refuse_variables(declaration, log, "forward")
-        # A frozen variable may be thawed, and placeholders hide a closure: look again next time.
-        plan.forward_is_checked = not log.reads and not is_building()
-        return results
+        guards.refuse_variables(declaration, scope, "forward")
+        # Check again next time if the forward read a frozen variable, which may become trainable,
+        # or if it ran on placeholders, which can't show a closure.
+        plan.forward_is_checked = not scope.reads and not is_building()
+        return found
 
     def _watching(self) -> contextlib.AbstractContextManager[Any]:
-        log = VariableLog()
-        return log if self.plan.declaration.watches_variables else contextlib.nullcontext(log)
+        scope = VariableScope()
+        return scope if self.plan.declaration.watches_variables else contextlib.nullcontext(scope)
 
-    def _split(self, returned: Any, arguments: Sequence[Any]) -> list[Tensor]:
+    def _split(self, returned: Any, arguments: Sequence[Any]) -> _Evaluation:
         declaration = self.plan.declaration
         saved: dict[str, Any] = {}
         if isinstance(returned, Saved):
             returned, saved = returned.output, returned.values
         if self.first_call:
             guards.check_backward_names(declaration, arguments, self.options, saved)
-        self.saved_constants: list[Any] = []
         if not saved and isinstance(returned, plugin().tensor_type):
-            self.layout = self.plan.layout_for(nests.LEAF, _NOTHING_SAVED, [returned])
-            return [returned]
+            return [returned], self.plan.layout_for(nests.LEAF, _NOTHING_SAVED, [returned]), []
         leaves, output_structure = nests.flatten(returned)
         if not leaves:
             raise TypeError(
@@ -94,6 +100,7 @@ class Call:
         results = as_tensors(leaves, lambda _: f"An output of op {self.name!r}")
 
         saved_form: Any = _NOTHING_SAVED
+        constants = []
         if saved:
             named = {name: saved[name] for name in declaration.wanted if name in saved}
             leaves, structure = nests.flatten(named)
@@ -102,9 +109,8 @@ class Call:
                 if is_result:
                     results.append(plugin().as_tensor(leaf))
                 else:
-                    self.saved_constants.append(leaf)
-        self.layout = self.plan.layout_for(output_structure, saved_form, results)
-        return results
+                    constants.append(leaf)
+        return results, self.plan.layout_for(output_structure, saved_form, results), constants
 
     def residuals(self, inputs: Sequence[Tensor], results: Sequence[Tensor]) -> list[Tensor]:
         values, layout = [*inputs, *results], self.layout
@@ -142,9 +148,9 @@ class Call:
         if plan.backward_is_checked:
             returned = self._run_backward(residuals, cotangents, needs, outputs)
         else:
-            with self._watching() as log:
+            with self._watching() as scope:
                 returned = self._run_backward(residuals, cotangents, needs, outputs)
-            guards.refuse_variables(plan.declaration, log, "backward")
+            guards.refuse_variables(plan.declaration, scope, "backward")
             plan.backward_is_checked = True
         return plan.gradients_from(returned, inputs, outputs)
 
@@ -152,22 +158,22 @@ class Call:
         """Runs the backward on placeholders, so that its mistakes show when a model is built."""
         plan, declaration = self.plan, self.plan.declaration
         needs = [is_float(spec.dtype) for spec in plan.inputs]
-        if declaration.backward is None or not any(needs):
+        if BACKWARD not in declaration.rules or not any(needs):
             return
         residuals, returned = self.residuals(inputs, results), None
         specs = self._specs(residuals)
-        # A backward that needs real values can still work eagerly; if not, it fails again there.
-        with VariableLog() as log, contextlib.suppress(Exception):
+        # Errors are ignored here: the backward may need real values. A true fault shows when it runs.
+        with VariableScope() as scope, contextlib.suppress(Exception):
             returned = [
                 self._run_backward(residuals, results[: self.output_count], needs, specs[1])
             ]
-        guards.refuse_variables(declaration, log, "backward")
+        guards.refuse_variables(declaration, scope, "backward")
         if returned:
             plan.gradients_from(returned[0], *specs)
         plan.is_rehearsed = True
 
     def _specs(self, residuals: Sequence[Tensor]) -> tuple[list[Spec], list[Spec]]:
-        """Those of the inputs and outputs, with the sizes that were unknown until run time."""
+        """The specs of the inputs and outputs, with the sizes that were unknown until run time."""
         inputs, outputs = self.plan.inputs, self.layout.outputs
         if not self.layout.open_axes:
             return inputs, outputs
@@ -182,27 +188,21 @@ class Call:
         outputs: Sequence[Spec],
     ) -> Any:
         layout, declaration = self.layout, self.plan.declaration
-        if declaration.backward is None:
+        if (arguments := layout.arguments.get(BACKWARD)) is None:
             raise NotImplementedError(
                 f"{declaration.label} has no backward, and a gradient was asked for. "
                 f"{declaration.no_backward_remedy}"
             )
-        pool = [*residuals[: len(layout.kept)], *self.saved_constants]
-        known = {}
-        for name, structure, places in layout.sources:
-            if structure == nests.LEAF:
-                known[name] = pool[places[0]]
-            else:
-                known[name] = nests.unflatten(structure, [pool[place] for place in places])
-        for name in layout.wanted_options:
-            known[name] = self.options[name]
-        for name in layout.names_of_needs:
+        known = arguments.fill(
+            [*residuals[: len(layout.kept)], *self.saved_constants], self.options
+        )
+        for name in arguments.names_of_needs:
             known[name] = self._needed_names(needs)
         if layout.output_structure == nests.LEAF:
-            return declaration.backward(cotangents[0], **known)
+            return arguments.function(cotangents[0], **known)
         pairs = zip(cotangents, outputs, strict=True)
         dense = [spec.zeros() if cotangent is None else cotangent for cotangent, spec in pairs]
-        return declaration.backward(nests.unflatten(layout.output_structure, dense), **known)
+        return arguments.function(nests.unflatten(layout.output_structure, dense), **known)
 
     def _needed_names(self, needs: Sequence[bool]) -> frozenset[str]:
         declaration = self.plan.declaration
@@ -220,8 +220,7 @@ class Call:
         used = [index for index, cotangent in enumerate(cotangents) if cotangent is not None]
 
         def saved_values(*primals: Tensor) -> list[Tensor]:
-            given = dict(zip(varied, primals, strict=True))
-            results = self.forward([given.get(index, x) for index, x in enumerate(inputs)])
+            results = self._evaluate(nests.replaced(inputs, varied, primals))[0]
             return [results[self.output_count + index] for index in used]
 
         _, pull = plugin().vjp(saved_values, [inputs[index] for index in varied])

@@ -1,13 +1,14 @@
-"""What the user wrote: a forward, a backward, and the names in their signatures."""
+"""What the user wrote: a forward, its rules, and the names in their signatures."""
 
 import dataclasses
 import inspect
 from collections.abc import Callable, Collection, Hashable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
-from multigrad.core import nests
-from multigrad.core.naming import wanted_names
+from multigrad.base import nests
+from multigrad.base.arguments import wanted_names
 
+BACKWARD = "backward"  # A kind of rule.
 OPTION_HINT = "If that is a setting, put it after a `*` in the signature, which makes it an option."
 
 
@@ -23,6 +24,13 @@ def save(output: Any, /, **values: Any) -> Any:
     A value that the backward does not name is dropped at once.
     """
     return Saved(output, values)
+
+
+class DeclaredRule(NamedTuple):
+    """A function that differentiates an op, and the names that it asks for after its first argument."""
+
+    function: Callable[..., Any]
+    wanted: tuple[str, ...]
 
 
 class Declaration:
@@ -48,7 +56,7 @@ class Declaration:
         if name is not None and not (isinstance(name, str) and name):
             raise TypeError(f"An op's `name` must be a non-empty string, not {name!r}.")
         self.function = forward  # As the user wrote it.
-        self.forward = forward  # On tensors.
+        self.forward = forward  # What runs on tensors. A host op puts its own here.
         qualname = getattr(forward, "__qualname__", f"<{type(forward).__name__}>")
         self.name = name or f"{getattr(forward, '__module__', None)}.{qualname}"
         self.default_qualname = None if name else qualname
@@ -72,14 +80,18 @@ class Declaration:
         if not self.inputs:
             raise TypeError(f"{self.label} has no inputs. Give it a parameter before the `*`.")
 
-        self.backward: Callable[..., Any] | None = None
-        self.wanted: tuple[str, ...] = ()
+        self.rules: dict[str, DeclaredRule] = {}  # By kind.
+        self.wanted: tuple[str, ...] = ()  # The names that any of the rules asks for.
         self.plans: dict[Hashable, Any] = {}
 
     def set_backward(self, backward: Callable[..., Any]) -> None:
-        self.wanted = self.names_in(backward)
-        self.backward = backward
-        self.plans.clear()
+        self.set_rule(BACKWARD, DeclaredRule(backward, self.names_in(backward)))
+
+    def set_rule(self, kind: str, rule: DeclaredRule) -> None:
+        self.rules[kind] = rule
+        names = (name for each in self.rules.values() for name in each.wanted)
+        self.wanted = tuple(dict.fromkeys(names))
+        self.plans.clear()  # They say what to keep for the old rules.
 
     def names_in(self, backward: Callable[..., Any]) -> tuple[str, ...]:
         who = f"The backward of {self.kind.lower()} {self.name!r}"

@@ -1,35 +1,15 @@
 """Checks what a backward returned, and fits each gradient to its input."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 from keras import ops
-from multigrad.core import nests
-from multigrad.core.contract import Tensor
+from multigrad.base import nests
+from multigrad.base.keras_internals import is_building
 from multigrad.core.declaration import Declaration
-from multigrad.core.discovery import plugin
-from multigrad.core.scopes import is_building
-from multigrad.core.tensors import Shape, cast, dtype_of, is_float
-
-
-class Spec(NamedTuple):
-    """What is remembered of a tensor in place of the tensor."""
-
-    shape: Shape  # `None` for a size known only at run time.
-    dtype: str
-    sizes: Shape  # With a scalar tensor for such a size, once `with_sizes` has filled it in.
-
-    @classmethod
-    def of(cls, tensor: Tensor) -> "Spec":
-        shape = tuple(tensor.shape)
-        return cls(shape, dtype_of(tensor), shape)
-
-    def with_sizes(self, sizes: Iterator[Tensor]) -> "Spec":
-        filled = [next(sizes) if known is None else known for known in self.shape]
-        return self._replace(sizes=tuple(filled))
-
-    def zeros(self) -> Tensor:
-        return ops.zeros(self.sizes, self.dtype)
+from multigrad.engine.plugin import plugin
+from multigrad.engine.rule import Tensor
+from multigrad.engine.tensors import Shape, Spec, cast, has_unknown, is_float, may_equal
 
 
 def input_paths(declaration: Declaration, structure: nests.Structure) -> list[str]:
@@ -124,13 +104,3 @@ def _fit(
     summable = [] if alone else [output.sizes for output in like_outputs]
     label = f"the backward of op {name} returned a gradient of the wrong shape for {path}"
     return plugin().reshape_gradient(gradient, spec.sizes, summable, label)
-
-
-def has_unknown(shape: Shape) -> bool:
-    return any(size is None for size in shape)
-
-
-def may_equal(a: Sequence[Any], b: Sequence[Any]) -> bool:
-    return len(a) == len(b) and all(
-        m is None or n is None or m == n for m, n in zip(a, b, strict=True)
-    )

@@ -1,30 +1,36 @@
 """Checks made the first time that an op sees a kind of input."""
 
+import functools
+import types
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import keras
+from multigrad.base import nests
+from multigrad.base.arguments import check_names
 from multigrad.core.declaration import Declaration
-from multigrad.core.gradients import Spec
-from multigrad.core.naming import check_names
-from multigrad.core.scopes import VariableLog
+from multigrad.engine.tensors import Spec, is_tensor
+from multigrad.variables.scope import VariableScope
+
+PLAIN = (bool, int, float, str)
 
 
-def refuse_variables(declaration: Declaration, log: VariableLog, part: str) -> None:
+def refuse_variables(declaration: Declaration, scope: VariableScope, part: str) -> None:
     """Refuses writes, and reads that would lose a gradient.
 
     A backward may not even read a frozen variable: it runs after the model has returned, when the
     variable may have moved on or, in a compiled step, hold nothing.
     """
     who = f"The {part} of op {declaration.name!r}"
-    for variable, _ in log.writes.values():
+    for variable, _ in scope.writes.values():
         raise ValueError(
             f"{who} changes the variable {variable.path!r}, but it must be pure, as it may run "
             "more than once. Draw random numbers outside and pass them as an input, and keep "
             "state in a layer."
         )
-    if log.losses:
+    if scope.losses:
         raise ValueError(f"{who} adds a loss, but it must be pure. Call `add_loss` outside the op.")
-    for variable in log.reads.values():
+    for variable in scope.reads.values():
         if variable.trainable or part == "backward":
             raise ValueError(
                 f"{who} closes over the variable {variable.path!r}. Pass it in as an input."
@@ -59,3 +65,31 @@ def check_backward_names(
         f"The backward of op {declaration.name!r}",
         " To pass it a value from the forward, return `multigrad.save(output, name=value)`.",
     )
+
+
+def check_options(label: str, options: Mapping[str, Any]) -> None:
+    """Options are static, so nothing in them may change or be trained."""
+    for name, value in options.items():
+        for leaf in nests.flatten(value)[0]:
+            if kind := _forbidden_kind(leaf):
+                raise TypeError(
+                    f"{label} got {kind} in the option {name!r}, but options are static and get "
+                    "no gradient. Pass tensors and weights as inputs, before the `*`."
+                )
+
+
+def _forbidden_kind(value: Any) -> str | None:
+    if isinstance(value, PLAIN):
+        return None
+    if isinstance(value, types.MethodType):
+        value = value.__self__
+    if isinstance(value, keras.Variable):
+        return "a variable"
+    if isinstance(value, keras.KerasTensor) or is_tensor(value):
+        return "a tensor"
+    if isinstance(value, keras.Layer) and value.weights:
+        return "a layer with weights"
+    if isinstance(value, functools.partial):
+        held = nests.flatten([value.func, value.args, value.keywords])[0]
+        return next(filter(None, map(_forbidden_kind, held)), None)
+    return None

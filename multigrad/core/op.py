@@ -5,15 +5,15 @@ from collections.abc import Callable, Mapping
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
 import keras
-from multigrad.core import nests, saving
+from multigrad.base import nests, saving
 from multigrad.core.call import run_op
 from multigrad.core.declaration import Declaration
-from multigrad.core.discovery import plugin
 from multigrad.core.gradients import input_paths
-from multigrad.core.options import check_options
+from multigrad.core.guards import check_options
 from multigrad.core.registry import find_saved, register, registry
 from multigrad.core.symbolic import call_symbolically
-from multigrad.core.tensors import are_tensors, as_tensors
+from multigrad.engine.plugin import plugin
+from multigrad.engine.tensors import are_tensors, as_tensors
 
 P = ParamSpec("P")
 Function = TypeVar("Function", bound=Callable[..., Any])

@@ -3,17 +3,21 @@
 Plans are kept for as long as the op, so they hold shapes and positions, never tensors or options.
 """
 
-from collections.abc import Hashable, Sequence
+import contextlib
+import weakref
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
-from multigrad.core import guards, nests
-from multigrad.core.contract import Tensor
-from multigrad.core.declaration import Declaration
-from multigrad.core.gradients import Spec, check_gradients, has_unknown, input_paths
-from multigrad.core.options import check_options, fingerprint
-from multigrad.core.tensors import are_tensors, form_of, is_float
+import numpy as np
+from multigrad.base import nests
+from multigrad.core import guards
+from multigrad.core.declaration import BACKWARD, Declaration, DeclaredRule
+from multigrad.core.gradients import check_gradients, input_paths
+from multigrad.core.guards import check_options
+from multigrad.engine.rule import Tensor
+from multigrad.engine.tensors import Spec, are_tensors, form_of, has_unknown, is_float
 
-# For generated backwards: the built-in values, under names that no user's name can hide.
+# A host op's own backward asks for the built-in values by these names, which no user's can hide.
 OUTPUT, NEEDS = "<output>", "<needs>"
 _DISCRETE = ("int", "uint", "bool")
 _MOST_KEPT = 1024
@@ -24,7 +28,7 @@ def plan_for(constants: Sequence[Any], inputs: Sequence[Tensor]) -> "Plan":
     declaration, structure, option_structure, *option_leaves = constants
     key = (structure, *map(form_of, inputs))
     if option_structure:
-        key += (option_structure, *map(fingerprint, option_leaves))
+        key += (option_structure, *map(_fingerprint, option_leaves))
     if (plan := _find(declaration.plans, key)) is None:
         check_options(declaration.label, nests.unflatten(option_structure, option_leaves) or {})
         plan = _keep(declaration.plans, key, Plan(declaration, structure, inputs))
@@ -32,6 +36,8 @@ def plan_for(constants: Sequence[Any], inputs: Sequence[Tensor]) -> "Plan":
 
 
 class Plan:
+    """The inputs' form, and which of the one-time checks have been made for it."""
+
     def __init__(
         self, declaration: Declaration, structure: nests.Structure, inputs: Sequence[Tensor]
     ) -> None:
@@ -70,10 +76,9 @@ class Plan:
 
 
 class Layout:
-    """Where the backward's arguments come from.
+    """The form of a call's results, and where each value that a rule may name is found.
 
-    Positions count through the inputs and then the results. `kept` lists those that the backward
-    needs. Each of `sources` spells one argument from a pool: what was kept, then the saved values
+    Positions count through the inputs, the outputs, the saved tensors, and then the saved values
     that are not tensors.
     """
 
@@ -90,6 +95,7 @@ class Layout:
         specs = [Spec.of(y) for y in results]
         self.outputs, saved = specs[: self.output_count], specs[self.output_count :]
         guards.refuse_complex(declaration, self.outputs, nests.paths(output_structure, "output"))
+        # The (position, axis) of each size that is known only at run time.
         self.open_axes = [
             (position, axis)
             for position, spec in enumerate([*plan.inputs, *self.outputs])
@@ -97,39 +103,69 @@ class Layout:
             if size is None
         ]
 
-        count = len(plan.inputs)
-        first_saved, end = count + self.output_count, count + len(specs)
-        tensors, others = iter(range(first_saved, end)), iter(range(end, end + len(is_tensor)))
-        saved_positions = [next(tensors if flag else others) for flag in is_tensor]
-        # From the weakest name to the strongest. The user's own hide the built-in ones.
-        output = nests.unflatten(output_structure, range(count, first_saved))
-        places = {"output": output, OUTPUT: output}
-        places = {name: each for name, each in places.items() if name not in declaration.options}
-        places.update(
-            zip(declaration.inputs, nests.unflatten(plan.structure, range(count)), strict=True)
-        )
+        inputs = range(len(plan.inputs))
+        outputs = range(inputs.stop, inputs.stop + self.output_count)
+        saved_tensors = range(outputs.stop, outputs.stop + len(saved))
+        constants = range(saved_tensors.stop, saved_tensors.stop + is_tensor.count(False))
+        following = {True: iter(saved_tensors), False: iter(constants)}
+        saved_positions = [next(following[flag]) for flag in is_tensor]
+
+        # A later entry hides an earlier one, so the user's own names hide the built-in ones.
+        output = nests.unflatten(output_structure, outputs)
+        places = {name: output for name in ("output", OUTPUT) if name not in declaration.options}
+        places.update(zip(declaration.inputs, nests.unflatten(plan.structure, inputs), strict=True))
         places.update(nests.unflatten(saved_structure, saved_positions) or {})
-        wanted = {
-            name: nests.flatten(places[name]) for name in declaration.wanted if name in places
-        }
 
         # A higher derivative through a saved float runs the forward again, on all the inputs.
         may_rerun = any(not spec.dtype.startswith(_DISCRETE) for spec in saved)
-        used = {position for positions, _ in wanted.values() for position in positions}
-        if may_rerun:
-            used.update(range(count))
-        self.kept = sorted(each for each in used if each < end)
-        pool = {
-            each: index
-            for index, each in enumerate([*self.kept, *range(end, end + len(is_tensor))])
+        self.arguments = {
+            kind: Arguments(declaration, rule, places, inputs if may_rerun else (), constants)
+            for kind, rule in declaration.rules.items()
         }
-        self.sources = [
-            (name, structure, [pool[position] for position in positions])
-            for name, (positions, structure) in wanted.items()
+        self.kept = self.arguments[BACKWARD].kept if BACKWARD in self.arguments else []
+
+
+class Arguments:
+    """How to fill the names that one rule asks for.
+
+    Attributes:
+        kept: The positions of the tensors to keep for the rule, in order.
+        names_of_needs: The names under which it asks which inputs need a gradient.
+    """
+
+    def __init__(
+        self,
+        declaration: Declaration,
+        rule: DeclaredRule,
+        places: Mapping[str, Any],
+        always_kept: Sequence[int],
+        constants: range,
+    ) -> None:
+        """`places` maps each name to its nest of positions. Those in `constants` are not tensors."""
+        self.function = rule.function
+        found = {name: nests.flatten(places[name]) for name in rule.wanted if name in places}
+        used = {position for positions, _ in found.values() for position in positions}
+        self.kept = sorted(used.union(always_kept).difference(constants))
+        index_of = {position: index for index, position in enumerate([*self.kept, *constants])}
+        self._sources = [
+            (name, structure, [index_of[position] for position in positions])
+            for name, (positions, structure) in found.items()
         ]
-        rest = [name for name in declaration.wanted if name not in places]
-        self.wanted_options = [name for name in rest if name in declaration.options]
+        rest = [name for name in rule.wanted if name not in places]
+        self._options = [name for name in rest if name in declaration.options]
         self.names_of_needs = {"needs", NEEDS}.intersection(rest).difference(declaration.options)
+
+    def fill(self, values: Sequence[Any], options: Mapping[str, Any]) -> dict[str, Any]:
+        """`values` are the kept tensors, and then the saved values that are not tensors."""
+        known = {}
+        for name, structure, indices in self._sources:
+            if structure == nests.LEAF:
+                known[name] = values[indices[0]]
+            else:
+                known[name] = nests.unflatten(structure, [values[index] for index in indices])
+        for name in self._options:
+            known[name] = options[name]
+        return known
 
 
 def _find(cache: dict[Hashable, Any], key: Hashable) -> Any:
@@ -146,3 +182,16 @@ def _keep(cache: dict[Hashable, Any], key: Hashable, value: Any) -> Any:
         return cache.setdefault(key, value)
     except TypeError:
         return value
+
+
+def _fingerprint(value: Any) -> Hashable:
+    """Identifies one leaf of an option without keeping it, or a model behind it, alive."""
+    if isinstance(value, guards.PLAIN):
+        return value
+    if isinstance(value, np.generic):
+        return value.item()
+    with contextlib.suppress(TypeError):
+        reference = weakref.ref(value)
+        hash(reference)
+        return reference
+    return object()  # Equal to nothing, so such a call is checked every time.

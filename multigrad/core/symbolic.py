@@ -1,13 +1,17 @@
 """An op called on `KerasTensor`s becomes a layer of the functional model."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
 import keras
-from multigrad.core import nests, saving
-from multigrad.core.arguments import Untracked
-from multigrad.core.contract import Tensor
-from multigrad.core.tensors import is_tensor
+from multigrad.base import nests, saving
+from multigrad.base.keras_internals import Untracked
+from multigrad.engine.rule import Tensor
+from multigrad.engine.tensors import is_tensor
+
+_PLACE = "<layer input>"
+_WORD_START = re.compile(r"(?<=.)(?=[A-Z][a-z])|(?<=[a-z])(?=[A-Z])")  # Within CamelCase.
 
 
 def call_symbolically(op: Any, leaves: Sequence[Any], structure: nests.Structure) -> Any:
@@ -20,9 +24,6 @@ def call_symbolically(op: Any, leaves: Sequence[Any], structure: nests.Structure
     return layer([leaf for leaf, flag in zip(leaves, symbolic, strict=True) if flag])
 
 
-_PLACE = "<layer input>"
-
-
 def _hold(value: Any) -> Any:
     constant = is_tensor(value) and not isinstance(value, keras.Variable)
     return keras.ops.convert_to_numpy(value) if constant else value
@@ -31,7 +32,9 @@ def _hold(value: Any) -> Any:
 def layer_name(op: Any) -> str:
     """A unique name such as `dense_1`, drawn from the counter that Keras's layers share."""
     stem = "".join(letter for letter in op.__name__ if letter.isalnum() or letter == "_")
-    return type(stem.strip("_") or "op", (keras.Operation,), {})().name
+    stem = _WORD_START.sub("_", stem.strip("_") or "op").lower()
+    earlier = keras.backend.get_uid(stem) - 1
+    return f"{stem}_{earlier}" if earlier else stem
 
 
 @keras.saving.register_keras_serializable("multigrad")

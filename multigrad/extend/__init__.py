@@ -1,8 +1,10 @@
 """What a backend plugin imports."""
 
-from multigrad.core.contract import (
+from multigrad.base.keras_internals import is_building
+from multigrad.engine.plugin import Plugin
+from multigrad.engine.replicas import Replicas
+from multigrad.engine.rule import (
     HostFunction,
-    Plugin,
     Pullback,
     ResultSpec,
     Rule,
@@ -10,8 +12,6 @@ from multigrad.core.contract import (
     export_refusal,
     state_refusal,
 )
-from multigrad.core.replicas import Replicas
-from multigrad.core.scopes import is_building
 
 __all__ = [
     "HostFunction",

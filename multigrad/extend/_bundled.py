@@ -1,6 +1,6 @@
 """Workarounds that the three bundled plugins share. They follow Keras's internals, so they may change."""
 
-from multigrad.core.scopes import VariableLog, in_stateless_scope
-from multigrad.core.stack import callers, in_rnn_cell
+from multigrad.base.keras_internals import callers, in_rnn_cell, in_stateless_scope, running_loops
+from multigrad.variables.scope import VariableScope
 
-__all__ = ["VariableLog", "callers", "in_rnn_cell", "in_stateless_scope"]
+__all__ = ["VariableScope", "callers", "in_rnn_cell", "in_stateless_scope", "running_loops"]

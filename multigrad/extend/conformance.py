@@ -1,16 +1,18 @@
 """What a plugin must pass. Call `check_plugin()` with its backend active."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
 import keras
 import numpy as np
 from keras import ops
-from multigrad.core.contract import ResultSpec
 from multigrad.core.declaration import Declaration, save
-from multigrad.core.discovery import plugin
 from multigrad.core.op import Op
-from multigrad.core.transforms import grad, jacobian, vjp
+from multigrad.engine.plugin import plugin
+from multigrad.engine.rule import ResultSpec
+from multigrad.transforms.jacobians import jacobian
+from multigrad.transforms.reverse import grad, vjp
 
 __all__ = ["check_plugin"]
 
@@ -92,6 +94,85 @@ def _split_undoes_join() -> None:
     _expect(scalar, 2)
 
 
+def _tensors_convert_both_ways() -> None:
+    engine = plugin()
+    assert not engine.tensor_type or isinstance(_x(), engine.tensor_type)
+    _expect(engine.as_tensor(keras.Variable([1.0, 2.0], dtype="float32")), [1, 2])
+    _expect(engine.to_numpy(ops.copy(engine.from_numpy(np.array([1, 2], "float32")))), [1, 2])
+
+
+def _augmented_assignment_rebinds() -> None:
+    old = new = plugin().immutable(_x())
+    new += 1
+    _expect(ops.stack([old, new]), [[1, 2], [2, 3]])
+
+
+def _wrappers_run_their_function() -> None:
+    engine = plugin()
+    scaled = engine.run_as_written("conformance", lambda c, xs: c[0] * xs[0], [3], [_x()])
+    _expect(scaled, [3, 6])
+    _expect(engine.run_uncompiled(ops.multiply, _x(), x2=2.0), [2, 4])
+    _expect(engine.compile(ops.square, eager=True)(_x()), [1, 4])
+    _expect(engine.map_rows(lambda row: [2 * row], _x())[0], [2, 4])
+    assert isinstance(engine.compiles_host_calls, bool) and not engine.in_remat()
+
+
+def _values_are_real_outside_traces() -> None:
+    def call(x: Any) -> Any:
+        with plugin().outside_traces():
+            _expect(_x() + 1, [2, 3])
+        return x
+
+    keras.layers.Lambda(call)(keras.Input(batch_shape=(2,), dtype="float32"))
+
+
+def _sizes_are_checked() -> None:
+    engine = plugin()
+    engine.require_at_most(2, 2, "conformance")
+    np.testing.assert_raises_regex(Exception, "too long", engine.require_at_most, 3, 2, "too long")
+    with contextlib.suppress(NotImplementedError):  # Its shapes never hold `None`.
+        _expect(engine.ensure_shapes([_x()], [(2,)], "conformance")[0], [1, 2])
+        np.testing.assert_raises_regex(
+            Exception, "conformance", engine.ensure_shapes, [_x()], [(3,)], "conformance"
+        )
+    with contextlib.suppress(NotImplementedError):
+        _expect(engine.reshape_gradient(_x(), (1,), [(2,)], "conformance"), [3])
+
+
+def _trainer_verbs_are_harmless_outside_a_loop() -> None:
+    engine, variable = plugin(), keras.Variable([1.0, 2.0], dtype="float32")
+    engine.sync_variables()
+    engine.rescue_weights()
+    _expect(engine.wait(2 * engine.as_tensor(variable)), [2, 4])
+    assert engine.is_end_of_data(StopIteration()) and not engine.is_end_of_data(ValueError())
+
+
+def _settings_hold_in_their_block() -> None:
+    engine, mode = plugin(), keras.config.x64_mode()
+    with engine.float64():
+        assert ops.dtype(ops.convert_to_tensor(np.ones(1), "float64") + 1) == "float64"
+    assert keras.config.x64_mode() == mode
+    with engine.full_precision(), engine.repeatable():
+        matrix = ops.eye(64, dtype="float32") * (1 + 2.0**-16)  # TF32 would round that to 1.
+        _expect(ops.matmul(matrix, matrix)[0, 0], 1 + 2.0**-15)
+    assert engine.devices() and all(isinstance(name, str) for name in engine.devices())
+
+
+def _one_replica_changes_nothing() -> None:
+    replicas, applied = plugin().replicas, []
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+    with replicas.of_model(model):
+        replicas.start_equal(model)
+        _expect(replicas.spread(lambda rows: replicas.sum([ops.sum(rows)]), _x())[0], 3)
+    with replicas.alone():
+        assert replicas.position() == (0, 1) and not replicas.splits_batch()
+        replicas.require_same([_x()], "conformance")
+        replicas.update(
+            lambda gradients, loss: applied.extend([*gradients, loss]), [_x()], 2 * _x()
+        )
+    _expect(ops.stack(applied), [[1, 2], [2, 4]])
+
+
 def _gradients_are_refused() -> None:
     np.testing.assert_raises(NotImplementedError, grad(ops.square), _x())
 
@@ -128,8 +209,16 @@ _FORWARD = [
     _host_calls_get_real_arrays_once,
     _a_read_is_a_snapshot,
     _split_undoes_join,
+    _tensors_convert_both_ways,
+    _wrappers_run_their_function,
+    _values_are_real_outside_traces,
+    _sizes_are_checked,
+    _trainer_verbs_are_harmless_outside_a_loop,
+    _settings_hold_in_their_block,
+    _one_replica_changes_nothing,
 ]
 _BACKWARD = [
+    _augmented_assignment_rebinds,
     _the_rule_replaces_the_slope,
     _pullbacks_repeat_and_skip,
     _second_derivatives_follow_the_contract,

@@ -7,25 +7,28 @@ from typing import Any, ParamSpec
 
 import keras
 import numpy as np
-from multigrad.core import nests
-from multigrad.core.contract import ResultSpec, Tensor
-from multigrad.core.declaration import Declaration, save
-from multigrad.core.discovery import plugin
-from multigrad.core.host_calls import call_host
+from multigrad.base import nests
+from multigrad.core.declaration import BACKWARD, Declaration, DeclaredRule, save
+from multigrad.core.first_order import first_order_only
 from multigrad.core.op import Op, declare
 from multigrad.core.plan import NEEDS, OUTPUT
-from multigrad.core.tensors import cast, dtype_of, is_float, widest
+from multigrad.engine.host_calls import call_host
+from multigrad.engine.plugin import plugin
+from multigrad.engine.rule import ResultSpec, Tensor
+from multigrad.engine.tensors import HALF, cast, dtype_of, is_float, widen_half, widest
 from multigrad.host import stash
 from multigrad.host.closures import refuse_weights
 from multigrad.host.finite_difference import FiniteDifference, estimate
-from multigrad.host.first_order import call_host_without_gradient
 from multigrad.host.job import Job
 from multigrad.host.signature import parse
 from multigrad.host.workers import Workers
 
 P = ParamSpec("P")
-_TICKET = "<ticket>"
-_HALF = ("float16", "bfloat16")
+_TICKET = "<ticket>"  # The name under which a forward saves its place in the stash.
+_FIRST_ORDER = (
+    "has no second derivative, as its gradient is computed outside the engine. Write it as a plain "
+    "op, or pass its gradient through `keras.ops.stop_gradient`."
+)
 
 
 def host_op(
@@ -92,8 +95,7 @@ class HostDeclaration(Declaration):
         self.vectorized = vectorized
         self.workers = Workers(workers, retries, self.label)
         self.stash = stash.Stash()
-        self.host_backward: Callable[..., Any] | None = None
-        self.host_wanted: tuple[str, ...] = ()
+        self.host_rules: dict[str, DeclaredRule] = {}  # The user's own, on NumPy arrays.
         self.forward = self._forward
         self.differences = gradient
         if isinstance(gradient, FiniteDifference):
@@ -125,19 +127,21 @@ class HostDeclaration(Declaration):
     def set_backward(self, backward: Callable[..., Any]) -> None:
         if self.differences is not None:
             raise TypeError(f"{self.label} has both `gradient=` and a backward. Keep one of them.")
-        self.host_wanted = self.names_in(backward)
-        self.host_backward = backward
-        self._use_backward(needs_output="output" in self.host_wanted)
+        self.host_rules[BACKWARD] = rule = DeclaredRule(backward, self.names_in(backward))
+        self._use_backward(needs_output="output" in rule.wanted)
 
     def _use_backward(self, needs_output: bool) -> None:
-        self.backward = self._backward
-        self.wanted = (*self.inputs, *self.options, NEEDS)
-        self.wanted += (OUTPUT,) * needs_output + (_TICKET,) * bool(self._stashed_names())
-        self.plans.clear()
+        """Declares the backward on tensors, which passes them all on to the host."""
+        wanted = (*self.inputs, *self.options, NEEDS)
+        wanted += (OUTPUT,) * needs_output + (_TICKET,) * bool(self._stashed_names())
+        self.set_rule(BACKWARD, DeclaredRule(self._backward, wanted))
+
+    def _host_wanted(self) -> list[str]:
+        return [name for rule in self.host_rules.values() for name in rule.wanted]
 
     def _stashed_names(self) -> set[str]:
         """What the backward names that the forward may have saved."""
-        return set(self.host_wanted) - {*self.inputs, *self.options}
+        return set(self._host_wanted()) - {*self.inputs, *self.options}
 
     def _job(self, structure: nests.Structure, options: dict[str, Any]) -> Job:
         return Job(self, self.signature, self.vectorized, self.workers, structure, options)
@@ -146,22 +150,22 @@ class HostDeclaration(Declaration):
         refuse_weights(self.function, self.label)
         inputs, structure = nests.flatten(arguments)
         job = self._job(structure, options)
-        layout = job.layout(inputs)
+        shapes = job.shapes(inputs)
         floats = [dtype for dtype in map(dtype_of, inputs) if is_float(dtype)]
         default = widest(floats) if floats else keras.config.floatx()
         dtypes = [dtype or default for dtype in self.dtypes]
-        pairs = zip(layout.outputs, dtypes, strict=True)
-        specs = [ResultSpec(layout.batch + core, _on_host(dtype)) for core, dtype in pairs]
+        pairs = zip(shapes.outputs, dtypes, strict=True)
+        specs = [ResultSpec(shapes.batch + core, _on_host(dtype)) for core, dtype in pairs]
         names = self._stashed_names()
 
         def run(*arrays: np.ndarray) -> list[np.ndarray]:
-            ((outputs, saved),) = job.evaluate([arrays], job.layout(arrays))
+            ((outputs, saved),) = job.evaluate([arrays], job.shapes(arrays))
             outputs = [
                 self._cast(y, _on_host(dtype)) for y, dtype in zip(outputs, dtypes, strict=True)
             ]
             if not names:
                 return outputs
-            job.check_saved(self.host_wanted, saved)
+            job.check_saved(self._host_wanted(), saved)
             kept = [{name: row[name] for name in names & set(row)} for row in saved]
             return [
                 *outputs,
@@ -169,7 +173,7 @@ class HostDeclaration(Declaration):
             ]
 
         tickets = [ResultSpec((), "int32")] * bool(names)
-        results = call_host(self.label, run, _widened(inputs), specs + tickets)
+        results = call_host(self.label, run, list(map(widen_half, inputs)), specs + tickets)
         outputs = [cast(y, dtype) for y, dtype in zip(results, dtypes, strict=False)]
         output = outputs[0] if len(outputs) == 1 else tuple(outputs)
         return save(output, **{_TICKET: results[-1]}) if names else output
@@ -189,11 +193,11 @@ class HostDeclaration(Declaration):
         outputs = nests.flatten(known.get(OUTPUT))[0]
         finest = widest(["float32", *filter(is_float, map(dtype_of, inputs))])
         if self.differences and any(dtype_of(y) != finest for y in outputs):
-            outputs = []  # Too coarse to subtract from.
+            outputs = []  # They have been rounded too much for a difference, so compute them again.
         tensors, packing = nests.flatten(
             [inputs, nests.flatten(dy)[0], outputs, known.get(_TICKET)]
         )
-        tensors = _widened(tensors)
+        tensors = list(map(widen_half, tensors))
         owners = zip(self.inputs, structure[2], strict=True)
         needed = [name in known[NEEDS] for name, child in owners for _ in range(nests.size(child))]
         indices = [i for i, x in enumerate(inputs) if needed[i] and is_float(dtype_of(x))]
@@ -203,10 +207,9 @@ class HostDeclaration(Declaration):
             if self.differences is not None:
                 dys = [dy if is_float(dy.dtype.name) else None for dy in dys]
                 return [estimate(self.differences, job, index, xs, dys, ys) for index in group]
-            assert self.host_backward is not None
             saved = self._saved(ticket, job, xs)
             gradients = job.differentiate(
-                self.host_backward, self.host_wanted, xs, dys, ys, saved, known[NEEDS]
+                self.host_rules[BACKWARD], xs, dys, ys, saved, known[NEEDS]
             )
             return [gradients[index] for index in group]
 
@@ -215,9 +218,10 @@ class HostDeclaration(Declaration):
         gradients: dict[int, Tensor] = {}
         for group in filter(None, groups):
             specs = [ResultSpec(tuple(tensors[i].shape), dtype_of(tensors[i])) for i in group]
-            results = call_host_without_gradient(
-                self, functools.partial(run, group), tensors, specs
+            call = functools.partial(
+                call_host, self.label, functools.partial(run, group), results=specs
             )
+            results = first_order_only(self.name, f"{self.label} {_FIRST_ORDER}", call, tensors)
             gradients.update(zip(group, results, strict=True))
         nested = nests.unflatten(structure, [gradients.get(i) for i in range(len(inputs))])
         return nested[0] if len(self.inputs) == 1 else nested
@@ -225,13 +229,9 @@ class HostDeclaration(Declaration):
     def _saved(self, ticket: np.ndarray | None, job: Job, inputs: Sequence[np.ndarray]) -> Any:
         if ticket is None or ticket == stash.NOTHING:
             return None
-        return self.stash.get(int(ticket)) or job.evaluate([inputs], job.layout(inputs))[0][1]
+        return self.stash.get(int(ticket)) or job.evaluate([inputs], job.shapes(inputs))[0][1]
 
 
 def _on_host(dtype: str) -> str:
     """NumPy has no bfloat16, and little of SciPy takes float16."""
-    return "float32" if dtype in _HALF else dtype
-
-
-def _widened(tensors: Sequence[Tensor]) -> list[Tensor]:
-    return [cast(x, "float32") if dtype_of(x) in _HALF else x for x in tensors]
+    return "float32" if dtype in HALF else dtype

@@ -8,7 +8,7 @@ from typing import Literal
 
 import numpy as np
 from multigrad.host.job import Arrays, Job, sum_to
-from multigrad.host.signature import Layout
+from multigrad.host.signature import CallShapes
 
 _ENTRIES_AT_ONCE = 2**22  # Bounds the memory of the shifted copies of an input.
 
@@ -55,8 +55,8 @@ def estimate(
 
     Forward differences start from `outputs`, if given. Integer outputs have no cotangent.
     """
-    layout, x = job.layout(inputs), inputs[index]
-    core = layout.inputs[index]
+    shapes, x = job.shapes(inputs), inputs[index]
+    core = shapes.inputs[index]
     width = math.prod(core)
     rows = x.reshape((*x.shape[: x.ndim - len(core)], width))
     central = settings.method == "central"
@@ -65,38 +65,38 @@ def estimate(
     above = (rows + step).astype(x.dtype)
     below = (rows - step).astype(x.dtype) if central else rows
     if not central and not outputs:
-        outputs = job.evaluate([inputs], layout)[0][0]
+        outputs = job.evaluate([inputs], shapes)[0][0]
 
     def shifted(target: np.ndarray, column: int) -> Arrays:
         moved = rows.copy()
         moved[..., column] = target[..., column]
         return [*inputs[:index], moved.reshape(x.shape), *inputs[index + 1 :]]
 
-    changes = np.zeros((*layout.batch, width))
-    chunk = max(1, _ENTRIES_AT_ONCE // max(1, math.prod(layout.batch) * width))
+    changes = np.zeros((*shapes.batch, width))
+    chunk = max(1, _ENTRIES_AT_ONCE // max(1, math.prod(shapes.batch) * width))
     for start in range(0, width, chunk):
         columns = range(start, min(start + chunk, width))
         targets = (above, below) if central else (above,)
         points = [shifted(target, column) for target in targets for column in columns]
-        values = [ys for ys, _ in job.evaluate(points, layout)]
+        values = [ys for ys, _ in job.evaluate(points, shapes)]
         for offset, column in enumerate(columns):
             low = values[len(columns) + offset] if central else outputs
-            changes[..., column] = _weighted_change(values[offset], low, cotangents, layout)
+            changes[..., column] = _weighted_change(values[offset], low, cotangents, shapes)
     with np.errstate(all="ignore"):
         slopes = changes / (above.astype(np.float64) - below)  # The step that rounding left.
     _require_finite(slopes, cotangents, job, index, np.broadcast_to(rows, slopes.shape))
-    return sum_to(slopes.reshape(layout.batch + core), x.shape).astype(x.dtype)
+    return sum_to(slopes.reshape(shapes.batch + core), x.shape).astype(x.dtype)
 
 
 def _weighted_change(
-    high: Arrays, low: Arrays, cotangents: Sequence[np.ndarray | None], layout: Layout
+    high: Arrays, low: Arrays, cotangents: Sequence[np.ndarray | None], shapes: CallShapes
 ) -> np.ndarray:
-    total = np.zeros(layout.batch)
+    total = np.zeros(shapes.batch)
     with np.errstate(all="ignore"):
         for a, b, dy in zip(high, low, cotangents, strict=True):
             if dy is not None:
                 change = np.where(dy == 0, 0, dy * (a.astype(np.float64) - b))
-                total += change.sum(tuple(range(len(layout.batch), change.ndim)))
+                total += change.sum(tuple(range(len(shapes.batch), change.ndim)))
     return total
 
 

@@ -1,16 +1,16 @@
 """The NumPy side of one call of a host op: splits it into rows, and checks what comes back."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from multigrad.core import nests
-from multigrad.core.declaration import Declaration, Saved
+from multigrad.base import nests
+from multigrad.base.arguments import check_names
+from multigrad.core.declaration import Declaration, DeclaredRule, Saved
 from multigrad.core.gradients import input_paths, one_per_leaf
-from multigrad.core.naming import check_names
-from multigrad.core.tensors import Shape
-from multigrad.host.signature import Layout, Signature, lay_out
+from multigrad.engine.tensors import Shape
+from multigrad.host.signature import CallShapes, Signature, match_shapes
 from multigrad.host.workers import Workers
 
 Arrays = Sequence[np.ndarray]
@@ -30,37 +30,36 @@ class Job:
         self.paths = input_paths(self.declaration, self.structure)
         pairs = zip(self.signature.inputs, self.structure[2], strict=True)
         self.cores = [core for core, child in pairs for _ in range(nests.size(child))]
-        self._last_layout: tuple[list[Shape], Layout] | None = None
+        self._last_shapes: tuple[list[Shape], CallShapes] | None = None
 
-    def layout(self, inputs: Sequence[Any]) -> Layout:
-        shapes = [tuple(x.shape) for x in inputs]
-        last = self._last_layout  # A compiled step calls again and again with the same shapes.
-        if last is None or last[0] != shapes:
-            leaves = list(zip(self.paths, self.cores, shapes, strict=True))
-            last = shapes, lay_out(self.signature, self.label, leaves, self.options)
-            if all(type(size) is int for shape in shapes for size in shape):
-                self._last_layout = last
+    def shapes(self, inputs: Sequence[Any]) -> CallShapes:
+        given = [tuple(x.shape) for x in inputs]
+        last = self._last_shapes  # A compiled step calls again and again with the same shapes.
+        if last is None or last[0] != given:
+            leaves = list(zip(self.paths, self.cores, given, strict=True))
+            last = given, match_shapes(self.signature, self.label, leaves, self.options)
+            if all(type(size) is int for shape in given for size in shape):
+                self._last_shapes = last
         return last[1]
 
     def evaluate(
-        self, points: Sequence[Arrays], layout: Layout
+        self, points: Sequence[Arrays], shapes: CallShapes
     ) -> list[tuple[list[np.ndarray], list[dict[str, Any]]]]:
         """Runs the forward at several points at once. Each gives outputs, and what each row saved."""
         calls = [
             (nests.unflatten(self.structure, row), self.options)
             for point in points
-            for row in self._rows(point, layout.inputs, layout)
+            for row in self._rows(point, shapes.inputs, shapes)
         ]
         results = self.workers.run(self.declaration.function, calls)
         count = len(calls) // len(points)
         return [
-            self._collect(results[start * count :][:count], layout) for start in range(len(points))
+            self._collect(results[start * count :][:count], shapes) for start in range(len(points))
         ]
 
     def differentiate(
         self,
-        backward: Callable[..., Any],
-        wanted: Sequence[str],
+        backward: DeclaredRule,
         inputs: Arrays,
         cotangents: Arrays,
         outputs: Arrays,
@@ -68,10 +67,10 @@ class Job:
         needs: frozenset[str],
     ) -> list[np.ndarray]:
         """Runs the user's backward. `outputs` is empty unless it asks for them."""
-        layout = self.layout(inputs)
-        rows = self._rows(inputs, layout.inputs, layout)
-        dys = self._rows(cotangents, layout.outputs, layout)
-        ys = self._rows(outputs, layout.outputs, layout) if outputs else dys
+        shapes = self.shapes(inputs)
+        rows = self._rows(inputs, shapes.inputs, shapes)
+        dys = self._rows(cotangents, shapes.outputs, shapes)
+        ys = self._rows(outputs, shapes.outputs, shapes) if outputs else dys
         calls = []
         for index, (row, dy, y) in enumerate(zip(rows, dys, ys, strict=True)):
             known = {"output": _bare(y), "needs": needs, **self.options}
@@ -79,15 +78,15 @@ class Job:
                 zip(self.declaration.inputs, nests.unflatten(self.structure, row), strict=True)
             )
             known.update(saved[index] if saved else {})
-            calls.append(([_bare(dy)], {name: known[name] for name in wanted}))
-        results = self.workers.run(backward, calls)
-        shapes = [x.shape for x in inputs] if self.vectorized else layout.inputs
+            calls.append(([_bare(dy)], {name: known[name] for name in backward.wanted}))
+        results = self.workers.run(backward.function, calls)
+        expected = [x.shape for x in inputs] if self.vectorized else shapes.inputs
         per_row = [
-            one_per_leaf(result, self.declaration, self.structure, shapes, on_host=True)
+            one_per_leaf(result, self.declaration, self.structure, expected, on_host=True)
             for result in results
         ]
         return [
-            self._total([row[index] for row in per_row], index, x, layout)
+            self._total([row[index] for row in per_row], index, x, shapes)
             for index, x in enumerate(inputs)
         ]
 
@@ -102,40 +101,40 @@ class Job:
             who = f"The backward of host op {self.declaration.name!r}"
             check_names(wanted, [*given, *names, "output", "needs"], who)
 
-    def _rows(self, arrays: Arrays, cores: Sequence[Shape], layout: Layout) -> list[Arrays]:
+    def _rows(self, arrays: Arrays, cores: Sequence[Shape], shapes: CallShapes) -> list[Arrays]:
         """The arguments of each call. An empty batch makes none."""
         if self.vectorized:
-            return [] if 0 in layout.batch else [arrays]
+            return [] if 0 in shapes.batch else [arrays]
         full = [
-            np.broadcast_to(x, layout.batch + core) for x, core in zip(arrays, cores, strict=True)
+            np.broadcast_to(x, shapes.batch + core) for x, core in zip(arrays, cores, strict=True)
         ]
-        return [[x[(*row, ...)] for x in full] for row in np.ndindex(layout.batch)]
+        return [[x[(*row, ...)] for x in full] for row in np.ndindex(shapes.batch)]
 
     def _collect(
-        self, results: Sequence[Any], layout: Layout
+        self, results: Sequence[Any], shapes: CallShapes
     ) -> tuple[list[np.ndarray], list[dict[str, Any]]]:
         saved = [result.values if isinstance(result, Saved) else {} for result in results]
-        rows = [self._outputs(result, layout) for result in results]
+        rows = [self._outputs(result, shapes) for result in results]
         outputs = [
-            self._join([row[index] for row in rows], layout.batch + core)
-            for index, core in enumerate(layout.outputs)
+            self._join([row[index] for row in rows], shapes.batch + core)
+            for index, core in enumerate(shapes.outputs)
         ]
         return outputs, saved
 
     def _join(self, parts: Arrays, shape: Shape) -> np.ndarray:
         return parts[0] if self.vectorized and parts else np.array(parts).reshape(shape)
 
-    def _outputs(self, result: Any, layout: Layout) -> list[np.ndarray]:
+    def _outputs(self, result: Any, shapes: CallShapes) -> list[np.ndarray]:
         result = result.output if isinstance(result, Saved) else result
-        count = len(layout.outputs)
+        count = len(shapes.outputs)
         if count > 1 and not (isinstance(result, (list, tuple)) and len(result) == count):
             raise ValueError(
                 f"{self.label} returned {result!r:.80}, but its signature {self.signature.text!r} "
                 f"has {count} outputs. Return a tuple of {count}."
             )
         outputs = [self._numeric(y, "returned") for y in (result if count > 1 else [result])]
-        for index, (y, core) in enumerate(zip(outputs, layout.outputs, strict=True)):
-            if y.shape != (shape := layout.batch + core if self.vectorized else core):
+        for index, (y, core) in enumerate(zip(outputs, shapes.outputs, strict=True)):
+            if y.shape != (shape := shapes.batch + core if self.vectorized else core):
                 raise ValueError(
                     f"{self.label} returned shape {y.shape} for output {index}, but by its signature "
                     f"{self.signature.text!r} that must be {shape} for "
@@ -154,27 +153,31 @@ class Job:
             )
         return array
 
-    def _total(self, parts: Sequence[Any], index: int, x: np.ndarray, layout: Layout) -> np.ndarray:
+    def _total(
+        self, parts: Sequence[Any], index: int, x: np.ndarray, shapes: CallShapes
+    ) -> np.ndarray:
         """Joins the gradients that the calls gave for one input, summing where it was shared."""
         if x.dtype.kind != "f" or all(part is None for part in parts):
             return np.zeros_like(x)
-        core = layout.inputs[index]
+        core = shapes.inputs[index]
         if self.vectorized:
-            gradient = self._fit(parts[0], index, x.shape, layout.batch, layout)
+            gradient = self._fit(parts[0], index, x.shape, shapes.batch, shapes)
         else:
             rows = [
-                np.zeros(core) if part is None else self._fit(part, index, core, (), layout)
+                np.zeros(core) if part is None else self._fit(part, index, core, (), shapes)
                 for part in parts
             ]
-            gradient = self._join(rows, layout.batch + core)
+            gradient = self._join(rows, shapes.batch + core)
         return sum_to(gradient, x.shape).astype(x.dtype, copy=False)
 
-    def _fit(self, part: Any, index: int, own: Shape, batch: Shape, layout: Layout) -> np.ndarray:
+    def _fit(
+        self, part: Any, index: int, own: Shape, batch: Shape, shapes: CallShapes
+    ) -> np.ndarray:
         """Applies the rule for all ops, with core axes aligned to core axes."""
-        gradient, core = self._numeric(part, "gave the gradient"), layout.inputs[index]
+        gradient, core = self._numeric(part, "gave the gradient"), shapes.inputs[index]
         if gradient.shape in (own, batch + core):
             return gradient
-        for output in layout.outputs:
+        for output in shapes.outputs:
             padded = (1,) * (len(output) - len(core)) + core
             fits = len(padded) == len(output) and all(
                 size in (1, other) for size, other in zip(padded, output, strict=True)

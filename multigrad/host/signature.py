@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from multigrad.core.tensors import Shape
+from multigrad.engine.tensors import Shape
 
 Core = tuple[int | str, ...]
 _DIMENSION = r"(?:\d+|[A-Za-z_]\w*)"
@@ -18,7 +18,7 @@ class Signature(NamedTuple):
     outputs: tuple[Core, ...]
 
 
-class Layout(NamedTuple):
+class CallShapes(NamedTuple):
     """The shapes of one call. Sizes may be `None` or symbolic while tracing."""
 
     batch: Shape
@@ -61,12 +61,12 @@ def _parse_side(side: str) -> tuple[Core, ...]:
     )
 
 
-def lay_out(
+def match_shapes(
     signature: Signature,
     label: str,
     leaves: Sequence[tuple[str, Core, Shape]],
     options: Mapping[str, Any],
-) -> Layout:
+) -> CallShapes:
     """Matches each input leaf, given as (name, core dimensions, shape), to the signature."""
     sizes = _sizes_from_options(signature, label, options)
     batch: Shape = ()
@@ -96,7 +96,7 @@ def lay_out(
             raise ValueError(
                 f"{label} takes the output dimension {size!r} from an input that is None."
             )
-    return Layout(batch, cores, outputs)
+    return CallShapes(batch, cores, outputs)
 
 
 def _sizes_from_options(

@@ -7,7 +7,7 @@ from concurrent import futures
 from typing import Any
 
 import numpy as np
-from multigrad.core.arguments import is_count
+from multigrad.base.arguments import is_count
 from multigrad.core.declaration import Saved
 from multigrad.core.op import Op, declaration_of
 

@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
-from multigrad.core import saving
-from multigrad.core.arguments import Untracked
-from multigrad.core.discovery import plugin
+from multigrad.base import saving
+from multigrad.base.keras_internals import Untracked
 from multigrad.core.op import Op, declaration_of
 from multigrad.core.symbolic import layer_name
+from multigrad.engine.plugin import plugin
 
 _LAYER_ARGUMENTS = set(inspect.signature(keras.Layer.__init__).parameters)
 _PARTS = {

@@ -1,25 +1,22 @@
 """A layer with state that one pure step advances."""
 
 import functools
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import keras
 import numpy as np
 from keras import ops
-from multigrad.core import nests, saving
-from multigrad.core.arguments import is_count
-from multigrad.core.contract import Tensor
-from multigrad.core.discovery import plugin
-from multigrad.core.hints import add_hint
-from multigrad.core.models import all_layers
-from multigrad.core.naming import check_names, wanted_names
-from multigrad.core.scopes import is_building
-from multigrad.core.shards import Shard, all_have_rows, is_sharded, whole_batch
-from multigrad.core.stack import callers
-from multigrad.core.state import StateForm, constant_initializer
-from multigrad.core.tensors import is_float
+from multigrad.base import nests, saving
+from multigrad.base.arguments import add_hint, check_names, is_count, wanted_names
+from multigrad.base.keras_internals import all_layers, is_building
+from multigrad.engine.plugin import plugin
+from multigrad.engine.rule import Tensor
+from multigrad.engine.shards import Shard, all_have_rows, can_gather_rows, whole_batch
+from multigrad.engine.tensors import is_float
 from multigrad.layers.streams import first_rows, over_first_rows, refuse_batch_in_state
+from multigrad.variables.state import StateForm, constant_initializer
 
 _STREAMS_HINT = (
     " For one state per row of the batch, pass `streams=` with the batch size. For one state in all, "
@@ -30,6 +27,8 @@ _DRIFT = (
     "has different states on different replicas. Assign or reset it in every process, and draw any "
     "random numbers in `initial_state` and `step` from the same seed."
 )
+# Holds the layer whose `step` is running. A context variable would break torch.compile's graph.
+_this_thread = threading.local()
 
 
 class StatefulLayer(keras.Layer):
@@ -136,7 +135,7 @@ class StatefulLayer(keras.Layer):
 
     def call(self, inputs: Any, training: bool | None = None, mask: Any = None) -> Any:
         try:
-            if is_sharded():
+            if can_gather_rows():
                 return plugin().run_uncompiled(self._advance_together, inputs, bool(training), mask)
             return self._advance(inputs, bool(training), mask)
         except Exception:
@@ -166,6 +165,7 @@ class StatefulLayer(keras.Layer):
         if self.streams is not None:
             state = first_rows(whole, self.streams, nests.flatten(inputs)[0][0], self._label)
         known = {"training": training, "mask": mask}
+        outer, _this_thread.stepping = getattr(_this_thread, "stepping", None), self
         try:
             result = self.step(
                 nests.unflatten(form.structure, [engine.immutable(leaf) for leaf in state]),
@@ -176,6 +176,8 @@ class StatefulLayer(keras.Layer):
             if self.streams is None:
                 add_hint(error, repr(self.name), _STREAMS_HINT.strip())
             raise
+        finally:
+            _this_thread.stepping = outer
         if not (isinstance(result, (tuple, list)) and len(result) == 2):
             raise TypeError(
                 f"{self._label} returned {nests.outline_of(result)} from `step`. Return the pair "
@@ -275,10 +277,8 @@ def _then_add_state(build: Callable[..., None]) -> Callable[..., None]:
 
 
 def _is_set_in_step(layer: StatefulLayer, value: Any) -> bool:
-    if isinstance(value, keras.Variable) or not ops.is_tensor(value):
-        return False
-    step = getattr(layer.step, "__code__", None)
-    return any(frame.f_code is step for frame in callers())
+    is_tensor = not isinstance(value, keras.Variable) and ops.is_tensor(value)
+    return is_tensor and getattr(_this_thread, "stepping", None) is layer
 
 
 def _plain_shape(shape: Sequence[Any]) -> tuple[int | None, ...]:

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from keras import ops
-from multigrad.core import nests
-from multigrad.core.contract import Tensor
-from multigrad.core.discovery import plugin
-from multigrad.core.scopes import is_building
+from multigrad.base import nests
+from multigrad.base.keras_internals import is_building
+from multigrad.engine.plugin import plugin
+from multigrad.engine.rule import Tensor
 
 
 def first_rows(whole: Sequence[Tensor], streams: int, x: Tensor, owner: str) -> list[Tensor]:

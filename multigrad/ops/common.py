@@ -2,14 +2,13 @@
 
 import math
 import numbers
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from keras import ops
-from multigrad.core.arguments import is_count
-from multigrad.core.shards import lacks_rows
-
-Tensor: TypeAlias = Any
+from multigrad.base.arguments import is_count
+from multigrad.engine.rule import Tensor
+from multigrad.engine.shards import sees_only_some_rows
 
 
 def require(condition: Any, op: str, problem: str) -> None:
@@ -35,7 +34,9 @@ def require_floats(op: str, **inputs: Any) -> None:
 
 
 def require_whole_batch(op: str, part: str, remedy: str) -> None:
-    require(not lacks_rows(), op, f"would compute {part} from one replica's rows. {remedy}")
+    require(
+        not sees_only_some_rows(), op, f"would compute {part} from one replica's rows. {remedy}"
+    )
 
 
 def widened(*tensors: Tensor) -> list[Tensor]:

@@ -7,11 +7,16 @@ from typing import Any
 import numpy as np
 from keras import ops
 from multigrad.core.declaration import save
-from multigrad.core.gradients import may_equal
+from multigrad.core.first_order import first_order_only
 from multigrad.core.op import op
-from multigrad.ops.common import Tensor, constant, require, require_count, require_floats, widened
+from multigrad.engine.rule import Tensor
+from multigrad.engine.tensors import may_equal
+from multigrad.ops.common import constant, require, require_count, require_floats, widened
 
 _NAME = "linear_cross_entropy"
+_NO_SECOND_DERIVATIVE = (
+    f"Op 'multigrad.{_NAME}' has no second derivative. For that, compute the logits in full."
+)
 
 
 @op(name=f"multigrad.{_NAME}")
@@ -62,7 +67,7 @@ def linear_cross_entropy(
     top, total, labelled = _over_chunks(add_chunk, kernel, chunk_size, empty)
     loss = top - labelled + ops.log(total)
     loss = ops.where(ignored, zeros, ops.where(valid, loss, zeros + math.nan))
-    return save(ops.reshape(loss, ops.shape(labels)), top=top, total=total)
+    return save(ops.reshape(loss, ops.shape(labels)), top=top, total=total, labelled=labelled)
 
 
 @linear_cross_entropy.backward
@@ -73,6 +78,7 @@ def _(
     labels: Tensor,
     top: Tensor,
     total: Tensor,
+    labelled: Tensor,
     chunk_size: int,
     ignore_class: int | None,
 ) -> Any:
@@ -83,6 +89,8 @@ def _(
     dy = ops.where(ignored, ops.zeros_like(dy), ops.where(valid, dy, dy + math.nan))[:, None]
     dy = dy / total[:, None]  # Once here, and not for every logit.
     weighted, row_numbers = rows * dy, ops.arange(ops.shape(rows)[0], dtype="int32")
+    # From the forward's own logit: one rounded differently would not cancel for a certain prediction.
+    at_label = ops.exp(labelled - top) - total
 
     def add_chunk(start: Any, columns: Tensor, carry: Any) -> Any:
         d_rows, d_classes = carry
@@ -91,28 +99,16 @@ def _(
         places, is_here = _places(classes, start, columns)
         here = ops.take_along_axis(error, places[:, None], axis=1)[:, 0]
         cells = ops.stack([row_numbers, places], axis=1)
-        error = ops.scatter_update(error, cells, ops.where(is_here, here - total, here))
+        error = ops.scatter_update(error, cells, ops.where(is_here, at_label, here))
         # Unlike `slice_update`, this does not start XLA on TensorFlow.
         d_classes = ops.scatter_update(d_classes, numbers[:, None], ops.transpose(error) @ weighted)
         return d_rows + error @ ops.transpose(columns), d_classes
 
     zeros = ops.zeros_like(rows), ops.zeros(kernel.shape[::-1], ops.dtype(kernel))
     d_rows, d_classes = _over_chunks(add_chunk, kernel, chunk_size, zeros)
-    d_kernel = ops.transpose(d_classes)
-    return _final(ops.reshape(d_rows * dy, ops.shape(hidden))), _final(d_kernel), None
-
-
-@op(name=f"multigrad.{_NAME}.gradient")
-def _final(gradient: Tensor) -> Tensor:
-    return gradient
-
-
-@_final.backward
-def _(dy: Tensor) -> Tensor:
+    gradients = ops.reshape(d_rows * dy, ops.shape(hidden)), ops.transpose(d_classes)
     # Differentiating the loop would hold all the logits.
-    raise NotImplementedError(
-        f"Op 'multigrad.{_NAME}' has no second derivative. For that, compute the logits in full."
-    )
+    return *first_order_only(f"multigrad.{_NAME}", _NO_SECOND_DERIVATIVE, list, gradients), None
 
 
 def _over_chunks(add: Callable[..., Any], kernel: Tensor, size: int, carry: Any) -> Any:

@@ -8,16 +8,10 @@ from typing import Any
 
 from keras import ops
 from multigrad.core.declaration import save
-from multigrad.core.gradients import may_equal
 from multigrad.core.op import op
-from multigrad.ops.common import (
-    Tensor,
-    constant,
-    require,
-    require_floats,
-    require_positive,
-    widened,
-)
+from multigrad.engine.rule import Tensor
+from multigrad.engine.tensors import may_equal
+from multigrad.ops.common import constant, require, require_floats, require_positive, widened
 
 _FAR = 1e30  # The cost outside the table. Infinity would give NaN when subtracted from itself.
 _FLOOR = -50.0  # A lower exponent no longer counts, and exp is slow on the way to underflow.

@@ -4,12 +4,13 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import keras
 from keras import ops
-from multigrad.core.gradients import may_equal
+from multigrad.base import nests
 from multigrad.core.op import op
-from multigrad.core.transforms import vjp
-from multigrad.ops.common import Tensor, require, require_count, require_floats, require_positive
+from multigrad.engine.rule import Tensor
+from multigrad.engine.tensors import may_equal, widen_half
+from multigrad.ops.common import require, require_count, require_floats, require_positive
+from multigrad.transforms.reverse import vjp
 
 
 @op(name="multigrad.fixed_point")
@@ -46,7 +47,7 @@ def fixed_point(
     require(
         isinstance(params, (tuple, list)), "fixed_point", "needs a tuple as `params`, such as (w,)"
     )
-    start, params = _widened((z0, params))
+    start, params = nests.map_leaves(widen_half, (z0, params))
 
     def advance(count: Tensor, z: Tensor, _: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         new = fn(z, *params)
@@ -72,7 +73,7 @@ def fixed_point(
 def _(
     dy: Tensor, params: Any, output: Tensor, fn: Any, tolerance: float, max_iterations: int
 ) -> Any:
-    dy, z, params = _widened((dy, output, params))
+    dy, z, params = nests.map_leaves(widen_half, (dy, output, params))
 
     def adjoint(u: Tensor, dy: Tensor, z: Tensor, params: Any) -> Tensor:
         return dy + vjp(lambda z: fn(z, *params), z)[1](u)[0]
@@ -87,14 +88,3 @@ def _(
 
 def _largest(x: Tensor) -> Tensor:
     return ops.max(ops.abs(x))
-
-
-def _widened(nest: Any) -> Any:
-    def widen(x: Any) -> Any:
-        return (
-            ops.cast(x, "float32")
-            if x is not None and ops.dtype(x) in ("float16", "bfloat16")
-            else x
-        )
-
-    return keras.tree.map_structure(widen, nest)

@@ -8,8 +8,8 @@ from typing import Any
 from keras import ops
 from multigrad.core.declaration import save
 from multigrad.core.op import op
+from multigrad.engine.rule import Tensor
 from multigrad.ops.common import (
-    Tensor,
     constant,
     require,
     require_count,

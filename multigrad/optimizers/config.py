@@ -4,8 +4,8 @@ import inspect
 from typing import Any, Self
 
 import keras
-from multigrad.core import saving
-from multigrad.core.arguments import Untracked
+from multigrad.base import saving
+from multigrad.base.keras_internals import Untracked
 
 _GIVEN = "multigrad_arguments"
 _STANDARD = frozenset(inspect.signature(keras.optimizers.SGD).parameters) - {"momentum", "nesterov"}

@@ -6,26 +6,21 @@ from typing import Any
 import keras
 import numpy as np
 from keras import ops
-from multigrad.core import nests
-from multigrad.core.contract import Tensor
-from multigrad.core.discovery import plugin
-from multigrad.core.hints import add_hint
-from multigrad.core.naming import check_names, wanted_names
-from multigrad.core.state import StateForm, constant_initializer
-from multigrad.core.tensors import cast, is_tensor
+from multigrad.base import nests
+from multigrad.base.arguments import add_hint, check_names, wanted_names
+from multigrad.base.keras_internals import weights_of
+from multigrad.engine.plugin import plugin
+from multigrad.engine.rule import Tensor
+from multigrad.engine.tensors import cast, is_tensor
 from multigrad.optimizers.config import SelfConfiguring
 from multigrad.optimizers.host_step import HostStep
-from multigrad.optimizers.vector import Packing
+from multigrad.optimizers.packing import Packing
+from multigrad.variables.state import StateForm, constant_initializer
 
 _DRIFT = (
     "took different steps on different replicas. Each needs the same weights and gradients, and "
     "any random numbers must come from the same seed."
 )
-
-
-def weights_of(optimizer: keras.optimizers.Optimizer) -> list[keras.Variable]:
-    """Those that it was built for, which Keras keeps private."""
-    return optimizer._trainable_variables
 
 
 class FlatOptimizer(SelfConfiguring):
@@ -69,7 +64,7 @@ class FlatOptimizer(SelfConfiguring):
         self._wanted = wanted_names(self.step, ["state", "x", "g"], who)
         check_names(self._wanted, ["learning_rate", "iteration", "loss"], who)
         self._host_step = HostStep()
-        self._passing = _Passing()
+        self._in_transit = _LossInTransit()
 
     @property
     def supports_jit(self) -> bool:
@@ -159,7 +154,7 @@ class FlatOptimizer(SelfConfiguring):
 
     def scale_loss(self, loss: Tensor) -> Tensor:
         if "loss" in self._wanted:  # This is the only place where Keras shows the loss.
-            self._passing.by_replica[plugin().replicas.position()[0]] = ops.stop_gradient(loss)
+            self._in_transit.by_replica[plugin().replicas.position()[0]] = ops.stop_gradient(loss)
         return super().scale_loss(loss)
 
     def apply(self, grads: Sequence[Any], trainable_variables: Any = None) -> None:
@@ -170,18 +165,18 @@ class FlatOptimizer(SelfConfiguring):
                 self.build(list(trainable_variables))
             grads = self._dense_gradients(grads, trainable_variables)
             if "loss" in self._wanted:
-                self._passing.loss = self._mean_loss(loss)
+                self._in_transit.loss = self._mean_loss(loss)
             super(FlatOptimizer, self).apply(grads, None)
 
         replicas = plugin().replicas
         try:
-            loss = self._passing.by_replica.pop(replicas.position()[0], None)
+            loss = self._in_transit.by_replica.pop(replicas.position()[0], None)
             replicas.update(apply_whole, list(grads), loss)
         except Exception:
             plugin().rescue_weights()
             raise
         finally:
-            self._passing.loss = None
+            self._in_transit.loss = None
 
     def _dense_gradients(self, grads: Sequence[Any], variables: Any) -> list[Tensor]:
         self._built_packing()
@@ -238,7 +233,7 @@ class FlatOptimizer(SelfConfiguring):
             rates = self.weight_decay if decays.all() else self.weight_decay * decays
             x = x - x * (rate * cast(rates, packing.dtype))
         state = [engine.as_tensor(variable) for variable in self._state_variables]
-        known = {"learning_rate": rate, "iteration": self.iterations, "loss": self._passing.loss}
+        known = {"learning_rate": rate, "iteration": self.iterations, "loss": self._in_transit.loss}
         named = [engine.as_tensor(known[name]) for name in self._wanted]
         if self.host:
             x, *state = engine.run_uncompiled(self._step_on_host, undecayed, state, [x, g, *named])
@@ -303,7 +298,7 @@ class FlatOptimizer(SelfConfiguring):
         self._host_step.raise_failure()
 
 
-class _Passing:
+class _LossInTransit:
     """Carries the loss from `scale_loss` to the step, unseen by Keras's attribute tracking."""
 
     def __init__(self) -> None:

@@ -4,24 +4,27 @@ An exception inside a compiled step would cost the weights on JAX. So the step b
 is told to stop, and the exception is raised when `fit` finalizes the optimizer.
 """
 
-import inspect
-import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import keras
 import numpy as np
-from multigrad.core.contract import ResultSpec, Tensor
-from multigrad.core.host_calls import call_host
-from multigrad.core.stack import callers
-from multigrad.core.tensors import dtype_of
-
-_FIT = inspect.unwrap(keras.Model.fit).__code__
+from multigrad.base.keras_internals import Loop, running_loops
+from multigrad.engine.host_calls import call_host
+from multigrad.engine.rule import ResultSpec, Tensor
+from multigrad.engine.tensors import dtype_of
+from multigrad.variables.models import unwrapped
 
 
 class HostStep:
     def __init__(self) -> None:
-        self.failure: Exception | None = None
+        self._held: tuple[Exception, Loop] | None = None
+
+    @property
+    def failure(self) -> Exception | None:
+        """What a step raised in the `fit` that is running. A failure ends with its `fit`."""
+        if self._held and self._held[1] not in _running_fits():
+            self._held = None
+        return self._held[0] if self._held else None
 
     def run(
         self,
@@ -38,9 +41,9 @@ class HostStep:
                 try:
                     return step(*[np.array(array) for array in arrays])
                 except Exception as error:
-                    if (model := _model_in_fit(optimizer)) is None:
+                    if (fit := _fit_of(optimizer)) is None:
                         raise
-                    self.failure, model.stop_training = error, True
+                    self._held, fit.model.stop_training = (error, fit), True
             return [np.array(array) for array in arrays[:count]]
 
         specs = [ResultSpec(tuple(x.shape), dtype_of(x)) for x in carried]
@@ -49,17 +52,16 @@ class HostStep:
         )
 
     def raise_failure(self) -> None:
-        failure, self.failure = self.failure, None
+        failure, self._held = self.failure, None
         if failure is not None:
             raise failure
 
 
-def _model_in_fit(optimizer: Any) -> keras.Model | None:
-    """Keras does not tell an optimizer its model, and the step may be on another thread."""
-    for top in sys._current_frames().values():
-        for frame in callers(top):
-            if frame.f_code is _FIT:
-                model = frame.f_locals["self"]
-                if optimizer is getattr(model.optimizer, "inner_optimizer", model.optimizer):
-                    return model
-    return None
+def _running_fits() -> Iterator[Loop]:
+    return running_loops(["fit"], all_threads=True)  # An engine may run the step on another thread.
+
+
+def _fit_of(optimizer: Any) -> Loop | None:
+    return next(
+        (fit for fit in _running_fits() if unwrapped(fit.model.optimizer) is optimizer), None
+    )

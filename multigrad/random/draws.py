@@ -7,8 +7,8 @@ from typing import Any, TypeAlias
 import keras
 import numpy as np
 from keras import ops
-from multigrad.core.contract import Tensor
-from multigrad.core.tensors import cast, is_tensor
+from multigrad.engine.rule import Tensor
+from multigrad.engine.tensors import cast, is_tensor
 from multigrad.random.threefry import threefry, top_bits
 
 Seed: TypeAlias = int | keras.random.SeedGenerator

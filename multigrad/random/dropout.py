@@ -6,11 +6,11 @@ from typing import Any
 import keras
 import numpy as np
 from keras import ops
-from multigrad.core import saving
-from multigrad.core.contract import Tensor
-from multigrad.core.discovery import plugin
-from multigrad.core.shards import Shard, is_sharded
-from multigrad.core.tensors import cast, dtype_of
+from multigrad.base import saving
+from multigrad.engine.plugin import plugin
+from multigrad.engine.rule import Tensor
+from multigrad.engine.shards import Shard, can_gather_rows
+from multigrad.engine.tensors import cast, dtype_of
 from multigrad.random.draws import Seed, check_seed, uniform, uniform_from
 
 
@@ -40,7 +40,7 @@ class Dropout(keras.Layer):
             return inputs
         if "float" not in ops.dtype(inputs):
             raise TypeError(f"Dropout takes floats, not {ops.dtype(inputs)}. Cast its input.")
-        if is_sharded():
+        if can_gather_rows():
             keep = plugin().run_uncompiled(self._own_rows_of_draw, inputs) >= self.rate
         else:
             keep = uniform(ops.shape(inputs), dtype="float32", seed=self.generator) >= self.rate

@@ -7,10 +7,10 @@ from typing import Any
 import keras
 import numpy as np
 from keras import initializers, ops
-from multigrad.core import saving
-from multigrad.core.contract import Tensor
-from multigrad.core.discovery import plugin
-from multigrad.core.tensors import cast
+from multigrad.base import saving
+from multigrad.engine.plugin import plugin
+from multigrad.engine.rule import Tensor
+from multigrad.engine.tensors import cast
 from multigrad.random.draws import Seed, check_seed, uniform
 
 _KINDS = (

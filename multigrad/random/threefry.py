@@ -1,7 +1,7 @@
 """Threefry-2x32 with 20 rounds (Salmon et al., 2011), on int32, the one word type all engines share."""
 
 from keras import ops
-from multigrad.core.contract import Tensor
+from multigrad.engine.rule import Tensor
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _PARITY = 0x1BD11BDA

@@ -10,12 +10,12 @@ from typing import Any
 import keras
 import numpy as np
 from keras import ops
-from multigrad.core import nests
-from multigrad.core.discovery import plugin
-from multigrad.core.gradcheck import gradcheck
+from multigrad.base import nests
 from multigrad.core.op import Op
-from multigrad.core.tensors import as_tensors, cast, dtype_of, is_float
-from multigrad.core.transforms import vjp
+from multigrad.engine.plugin import plugin
+from multigrad.engine.tensors import as_tensors, cast, dtype_of, is_float
+from multigrad.testing.gradcheck import gradcheck
+from multigrad.transforms.reverse import vjp
 
 Flat = Callable[..., list[Any]]
 

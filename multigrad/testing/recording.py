@@ -10,13 +10,15 @@ from typing import Any
 import keras
 import numpy as np
 from keras import ops
+from multigrad.base import nests
+from multigrad.base.keras_internals import all_layers
 from multigrad.compare import records
-from multigrad.core import nests
-from multigrad.core.discovery import plugin, plugin_name
-from multigrad.core.models import all_layers, build_on, loss_of_model, to_tensors
-from multigrad.core.stand_ins import StandIns, refuse_torch_modules
-from multigrad.core.tensors import cast, is_float, is_tensor
-from multigrad.core.transforms import vjp
+from multigrad.engine.plugin import plugin, plugin_name
+from multigrad.engine.tensors import cast, is_float, is_tensor
+from multigrad.transforms.reverse import vjp
+from multigrad.variables.models import build_on, loss_of_model, to_tensors
+from multigrad.variables.scope import VariableScope
+from multigrad.variables.stand_ins import refuse_torch_modules, standing_in
 
 # Taken out of the environment, so that a process started by the script does not write here too.
 _folder = os.environ.pop(records.FOLDER_VARIABLE, None)
@@ -68,10 +70,10 @@ def record_model(model: keras.Model, x: Any, y: Any = None, *, training: bool = 
     for weight in model.weights:
         record(label[id(weight)], weight)
 
-    def loss_of(values: Sequence[Any], wrap: Callable[..., Any]) -> tuple[Any, StandIns]:
+    def loss_of(values: Sequence[Any], wrap: Callable[..., Any]) -> tuple[Any, VariableScope]:
         mapping = [(each, each.value) for each in model.non_trainable_variables]
         mapping += zip(model.trainable_variables, values, strict=True)
-        with _intercepting(layers, wrap), StandIns("record_model", mapping) as scope:
+        with _intercepting(layers, wrap), standing_in("record_model", mapping) as scope:
             if model.compiled and (y is not None or model.loss is None):
                 return loss_of_model(model, x, y, None, training=training), scope
             outputs = nests.flatten(model(x, training=training))[0]

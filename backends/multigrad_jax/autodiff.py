@@ -1,0 +1,131 @@
+"""Compiles a rule to `jax.custom_vjp`, and differentiates by `jax.vjp`."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.custom_derivatives import SymbolicZero
+from jax.interpreters import ad
+from multigrad.extend import Plugin, Pullback, Rule, Tensor
+from multigrad.extend._bundled import VariableScope
+
+from multigrad_jax.refusals import refuse_forward_mode
+from multigrad_jax.sizes import is_saving_gradients, require_in_export
+from multigrad_jax.trainer import rescue_weights
+
+
+class JaxAutodiff(Plugin):
+    def custom_vjp(self, rule: Rule, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        try:
+            results = _apply_named(rule, inputs)
+        except jax.errors.UnexpectedTracerError as error:
+            raise rule.closure_error() from error
+        except TypeError as error:
+            if "forward-mode autodiff (jvp) to a custom_vjp" in str(error):
+                raise rule.forward_mode_error() from None
+            raise
+        if rule.first_call and any(_is_staged_float(y) for y in results):
+            # Under `jit`, a closure over a differentiated value would show only later, as a leaked tracer.
+            captured = jax.make_jaxpr(lambda *args: rule.forward(args))(*inputs).consts
+            if any(hasattr(value, "tangent") for value in captured):
+                raise rule.closure_error()
+        # Keras ties a mask to an array's identity, so an input must not come back as the same object.
+        return [y.copy() if any(y is x for x in inputs) else y for y in results]
+
+    def vjp(
+        self, function: Callable[..., list[Tensor]], primals: Sequence[Tensor]
+    ) -> tuple[list[Tensor], Pullback]:
+        scope = VariableScope()
+
+        # Values written to variables must leave the trace as results, or they leak as tracers.
+        def pure(*args: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+            with scope:
+                outputs = function(*args)
+            return outputs, [value for _, value in scope.writes.values()]
+
+        outputs, pull, written = jax.vjp(pure, *primals, has_aux=True)
+        if scope.would_lose_losses():
+            raise NotImplementedError(
+                "On JAX, a loss can't be added from inside a multigrad transform, by `add_loss` or "
+                "an activity regularizer. Return it from the function and add it outside."
+            )
+        for (variable, _), value in zip(scope.writes.values(), written, strict=True):
+            variable.assign(value)
+        return outputs, lambda cotangents: list(pull(list(map(_as_cotangent, outputs, cotangents))))
+
+    def map_rows(
+        self, function: Callable[[Tensor], list[Tensor]], rows: Tensor
+    ) -> Sequence[Tensor]:
+        return jax.vmap(function)(rows)
+
+
+def _apply_named(rule: Rule, inputs: Sequence[Tensor]) -> list[Tensor]:
+    """Applies the rule, with a guard on each input that refuses forward mode by the op's name.
+
+    Under `jit`, JAX's own refusal comes later and does not say which function is at fault.
+    """
+    staged = [_is_staged_float(x) and not _is_linearized(x) for x in inputs]
+    message = str(rule.forward_mode_error()) if any(staged) else ""
+    pairs = zip(inputs, staged, strict=True)
+    return _apply(rule, *[refuse_forward_mode(x, message) if flag else x for x, flag in pairs])
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _apply(rule: Rule, *inputs: Tensor) -> list[Tensor]:
+    return rule.forward(inputs)
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Wanted:
+    types: tuple[Any, ...]  # Of the inputs, with `None` for one that needs no gradient.
+
+
+def _forward(rule: Rule, *primals: Any) -> tuple[list[Tensor], Any]:
+    inputs = [primal.value for primal in primals]
+    # An enclosing derivative must meet the rule again, and not the forward's own slope.
+    traced = any(isinstance(x, jax.core.Tracer) for x in inputs)
+    results = _apply_named(rule, inputs) if traced else rule.forward(inputs)
+    wanted = _Wanted(tuple(jax.typeof(each.value) if each.perturbed else None for each in primals))
+    return results, (rule.residuals(inputs, results), wanted)
+
+
+def _backward(rule: Rule, kept: Any, cotangents: Sequence[Any]) -> tuple[Tensor | None, ...]:
+    residuals, wanted = kept
+    dense = [
+        None if isinstance(each, SymbolicZero) or each.dtype == jax.dtypes.float0 else each
+        for each in cotangents
+    ]
+    try:
+        return tuple(rule.backward(residuals, dense, [each is not None for each in wanted.types]))
+    except Exception as error:
+        if isinstance(error, NotImplementedError) and is_saving_gradients():
+            require_in_export(False, str(error))  # For whoever does ask for this gradient.
+            return tuple(each and jax.numpy.zeros(each.shape, each.dtype) for each in wanted.types)
+        rescue_weights()
+        raise
+
+
+_apply.defvjp(_forward, _backward, symbolic_zeros=True)
+
+
+def _is_staged_float(x: Tensor) -> bool:
+    staged = isinstance(x, jax.core.Tracer) and x.to_concrete_value() is None
+    return staged and jax.dtypes.issubdtype(x.dtype, jax.numpy.floating)
+
+
+def _is_linearized(x: Tensor) -> bool:
+    """Whether the innermost transform is reverse mode.
+
+    Such a value needs no guard against forward mode yet: JAX will call `_forward`, which guards the
+    value inside it. Skipping the guard here only saves time.
+    """
+    return type(x).__name__ == "LinearizeTracer"
+
+
+def _as_cotangent(y: Tensor, dy: Tensor | None) -> Any:
+    if dy is None or not jax.dtypes.issubdtype(y.dtype, jax.numpy.inexact):
+        return ad.Zero(jax.typeof(y).to_tangent_aval())
+    return dy

@@ -1,0 +1,111 @@
+"""Hands a function to `torch.compile` as one node, which is then traced by running it.
+
+Dynamo would otherwise interpret its bytecode, and break the graph at anything it does not model.
+"""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import torch
+from multigrad.extend import Plugin, Tensor
+from multigrad.extend._bundled import VariableScope, in_rnn_cell
+from torch._dynamo import nonstrict_trace  # Documented, but exported from no public module.
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, guard_scalar
+
+# A graph node can hold only plain values, so it holds a position in this list.
+_nodes: list[tuple[str, Callable[..., Any], Sequence[Any]]] = []
+
+
+class TorchCompiler(Plugin):
+    def compile(
+        self, function: Callable[..., Any], *, eager: bool = False, jit: bool = False
+    ) -> Callable[..., Any]:
+        return torch.no_grad()(function)  # A compiled graph could not be differentiated twice.
+
+    def differentiable_jit(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return torch.compile(_own_code(function), backend="aot_eager")  # It needs no C++ compiler.
+
+    def run_as_written(
+        self,
+        label: str,
+        function: Callable[..., Any],
+        constants: Sequence[Any],
+        tensors: Sequence[Tensor],
+    ) -> Any:
+        if not torch.compiler.is_dynamo_compiling():
+            try:
+                return function(constants, tensors)
+            except GuardOnDataDependentSymNode as error:  # Keras would drop this one's message.
+                raise NotImplementedError(
+                    f"{label} branches or loops on its data, which torch.export can't trace."
+                ) from error
+        if any(isinstance(value, np.ndarray) for value in constants):  # Dynamo makes it a tensor.
+            return self.run_uncompiled(function, constants, tensors)
+        return _as_one_node(label, function, constants, tensors)
+
+    @torch.compiler.disable
+    def run_uncompiled(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    def outside_traces(self) -> contextlib.AbstractContextManager[Any]:
+        is_meta = keras.ops.zeros(()).is_meta  # As it is while Keras infers shapes.
+        return keras.device("cpu") if is_meta else contextlib.nullcontext()
+
+
+def _as_one_node(
+    label: str, function: Callable[..., Any], constants: Sequence[Any], tensors: Sequence[Tensor]
+) -> Any:
+    position = _store(label, function, *[_pin(value) for value in constants])
+    return _run(position + 0, list(tensors))  # Dynamo can't guard on that result until it is used.
+
+
+def _pin(value: Any) -> Any:
+    """Makes Dynamo compile again when it meets another value in this place."""
+    if isinstance(value, (int, float)):
+        return guard_scalar(value)
+    if callable(value):
+        id(value)  # By default, two closures of the same code count as one function.
+    return value
+
+
+@torch.compiler.assume_constant_result
+def _store(label: str, function: Callable[..., Any], *constants: Any) -> int:
+    _nodes.append((label, function, constants))
+    return len(_nodes) - 1
+
+
+@nonstrict_trace
+def _run(position: int, tensors: Sequence[Tensor]) -> Any:
+    label, function, constants = _nodes[position]
+    with VariableScope() as scope:
+        result = function(constants, tensors)
+    for variable in scope.reads.values():
+        raise ValueError(
+            f"{label} closes over the variable {variable.path!r}, which torch.compile would freeze "
+            "at its present value. Pass it in as an input."
+        )
+    return result
+
+
+@torch.compiler.assume_constant_result
+def traces_rnn_cell() -> bool:
+    """The callers that Dynamo is interpreting have no frames, only its private records."""
+    codes, record = [], InstructionTranslator.current_tx().output.current_tx
+    while record is not None:
+        codes.append(record.f_code)
+        record = getattr(record, "parent", None)
+    return in_rnn_cell(codes) or in_rnn_cell()
+
+
+def _own_code(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Dynamo quietly stops compiling a code object after eight variants, so this one is new."""
+
+    def call(*args: Any) -> Any:
+        return function(*args)
+
+    call.__code__ = call.__code__.replace()
+    return call

@@ -1,0 +1,44 @@
+"""Writes state, unless the call will be run again for its gradient."""
+
+from collections.abc import Sequence
+
+import keras
+import torch
+from multigrad.extend import Plugin, Tensor, state_refusal
+from multigrad.extend._bundled import in_rnn_cell, in_stateless_scope
+
+from multigrad_torch.autodiff import in_transform
+from multigrad_torch.compiler import traces_rnn_cell
+
+
+class TorchVariables(Plugin):
+    def write_state(
+        self, label: str, variables: Sequence[keras.Variable], values: Sequence[Tensor]
+    ) -> None:
+        if torch.compiler.is_dynamo_compiling():  # A graph recomputes from the values that it read.
+            runs_again = traces_rnn_cell()
+        else:
+            runs_again = self.in_remat() or in_transform() or in_rnn_cell()
+        if runs_again:
+            raise NotImplementedError(
+                state_refusal(label, "`keras.remat`, `vectorized_map` or an RNN cell")
+            )
+        for variable, value in zip(variables, values, strict=True):
+            if torch.compiler.is_exporting():  # An export can't trace `assign`.
+                variable.value.copy_(value.detach())
+            else:
+                variable.assign(value.detach())
+
+    def read(self, variable: keras.Variable) -> Tensor:
+        return variable.value.detach().clone()
+
+    def assign(self, variables: Sequence[keras.Variable], values: Sequence[Tensor]) -> None:
+        if in_stateless_scope() or not variables:
+            return super().assign(variables, values)
+        with torch.no_grad():  # One call for all, as in torch's own optimizers.
+            return torch._foreach_copy_([variable.value for variable in variables], list(values))
+
+    def in_remat(self) -> bool:
+        """A checkpoint shows only in the hooks that it sets for saved tensors, which are private."""
+        hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+        return hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"

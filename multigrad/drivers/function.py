@@ -1,0 +1,102 @@
+"""Minimizes a plain function of tensors."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+from multigrad.base import nests
+from multigrad.drivers.loop import Limits, Objective, drive
+from multigrad.drivers.runs import run_for
+from multigrad.engine.plugin import plugin
+from multigrad.engine.rule import Tensor
+from multigrad.engine.tensors import as_tensors, cast, dtype_of, is_float, is_tensor
+from multigrad.optimizers.packing import Packing
+from multigrad.optimizers.ready_made import LBFGS
+from multigrad.optimizers.result import Result
+
+
+def minimize(
+    fun: Callable[[Any], Tensor],
+    x0: Any,
+    optimizer: keras.optimizers.Optimizer | None = None,
+    *,
+    max_iterations: int = 1000,
+    tolerance: float | None = None,
+    callback: Callable[[Result], Any] | None = None,
+    verbose: int = 0,
+    run_eagerly: bool = False,
+) -> Result:
+    """Minimizes `fun`, which maps a value like `x0` to a scalar tensor.
+
+    Args:
+        fun: Written in `keras.ops`. It is compiled once, with its gradient.
+        x0: The start: a tensor, an array or a nest of them.
+        optimizer: Defaults to `LBFGS()`. Passed again with the last result as `x0`, it carries on.
+        max_iterations: The most steps to accept.
+        tolerance: Stops when the largest gradient entry is within it: by default 1e-5 in float32 and
+            1e-9 in float64. 0 turns the test off. Shor's methods use a test of their own.
+        callback: Gets the `Result` so far after each accepted step. To stop, it returns True or
+            raises `StopIteration`.
+        verbose: Whether to show a progress bar.
+        run_eagerly: Leaves `fun` uncompiled, so that it may branch in Python.
+
+    Example:
+        >>> rosenbrock = lambda p: (1 - p["a"]) ** 2 + 100 * (p["b"] - p["a"] ** 2) ** 2
+        >>> result = mg.minimize(rosenbrock, {"a": -1.2, "b": 1.0})
+        >>> result.success, round(float(result.x["a"]), 3)
+        (True, 1.0)
+    """
+    limits = Limits(max_iterations, tolerance, verbose)
+    leaves, structure = nests.flatten(x0)
+    parts = as_tensors(leaves, lambda index: f"minimize's {nests.paths(structure, 'x0')[index]}")
+    if not parts or not all(is_float(dtype_of(part)) for part in parts):
+        raise TypeError(f"minimize's `x0` must hold floats, and is {nests.outline_of(x0)}.")
+    packing = Packing(parts)
+    result = Result(np.array(ops.convert_to_numpy(packing.join(parts))))
+    run = run_for(LBFGS() if optimizer is None else optimizer, result.x, packing)
+
+    def shaped() -> Result:
+        pairs = zip(packing.split(result.x), packing.dtypes, strict=True)
+        arrays = [part.astype(dtype) for part, dtype in pairs]
+        return dataclasses.replace(result, x=nests.unflatten(structure, arrays))
+
+    def on_step() -> bool:
+        try:
+            return callback is not None and callback(shaped()) in (True, np.True_)
+        except StopIteration:
+            return True
+
+    drive(run, _compile(fun, packing, structure, run_eagerly), result, limits, on_step)
+    run.store(result.x)
+    return shaped()
+
+
+def _compile(
+    fun: Callable[[Any], Tensor], packing: Packing, structure: nests.Structure, eager: bool
+) -> Objective:
+    def loss_of(vector: Tensor) -> list[Tensor]:
+        loss = fun(nests.unflatten(structure, packing.split_and_cast(vector)))
+        if not is_tensor(loss) or len(loss.shape) or not is_float(dtype_of(loss)):
+            raise ValueError(
+                f"minimize's `fun` returned {nests.outline_of(loss)}. Return a float scalar made with "
+                "`keras.ops`, such as a sum or a mean."
+            )
+        return [cast(loss, packing.dtype)]
+
+    one = cast(1.0, packing.dtype)
+
+    def loss_and_gradient(vector: Tensor) -> tuple[Tensor, Tensor]:
+        (loss,), pull = plugin().vjp(loss_of, [vector])
+        return loss, pull([one])[0]
+
+    compiled = plugin().compile(loss_and_gradient, eager=eager)
+
+    def objective(x: np.ndarray) -> tuple[float, np.ndarray]:
+        with plugin().full_precision():
+            loss, gradient = map(plugin().to_numpy, compiled(plugin().from_numpy(x)))
+        return float(loss), gradient
+
+    return objective

@@ -1,0 +1,55 @@
+"""Runs a model once, outside any trace, to learn what its loss depends on."""
+
+from typing import Any
+
+import keras
+from multigrad.engine.plugin import plugin
+from multigrad.engine.shards import whole_batch
+from multigrad.variables.models import build_on, loss_of_model
+from multigrad.variables.scope import VariableScope
+from multigrad.variables.stand_ins import refuse_torch_modules, standing_in
+
+
+class LossDependencies:
+    """Builds the model and its loss, and refuses one whose `fit` is more than a descent of that loss.
+
+    Attributes:
+        constants: The variables that the loss reads, and nothing trains or advances. Some may not
+            belong to the model.
+        seed_ids: The identities of its random generators' variables.
+        hides_losses: Whether some losses are added only along with the random draws, in training.
+    """
+
+    def __init__(self, model: keras.Model, sample: Any) -> None:
+        if type(model).train_step is not keras.Model.train_step:
+            raise NotImplementedError(
+                f"fit_full_batch would not run the `train_step` of {type(model).__name__}. Override "
+                "`compute_loss` in its place, or use `fit`."
+            )
+        with whole_batch():
+            build_on(model, sample[0])
+        if not model.trainable_variables:
+            raise ValueError("The model has no trainable weights to fit. Unfreeze some.")
+        refuse_torch_modules("fit_full_batch", model)
+
+        run = _run(model, sample, training=True)
+        for weight in model.trainable_variables:
+            if id(weight) in run.writes:
+                raise NotImplementedError(
+                    f"The model assigns to its trainable weight {weight.path!r} when it is called, "
+                    "as `SpectralNormalization` does, and fit_full_batch would undo that. Use `fit`."
+                )
+        moving = {*run.writes, *map(id, model.trainable_variables)}
+        self.constants = [each for each in run.reads.values() if id(each) not in moving]
+        stored = set(map(id, model.non_trainable_weights))
+        self.seed_ids = set(map(id, model.non_trainable_variables)) - stored
+        self.hides_losses = bool(self.seed_ids and run.losses) and (
+            len(run.losses) != len(_run(model, sample, training=False).losses)
+        )
+
+
+def _run(model: keras.Model, sample: Any, training: bool) -> VariableScope:
+    values = [(variable, plugin().as_tensor(variable)) for variable in model.variables]
+    with whole_batch(), standing_in("fit_full_batch", values) as scope:
+        plugin().compile(loss_of_model, eager=True)(model, *sample, training=training)
+    return scope

@@ -1,0 +1,1 @@
+"""What an engine must do, and the helpers built directly on that."""

@@ -1,0 +1,77 @@
+"""Calls into Python from any engine, and carries exceptions back out.
+
+A compiled step reports a failed callback as the engine's own error, with only the text. So the text
+holds a marker by which the original exception can be found again.
+"""
+
+import collections
+import itertools
+import re
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from multigrad.engine.float_env import ordinary_floats
+from multigrad.engine.plugin import plugin
+from multigrad.engine.rule import ResultSpec, Tensor
+
+_MARKER = re.compile(r"\[multigrad failure (\d+)\]")
+_NOTE = "Raised on the host, in: "
+_numbers = itertools.count(1)
+_recent: collections.deque[tuple[int, BaseException]] = collections.deque(maxlen=8)
+
+
+def call_host(
+    label: str,
+    function: Callable[..., Sequence[np.ndarray]],
+    inputs: Sequence[Tensor],
+    results: Sequence[ResultSpec],
+) -> list[Tensor]:
+    """Returns `function(*arrays)` as tensors. The arrays may be views, and must not be changed."""
+
+    def run(arrays: Sequence[np.ndarray], compiled: bool) -> Sequence[np.ndarray]:
+        try:
+            try:
+                if not compiled:
+                    return function(*arrays)
+                with ordinary_floats():
+                    return function(*arrays)
+            except Exception as error:
+                if plugin().is_end_of_data(error):  # Keras would end the epoch without a word.
+                    raise RuntimeError(f"{label} raised {type(error).__name__}.") from error
+                raise
+        except BaseException as error:
+            if compiled:
+                raise _stand_in(label, error) from error
+            error.add_note(f"{_NOTE}{label}.")
+            raise
+
+    return list(plugin().host_call(label, run, inputs, results))
+
+
+def _stand_in(label: str, error: BaseException) -> Exception:
+    number = next(_numbers)
+    _recent.append((number, error))
+    return RuntimeError(
+        f"{label} failed with {type(error).__name__}: {error}\n[multigrad failure {number}] A failed "
+        "step destroys the weights on JAX and can leave them half updated on TensorFlow. Pass "
+        "`callbacks=[multigrad.callbacks.RollBackOnError()]` to keep them and get the original "
+        "exception."
+    )
+
+
+def original_error(error: BaseException, before: BaseException | None) -> BaseException:
+    """The exception from host code that was reported as `error`, or else `error` itself.
+
+    `before` is the exception that was already being handled when the step began.
+    """
+    numbers = {int(number) for number in _MARKER.findall(str(error))}
+    for number, original in list(_recent):
+        if number in numbers:
+            _recent.clear()  # Tracebacks hold arrays.
+            return original
+    cause: BaseException | None = error
+    while cause is not None and cause is not before:  # Keras rewraps at each layer.
+        if any(note.startswith(_NOTE) for note in getattr(cause, "__notes__", ())):
+            return cause
+        cause = cause.__context__
+    return error

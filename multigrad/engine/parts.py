@@ -1,0 +1,228 @@
+"""The verbs that multigrad needs from an engine, in the eight parts that make up `Plugin`.
+
+Three verbs are required. The others have defaults that suit a simple eager engine. A new verb gets
+a default too, so that older plugins go on working, and a check in `extend/conformance.py`.
+"""
+
+import abc
+import contextlib
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+from multigrad.engine.rule import HostFunction, Pullback, ResultSpec, Rule, Tensor
+
+
+class Autodiff(abc.ABC):
+    """Reverse-mode differentiation."""
+
+    @abc.abstractmethod
+    def custom_vjp(self, rule: Rule, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Returns `rule.forward(inputs)`, to be differentiated by `rule.backward` alone."""
+
+    @abc.abstractmethod
+    def vjp(
+        self, function: Callable[..., list[Tensor]], primals: Sequence[Tensor]
+    ) -> tuple[list[Tensor], Pullback]:
+        """Returns `function(*primals)` and its pullback, both differentiable in turn.
+
+        Primals are floats. The pullback takes one cotangent per result, skips `None`s and those of
+        integer results, returns dense gradients, and may be called any number of times.
+        """
+
+    def map_rows(
+        self, function: Callable[[Tensor], list[Tensor]], rows: Tensor
+    ) -> Sequence[Tensor]:
+        """Applies a pullback to each row and stacks the results."""
+        return [ops.stack(column) for column in zip(*map(function, rows), strict=True)]
+
+
+class HostCalls(abc.ABC):
+    """Calls from the engine into Python."""
+
+    compiles_host_calls = True
+    """Whether `host_call` works under `jit_compile=True`."""
+
+    @abc.abstractmethod
+    def host_call(
+        self,
+        label: str,
+        function: HostFunction,
+        inputs: Sequence[Tensor],
+        results: Sequence[ResultSpec],
+    ) -> Sequence[Tensor]:
+        """Calls `function` on the values of `inputs`: never on made-up ones, nor in an export.
+
+        It is pure, leaves its arguments alone, and returns new arrays as `results` describes.
+        """
+
+
+class Tensors:
+    """For an engine that has a faster way to convert tensors, or that edits them in place."""
+
+    tensor_type: Any = ()
+    """The class of dense tensors, which then skip all conversions."""
+
+    def as_tensor(self, value: Any) -> Tensor:
+        """Returns a plain dense tensor for a tensor or a variable, without changing its dtype."""
+        return value.value if isinstance(value, keras.Variable) else value
+
+    def from_numpy(self, array: np.ndarray) -> Tensor:
+        """Returns a tensor of the array's dtype, which may share its memory."""
+        return ops.convert_to_tensor(array, array.dtype.name)
+
+    def to_numpy(self, tensor: Tensor) -> np.ndarray:
+        """Returns an array that may be a read-only view."""
+        return np.asarray(tensor)
+
+    def join(self, tensors: Sequence[Tensor]) -> Tensor:
+        """Flattens tensors of one dtype into a new vector."""
+        return ops.concatenate([ops.reshape(x, (-1,)) for x in tensors])
+
+    def split(self, vector: Tensor, shapes: Sequence[tuple[int, ...]]) -> list[Tensor]:
+        """The inverse of `join`."""
+        ends = list(itertools.accumulate(map(math.prod, shapes)))
+        parts = ops.split(vector, ends[:-1]) if len(shapes) > 1 else [vector]
+        return list(map(ops.reshape, parts, shapes))
+
+    def immutable(self, tensor: Tensor) -> Tensor:
+        """Returns the tensor in a form on which `+=` rebinds the name and changes no one else's."""
+        return tensor
+
+
+class Variables(Tensors):
+    """For an engine whose tensors alias variables, or that runs a call twice."""
+
+    def read(self, variable: keras.Variable) -> Tensor:
+        """Returns the variable's value as a constant that a later assignment does not change."""
+        return ops.stop_gradient(ops.copy(self.as_tensor(variable)))
+
+    def assign(self, variables: Sequence[keras.Variable], values: Sequence[Tensor]) -> None:
+        """Assigns many variables at once, as an optimizer does. Shapes and dtypes already match."""
+        for variable, value in zip(variables, values, strict=True):
+            variable.assign(value)
+
+    def write_state(
+        self, label: str, variables: Sequence[keras.Variable], values: Sequence[Tensor]
+    ) -> None:
+        """Assigns new state, as constants, or refuses if the call could be run twice or be lost."""
+        for variable, value in zip(variables, values, strict=True):
+            variable.assign(ops.stop_gradient(value))
+
+    def in_remat(self) -> bool:
+        """Whether the running Python code will be run again for its gradient."""
+        return False
+
+
+class Compiler:
+    """For an engine that traces or rewrites Python."""
+
+    def compile(
+        self, function: Callable[..., Any], *, eager: bool = False, jit: bool = False
+    ) -> Callable[..., Any]:
+        """Readies a function of nests of tensors for many calls. Its results carry no gradient.
+
+        `eager` forbids tracing, and `jit` allows a compiler that can't call the host.
+        """
+        return function
+
+    def differentiable_jit(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Puts a function through the engine's compiler, keeping it differentiable. For checks."""
+        return function
+
+    def run_as_written(
+        self,
+        label: str,
+        function: Callable[..., Any],
+        constants: Sequence[Any],
+        tensors: Sequence[Tensor],
+    ) -> Any:
+        """Returns `function(constants, tensors)`, out of sight of compilers that rewrite Python.
+
+        The function is pure, and `label` names it in errors.
+        """
+        return function(constants, tensors)
+
+    def run_uncompiled(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Like `run_as_written`, for a function that may do anything, at the cost of fusion."""
+        return function(*args, **kwargs)
+
+    def outside_traces(self) -> contextlib.AbstractContextManager[Any]:
+        """A block in which operations give real values, even while Keras builds a model."""
+        return contextlib.nullcontext()
+
+
+class UnknownSizes:
+    """For an engine that learns some sizes only at run time."""
+
+    def reshape_gradient(
+        self, gradient: Tensor, shape: Sequence[Any], summable: Sequence[Sequence[Any]], label: str
+    ) -> Tensor:
+        """Gives `gradient` the `shape`, where sizes are only known at run time.
+
+        It may be summed if its shape is one of `summable`. Any other mismatch must fail with
+        `label` in the message. Only engines whose shapes can hold `None` need this.
+        """
+        raise NotImplementedError(f"{type(self).__name__} does not handle unknown sizes.")
+
+    def ensure_shapes(
+        self, tensors: Sequence[Tensor], shapes: Sequence[Sequence[Any]], message: str
+    ) -> list[Tensor]:
+        """Returns `tensors`, which fail with `message` when run unless all have these shapes.
+
+        Only engines whose shapes can hold `None` need this.
+        """
+        raise NotImplementedError(f"{type(self).__name__} does not handle unknown sizes.")
+
+    def require_at_most(self, size: Any, limit: int, message: str) -> None:
+        """Fails with `message` if a size, which in an export may be a symbol, is above the limit."""
+        if size > limit:
+            raise ValueError(message)
+
+
+class Trainer:
+    """For an engine whose Keras trainer holds the variables, or reports errors late."""
+
+    def sync_variables(self) -> None:
+        """Makes variables safe to read and assign from a callback."""
+
+    def rescue_weights(self) -> None:
+        """Called when an error is about to leave a step, in case that would cost the weights."""
+
+    def wait(self, result: Any) -> Any:
+        """Returns a step's result once it has been computed, or raises what the step raised."""
+        return result
+
+    def is_end_of_data(self, error: BaseException) -> bool:
+        """Whether Keras's step raised `error` only to say that the data ran out."""
+        return isinstance(error, StopIteration)
+
+
+class Numerics:
+    """For an engine with global settings."""
+
+    @contextlib.contextmanager
+    def float64(self) -> Iterator[None]:
+        """Lets float64 tensors exist inside the block."""
+        mode = keras.config.x64_mode()
+        keras.config.set_x64_mode("explicit_x64")
+        try:
+            yield
+        finally:
+            keras.config.set_x64_mode(mode)
+
+    def full_precision(self) -> contextlib.AbstractContextManager[Any]:
+        """A block in which float32 products keep all their digits, even on an accelerator."""
+        return contextlib.nullcontext()
+
+    def repeatable(self) -> contextlib.AbstractContextManager[Any]:
+        """A block that leaves the engine's own random generator as it found it."""
+        return contextlib.nullcontext()
+
+    def devices(self) -> list[str]:
+        """The names of the devices that the engine can use."""
+        return ["cpu"]

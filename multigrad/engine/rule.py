@@ -1,0 +1,65 @@
+"""What the core hands to a plugin.
+
+A plugin sees flat lists of its engine's tensors. Nests, names, checks and messages stay in the core.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+import numpy as np
+
+Tensor: TypeAlias = Any
+Pullback = Callable[[Sequence[Tensor | None]], list[Tensor]]
+HostFunction = Callable[[Sequence[np.ndarray], bool], Sequence[np.ndarray]]
+"""Takes arrays, and whether the engine will turn an exception into one of its own."""
+
+
+class ResultSpec(NamedTuple):
+    shape: tuple[Any, ...]
+    dtype: str
+
+
+def export_refusal(label: str) -> str:
+    return (
+        f"{label} can't be exported, because it calls Python. Save the model as `.keras`, or write "
+        "that part with `keras.ops`."
+    )
+
+
+def state_refusal(label: str, where: str) -> str:
+    return f"{label} can't advance its state exactly once inside {where}. Call the layer outside of it."
+
+
+class Rule(Protocol):
+    """One call of an op, as pure functions on flat lists."""
+
+    name: str
+    first_call: bool
+    """Whether this kind of call is new, which is the time for checks that cost something."""
+
+    @property
+    def output_count(self) -> int:
+        """How many of the results are outputs. Known once `forward` has run."""
+
+    def forward(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """Returns the results: the outputs, then the saved values that the backward names."""
+
+    def residuals(self, inputs: Sequence[Tensor], results: Sequence[Tensor]) -> list[Tensor]:
+        """Picks what to keep for `backward`.
+
+        For higher derivatives, `results` must be the tensors that carry this rule.
+        """
+
+    def backward(
+        self,
+        residuals: Sequence[Tensor],
+        cotangents: Sequence[Tensor | None],
+        needs: Sequence[bool],
+    ) -> list[Tensor | None]:
+        """Maps one cotangent per result to one gradient per input. `None` is zero in both."""
+
+    def closure_error(self) -> Exception:
+        """The error for a forward that closes over a tensor being differentiated."""
+
+    def forward_mode_error(self) -> Exception:
+        """The error for forward-mode differentiation."""

@@ -1,0 +1,132 @@
+"""Turns what users pass into tensors, by the same rules on every engine."""
+
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+from keras import ops
+from multigrad.engine.plugin import plugin
+from multigrad.engine.rule import Tensor
+
+Shape = tuple[Any, ...]
+HALF = ("float16", "bfloat16")
+_HOST_VALUES = (bool, int, float, complex, np.ndarray, np.generic)
+form_of = operator.attrgetter("shape", "dtype")  # In the engine's own types, which is quicker.
+_dtype_names: dict[Any, str] = {}
+
+
+def dtype_of(tensor: Tensor) -> str:
+    """A cached `ops.dtype`, for the hot path."""
+    if (name := _dtype_names.get(tensor.dtype)) is None:
+        name = _dtype_names[tensor.dtype] = keras.backend.standardize_dtype(tensor.dtype)
+    return name
+
+
+def is_float(dtype: str) -> bool:
+    return "float" in dtype
+
+
+def is_tensor(value: Any) -> bool:
+    return isinstance(value, keras.Variable) or ops.is_tensor(value)
+
+
+def are_tensors(values: Sequence[Any]) -> bool:
+    """Whether all are plain tensors, which need no conversion."""
+    return all(map(isinstance, values, [plugin().tensor_type] * len(values)))
+
+
+def as_tensors(leaves: Sequence[Any], describe: Callable[[int], str]) -> list[Tensor]:
+    """Converts leaves. Python and NumPy floats take the float dtype of the tensors among them.
+
+    `describe(i)` names leaf `i` if it is not numeric.
+    """
+    if are_tensors(leaves):
+        return list(leaves)
+    as_tensor = plugin().as_tensor
+    tensors = [as_tensor(leaf) if is_tensor(leaf) else None for leaf in leaves]
+    if not [tensor for tensor in tensors if tensor is None]:
+        return tensors
+    dtypes = [ops.dtype(tensor) for tensor in tensors if tensor is not None]
+    floats = [dtype for dtype in dtypes if is_float(dtype)]
+    shared = widest(floats) if floats else None
+    for index, leaf in enumerate(leaves):
+        if tensors[index] is not None:
+            continue
+        if not isinstance(leaf, _HOST_VALUES) or np.asarray(leaf).dtype.kind in "OSUMm":
+            raise TypeError(
+                f"{describe(index)} is {leaf!r:.60}, but must be a tensor, a variable, an array, "
+                "a number, None or a nest of them. An op takes anything else as an option, after `*`."
+            )
+        floating = isinstance(leaf, float) or is_float(str(getattr(leaf, "dtype", "")))
+        tensors[index] = (
+            cast(leaf, shared) if floating and shared else _as_in_keras(leaf, describe, index)
+        )
+    return tensors
+
+
+def _as_in_keras(value: Any, describe: Callable[[int], str], index: int) -> Tensor:
+    if isinstance(value, float) and not isinstance(value, np.generic):
+        return cast(value, keras.config.floatx())
+    dtype = str(getattr(value, "dtype", ""))
+    if dtype.endswith("64") and keras.config.x64_mode() != "off":
+        return cast(value, dtype)
+    if dtype == "int64" and not np.array_equal(value.astype("int32"), value):
+        raise OverflowError(
+            f"{describe(index)} has integers beyond int32, which need "
+            "`keras.config.set_x64_mode('explicit_x64')`."
+        )
+    return ops.convert_to_tensor(value)
+
+
+def widest(floats: Sequence[str]) -> str:
+    """The float dtype that holds all the given ones."""
+    if all(dtype == floats[0] for dtype in floats):
+        return floats[0]
+    return "float64" if "float64" in floats else "float32"
+
+
+def widen_half(tensor: Tensor) -> Tensor:
+    """Casts half precision to float32, and leaves other dtypes alone."""
+    return cast(tensor, "float32") if dtype_of(tensor) in HALF else tensor
+
+
+def cast(value: Any, dtype: str) -> Tensor:
+    """Returns a dense tensor of `dtype` for a tensor, a variable, an array or a number."""
+    if not is_tensor(value):
+        # As a scalar, a float64 can be rounded to float32 on its way in. As an array, it is not.
+        return ops.convert_to_tensor(np.asarray(value) if dtype == "float64" else value, dtype)
+    tensor = plugin().as_tensor(value)
+    return tensor if dtype_of(tensor) == dtype else ops.cast(tensor, dtype)
+
+
+class Spec(NamedTuple):
+    """What is remembered of a tensor in place of the tensor."""
+
+    shape: Shape  # `None` for a size known only at run time.
+    dtype: str
+    sizes: Shape  # With a scalar tensor for such a size, once `with_sizes` has filled it in.
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Spec":
+        shape = tuple(tensor.shape)
+        return cls(shape, dtype_of(tensor), shape)
+
+    def with_sizes(self, sizes: Iterator[Tensor]) -> "Spec":
+        filled = [next(sizes) if known is None else known for known in self.shape]
+        return self._replace(sizes=tuple(filled))
+
+    def zeros(self) -> Tensor:
+        return ops.zeros(self.sizes, self.dtype)
+
+
+def has_unknown(shape: Shape) -> bool:
+    return any(size is None for size in shape)
+
+
+def may_equal(a: Sequence[Any], b: Sequence[Any]) -> bool:
+    """Whether two shapes are equal wherever both sizes are known."""
+    return len(a) == len(b) and all(
+        m is None or n is None or m == n for m, n in zip(a, b, strict=True)
+    )

@@ -1,0 +1,56 @@
+"""Resets and preserves the state of every layer in a model."""
+
+import contextlib
+from collections.abc import Iterator
+
+import keras
+from multigrad.base.keras_internals import all_layers
+from multigrad.engine.plugin import plugin
+from multigrad.engine.rule import Tensor
+from multigrad.layers.stateful import StatefulLayer
+
+Snapshot = list[tuple[keras.Variable, Tensor]]
+
+
+def reset_states(model: keras.Layer) -> None:
+    """Resets each `StatefulLayer` and stateful Keras RNN in `model`, however deeply nested."""
+    for layer in _layers_with_state(model):
+        layer.reset_state()
+
+
+@contextlib.contextmanager
+def preserve_states(model: keras.Layer) -> Iterator[None]:
+    """On exit, puts back the states that `reset_states` would reset. Weights are left alone."""
+    snapshot = take_states(model)
+    try:
+        yield
+    finally:
+        restore_states(model, snapshot)
+
+
+def take_states(model: keras.Layer) -> Snapshot:
+    return [
+        (variable, plugin().read(variable))
+        for layer in _layers_with_state(model)
+        for variable in keras.tree.flatten(
+            layer._state_variables if isinstance(layer, StatefulLayer) else layer.states or []
+        )
+    ]
+
+
+def restore_states(model: keras.Layer, snapshot: Snapshot) -> None:
+    reset_states(model)  # For the layers that were built meanwhile.
+    for variable, value in snapshot:
+        variable.assign(value)
+
+
+def _layers_with_state(model: keras.Layer) -> list[keras.Layer]:
+    if not isinstance(model, keras.Layer):
+        raise TypeError(f"`model` must be a Keras model or layer, not {model!r:.60}.")
+    plugin().sync_variables()
+    return [
+        layer
+        for layer in all_layers(model)
+        if isinstance(layer, StatefulLayer)
+        or (isinstance(layer, keras.layers.RNN) and layer.stateful)
+    ]

@@ -1,0 +1,1 @@
+"""The ready-made algorithms, in NumPy alone. They know nothing of Keras or of a plugin."""

@@ -1,0 +1,283 @@
+"""The ready-made optimizers: each gives Keras, and the drivers, one algorithm from `methods/`."""
+
+import math
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+from multigrad.base import nests
+from multigrad.base.arguments import is_count
+from multigrad.base.keras_internals import weights_of
+from multigrad.engine.plugin import plugin
+from multigrad.engine.tensors import cast
+from multigrad.optimizers.flat import FlatOptimizer
+from multigrad.optimizers.methods import quasi_newton, shor
+from multigrad.optimizers.methods.line_search import Phase
+from multigrad.optimizers.methods.method import Method, State, StateView, Status
+
+MAX_MATRIX_BYTES = 2**30
+_FEATURES = (
+    "clipnorm",
+    "clipvalue",
+    "global_clipnorm",
+    "weight_decay",
+    "use_ema",
+    "gradient_accumulation_steps",
+)
+_WHY_NOT = "a line search needs the true loss and gradient at the points that it picks."
+
+
+class ReadyMade(FlatOptimizer):
+    """A flat optimizer whose state and step are those of a `Method`."""
+
+    host = True
+
+    def __init__(self, learning_rate: Any = 1.0, **kwargs: Any) -> None:
+        super().__init__(learning_rate, **kwargs)
+
+    def _method(self) -> Method:
+        """Made at each use, so that it follows the optimizer's attributes."""
+        raise NotImplementedError
+
+    def initial_state(self, x: np.ndarray) -> State:
+        return self._method().initial_state(x)
+
+    def _require_count(self, name: str, value: Any) -> int:
+        if not is_count(value):
+            raise ValueError(f"{self._label} has `{name}={value!r}`. Pass a positive integer.")
+        return int(value)
+
+    def _require_above(self, name: str, value: Any, bound: float) -> float:
+        if not isinstance(value, (int, float, np.number)) or not bound < value < np.inf:
+            raise ValueError(f"{self._label} has `{name}={value!r}`. Pass a number above {bound}.")
+        return float(value)
+
+
+def method_of(optimizer: ReadyMade) -> Method:
+    return optimizer._method()
+
+
+def read_state(optimizer: ReadyMade) -> State:
+    """A NumPy copy of what the optimizer's variables hold."""
+    arrays = [np.array(ops.convert_to_numpy(variable)) for variable in optimizer._state_variables]
+    return nests.unflatten(optimizer._form.structure, arrays)
+
+
+def write_state(optimizer: ReadyMade, state: State) -> None:
+    variables = optimizer._state_variables
+    pairs = zip(nests.flatten(state)[0], variables, strict=True)
+    plugin().assign(variables, [cast(array.copy(), variable.dtype) for array, variable in pairs])
+
+
+def refuse_features(
+    optimizer: ReadyMade, reason: str, variables: Sequence[keras.Variable] = ()
+) -> None:
+    """Refuses each of Keras's ways to change a gradient or a step."""
+    used = [f"`{name}`" for name in _FEATURES if getattr(optimizer, name)]
+    used += [f"the constraint on {each.path!r}" for each in variables if each.constraint]
+    if used:
+        raise ValueError(f"{optimizer._label} can't be combined with {used[0]}: {reason}")
+
+
+class LineSearchOptimizer(ReadyMade):
+    """In plain `fit`, the weights hold the point being tried, and the state the accepted one."""
+
+    def __init__(self, learning_rate: Any = 1.0, **kwargs: Any) -> None:
+        super().__init__(learning_rate, **kwargs)
+        refuse_features(self, _WHY_NOT)
+
+    def step(
+        self, state: State, x: np.ndarray, g: np.ndarray, loss: float, learning_rate: float = 1.0
+    ) -> tuple[np.ndarray, State]:
+        return self._method().step(state, x, g, loss, learning_rate)
+
+    def _rounded(self, x: np.ndarray) -> np.ndarray:
+        return self._packing.rounded(x) if self.built else x
+
+    def _check_weights(self, variables: Sequence[keras.Variable]) -> None:
+        super()._check_weights(variables)
+        refuse_features(self, _WHY_NOT, variables)
+
+    def finalize_variable_values(self, var_list: Sequence[keras.Variable]) -> None:
+        """`fit` ends on the accepted point, not on a trial."""
+        is_failing = sys.exception() is not None
+        try:
+            self._leave_accepted_point()
+        except TypeError:  # A failed step has emptied the variables on JAX. Its error comes first.
+            if not is_failing:
+                raise
+        super().finalize_variable_values(var_list)
+
+    def _leave_accepted_point(self) -> None:
+        if self.built and (state := StateView(arrays := read_state(self))).phase != Phase.START:
+            weights = self._packing.join([variable.numpy() for variable in weights_of(self)])
+            if np.array_equal(weights, state.trial):
+                plugin().assign(weights_of(self), self._packing.split_and_cast(state.point.copy()))
+            self._warn_of_no_progress(state)
+            state.phase = Phase.START
+            write_state(self, arrays)
+
+    def _warn_of_no_progress(self, state: StateView) -> None:
+        if state.status == Status.FAILED:
+            warnings.warn(
+                f"{self._label} stopped early. {self._method().failure_reason}", stacklevel=2
+            )
+        elif (
+            state.steps == state.steps_at_start
+            and not state.status
+            and self._host_step.failure is None
+        ):
+            warnings.warn(
+                f"{self._label} accepted no step: each `fit` spends two evaluations on its start. "
+                "Give it more epochs, or use `multigrad.fit_full_batch`.",
+                stacklevel=2,
+            )
+
+
+@keras.saving.register_keras_serializable("multigrad")
+class LBFGS(LineSearchOptimizer):
+    """Limited-memory BFGS, in the compact form of Byrd, Nocedal and Schnabel (1994).
+
+    With the last steps and gradient changes as the rows of S and Y, R the upper triangle of SYᵀ, D its
+    diagonal, γ = s·y / y·y and u = R⁻¹Sg:
+
+        Hg = γg + SᵀR⁻ᵀ((D + γYYᵀ)u − γYg) − γYᵀu
+
+    An iteration reads the history twice, and costs O(memory·n).
+
+    Args:
+        memory: How many steps to remember.
+        **kwargs: `learning_rate` scales the first trial of each search. Clipping, decay, averaging
+            and accumulation are refused.
+
+    Example:
+        >>> result = mg.minimize(lambda x: ops.sum((x - 3) ** 2), ops.zeros(2), mg.optimizers.LBFGS())
+        >>> result.x.round(4).tolist()
+        [3.0, 3.0]
+    """
+
+    def __init__(self, memory: int = 20, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.memory = self._require_count("memory", memory)
+
+    def _method(self) -> Method:
+        return quasi_newton.LimitedMemory(self._label, self._rounded, self.memory)
+
+
+@keras.saving.register_keras_serializable("multigrad")
+class BFGS(LineSearchOptimizer):
+    """BFGS with a dense H. With v = s/(y·s) − Hy/(y·Hy), and φ = τ = 1:
+
+        H ← (H − Hy(Hy)ᵀ/(y·Hy) + φ(y·Hy)vvᵀ)/τ + ssᵀ/(y·s)
+
+    Args:
+        max_matrix_bytes: A larger H is refused.
+        **kwargs: As for `LBFGS`.
+    """
+
+    def __init__(self, *, max_matrix_bytes: int = MAX_MATRIX_BYTES, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.max_matrix_bytes = self._require_above("max_matrix_bytes", max_matrix_bytes, 0)
+
+    def _method(self) -> Method:
+        return quasi_newton.Dense(self._label, self._rounded, self.max_matrix_bytes)
+
+
+@keras.saving.register_keras_serializable("multigrad")
+class SSBroyden(BFGS):
+    """Al-Baali's self-scaled Broyden method: the update of `BFGS`, with φ and τ chosen at each step.
+
+    It often ends far lower than BFGS on physics-informed networks (Urbán et al., arXiv 2405.04230).
+    Its arguments are those of `BFGS`.
+    """
+
+    def _method(self) -> Method:
+        return quasi_newton.SelfScaled(self._label, self._rounded, self.max_matrix_bytes)
+
+
+class DilationOptimizer(ReadyMade):
+    """Shor's methods need no loss, so they accept mini-batches."""
+
+    def __init__(self, memory: int | None, max_matrix_bytes: int, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.memory = memory if memory is None else self._require_count("memory", memory)
+        self.max_matrix_bytes = self._require_above("max_matrix_bytes", max_matrix_bytes, 0)
+
+    def step(
+        self, state: State, x: np.ndarray, g: np.ndarray, learning_rate: float = 1.0
+    ) -> tuple[np.ndarray, State]:
+        return self._method().step(state, x, g, math.nan, learning_rate)
+
+
+@keras.saving.register_keras_serializable("multigrad")
+class Ellipsoid(DilationOptimizer):
+    """Shor's ellipsoid method. With ξ = Bᵀg/|Bᵀg| and β = √((n−1)/(n+1)):
+
+        x ← x − r/(n+1)·Bξ,   B ← B + (β−1)(Bξ)ξᵀ,   r ← r·n/√(n²−1)
+
+    For a convex objective with its minimum within `radius` of the start, the loss is within r|Bᵀg| of
+    that minimum. That is what `tolerance` bounds.
+
+    Args:
+        radius: The first r.
+        memory: Keeps only this many factors of B, in O(memory·n). The bound then no longer holds.
+        max_matrix_bytes: A larger dense B is refused.
+        **kwargs: Keras's standard arguments. `learning_rate` scales each move.
+
+    Example:
+        >>> kinked = lambda x: ops.sum(ops.abs(x - 1))
+        >>> mg.minimize(kinked, ops.zeros(2), mg.optimizers.Ellipsoid(radius=3)).fun < 1e-4
+        True
+    """
+
+    def __init__(
+        self,
+        radius: float = 1.0,
+        *,
+        memory: int | None = None,
+        max_matrix_bytes: int = MAX_MATRIX_BYTES,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(memory, max_matrix_bytes, **kwargs)
+        self.radius = self._require_above("radius", radius, 0)
+
+    def _method(self) -> Method:
+        return shor.EllipsoidMethod(self._label, self.memory, self.max_matrix_bytes, self.radius)
+
+
+@keras.saving.register_keras_serializable("multigrad")
+class RAlgorithm(DilationOptimizer):
+    """Shor's r-algorithm, with an adaptive step h.
+
+    It moves by h along −d, where d = BBᵀg/|Bᵀg|, until the gradient g₊ has d·g₊ ≤ 0. Then, with η the
+    unit vector along Bᵀ(g₊ − g):
+
+        B ← B + (1/dilation − 1)(Bη)ηᵀ
+
+    h grows by a tenth at every third move, and shrinks by a tenth if one move was enough. `tolerance`
+    bounds the distance covered in an iteration.
+
+    Args:
+        dilation: How much each iteration shrinks the space along η.
+        memory: Keeps only this many factors of B, in O(memory·n).
+        max_matrix_bytes: A larger dense B is refused.
+        **kwargs: Keras's standard arguments. `learning_rate` is the first h.
+    """
+
+    def __init__(
+        self,
+        *,
+        dilation: float = 4.0,
+        memory: int | None = None,
+        max_matrix_bytes: int = MAX_MATRIX_BYTES,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(memory, max_matrix_bytes, **kwargs)
+        self.dilation = self._require_above("dilation", dilation, 1)
+
+    def _method(self) -> Method:
+        return shor.RMethod(self._label, self.memory, self.max_matrix_bytes, self.dilation)

@@ -1,0 +1,1 @@
+"""Derivatives of any function or model, by JAX's conventions, on any engine."""

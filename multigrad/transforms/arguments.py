@@ -1,0 +1,89 @@
+"""What the transforms share: conversions and checks of their arguments and results."""
+
+import functools
+import typing
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+from keras import ops
+from multigrad.base import nests
+from multigrad.engine.plugin import plugin
+from multigrad.engine.rule import Tensor
+from multigrad.engine.tensors import as_tensors, cast, is_float, may_equal
+
+Argnums = int | Sequence[int]
+Function = typing.TypeVar("Function", bound=Callable[..., Any])
+
+
+def uncompiled(function: Function) -> Function:
+    """Keeps a transform from compilers that rewrite Python, whose graphs have no second derivative."""
+
+    @functools.wraps(function)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return plugin().run_uncompiled(function, *args, **kwargs)
+
+    return typing.cast(Function, wrapper)
+
+
+def require_function(f: Any) -> None:
+    if not callable(f):
+        raise TypeError(f"A transform takes a function, not {f!r:.60}. Write `grad(f)(x)`.")
+
+
+def real_tensors(leaves: Sequence[Any], structure: nests.Structure, root: str) -> list[Tensor]:
+    def describe(index: int) -> str:
+        return f"In a multigrad transform, {nests.paths(structure, root)[index]}"
+
+    if any(isinstance(leaf, keras.KerasTensor) for leaf in leaves):
+        raise TypeError(
+            "A multigrad transform got a symbolic KerasTensor. Call it inside a layer's `call`."
+        )
+    tensors = as_tensors(leaves, describe)
+    for index, tensor in enumerate(tensors):
+        if ops.dtype(tensor).startswith("complex"):
+            raise TypeError(
+                f"{describe(index)} is complex, and the engines disagree on whether complex "
+                "gradients are conjugated. Use real and imaginary parts."
+            )
+    return tensors
+
+
+def require_floats(nest: Any, root: str) -> None:
+    leaves, structure = nests.flatten(nest)
+    if not leaves:
+        raise TypeError(f"A derivative needs floats, but {root} is {nest!r}.")
+    for leaf, path in zip(leaves, nests.paths(structure, root), strict=True):
+        if not is_float(dtype := ops.dtype(leaf)):
+            raise TypeError(f"A derivative needs floats, but {path} is {dtype}. Cast it first.")
+
+
+def cotangents_for(
+    cotangent: Any, outputs: Sequence[Tensor], structure: nests.Structure
+) -> list[Tensor | None]:
+    entries = nests.align(structure, cotangent)
+    shapes = [tuple(output.shape) for output in outputs]
+    if entries is None or not all(
+        entry is None or may_equal(getattr(entry, "shape", ()), shape)
+        for entry, shape in zip(entries, shapes, strict=True)
+    ):
+        raise ValueError(
+            f"`pull` got the cotangent {nests.outline_of(cotangent)}, which must be shaped like "
+            f"the output, {nests.outline(structure, shapes)}."
+        )
+    return [
+        None if entry is None else cast(entry, ops.dtype(output))
+        for entry, output in zip(entries, outputs, strict=True)
+    ]
+
+
+def positions_of(argnums: Argnums, count: int) -> list[int]:
+    """Where `argnums` point among `count` positional arguments."""
+    asked = [argnums] if isinstance(argnums, int) else list(argnums)
+    positions = [index % count for index in asked if -count <= index < count]
+    if len(set(positions)) != len(asked):
+        raise ValueError(
+            f"`argnums={argnums}` must pick distinct positional arguments, and the function was "
+            f"called with {count}."
+        )
+    return positions

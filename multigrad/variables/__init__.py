@@ -1,0 +1,1 @@
+"""Keras variables and models, seen as values."""
