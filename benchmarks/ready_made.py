@@ -8,7 +8,7 @@ import multigrad as mg
 import numpy as np
 from harness import BACKEND, gpu_peak_megabytes, race, report, resident_megabytes
 from keras import ops
-from multigrad.core.discovery import plugin
+from multigrad.engine.plugin import plugin
 from multigrad.ops.dtw import _skew
 
 ITERATIONS = 200

@@ -5,7 +5,7 @@ import multigrad  # noqa: F401  Picks the engine before Keras starts.
 import keras
 import pytest
 from hypothesis import HealthCheck, settings
-from multigrad.core.discovery import plugin
+from multigrad.engine.plugin import plugin
 from support import BACKEND, compiled
 
 # Leave some of a GPU's memory for the processes that tests start.

@@ -1,12 +1,14 @@
 import itertools
+import sys
 
 import multigrad as mg
 import keras
 import numpy as np
 import pytest
 from keras import ops
-from multigrad.core.discovery import plugin
-from multigrad.core.scopes import is_building
+from multigrad.base.keras_internals import is_building
+from multigrad.engine.plugin import plugin
+from multigrad.extend import Plugin, Replicas
 from multigrad.extend.conformance import check_plugin
 from sample_host_ops import host
 from sample_ops import declare, dense, rounded, softplus
@@ -54,10 +56,28 @@ def test_check_op_names_a_planted_fault(make, check):
 
 
 def test_the_plugin_conforms_and_a_broken_one_does_not(monkeypatch):
-    assert len(check_plugin()) == 9
+    assert len(check_plugin()) == 17
     monkeypatch.setattr(plugin(), "custom_vjp", lambda rule, inputs: rule.forward(inputs))
     with pytest.raises(AssertionError, match="the_rule_replaces_the_slope"):
         check_plugin()
+
+
+def verbs_of(contract):
+    return [name for name in dir(contract) if name[0] != "_"]
+
+
+def test_the_conformance_suite_uses_every_verb(monkeypatch):
+    used = set()
+
+    def note(self, name):
+        if sys._getframe(1).f_globals["__name__"].startswith("multigrad."):
+            used.add(name)
+        return object.__getattribute__(self, name)
+
+    for part in (plugin(), plugin().replicas):
+        monkeypatch.setattr(type(part), "__getattribute__", note, raising=False)
+    check_plugin()
+    assert not {*verbs_of(Plugin), *verbs_of(Replicas)} - used
 
 
 def test_recording_does_nothing_in_a_plain_run(tmp_path, monkeypatch):
@@ -67,6 +87,7 @@ def test_recording_does_nothing_in_a_plain_run(tmp_path, monkeypatch):
     assert not model.built and not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_one_backend_is_not_a_comparison():
     arguments = ["-m", "multigrad", "compare", __file__, "--backends", BACKEND]
     result = python(*arguments, backend="nonsense", check=False)

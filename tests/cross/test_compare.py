@@ -1,13 +1,14 @@
 import json
 import os
-import re
 import subprocess
 import sys
 import textwrap
 from pathlib import Path
 
 import pytest
-from support import BACKENDS, ROOT, python, script
+from support import BACKENDS, ROOT, SUPPORT, python, script
+
+pytestmark = pytest.mark.slow
 
 # Enough to record without starting an engine.
 LIGHT = """
@@ -15,7 +16,7 @@ import importlib.util, itertools, os, sys, time, numpy as np
 from pathlib import Path
 spec = importlib.util.find_spec("multigrad").submodule_search_locations[0]
 records = {}
-exec(Path(spec, "compare", "records.py").read_text(), records)
+exec(Path(spec, "compare", "records.py").read_text("utf-8"), records)
 indices, odd = itertools.count(), os.environ["KERAS_BACKEND"] == "torch"
 def record(name, value):
     folder, backend = Path(os.environ["MULTIGRAD_RECORDS"]), os.environ["KERAS_BACKEND"]
@@ -116,56 +117,6 @@ def test_the_same_seed_gives_the_same_run(tmp_path):
     assert gaps["float32"] < 1e-5 and gaps["float64"] < 1e-10
 
 
-SHORT_FORMS = {
-    "custom_dense.py": [],
-    "block_relu.py": ["--epochs", 1],
-    "black_box_arm.py": ["--epochs", 1, "--targets", 8],
-    "quantized_training.py": ["--epochs", 1],
-    "running_state.py": ["--epochs", 1],
-    "flat_optimizer.py": ["--epochs", 1, "--rows", 288],
-    "burgers_pinn.py": ["--rounds", 1, "--iterations", 5, "--points", 200],
-}
-
-
-EXAMPLES = [
-    path.name for path in (ROOT / "examples").glob("*.py") if "import multigrad" in path.read_text()
-]
-
-
-@pytest.fixture(scope="module")
-def compared_examples(tmp_path_factory):
-    """One process per backend runs them in turn. The last one switches to float64."""
-    code = f"""
-        import runpy, sys, multigrad as mg
-        for name, arguments in {SHORT_FORMS}.items():
-            mg.testing.record(name, 0)
-            sys.argv = [name, *map(str, arguments)]
-            runpy.run_path({str(ROOT / "examples")!r} + "/" + name, run_name="__main__")
-    """
-    result = compare(tmp_path_factory.mktemp("examples"), textwrap.dedent(code), "--json")
-    assert result.returncode != 2, result.stderr
-    by_example = {}
-    for value in json.loads(result.stdout)["values"]:
-        if value["name"] in SHORT_FORMS:
-            values = by_example[value["name"]] = []
-        else:
-            values.append(value)
-    return by_example
-
-
-@pytest.mark.parametrize("name", sorted(set(EXAMPLES) - {"distributed.py"}))
-def test_each_example_agrees_across_backends(compared_examples, name):
-    assert compared_examples[name]
-    assert not [value for value in compared_examples[name] if value["problem"]]
-
-
-def test_the_readme_shows_what_the_first_example_records(compared_examples):
-    table = (ROOT / "README.md").read_text().split("```text\n")[1].split("\n\n")[0]
-    shown = [re.split(r"  +", line)[:2] for line in table.splitlines()[1:]]
-    values = compared_examples["custom_dense.py"]
-    assert shown == [[value["name"], str(tuple(value["shape"]))] for value in values]
-
-
 def test_the_distributed_example_agrees_across_backends():
     output = python("-m", "multigrad", "compare", ROOT / "examples" / "distributed.py").stdout
     assert "jax, tensorflow, torch agree" in output
@@ -196,7 +147,7 @@ def test_a_plugin_from_another_package(tmp_path):
         model = keras.Sequential([keras.Input((1,)), mg.OpLayer(rounded), Total(streams=1)])
         assert model.predict(np.float32([[1.2], [2.7]]), batch_size=1, verbose=0).tolist() == [[1], [4]]
     """
-    script(code, backend="numpy", PYTHONPATH=os.pathsep.join([str(tmp_path), str(ROOT / "tests")]))
+    script(code, backend="numpy", PYTHONPATH=os.pathsep.join([str(tmp_path), str(SUPPORT)]))
 
 
 def test_a_script_may_not_pin_its_backend(tmp_path):

@@ -5,6 +5,8 @@ import pytest
 from export_case import check_export
 from support import BACKEND, BACKENDS, python
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):

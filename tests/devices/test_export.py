@@ -10,6 +10,7 @@ from support import BACKEND, close, native_grad, tensor
 X = np.ones((1, 1), "float32")
 
 
+@pytest.mark.slow
 def test_ops_and_state_are_served_without_multigrad(tmp_path):
     if BACKEND != "jax":
         return check_export(tmp_path, "torch" if BACKEND == "torch" else "tf_saved_model")

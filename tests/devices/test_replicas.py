@@ -5,16 +5,18 @@ import json
 import numpy as np
 import pytest
 from replica_cases import CASES, RANDOM_CASES, WHOLE_BATCH_CASES, copies, sharded_case, summed_case
-from support import BACKEND, ROOT, python
+from support import BACKEND, SUPPORT, python
 from two_replicas import Replica
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
 def on_two(tmp_path_factory):
     """Maps a case to what each replica ended with: its weights and state, or an error."""
     folder = tmp_path_factory.mktemp("replicas")
-    python(ROOT / "tests" / "replica_cases.py", folder)
-    runs = [json.loads(path.read_text()) for path in folder.glob("*.json")]
+    python(SUPPORT / "replica_cases.py", folder)
+    runs = [json.loads(path.read_text("utf-8")) for path in folder.glob("*.json")]
 
     def outcomes(name):
         found = [run[name] for run in runs]

@@ -2,8 +2,6 @@ import multigrad as mg
 import keras
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from keras import ops
 from problems import PROBLEMS, c, sum_of_squares
 from sample_ops import declare
@@ -46,23 +44,6 @@ def test_lbfgs_needs_about_as_few_evaluations_as_scipy(float64):
         ).nfev
         ours += mg.minimize(sum_of_squares(residuals), c(start), LBFGS(memory=10)).nfev
     assert ours <= 1.2 * theirs
-
-
-@settings(max_examples=10)
-@given(st.integers(1, 4), st.integers(1, 9), st.integers(0, 99))
-def test_the_compact_form_is_the_bfgs_update_of_the_last_pairs(memory, count, seed):
-    random = np.random.default_rng(seed)
-    method, curvature = LBFGS(memory), random.uniform(1, 9, 6)
-    now = mg.optimizers.quasi_newton.Fields(method.initial_state(np.zeros(6)))
-    steps = random.normal(size=(count, 6))
-    for s in steps:
-        method._learn(now, s, curvature * s, now.gradient + curvature * s, 1.0)
-        now.gradient, now.pairs = now.gradient + curvature * s, now.pairs + 1
-    h = np.eye(6) * (s @ (curvature * s)) / np.sum((curvature * s) ** 2)
-    for s in steps[-memory:]:
-        v = np.eye(6) - np.outer(s, curvature * s) / (s @ (curvature * s))
-        h = v @ h @ v.T + np.outer(s, s) / (s @ (curvature * s))
-    close(method._direction(now, True), -h @ now.gradient, 1e-9)
 
 
 def test_the_precision_floor(float64):
@@ -139,14 +120,6 @@ def test_any_optimizer_can_be_driven(make):
     result = mg.minimize(lambda x: ops.sum((x - 3) ** 2), ops.zeros(2), make(), tolerance=1e-3)
     assert result.success
     close(result.x, [3, 3], 1e-3)
-
-
-def test_one_ellipsoid_step():
-    method, x = Ellipsoid(radius=3), np.array([3.0, 0])
-    x, state = method.step(method.initial_state(x), x, np.array([4.0, 0]))
-    close(x, [2, 0], 1e-12)
-    close(state["B"], np.diag([3**-0.5, 1]), 1e-12)
-    close(state["radius"], 2 * 3**0.5, 1e-12)
 
 
 @pytest.mark.parametrize("method", [lambda **kw: Ellipsoid(5.0, **kw), RAlgorithm])

@@ -7,6 +7,7 @@ import keras
 import numpy as np
 import pytest
 from keras import ops
+from multigrad.drivers.model_objective import ModelObjective
 from sample_layers import Total
 from support import BACKEND, close, numpy, reloaded
 
@@ -183,7 +184,7 @@ def test_keras_callbacks(tmp_path):
     ]
     result = mg.fit_full_batch(model, X, Y, callbacks=callbacks, verbose=0)
     assert result.message == "Stopped by a callback."
-    rows = csv.DictReader((tmp_path / "log.csv").read_text().splitlines())
+    rows = csv.DictReader((tmp_path / "log.csv").read_text("utf-8").splitlines())
     close([float(row["loss"]) for row in rows], result.history[1:])
     close(flat(keras.models.load_model(tmp_path / "last.keras")), flat(model), 0)
 
@@ -191,7 +192,7 @@ def test_keras_callbacks(tmp_path):
 def test_ctrl_c_leaves_the_best_point(monkeypatch):
     reference, model = network(LBFGS()), network(LBFGS())
     result = mg.fit_full_batch(reference, X, Y, max_iterations=3, verbose=0)
-    kind = mg.optimizers.model_objective.ModelObjective
+    kind = ModelObjective
     evaluate, left = kind.__call__, iter(range(result.nfev))
 
     def interrupted(self, x):

@@ -291,6 +291,7 @@ def test_a_step_shares_its_workers():
     close(compiled(mg.grad(op))(ops.zeros((2, 2))), np.ones((2, 2)))
 
 
+@pytest.mark.slow
 def test_a_process_pool():
     function = sample_host_ops.squares._declaration.function
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
@@ -320,6 +321,7 @@ def stashing(solvers, calls):
     return host("()->()", counted(forward, calls), lambda dy, solver: dy * solver.slope)
 
 
+@pytest.mark.slow
 def test_saved_objects_stay_bounded_over_ten_thousand_batches():
     solvers, calls = weakref.WeakSet(), []
     model = keras.Sequential([keras.Input(()), mg.OpLayer(stashing(solvers, calls))])

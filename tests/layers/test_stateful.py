@@ -12,7 +12,7 @@ from sample_host_ops import host
 from sample_layers import Affine, Counter, Total, register
 from sample_ops import product, scale_layer, tripled_slope
 from state_support import QUIET, column, model_of
-from support import close, native_grad, reloaded, sgd_step, tensor
+from support import BACKEND, close, compiled, native_grad, reloaded, sgd_step, tensor
 
 
 def test_short_batch():
@@ -252,3 +252,12 @@ def test_any_sequence_of_uses_follows_a_numpy_model(actions, update):
                 model, after = reloaded(model, Path(folder)), state
         state = after
         close(model.layers[0].state, state)
+
+
+def test_a_step_adds_no_graph_break():
+    layer = Total(streams=2)
+    layer.build((2, 1))
+    step = compiled(lambda x: layer.call(x), fullgraph=True)
+    if BACKEND == "jax":  # Its compiled code takes the state as an argument.
+        step = compiled(lambda x: layer.stateless_call([], [ops.zeros((2, 1))], x)[0])
+    close(step(ops.ones((2, 1))), [[1], [1]])

@@ -1,67 +1,65 @@
+"""The examples reach their figures, on each engine that is installed."""
+
 import re
 import runpy
 
 import pytest
+from example_runs import runs_on
+from multigrad.startup import installed_engines
 from support import ROOT
 
+pytestmark = pytest.mark.slow
 
-@pytest.fixture
-def run(capsys, monkeypatch, tmp_path):
-    """Runs an example as a script, in this process to spare the engine's start-up."""
 
-    def run(name, *arguments):
-        monkeypatch.chdir(tmp_path)
-        monkeypatch.setattr("sys.argv", [name, *map(str, arguments)])
-        runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
-        return capsys.readouterr().out
-
-    return run
+@pytest.fixture(params=installed_engines())
+def runs(request):
+    return runs_on(request.param)
 
 
 def figure(label, output):
     return float(re.search(rf"{label}[^:\n]*: ([-+.e\d]+)", output)[1])
 
 
-def test_custom_dense(run):
-    output = run("custom_dense.py")
+def test_custom_dense(runs):
+    output = runs["custom_dense.py"].output
     assert "Epoch 20/20" in output
     assert figure("Test accuracy", output) > 95
 
 
-def test_block_relu(run):
-    output = run("block_relu.py", "--epochs", 3)
+def test_block_relu(runs):
+    output = runs["block_relu.py"].output
     assert figure("Test accuracy", output) > 85
     assert figure("Largest difference", output) < 1e-5
 
 
-def test_black_box_arm(run, tmp_path):
-    output = run("black_box_arm.py")
+def test_black_box_arm(runs):
+    output = runs["black_box_arm.py"].output
     assert figure("Simulator inside a loss", output) < 2
     assert figure("Black-box loss", output) < 2
-    assert (tmp_path / "black_box_arm.png").read_bytes().startswith(b"\x89PNG")
+    assert runs["black_box_arm.py"].files["black_box_arm.png"].startswith(b"\x89PNG")
 
 
-def test_running_state(run):
-    output = run("running_state.py")
+def test_running_state(runs):
+    output = runs["running_state.py"].output
     assert "[3.0, 10.0, 21.0]" in output
     assert figure("State carried", output) < figure("State reset", output) / 5
 
 
-def test_flat_optimizer(run):
-    output = run("flat_optimizer.py", "--epochs", 2)
+def test_flat_optimizer(runs):
+    output = runs["flat_optimizer.py"].output
     assert "44,426 weights" in output
     assert figure("Polyak, test accuracy", output) > 50
     assert figure("RAlgorithm, test accuracy", output) > 50
 
 
-def test_burgers_pinn(run, tmp_path, float64):
-    output = run("burgers_pinn.py", "--rounds", 1, "--iterations", 100)
+def test_burgers_pinn(runs):
+    output = runs["burgers_pinn.py"].output
     assert figure("Relative L2 error", output) < 0.3
-    assert (tmp_path / "burgers_pinn.png").exists()
+    assert "burgers_pinn.png" in runs["burgers_pinn.py"].files
     exact = runpy.run_path(str(ROOT / "examples" / "burgers_pinn.py"))["exact"]
     assert exact(0.25, 0.5) == pytest.approx(-0.803198420841, abs=1e-11)
 
 
-def test_quantized_training(run):
-    output = run("quantized_training.py")
+def test_quantized_training(runs):
+    output = runs["quantized_training.py"].output
     assert figure("Trained at 2 bits", output) > figure("Rounded to 2 bits", output) + 2

@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import re
 
 from support import ROOT
 
@@ -9,10 +10,22 @@ MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
     for path in (ROOT / "multigrad").rglob("*.py")
 }
+# Each may import from its own level, and from those before it.
+LEVELS = [
+    ["startup", "compare", "cli", "__main__"],
+    ["base"],
+    ["engine"],
+    ["variables"],
+    ["core"],
+    ["transforms"],
+    ["host", "layers", "ops", "random", "callbacks", "optimizers"],
+    ["drivers", "testing", "extend"],
+    [""],
+]
 
 
 def imports(path):
-    for node in ast.walk(ast.parse(path.read_text())):
+    for node in ast.walk(ast.parse(path.read_text("utf-8"))):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -27,12 +40,42 @@ def test_the_package_imports_no_engine():
     assert not [root for root in roots if root.endswith(("jax", "torch", "tensorflow"))]
 
 
+def part_of(module):
+    return "".join(module.split(".")[1:2])
+
+
 def test_imports_run_one_way():
     graph = {name: set(imports(path)) & set(MODULES) for name, path in MODULES.items()}
     graphlib.TopologicalSorter(graph).prepare()  # Raises on a cycle.
+    level = {part: index for index, parts in enumerate(LEVELS) for part in parts}
     for name, used in graph.items():
-        if name.startswith("multigrad.core"):
-            assert all(each.startswith("multigrad.core") for each in used), name
+        assert all(level[part_of(each)] <= level[part_of(name)] for each in used), name
+
+
+def test_the_command_and_the_algorithms_need_no_keras():
+    starts = ("multigrad.optimizers.methods", "multigrad.cli", "multigrad.compare")
+    pending = [name for name in MODULES if name.startswith(starts)]
+    assert len(pending) > len(starts)
+    while pending:
+        used = set(imports(MODULES[name := pending.pop()]))
+        assert not [each for each in used if each.startswith("keras")], name
+        pending += used & set(MODULES)
+
+
+def test_one_module_reads_keras_internals_and_frames():
+    private = re.compile(
+        r"keras\.src|currentframe|_getframe|_current_frames|inspect\.stack|\.f_\w+"
+    )
+    found = [name for name, path in MODULES.items() if private.search(path.read_text("utf-8"))]
+    assert found == ["multigrad.base.keras_internals"]
+
+
+def test_each_plugin_names_its_files_after_the_parts():
+    parts = {"autodiff", "host", "variables", "compiler", "sizes", "trainer", "replicas"}
+    own = {"multigrad_jax": {"refusals"}, "multigrad_torch": {"host_operator"}}
+    for folder in (ROOT / "backends").glob("multigrad_*"):
+        files = {path.stem for path in folder.glob("*.py")} - {"__init__", "plugin"}
+        assert files - parts == own.get(folder.name, set())
 
 
 def test_plugins_use_only_the_contract():

@@ -20,7 +20,9 @@ def members(cls):
     bases = [base for base in cls.__mro__[1:] if base.__module__.startswith("keras")]
     if mg.FlatOptimizer in cls.__mro__[1:]:
         return []
-    names = {name for name in [*vars(cls), *inspect.get_annotations(cls)] if name[0] != "_"}
+    ours = [base for base in cls.__mro__ if base.__module__.startswith("multigrad")]
+    names = {name for base in ours for name in [*vars(base), *inspect.get_annotations(base)]}
+    names = {name for name in names if name[0] != "_"}
     return sorted(names.difference(*map(dir, bases)))
 
 
@@ -47,7 +49,7 @@ def public_api():
 
 
 def test_names_and_signatures():
-    assert public_api() == (ROOT / "tests" / "public_api.txt").read_text().splitlines()
+    assert public_api() == (ROOT / "tests" / "public_api.txt").read_text("utf-8").splitlines()
 
 
 def test_reprs():

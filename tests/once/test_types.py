@@ -1,6 +1,9 @@
 """An op's parameters keep their types for a type checker. It needs no engine, so it runs once."""
 
+import pytest
 from support import ROOT, python
+
+pytestmark = pytest.mark.slow
 
 PROGRAM = """
 import multigrad as mg

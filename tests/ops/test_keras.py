@@ -18,6 +18,7 @@ from sample_ops import (
 from support import close, numpy, reloaded, sgd_step, tensor
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("jit", [False, True])
 def test_custom_dense_trains_like_the_stock_layer(jit):
     random = np.random.default_rng(0)

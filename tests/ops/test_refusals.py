@@ -175,13 +175,14 @@ def test_the_registry_follows_the_newest_declaration():
 
 
 def test_a_backend_without_a_plugin(monkeypatch):
-    monkeypatch.setattr("multigrad.core.discovery._active", None)
+    monkeypatch.setattr("multigrad.engine.plugin._active", None)
     monkeypatch.setattr(keras.config, "backend", lambda: "abacus")
     message = r"'sample_ops\.product' has no plugin for the Keras backend 'abacus'\. Set KERAS"
     with pytest.raises(RuntimeError, match=message):
         product(B, B)
 
 
+@pytest.mark.slow
 def test_a_newcomer_with_one_engine(tmp_path):
     code = f"""
         import importlib.util

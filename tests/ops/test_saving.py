@@ -93,6 +93,7 @@ def test_a_newer_format_is_refused(tmp_path):
         keras.models.load_model(path)
 
 
+@pytest.mark.slow
 def test_an_op_saved_from_a_script_loads_by_its_unique_qualname(tmp_path, monkeypatch):
     source = """
 import multigrad as mg, keras

@@ -81,6 +81,7 @@ def test_flat_optimizers_match_numpy(kind, features):
     train(kind, features)
 
 
+@pytest.mark.slow
 def test_compiled_with_several_steps_at_once():
     train(Adam, FEATURES[1], jit_compile=True, steps_per_execution=2)
     train(HostMomentum, {}, steps_per_execution=4)

@@ -86,6 +86,7 @@ def all_paths(n, m):
     return [[*path, (n - 1, m - 1)] for i, j in before for path in all_paths(i, j)]
 
 
+@pytest.mark.slow
 @settings(max_examples=6)
 @given(st.integers(1, 4), st.integers(1, 5), st.sampled_from([1e-4, 0.1, 3.0]))
 def test_soft_dtw_is_the_soft_minimum_over_all_alignments(n, m, gamma):
@@ -159,6 +160,7 @@ def test_a_fixed_point_that_does_not_converge_is_nan(slope, start, forward_works
     assert np.isnan(numpy(y)) != forward_works
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "options", "args"),
     [

@@ -73,7 +73,7 @@ def in_mid_run(name):
 
 
 if __name__ == "__main__":
-    from multigrad.core.saving import FORMAT
+    from multigrad.base.saving import FORMAT
 
     (folder := FOLDER / f"format_{FORMAT}").mkdir()
     for make in (op_layer, host_op, stateful, dropout, flat_optimizer):

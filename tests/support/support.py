@@ -12,8 +12,9 @@ from keras import ops
 
 BACKEND = keras.config.backend()
 BACKENDS = ("jax", "tensorflow", "torch")
-ROOT = Path(__file__).parent.parent
-_PATH = os.pathsep.join([str(ROOT / "tests"), str(ROOT / "examples")])
+ROOT = Path(__file__).parents[2]
+SUPPORT = ROOT / "tests" / "support"
+_PATH = os.pathsep.join([str(SUPPORT), str(ROOT / "examples")])
 _NO_TF32 = {"JAX_DEFAULT_MATMUL_PRECISION": "highest", "NVIDIA_TF32_OVERRIDE": "0"}
 
 
@@ -88,7 +89,7 @@ def reloaded(model, folder, **kwargs):
     return keras.models.load_model(folder / "model.keras", **kwargs)
 
 
-def python(*arguments, backend=BACKEND, check=True, cwd=ROOT / "tests", **environment):
+def python(*arguments, backend=BACKEND, check=True, cwd=SUPPORT, **environment):
     """Runs Python in a new process that can import the tests' modules."""
     env = {**os.environ, **_NO_TF32, "PYTHONPATH": _PATH, "KERAS_BACKEND": backend, **environment}
     env = {name: value for name, value in env.items() if value is not None}
