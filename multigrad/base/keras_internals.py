@@ -1,4 +1,4 @@
-"""All that `multigrad/` learns about Keras by private means: its internals, and the call stack.
+"""The one module of `multigrad/` that imports `keras.src` or reads the call stack.
 
 `tests/ops/test_private_hooks.py` names each hook that a new Keras has moved.
 """

@@ -38,7 +38,7 @@ def run_op(constants: Sequence[Any], inputs: Sequence[Tensor]) -> Any:
     """Applies an op to flat tensors. `constants` hold the rest of the call, also flat."""
     call = Call(constants, inputs)
     results = plugin().custom_vjp(call, inputs)
-    # A backward may call its own op, so a rehearsal must not start another.
+    # A backward may call its own op, so its trial run at build time must not start another.
     if not call.plan.is_rehearsed and is_building() and not _rehearsing.get():
         with setting(_rehearsing, True):
             call.rehearse_backward(inputs, results)

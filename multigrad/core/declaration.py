@@ -91,7 +91,7 @@ class Declaration:
         self.rules[kind] = rule
         names = (name for each in self.rules.values() for name in each.wanted)
         self.wanted = tuple(dict.fromkeys(names))
-        self.plans.clear()  # They say what to keep for the old rules.
+        self.plans.clear()  # They were made for the previous rules.
 
     def names_in(self, backward: Callable[..., Any]) -> tuple[str, ...]:
         who = f"The backward of {self.kind.lower()} {self.name!r}"

@@ -11,7 +11,8 @@ from multigrad.engine.rule import Tensor
 from multigrad.engine.tensors import is_tensor
 
 _PLACE = "<layer input>"
-_WORD_START = re.compile(r"(?<=.)(?=[A-Z][a-z])|(?<=[a-z])(?=[A-Z])")  # Within CamelCase.
+# Where a word starts in CamelCase. It must split names as Keras does.
+_WORD_START = re.compile(r"(?<=.)(?=[A-Z][a-z])|(?<=[a-z])(?=[A-Z])")
 
 
 def call_symbolically(op: Any, leaves: Sequence[Any], structure: nests.Structure) -> Any:

@@ -119,7 +119,7 @@ class MethodRun:
             _states[self.optimizer] = best, state
 
     def begin(self, x: np.ndarray, loss: float) -> np.ndarray:
-        return self.method.begin(self.state, x, loss).copy()
+        return self.method.begin(self.state, x, loss, self.optimizer.initial_state).copy()
 
     def advance(self, x: np.ndarray, g: np.ndarray, loss: float) -> Progress:
         optimizer, state = self.optimizer, self.state

@@ -35,7 +35,7 @@ def can_gather_rows() -> bool:
 
 
 def sees_only_some_rows() -> bool:
-    """Whether it sees only one replica's rows, even where it can't gather, as in a loss."""
+    """Whether the running code sees only one replica's rows, even where it can't gather, as in a loss."""
     is_split = plugin().replicas.splits_batch() or _rows.get() is _Rows.SOME
     return is_split and not is_building() and _rows.get() is not _Rows.ALL
 

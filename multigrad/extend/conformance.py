@@ -130,7 +130,7 @@ def _sizes_are_checked() -> None:
     engine = plugin()
     engine.require_at_most(2, 2, "conformance")
     np.testing.assert_raises_regex(Exception, "too long", engine.require_at_most, 3, 2, "too long")
-    with contextlib.suppress(NotImplementedError):  # Its shapes never hold `None`.
+    with contextlib.suppress(NotImplementedError):  # For an engine that always knows its sizes.
         _expect(engine.ensure_shapes([_x()], [(2,)], "conformance")[0], [1, 2])
         np.testing.assert_raises_regex(
             Exception, "conformance", engine.ensure_shapes, [_x()], [(3,)], "conformance"

@@ -39,12 +39,12 @@ class ReadyMade(FlatOptimizer):
     def __init__(self, learning_rate: Any = 1.0, **kwargs: Any) -> None:
         super().__init__(learning_rate, **kwargs)
 
-    def _method(self) -> Method:
+    def _make_method(self) -> Method:
         """Made at each use, so that it follows the optimizer's attributes."""
         raise NotImplementedError
 
     def initial_state(self, x: np.ndarray) -> State:
-        return self._method().initial_state(x)
+        return self._make_method().initial_state(x)
 
     def _require_count(self, name: str, value: Any) -> int:
         if not is_count(value):
@@ -58,7 +58,7 @@ class ReadyMade(FlatOptimizer):
 
 
 def method_of(optimizer: ReadyMade) -> Method:
-    return optimizer._method()
+    return optimizer._make_method()
 
 
 def read_state(optimizer: ReadyMade) -> State:
@@ -93,7 +93,7 @@ class LineSearchOptimizer(ReadyMade):
     def step(
         self, state: State, x: np.ndarray, g: np.ndarray, loss: float, learning_rate: float = 1.0
     ) -> tuple[np.ndarray, State]:
-        return self._method().step(state, x, g, loss, learning_rate)
+        return self._make_method().step(state, x, g, loss, learning_rate)
 
     def _rounded(self, x: np.ndarray) -> np.ndarray:
         return self._packing.rounded(x) if self.built else x
@@ -124,7 +124,7 @@ class LineSearchOptimizer(ReadyMade):
     def _warn_of_no_progress(self, state: StateView) -> None:
         if state.status == Status.FAILED:
             warnings.warn(
-                f"{self._label} stopped early. {self._method().failure_reason}", stacklevel=2
+                f"{self._label} stopped early. {self._make_method().failure_reason}", stacklevel=2
             )
         elif (
             state.steps == state.steps_at_start
@@ -164,7 +164,7 @@ class LBFGS(LineSearchOptimizer):
         super().__init__(**kwargs)
         self.memory = self._require_count("memory", memory)
 
-    def _method(self) -> Method:
+    def _make_method(self) -> Method:
         return quasi_newton.LimitedMemory(self._label, self._rounded, self.memory)
 
 
@@ -183,7 +183,7 @@ class BFGS(LineSearchOptimizer):
         super().__init__(**kwargs)
         self.max_matrix_bytes = self._require_above("max_matrix_bytes", max_matrix_bytes, 0)
 
-    def _method(self) -> Method:
+    def _make_method(self) -> Method:
         return quasi_newton.Dense(self._label, self._rounded, self.max_matrix_bytes)
 
 
@@ -195,7 +195,7 @@ class SSBroyden(BFGS):
     Its arguments are those of `BFGS`.
     """
 
-    def _method(self) -> Method:
+    def _make_method(self) -> Method:
         return quasi_newton.SelfScaled(self._label, self._rounded, self.max_matrix_bytes)
 
 
@@ -210,7 +210,7 @@ class DilationOptimizer(ReadyMade):
     def step(
         self, state: State, x: np.ndarray, g: np.ndarray, learning_rate: float = 1.0
     ) -> tuple[np.ndarray, State]:
-        return self._method().step(state, x, g, math.nan, learning_rate)
+        return self._make_method().step(state, x, g, math.nan, learning_rate)
 
 
 @keras.saving.register_keras_serializable("multigrad")
@@ -245,7 +245,7 @@ class Ellipsoid(DilationOptimizer):
         super().__init__(memory, max_matrix_bytes, **kwargs)
         self.radius = self._require_above("radius", radius, 0)
 
-    def _method(self) -> Method:
+    def _make_method(self) -> Method:
         return shor.EllipsoidMethod(self._label, self.memory, self.max_matrix_bytes, self.radius)
 
 
@@ -279,5 +279,5 @@ class RAlgorithm(DilationOptimizer):
         super().__init__(memory, max_matrix_bytes, **kwargs)
         self.dilation = self._require_above("dilation", dilation, 1)
 
-    def _method(self) -> Method:
+    def _make_method(self) -> Method:
         return shor.RMethod(self._label, self.memory, self.max_matrix_bytes, self.dilation)

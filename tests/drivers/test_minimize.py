@@ -183,3 +183,14 @@ def test_an_eager_objective_may_branch_in_python():
         return (x - 3) ** 2 if abs(x - 3) < 1 else 2 * ops.abs(x - 3) - 1
 
     close(mg.minimize(huber, tensor(0), run_eagerly=True).x, 3, 1e-4)
+
+
+def test_a_subclass_s_own_initial_state_is_used():
+    class Flattened(Ellipsoid):
+        def initial_state(self, x):
+            return super().initial_state(x) | {"B": np.diag(np.float32([1, 0]))}
+
+    result = mg.minimize(
+        lambda x: ops.sum((x - 1) ** 2), ops.zeros(2), Flattened(3.0), max_iterations=3
+    )
+    close(result.x, [1, 0])  # The first move is r/(n+1), along the one axis that B leaves.

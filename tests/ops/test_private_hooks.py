@@ -134,3 +134,22 @@ def test_the_remat_probe():
 
     # JAX runs the Python code once, and repeats only its trace.
     assert seen_in(run, plugin().in_remat)[:2] == [False, BACKEND != "jax"]
+
+
+if BACKEND == "tensorflow":
+
+    def test_the_attributes_of_a_branch_and_of_its_gradient():
+        """The plugin reads both with a default."""
+        import tensorflow as tf
+
+        graphs = []
+
+        @tf.custom_gradient
+        def spy(x):
+            graphs.append(tf.compat.v1.get_default_graph())
+            return x * 1, lambda dy: graphs.append(tf.compat.v1.get_default_graph()) or dy
+
+        tf.function(lambda x: native_grad(lambda x: tf.cond(x > 0, lambda: spy(x), lambda: x), x))(
+            ops.ones(())
+        )
+        assert graphs[0].is_control_flow_graph and graphs[-1]._forward_graph is not None

@@ -122,8 +122,10 @@ def test_linear_cross_entropy(chunk_size):
 def test_a_certain_prediction_has_no_loss():
     kernel = random(64, 40)
     hidden = 100 * kernel.T  # Each row leads its other classes by thousands.
-    loss = mg.ops.linear_cross_entropy(hidden, kernel, np.arange(40, dtype="int32"), chunk_size=16)
+    both = mg.value_and_grad(mg.ops.linear_cross_entropy)
+    loss, slope = both(hidden, kernel, np.arange(40, dtype="int32"), chunk_size=16)
     close(loss, np.zeros(40))
+    close(slope, np.zeros((40, 64)))
 
 
 def test_extreme_logits():

@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
-from multigrad.optimizers.methods.method import Method, State, StateView, Status, scalars
+from multigrad.optimizers.methods.method import Method, NewState, State, StateView, Status, scalars
 
 _DECREASE, _CURVATURE = 1e-4, 0.9  # Wolfe's c₁ and c₂.
 _MAX_TRIALS = 30
@@ -62,7 +62,7 @@ class LineSearchMethod(Method):
             **self._curvature(x),
         }
 
-    def begin(self, arrays: State, x: np.ndarray, loss: float) -> np.ndarray:
+    def begin(self, arrays: State, x: np.ndarray, loss: float, new_state: NewState) -> np.ndarray:
         arrays["phase"][...] = Phase.START
         return x
 

@@ -3,11 +3,13 @@
 import abc
 import dataclasses
 import enum
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import numpy as np
 
 State = dict[str, np.ndarray]
+NewState = Callable[[np.ndarray], State]
 
 
 class Status(enum.IntEnum):
@@ -50,8 +52,11 @@ class Method(abc.ABC):
     def initial_state(self, x: np.ndarray) -> State: ...
 
     @abc.abstractmethod
-    def begin(self, arrays: State, x: np.ndarray, loss: float) -> np.ndarray:
-        """Readies the state for a driver that starts from `x`. Returns where to evaluate first."""
+    def begin(self, arrays: State, x: np.ndarray, loss: float, new_state: NewState) -> np.ndarray:
+        """Readies the state for a driver that starts from `x`. Returns where to evaluate first.
+
+        `new_state` is the optimizer's own `initial_state`, which a user may have overridden.
+        """
 
     @abc.abstractmethod
     def step(
@@ -61,7 +66,7 @@ class Method(abc.ABC):
 
     @abc.abstractmethod
     def best(self, arrays: State, x: np.ndarray, loss: float) -> tuple[np.ndarray, float]:
-        """The point that a driver may show, and its loss, after the step from `x`."""
+        """The best point so far, and its loss, after the step from `x`."""
 
     def _identity(self, x: np.ndarray, limit: float, remedy: str) -> np.ndarray:
         if (size := x.size**2 * x.itemsize) > limit:

@@ -4,7 +4,7 @@ import dataclasses
 import math
 
 import numpy as np
-from multigrad.optimizers.methods.method import Method, State, StateView, Status, scalars
+from multigrad.optimizers.methods.method import Method, NewState, State, StateView, Status, scalars
 
 
 @dataclasses.dataclass
@@ -59,11 +59,12 @@ class Dilation(Method):
     ) -> np.ndarray:
         raise NotImplementedError
 
-    def begin(self, arrays: State, x: np.ndarray, loss: float) -> np.ndarray:
+    def begin(self, arrays: State, x: np.ndarray, loss: float, new_state: NewState) -> np.ndarray:
         """A driver leaves the best point, while the method goes on from its last."""
         state = StateView(arrays)
         if not (np.array_equal(x, state.best) and loss == state.best_loss):
-            arrays.update(self.initial_state(x))  # What B has ruled out held for another objective.
+            # The start or the objective has changed, so the learned B no longer applies.
+            arrays.update(new_state(x))
             state.last, state.best, state.best_loss = x, x, loss
         return state.last
 
