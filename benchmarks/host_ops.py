@@ -51,10 +51,12 @@ def hand_written():
     return Native.apply
 
 
-def step_with(activation):
+def step_with(activation, optimizer="sgd", guarded=False):
     hidden = keras.layers.Dense(512, lambda x: activation(x))
     model = keras.Sequential([keras.Input((784,)), hidden, keras.layers.Dense(10)])
-    model.compile("sgd", "mse")
+    model.compile(optimizer, "mse")
+    if not guarded:  # The step as Keras makes it, without the guard that keeps the weights.
+        keras.Model.make_train_function.__wrapped__(model)
     x = np.random.default_rng(0).normal(size=(128, 784)).astype("float32")
     return training_steps(model, x, x[:, :10])
 
@@ -72,6 +74,11 @@ def main():
     ours.backward(backward)
     seconds = race({"ours": step_with(ours), "native": step_with(hand_written())})
     report("vectorized host op, step / engine's callback", *seconds.values(), at_most=1.1)
+    for optimizer in ("sgd", "adam"):
+        seconds = race({guarded: step_with(ours, optimizer, guarded) for guarded in (True, False)})
+        report(f"that step with {optimizer}, keeping the weights / not", *seconds.values())
+    seconds = race({guarded: step_with(ops.tanh, "adam", guarded) for guarded in (True, False)})
+    report("step without a host op, keeping the weights / not", *seconds.values(), at_most=1.02)
 
     saves = mg.host_op("(n)->(n)")(lambda x: mg.save(x, megabyte=bytearray(b"x" * 2**20)))
     saves.backward(lambda dy, megabyte: dy)

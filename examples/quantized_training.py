@@ -17,7 +17,11 @@ class Dense(keras.layers.Dense):
     def __init__(self, units, quantized, **kwargs):
         super().__init__(units, **kwargs)
         self.quantized = quantized
-        self.step = self.add_weight((), keras.initializers.Constant(0.25), name="step")
+        # An optimizer can carry a small step past zero, which would give NaN.
+        start = keras.initializers.Constant(0.25)
+        self.step = self.add_weight(
+            (), start, constraint=lambda s: ops.maximum(s, 1e-4), name="step"
+        )
         self.step.trainable = quantized
 
     def call(self, x):

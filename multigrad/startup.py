@@ -48,6 +48,6 @@ def choose_engine() -> None:
 def _configured_engine() -> str:
     home = Path(os.environ.get("KERAS_HOME", "~/.keras")).expanduser()
     try:
-        return json.loads((home / "keras.json").read_text())["backend"]
+        return json.loads((home / "keras.json").read_text("utf-8"))["backend"]
     except (OSError, ValueError, KeyError):
         return "tensorflow"

@@ -17,6 +17,8 @@ from multigrad_jax.trainer import rescue_weights
 
 
 class JaxAutodiff(Plugin):
+    escapes = ((jax.core.Tracer, "__array__"), (jax.core.Tracer, "__float__"))
+
     def custom_vjp(self, rule: Rule, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         try:
             results = _apply_named(rule, inputs)
@@ -54,6 +56,14 @@ class JaxAutodiff(Plugin):
         for (variable, _), value in zip(scope.writes.values(), written, strict=True):
             variable.assign(value)
         return outputs, lambda cotangents: list(pull(list(map(_as_cotangent, outputs, cotangents))))
+
+    def depends_on(self, tensor: Tensor, primals: Sequence[Tensor]) -> bool:
+        """It can't look out of a traced loop's body."""
+        while isinstance(tensor, jax.core.Tracer):
+            if any(tensor._trace is getattr(x, "_trace", None) for x in primals):
+                return _is_computed_from(tensor.tangent, [x.tangent for x in primals])
+            tensor = getattr(tensor, "primal", getattr(tensor, "val", None))
+        return False
 
     def map_rows(
         self, function: Callable[[Tensor], list[Tensor]], rows: Tensor
@@ -129,3 +139,15 @@ def _as_cotangent(y: Tensor, dy: Tensor | None) -> Any:
     if dy is None or not jax.dtypes.issubdtype(y.dtype, jax.numpy.inexact):
         return ad.Zero(jax.typeof(y).to_tangent_aval())
     return dy
+
+
+def _is_computed_from(tangent: Any, sources: Sequence[Any]) -> bool:
+    """JAX stages the tangents, and each one knows the equation that made it."""
+    wanted, pending, seen = set(map(id, sources)), [tangent], set()
+    while pending:
+        if id(each := pending.pop()) in wanted:
+            return True
+        if (equation := getattr(each, "parent", None)) is not None and id(equation) not in seen:
+            seen.add(id(equation))
+            pending += equation.in_tracers
+    return False

@@ -1,4 +1,4 @@
-"""Host calls by `jax.pure_callback`."""
+"""Host calls: direct on concrete arrays, and otherwise through a primitive."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from multigrad.extend import HostFunction, Plugin, ResultSpec, Tensor, export_refusal, is_building
 
-from multigrad_jax.refusals import refuse_export
+from multigrad_jax.host_primitive import call_python
 
 
 class JaxHostCalls(Plugin):
@@ -39,7 +39,7 @@ class JaxHostCalls(Plugin):
         input_dtypes = [x.dtype for x in inputs]
 
         def callback(*words: Any) -> list[np.ndarray]:
-            pairs = zip(map(np.asarray, words), input_dtypes, strict=True)
+            pairs = zip(words, input_dtypes, strict=True)
             arrays = [x.view(dtype)[..., 0] if _is_wide(dtype) else x for x, dtype in pairs]
             return [
                 np.ascontiguousarray(y[..., None]).view(np.uint32) if _is_wide(y.dtype) else y
@@ -51,13 +51,12 @@ class JaxHostCalls(Plugin):
             jax.lax.bitcast_convert_type(x, np.uint32) if _is_wide(x.dtype) else x for x in inputs
         ]
         shapes = [
-            jax.ShapeDtypeStruct(
+            jax.core.ShapedArray(
                 *(((*spec.shape, 2), np.uint32) if _is_wide(dtype) else (spec.shape, dtype))
             )
             for spec, dtype in zip(results, dtypes, strict=True)
         ]
-        words[0] = refuse_export(words[0], export_refusal(label))
-        outputs = jax.pure_callback(callback, shapes, *words, vmap_method="sequential")
+        outputs = call_python(callback, words, shapes, export_refusal(label))
         return [
             jax.lax.bitcast_convert_type(y, dtype) if _is_wide(dtype) else y
             for y, dtype in zip(outputs, dtypes, strict=True)

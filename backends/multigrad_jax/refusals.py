@@ -1,6 +1,6 @@
-"""An identity that refuses, by name, to be run in forward mode or to be exported.
+"""An identity that refuses, by name, to be run in forward mode.
 
-JAX notices both only when it compiles, and does not say which function is at fault.
+JAX notices forward mode only when it compiles, and does not say which function is at fault.
 """
 
 from typing import Any
@@ -13,33 +13,23 @@ _refuse = Primitive("multigrad_refuse")
 
 
 def refuse_forward_mode(x: Tensor, message: str) -> Tensor:
-    return _refuse.bind(x, message=message, when="differentiated")
+    return _refuse.bind(x, message=message, is_tangent=False)
 
 
-def refuse_export(x: Tensor, message: str) -> Tensor:
-    return _refuse.bind(x, message=message, when="exported")
-
-
-def _run(x: Any, *, message: str, when: str) -> Any:
-    if when == "run":
+def _run(x: Any, *, message: str, is_tangent: bool) -> Any:
+    if is_tangent:
         raise NotImplementedError(message)
     return x
 
 
-def _lower(context: Any, x: Any, *, message: str, when: str) -> list[Any]:
-    if when == "exported" and context.module_context.lowering_parameters.for_export:
-        raise NotImplementedError(message)
-    return [_run(x, message=message, when=when)]
-
-
-def _tangent(tangent: Tensor, _: Tensor, *, message: str, when: str) -> Tensor:
+def _tangent(tangent: Tensor, _: Tensor, *, message: str, is_tangent: bool) -> Tensor:
     """Reverse mode transposes this away. Forward mode runs it."""
-    return tangent if when == "exported" else _refuse.bind(tangent, message=message, when="run")
+    return _refuse.bind(tangent, message=message, is_tangent=True)
 
 
 _refuse.def_impl(_run)
 _refuse.def_abstract_eval(lambda x, **_: x)
-mlir.register_lowering(_refuse, _lower)
+mlir.register_lowering(_refuse, lambda _, x, **parameters: [_run(x, **parameters)])
 batching.defvectorized(_refuse)
 ad.defjvp(_refuse, _tangent)
 ad.primitive_transposes[_refuse] = lambda cotangent, _, **__: [cotangent]

@@ -1,10 +1,15 @@
 """Keras's JAX trainer empties the variables while it runs, and keeps their values to itself."""
 
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
-from multigrad.extend import Plugin
+import keras
+from multigrad.extend import Plugin, Tensor
 from multigrad.extend._bundled import running_loops
+
+from multigrad_jax.host_primitive import has_host_call
 
 
 class JaxTrainer(Plugin):
@@ -18,17 +23,52 @@ class JaxTrainer(Plugin):
     def wait(self, result: Any) -> Any:
         return jax.block_until_ready(result)
 
+    def guard_step(
+        self, model: keras.Model, step: Callable[..., Any], variables: Sequence[keras.Variable]
+    ) -> Callable[..., Any]:
+        """Keras donates the state to a compiled step, which is what loses it in a failure."""
+
+        def on_batch(state: Any, batch: Any) -> Any:
+            return step(state, iter([batch]))
+
+        undonated = jax.jit(on_batch)  # Only the outermost `jit` can donate.
+        calls_host = False
+
+        def run(state: Any, batch: Any) -> Any:
+            nonlocal calls_host
+            if model.run_eagerly or not model.jit_compile:
+                return on_batch(state, batch)
+            if model.steps_per_execution > 1:  # Its last batches come in a list that `jit` refuses.
+                return on_batch(_copy(state), batch)
+            calls_host = calls_host or has_host_call(undonated.trace(state, batch).jaxpr)
+            return (undonated if calls_host else on_batch)(state, batch)
+
+        def guarded(state: Any, batches: Iterator[Any]) -> Any:
+            try:
+                return self.wait(run(state, next(batches)))
+            except BaseException as error:
+                if not self.is_end_of_data(error):
+                    _put_back(model, state)
+                    model._jax_state = None  # Or Keras would write older values over those.
+                raise
+
+        return guarded
+
+
+_copy = jax.jit(functools.partial(jax.tree.map, jax.numpy.copy))
+
 
 def rescue_weights() -> None:
     """A step that fails while being traced has not yet consumed the values. Put them back."""
-    loop = next(running_loops(), None)
-    if loop is None or (state := loop.frame.f_locals.get("state")) is None:
-        return
-    model = loop.model
+    if (loop := next(running_loops(), None)) and (state := loop.local("state")):
+        _put_back(loop.model, state)
+
+
+def _put_back(model: keras.Model, state: Sequence[Sequence[Tensor]]) -> None:
     groups = [model.trainable_variables, model.non_trainable_variables]
     if len(state) == 4:
         groups.append(model.optimizer.variables)
     for variables, values in zip([*groups, model.metrics_variables], state, strict=False):
         for variable, value in zip(variables, values, strict=True):
-            if variable._value is None and not value.is_deleted():
+            if not value.is_deleted():
                 variable._value = value  # `assign` would only reach the step's stateless scope.

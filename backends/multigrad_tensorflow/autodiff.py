@@ -1,9 +1,10 @@
 """Compiles a rule to `tf.custom_gradient`, and differentiates by a `tf.GradientTape`."""
 
+import contextlib
 import dataclasses
 import math
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -13,10 +14,13 @@ from multigrad.extend import Plugin, Pullback, Rule, Tensor
 from tensorflow.python.eager.record import should_record_backprop, stop_recording
 from tensorflow.python.saved_model.save_context import in_save_context
 
+from multigrad_tensorflow.gaps import ESCAPES, with_missing_gradients, without_remat
+
 _MAP_REFUSAL = (
     " Nor can TensorFlow differentiate it through `vectorized_map`, which drops custom gradients: "
     "call the op on the whole batch, or take the gradient inside the map."
 )
+_tapes: dict[int, tf.GradientTape] = {}  # Of each running `vjp`, by the `id`s of its arguments.
 
 
 @dataclasses.dataclass
@@ -31,6 +35,8 @@ class _Pending:
 
 
 class TensorFlowAutodiff(Plugin):
+    escapes = ESCAPES
+
     def custom_vjp(self, rule: Rule, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         with stop_recording():  # Tapes don't know the copies, so they skip the forward.
             # `identity_n` is quicker eagerly, but a graph can optimize away only a plain `identity`.
@@ -63,7 +69,8 @@ class TensorFlowAutodiff(Plugin):
     ) -> tuple[list[Tensor], Pullback]:
         # A copy is a node of its own, so uses of the same tensor by closure don't count.
         inputs = [tf.identity(x) for x in primals]
-        with tf.GradientTape(persistent=True, watch_accessed_variables=False) as tape:
+        tape = tf.GradientTape(persistent=True, watch_accessed_variables=False)
+        with tape, without_remat(), with_missing_gradients(), _known_by_its_inputs(tape, inputs):
             tape.watch(inputs)
             # A tape seeds each tensor once, even if it is returned twice.
             outputs = [tf.identity(y) for y in function(*inputs)]
@@ -73,13 +80,25 @@ class TensorFlowAutodiff(Plugin):
             pairs = [(y, dy) for y, dy in seeds if dy is not None and _inexact(y)]
             gradients = [None] * len(inputs)
             if pairs and inputs:
-                gradients = tape.gradient([y for y, _ in pairs], inputs, [dy for _, dy in pairs])
+                ys, dys = map(list, zip(*pairs, strict=True))
+                with with_missing_gradients():
+                    gradients = tape.gradient(ys, inputs, dys)
             return [
                 tf.zeros_like(x) if dx is None else tf.ensure_shape(self.as_tensor(dx), x.shape)
                 for x, dx in zip(inputs, gradients, strict=True)
             ]
 
         return outputs, pull
+
+    def depends_on(self, tensor: Tensor, primals: Sequence[Tensor]) -> bool:
+        if not primals or not should_record_backprop([tensor]):
+            return False
+        try:  # A tape tells which of its sources a tensor depends on in no other way.
+            with stop_recording():
+                gradients = _tapes[id(primals[0])].gradient(tensor, list(primals))
+        except NotImplementedError:  # It met an op without a backward, on the way to one of them.
+            return True
+        return any(each is not None for each in gradients)
 
     def map_rows(
         self, function: Callable[[Tensor], list[Tensor]], rows: Tensor
@@ -162,3 +181,13 @@ def _keep_while_graph_lives(pending: _Pending) -> None:
 
 def _inexact(x: Tensor) -> bool:
     return x.dtype.is_floating or x.dtype.is_complex
+
+
+@contextlib.contextmanager
+def _known_by_its_inputs(tape: tf.GradientTape, inputs: Sequence[Tensor]) -> Iterator[None]:
+    _tapes.update(dict.fromkeys(map(id, inputs), tape))
+    try:
+        yield
+    finally:
+        for x in inputs:
+            del _tapes[id(x)]

@@ -1,10 +1,22 @@
 """Host calls by `tf.numpy_function`."""
 
-from collections.abc import Sequence
+import contextlib
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 from multigrad.extend import HostFunction, Plugin, ResultSpec, Tensor, export_refusal
+from multigrad.extend._bundled import Interception
+from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction
+from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function
+
+_MANY_THREADS = 16
+_FUNCTIONS = Interception((Function, "__call__"))
+_GRAPHS = Interception((ConcreteFunction, "_call_flat"))
+_DATASETS = Interception((tf.data.Dataset, "__iter__"))
+_from_graphs: list[str] = []  # The host calls that a graph is waiting for.
 
 
 def under_xla() -> bool:
@@ -30,8 +42,16 @@ class TensorFlowHostCalls(Plugin):
             )
         # Exported, the call would look up whatever function had the same number in the new process.
         tf.compat.v1.get_default_graph().mark_as_unsaveable(export_refusal(label))
+
+        def callback(*arrays: np.ndarray) -> Sequence[np.ndarray]:
+            _from_graphs.append(label)
+            try:
+                return function([np.asarray(x) for x in arrays], True)
+            finally:
+                _from_graphs.remove(label)
+
         outputs = tf.numpy_function(
-            lambda *arrays: function([np.asarray(x) for x in arrays], True),
+            callback,
             inputs,
             [tf.as_dtype(spec.dtype) for spec in results],
             stateful=False,  # Lets the graph drop a call whose results are unused.
@@ -39,3 +59,45 @@ class TensorFlowHostCalls(Plugin):
         for y, spec in zip(outputs, results, strict=True):
             y.set_shape(spec.shape)
         return outputs
+
+    @contextlib.contextmanager
+    def hosting(self) -> Iterator[None]:
+        """Each host call of a graph holds a thread of the pool that a nested graph would need."""
+        if not _from_graphs or _pool_size() > max(_MANY_THREADS, 2 * len(_from_graphs)):
+            yield
+            return
+        with _FUNCTIONS.by(_call_eagerly), _GRAPHS.by(_require_a_thread), _DATASETS.by(_iterate):
+            yield
+
+
+def _pool_size() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return tf.config.threading.get_inter_op_parallelism_threads() or cores or 1
+
+
+def _call_eagerly(
+    proceed: Callable[..., Any], function: Function, *args: Any, **kwargs: Any
+) -> Any:
+    def as_in_a_graph(value: Any) -> Any:
+        return tf.convert_to_tensor(value) if isinstance(value, (np.ndarray, np.generic)) else value
+
+    if function.input_signature is not None or not tf.executing_eagerly():
+        return proceed(function, *args, **kwargs)  # Only a trace would convert to that signature.
+    args, kwargs = tf.nest.map_structure(as_in_a_graph, (args, kwargs))
+    return function.python_function(*args, **kwargs)
+
+
+def _require_a_thread(proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if tf.executing_eagerly() and len(_from_graphs) >= _pool_size():
+        raise RuntimeError(
+            f"{_from_graphs[-1]} runs a TensorFlow graph, which would wait for ever: host calls hold "
+            "all the threads. At the program's start, ask for more with "
+            "`tf.config.threading.set_inter_op_parallelism_threads`."
+        )
+    return proceed(*args, **kwargs)
+
+
+def _iterate(proceed: Callable[..., Any], dataset: tf.data.Dataset) -> Any:
+    options = tf.data.Options()
+    options.threading.private_threadpool_size = 1
+    return proceed(dataset.with_options(options))

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import keras
 import tensorflow as tf
-from multigrad.extend import Plugin, Tensor, state_refusal
-from multigrad.extend._bundled import callers, in_rnn_cell
+from multigrad.extend import Plugin, Tensor, is_building, state_refusal
+from multigrad.extend._bundled import callers, draw_refusal, in_rnn_cell, in_stateless_scope
 
 _CUSTOM_GRADIENT_FILE = inspect.unwrap(tf.recompute_grad).__code__.co_filename
 
@@ -22,6 +22,18 @@ class TensorFlowVariables(Plugin):
 
     def read(self, variable: keras.Variable) -> Tensor:
         return tf.stop_gradient(self.as_tensor(variable))
+
+    def check_draw(self, label: str, seed: keras.Variable) -> None:
+        graph = tf.compat.v1.get_default_graph()
+        if self.in_remat() or any("parallel_for" in each.f_code.co_filename for each in callers()):
+            raise NotImplementedError(draw_refusal(label, "`keras.remat` or `vectorized_map`"))
+        if (
+            in_stateless_scope()
+            and getattr(graph, "is_control_flow_graph", False)
+            and not is_building()
+        ):
+            where = "an RNN cell or a traced loop or branch, while the variables are held fixed"
+            raise NotImplementedError(draw_refusal(label, where))
 
     def in_remat(self) -> bool:
         """`tf.recompute_grad` leaves no sign of itself but its frame on the call stack."""

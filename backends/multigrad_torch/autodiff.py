@@ -1,11 +1,16 @@
 """Compiles a rule to `torch.autograd.Function`, and differentiates by `torch.autograd.grad`."""
 
 import contextlib
+import functools
+import itertools
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+from keras.src.backend.torch.ops.core import (
+    get_device,  # `keras.device` sets it. Nothing public reads it.
+)
 from multigrad.extend import Plugin, Pullback, Rule, Tensor
 
 from multigrad_torch.replicas import replicas
@@ -14,11 +19,20 @@ from multigrad_torch.replicas import replicas
 in_transform = torch._C._are_functorch_transforms_active
 
 
+_AS_IT_IS = contextlib.nullcontext()
+_as_device = functools.cache(torch.device)
 _version = operator.attrgetter("_version")  # Counts a tensor's edits in place. It is private.
 
 
 class TorchAutodiff(Plugin):
+    escapes = tuple((torch.Tensor, name) for name in ("__array__", "__float__", "item", "tolist"))
+
     def custom_vjp(self, rule: Rule, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        device = _as_device(get_device())
+        for x in inputs:
+            if x.device != device:  # Each of Keras's ops would move it, but not an operator.
+                inputs = [each if each.is_meta else each.to(device) for each in inputs]
+                break
         if in_transform():
             return _Transformable.apply(rule, *inputs)
         if torch.is_inference_mode_enabled():
@@ -44,6 +58,8 @@ class TorchAutodiff(Plugin):
                 for x in primals
             ]
             outputs = function(*inputs)
+        for x in inputs:  # From here on, no graph needs to be kept for their sake.
+            x._multigrad_is_spent = True
         connected = recording and _reaches_other_leaves(outputs, inputs)
 
         def pull(cotangents: Sequence[Tensor | None]) -> list[Tensor]:
@@ -67,6 +83,12 @@ class TorchAutodiff(Plugin):
 
         return outputs if connected else [y.detach() for y in outputs], pull
 
+    def depends_on(self, tensor: Tensor, primals: Sequence[Tensor]) -> bool:
+        ends = [x if x.is_leaf else x.grad_fn for x in primals]  # Held, so that their ids stay.
+        ids = set(map(id, ends))
+        nodes = (getattr(node, "variable", node) for node in _nodes([tensor]))
+        return any(id(each) in ids for each in itertools.chain([tensor], nodes))
+
 
 def _edits(tensors: Sequence[Tensor | None]) -> int:
     try:
@@ -84,8 +106,22 @@ def _edit_error(rule: Rule, part: str) -> Exception:
 
 def _remember(ctx: Any, rule: Rule, inputs: Sequence[Tensor], results: Sequence[Tensor]) -> None:
     ctx.rule, ctx.averaged_over = rule, replicas.averaged_over()
+    ctx.device_type = kind = inputs[0].device.type if inputs else "cpu"
+    ctx.autocast = _autocast_dtype(kind)
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(*rule.residuals(inputs, results))
+
+
+def _autocast_dtype(kind: str) -> torch.dtype | None:
+    is_on = kind != "meta" and torch.is_autocast_enabled(kind)
+    return torch.get_autocast_dtype(kind) if is_on else None
+
+
+def _autocast_as_in_forward(ctx: Any) -> contextlib.AbstractContextManager[Any]:
+    """What the forward kept has the dtypes that autocast gave it."""
+    if _autocast_dtype(ctx.device_type) == ctx.autocast:
+        return _AS_IT_IS
+    return torch.autocast(ctx.device_type, ctx.autocast, enabled=ctx.autocast is not None)
 
 
 class _Function(torch.autograd.Function):
@@ -117,7 +153,8 @@ class _Function(torch.autograd.Function):
             if dy is not None and (dy.is_sparse or count > 1):
                 dense[index] = dy.to_dense() / count
         edits = _edits(watched := [*residuals, *dense])
-        gradients = ctx.rule.backward(residuals, dense, ctx.needs_input_grad[1:])
+        with _autocast_as_in_forward(ctx):
+            gradients = ctx.rule.backward(residuals, dense, ctx.needs_input_grad[1:])
         if edits != _edits(watched):
             raise _edit_error(ctx.rule, "backward")
         if count > 1:
@@ -153,20 +190,21 @@ def _pulling() -> Iterator[None]:
 
 def _reaches_other_leaves(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> bool:
     """Whether the outputs depend on weights or on the argument of an enclosing derivative."""
-    own = {id(x) for x in inputs}
     if any(not x.is_leaf for x in inputs):
         return True
-    if any(y.requires_grad and y.is_leaf and id(y) not in own for y in outputs):
-        return True
+    leaves = [y for y in outputs if y.requires_grad and y.is_leaf]
+    ends = (getattr(node, "variable", None) for node in _nodes(outputs) if not node.next_functions)
+    return not all(hasattr(x, "_multigrad_is_spent") for x in itertools.chain(leaves, ends))
+
+
+def _nodes(outputs: Sequence[Tensor]) -> Iterator[Any]:
+    """Each node of the graph behind the outputs."""
     pending, seen = [y.grad_fn for y in outputs], set()
     while pending:
-        if (node := pending.pop()) is None or node in seen:
-            continue
-        seen.add(node)
-        if not node.next_functions and id(getattr(node, "variable", None)) not in own:
-            return True
-        pending += [parent for parent, _ in node.next_functions]
-    return False
+        if (node := pending.pop()) is not None and node not in seen:
+            seen.add(node)
+            yield node
+            pending += [parent for parent, _ in node.next_functions]
 
 
 def _functional_vjp(

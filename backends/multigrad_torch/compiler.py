@@ -16,8 +16,7 @@ from torch._dynamo import nonstrict_trace  # Documented, but exported from no pu
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, guard_scalar
 
-# A graph node can hold only plain values, so it holds a position in this list.
-_nodes: list[tuple[str, Callable[..., Any], Sequence[Any]]] = []
+from multigrad_torch.graph_data import Entry, look_up
 
 
 class TorchCompiler(Plugin):
@@ -51,6 +50,9 @@ class TorchCompiler(Plugin):
     def run_uncompiled(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
 
+    def locked(self, lock: Any) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext() if torch.compiler.is_dynamo_compiling() else lock
+
     def outside_traces(self) -> contextlib.AbstractContextManager[Any]:
         is_meta = keras.ops.zeros(()).is_meta  # As it is while Keras infers shapes.
         return keras.device("cpu") if is_meta else contextlib.nullcontext()
@@ -59,8 +61,8 @@ class TorchCompiler(Plugin):
 def _as_one_node(
     label: str, function: Callable[..., Any], constants: Sequence[Any], tensors: Sequence[Tensor]
 ) -> Any:
-    position = _store(label, function, *[_pin(value) for value in constants])
-    return _run(position + 0, list(tensors))  # Dynamo can't guard on that result until it is used.
+    number = _store(label, function, *[_pin(value) for value in constants])
+    return _run(number + 0, list(tensors))  # Dynamo can't guard on that result until it is used.
 
 
 def _pin(value: Any) -> Any:
@@ -74,13 +76,12 @@ def _pin(value: Any) -> Any:
 
 @torch.compiler.assume_constant_result
 def _store(label: str, function: Callable[..., Any], *constants: Any) -> int:
-    _nodes.append((label, function, constants))
-    return len(_nodes) - 1
+    return Entry((label, function, constants)).keep_with_graph()
 
 
 @nonstrict_trace
-def _run(position: int, tensors: Sequence[Tensor]) -> Any:
-    label, function, constants = _nodes[position]
+def _run(number: int, tensors: Sequence[Tensor]) -> Any:
+    label, function, constants = look_up(number)
     with VariableScope() as scope:
         result = function(constants, tensors)
     for variable in scope.reads.values():

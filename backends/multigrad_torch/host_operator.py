@@ -1,27 +1,21 @@
 """A host call as a `torch.library` operator, which compilers and `vmap` can hold."""
 
-import itertools
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from multigrad.extend import ResultSpec, Tensor
 
-Function = Callable[[Sequence[Tensor]], list[Tensor]]
+from multigrad_torch.graph_data import Entry, look_up
 
-# An operator takes no Python objects, so it takes a key to this table.
-_functions: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-_compiled_functions: list[Function] = []
-_keys = itertools.count()
+Function = Callable[[Sequence[Tensor]], list[Tensor]]
 
 
 def call_operator(
     function: Function, inputs: Sequence[Tensor], results: Sequence[ResultSpec], traced: bool
 ) -> list[Tensor]:
-    _functions[key := next(_keys)] = function
-    if traced:
-        _compiled_functions.append(function)
+    entry = Entry(function)
+    key = entry.keep_with_graph() if traced else entry.number
     sizes = [size for spec in results for size in spec.shape]
     ranks = [len(spec.shape) for spec in results]
     return _operator(list(inputs), key, sizes, ranks, " ".join(spec.dtype for spec in results))
@@ -31,7 +25,7 @@ def call_operator(
 def _operator(
     inputs: list[torch.Tensor], key: int, sizes: list[int], ranks: list[int], dtypes: str
 ) -> list[torch.Tensor]:
-    return _functions[key](inputs)
+    return look_up(key)(inputs)
 
 
 @_operator.register_fake

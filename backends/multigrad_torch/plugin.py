@@ -9,12 +9,17 @@ import keras
 import numpy as np
 import torch
 from multigrad.extend import Plugin, Tensor
+from multigrad.extend._bundled import Interception
 
 from multigrad_torch.autodiff import TorchAutodiff
 from multigrad_torch.compiler import TorchCompiler
 from multigrad_torch.host import TorchHostCalls
+from multigrad_torch.immutable import immutable, rebinding
 from multigrad_torch.replicas import replicas
 from multigrad_torch.variables import TorchVariables
+
+# `cudnn.flags` and `torch.export` read this to put it back, and it raises under the newer setting.
+_OLD_TF32_FLAG = Interception((torch._C, "_get_cudnn_allow_tf32"))
 
 
 class TorchPlugin(TorchAutodiff, TorchHostCalls, TorchVariables, TorchCompiler, Plugin):
@@ -22,22 +27,34 @@ class TorchPlugin(TorchAutodiff, TorchHostCalls, TorchVariables, TorchCompiler, 
     replicas = replicas
 
     def devices(self) -> list[str]:
-        return ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
+        kind = torch.accelerator.current_accelerator(check_available=True)
+        count = torch.accelerator.device_count() if kind else 0
+        return ["cpu", *(f"{kind}:{index}" for index in range(count))]
 
-    def immutable(self, tensor: Tensor) -> Tensor:
-        return tensor.clone() if torch.compiler.is_compiling() else tensor.as_subclass(_Immutable)
+    immutable = staticmethod(immutable)
+    rebinding = staticmethod(rebinding)
 
     def repeatable(self) -> contextlib.AbstractContextManager[Any]:
         return torch.random.fork_rng()  # Unseeded Keras dropout draws from torch's own generator.
 
     @contextlib.contextmanager
     def full_precision(self) -> Iterator[None]:
-        cudnn = torch.backends.cudnn  # Only its layers round to TF32 unless asked to.
-        with contextlib.ExitStack() as undo:
-            with contextlib.suppress(RuntimeError):  # The user has chosen, by `fp32_precision`.
-                undo.callback(setattr, cudnn, "allow_tf32", cudnn.allow_tf32)
-                cudnn.allow_tf32 = False
+        # Only cuDNN rounds to TF32 unless asked to. Setting `allow_tf32` could not be undone: its
+        # layers would stop following the general setting.
+        cudnn = torch.backends.cudnn
+        if cudnn.fp32_precision != "none":  # The user has chosen.
             yield
+            return
+        cudnn.fp32_precision = "ieee"
+        try:
+            with _OLD_TF32_FLAG.by(lambda _: True):
+                yield
+        finally:
+            cudnn.fp32_precision = "none"
+
+    def own_dtypes(self) -> contextlib.AbstractContextManager[Any]:
+        kind = keras.ops.zeros(()).device.type
+        return contextlib.nullcontext() if kind == "meta" else torch.autocast(kind, enabled=False)
 
     def join(self, tensors: Sequence[Tensor]) -> Tensor:
         return torch.cat([x.flatten() for x in tensors])
@@ -59,11 +76,3 @@ class TorchPlugin(TorchAutodiff, TorchHostCalls, TorchVariables, TorchCompiler, 
             return value
         # A layer may assign to a moving average before the backward has read it.
         return value.value if value.trainable else value.value.clone()
-
-
-class _Immutable(torch.Tensor):
-    """A tensor on which `+=` and the like make a new one. Results are plain tensors."""
-
-    __torch_function__ = torch.nn.Parameter.__torch_function__
-    __iadd__, __isub__ = torch.Tensor.__add__, torch.Tensor.__sub__
-    __imul__, __itruediv__ = torch.Tensor.__mul__, torch.Tensor.__truediv__

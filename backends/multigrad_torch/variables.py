@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import keras
 import torch
 from multigrad.extend import Plugin, Tensor, state_refusal
-from multigrad.extend._bundled import in_rnn_cell, in_stateless_scope
+from multigrad.extend._bundled import draw_refusal, in_rnn_cell, in_stateless_scope
 
 from multigrad_torch.autodiff import in_transform
 from multigrad_torch.compiler import traces_rnn_cell
@@ -37,6 +37,12 @@ class TorchVariables(Plugin):
             return super().assign(variables, values)
         with torch.no_grad():  # One call for all, as in torch's own optimizers.
             return torch._foreach_copy_([variable.value for variable in variables], list(values))
+
+    def check_draw(self, label: str, seed: keras.Variable) -> None:
+        if torch.compiler.is_dynamo_compiling():  # A graph recomputes from the values that it read.
+            return
+        if in_transform() or (torch.is_grad_enabled() and self.in_remat()):
+            raise NotImplementedError(draw_refusal(label, "`keras.remat` or `vectorized_map`"))
 
     def in_remat(self) -> bool:
         """A checkpoint shows only in the hooks that it sets for saved tensors, which are private."""

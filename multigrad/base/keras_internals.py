@@ -7,13 +7,12 @@ import inspect
 import sys
 from collections.abc import Collection, Iterable, Iterator
 from types import CodeType, FrameType
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import keras
-
-# Keras has no public way to ask whether it is building a model, or holding back assignments.
-from keras.src.backend.common.stateless_scope import in_stateless_scope as _in_stateless_scope
+from keras.src.backend.common import global_state, masking, stateless_scope
 from keras.src.backend.common.symbolic_scope import in_symbolic_scope
+from keras.src.backend.common.variables import initialize_all_variables
 
 Value = TypeVar("Value")
 LOOPS = ("fit", "evaluate", "predict")
@@ -28,7 +27,46 @@ def is_building() -> bool:
 
 def in_stateless_scope() -> bool:
     """Whether a scope is holding back assignments to variables."""
-    return _in_stateless_scope()
+    return stateless_scope.in_stateless_scope()
+
+
+def current_scope() -> keras.StatelessScope | None:
+    return stateless_scope.get_stateless_scope()
+
+
+def own_value(variable: keras.Variable) -> Any:
+    """What the variable itself holds, whatever the scope. JAX's trainer leaves `None` there."""
+    return variable._value
+
+
+def awaits_initializer(variable: keras.Variable) -> bool:
+    """Whether it was made inside a scope. Keras then draws a new value at each read."""
+    return variable._value is None and variable._initializer is not None
+
+
+def initialize_new_variables() -> None:
+    """Does now what Keras would do on leaving the outermost scope."""
+    scope = current_scope()
+    global_state.set_global_attribute("stateless_scope", None)
+    try:
+        initialize_all_variables()
+    finally:
+        global_state.set_global_attribute("stateless_scope", scope)
+
+
+def mask_of(tensor: Any) -> Any:
+    """Keras ties a mask to a tensor's identity, so any copy or cast is without it."""
+    return masking.get_keras_mask(tensor)
+
+
+def set_mask(tensor: Any, mask: Any) -> None:
+    masking.set_keras_mask(tensor, mask)
+
+
+def take_initial_epoch(model: keras.Model) -> int:
+    """The epoch at which `BackupAndRestore` wants to go on. It is told only once."""
+    epoch, model._initial_epoch = model._initial_epoch, None
+    return epoch or 0
 
 
 class Untracked(Generic[Value]):
@@ -48,11 +86,6 @@ def weights_of(optimizer: keras.optimizers.Optimizer) -> list[keras.Variable]:
     return optimizer._trainable_variables
 
 
-def loss_tracker(model: keras.Model) -> keras.Metric:
-    """The metric that averages the loss. Each `compile` makes a new one."""
-    return model._loss_tracker  # A model may leave it out of `metrics`.
-
-
 def callers(frame: FrameType | None = None) -> Iterator[FrameType]:
     """The call stack from `frame`, or from here, outwards."""
     frame = frame or inspect.currentframe()
@@ -66,6 +99,10 @@ class Loop(NamedTuple):
 
     frame: FrameType
     model: keras.Model
+
+    def local(self, name: str) -> Any:
+        """One of the call's local variables, or `None` if it isn't set yet."""
+        return self.frame.f_locals.get(name)
 
 
 def running_loops(

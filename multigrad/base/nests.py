@@ -3,8 +3,11 @@
 `keras.tree` has no hashable structure, and its rules differ between backends.
 """
 
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 # LEAF, None, or (container type, dict keys, child structures).
 Structure = Any
@@ -17,7 +20,13 @@ def flatten(nest: Any) -> tuple[list[Any], Structure]:
     if not isinstance(nest, _NESTS):
         return [nest], LEAF
     leaves: list[Any] = []
-    return leaves, _collect(nest, leaves)
+    try:
+        return leaves, _collect(nest, leaves)
+    except RecursionError:
+        raise ValueError(
+            "A nest contains itself, or is too deep: Python's recursion limit allows fewer than "
+            f"{sys.getrecursionlimit() // 2} levels. Pass a flat list."
+        ) from None
 
 
 def _collect(nest: Any, leaves: list[Any]) -> Structure:
@@ -123,3 +132,8 @@ def outline_of(nest: Any) -> str:
 
 class _Text(str):
     __repr__ = str.__str__
+
+
+def copied(nest: Any) -> Any:
+    """A copy of the containers and arrays, which later edits to the original don't reach."""
+    return map_leaves(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, nest)

@@ -1,7 +1,14 @@
 """Static values as JSON. Functions are stored by name, never as code."""
 
+import collections
+import contextlib
 import inspect
-from collections.abc import Mapping
+import itertools
+import numbers
+import re
+import warnings
+import weakref
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import keras
@@ -9,6 +16,10 @@ import numpy as np
 from multigrad.base import nests
 
 FORMAT = 1
+_TAGS = ("array", "scalar", "tuple", "dict", "function", "object", "unsaved")
+_unsaved: dict[int, str] = {}  # The key of each value that could not be saved, by its id.
+_numbers: dict[str, Iterator[int]] = collections.defaultdict(lambda: itertools.count(1))
+_kept_alive: list[Any] = []
 _KERAS_MODULES = {
     "keras.activations": keras.activations,
     "keras.ops": keras.ops,
@@ -25,12 +36,53 @@ def versioned(config: Mapping[str, Any]) -> dict[str, Any]:
 def unversioned(config: Mapping[str, Any]) -> dict[str, Any]:
     """Returns `config` without its format number, which must not be from the future."""
     rest = dict(config)
-    if (found := rest.pop("multigrad_format", 1)) > FORMAT:
+    rest.setdefault("multigrad_format", 1)
+    if (found := entry(rest, "multigrad_format", numbers.Integral, "object")) > FORMAT:
         raise ValueError(
             f"This model was saved in multigrad's format {found}, and this version reads up to "
             f"format {FORMAT}. Upgrade multigrad-keras."
         )
     return rest
+
+
+def entry(config: dict[str, Any], key: str, kind: Any, owner: str) -> Any:
+    """Takes an entry out of a loaded config, if it is of that kind."""
+    if key not in config or not isinstance(config[key], kind):
+        found = f"is {config[key]!r:.60}" if key in config else "is missing"
+        raise ValueError(f"The file is damaged: the entry {key!r} of a saved {owner} {found}.")
+    return config.pop(key)
+
+
+def key_for_unsaved(value: Any, name: str, problem: str) -> str:
+    """Warns of a value that has no name to be loaded by, and returns the key to save in its place.
+
+    An error would come too late: Keras has already emptied the file that it is writing.
+    """
+    if id(value) not in _unsaved:
+        # Numbered, so that two lambdas can't load as each other.
+        _unsaved[id(value)] = f"{name}#{next(_numbers[name])}"
+        try:
+            weakref.finalize(value, _unsaved.pop, id(value), None)
+        except TypeError:
+            _kept_alive.append(value)  # Or its id could pass to another value.
+    key = _unsaved[id(value)]
+    warnings.warn(
+        f"{problem}. The file is written, but loads only with `custom_objects={{{key!r}: ...}}`.",
+        stacklevel=2,
+    )
+    return key
+
+
+def is_key_for_unsaved(name: str) -> bool:
+    return bool(re.search(r"#\d+$", name))
+
+
+def supplied(key: str, who: str) -> Any:
+    if (value := keras.saving.get_registered_object(key)) is None:
+        raise ValueError(
+            f"{who} had no name when it was saved. Pass it in `custom_objects={{{key!r}: ...}}`."
+        )
+    return value
 
 
 def encode(value: Any, who: str) -> Any:
@@ -46,20 +98,33 @@ def encode(value: Any, who: str) -> Any:
         return {"tuple": [encode(item, who) for item in value]}
     if isinstance(value, dict):
         return {"dict": [[encode(key, who), encode(item, who)] for key, item in value.items()]}
-    if inspect.isfunction(value):
-        return {"function": _function_name(value, who)}
+    if inspect.isfunction(value) and (name := _function_name(value)):
+        return {"function": name}
     if hasattr(value, "get_config") and not isinstance(value, type):
         return {"object": keras.saving.serialize_keras_object(value)}
-    raise ValueError(
-        f"{who} is {value!r:.80}, which can't be saved. Use numbers, strings, arrays, lists, plain "
-        "tuples, dicts, registered functions, or objects with `get_config`."
-    )
+    return encode_unsaved(value, who)
+
+
+def encode_unsaved(value: Any, who: str) -> dict[str, str]:
+    if inspect.isfunction(value):
+        problem = (
+            f"the function {value.__qualname__!r}, which has no registered name (a `def` gets one "
+            "from `@keras.saving.register_keras_serializable()`)"
+        )
+    elif isinstance(value, keras.Variable):
+        problem = f"the variable {value.path!r}, which no layer owns (a `multigrad.OpLayer` could)"
+    else:
+        problem = (
+            f"{value!r:.80}, which is not a number, string, array, list, plain tuple, dict, "
+            "registered function or object with `get_config`"
+        )
+    name = getattr(value, "__name__", type(value).__name__)
+    return {"unsaved": key_for_unsaved(value, name, f"{who} is {problem}")}
 
 
 def is_encoded(data: Any) -> bool:
     """False for a dict that `encode` did not make."""
-    tags = ("array", "scalar", "tuple", "dict", "function", "object")
-    return not isinstance(data, dict) or (len(data) == 1 and next(iter(data)) in tags)
+    return not isinstance(data, dict) or (len(data) == 1 and next(iter(data)) in _TAGS)
 
 
 def decode(data: Any, who: str) -> Any:
@@ -67,21 +132,27 @@ def decode(data: Any, who: str) -> Any:
         return [decode(item, who) for item in data]
     if not isinstance(data, dict):
         return data
-    ((kind, content),) = data.items()
-    if kind in ("array", "scalar"):
-        values, dtype, shape = content
-        array = np.array(values, dtype).reshape(shape)
-        return array if kind == "array" else array[()]
-    if kind == "tuple":
-        return tuple(decode(content, who))
-    if kind == "dict":
-        return dict(decode(content, who))
-    if kind == "function":
-        return _find_function(content, who)
-    return keras.saving.deserialize_keras_object(content)
+    match list(data.items()):
+        case [("array" | "scalar" as kind, [list() | tuple() as values, str(dtype), [*shape]])]:
+            with contextlib.suppress(TypeError, ValueError, OverflowError):
+                array = np.array(values, dtype).reshape(shape)
+                return array if kind == "array" else array[()]
+        case [("tuple", [*items])]:
+            return tuple(decode(items, who))
+        case [("dict", [*items])]:
+            pairs = decode(items, who)
+            with contextlib.suppress(TypeError, ValueError):
+                return dict(pairs)
+        case [("function", str(name))]:
+            return _find_function(name, who)
+        case [("unsaved", str(key))]:
+            return supplied(key, who)
+        case [("object", {"class_name": _} as config)]:
+            return keras.saving.deserialize_keras_object(config)
+    raise ValueError(f"The file is damaged. {who} is {data!r:.80}, which multigrad never writes.")
 
 
-def _function_name(function: Any, who: str) -> str:
+def _function_name(function: Any) -> str | None:
     name, short = keras.saving.get_registered_name(function), function.__name__
     if short != "<lambda>" and keras.saving.get_registered_object(name) is function:
         return name
@@ -91,10 +162,7 @@ def _function_name(function: Any, who: str) -> str:
     loaded_as = vars(function).get("_multigrad_saved_name")
     if loaded_as and keras.saving.get_registered_object(loaded_as) in (None, function):
         return loaded_as
-    raise ValueError(
-        f"{who} is the function {function.__qualname__!r}, which has no registered name to save. "
-        "Define it with `def` and decorate it with `@keras.saving.register_keras_serializable()`."
-    )
+    return None
 
 
 def _find_function(name: str, who: str) -> Any:

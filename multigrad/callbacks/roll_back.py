@@ -1,20 +1,20 @@
 """Keeps a model whole through a failed step."""
 
-import sys
 from typing import Any
 
 import keras
 from multigrad.base.arguments import is_count
 from multigrad.base.keras_internals import LOOPS, Loop, running_loops
-from multigrad.engine.host_calls import original_error
+from multigrad.engine.host_calls import raising_original_errors
 from multigrad.engine.plugin import plugin
+from multigrad.variables.models import build_optimizer, variables_of_run
 
 
 class RollBackOnError(keras.callbacks.Callback):
-    """If a step fails, restores the last snapshot and raises the host op's own exception.
+    """If a step fails for any reason, or Ctrl-C stops it, restores the last snapshot.
 
-    The snapshot holds the weights, the layers' state, the optimizer and the metrics. Any other
-    exception in a step, and Ctrl-C, restore it too.
+    The snapshot holds the weights, the layers' state, the optimizer and the metrics. A model with
+    a host op keeps its last good step without this callback.
 
     Args:
         every: The number of steps between snapshots. One is also taken at the start, and after
@@ -36,9 +36,7 @@ class RollBackOnError(keras.callbacks.Callback):
         self._target = model  # Unlike `self.model`, this does not fetch JAX's state at each use.
 
     def on_train_begin(self, logs: Any = None) -> None:
-        model = self.model
-        if model.built and model.optimizer is not None and not model.optimizer.built:
-            model.optimizer.build(model.trainable_variables)  # Or the first snapshot would miss it.
+        build_optimizer(self.model)
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._steps = 0
@@ -70,27 +68,18 @@ class RollBackOnError(keras.callbacks.Callback):
             setattr(model, name, step)
             if _innermost_run() != this_run:  # Left behind by a run that another error ended.
                 return step(*args)
-            before = sys.exception()
-            try:
-                return plugin().wait(step(*args))
-            except BaseException as error:
-                if plugin().is_end_of_data(error):
+            with raising_original_errors():
+                try:
+                    return plugin().wait(step(*args))
+                except BaseException as error:
+                    if not plugin().is_end_of_data(error):
+                        self._restore()
                     raise
-                self._restore()
-                if (original := original_error(error, before)) is error:
-                    raise
-            raise original
 
         setattr(model, name, guarded)
 
     def _take_snapshot(self) -> None:
-        model = self.model
-        optimizer = getattr(model, "optimizer", None)
-        variables = [
-            *model.variables,
-            *model.metrics_variables,
-            *getattr(optimizer, "variables", []),
-        ]
+        variables = variables_of_run(self.model)
         self._snapshot = [(variable, plugin().read(variable)) for variable in variables]
 
     def _restore(self) -> None:

@@ -1,6 +1,7 @@
 """How recorded values travel: a folder of `.npy` files, and a list of their names. No pickle."""
 
 import json
+import os
 from pathlib import Path
 
 import numpy as np
@@ -9,15 +10,16 @@ FOLDER_VARIABLE = "MULTIGRAD_RECORDS"
 
 
 def write(folder: Path, index: int, name: str, value: np.ndarray, backend: str) -> None:
-    (folder / "backend").write_text(backend)
-    np.save(folder / f"{index}.npy", value, allow_pickle=False)
-    with (folder / "names.jsonl").open("a") as names:
-        names.write(json.dumps([index, name]) + "\n")
+    (folder / "backend").write_text(backend, "utf-8")
+    file = f"{os.getpid()}-{index}"  # A forked child counts on from the same index as its parent.
+    np.save(folder / f"{file}.npy", value, allow_pickle=False)
+    with (folder / "names.jsonl").open("a", encoding="utf-8") as names:
+        names.write(json.dumps([file, name]) + "\n")
 
 
 def backend_of(folder: Path) -> str | None:
     """The backend that the values came from, if there are any."""
-    return (folder / "backend").read_text() if (folder / "backend").exists() else None
+    return (folder / "backend").read_text("utf-8") if (folder / "backend").exists() else None
 
 
 def read(folder: Path) -> dict[str, np.ndarray]:
@@ -25,11 +27,11 @@ def read(folder: Path) -> dict[str, np.ndarray]:
     listing = folder / "names.jsonl"
     values: dict[str, np.ndarray] = {}
     counts: dict[str, int] = {}
-    for line in listing.read_text().splitlines() if listing.exists() else []:
-        index, name = json.loads(line)
+    for line in listing.read_text("utf-8").splitlines() if listing.exists() else []:
+        file, name = json.loads(line)
         key = name
         while key in values:
             counts[name] = counts.get(name, 1) + 1
             key = f"{name} #{counts[name]}"
-        values[key] = np.load(folder / f"{index}.npy", allow_pickle=False)
+        values[key] = np.load(folder / f"{file}.npy", allow_pickle=False)
     return values

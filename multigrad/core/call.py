@@ -10,10 +10,13 @@ A lone tensor skips the code for nests, which would add 3% to a small eager call
 import contextlib
 import contextvars
 import functools
+import inspect
+import numbers
 import operator
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from keras import ops
 from multigrad.base import nests
 from multigrad.base.arguments import add_hint
@@ -29,7 +32,8 @@ from multigrad.variables.scope import VariableScope
 
 # The results, their layout, and the saved values that are not tensors.
 _Evaluation = tuple[list[Tensor], Layout, list[Any]]
-_NOTHING_SAVED = (None, ())
+_HOLD_NO_TENSORS = (numbers.Number, str, bytes, np.ndarray, np.generic, np.dtype, range, type)
+_NOTHING_SAVED = (None, (), False)
 _is_given = functools.partial(operator.is_not, None)
 _rehearsing = contextvars.ContextVar("rehearsing", default=False)
 
@@ -58,7 +62,8 @@ class Call:
         return self.layout.output_count
 
     def forward(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        results, self.layout, self.saved_constants = self._evaluate(inputs)
+        results, self.layout, constants = self._evaluate(inputs)
+        self.saved_constants = [] if self.layout.hides_tensors else constants
         return results
 
     def _evaluate(self, inputs: Sequence[Tensor]) -> _Evaluation:
@@ -104,12 +109,13 @@ class Call:
         if saved:
             named = {name: saved[name] for name in declaration.wanted if name in saved}
             leaves, structure = nests.flatten(named)
-            saved_form = structure, tuple(map(is_tensor, leaves))
-            for leaf, is_result in zip(leaves, saved_form[1], strict=True):
-                if is_result:
+            is_result = tuple(map(is_tensor, leaves))
+            for leaf, flag in zip(leaves, is_result, strict=True):
+                if flag:
                     results.append(plugin().as_tensor(leaf))
                 else:
                     constants.append(leaf)
+            saved_form = structure, is_result, any(map(_may_hold_tensors, constants))
         return results, self.plan.layout_for(output_structure, saved_form, results), constants
 
     def residuals(self, inputs: Sequence[Tensor], results: Sequence[Tensor]) -> list[Tensor]:
@@ -193,9 +199,10 @@ class Call:
                 f"{declaration.label} has no backward, and a gradient was asked for. "
                 f"{declaration.no_backward_remedy}"
             )
-        known = arguments.fill(
-            [*residuals[: len(layout.kept)], *self.saved_constants], self.options
-        )
+        constants = self.saved_constants
+        if layout.hides_tensors:  # They belonged to the forward's trace, and had no gradient there.
+            constants = self._evaluate(residuals[: len(needs)])[2]
+        known = arguments.fill([*residuals[: len(layout.kept)], *constants], self.options)
         for name in arguments.names_of_needs:
             known[name] = self._needed_names(needs)
         if layout.output_structure == nests.LEAF:
@@ -237,3 +244,10 @@ class Call:
             f"{self.plan.declaration.label} has no forward-mode derivative, since a backward need "
             "not be linear in dy. Use `multigrad.vjp`, `grad` or `jacobian` in place of `jvp`."
         )
+
+
+def _may_hold_tensors(value: Any) -> bool:
+    """True for a pullback, say, or for an object of the user's own class."""
+    if inspect.isfunction(value):
+        return bool(value.__closure__) or any(map(is_tensor, value.__defaults__ or ()))
+    return not isinstance(value, _HOLD_NO_TENSORS)

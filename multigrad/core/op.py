@@ -1,6 +1,8 @@
 """The op object: what `@op` returns, and how it is called and saved."""
 
 import inspect
+import pkgutil
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
@@ -70,7 +72,7 @@ class Op(Generic[P]):
         """Returns this op with `options` bound. A call can still override them."""
         self._declaration.check_option_names(options)
         check_options(self._declaration.label, options)
-        return Op(self._declaration, {**self._options, **options})
+        return Op(self._declaration, {**self._options, **nests.copied(options)})
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Any:
         declaration = self._declaration
@@ -94,37 +96,38 @@ class Op(Generic[P]):
         return f"The input {path!r} of op {self.registry_name!r}"
 
     def get_config(self) -> dict[str, Any]:
-        declaration = self._declaration
+        declaration, name = self._declaration, self.registry_name
         if not declaration.has_stable_name:
-            raise ValueError(
-                f"{declaration.label} can't be saved: a lambda or local function has no name of "
-                'its own to load it by. Give it a unique one with `name="..."`.'
-            )
-        if registry[self.registry_name]._declaration is not declaration:
-            raise ValueError(
-                f"{declaration.label} can't be saved: that name now belongs to a newer "
-                "declaration, which would be loaded in its place. Rebuild the model with the new "
-                'op and copy the weights by `set_weights`, or give each op its own `name="..."`. '
-                "Keras has already emptied the file that was to be written."
-            )
+            problem = 'is a lambda or local function, with no `name="..."` of its own'
+            name = saving.key_for_unsaved(declaration, name, f"{declaration.label} {problem}")
+        elif registry[name]._declaration is not declaration:
+            problem = "has lost its name to a newer declaration, which would load in its place"
+            name = saving.key_for_unsaved(declaration, name, f"{declaration.label} {problem}")
         options = {
-            name: saving.encode(value, f"The option {name!r} of op {self.registry_name!r}")
-            for name, value in self._options.items()
+            key: saving.encode(value, f"The option {key!r} of op {self.registry_name!r}")
+            for key, value in self._options.items()
         }
-        return saving.versioned({"name": self.registry_name, "options": options})
+        return saving.versioned({"name": name, "options": options})
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> "Op[...]":
         config = saving.unversioned(config)
-        name = config["name"]
+        name = saving.entry(config, "name", str, "op")
         options = {
             key: saving.decode(value, f"The option {key!r} of op {name!r}")
-            for key, value in config["options"].items()
+            for key, value in saving.entry(config, "options", dict, f"op {name!r}").items()
         }
         try:
             return find_saved(name, cls).with_options(**options)
         except TypeError as error:  # Keras buries a TypeError under the whole config.
             raise ValueError(f"The saved options no longer fit. {error}") from None
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Pickles by name, like the function that it replaced."""
+        function = self._declaration.function
+        if (op := op_in_place_of(function)) is None or op._declaration is not self._declaration:
+            return super().__reduce_ex__(protocol)
+        return _unpickle, (f"{function.__module__}:{function.__qualname__}", self._options)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Op[P]":
         return self  # Like a function: a copy would no longer be the registered declaration.
@@ -133,6 +136,19 @@ class Op(Generic[P]):
         options = [f"{name}={value!r}" for name, value in self._options.items()]
         listed = ", ".join([*self._declaration.inputs, *options])
         return f"<{self._declaration.kind.lower()} {self.registry_name}({listed})>"
+
+
+def op_in_place_of(function: Callable[..., Any]) -> Op[...] | None:
+    """The op that has taken the function's name in its module, as a decorator's result does."""
+    found: Any = sys.modules.get(getattr(function, "__module__", ""))
+    for name in getattr(function, "__qualname__", "").split("."):
+        found = getattr(found, name, None)
+    return found if isinstance(found, Op) and found._declaration.function is function else None
+
+
+def _unpickle(place: str, options: Mapping[str, Any]) -> Op[...]:
+    found = pkgutil.resolve_name(place)
+    return found.with_options(**options) if options else found
 
 
 def declare(declaration: Declaration) -> Any:

@@ -4,6 +4,8 @@ Plans are kept for as long as the op, so they hold shapes and positions, never t
 """
 
 import contextlib
+import functools
+import types
 import weakref
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
@@ -15,12 +17,20 @@ from multigrad.core.declaration import BACKWARD, Declaration, DeclaredRule
 from multigrad.core.gradients import check_gradients, input_paths
 from multigrad.core.guards import check_options
 from multigrad.engine.rule import Tensor
-from multigrad.engine.tensors import Spec, are_tensors, form_of, has_unknown, is_float
+from multigrad.engine.tensors import (
+    Spec,
+    are_tensors,
+    form_of,
+    has_unknown,
+    is_float,
+    warn_if_float64_is_narrowed,
+)
 
 # A host op's own backward asks for the built-in values by these names, which no user's can hide.
 OUTPUT, NEEDS = "<output>", "<needs>"
 _DISCRETE = ("int", "uint", "bool")
 _MOST_KEPT = 1024
+_UNHASHABLE: Any = []
 
 
 def plan_for(constants: Sequence[Any], inputs: Sequence[Tensor]) -> "Plan":
@@ -32,6 +42,7 @@ def plan_for(constants: Sequence[Any], inputs: Sequence[Tensor]) -> "Plan":
     if (plan := _find(declaration.plans, key)) is None:
         check_options(declaration.label, nests.unflatten(option_structure, option_leaves) or {})
         plan = _keep(declaration.plans, key, Plan(declaration, structure, inputs))
+        plan.watchers = _forget_with_options(declaration.plans, key)
     return plan
 
 
@@ -43,9 +54,11 @@ class Plan:
     ) -> None:
         self.declaration, self.structure = declaration, structure
         self.inputs = [Spec.of(x) for x in inputs]
+        warn_if_float64_is_narrowed()
         guards.refuse_complex(declaration, self.inputs, input_paths(declaration, structure))
         self.is_flat = structure == declaration.flat_structure
         self.forward_is_checked = self.backward_is_checked = self.is_rehearsed = False
+        self.watchers: list[weakref.ref[Any]] = []  # They remove the plan when an option dies.
         self._layouts: dict[Hashable, Layout] = {}
         is_plain = all(is_float(x.dtype) and not has_unknown(x.shape) for x in self.inputs)
         # A backward that returns tensors of these forms leaves nothing to check or convert.
@@ -66,12 +79,13 @@ class Plan:
     ) -> "Layout":
         """Eager code can return another form for other values, so a plan may have several.
 
-        `saved` is the structure of the saved values that are wanted, and which leaves are tensors.
+        `saved` is the structure of the saved values that are wanted, which leaves are tensors, and
+        whether another leaf might hold some.
         """
         key = (output, saved, *map(form_of, results))
         layout = _find(self._layouts, key)
         return layout or _keep(
-            self._layouts, key, Layout(self, output, saved[0], saved[1], results)
+            self._layouts, key, Layout(self, output, saved[0], saved[1], saved[2], results)
         )
 
 
@@ -88,9 +102,11 @@ class Layout:
         output_structure: nests.Structure,
         saved_structure: nests.Structure,
         is_tensor: Sequence[bool],
+        hides_tensors: bool,
         results: Sequence[Tensor],
     ) -> None:
         declaration = plan.declaration
+        self.hides_tensors = hides_tensors
         self.output_structure, self.output_count = output_structure, nests.size(output_structure)
         specs = [Spec.of(y) for y in results]
         self.outputs, saved = specs[: self.output_count], specs[self.output_count :]
@@ -117,7 +133,7 @@ class Layout:
         places.update(nests.unflatten(saved_structure, saved_positions) or {})
 
         # A higher derivative through a saved float runs the forward again, on all the inputs.
-        may_rerun = any(not spec.dtype.startswith(_DISCRETE) for spec in saved)
+        may_rerun = hides_tensors or any(not spec.dtype.startswith(_DISCRETE) for spec in saved)
         self.arguments = {
             kind: Arguments(declaration, rule, places, inputs if may_rerun else (), constants)
             for kind, rule in declaration.rules.items()
@@ -190,8 +206,22 @@ def _fingerprint(value: Any) -> Hashable:
         return value
     if isinstance(value, np.generic):
         return value.item()
+    if isinstance(value, np.ndarray):  # Its values change neither what is kept nor what is checked.
+        return value.shape, value.dtype
+    if isinstance(value, types.MethodType):  # Like a partial, it is a new object at each mention.
+        return _fingerprint(value.__self__), _fingerprint(value.__func__)
+    if isinstance(value, functools.partial):
+        leaves, structure = nests.flatten([value.func, value.args, value.keywords])
+        return structure, *map(_fingerprint, leaves)
     with contextlib.suppress(TypeError):
         reference = weakref.ref(value)
         hash(reference)
         return reference
-    return object()  # Equal to nothing, so such a call is checked every time.
+    return _UNHASHABLE  # No plan is kept, so such a call is checked every time.
+
+
+def _forget_with_options(plans: dict[Hashable, Any], key: Any) -> list["weakref.ref[Any]"]:
+    """An option made anew for each call, such as a lambda, would otherwise leave a plan each time."""
+    options = [each() for each in nests.flatten(key)[0] if isinstance(each, weakref.ref)]
+    is_kept = _find(plans, key) is not None
+    return [weakref.ref(each, lambda _: plans.pop(key, None)) for each in options if is_kept]

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import keras
+from multigrad.base import saving
 
 _ops: dict[str, Any] = {}
 
@@ -36,6 +37,8 @@ def register(op: Any) -> None:
 
 def find_saved(name: str, op_class: type[Any]) -> Any:
     """The op that a saved name stands for: one from `custom_objects`, or else a declared one."""
+    if saving.is_key_for_unsaved(name) and name not in registry:
+        return saving.supplied(name, "An op")
     qualname = name.removeprefix("__main__.")
     short = name.rpartition(".")[2]
     for key in (name, qualname, short):

@@ -27,7 +27,7 @@ def call_symbolically(op: Any, leaves: Sequence[Any], structure: nests.Structure
 
 def _hold(value: Any) -> Any:
     constant = is_tensor(value) and not isinstance(value, keras.Variable)
-    return keras.ops.convert_to_numpy(value) if constant else value
+    return keras.ops.convert_to_numpy(value) if constant else nests.copied(value)
 
 
 def layer_name(op: Any) -> str:
@@ -58,12 +58,6 @@ class OpCall(keras.Layer):
         return self.op(*nests.unflatten(structure, filled))
 
     def get_config(self) -> dict[str, Any]:
-        if self.held_variables:
-            raise ValueError(
-                f"Op {self.op.registry_name!r} was called on the variable {self.held_variables[0].path!r} "
-                "outside any layer, and a saved model can't record who else shares it. Let a "
-                "`multigrad.OpLayer` or a layer of your own hold the variable."
-            )
         leaves, structure = self._arguments.value
         arguments = saving.encode(nests.unflatten(structure, leaves), f"An input of {self.op!r}")
         op = keras.saving.serialize_keras_object(self.op)
@@ -72,8 +66,9 @@ class OpCall(keras.Layer):
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "OpCall":
         config = saving.unversioned(config)
-        op = keras.saving.deserialize_keras_object(config.pop("op"))
-        return cls(op, saving.decode(config.pop("arguments"), f"An input of {op!r}"), **config)
+        op = keras.saving.deserialize_keras_object(saving.entry(config, "op", dict, "op call"))
+        arguments = saving.entry(config, "arguments", dict, f"call of {op!r}")
+        return cls(op, saving.decode(arguments, f"An input of {op!r}"), **config)
 
 
 def _is_place(leaf: Any) -> bool:

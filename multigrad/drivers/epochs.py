@@ -1,4 +1,4 @@
-"""Shows Keras callbacks each iteration of `fit_full_batch` as an epoch."""
+"""Shows Keras callbacks each iteration of `fit_full_batch` as an epoch of one batch."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -24,9 +24,11 @@ class Epochs:
     def begin(self, epoch: int) -> None:
         with self._changing_nothing():
             self.listeners.on_epoch_begin(epoch)
+            self.listeners.on_train_batch_begin(0)
 
     def end(self, epoch: int, loss: float) -> None:
         with self._changing_nothing():
+            self.listeners.on_train_batch_end(0, {"loss": loss})
             self.listeners.on_epoch_end(epoch, {"loss": loss})
 
     @contextlib.contextmanager

@@ -7,13 +7,14 @@ import keras
 import numpy as np
 from multigrad.base import nests
 from multigrad.base.arguments import is_count
-from multigrad.base.keras_internals import Untracked, loss_tracker, weights_of
+from multigrad.base.keras_internals import take_initial_epoch, weights_of
 from multigrad.callbacks import ResetStates
 from multigrad.drivers.epochs import Epochs
-from multigrad.drivers.loop import Limits, drive
+from multigrad.drivers.loop import Limits, drive, refuse_gradient_through
 from multigrad.drivers.model_objective import ModelObjective
 from multigrad.drivers.runs import run_for
 from multigrad.drivers.survey import LossDependencies
+from multigrad.engine.host_calls import raising_original_errors
 from multigrad.engine.plugin import plugin
 from multigrad.optimizers.result import Result
 from multigrad.variables.models import to_tensors, unwrapped
@@ -56,12 +57,14 @@ def fit_full_batch(
             "fit_full_batch holds state fixed. Call `reset_states` first, not ResetStates."
         )
     dtypes = [model.variable_dtype, *(weight.dtype for weight in model.trainable_weights)]
+    refuse_gradient_through("fit_full_batch", (x, y, sample_weight))
     data = to_tensors((x, y, sample_weight), dtypes)
     optimizer = unwrapped(model.optimizer)
     replicas = plugin().replicas
-    with replicas.of_model(model) as replica_count:
+    with replicas.of_model(model) as replica_count, raising_original_errors():
         sample = nests.map_leaves(lambda leaf: leaf[: batch_size or None], data)
-        objective = _objective_for(model, sample)
+        # Traced anew at each call, as nothing tells whether a Python attribute has changed.
+        objective = ModelObjective(model, LossDependencies(model, sample))
         replicas.start_equal(model)  # First, as an optimizer's state may start from the weights.
         if not optimizer.built:
             model.optimizer.build(objective.weights)
@@ -73,7 +76,8 @@ def fit_full_batch(
     fixed = [*weights, *objective.dependencies.constants]
     epochs = Epochs(model, callbacks, limits.max_iterations, fixed)
     epochs.listeners.on_train_begin()  # It may load weights, so they are read after it.
-    with replicas.of_model(model):
+    limits.done = take_initial_epoch(model)
+    with replicas.of_model(model), raising_original_errors():
         objective.load(data, batch_size, replica_count)
     result = Result(packing.join([_within_constraint(weight) for weight in weights]))
     run = run_for(optimizer, result.x, packing, weights)
@@ -81,25 +85,26 @@ def fit_full_batch(
     def put_best_in_model() -> None:
         plugin().assign(weights, packing.split_and_cast(result.x.copy()))
         run.store(result.x)
-        if result.nit:
+        if result.nit or result.success:
             objective.update_batch_statistics(result.x)
 
     def before_step() -> None:
         if callbacks:
-            epochs.begin(result.nit)
+            epochs.begin(limits.done + result.nit)
             run.refresh()
 
     def on_step() -> bool:
         if callbacks:
             put_best_in_model()
-            epochs.end(result.nit - 1, result.fun)
+            epochs.end(limits.done + result.nit - 1, result.fun)
         return model.stop_training
 
     try:
         drive(run, objective, result, limits, on_step, before_step)
     finally:
         put_best_in_model()
-        objective.chunks = []
+    if objective.shared_norms and (result.nit or result.success):
+        _report_loss_in_inference(result, objective)
     epochs.listeners.on_train_end({"loss": result.fun})
     pairs = zip(packing.split(result.x), packing.dtypes, strict=True)
     result.x = [part.astype(dtype) for part, dtype in pairs]
@@ -113,12 +118,13 @@ def _within_constraint(weight: keras.Variable) -> np.ndarray:
     return keras.ops.convert_to_numpy(weight.constraint(plugin().read(weight)))
 
 
-def _objective_for(model: keras.Model, sample: Any) -> ModelObjective:
-    """Each `compile` makes a new loss tracker, so that is where its objective is kept."""
-    tracker = loss_tracker(model)
-    known = vars(tracker).get("_multigrad_objective", Untracked(None)).value
-    if known and list(map(id, known.weights)) == list(map(id, model.trainable_variables)):
-        return known
-    objective = ModelObjective(model, LossDependencies(model, sample))
-    vars(tracker)["_multigrad_objective"] = Untracked(objective)
-    return objective
+def _report_loss_in_inference(result: Result, objective: ModelObjective) -> None:
+    """A layer has one set of statistics, while in training each of its calls has its own."""
+    trained, result.fun = result.fun, objective.loss_in_inference(result.x)
+    if not np.isclose(result.fun, trained, rtol=1e-3, atol=1e-6 * result.history[0]):
+        result.success = False
+        result.message += (
+            f" But the loss is {result.fun:.3g}, not {trained:.3g}: the batch normalization "
+            f"{objective.shared_norms[0].name!r} is called on inputs with different statistics, and "
+            "can keep only their mean. Give each input a layer of its own."
+        )

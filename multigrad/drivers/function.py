@@ -8,7 +8,8 @@ import keras
 import numpy as np
 from keras import ops
 from multigrad.base import nests
-from multigrad.drivers.loop import Limits, Objective, drive
+from multigrad.drivers.convergence import Objective
+from multigrad.drivers.loop import Limits, drive, refuse_gradient_through
 from multigrad.drivers.runs import run_for
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor
@@ -16,6 +17,9 @@ from multigrad.engine.tensors import as_tensors, cast, dtype_of, is_float, is_te
 from multigrad.optimizers.packing import Packing
 from multigrad.optimizers.ready_made import LBFGS
 from multigrad.optimizers.result import Result
+from multigrad.transforms.watch import Watch, in_transform
+from multigrad.variables.scope import VariableScope
+from multigrad.variables.stand_ins import standing_in
 
 
 def minimize(
@@ -32,12 +36,14 @@ def minimize(
     """Minimizes `fun`, which maps a value like `x0` to a scalar tensor.
 
     Args:
-        fun: Written in `keras.ops`. It is compiled once, with its gradient.
+        fun: Written in `keras.ops`. It is compiled once, with its gradient. What it writes to
+            variables, such as batch statistics, is dropped.
         x0: The start: a tensor, an array or a nest of them.
         optimizer: Defaults to `LBFGS()`. Passed again with the last result as `x0`, it carries on.
         max_iterations: The most steps to accept.
-        tolerance: Stops when the largest gradient entry is within it: by default 1e-5 in float32 and
-            1e-9 in float64. 0 turns the test off. Shor's methods use a test of their own.
+        tolerance: Stops when the largest gradient entry is within it. 0 turns the test off. The
+            default is 1e-5 in float32 and 1e-9 in float64, and less where the loss is flat, so that
+            it suits a loss of any scale. Shor's methods use a test of their own.
         callback: Gets the `Result` so far after each accepted step. To stop, it returns True or
             raises `StopIteration`.
         verbose: Whether to show a progress bar.
@@ -54,6 +60,10 @@ def minimize(
     parts = as_tensors(leaves, lambda index: f"minimize's {nests.paths(structure, 'x0')[index]}")
     if not parts or not all(is_float(dtype_of(part)) for part in parts):
         raise TypeError(f"minimize's `x0` must hold floats, and is {nests.outline_of(x0)}.")
+    parts = [ops.stop_gradient(part) for part in parts]  # The minimum doesn't move with the start.
+    if in_transform():
+        with VariableScope():
+            refuse_gradient_through("minimize", fun(nests.unflatten(structure, parts)))
     packing = Packing(parts)
     result = Result(np.array(ops.convert_to_numpy(packing.join(parts))))
     run = run_for(LBFGS() if optimizer is None else optimizer, result.x, packing)
@@ -65,7 +75,7 @@ def minimize(
 
     def on_step() -> bool:
         try:
-            return callback is not None and callback(shaped()) in (True, np.True_)
+            return callback is not None and _says_stop(callback(shaped()))
         except StopIteration:
             return True
 
@@ -74,11 +84,26 @@ def minimize(
     return shaped()
 
 
+def _says_stop(answer: Any) -> bool:
+    """A callback may return anything, such as the result of its last line."""
+    return getattr(answer, "shape", ()) == () and answer in (True, np.True_)
+
+
 def _compile(
     fun: Callable[[Any], Tensor], packing: Packing, structure: nests.Structure, eager: bool
 ) -> Objective:
+    is_new = True
+
+    def run(vector: Tensor, x: Any) -> Any:
+        nonlocal is_new
+        was_new, is_new = is_new, False
+        return Watch([vector], []).run(fun, [x]) if was_new else fun(x)
+
     def loss_of(vector: Tensor) -> list[Tensor]:
-        loss = fun(nests.unflatten(structure, packing.split_and_cast(vector)))
+        with standing_in(
+            "minimize", ()
+        ):  # Its writes are dropped, so the objective stays the same.
+            loss = run(vector, nests.unflatten(structure, packing.split_and_cast(vector)))
         if not is_tensor(loss) or len(loss.shape) or not is_float(dtype_of(loss)):
             raise ValueError(
                 f"minimize's `fun` returned {nests.outline_of(loss)}. Return a float scalar made with "

@@ -8,11 +8,12 @@ from typing import Any
 import keras
 import numpy as np
 from multigrad.base.arguments import is_count
+from multigrad.drivers.convergence import Convergence, Objective
 from multigrad.drivers.runs import Run
+from multigrad.engine.host_calls import raising_original_errors
 from multigrad.optimizers.methods.method import Status
 from multigrad.optimizers.result import Result
-
-Objective = Callable[[np.ndarray], tuple[float, np.ndarray]]
+from multigrad.transforms.watch import is_differentiated
 
 
 @dataclasses.dataclass
@@ -20,6 +21,7 @@ class Limits:
     max_iterations: int
     tolerance: float | None
     verbose: Any
+    done: int = 0  # The iterations of an earlier run that this one resumes.
 
     def __post_init__(self) -> None:
         if not is_count(self.max_iterations, least=0):
@@ -47,16 +49,20 @@ def drive(
     called before the first step, and before each that follows an accepted one.
     """
     x = result.x
-    tolerance = limits.tolerance
-    if tolerance is None:
-        tolerance = 1e-9 if x.dtype == np.float64 else 1e-5
-    loss, g = objective(x)
+
+    def counted(x: np.ndarray) -> tuple[float, np.ndarray]:
+        result.nfev += 1
+        with raising_original_errors():
+            return objective(x)
+
+    convergence = Convergence(limits.tolerance, x.dtype, counted)
+    loss, g = counted(x)
     if not (np.isfinite(loss) and np.isfinite(g).all()):
         raise ValueError(
             f"At the starting point the objective ({loss}) or its gradient is not finite. Check the "
             "data and the starting point."
         )
-    result.fun, result.nfev, result.history = loss, 1, [loss]
+    result.fun, result.history = loss, [loss]
     bar = keras.utils.Progbar(
         limits.max_iterations,
         verbose=2 if limits.verbose == 2 else 1,
@@ -65,35 +71,37 @@ def drive(
     )
     following = run.begin(x, loss)
     is_evaluated = np.array_equal(following, x)
-    stop = None if limits.max_iterations else (False, "Reached the iteration limit of 0.")
+    at_limit = False, f"Reached the iteration limit of {limits.max_iterations}."
+    stop = None if limits.max_iterations > limits.done else at_limit
     if stop is None:
         before_step()
     while stop is None:
         if not is_evaluated:
-            x, (loss, g) = following, objective(following)
-            result.nfev += 1
+            x, (loss, g) = following, counted(following)
         progress = run.advance(x, g, loss)
+        is_floor = progress.status == Status.PRECISION_FLOOR
+        if is_floor and (lower := convergence.way_down(progress)) is not None:
+            loss, g = counted(lower)
+            progress = run.advance(run.begin(lower, loss), g, loss)._replace(stepped=True)
         if progress.stepped or progress.best_loss < result.fun:
             result.x, result.fun = progress.best.copy(), progress.best_loss
         if progress.stepped:
             result.nit += 1
             result.history.append(result.fun)
             if limits.verbose:
-                bar.update(result.nit, [("loss", result.fun)], finalize=False)
+                bar.update(limits.done + result.nit, [("loss", result.fun)], finalize=False)
         is_told_to_stop = progress.stepped and on_step()
         if progress.status == Status.FAILED:
             stop = False, run.failure_reason
-        elif tolerance and progress.residual <= tolerance:
-            stop = (
-                True,
-                f"Converged: the {run.residual_name} is {progress.residual:.2g}, within {tolerance:g}.",
-            )
+        elif convergence.is_met(progress, run.residual_kind):
+            found = f"the {run.residual_kind.value} is {progress.residual:.2g}"
+            stop = True, f"Converged: {found}, within {convergence.bound:.2g}."
         elif progress.status == Status.PRECISION_FLOOR:
             stop = True, f"Reached the precision floor: {x.dtype} can resolve no further decrease."
         elif is_told_to_stop:
             stop = False, "Stopped by a callback."
-        elif result.nit >= limits.max_iterations:
-            stop = False, f"Reached the iteration limit of {limits.max_iterations}."
+        elif limits.done + result.nit >= limits.max_iterations:
+            stop = at_limit
         else:
             if progress.stepped:
                 before_step()
@@ -101,5 +109,15 @@ def drive(
     result.success, result.message = stop
     result.history[-1] = result.fun
     if limits.verbose:
-        bar.update(result.nit, [("loss", result.fun)], finalize=True)
+        bar.update(limits.done + result.nit, [("loss", result.fun)], finalize=True)
         print(result.message)
+
+
+def refuse_gradient_through(driver: str, problem: Any) -> None:
+    """`problem` is a nest of the tensors that define it."""
+    if is_differentiated(problem):
+        raise NotImplementedError(
+            f"No gradient flows through `multigrad.{driver}`, and its problem depends on a value that "
+            "is being differentiated. Use `multigrad.ops.fixed_point`, or an op with a backward of "
+            "your own. If no gradient is wanted, use `keras.ops.stop_gradient`."
+        )

@@ -16,13 +16,14 @@ from multigrad.engine.tensors import cast, is_tensor
 from multigrad.optimizers.packing import Packing
 from multigrad.variables.models import loss_of_model, row_count
 from multigrad.variables.stand_ins import pull_without_weights, standing_in
+from multigrad.variables.watch import being_trained
 
 _EPSILONS = {"float64": 1e-6, "float32": 1e-5, "float16": 1e-3, "bfloat16": 1e-2}
 _LEAST_SCALE = 2.0**-10
 
 
 class ModelObjective:
-    """Made once per `compile`, and given data by `load`. It never changes the model's variables.
+    """It is given data by `load`. An evaluation never changes the model's variables.
 
     The data is cut into chunks, and each chunk into one piece per replica. A piece is a nest (x, y,
     sample_weight). Its compiled loss counts in proportion to its mass, which is what that loss
@@ -32,6 +33,7 @@ class ModelObjective:
     def __init__(self, model: keras.Model, dependencies: LossDependencies) -> None:
         self.model, self.dependencies = model, dependencies
         self.weights, self.packing = model.trainable_variables, Packing(model.trainable_variables)
+        self.ids = set(map(id, self.weights))
         # These are passed as arguments too, or a compiler would keep the values that they have now.
         others = {
             id(each): each for each in [*model.non_trainable_variables, *dependencies.constants]
@@ -41,8 +43,20 @@ class ModelObjective:
         self.norms = [
             layer
             for layer in all_layers(model)
-            if isinstance(layer, keras.layers.BatchNormalization) and layer.trainable
+            if isinstance(layer, keras.layers.BatchNormalization)
+            and dependencies.write_counts[id(layer.moving_mean)]
         ]
+        calls = [dependencies.write_counts[id(layer.moving_mean)] for layer in self.norms]
+        self.shared_norms = [
+            each for each, count in zip(self.norms, calls, strict=True) if count > 1
+        ]
+        # The share of a moving statistic that one call of the model replaces.
+        self.renewed = {
+            id(variable): 1 - layer.momentum**count
+            for layer, count in zip(self.norms, calls, strict=True)
+            for variable in (layer.moving_mean, layer.moving_variance)
+            if layer.momentum < 1
+        }
         self.reductions = {
             getattr(loss, "reduction", None) for loss in nests.flatten(model.loss)[0]
         }
@@ -118,6 +132,8 @@ class ModelObjective:
         self.chunks = _cut(data, batch_size or rows)
         if len(self.chunks) > 1 or replica_count > 1:
             self._require_same_however_split(data, batch_size, replica_count)
+        if self.renewed:
+            self._require_loss_free_of_statistics()
 
     def __call__(self, x: np.ndarray) -> tuple[float, np.ndarray]:
         """Scales the loss as `fit` does, or gradients would vanish in float16."""
@@ -136,7 +152,7 @@ class ModelObjective:
         vector, others = engine.from_numpy(x), self.held
         dy = engine.from_numpy(np.array(scale, x.dtype))
         loss, gradient = 0.0, np.zeros(x.shape, np.float64 if len(self.chunks) > 1 else x.dtype)
-        with engine.replicas.of_model(self.model), engine.repeatable():
+        with engine.replicas.of_model(self.model), engine.repeatable(), being_trained(self.ids):
             engine.replicas.require_same([vector], "The processes took different steps.")
             for chunk in self.chunks:
                 part_gradient, part, *new = self.with_gradient(
@@ -152,20 +168,43 @@ class ModelObjective:
 
     def update_batch_statistics(self, x: np.ndarray) -> None:
         """Gives batch normalization the statistics of the data at `x`, which it was trained with."""
-        momenta = {
-            id(variable): layer.momentum
-            for layer in self.norms
-            for variable in (layer.moving_mean, layer.moving_variance)
-        }
-        if not momenta:
+        if not self.renewed:
             return
-        pairs = zip(self.others, self.held, strict=True)
-        cleared = [ops.zeros_like(value) if id(each) in momenta else value for each, value in pairs]
+        for variable, value in zip(self.others, self._run_from_statistics(x, 0)[1:], strict=True):
+            if id(variable) in self.renewed:
+                variable.assign(value / self.renewed[id(variable)])
+
+    def _run_from_statistics(self, x: np.ndarray, start: float) -> list[Tensor]:
+        """The loss and the new values of the variables, with each moving statistic at `start`."""
+        others = [
+            ops.full_like(value, start) if id(variable) in self.renewed else value
+            for variable, value in zip(self.others, self.held, strict=True)
+        ]
         dy, vector = map(plugin().from_numpy, (np.ones((), x.dtype), x))
-        _, _, *new = self.with_gradient(self.chunks[0], dy, vector, cleared, self.totals)
-        for variable, value in zip(self.others, new, strict=True):
-            if momenta.get(id(variable), 1) < 1:
-                variable.assign(value / (1 - momenta[id(variable)]))
+        with plugin().repeatable():
+            return self.with_gradient(self.chunks[0], dy, vector, others, self.totals)[1:]
+
+    def _require_loss_free_of_statistics(self) -> None:
+        x = self._near_start()
+        first, second = (plugin().to_numpy(self._run_from_statistics(x, at)[0]) for at in (1, 9))
+        if abs(first - second) > 1e-5 * abs(first) or any(each.renorm for each in self.norms):
+            raise NotImplementedError(
+                "The loss depends on moving statistics that training also updates, so it has no fixed "
+                "minimum. A batch normalization with `renorm` does that, or one that is called both "
+                "with and without `training`. Use `fit`."
+            )
+
+    def loss_in_inference(self, x: np.ndarray) -> float:
+        others = [plugin().read(variable) for variable in self.others]
+        evaluate = self._compile(lambda *arguments: self._forward(False, *arguments)[:1])
+        (loss,) = evaluate(self.chunks[0], plugin().from_numpy(x), others, self.totals)
+        return float(plugin().to_numpy(loss))
+
+    def _near_start(self) -> np.ndarray:
+        """A point for checks. At the start itself, zero weights could hide a term."""
+        x = self.packing.join([weight.numpy() for weight in self.weights])
+        x += 0.1 * np.random.default_rng(0).normal(size=x.shape) * np.where(x, abs(x), 1)
+        return x
 
     def _require_same_however_split(
         self, data: Any, batch_size: int | None, replica_count: int
@@ -176,10 +215,7 @@ class ModelObjective:
                 "can't check that the loss is the same however the rows are split. Add it in "
                 "inference too, or use one device and `batch_size=None`."
             )
-        # Off the start, where zero weights could hide a term.
-        x = self.packing.join([weight.numpy() for weight in self.weights])
-        x += 0.1 * np.random.default_rng(0).normal(size=x.shape) * np.where(x, abs(x), 1)
-        shared = plugin().from_numpy(x), self.held, self.totals
+        shared = plugin().from_numpy(self._near_start()), self.held, self.totals
 
         def losses(chunks: Sequence[Any]) -> np.ndarray:
             parts = [self.split_and_joined(chunk, *shared) for chunk in chunks]

@@ -10,7 +10,7 @@ import numpy as np
 from keras import ops
 from multigrad.engine.plugin import plugin
 from multigrad.engine.tensors import cast, dtype_of
-from multigrad.optimizers.methods.method import State, Status
+from multigrad.optimizers.methods.method import Residual, State, Status
 from multigrad.optimizers.packing import Packing
 from multigrad.optimizers.ready_made import (
     ReadyMade,
@@ -33,10 +33,11 @@ class Progress(NamedTuple):
     stepped: bool
     residual: float
     status: int
+    gradient: np.ndarray | None = None  # At the best point, if the residual is its largest entry.
 
 
 class Run(Protocol):
-    residual_name: str
+    residual_kind: Residual
     failure_reason: str
 
     def begin(self, x: np.ndarray, loss: float) -> np.ndarray:
@@ -97,7 +98,7 @@ class MethodRun:
         self.optimizer, self.method, self.has_model = optimizer, method_of(optimizer), bool(weights)
         if not isinstance(optimizer.learning_rate, keras.Variable):
             raise ValueError(f"{self.method.label} takes a schedule only in `fit`. Pass a number.")
-        self.residual_name = self.method.residual_name
+        self.residual_kind = self.method.residual_kind
         self.failure_reason = self.method.failure_reason
         self.state = read_state(optimizer) if self.has_model else self._state_left_at(x)
         self.is_mid_step = False  # If Ctrl-C comes while this is true, the state is unusable.
@@ -136,7 +137,9 @@ class MethodRun:
         self.is_mid_step = False
         best, best_loss = self.method.best(state, x, loss)
         stepped = int(state["steps"]) > steps
-        return Progress(best, best_loss, stepped, float(state["residual"]), int(state["status"]))
+        gradient = state["gradient"] if self.residual_kind is Residual.GRADIENT else None
+        residual, status = float(state["residual"]), int(state["status"])
+        return Progress(best, best_loss, stepped, residual, status, gradient)
 
     def next_point(self) -> np.ndarray:
         return self.following.copy()
@@ -145,7 +148,7 @@ class MethodRun:
 class AppliedRun:
     """Steps any other Keras optimizer through `apply`, and keeps the best point."""
 
-    residual_name = "largest gradient entry"
+    residual_kind = Residual.GRADIENT
     failure_reason = "The loss or its gradient is no longer finite. Try a lower learning rate."
 
     def __init__(self, optimizer: Any, variables: Sequence[keras.Variable]) -> None:
@@ -171,9 +174,12 @@ class AppliedRun:
             return Progress(self.best, self.best_loss, False, self.residual, Status.FAILED)
         if loss <= self.best_loss:
             self.best, self.best_loss, self.residual = x, loss, float(np.abs(g).max())
+            self.gradient = g.copy()
         stepped, self.is_first = not self.is_first, False
         self.evaluation = x, g, loss
-        return Progress(self.best, self.best_loss, stepped, self.residual, Status.RUNNING)
+        return Progress(
+            self.best, self.best_loss, stepped, self.residual, Status.RUNNING, self.gradient
+        )
 
     def next_point(self) -> np.ndarray:
         x, g, loss = self.evaluation

@@ -17,6 +17,7 @@ class LossDependencies:
         constants: The variables that the loss reads, and nothing trains or advances. Some may not
             belong to the model.
         seed_ids: The identities of its random generators' variables.
+        write_counts: By `id`, how many times one call of the model writes each variable.
         hides_losses: Whether some losses are added only along with the random draws, in training.
     """
 
@@ -39,6 +40,7 @@ class LossDependencies:
                     f"The model assigns to its trainable weight {weight.path!r} when it is called, "
                     "as `SpectralNormalization` does, and fit_full_batch would undo that. Use `fit`."
                 )
+        self.write_counts = run.write_counts
         moving = {*run.writes, *map(id, model.trainable_variables)}
         self.constants = [each for each in run.reads.values() if id(each) not in moving]
         stored = set(map(id, model.non_trainable_weights))

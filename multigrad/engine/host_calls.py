@@ -5,9 +5,11 @@ holds a marker by which the original exception can be found again.
 """
 
 import collections
+import contextlib
 import itertools
 import re
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 from multigrad.engine.float_env import ordinary_floats
@@ -16,6 +18,7 @@ from multigrad.engine.rule import ResultSpec, Tensor
 
 _MARKER = re.compile(r"\[multigrad failure (\d+)\]")
 _NOTE = "Raised on the host, in: "
+_activity = 0
 _numbers = itertools.count(1)
 _recent: collections.deque[tuple[int, BaseException]] = collections.deque(maxlen=8)
 
@@ -27,8 +30,10 @@ def call_host(
     results: Sequence[ResultSpec],
 ) -> list[Tensor]:
     """Returns `function(*arrays)` as tensors. The arrays may be views, and must not be changed."""
+    _note_activity()
 
     def run(arrays: Sequence[np.ndarray], compiled: bool) -> Sequence[np.ndarray]:
+        _note_activity()
         try:
             try:
                 if not compiled:
@@ -48,18 +53,37 @@ def call_host(
     return list(plugin().host_call(label, run, inputs, results))
 
 
+def _note_activity() -> None:
+    global _activity
+    _activity += 1
+
+
+def host_activity() -> int:
+    """A number that changes whenever a host call is traced or run, on any thread."""
+    return _activity
+
+
 def _stand_in(label: str, error: BaseException) -> Exception:
     number = next(_numbers)
     _recent.append((number, error))
     return RuntimeError(
-        f"{label} failed with {type(error).__name__}: {error}\n[multigrad failure {number}] A failed "
-        "step destroys the weights on JAX and can leave them half updated on TensorFlow. Pass "
-        "`callbacks=[multigrad.callbacks.RollBackOnError()]` to keep them and get the original "
-        "exception."
+        f"{label} failed with {type(error).__name__}: {error}\n[multigrad failure {number}]"
     )
 
 
-def original_error(error: BaseException, before: BaseException | None) -> BaseException:
+@contextlib.contextmanager
+def raising_original_errors() -> Iterator[None]:
+    """Turns what an engine or Keras made of an exception in host code back into that exception."""
+    before = sys.exception()
+    try:
+        yield
+    except BaseException as error:
+        if (original := _original_error(error, before)) is error:
+            raise
+        raise original from original.__cause__
+
+
+def _original_error(error: BaseException, before: BaseException | None) -> BaseException:
     """The exception from host code that was reported as `error`, or else `error` itself.
 
     `before` is the exception that was already being handled when the step began.

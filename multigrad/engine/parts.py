@@ -14,11 +14,15 @@ from typing import Any
 import keras
 import numpy as np
 from keras import ops
+from multigrad.base.interception import Place
 from multigrad.engine.rule import HostFunction, Pullback, ResultSpec, Rule, Tensor
 
 
 class Autodiff(abc.ABC):
     """Reverse-mode differentiation."""
+
+    escapes: Sequence[Place] = ()
+    """The methods and functions by which a tensor's value leaves the engine, and its gradient behind."""
 
     @abc.abstractmethod
     def custom_vjp(self, rule: Rule, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -33,6 +37,13 @@ class Autodiff(abc.ABC):
         Primals are floats. The pullback takes one cotangent per result, skips `None`s and those of
         integer results, returns dense gradients, and may be called any number of times.
         """
+
+    def depends_on(self, tensor: Tensor, primals: Sequence[Tensor]) -> bool:
+        """Whether a gradient can flow from the tensor to one of the arguments of a running `vjp`.
+
+        It is asked only to warn or to refuse, so an engine that can't tell says no.
+        """
+        return False
 
     def map_rows(
         self, function: Callable[[Tensor], list[Tensor]], rows: Tensor
@@ -59,6 +70,10 @@ class HostCalls(abc.ABC):
 
         It is pure, leaves its arguments alone, and returns new arrays as `results` describes.
         """
+
+    def hosting(self) -> contextlib.AbstractContextManager[Any]:
+        """A block around a user's host code, on its thread, in which it can use the engine itself."""
+        return contextlib.nullcontext()
 
 
 class Tensors:
@@ -93,6 +108,10 @@ class Tensors:
         """Returns the tensor in a form on which `+=` rebinds the name and changes no one else's."""
         return tensor
 
+    def rebinding(self, tensors: Sequence[Tensor]) -> contextlib.AbstractContextManager[Any]:
+        """A block in which results of `immutable` stay so, even for a compiler that rewrites Python."""
+        return contextlib.nullcontext()
+
 
 class Variables(Tensors):
     """For an engine whose tensors alias variables, or that runs a call twice."""
@@ -112,6 +131,9 @@ class Variables(Tensors):
         """Assigns new state, as constants, or refuses if the call could be run twice or be lost."""
         for variable, value in zip(variables, values, strict=True):
             variable.assign(ops.stop_gradient(value))
+
+    def check_draw(self, label: str, seed: keras.Variable) -> None:
+        """Refuses a draw from a generator where it would be repeated, or the seed's advance be lost."""
 
     def in_remat(self) -> bool:
         """Whether the running Python code will be run again for its gradient."""
@@ -151,6 +173,10 @@ class Compiler:
         """Like `run_as_written`, for a function that may do anything, at the cost of fusion."""
         return function(*args, **kwargs)
 
+    def locked(self, lock: Any) -> contextlib.AbstractContextManager[Any]:
+        """A block that holds the lock, unless a compiler is interpreting it and can't."""
+        return lock
+
     def outside_traces(self) -> contextlib.AbstractContextManager[Any]:
         """A block in which operations give real values, even while Keras builds a model."""
         return contextlib.nullcontext()
@@ -184,7 +210,7 @@ class UnknownSizes:
             raise ValueError(message)
 
 
-class Trainer:
+class Trainer(Variables):
     """For an engine whose Keras trainer holds the variables, or reports errors late."""
 
     def sync_variables(self) -> None:
@@ -192,6 +218,22 @@ class Trainer:
 
     def rescue_weights(self) -> None:
         """Called when an error is about to leave a step, in case that would cost the weights."""
+
+    def guard_step(
+        self, model: keras.Model, step: Callable[..., Any], variables: Sequence[keras.Variable]
+    ) -> Callable[..., Any]:
+        """Wraps one of the model's step functions, so that a failure leaves `variables` as they were."""
+
+        def guarded(*args: Any) -> Any:
+            before = [self.read(variable) for variable in variables]
+            try:
+                return self.wait(step(*args))
+            except BaseException as error:
+                if not self.is_end_of_data(error):
+                    self.assign(variables, before)
+                raise
+
+        return guarded
 
     def wait(self, result: Any) -> Any:
         """Returns a step's result once it has been computed, or raises what the step raised."""
@@ -217,6 +259,10 @@ class Numerics:
 
     def full_precision(self) -> contextlib.AbstractContextManager[Any]:
         """A block in which float32 products keep all their digits, even on an accelerator."""
+        return contextlib.nullcontext()
+
+    def own_dtypes(self) -> contextlib.AbstractContextManager[Any]:
+        """A block in which the engine casts nothing to half precision of its own accord."""
         return contextlib.nullcontext()
 
     def repeatable(self) -> contextlib.AbstractContextManager[Any]:

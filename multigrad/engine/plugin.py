@@ -17,7 +17,7 @@ from multigrad.engine.parts import (
 from multigrad.engine.replicas import Replicas
 
 
-class Plugin(Autodiff, HostCalls, Variables, Tensors, Compiler, UnknownSizes, Trainer, Numerics):
+class Plugin(Autodiff, HostCalls, Trainer, Variables, Tensors, Compiler, UnknownSizes, Numerics):
     """The verbs that multigrad needs from an engine."""
 
     replicas = Replicas()

@@ -30,6 +30,13 @@ def state_refusal(label: str, where: str) -> str:
     return f"{label} can't advance its state exactly once inside {where}. Call the layer outside of it."
 
 
+def draw_refusal(label: str, where: str) -> str:
+    return (
+        f"{label} can't draw new numbers exactly once inside {where}. Draw them outside, and pass "
+        "them in."
+    )
+
+
 class Rule(Protocol):
     """One call of an op, as pure functions on flat lists."""
 

@@ -1,6 +1,7 @@
 """Turns what users pass into tensors, by the same rules on every engine."""
 
 import operator
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -80,6 +81,19 @@ def _as_in_keras(value: Any, describe: Callable[[int], str], index: int) -> Tens
     return ops.convert_to_tensor(value)
 
 
+def warn_if_float64_is_narrowed() -> None:
+    """Without the x64 mode, some engines compute much of a float64 model in float32."""
+    wanted = (keras.config.floatx(), keras.config.dtype_policy().variable_dtype)
+    if "float64" in wanted and keras.config.x64_mode() == "off":
+        found = ops.dtype(ops.convert_to_tensor(np.zeros(1, "float64")))
+        if found != "float64":
+            warnings.warn(
+                f"Keras is set to float64, but this backend narrows it to {found}. First call "
+                "`keras.config.set_x64_mode('explicit_x64')`.",
+                stacklevel=2,
+            )
+
+
 def widest(floats: Sequence[str]) -> str:
     """The float dtype that holds all the given ones."""
     if all(dtype == floats[0] for dtype in floats):
@@ -130,3 +144,8 @@ def may_equal(a: Sequence[Any], b: Sequence[Any]) -> bool:
     return len(a) == len(b) and all(
         m is None or n is None or m == n for m, n in zip(a, b, strict=True)
     )
+
+
+def on_keras_device(tensor: Tensor) -> Tensor:
+    """Moves a tensor as each of Keras's ops would, for code that also uses operators."""
+    return ops.convert_to_tensor(tensor, ops.dtype(tensor))

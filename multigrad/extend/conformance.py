@@ -1,6 +1,7 @@
 """What a plugin must pass. Call `check_plugin()` with its backend active."""
 
 import contextlib
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ from multigrad.core.declaration import Declaration, save
 from multigrad.core.op import Op
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import ResultSpec
+from multigrad.host.declaration import HostDeclaration
 from multigrad.transforms.jacobians import jacobian
 from multigrad.transforms.reverse import grad, vjp
 
@@ -66,7 +68,8 @@ def _host_calls_get_real_arrays_once() -> None:
     calls = []
 
     def function(arrays: Any, compiled: bool) -> list[np.ndarray]:
-        calls.append(arrays[0].tolist())
+        with plugin().hosting():
+            calls.append(arrays[0].tolist())
         return [arrays[0] * 3]
 
     def call(x: Any) -> Any:
@@ -103,7 +106,8 @@ def _tensors_convert_both_ways() -> None:
 
 def _augmented_assignment_rebinds() -> None:
     old = new = plugin().immutable(_x())
-    new += 1
+    with plugin().rebinding([new]):
+        new += 1
     _expect(ops.stack([old, new]), [[1, 2], [2, 3]])
 
 
@@ -113,6 +117,8 @@ def _wrappers_run_their_function() -> None:
     _expect(scaled, [3, 6])
     _expect(engine.run_uncompiled(ops.multiply, _x(), x2=2.0), [2, 4])
     _expect(engine.compile(ops.square, eager=True)(_x()), [1, 4])
+    with engine.locked(lock := threading.Lock()):
+        assert lock.locked()
     _expect(engine.map_rows(lambda row: [2 * row], _x())[0], [2, 4])
     assert isinstance(engine.compiles_host_calls, bool) and not engine.in_remat()
 
@@ -144,6 +150,7 @@ def _trainer_verbs_are_harmless_outside_a_loop() -> None:
     engine.sync_variables()
     engine.rescue_weights()
     _expect(engine.wait(2 * engine.as_tensor(variable)), [2, 4])
+    engine.check_draw("conformance", keras.random.SeedGenerator(0).state)
     assert engine.is_end_of_data(StopIteration()) and not engine.is_end_of_data(ValueError())
 
 
@@ -152,7 +159,7 @@ def _settings_hold_in_their_block() -> None:
     with engine.float64():
         assert ops.dtype(ops.convert_to_tensor(np.ones(1), "float64") + 1) == "float64"
     assert keras.config.x64_mode() == mode
-    with engine.full_precision(), engine.repeatable():
+    with engine.full_precision(), engine.repeatable(), engine.own_dtypes():
         matrix = ops.eye(64, dtype="float32") * (1 + 2.0**-16)  # TF32 would round that to 1.
         _expect(ops.matmul(matrix, matrix)[0, 0], 1 + 2.0**-15)
     assert engine.devices() and all(isinstance(name, str) for name in engine.devices())
@@ -171,6 +178,30 @@ def _one_replica_changes_nothing() -> None:
             lambda gradients, loss: applied.extend([*gradients, loss]), [_x()], 2 * _x()
         )
     _expect(ops.stack(applied), [[1, 2], [2, 4]])
+
+
+def _a_failed_step_changes_nothing() -> None:
+    def fail(x: np.ndarray) -> np.ndarray:
+        raise ZeroDivisionError
+
+    failing: Op[...] = Op(
+        HostDeclaration(fail, "conformance", "()->()", None, None, True, 1, 0), {}
+    )
+    norm = keras.layers.BatchNormalization()
+    call = keras.layers.Lambda(lambda x: failing(norm(x, training=True)))
+    model = keras.Sequential([keras.Input((1,)), norm, call])
+    model.compile(jit_compile=failing.supports_jit and "auto")
+    np.testing.assert_raises(ZeroDivisionError, model.predict_on_batch, np.ones((2, 1), "float32"))
+    _expect(norm.moving_variance, [1])
+
+
+def _dependence_is_never_made_up() -> None:
+    def function(x: Any) -> list[Any]:
+        assert not plugin().depends_on(_x() * ops.stop_gradient(x), [x])
+        return [x]
+
+    plugin().vjp(function, [_x()])
+    assert all(len(place) == 3 or hasattr(*place) for place in plugin().escapes)
 
 
 def _gradients_are_refused() -> None:
@@ -218,6 +249,8 @@ _FORWARD = [
     _one_replica_changes_nothing,
 ]
 _BACKWARD = [
+    _a_failed_step_changes_nothing,
+    _dependence_is_never_made_up,
     _augmented_assignment_rebinds,
     _the_rule_replaces_the_slope,
     _pullbacks_repeat_and_skip,

@@ -1,6 +1,7 @@
 """Refuses a host function that reads trainable weights, whose gradient would be lost.
 
-It runs on other threads, where nothing can watch it, so this goes by the names in its code.
+This goes by the names in its code, so it refuses before anything runs. A weight that is reached
+in another way is refused when it is read during training: see `variables/watch.py`.
 """
 
 import contextlib

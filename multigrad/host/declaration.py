@@ -22,6 +22,7 @@ from multigrad.host.finite_difference import FiniteDifference, estimate
 from multigrad.host.job import Job
 from multigrad.host.signature import parse
 from multigrad.host.workers import Workers
+from multigrad.variables.failed_steps import guard_all_models
 
 P = ParamSpec("P")
 _TICKET = "<ticket>"  # The name under which a forward saves its place in the stash.
@@ -95,6 +96,7 @@ class HostDeclaration(Declaration):
         self.vectorized = vectorized
         self.workers = Workers(workers, retries, self.label)
         self.stash = stash.Stash()
+        guard_all_models()
         self.host_rules: dict[str, DeclaredRule] = {}  # The user's own, on NumPy arrays.
         self.forward = self._forward
         self.differences = gradient
@@ -157,8 +159,10 @@ class HostDeclaration(Declaration):
         pairs = zip(shapes.outputs, dtypes, strict=True)
         specs = [ResultSpec(shapes.batch + core, _on_host(dtype)) for core, dtype in pairs]
         names = self._stashed_names()
+        job.warn_of_crossed_rows(inputs)
 
-        def run(*arrays: np.ndarray) -> list[np.ndarray]:
+        def run(*narrow: np.ndarray) -> list[np.ndarray]:
+            arrays = _with_wide_integers(narrow)
             ((outputs, saved),) = job.evaluate([arrays], job.shapes(arrays))
             outputs = [
                 self._cast(y, _on_host(dtype)) for y, dtype in zip(outputs, dtypes, strict=True)
@@ -203,7 +207,7 @@ class HostDeclaration(Declaration):
         indices = [i for i, x in enumerate(inputs) if needed[i] and is_float(dtype_of(x))]
 
         def run(group: Sequence[int], *arrays: np.ndarray) -> list[np.ndarray]:
-            xs, dys, ys, ticket = nests.unflatten(packing, arrays)
+            xs, dys, ys, ticket = nests.unflatten(packing, _with_wide_integers(arrays))
             if self.differences is not None:
                 dys = [dy if is_float(dy.dtype.name) else None for dy in dys]
                 return [estimate(self.differences, job, index, xs, dys, ys) for index in group]
@@ -235,3 +239,8 @@ class HostDeclaration(Declaration):
 def _on_host(dtype: str) -> str:
     """NumPy has no bfloat16, and little of SciPy takes float16."""
     return "float32" if dtype in HALF else dtype
+
+
+def _with_wide_integers(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """Keras narrows int64 to int32 on some engines, and NumPy would then overflow without a word."""
+    return [x.astype(np.int64) if x.dtype == np.int32 else x for x in arrays]

@@ -1,6 +1,7 @@
 """The NumPy side of one call of a host op: splits it into rows, and checks what comes back."""
 
 import dataclasses
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -41,6 +42,18 @@ class Job:
             if all(type(size) is int for shape in given for size in shape):
                 self._last_shapes = last
         return last[1]
+
+    def warn_of_crossed_rows(self, inputs: Sequence[Any]) -> None:
+        """Keras gives labels a last axis if the predictions are one wide, and not otherwise."""
+        pairs = zip(inputs, self.cores, strict=True)
+        leading = [tuple(x.shape)[: len(x.shape) - len(core)] for x, core in pairs]
+        if any(len(axes) == 1 and axes != (1,) and (*axes, 1) in leading for axes in leading):
+            warnings.warn(
+                f"{self.label} got inputs with the leading axes {leading}, so it pairs each row of "
+                "one with every row of another. If that last axis of 1 belongs to a row, write "
+                f"(1) for it in the signature {self.signature.text!r}.",
+                stacklevel=2,
+            )
 
     def evaluate(
         self, points: Sequence[Arrays], shapes: CallShapes

@@ -1,6 +1,7 @@
 """Runs the user's calls: in this thread or on an executor, on copies, and again if they fail."""
 
-import importlib
+import os
+import queue
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent import futures
@@ -9,7 +10,9 @@ from typing import Any
 import numpy as np
 from multigrad.base.arguments import is_count
 from multigrad.core.declaration import Saved
-from multigrad.core.op import Op, declaration_of
+from multigrad.core.op import Op, declaration_of, op_in_place_of
+from multigrad.engine.plugin import plugin
+from multigrad.variables.watch import refusing_trained_weights
 
 Arguments = tuple[Sequence[Any], Mapping[str, Any]]
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 5.0  # Seconds.
@@ -27,7 +30,10 @@ class Workers:
             )
         if not is_count(retries, least=0):
             raise ValueError(f"{label} has `retries={retries!r}`. Pass a non-negative integer.")
-        self._retries = retries
+        self._workers, self._retries, self._label = workers, retries, label
+        self._start(workers)
+
+    def _start(self, workers: int | futures.Executor) -> None:
         self._lock = threading.RLock()  # An engine may run two of a step's callbacks at once.
         self._executor: futures.Executor | None = None
         if isinstance(workers, futures.Executor):
@@ -36,26 +42,39 @@ class Workers:
             self._executor = futures.ThreadPoolExecutor(
                 int(workers), thread_name_prefix="multigrad"
             )
+        self._process = os.getpid()
 
     def run(self, function: Callable[..., Any], calls: Sequence[Arguments]) -> list[Any]:
-        task = _Task(function, self._retries, self._executor)
-        if self._executor is None:
-            with self._lock:
-                return [task(*call) for call in calls]
-        if getattr(_this_thread, "executor", None) is self._executor:  # Waiting would deadlock.
-            return [task(*call) for call in calls]
+        if self._process != os.getpid():  # A fork copies a pool, but none of its threads.
+            self._start(1 if isinstance(self._workers, futures.Executor) else self._workers)
+        task = _Task(function, self._retries, self._label, self._executor)
+        with refusing_trained_weights(self._label), plugin().hosting():
+            if self._executor is None:
+                with self._lock:
+                    return [task.run(*call) for call in calls]
+            if getattr(_this_thread, "executor", None) is self._executor:  # Waiting would deadlock.
+                return [task.run(*call) for call in calls]
+            return self._run_on(self._executor, task, calls)
+
+    def _run_on(
+        self, executor: futures.Executor, task: "_Task", calls: Sequence[Arguments]
+    ) -> list[Any]:
+        """Raises at the first failure, without waiting for calls that are still running."""
         jobs = []
+        # `futures.wait` would not wake for a job that a dying pool cancels, but its callback does.
+        ended: queue.SimpleQueue[futures.Future[Any]] = queue.SimpleQueue()
         try:
             for call in calls:
-                jobs.append(self._executor.submit(task, *call))
-            done, _ = futures.wait(jobs, return_when=futures.FIRST_EXCEPTION)
+                jobs.append(executor.submit(task, *call))
+                jobs[-1].add_done_callback(ended.put)
+            for _ in jobs:
+                if (job := ended.get()).cancelled():
+                    raise RuntimeError(f"{self._label} lost its `workers`: the pool was shut down.")
+                job.result()
         finally:  # After a failure or Ctrl-C, nothing more may start.
             task.abandoned.set()
-            started = [job for job in jobs if not job.cancel()]
-        futures.wait(started)
-        for job in jobs:
-            if job in done:
-                job.result()  # Raises the first failure.
+            for job in jobs:
+                job.cancel()
         return [job.result() for job in jobs]
 
 
@@ -63,14 +82,22 @@ class _Task:
     """Calls a function on its own copies of the arrays, and copies what it returns."""
 
     def __init__(
-        self, function: Callable[..., Any], retries: int, executor: futures.Executor | None = None
+        self,
+        function: Callable[..., Any],
+        retries: int,
+        label: str,
+        executor: futures.Executor | None = None,
     ) -> None:
-        self.function, self.retries, self.executor = function, retries, executor
+        self.function, self.retries, self.label, self.executor = function, retries, label, executor
         self.abandoned = threading.Event()
 
     def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        if self.executor is not None:
-            _this_thread.executor = self.executor
+        """Runs on a worker."""
+        _this_thread.executor = self.executor
+        with refusing_trained_weights(self.label), plugin().hosting():
+            return self.run(args, kwargs)
+
+    def run(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         for attempt in range(self.retries):
             try:
                 return self._attempt(args, kwargs)
@@ -87,22 +114,13 @@ class _Task:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Pickle finds a function by its name, which a decorator has given to the op.
-        place = getattr(self.function, "__module__", ""), getattr(self.function, "__qualname__", "")
-        found = _look_up(*place) if all(place) else None
-        if isinstance(found, Op) and declaration_of(found).function is self.function:
-            return _task_of_op, (*place, self.retries)
-        return _Task, (self.function, self.retries)
+        if (op := op_in_place_of(self.function)) is not None:
+            return _task_of_op, (op, self.retries, self.label)
+        return _Task, (self.function, self.retries, self.label)
 
 
-def _look_up(module: str, qualname: str) -> Any:
-    found: Any = importlib.import_module(module)
-    for name in qualname.split("."):
-        found = getattr(found, name, None)
-    return found
-
-
-def _task_of_op(module: str, qualname: str, retries: int) -> _Task:
-    return _Task(declaration_of(_look_up(module, qualname)).function, retries)
+def _task_of_op(op: Op[...], retries: int, label: str) -> _Task:
+    return _Task(declaration_of(op).function, retries, label)
 
 
 def _copied(value: Any, numeric: bool = False) -> Any:

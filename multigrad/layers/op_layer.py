@@ -51,20 +51,23 @@ class Weight:
         for part, module in _PARTS.items():
             value = getattr(self, part)
             if getattr(value, "__name__", None) == "<lambda>":
-                raise ValueError(
-                    f"A Weight's `{part}` is a lambda, which could be saved only as code. Define it "
-                    "with `def` and `@keras.saving.register_keras_serializable()`."
-                )
-            config[part] = value if isinstance(value, str | None) else module.serialize(value)
+                config[part] = saving.encode_unsaved(value, f"A Weight's `{part}`")
+            else:
+                config[part] = value if isinstance(value, str | None) else module.serialize(value)
         return config
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> "Weight":
-        parts = {
-            part: module.get(config[part]) if isinstance(config[part], dict) else config[part]
-            for part, module in _PARTS.items()
-        }
-        return cls(config["shape"], trainable=config["trainable"], **parts)
+        rest, parts = dict(config), {}
+        for part, module in _PARTS.items():
+            parts[part] = value = saving.entry(rest, part, dict | str | None, "Weight")
+            if isinstance(value, dict):
+                is_ours = saving.is_encoded(value)
+                parts[part] = (
+                    saving.decode(value, f"A Weight's `{part}`") if is_ours else module.get(value)
+                )
+        shape = saving.entry(rest, "shape", list | tuple, "Weight")
+        return cls(shape, trainable=saving.entry(rest, "trainable", object, "Weight"), **parts)
 
 
 @keras.saving.register_keras_serializable("multigrad")
@@ -163,6 +166,19 @@ class OpLayer(keras.Layer):
         known = [*values, *[as_tensor(weight) for weight in self.op_weights.values()]]
         return self.op(*[known[place] for place in self._places.value])
 
+    def compute_output_shape(self, input_shape: Any) -> Any:
+        """Wrappers such as `TimeDistributed` ask for this."""
+        inputs = keras.tree.map_shape_structure(
+            lambda shape: keras.KerasTensor(shape, self.compute_dtype), input_shape
+        )
+        return keras.tree.map_structure(lambda y: y.shape, self.compute_output_spec(inputs))
+
+    def compute_output_spec(self, *args: Any, **kwargs: Any) -> Any:
+        """Traces the op, since a layer with `compute_output_shape` would only guess at dtypes."""
+        is_overridden = type(self).compute_output_shape is not OpLayer.compute_output_shape
+        base = keras.Layer if is_overridden else keras.Operation
+        return base.compute_output_spec(self, *args, **kwargs)
+
     def __repr__(self) -> str:
         return f"<OpLayer name={self.name}, op={self.op!r}, built={self.built}>"
 
@@ -170,11 +186,18 @@ class OpLayer(keras.Layer):
         op = keras.saving.serialize_keras_object(self.op)
         # A list, because the order of the weights is part of the file.
         weights = [[name, spec.get_config()] for name, spec in self._weight_specs.items()]
-        return saving.versioned({**super().get_config(), "op": op, "weights": weights})
+        config = {**super().get_config(), "op": op, "weights": weights}
+        if self.supports_masking:  # Users set it on the layer, and Keras doesn't save it.
+            config["multigrad_passes_mask"] = True
+        return saving.versioned(config)
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "OpLayer":
         config = saving.unversioned(config)
-        op = keras.saving.deserialize_keras_object(config.pop("op"))
-        weights = {name: Weight.from_config(spec) for name, spec in config.pop("weights")}
-        return cls(op, weights, **config)
+        op = keras.saving.deserialize_keras_object(saving.entry(config, "op", dict, "OpLayer"))
+        pairs = saving.entry(config, "weights", list | tuple, "OpLayer")
+        weights = {name: Weight.from_config(spec) for name, spec in pairs}
+        passes_mask = config.pop("multigrad_passes_mask", False)
+        layer = cls(op, weights, **config)
+        layer.supports_masking |= bool(passes_mask)
+        return layer

@@ -10,13 +10,13 @@ import numpy as np
 from keras import ops
 from multigrad.base import nests, saving
 from multigrad.base.arguments import add_hint, check_names, is_count, wanted_names
-from multigrad.base.keras_internals import all_layers, is_building
+from multigrad.base.keras_internals import Untracked, all_layers, is_building, mask_of, set_mask
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor
 from multigrad.engine.shards import Shard, all_have_rows, can_gather_rows, whole_batch
-from multigrad.engine.tensors import is_float
+from multigrad.engine.tensors import cast, is_float, on_keras_device
 from multigrad.layers.streams import first_rows, over_first_rows, refuse_batch_in_state
-from multigrad.variables.state import StateForm, constant_initializer
+from multigrad.variables.state import StateForm, as_stored, constant_initializer, stored
 
 _STREAMS_HINT = (
     " For one state per row of the batch, pass `streams=` with the batch size. For one state in all, "
@@ -87,6 +87,9 @@ class StatefulLayer(keras.Layer):
         self._wanted = wanted_names(self.step, ["state", "x"], who)
         check_names(self._wanted, ["training", "mask"], who)
         self._has_only_rows = True
+        self._multigrad_lock = Untracked(
+            threading.RLock()
+        )  # Calls from several threads take turns.
         self._form: StateForm | None = None
         self._state_variables: list[keras.Variable] = []
 
@@ -126,7 +129,7 @@ class StatefulLayer(keras.Layer):
             variable = self.add_weight(
                 shape=rows + array.shape,
                 initializer=constant_initializer(array),
-                dtype=dtype,
+                dtype=stored(dtype),
                 trainable=False,
                 aggregation="only_first_replica",
                 name=f"state_{index}",
@@ -137,7 +140,8 @@ class StatefulLayer(keras.Layer):
         try:
             if can_gather_rows():
                 return plugin().run_uncompiled(self._advance_together, inputs, bool(training), mask)
-            return self._advance(inputs, bool(training), mask)
+            with plugin().locked(self._multigrad_lock.value):
+                return self._advance(inputs, bool(training), mask)
         except Exception:
             plugin().rescue_weights()
             raise
@@ -159,19 +163,24 @@ class StatefulLayer(keras.Layer):
 
     def _advance(self, inputs: Any, training: bool, mask: Any) -> Any:
         form, engine = self._built_form(), plugin()
-        inputs = _cast_floats(inputs, self.variable_dtype)
-        whole = [engine.read(variable) for variable in self._state_variables]
+        inputs = _for_step(inputs, mask, self.variable_dtype)
+        whole = [
+            cast(engine.read(each), dtype)
+            for each, dtype in zip(self._state_variables, form.dtypes, strict=True)
+        ]
         state = whole
         if self.streams is not None:
             state = first_rows(whole, self.streams, nests.flatten(inputs)[0][0], self._label)
+        own = [engine.immutable(leaf) for leaf in state]
         known = {"training": training, "mask": mask}
         outer, _this_thread.stepping = getattr(_this_thread, "stepping", None), self
         try:
-            result = self.step(
-                nests.unflatten(form.structure, [engine.immutable(leaf) for leaf in state]),
-                nests.map_leaves(engine.immutable, inputs),
-                **{name: known[name] for name in self._wanted},
-            )
+            with engine.rebinding([*own, *nests.flatten(inputs)[0]]):
+                result = self.step(
+                    nests.unflatten(form.structure, own),
+                    inputs,
+                    **{name: known[name] for name in self._wanted},
+                )
         except Exception as error:
             if self.streams is None:
                 add_hint(error, repr(self.name), _STREAMS_HINT.strip())
@@ -188,11 +197,11 @@ class StatefulLayer(keras.Layer):
             new = refuse_batch_in_state(result[0], new, inputs, self._label + _BATCH_IN_STATE)
         if is_building():  # Changes nothing, but lets the engine refuse early.
             self._has_only_rows &= all_have_rows((inputs, result[0]))
-            engine.write_state(self._label, self._state_variables, whole)
+            _write(self, whole)
         elif training or self.update == "always":
             if self.streams is not None:
                 new = [over_first_rows(*pair) for pair in zip(new, whole, strict=True)]
-            engine.write_state(self._label, self._state_variables, new)
+            _write(self, new)
         return _cast_floats(result[0], self.compute_dtype)
 
     @property
@@ -200,8 +209,7 @@ class StatefulLayer(keras.Layer):
         """A NumPy copy of the state. It can be assigned."""
         form = self._built_form()
         plugin().sync_variables()
-        arrays = [np.array(ops.convert_to_numpy(variable)) for variable in self._state_variables]
-        return nests.unflatten(form.structure, arrays)
+        return form.arrays_in(self._state_variables)
 
     @state.setter
     def state(self, value: Any) -> None:
@@ -285,9 +293,35 @@ def _plain_shape(shape: Sequence[Any]) -> tuple[int | None, ...]:
     return tuple(size if isinstance(size, int) else None for size in shape)
 
 
-def _cast_floats(nest: Any, dtype: str) -> Any:
-    def cast(x: Tensor) -> Tensor:
-        found = ops.dtype(x)
-        return ops.cast(x, dtype) if found != dtype and is_float(found) else x
+def _for_step(inputs: Any, mask: Any, dtype: str) -> Any:
+    """The inputs as `step` gets them, each with its mask for the sublayers to find."""
+    leaves, structure = nests.flatten(inputs)
+    masks = nests.align(structure, mask) or [None] * len(leaves)
+    prepared = []
+    for x, given in zip(leaves, masks, strict=True):
+        own = mask_of(x)
+        y = plugin().immutable(on_keras_device(_cast_floats(x, dtype)))
+        if given is not None and given is not own:
+            set_mask(y := ops.copy(y) if y is x else y, given)
+        elif own is not None:
+            set_mask(y, own)
+        prepared.append(y)
+    return nests.unflatten(structure, prepared)
 
-    return nests.map_leaves(cast, nest)
+
+def _cast_floats(nest: Any, dtype: str) -> Any:
+    def with_mask(x: Tensor) -> Tensor:
+        found = ops.dtype(x)
+        if found == dtype or not is_float(found):
+            return x
+        y = ops.cast(x, dtype)
+        if (mask := mask_of(x)) is not None:
+            set_mask(y, mask)
+        return y
+
+    return nests.map_leaves(with_mask, nest)
+
+
+def _write(layer: StatefulLayer, state: Sequence[Tensor]) -> None:
+    variables = layer._state_variables
+    plugin().write_state(layer._label, variables, as_stored(state, variables))

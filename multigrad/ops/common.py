@@ -1,14 +1,20 @@
 """Checks and casts that the ready-made ops share."""
 
+import functools
 import math
 import numbers
+import typing
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from keras import ops
 from multigrad.base.arguments import is_count
+from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor
 from multigrad.engine.shards import sees_only_some_rows
+
+Function = typing.TypeVar("Function", bound=Callable[..., Any])
 
 
 def require(condition: Any, op: str, problem: str) -> None:
@@ -48,3 +54,21 @@ def widened(*tensors: Tensor) -> list[Tensor]:
 def constant(value: float, like: Tensor) -> Tensor:
     """A Python float in an expression can be rounded to float32 on JAX. An array is not."""
     return ops.convert_to_tensor(np.array(value), ops.dtype(like))
+
+
+def in_own_dtypes(function: Function) -> Function:
+    """For a forward or a backward that needs float32, which `torch.autocast` would take away."""
+
+    @functools.wraps(function)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        with plugin().own_dtypes():
+            return function(*args, **kwargs)
+
+    return typing.cast(Function, wrapper)
+
+
+def largest(x: Tensor) -> Tensor:
+    """The largest magnitude, or 0 if `x` is empty."""
+    if all(isinstance(size, int) and size for size in x.shape):
+        return ops.max(ops.abs(x))
+    return ops.max(ops.pad(ops.reshape(ops.abs(x), (-1,)), [(0, 1)]))

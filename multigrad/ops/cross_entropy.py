@@ -11,7 +11,14 @@ from multigrad.core.first_order import first_order_only
 from multigrad.core.op import op
 from multigrad.engine.rule import Tensor
 from multigrad.engine.tensors import may_equal
-from multigrad.ops.common import constant, require, require_count, require_floats, widened
+from multigrad.ops.common import (
+    constant,
+    in_own_dtypes,
+    require,
+    require_count,
+    require_floats,
+    widened,
+)
 
 _NAME = "linear_cross_entropy"
 _NO_SECOND_DERIVATIVE = (
@@ -20,6 +27,7 @@ _NO_SECOND_DERIVATIVE = (
 
 
 @op(name=f"multigrad.{_NAME}")
+@in_own_dtypes
 def linear_cross_entropy(
     hidden: Tensor,
     kernel: Tensor,
@@ -54,7 +62,7 @@ def linear_cross_entropy(
     def add_chunk(start: Any, columns: Tensor, carry: Any) -> Any:
         top, total, labelled = carry
         logits = rows @ columns
-        new_top = ops.stop_gradient(ops.maximum(top, ops.max(logits, axis=1)))
+        new_top = ops.stop_gradient(ops.maximum(top, _row_maxima(logits)))
         total = total * ops.exp(top - new_top) + ops.sum(ops.exp(logits - new_top[:, None]), 1)
         # A product of its own would round the label's logit differently, and allow a negative loss.
         places, is_here = _places(classes, start, columns)
@@ -71,6 +79,7 @@ def linear_cross_entropy(
 
 
 @linear_cross_entropy.backward
+@in_own_dtypes
 def _(
     dy: Tensor,
     hidden: Tensor,
@@ -123,6 +132,12 @@ def _over_chunks(add: Callable[..., Any], kernel: Tensor, size: int, carry: Any)
     if whole:
         carry = ops.fori_loop(0, whole, add_next, carry)
     return add(whole * size, kernel[:, whole * size :], carry) if classes % size else carry
+
+
+def _row_maxima(logits: Tensor) -> Tensor:
+    """Keras refuses the maximum of an empty batch, unless it is given a value to start from."""
+    is_never_empty = isinstance(logits.shape[0], int) and logits.shape[0] > 0
+    return ops.max(logits, axis=1, initial=None if is_never_empty else -math.inf)
 
 
 def _places(classes: Tensor, start: Any, columns: Tensor) -> tuple[Tensor, Tensor]:

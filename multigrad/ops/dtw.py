@@ -4,6 +4,8 @@ Cell (i, j) depends only on the two anti-diagonals before its own, so tables are
 [i + j, i, batch], and each step of a sweep handles a whole anti-diagonal.
 """
 
+import functools
+from collections.abc import Iterator
 from typing import Any
 
 from keras import ops
@@ -13,6 +15,7 @@ from multigrad.engine.rule import Tensor
 from multigrad.engine.tensors import may_equal
 from multigrad.ops.common import constant, require, require_floats, require_positive, widened
 
+_FEATURES_AT_ONCE = 8  # Bounds the memory of the differences.
 _FAR = 1e30  # The cost outside the table. Infinity would give NaN when subtracted from itself.
 _FLOOR = -50.0  # A lower exponent no longer counts, and exp is slow on the way to underflow.
 
@@ -40,10 +43,8 @@ def soft_dtw(a: Tensor, b: Tensor, *, gamma: float = 1.0) -> Tensor:
         "soft_dtw",
         f"needs (batch, n, features) and (batch, m, features), with n and m known, not {shapes}",
     )
-    a, b = _centred(a, b)
-    costs = (
-        ops.sum(a * a, 2)[:, :, None] + ops.sum(b * b, 2)[:, None] - 2 * a @ ops.swapaxes(b, 1, 2)
-    )
+    a, b = widened(a, b)
+    costs = functools.reduce(ops.add, (ops.sum(gap * gap, 3) for gap in _gaps(a, b)))
     costs, softness = _skew(costs), constant(gamma, a)
     floor = constant(_FLOOR, a)
     edge = ops.full_like(costs[0, :1], _FAR)
@@ -53,7 +54,7 @@ def soft_dtw(a: Tensor, b: Tensor, *, gamma: float = 1.0) -> Tensor:
     def advance(carry: Tensor, cost: Tensor) -> tuple[Tensor, Tensor]:
         above = ops.concatenate([edge, carry[1, :-1]])[None]
         sources = ops.concatenate([carry[:2], above])
-        least = ops.stop_gradient(ops.min(sources, axis=0, keepdims=True))
+        least = ops.stop_gradient(ops.minimum(ops.minimum(sources[:1], sources[1:2]), sources[2:]))
         near = ops.exp(ops.maximum((least - sources) / softness, floor))
         total = near[:1] + near[1:2] + near[2:]
         carry = ops.concatenate([above, cost + least - softness * ops.log(total), near / total])
@@ -68,7 +69,7 @@ def soft_dtw(a: Tensor, b: Tensor, *, gamma: float = 1.0) -> Tensor:
 @soft_dtw.backward
 def _(dy: Tensor, a: Tensor, b: Tensor, shares: Tensor) -> Any:
     """Sends dy back from the last cell. Each cell passes what it gets to its sources, by their shares."""
-    a, b = _centred(a, b)
+    a, b = widened(a, b)
     zero = ops.zeros_like(dy)[None]
 
     # The carry holds this anti-diagonal's flow, and what the previous one passed diagonally.
@@ -80,29 +81,38 @@ def _(dy: Tensor, a: Tensor, b: Tensor, shares: Tensor) -> Any:
     start = ops.concatenate([ops.zeros_like(shares[0, 0, 1:]), dy[None]])
     _, flows = ops.scan(retreat, ops.stack([start, ops.zeros_like(start)]), shares, reverse=True)
     alignment = _unskew(flows[:, 0], b.shape[1])
-    da = ops.sum(alignment, 2)[..., None] * a - alignment @ b
-    db = ops.sum(alignment, 1)[..., None] * b - ops.swapaxes(alignment, 1, 2) @ a
-    return 2 * da, 2 * db
+    das, dbs = [], []
+    for gap in _gaps(a, b):
+        pull = alignment[..., None] * gap
+        das.append(ops.sum(pull, 2))
+        dbs.append(ops.sum(pull, 1))
+    return 2 * ops.concatenate(das, 2), -2 * ops.concatenate(dbs, 2)
 
 
-def _centred(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    """Distances come from a matrix product, which loses digits far from the origin."""
-    a, b = widened(a, b)
-    centre = ops.stop_gradient(ops.mean(a, axis=1, keepdims=True))
-    return a - centre, b - centre
+def _gaps(a: Tensor, b: Tensor) -> Iterator[Tensor]:
+    """aᵢ − bⱼ, a few features at a time. A matrix product would lose a small gap between large values."""
+    count = a.shape[2]
+    if not isinstance(count, int) or count <= _FEATURES_AT_ONCE:
+        yield a[:, :, None] - b[:, None]
+        return
+    for start in range(0, count, _FEATURES_AT_ONCE):
+        features = slice(start, start + _FEATURES_AT_ONCE)
+        yield a[:, :, None, features] - b[:, None, :, features]
 
 
 def _skew(table: Tensor) -> Tensor:
     """Reading padded rows with a stride one shorter moves row i right by i."""
-    _, n, m = table.shape
+    (_, n, m), batch = table.shape, ops.shape(table)[0]
     padded = ops.pad(
         ops.transpose(table, (1, 2, 0)), [(0, 0), (0, n), (0, 0)], constant_values=_FAR
     )
-    flat = ops.reshape(padded, (n * (m + n), -1))[: n * (m + n - 1)]
-    return ops.swapaxes(ops.reshape(flat, (n, m + n - 1, -1)), 0, 1)
+    flat = ops.reshape(padded, (n * (m + n), batch))[: n * (m + n - 1)]
+    return ops.swapaxes(ops.reshape(flat, (n, m + n - 1, batch)), 0, 1)
 
 
 def _unskew(table: Tensor, m: int) -> Tensor:
-    n = table.shape[1]
-    flat = ops.pad(ops.reshape(ops.swapaxes(table, 0, 1), (n * (m + n - 1), -1)), [(0, n), (0, 0)])
-    return ops.transpose(ops.reshape(flat, (n, m + n, -1))[:, :m], (2, 0, 1))
+    n, batch = table.shape[1], ops.shape(table)[2]
+    flat = ops.pad(
+        ops.reshape(ops.swapaxes(table, 0, 1), (n * (m + n - 1), batch)), [(0, n), (0, 0)]
+    )
+    return ops.transpose(ops.reshape(flat, (n, m + n, batch))[:, :m], (2, 0, 1))

@@ -1,19 +1,31 @@
 """A fixed point, differentiated by the implicit function theorem."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from keras import ops
 from multigrad.base import nests
 from multigrad.core.op import op
 from multigrad.engine.rule import Tensor
 from multigrad.engine.tensors import may_equal, widen_half
-from multigrad.ops.common import require, require_count, require_floats, require_positive
+from multigrad.ops.common import (
+    in_own_dtypes,
+    largest,
+    require,
+    require_count,
+    require_floats,
+    require_positive,
+)
 from multigrad.transforms.reverse import vjp
+
+_WINDOW = 8  # Iterations between two looks at the small entries.
 
 
 @op(name="multigrad.fixed_point")
+@in_own_dtypes
 def fixed_point(
     z0: Tensor,
     params: Any = (),
@@ -31,8 +43,9 @@ def fixed_point(
         z0: A tensor. Half precision is iterated in float32.
         params: A tuple or list of all that `fn` needs gradients for.
         fn: A contraction in `z`.
-        tolerance: Stops when no entry moves by more than this, times max(1, |z|). With a contraction
-            factor ρ, the error is up to ρ/(1 − ρ) times that.
+        tolerance: Stops when each entry moves by at most this share of its own size, or only by
+            rounding. With a contraction factor ρ, the error is up to ρ/(1 − ρ) times that. It has
+            failed only if an entry still moves by more than this times max(1, the largest entry).
         max_iterations: The limit for each pass.
 
     Example:
@@ -49,7 +62,7 @@ def fixed_point(
     )
     start, params = nests.map_leaves(widen_half, (z0, params))
 
-    def advance(count: Tensor, z: Tensor, _: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def apply(z: Tensor) -> Tensor:
         new = fn(z, *params)
         found = tuple(getattr(new, "shape", ()))
         require(
@@ -57,34 +70,73 @@ def fixed_point(
             "fixed_point",
             f"needs `fn` to keep the shape {tuple(z.shape)}, but it gave {found}",
         )
-        new = ops.reshape(ops.cast(new, ops.dtype(z)), ops.shape(z))
-        return count + 1, new, _largest(new - z) / ops.maximum(_largest(new), 1)
+        return ops.reshape(ops.cast(new, ops.dtype(z)), ops.shape(z))
 
-    def goes_on(count: Tensor, _: Tensor, change: Tensor) -> Tensor:
-        return ops.logical_and(count < max_iterations, change > tolerance)  # NaN stops too.
-
-    first = advance(ops.zeros((), "int32"), start, None)
-    _, z, change = ops.while_loop(goes_on, advance, first)
-    converged = ops.logical_and(change <= tolerance, ops.all(ops.isfinite(z)))
+    z, converged = _iterate(apply, start, tolerance, max_iterations)
     return ops.cast(ops.where(converged, z, z + math.nan), ops.dtype(z0))
 
 
 @fixed_point.backward
+@in_own_dtypes
 def _(
     dy: Tensor, params: Any, output: Tensor, fn: Any, tolerance: float, max_iterations: int
 ) -> Any:
     dy, z, params = nests.map_leaves(widen_half, (dy, output, params))
 
-    def adjoint(u: Tensor, dy: Tensor, z: Tensor, params: Any) -> Tensor:
-        return dy + vjp(lambda z: fn(z, *params), z)[1](u)[0]
-
     # The tolerance is relative to dy, however small. Solving by this op gives higher derivatives too.
-    size = ops.stop_gradient(_largest(dy))
+    size = ops.stop_gradient(largest(dy))
     size = ops.where(size > 0, size, ops.ones_like(size))
     limits = {"tolerance": tolerance, "max_iterations": max_iterations}
+    adjoint = functools.partial(_adjoint, fn)  # Unlike a closure, it is one option at every call.
     u = size * fixed_point(dy / size, (dy / size, z, params), fn=adjoint, **limits)  # type: ignore[arg-type]
     return None, vjp(lambda *params: fn(z, *params), *params)[1](u + 0 * z)
 
 
-def _largest(x: Tensor) -> Tensor:
-    return ops.max(ops.abs(x))
+def _adjoint(fn: Callable[..., Tensor], u: Tensor, dy: Tensor, z: Tensor, params: Any) -> Tensor:
+    return dy + vjp(lambda z: fn(z, *params), z)[1](u)[0]
+
+
+def _iterate(
+    apply: Callable[[Tensor], Tensor], start: Tensor, tolerance: float, max_iterations: int
+) -> tuple[Tensor, Tensor]:
+    """Returns the last z, and whether it has converged."""
+
+    def is_moving(z: Tensor, step: Tensor) -> Tensor:
+        return largest(step) > tolerance * ops.maximum(largest(z), 1)  # False for NaN.
+
+    def advance(count: Tensor, z: Tensor, _: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        new = apply(z)
+        return count + 1, new, ops.abs(new - z)
+
+    # First, until the moves are small beside the largest entry.
+    count, z, step = ops.while_loop(
+        lambda count, z, step: ops.logical_and(count < max_iterations, is_moving(z, step)),
+        advance,
+        (ops.zeros((), "int32"), start, ops.full_like(start, math.inf)),
+    )
+
+    # Then until they are small beside their own entry. One that tends to zero is done once it has
+    # fallen far below anything that rounding could resolve.
+    floor = ops.maximum(ops.abs(start), step) * float(np.finfo(ops.dtype(z)).eps) ** 2
+
+    def is_unsettled(z: Tensor, step: Tensor) -> Tensor:
+        return step > tolerance * ops.maximum(ops.abs(z), floor)
+
+    def run_window(count: Tensor, z: Tensor, step: Tensor, record: Tensor, _: Tensor) -> Any:
+        def once(_: Any, carry: Any) -> Any:
+            _, z, step = advance(0, carry[0], None)
+            return z, step, ops.maximum(carry[2], step)
+
+        length = ops.minimum(max_iterations - count, _WINDOW)
+        new, step, widest = ops.fori_loop(0, length, once, (z, step, ops.zeros_like(z)))
+        # An entry that only jitters with rounding neither slows down nor gets anywhere.
+        progresses = ops.logical_or(widest < record, ops.abs(new - z) > _WINDOW / 2 * widest)
+        goes_on = ops.any(ops.logical_and(is_unsettled(new, step), progresses))
+        return count + length, new, step, ops.minimum(record, widest), goes_on
+
+    _, z, step, _, _ = ops.while_loop(
+        lambda count, *rest: ops.logical_and(count < max_iterations, rest[-1]),
+        run_window,
+        (count, z, step, ops.full_like(z, math.inf), ops.any(is_unsettled(z, step))),
+    )
+    return z, ops.logical_and(ops.logical_not(is_moving(z, step)), ops.all(ops.isfinite(z + step)))

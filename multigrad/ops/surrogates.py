@@ -11,6 +11,7 @@ from multigrad.core.op import op
 from multigrad.engine.rule import Tensor
 from multigrad.ops.common import (
     constant,
+    largest,
     require,
     require_count,
     require_floats,
@@ -108,7 +109,7 @@ def _(dy: Tensor, value: float | None, norm: float) -> Tensor:
     if value is not None:
         return ops.clip(dy, constant(-value, dy), constant(value, dy))
     limit = constant(norm, dy)
-    unit = ops.stop_gradient(ops.maximum(ops.max(ops.abs(dy)), limit))  # Against overflow.
+    unit = ops.stop_gradient(ops.maximum(largest(dy), limit))  # Against overflow.
     squares = ops.maximum(ops.sum(ops.square(dy / unit)), ops.square(limit / unit))
     return dy / unit * (limit / ops.sqrt(squares))
 
@@ -167,6 +168,8 @@ def learned_step_quantize(
     dy times the level reached. `step` is a scalar or broadcasts to `x`; where it is not positive, y is NaN.
 
     dstep is multiplied by `gradient_scale`, by default the paper's 1/√(high·N), for N entries per step.
+    For activations, N counts the batch axis. An optimizer can carry a small step past zero, so give
+    that weight a constraint, or learn its logarithm.
 
     Example:
         >>> float(mg.ops.learned_step_quantize(0.8, 0.25, bits=4))

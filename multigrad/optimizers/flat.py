@@ -9,13 +9,14 @@ from keras import ops
 from multigrad.base import nests
 from multigrad.base.arguments import add_hint, check_names, wanted_names
 from multigrad.base.keras_internals import weights_of
+from multigrad.engine.host_calls import call_host
 from multigrad.engine.plugin import plugin
-from multigrad.engine.rule import Tensor
-from multigrad.engine.tensors import cast, is_tensor
+from multigrad.engine.rule import ResultSpec, Tensor
+from multigrad.engine.tensors import cast, dtype_of, is_tensor
 from multigrad.optimizers.config import SelfConfiguring
-from multigrad.optimizers.host_step import HostStep
 from multigrad.optimizers.packing import Packing
-from multigrad.variables.state import StateForm, constant_initializer
+from multigrad.variables.failed_steps import guard_all_models
+from multigrad.variables.state import StateForm, as_stored, constant_initializer, stored
 
 _DRIFT = (
     "took different steps on different replicas. Each needs the same weights and gradients, and "
@@ -63,7 +64,8 @@ class FlatOptimizer(SelfConfiguring):
         who = f"The step of {type(self).__name__}"
         self._wanted = wanted_names(self.step, ["state", "x", "g"], who)
         check_names(self._wanted, ["learning_rate", "iteration", "loss"], who)
-        self._host_step = HostStep()
+        if self.host:
+            guard_all_models()
         self._in_transit = _LossInTransit()
 
     @property
@@ -113,7 +115,7 @@ class FlatOptimizer(SelfConfiguring):
         super().build(variables)
         self._state_variables = [
             self.add_variable(
-                array.shape, constant_initializer(array), dtype, name=f"state_{index}"
+                array.shape, constant_initializer(array), stored(dtype), name=f"state_{index}"
             )
             for index, (array, dtype) in enumerate(zip(form.initial, form.dtypes, strict=True))
         ]
@@ -232,7 +234,7 @@ class FlatOptimizer(SelfConfiguring):
             )
             rates = self.weight_decay if decays.all() else self.weight_decay * decays
             x = x - x * (rate * cast(rates, packing.dtype))
-        state = [engine.as_tensor(variable) for variable in self._state_variables]
+        state = list(map(cast, self._state_variables, self._form.dtypes))
         known = {"learning_rate": rate, "iteration": self.iterations, "loss": self._in_transit.loss}
         named = [engine.as_tensor(known[name]) for name in self._wanted]
         if self.host:
@@ -241,7 +243,7 @@ class FlatOptimizer(SelfConfiguring):
             x, *state = self._step_on_tensors(x, state, g, named)
         engine.replicas.require_same([x], f"{self._label} {_DRIFT}")
         engine.assign(weights, packing.split_and_cast(x))
-        engine.assign(self._state_variables, state)
+        engine.assign(self._state_variables, as_stored(state, self._state_variables))
 
     def _call_step(
         self, x: Any, state: Sequence[Any], g: Any, named: Sequence[Any]
@@ -265,7 +267,8 @@ class FlatOptimizer(SelfConfiguring):
     ) -> list[Any]:
         x, g, *state = map(plugin().immutable, (x, g, *state))
         try:
-            x, new_state = self._call_step(x, state, g, named)
+            with plugin().rebinding([x, g, *state]):
+                x, new_state = self._call_step(x, state, g, named)
         except Exception as error:
             self._hint_at_host(error)
             raise
@@ -277,25 +280,24 @@ class FlatOptimizer(SelfConfiguring):
             add_hint(error, f"optimizer {type(self).__name__}", hint)
 
     def _step_on_host(self, x: Any, state: Sequence[Any], given: Sequence[Any]) -> list[Any]:
-        """`given` holds the step's x, g and named values. If it fails, `x` and `state` stay."""
+        """`given` holds the step's x, g and named values. A skipped step returns `x` and `state`."""
         shapes = [tuple(leaf.shape) for leaf in state]
+        specs = [ResultSpec(tuple(each.shape), dtype_of(each)) for each in (x, *state)]
 
-        def step(_: np.ndarray, *arrays: np.ndarray) -> list[np.ndarray]:
+        def step(*views: np.ndarray) -> list[np.ndarray]:
+            arrays = [np.array(view) for view in views]
             leaves, (x, g, *scalars) = arrays[: len(shapes)], arrays[len(shapes) :]
-            x, new_state = self._call_step(x, leaves, g, [scalar.item() for scalar in scalars])
+            with plugin().hosting():
+                x, new_state = self._call_step(x, leaves, g, [scalar.item() for scalar in scalars])
             return [np.array(x, self._packing.dtype), *self._form.check_arrays(new_state, shapes)]
 
         def run() -> list[Tensor]:
-            return self._host_step.run(self, step, [x, *state], given)
+            return call_host(self._label, step, [*state, *given], specs)
 
         if not (steps := self.gradient_accumulation_steps):
             return run()
         # JAX steps on every micro-batch and discards the result. Python should not see those.
         return ops.cond(ops.equal((self._iterations + 1) % steps, 0), run, lambda: [x, *state])
-
-    def finalize_variable_values(self, var_list: Sequence[keras.Variable]) -> None:
-        super().finalize_variable_values(var_list)
-        self._host_step.raise_failure()
 
 
 class _LossInTransit:

@@ -8,16 +8,16 @@ from typing import Any
 
 import keras
 import numpy as np
-from keras import ops
 from multigrad.base import nests
 from multigrad.base.arguments import is_count
-from multigrad.base.keras_internals import weights_of
+from multigrad.base.keras_internals import running_loops, weights_of
 from multigrad.engine.plugin import plugin
 from multigrad.engine.tensors import cast
 from multigrad.optimizers.flat import FlatOptimizer
 from multigrad.optimizers.methods import quasi_newton, shor
 from multigrad.optimizers.methods.line_search import Phase
 from multigrad.optimizers.methods.method import Method, State, StateView, Status
+from multigrad.variables.models import unwrapped
 
 MAX_MATRIX_BYTES = 2**30
 _FEATURES = (
@@ -28,6 +28,7 @@ _FEATURES = (
     "use_ema",
     "gradient_accumulation_steps",
 )
+_KEEPING_THE_BEST = ("save_best_only", "restore_best_weights")
 _WHY_NOT = "a line search needs the true loss and gradient at the points that it picks."
 
 
@@ -63,8 +64,7 @@ def method_of(optimizer: ReadyMade) -> Method:
 
 def read_state(optimizer: ReadyMade) -> State:
     """A NumPy copy of what the optimizer's variables hold."""
-    arrays = [np.array(ops.convert_to_numpy(variable)) for variable in optimizer._state_variables]
-    return nests.unflatten(optimizer._form.structure, arrays)
+    return optimizer._form.arrays_in(optimizer._state_variables)
 
 
 def write_state(optimizer: ReadyMade, state: State) -> None:
@@ -94,6 +94,23 @@ class LineSearchOptimizer(ReadyMade):
         self, state: State, x: np.ndarray, g: np.ndarray, loss: float, learning_rate: float = 1.0
     ) -> tuple[np.ndarray, State]:
         return self._make_method().step(state, x, g, loss, learning_rate)
+
+    def _call_step(self, *arguments: Any) -> tuple[Any, Any]:
+        for fit in running_loops(["fit"], all_threads=True):  # An engine may call from any thread.
+            if unwrapped(fit.model.optimizer) is self:
+                for callback in fit.local("callbacks").callbacks:
+                    self._refuse_keeping_the_best(callback)
+        return super()._call_step(*arguments)
+
+    def _refuse_keeping_the_best(self, callback: keras.callbacks.Callback) -> None:
+        """Validation is done with the weights that would be kept, so only its logs describe them."""
+        keeps = any(getattr(callback, name, False) for name in _KEEPING_THE_BEST)
+        if keeps and not str(getattr(callback, "monitor", "")).startswith("val_"):
+            raise ValueError(
+                f"In `fit`, {type(callback).__name__} would keep the next point that "
+                f"{type(self).__name__} tries, and not the one whose logs it saw. Use "
+                "`multigrad.fit_full_batch`, or monitor a validation value."
+            )
 
     def _rounded(self, x: np.ndarray) -> np.ndarray:
         return self._packing.rounded(x) if self.built else x
@@ -126,11 +143,7 @@ class LineSearchOptimizer(ReadyMade):
             warnings.warn(
                 f"{self._label} stopped early. {self._make_method().failure_reason}", stacklevel=2
             )
-        elif (
-            state.steps == state.steps_at_start
-            and not state.status
-            and self._host_step.failure is None
-        ):
+        elif state.steps == state.steps_at_start and not state.status and not sys.exception():
             warnings.warn(
                 f"{self._label} accepted no step: each `fit` spends two evaluations on its start. "
                 "Give it more epochs, or use `multigrad.fit_full_batch`.",
@@ -151,6 +164,7 @@ class LBFGS(LineSearchOptimizer):
 
     Args:
         memory: How many steps to remember.
+        max_matrix_bytes: A larger R, which is memory-by-memory, is refused.
         **kwargs: `learning_rate` scales the first trial of each search. Clipping, decay, averaging
             and accumulation are refused.
 
@@ -160,12 +174,17 @@ class LBFGS(LineSearchOptimizer):
         [3.0, 3.0]
     """
 
-    def __init__(self, memory: int = 20, **kwargs: Any) -> None:
+    def __init__(
+        self, memory: int = 20, *, max_matrix_bytes: int = MAX_MATRIX_BYTES, **kwargs: Any
+    ) -> None:
         super().__init__(**kwargs)
         self.memory = self._require_count("memory", memory)
+        self.max_matrix_bytes = self._require_above("max_matrix_bytes", max_matrix_bytes, 0)
 
     def _make_method(self) -> Method:
-        return quasi_newton.LimitedMemory(self._label, self._rounded, self.memory)
+        return quasi_newton.LimitedMemory(
+            self._label, self._rounded, self.memory, self.max_matrix_bytes
+        )
 
 
 @keras.saving.register_keras_serializable("multigrad")

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import keras
 import numpy as np
 from keras import ops
+from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor
 from multigrad.engine.tensors import cast, is_tensor
 from multigrad.random.threefry import threefry, top_bits
@@ -29,6 +30,14 @@ def uniform(
         >>> tuple(mg.random.uniform((2, 3), seed=7).shape)
         (2, 3)
     """
+    check_draw("A SeedGenerator", seed)
+    return unchecked_uniform(shape, minval, maxval, dtype, seed)
+
+
+def unchecked_uniform(
+    shape: Sequence[Any], minval: float, maxval: float, dtype: Any, seed: Seed
+) -> Tensor:
+    """`uniform`, for a caller that has made sure that the draw happens exactly once."""
     dtype = _float_dtype(dtype)
     if not -math.inf < minval < maxval < math.inf:
         raise ValueError(
@@ -69,6 +78,11 @@ def uniform_from(start: Any, shape: Sequence[Any], seed: Seed) -> Tensor:
     count = _count(shape)
     words = _interleave(*_words(count // 2 + 1, seed, start // 2))
     return ops.reshape(_unit(words[start % 2 : start % 2 + count], _DIGITS["float32"]), shape)
+
+
+def check_draw(label: str, seed: Seed) -> None:
+    if isinstance(seed, keras.random.SeedGenerator):
+        plugin().check_draw(label, seed.state)
 
 
 def check_seed(seed: Any) -> None:

@@ -1,6 +1,7 @@
 """Dropout on portable numbers."""
 
 import math
+import numbers
 from typing import Any
 
 import keras
@@ -10,8 +11,15 @@ from multigrad.base import saving
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor
 from multigrad.engine.shards import Shard, can_gather_rows
-from multigrad.engine.tensors import cast, dtype_of
-from multigrad.random.draws import Seed, check_seed, uniform, uniform_from
+from multigrad.engine.tensors import cast, dtype_of, on_keras_device
+from multigrad.random.draws import (
+    Seed,
+    check_draw,
+    check_seed,
+    unchecked_uniform,
+    uniform,
+    uniform_from,
+)
 
 
 @keras.saving.register_keras_serializable("multigrad")
@@ -40,10 +48,14 @@ class Dropout(keras.Layer):
             return inputs
         if "float" not in ops.dtype(inputs):
             raise TypeError(f"Dropout takes floats, not {ops.dtype(inputs)}. Cast its input.")
+        check_draw(f"The dropout layer {self.name!r}", self.generator)
+        inputs = on_keras_device(inputs)
         if can_gather_rows():
             keep = plugin().run_uncompiled(self._own_rows_of_draw, inputs) >= self.rate
         else:
-            keep = uniform(ops.shape(inputs), dtype="float32", seed=self.generator) >= self.rate
+            keep = (
+                unchecked_uniform(ops.shape(inputs), 0, 1, "float32", self.generator) >= self.rate
+            )
         return ops.where(
             keep, inputs * cast(1 / (1 - self.rate), ops.dtype(inputs)), ops.zeros_like(inputs)
         )
@@ -60,7 +72,9 @@ class Dropout(keras.Layer):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Dropout":
-        return cls(**saving.unversioned(config))
+        config = saving.unversioned(config)
+        rate = saving.entry(config, "rate", numbers.Real, "Dropout")
+        return cls(rate, seed=saving.entry(config, "seed", int, "Dropout"), **config)
 
     def save_own_variables(self, store: Any) -> None:
         # Keras saves no generators, and each backend gives their state another dtype.

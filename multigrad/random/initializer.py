@@ -1,6 +1,9 @@
 """Keras's random initializers, on portable numbers."""
 
+import collections
+import itertools
 import math
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,8 +14,11 @@ from multigrad.base import saving
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor
 from multigrad.engine.tensors import cast
-from multigrad.random.draws import Seed, check_seed, uniform
+from multigrad.random.draws import Seed, check_seed, unchecked_uniform
 
+_serials: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # One per generator.
+_counter = itertools.count()
+_copies: collections.Counter[Any] = collections.Counter()  # How many each stream has had.
 _KINDS = (
     initializers.VarianceScaling,
     initializers.RandomUniform,
@@ -27,12 +33,13 @@ _TRUNCATED_STDDEV = math.sqrt(
 
 
 @keras.saving.register_keras_serializable("multigrad")
-class Initializer(initializers.Initializer):
+class Initializer(initializers.VarianceScaling):  # Keras tells the fan axes to no other class.
     """The Keras initializer of this name, with the same values on every backend.
 
     Args:
         name: Such as "glorot_uniform", "he_normal", "orthogonal" or "random_normal".
-        seed: An integer gives equal shapes equal values. A `SeedGenerator` moves on at each use.
+        seed: An integer gives equal shapes equal values. A `SeedGenerator` moves on at each use,
+            and gives each copy of the initializer a stream of its own.
         **arguments: For the Keras initializer, such as `stddev`.
 
     Example:
@@ -52,8 +59,9 @@ class Initializer(initializers.Initializer):
             )
         self.name, self.seed, self.arguments = name, seed, arguments
         self._stock = kind(seed=0, **arguments)
-        if getattr(self._stock, "input_axes", None) or getattr(self._stock, "output_axes", None):
-            raise ValueError("Initializer does not take `input_axes` or `output_axes`.")
+        # Where these are None, an `EinsumDense` makes a copy that has them.
+        self.input_axes = getattr(self._stock, "input_axes", ())
+        self.output_axes = getattr(self._stock, "output_axes", ())
 
     def __call__(self, shape: Sequence[int], dtype: Any = None) -> Tensor:
         return cast(self._values(tuple(shape)), keras.backend.standardize_dtype(dtype))
@@ -75,9 +83,7 @@ class Initializer(initializers.Initializer):
         if not isinstance(stock, initializers.VarianceScaling):
             limit = 2 if isinstance(stock, initializers.TruncatedNormal) else math.inf
             return stock.mean + stock.stddev * self._normal(shape, limit)
-        field = math.prod(shape[:-2])
-        inputs, outputs = shape[-2:] if len(shape) > 1 else [math.prod(shape)] * 2
-        fan_in, fan_out = field * inputs, field * outputs
+        fan_in, fan_out = self._fans(shape)
         fan = {"fan_in": fan_in, "fan_out": fan_out, "fan_avg": (fan_in + fan_out) / 2}[stock.mode]
         stddev = math.sqrt(stock.scale / max(1, fan))
         if stock.distribution == "uniform":
@@ -86,9 +92,16 @@ class Initializer(initializers.Initializer):
             return stddev * self._normal(shape)
         return stddev / _TRUNCATED_STDDEV * self._normal(shape, 2)
 
+    def _fans(self, shape: tuple[int, ...]) -> list[int]:
+        if self.input_axes is not None and self.output_axes is not None:
+            sides = self.input_axes, self.output_axes
+            return [math.prod(shape[axis] for axis in axes) for axes in sides]
+        sizes = shape[-2:] if len(shape) > 1 else [math.prod(shape)] * 2
+        return [math.prod(shape[:-2]) * size for size in sizes]
+
     def _uniform(self, shape: tuple[int, ...]) -> np.ndarray:
         with plugin().outside_traces():
-            values = ops.convert_to_numpy(uniform(shape, dtype="float32", seed=self.seed))
+            values = ops.convert_to_numpy(unchecked_uniform(shape, 0, 1, "float32", self.seed))
         return np.asarray(values, np.float64)
 
     def _normal(self, shape: tuple[int, ...], limit: float = math.inf) -> np.ndarray:
@@ -103,9 +116,28 @@ class Initializer(initializers.Initializer):
 
     def get_config(self) -> dict[str, Any]:
         seed = keras.saving.serialize_keras_object(self.seed)
+        if isinstance(self.seed, keras.random.SeedGenerator):
+            # Keras's own names start again after `clear_session`, and a user may reuse one.
+            seed["config"]["name"] = f"stream_{_serials.setdefault(self.seed, next(_counter))}"
         return saving.versioned({"name": self.name, "seed": seed, **self.arguments})
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Initializer":
         config = saving.unversioned(config)
-        return cls(**{**config, "seed": keras.saving.deserialize_keras_object(config["seed"])})
+        name = saving.entry(config, "name", str, "Initializer")
+        seed = saving.entry(config, "seed", dict | int | keras.random.SeedGenerator, "Initializer")
+        if isinstance(seed, dict):
+            seed = _branch_of(keras.saving.deserialize_keras_object(seed))
+        return cls(name, seed=seed, **config)
+
+
+def _branch_of(restarted: Any) -> Any:
+    """Keras copies a generator by starting it again, so all copied layers would start equal."""
+    if not isinstance(restarted, keras.random.SeedGenerator):
+        return restarted
+    config = restarted.get_config()
+    if (seed := config["seed"]) is None:
+        return restarted  # It has picked a new seed already.
+    _copies[stream := (config["name"], seed)] += 1
+    entropy = np.random.SeedSequence([seed % 2**32, _copies[stream]])
+    return keras.random.SeedGenerator(int(entropy.generate_state(1)[0] >> 1))

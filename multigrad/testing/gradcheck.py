@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import numbers
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -19,7 +20,12 @@ _STEPS = 2.0 ** -np.arange(4, 28)
 
 
 def gradcheck(
-    f: Callable[..., Any], *args: Any, order: int = 1, rtol: float | None = None, seed: int = 0
+    f: Callable[..., Any],
+    *args: Any,
+    order: int = 1,
+    rtol: float | None = None,
+    seed: int = 0,
+    atol: float = 0.0,
 ) -> None:
     """Raises an `AssertionError` unless the gradients of `f` at `args` match finite differences.
 
@@ -31,12 +37,15 @@ def gradcheck(
         order: The highest derivative to check.
         rtol: The allowed relative error. Defaults to 1e-5 in float64 and 2e-3 in float32.
         seed: Seeds the random weights on the outputs, and the directions for large inputs.
+        atol: An error in a slope that is always allowed, such as what a solver's tolerance leaves.
 
     Example:
         >>> mg.gradcheck(ops.softplus, np.array([-1.0, 0.5]), order=2)
     """
     if not isinstance(order, int) or order < 1:
         raise ValueError(f"gradcheck's `order` must be a positive integer, not {order!r}.")
+    if not (isinstance(atol, numbers.Real) and float(atol) >= 0):
+        raise ValueError(f"gradcheck's `atol` must be a number from 0, not {atol!r}.")
     leaves, structure = nests.flatten(args)
     names = declaration_of(f).inputs if isinstance(f, Op) else ()
     roots = [*names, *(f"argument {index}" for index in range(len(names), len(args)))]
@@ -57,7 +66,7 @@ def gradcheck(
     with plugin().full_precision(), _best_precision(flat, point, dtypes) as dtypes:
         function = flat
         for level in range(1, order + 1):
-            probe = _Probe(function, point, dtypes, random, rtol)
+            probe = _Probe(function, point, dtypes, random, rtol, atol)
             title = "gradient" if level == 1 else f"derivative of order {level}"
             for position, index in enumerate(varied):
                 probe.check(position, f"The {title} of {getattr(f, '__name__', f)}", paths[index])
@@ -103,7 +112,9 @@ class _Probe:
         dtypes: Sequence[str],
         random: np.random.Generator,
         rtol: float | None,
+        atol: float,
     ) -> None:
+        self.atol, self.noise = atol, 0.0
         self.function, self.point, self.dtypes, self.random = function, point, dtypes, random
         try:  # Eagerly, some engines compile each loop again at each of the many evaluations.
             self.evaluate = plugin().compile(function)
@@ -140,6 +151,10 @@ class _Probe:
         else:
             directions = self.random.choice([-1.0, 1.0], (_DIRECTIONS, x.size))
         slopes = [self._slope(position, direction) for direction in directions]
+        if any(slope.excess > 1 for slope in slopes):  # The function may be rougher than its dtype.
+            worst_direction = directions[np.argmax([slope.excess for slope in slopes])]
+            self.noise = self._measure_noise(position, worst_direction.reshape(x.shape))
+            slopes = [self._slope(position, direction) for direction in directions]
         if all(slope.excess <= 1 for slope in slopes):
             self._require_resolution(slopes, title, path)
             return
@@ -155,6 +170,16 @@ class _Probe:
                 f"{title} can't be checked for {path!r}: around the entry {entry} the function is "
                 "not finite. Choose a point further inside its domain."
             )
+        steepest = max(float(np.abs(each).max(initial=0)) for each in self.claimed)
+        if (gap := abs(worst.claimed - worst.measured)) <= min(self.rtol, 1e-4) * max(
+            steepest, self.largest
+        ):
+            raise AssertionError(
+                f"{title} can't be checked for {path!r}: at the entry {entry} the backward gives "
+                f"{worst.claimed / self.unit:.3g} and finite differences give "
+                f"{worst.measured / self.unit:.3g}, both tiny beside the function or its other slopes. "
+                f"If a solver's tolerance explains that, pass `atol={10 * gap:.0e}`."
+            )
         raise AssertionError(
             f"{title} is wrong for {path!r}. At the worst entry, {entry}, the backward gives "
             f"{worst.claimed / self.unit:.7g} and finite differences give {worst.measured / self.unit:.7g} "
@@ -164,7 +189,7 @@ class _Probe:
     def _require_resolution(self, slopes: Sequence[_Slope], title: str, path: str) -> None:
         size = max((abs(slope.claimed) for slope in slopes), default=0.0)
         blur = min((slope.allowed for slope in slopes), default=0.0)
-        if size > self.epsilon**0.5 and blur > max(0.009, 2 * self.rtol) * size:
+        if size > self.epsilon**0.5 and blur > max(0.009, 2 * self.rtol) * size + 2 * self.atol:
             raise AssertionError(
                 f"{title} can't be checked for {path!r}: finite differences are only good to "
                 f"{blur:.2g} here, against a gradient of {size:.2g}. Choose a smoother point, or "
@@ -194,7 +219,28 @@ class _Probe:
             floor = 1e-3 * self.rtol * max(np.abs(each).max(initial=0) for each in self.claimed)
         if best == 0:  # No output moved, so the slope is anywhere below what rounding hides.
             floor += self.epsilon * self.largest / (_STEPS[2] * scale)
-        return _Slope(claimed, best, self.rtol * size + 2 * best_error + floor)
+        return _Slope(
+            claimed,
+            best,
+            self.rtol * size
+            + 2 * best_error
+            + floor
+            + self.atol * float(np.abs(direction).sum()) * abs(self.unit),
+        )
+
+    def _measure_noise(self, position: int, direction: np.ndarray) -> float:
+        """How far values stray from a smooth curve, as when part of a float64 function is float32.
+
+        Sixth differences cancel a smooth function, and their median ignores a single kink.
+        """
+        values = []
+        for offset in 1.234e-4 * np.arange(-15, 16):
+            point = list(self.point)
+            point[position] = point[position] * (1 + offset * direction) + 0.01 * offset * direction
+            outputs = map(_to_numpy, self.evaluate(*self._tensors(point)))
+            values.append(sum(np.sum(w * y) for w, y in zip(self.weights, outputs, strict=True)))
+        with np.errstate(all="ignore"):  # They multiply noise by √924, about 30. This is 3σ.
+            return float(np.nan_to_num(np.median(np.abs(np.diff(values, 6))) / 7, posinf=0))
 
     def _difference(self, position: int, direction: np.ndarray, step: float) -> tuple[float, float]:
         """A central difference, and the part of it that rounding could explain."""
@@ -209,7 +255,9 @@ class _Probe:
                 moved = above != below
                 change += np.sum((weight * (above - below))[moved])
                 noise += np.sum(np.square(weight * above)[moved])
-        return float(change) / (2 * step), self.epsilon * float(np.sqrt(noise)) / step
+        return float(change) / (2 * step), max(
+            self.epsilon * float(np.sqrt(noise)), self.noise
+        ) / step
 
     def _tensors(self, point: Sequence[np.ndarray]) -> list[Any]:
         pairs = zip(point, self.dtypes, strict=True)

@@ -20,7 +20,9 @@ from multigrad.transforms.reverse import vjp
 Flat = Callable[..., list[Any]]
 
 
-def check_op(op: Op[...], *args: Any, order: int = 1, half_tolerance: float = 0.05) -> None:
+def check_op(
+    op: Op[...], *args: Any, order: int = 1, half_tolerance: float = 0.05, atol: float = 0.0
+) -> None:
     """Raises an `AssertionError` that names the first check that `op` fails at `args`.
 
     It checks purity, gradients, eager against compiled, symbolic shapes, saving and mixed precision.
@@ -31,6 +33,7 @@ def check_op(op: Op[...], *args: Any, order: int = 1, half_tolerance: float = 0.
         order: The highest derivative to compare with finite differences. Pass 0 for a rule that is
             not meant to be the true derivative.
         half_tolerance: How far results in float16 may be off, relative to their largest entry.
+        atol: As for `gradcheck`.
     """
     if not isinstance(op, Op):
         raise TypeError(f"check_op takes an op, not {op!r}. For a plain function, use gradcheck.")
@@ -51,7 +54,7 @@ def check_op(op: Op[...], *args: Any, order: int = 1, half_tolerance: float = 0.
         _require_close(inputs, before, 0, "an input, after the call,")
     if order:
         with _checking(op, "gradients"):
-            gradcheck(op, *nests.unflatten(structure, inputs), order=order)
+            gradcheck(op, *nests.unflatten(structure, inputs), order=order, atol=atol)
     with _checking(op, "compiling"):
         inner = _results(plugin().differentiable_jit(flat), inputs)  # Differentiated from outside.
         whole = plugin().compile(functools.partial(_results, flat), jit=op.supports_jit)(inputs)

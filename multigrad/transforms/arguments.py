@@ -10,7 +10,13 @@ from keras import ops
 from multigrad.base import nests
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor
-from multigrad.engine.tensors import as_tensors, cast, is_float, may_equal
+from multigrad.engine.tensors import (
+    as_tensors,
+    cast,
+    is_float,
+    may_equal,
+    warn_if_float64_is_narrowed,
+)
 
 Argnums = int | Sequence[int]
 Function = typing.TypeVar("Function", bound=Callable[..., Any])
@@ -39,6 +45,7 @@ def real_tensors(leaves: Sequence[Any], structure: nests.Structure, root: str) -
         raise TypeError(
             "A multigrad transform got a symbolic KerasTensor. Call it inside a layer's `call`."
         )
+    warn_if_float64_is_narrowed()
     tensors = as_tensors(leaves, describe)
     for index, tensor in enumerate(tensors):
         if ops.dtype(tensor).startswith("complex"):

@@ -5,6 +5,7 @@ from typing import Any
 
 from keras import ops
 from multigrad.base import nests
+from multigrad.base.keras_internals import mask_of, set_mask
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor
 from multigrad.engine.tensors import is_float
@@ -17,6 +18,7 @@ from multigrad.transforms.arguments import (
     require_function,
     uncompiled,
 )
+from multigrad.transforms.watch import Watch
 
 
 @uncompiled
@@ -38,7 +40,11 @@ def vjp(f: Callable[..., Any], *args: Any) -> tuple[Any, Callable[[Any], tuple[A
 
     def flat(*primals: Tensor) -> list[Tensor]:
         tensors = nests.replaced(inputs, varied, primals)
-        results, result_structure = nests.flatten(f(*nests.unflatten(structure, tensors)))
+        for primal, index in zip(primals, varied, strict=True):
+            if (mask := mask_of(inputs[index])) is not None:
+                set_mask(primal, mask)
+        watch = Watch(primals, [leaves[index] for index in varied])
+        results, result_structure = nests.flatten(watch.run(f, nests.unflatten(structure, tensors)))
         structures.append(result_structure)
         return real_tensors(results, result_structure, "output")
 

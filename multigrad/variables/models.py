@@ -62,3 +62,16 @@ def row_count(data: Any) -> Any:
 def unwrapped(optimizer: Any) -> Any:
     """The optimizer that takes the steps, without the `LossScaleOptimizer` that may be around it."""
     return getattr(optimizer, "inner_optimizer", optimizer)
+
+
+def build_optimizer(model: keras.Model) -> None:
+    """TensorFlow's trainer leaves that to the first step, when it is too late for a snapshot."""
+    is_due = model.optimizer is not None and not model.optimizer.built
+    if is_due and model.trainable_variables and all(each.built for each in all_layers(model)):
+        model.optimizer.build(model.trainable_variables)
+
+
+def variables_of_run(model: keras.Model, with_optimizer: bool = True) -> list[keras.Variable]:
+    """All that a step may change."""
+    optimizer = getattr(model, "optimizer", None) if with_optimizer else None
+    return [*model.variables, *model.metrics_variables, *getattr(optimizer, "variables", [])]

@@ -1,8 +1,17 @@
 """Runs code with other values in some variables, and notes what it reads and writes."""
 
+import collections
 from collections.abc import Callable, Iterable
 
 import keras
+from keras import ops
+from multigrad.base.keras_internals import (
+    awaits_initializer,
+    initialize_new_variables,
+    is_building,
+    own_value,
+)
+from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor
 
 
@@ -20,6 +29,7 @@ class VariableScope(keras.StatelessScope):
     Attributes:
         reads: By `id`, the variables that were read before any write.
         writes: By `id`, each variable that was assigned, with its last value.
+        write_counts: By `id`, how many times.
         losses: What was passed to `add_loss`.
     """
 
@@ -32,9 +42,10 @@ class VariableScope(keras.StatelessScope):
         self.on_use = on_use
         self.reads: dict[int, keras.Variable] = {}
         self.writes: dict[int, tuple[keras.Variable, Tensor]] = {}
+        self.write_counts: collections.Counter[int] = collections.Counter()
 
     def get_current_value(self, variable: keras.Variable) -> Tensor | None:
-        """Keras calls this for each read. `None` tells it to use the variable's own value."""
+        """Keras calls this for each read."""
         is_written = id(variable) in self.writes
         if self.on_use:
             self.on_use(variable, is_written)
@@ -42,13 +53,24 @@ class VariableScope(keras.StatelessScope):
             return self.writes[id(variable)][1]
         self.reads[id(variable)] = variable
         value, outer = super().get_current_value(variable), self.original_scope
-        return outer.get_current_value(variable) if value is None and outer is not None else value
+        if value is None and outer is not None:
+            value = outer.get_current_value(variable)
+        if value is None and awaits_initializer(variable) and not is_building():
+            with plugin().outside_traces():  # For a layer that is built at its first call.
+                initialize_new_variables()
+        return own_value(variable) if value is None else value
 
     def add_update(self, update: tuple[keras.Variable, Tensor]) -> None:
         """Keras calls this for each assignment."""
+        variable, value = update
         if self.on_use:
-            self.on_use(update[0], True)
-        self.writes[id(update[0])] = update
+            self.on_use(variable, True)
+        # State reads back as a constant, as it does from a real variable.
+        self.writes[id(variable)] = (
+            variable,
+            value if variable.trainable else ops.stop_gradient(value),
+        )
+        self.write_counts[id(variable)] += 1
 
     def would_lose_losses(self) -> bool:
         """Whether losses were added, and an enclosing scope was collecting them."""

@@ -15,16 +15,18 @@ from multigrad.variables.scope import VariableScope
 
 def standing_in(user: str, values: Iterable[tuple[keras.Variable, Tensor]]) -> VariableScope:
     """The scope for the forward pass. `user` names the caller in errors."""
+    pairs = list(values)
+    varied = {id(variable) for variable, _ in pairs if variable.trainable}
 
     def refuse_remat(variable: keras.Variable, is_written: bool) -> None:
-        if (variable.trainable or is_written) and plugin().in_remat():
+        if (id(variable) in varied or is_written) and plugin().in_remat():
             raise NotImplementedError(
                 f"On this backend, {user} can't differentiate a model that uses "
                 f"{variable.path!r} inside `keras.remat` or a `RematScope`. Do without it, or pass "
                 "`weight.value` to the function as a positional argument."
             )
 
-    return VariableScope(values, refuse_remat)
+    return VariableScope(pairs, refuse_remat)
 
 
 def refuse_torch_modules(user: str, model: keras.Model) -> None:

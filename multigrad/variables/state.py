@@ -44,6 +44,12 @@ class StateForm:
     def forget_initial_values(self) -> None:
         self.initial = [np.zeros((), array.dtype) for array in self.initial]
 
+    def arrays_in(self, variables: Sequence[keras.Variable]) -> Any:
+        """A NumPy copy of the state that these variables hold."""
+        pairs = zip(variables, self.dtypes, strict=True)
+        arrays = [np.array(ops.convert_to_numpy(cast(each, dtype))) for each, dtype in pairs]
+        return nests.unflatten(self.structure, arrays)
+
     def leaves_of(self, state: Any, shapes: Sequence[Shape], *, on_host: bool = False) -> list[Any]:
         leaves = nests.align(self.structure, state, lists_as_arrays=on_host)
         if leaves is None or any(leaf is None for leaf in leaves):
@@ -108,3 +114,16 @@ class StateForm:
 def constant_initializer(array: np.ndarray) -> Any:
     """Variables made while Keras builds a model need a function, not a value."""
     return lambda shape, dtype=None: cast(np.broadcast_to(array, shape).copy(), dtype)
+
+
+def stored(dtype: str) -> str:
+    """The dtype of the variable that holds such state.
+
+    TensorFlow keeps int32 variables on the host, where XLA on a GPU can't reach them. Keras's "int"
+    is int64 there, and int32 on the other engines.
+    """
+    return keras.backend.standardize_dtype("int") if dtype == "int32" else dtype
+
+
+def as_stored(values: Sequence[Tensor], variables: Sequence[keras.Variable]) -> list[Tensor]:
+    return [cast(x, variable.dtype) for x, variable in zip(values, variables, strict=True)]

@@ -5,7 +5,7 @@ import pytest
 from keras import ops
 from multigrad.random.threefry import threefry
 from scipy import stats
-from support import close, compiled, numpy, reloaded, tensor
+from support import BACKEND, close, compiled, native_grad, no_warning, numpy, reloaded, tensor
 
 # Key, counter and result, from the known-answer tests of Random123.
 KNOWN = [
@@ -98,3 +98,70 @@ def test_dropout_keeps_its_stream_through_fit_and_a_file(tmp_path):
 def test_mistakes_are_named(mistake, message):
     with pytest.raises(ValueError, match=message):
         mistake()
+
+
+def test_the_fans_of_an_attention_layer_are_keras_s():
+    start = mg.random.Initializer("glorot_uniform", seed=keras.random.SeedGenerator(0))
+    attention = keras.layers.MultiHeadAttention(8, 64, kernel_initializer=start)
+    attention.build((1, 1, 512), (1, 1, 512))
+    kernels = [each for each in attention.get_weights() if each.ndim == 3]
+    close([kernel.std() for kernel in kernels], [(2 / (512 + 512)) ** 0.5] * 4, 5e-4)
+    assert len({kernel.tobytes() for kernel in kernels}) == 4
+
+
+def test_copies_of_an_initializer_have_streams_of_their_own():
+    def clones():
+        start = mg.random.Initializer(seed=keras.random.SeedGenerator(0, name="seeds"))
+        layers = [keras.layers.Dense(2, None, False, start) for _ in range(3)]
+        model = keras.Sequential([keras.Input((2,)), *layers])
+        copies = [keras.models.clone_model(model) for _ in range(2)]
+        return [kernel.tobytes() for each in (model, *copies) for kernel in each.get_weights()]
+
+    assert len(set(first := clones())) == 9 and clones() == first
+
+
+class Cell(keras.Layer):
+    state_size = 64
+
+    def __init__(self):
+        super().__init__()
+        self.drop = mg.random.Dropout(0.5, seed=0)
+
+    def build(self, _):
+        pass
+
+    def call(self, x, states):
+        return self.drop(x, training=True), states
+
+
+REPEATS = {
+    "an RNN": lambda cell, x: keras.layers.RNN(cell, return_sequences=True)(x),
+    "a loop": lambda cell, x: ops.swapaxes(
+        ops.scan(lambda c, row: (c, cell(row, [])[0]), x[:, 0], ops.swapaxes(x, 0, 1))[1], 0, 1
+    ),
+    "a map": lambda cell, x: ops.vectorized_map(lambda row: cell(row, [])[0], x[0])[None],
+    "remat": lambda cell, x: keras.remat(lambda x: cell(x, [])[0] ** 2 / 2)(x),
+}
+REFUSED = {"jax": REPEATS, "tensorflow": ["a map", "remat"], "torch": ["a map", "remat"]}
+
+
+@pytest.mark.parametrize("name", REPEATS)
+def test_a_repeated_draw_is_new_and_the_same_in_both_passes_or_refused(name):
+    cell, x = Cell(), ops.ones((1, 3, 64))
+    with (
+        pytest.raises(Exception, match="can't draw new")
+        if name in REFUSED[BACKEND]
+        else no_warning()
+    ):
+        y, slope = (
+            numpy(each)[0] for each in value_and_native_grad(lambda x: REPEATS[name](cell, x), x)
+        )
+        assert len({step.tobytes() for step in y}) == 3
+        close(slope, y)
+    assert np.isfinite(numpy(cell.drop(x, training=True))).all()
+
+
+def value_and_native_grad(function, x):
+    values = []
+    slope = native_grad(lambda x: values.append(function(x)) or values[0], x)
+    return values[0], slope

@@ -1,8 +1,10 @@
 import json
 import os
+import signal
 import subprocess
 import sys
 import textwrap
+import time
 from pathlib import Path
 
 import pytest
@@ -42,6 +44,7 @@ def compare(tmp_path, code, *options):
         ("record('a', np.inf if odd else 1.0)", "jax != torch"),
         ("record('a', 2**60 + odd)", "jax != torch"),
         ("record('a', 1 + 2e-5 * odd)", "shuffle=False"),
+        ("os.fork() or (record('a', odd), os._exit(0)); os.wait(); record('b', 1)", "jax != torch"),
         ("pass", "Nothing was recorded"),
     ],
 )
@@ -154,3 +157,21 @@ def test_a_script_may_not_pin_its_backend(tmp_path):
     code = "import os; os.environ['KERAS_BACKEND'] = 'jax'; import multigrad as mg; mg.testing.record('a', 1)"
     result = compare(tmp_path, code, "--backends", "jax,torch")
     assert result.returncode == 2 and "torch was replaced by jax" in result.stderr
+
+
+def test_sigterm_ends_the_runs_too(tmp_path):
+    code = (
+        "import os, pathlib, time; pathlib.Path('pid').write_text(str(os.getpid())); time.sleep(99)"
+    )
+    (tmp_path / "script.py").write_text(code, "utf-8")
+    command = subprocess.Popen(
+        [sys.executable, "-m", "multigrad", "compare", "script.py"], cwd=tmp_path
+    )
+    deadline = time.monotonic() + 30
+    while not ((pid := tmp_path / "pid").exists() and pid.read_text("utf-8")):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+    command.terminate()
+    assert command.wait(30) == 128 + signal.SIGTERM
+    with pytest.raises(ProcessLookupError):
+        os.kill(int(pid.read_text("utf-8")), 0)

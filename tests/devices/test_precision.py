@@ -23,7 +23,7 @@ def may_round():
         return tf.config.experimental.tensor_float_32_execution_enabled()
     import torch
 
-    return torch.backends.cudnn.allow_tf32
+    return torch.backends.cudnn.conv.fp32_precision == "tf32"
 
 
 @pytest.fixture(autouse=True)
@@ -72,3 +72,13 @@ def test_checks_pass_a_right_op_that_has_only_float32(check):
         return dy * (1 - output * output) @ tensor(Y[:64].T / 8)
 
     check(project, X[:64])
+
+
+def test_a_later_choice_of_precision_is_followed(monkeypatch):
+    mg.minimize(ops.square, 1.0)
+    with monkeypatch.context() as patch:
+        if BACKEND == "torch":
+            import torch
+
+            patch.setattr(torch.backends, "fp32_precision", "ieee")
+        assert may_round() == (BACKEND != "torch")

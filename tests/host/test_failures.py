@@ -8,8 +8,11 @@ import keras
 import numpy as np
 import pytest
 from keras import ops
+from multigrad.engine.plugin import plugin
 from sample_host_ops import host
-from support import BACKEND, close, compiled, numpy, tensor
+from sample_layers import Total
+from sample_optimizers import HostMomentum
+from support import BACKEND, close, compiled, no_warning, numpy, sgd_step, tensor
 
 FD = mg.FiniteDifference()
 
@@ -96,10 +99,6 @@ def failing(stage, at, error=None):
     return fail
 
 
-def everything(model):
-    return [numpy(variable) for variable in (*model.weights, *model.optimizer.variables)]
-
-
 X = np.random.default_rng(0).normal(size=(24, 2)).astype("float32")
 RUN = {"batch_size": 4, "verbose": 0}
 
@@ -117,7 +116,7 @@ def test_roll_back_in_fit(stage, at, every, good_steps):
     callbacks = [mg.callbacks.RollBackOnError(every)]
     with pytest.raises(Refused, match="simulator died"):
         model.fit(X, X[:, 0], shuffle=False, callbacks=callbacks, **RUN)
-    for actual, expected in zip(everything(model), everything(reference), strict=True):
+    for actual, expected in zip(snapshot(model), snapshot(reference), strict=True):
         close(actual, expected)
     model.fit(X, X[:, 0], callbacks=callbacks, validation_data=(X, X[:, 0]), **RUN)
     assert int(model.optimizer.iterations) == good_steps + 6
@@ -144,10 +143,137 @@ def test_roll_back_keeps_the_last_step_when_a_generator_ends():
     assert int(model.optimizer.iterations) == 5
 
 
-def test_without_the_callback_the_error_points_to_it():
-    with pytest.raises(Exception, match="simulator died") as caught:
-        fragile_model(failing("forward", 2)).fit(X, X[:, 0], **RUN)
-    assert ("RollBackOnError" in str(caught.value)) == (BACKEND != "torch")  # torch loses nothing.
+def snapshot(model):
+    optimizer = model.optimizer.variables
+    return [numpy(variable).copy() for variable in (*model.variables, *optimizer)]
+
+
+def same(first, second):
+    for actual, expected in zip(snapshot(first), snapshot(second), strict=True):
+        close(actual, expected)
+
+
+@pytest.mark.parametrize(
+    ("stage", "at", "error", "settings"),
+    [
+        ("forward", 1, Refused(1, "died"), {}),
+        ("backward", 1, Refused(1, "died"), {}),
+        ("backward", 3, KeyboardInterrupt(), {}),
+        ("forward", 3, Refused(1, "died"), {"run_eagerly": True}),
+        ("backward", 4, Refused(1, "died"), {"steps_per_execution": 2}),
+    ],
+)
+def test_fit_keeps_its_last_good_step_with_no_callback(stage, at, error, settings):
+    reference, model = fragile_model(lambda *_: None), fragile_model(failing(stage, at, error))
+    model.compile("adam", "mse", **settings)
+    reference.compile("adam", "mse", run_eagerly=model.run_eagerly)
+    reference.optimizer.build(reference.trainable_variables)
+    good = (at - 1) - (at - 1) % settings.get("steps_per_execution", 1)
+    for start in range(0, 4 * good, 4):
+        reference.train_on_batch(X[start : start + 4], X[start : start + 4, 0])
+    with pytest.raises(type(error)) as caught:
+        model.fit(X, X[:, 0], shuffle=False, **RUN)
+    assert caught.value is error
+    same(model, reference)
+    model.fit(X[:20], X[:20, 0], **RUN)
+    assert int(model.optimizer.iterations) == good + 5
+
+
+@pytest.mark.parametrize(
+    "method", ["evaluate", "predict", "train_on_batch", "test_on_batch", "predict_on_batch"]
+)
+def test_each_method_keeps_its_last_good_step(method):
+    broken = []
+    op = host(
+        "(n)->(n)", lambda x: checked_sqrt(-1) if broken else x, lambda dy: dy, vectorized=True
+    )
+    model = keras.Sequential(
+        [keras.Input((2,)), keras.layers.Dense(2), Total(streams=4), mg.OpLayer(op)]
+    )
+    model.compile("adam", "mse")
+    model.optimizer.build(model.trainable_variables)
+    data = [X[:4]] * (1 if "predict" in method else 2)
+    for _ in range(2):  # In the function's first step, and in a later one.
+        before = snapshot(model)
+        broken.append(True)
+        with pytest.raises(Refused):
+            getattr(model, method)(*data)
+        for actual, expected in zip(snapshot(model), before, strict=True):
+            close(actual, expected, 0)
+        broken.clear()
+        getattr(model, method)(*data)
+
+
+def test_ctrl_c_during_a_host_op_in_fit_loses_nothing():
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
+    calls = []
+
+    def interrupt(stage, _):
+        calls.append(stage)
+        if len(calls) == 5:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            time.sleep(0.05)
+
+    reference, model = fragile_model(lambda *_: None), fragile_model(interrupt)
+    reference.fit(X[:8], X[:8, 0], shuffle=False, **RUN)
+    with pytest.raises(KeyboardInterrupt):
+        model.fit(X, X[:, 0], shuffle=False, **RUN)
+    same(model, reference)
+
+
+def test_a_model_without_host_ops_is_not_protected_after_its_first_step(monkeypatch):
+    host("()->()", identity)
+    model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
+    model.compile("sgd", "mse")
+    model.train_on_batch(X, X[:, 0])
+    monkeypatch.setattr(type(plugin()), "wait", pytest.fail)
+    model.train_on_batch(X, X[:, 0])
+    assert int(model.optimizer.iterations) == 2
+
+
+def test_a_failed_host_step_does_not_linger():
+    class Once(HostMomentum):
+        def step(self, state, x, g):
+            fail("step", None)
+            return x - 1, state
+
+    fail = failing("step", 1)
+    model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1, bias_initializer="ones")])
+    model.compile(Once(), "mse")
+    breaks = keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_: 1 / 0)
+    with pytest.raises(Refused):
+        model.fit(X, X[:, 0], callbacks=[breaks], **RUN)
+    model.train_on_batch(X, X[:, 0])
+    close(model.weights[1], [0])
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_trained_weight_behind_a_dict_is_refused(workers):
+    held = {"other": keras.Variable([[2.0]])}
+    op = host("()->()", lambda x: x * held["w"].numpy()[0, 0], gradient=FD, workers=workers)
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, op, False, "ones")])
+    held["w"] = model.weights[0]
+    model.compile("sgd", "mse")
+    for train in (model.fit, functools.partial(mg.fit_full_batch, model)):
+        with pytest.raises(ValueError, match=r"'host' reads the weight .*kernel.*being trained"):
+            train(X[:, :1], X[:, :1], verbose=0)
+    held["w"] = held["other"]  # Trainable, but nothing trains it.
+    close(sgd_step(model, [[1]])[0], [[2]], 1e-4)
+
+
+def test_wide_integers_do_not_overflow():
+    square = host("()->()", lambda n: n * n, dtype="float32")
+    close(square(np.int64([100000])), [1e10])
+    model = keras.Sequential([keras.Input((), dtype="int64"), mg.OpLayer(square)])
+    close(model.predict(np.int64([100000]), verbose=0), [1e10])
+
+
+def test_labels_that_would_meet_every_row_are_pointed_out():
+    loss = host("(),(n)->()", lambda label, scores: label * scores[0])
+    with pytest.warns(UserWarning, match=r"pairs each row.*\(1\)"):
+        loss(X[:, :1], X[:, :1])
+    with no_warning():
+        loss(X[:, 0], X)
 
 
 def test_stop_iteration_is_not_taken_for_the_end_of_the_data():

@@ -72,7 +72,11 @@ def test_one_module_reads_keras_internals_and_frames():
 
 def test_each_plugin_names_its_files_after_the_parts():
     parts = {"autodiff", "host", "variables", "compiler", "sizes", "trainer", "replicas"}
-    own = {"multigrad_jax": {"refusals"}, "multigrad_torch": {"host_operator"}}
+    own = {
+        "multigrad_jax": {"refusals", "host_primitive"},
+        "multigrad_torch": {"host_operator", "graph_data", "immutable"},
+        "multigrad_tensorflow": {"gaps"},
+    }
     for folder in (ROOT / "backends").glob("multigrad_*"):
         files = {path.stem for path in folder.glob("*.py")} - {"__init__", "plugin"}
         assert files - parts == own.get(folder.name, set())

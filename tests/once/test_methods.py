@@ -13,7 +13,7 @@ from support import close
 @given(st.integers(1, 4), st.integers(1, 9), st.integers(0, 99))
 def test_the_compact_form_is_the_bfgs_update_of_the_last_pairs(memory, count, seed):
     random = np.random.default_rng(seed)
-    method, curvature = LimitedMemory("L-BFGS", lambda x: x, memory), random.uniform(1, 9, 6)
+    method, curvature = LimitedMemory("L-BFGS", lambda x: x, memory, 2**30), random.uniform(1, 9, 6)
     state = StateView(method.initial_state(np.zeros(6)))
     steps = random.normal(size=(count, 6))
     for s in steps:

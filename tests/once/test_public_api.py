@@ -48,8 +48,27 @@ def public_api():
     return [re.sub(r"\(self,? ?", "(", line) for line in lines]
 
 
-def test_names_and_signatures():
-    assert public_api() == (ROOT / "tests" / "public_api.txt").read_text("utf-8").splitlines()
+def pinned(name):
+    return (ROOT / "tests" / name).read_text("utf-8").splitlines()
+
+
+def keeps(released, now):
+    """Whether `now` is the released line, but for optional arguments at the end."""
+    for ending in (", **kwargs)", ")"):
+        if released.endswith(ending) and now.endswith(ending):
+            start = re.escape(released.removesuffix(ending))
+            return re.fullmatch(rf"{start}(, \*|, \w+=[^,]+)*{re.escape(ending)}", now)
+    return released == now
+
+
+def test_released_names_and_signatures_stay():
+    now = public_api()
+    assert not [line for line in pinned("public_api.txt") if not any(keeps(line, x) for x in now)]
+
+
+def test_what_is_new_is_pinned():
+    released = pinned("public_api.txt")
+    assert [line for line in public_api() if line not in released] == pinned("public_api_added.txt")
 
 
 def test_reprs():

@@ -8,6 +8,7 @@ import keras
 import numpy as np
 import pytest
 from keras import ops
+from multigrad.core.op import declaration_of
 from sample_ops import declare, dense, dense_layer, product, tripled_slope
 from support import BACKEND, close, compiled, native_grad, tensor
 
@@ -106,3 +107,23 @@ def test_only_what_the_backward_names_is_kept(backward, kept):
         _, pull = mg.vjp(lambda x: ops.sum(-op(ops.broadcast_to(x, (1013,)) + 1)), tensor(10))
     assert live_values(1013) & {11, 12, 14, 22} == kept
     close(pull(1.0)[0], -1013)
+
+
+def test_options_made_for_one_call_and_old_graphs_leave_nothing():
+    op = declare(lambda x, *, fn: fn(x))
+    hosted = mg.host_op("()->()")(lambda x: x)
+    for factor in range(4):
+        close(op(tensor(1), fn=lambda x, factor=factor: factor * x), factor)
+    gc.collect()
+    assert not declaration_of(op).plans
+    counts = []
+    for _ in range(3):
+        close(compiled(lambda x: hosted(tripled_slope(x)))(tensor(1)), 1)
+        if BACKEND == "torch":
+            import torch
+            from multigrad_torch import graph_data
+
+            torch.compiler.reset()
+            gc.collect()
+            counts.append(len(graph_data._entries))
+    assert counts == sorted(counts, reverse=True)

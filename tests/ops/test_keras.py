@@ -186,3 +186,10 @@ def test_masks_stop_at_an_op_unless_its_layer_passes_them(passes_masks, mean):
     model = keras.Sequential([embedding, layer, keras.layers.GlobalAveragePooling1D()])
     close(model(np.array([[1, 0]])), [[mean]])
     close(model.predict(np.array([[1, 0]]), verbose=0), [[mean]])
+
+
+def test_an_op_layer_in_time_distributed():
+    model = keras.Sequential(
+        [keras.Input((2, 1)), keras.layers.TimeDistributed(scale_layer(rounded_product, 1.25))]
+    )
+    close(sgd_step(model, [[[1], [3]]])[0], 4)

@@ -26,6 +26,8 @@ NAMES = {
         "keras:optimizers.Optimizer._use_weight_decay",
     ],
     "jax": [
+        "jax._src.callback:_callback_op_sharding",
+        "jax._src.interpreters.batching:BatchTracer.val",
         "jax._src.export.shape_poly:shape_assertion",
         "jax._src.interpreters.ad:LinearizeTracer.primal",
         "jax._src.interpreters.ad:LinearizeTracer.tangent",
@@ -101,12 +103,6 @@ def test_the_stateless_scope_and_the_one_around_it():
     assert scope.would_lose_losses() and not keras_internals.in_stateless_scope()
 
 
-def test_the_loss_tracker_is_new_after_each_compile():
-    first = keras_internals.loss_tracker(model := model_around(None))
-    model.compile("sgd", "mse")
-    assert keras_internals.loss_tracker(model) is not first
-
-
 @pytest.mark.parametrize("method", keras_internals.LOOPS)
 def test_the_trainer_s_frame_and_its_state_local(method):
     def probe():
@@ -153,3 +149,7 @@ if BACKEND == "tensorflow":
             ops.ones(())
         )
         assert graphs[0].is_control_flow_graph and graphs[-1]._forward_graph is not None
+
+
+def test_the_initial_epoch():
+    assert keras_internals.take_initial_epoch(model_around(None)) == 0

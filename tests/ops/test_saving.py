@@ -1,4 +1,7 @@
+import functools
 import json
+import pickle
+import re
 import zipfile
 
 import multigrad as mg
@@ -6,7 +9,7 @@ import keras
 import numpy as np
 import pytest
 from keras import ops
-from sample_ops import declare, dense_layer, rounded
+from sample_ops import declare, dense_layer, product, rounded
 from support import close, python, reloaded
 
 ONE = np.ones((1, 1), "float32")
@@ -24,11 +27,25 @@ def make(factor, name=None):
     return scale
 
 
-def test_ops_from_one_factory_never_load_as_each_other(tmp_path):
-    with pytest.raises(ValueError, match=r'scale\' can\'t be saved: a lambda or local.*name="'):
-        reloaded(model_of(make(2), make(5)), tmp_path)
-    with pytest.raises(ValueError, match="'same' can't be saved: that name now belongs"):
-        reloaded(model_of(make(2, "same"), make(5, "same")), tmp_path)
+def saved_with_warnings(model, path, message):
+    """Saves over a good file. Returns the keys that the warnings ask for."""
+    model_of(rounded).save(path)
+    with pytest.warns(UserWarning, match=message) as caught:
+        model.save(path)
+    found = [re.search(r"custom_objects=\{'(.*)':", str(each.message)) for each in caught]
+    keys = list(dict.fromkeys(each[1] for each in found if each))
+    with pytest.raises(Exception, match=re.escape(keys[0])):
+        keras.models.load_model(path)
+    return keys
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [(None, 'a lambda or local.*name="'), ("same", "'same' has lost its name")]
+)
+def test_ops_from_one_factory_never_load_as_each_other(name, message, tmp_path):
+    stack, path = [make(2, name), make(5, name)], tmp_path / "old.keras"
+    keys = saved_with_warnings(model_of(*stack), path, message)
+    close(keras.models.load_model(path, dict(zip(keys, stack, strict=False)))(ONE), [[10]])
     close(reloaded(model_of(make(2, "by.2"), make(5, "by.5")), tmp_path)(ONE), [[10]])
 
 
@@ -58,10 +75,58 @@ def test_plain_options_keep_their_types(tmp_path):
     assert type(seen[-1]["n"]) is np.float32
 
 
-@pytest.mark.parametrize("activation", [lambda x: x, make, type("Odd", (), {"__call__": abs})()])
-def test_an_option_that_cannot_be_saved_is_named(activation):
-    with pytest.raises(ValueError, match=r"option 'activation' of op 'sample_ops\.dense'"):
-        dense_layer(1, activation).get_config()
+@pytest.mark.parametrize(
+    "times", [lambda k: lambda x: k * x, lambda k: functools.partial(ops.multiply, k)]
+)
+def test_options_without_a_name_are_supplied_when_loading(times, tmp_path):
+    functions, path = [times(2.0), times(5.0)], tmp_path / "old.keras"
+    model = model_of(*[mg.ops.straight_through.with_options(fn=each) for each in functions])
+    keys = saved_with_warnings(model, path, r"option 'fn' of op 'multigrad\.straight_through'")
+    close(keras.models.load_model(path, dict(zip(keys, functions, strict=True)))(ONE), [[10]])
+
+
+def test_a_weight_s_lambda_and_a_loose_variable_are_supplied_too(tmp_path):
+    loose, x = keras.Variable(3.0), keras.Input((1,))
+    start = lambda shape, dtype: ops.full(shape, 2.0)  # noqa: E731
+    model = keras.Model(x, product(mg.OpLayer(product, {"w": mg.Weight((), start)})(x), loose))
+    keys = saved_with_warnings(model, path := tmp_path / "old.keras", "`initializer`|no layer owns")
+    objects = dict(zip(keys, [start, keras.Variable(0.0)], strict=True))
+    close(keras.models.load_model(path, objects)(ONE), [[6]])
+
+
+def test_what_runs_is_what_is_saved(tmp_path):
+    by = [2.0, np.ones(1, "float32")]
+    model = model_of(declare(lambda x, *, by: x * by[0] * float(by[1][0])).with_options(by=by))
+    by[0], by[1][0] = 5.0, 7
+    close(ops.stack([model(ONE), reloaded(model, tmp_path)(ONE)]), [[[2]], [[2]]])
+
+
+def test_an_op_pickles_by_name():
+    assert pickle.loads(pickle.dumps(mg.ops.spike)) is mg.ops.spike
+    close(pickle.loads(pickle.dumps(mg.ops.spike.with_options(threshold=-1.0)))(0.0), 1)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        ({"name": 7}, "entry 'name' of a saved op is 7"),
+        ({"options": None}, "entry 'options' of a saved op 'multigrad.spike' is None"),
+        ({"multigrad_format": "1"}, "entry 'multigrad_format'"),
+        ({"options": {"width": {"set": [1]}}}, "option 'width'.*never writes"),
+        ({"options": {"width": {"array": [[1], "float32", [2]]}}}, "option 'width'.*never writes"),
+        ({"options": {"width": {}}}, "option 'width'.*never writes"),
+    ],
+)
+def test_a_damaged_config_is_named(damage, message):
+    with pytest.raises(ValueError, match=message):
+        mg.Op.from_config(mg.ops.spike.get_config() | damage)
+
+
+def test_a_nest_past_reason_is_refused():
+    deep = functools.reduce(lambda nest, _: [nest], range(5000), 1.0)
+    for use in (rounded, mg.grad(ops.sum), lambda nest: mg.ops.spike.with_options(width=nest)):
+        with pytest.raises(ValueError, match=r"too deep.*fewer than \d+ levels"):
+            use(deep)
 
 
 def rewrite(path, old, new):
@@ -120,10 +185,7 @@ def test_a_short_key_in_custom_objects_may_not_cover_two_ops(tmp_path):
         reloaded(model_of(first, second), tmp_path, custom_objects={"scale": first})
 
 
-def test_what_could_not_load_as_itself_is_refused():
-    with pytest.raises(ValueError, match="`initializer` is a lambda"):
-        mg.Weight((1,), lambda shape, dtype: ops.ones(shape)).get_config()
-
+def test_nothing_loads_as_something_else():
     class Passing(mg.FlatOptimizer):
         def __init__(self, *args):
             super().__init__(*args)
@@ -131,8 +193,7 @@ def test_what_could_not_load_as_itself_is_refused():
         def step(self, state, x, g):
             return x, state
 
-    with pytest.raises(ValueError, match="Pass it by keyword"):
-        Passing(0.1).get_config()
+    close(Passing.from_config(Passing(0.25).get_config()).learning_rate, 0.25)
 
     @keras.saving.register_keras_serializable("tests")
     def original(x):
@@ -144,7 +205,18 @@ def test_what_could_not_load_as_itself_is_refused():
     config = mg.ops.straight_through.with_options(fn=original).get_config()
     with keras.saving.custom_object_scope({"tests>original": stand_in}):
         loaded = mg.Op.from_config(config)
-    with pytest.raises(ValueError, match="no registered name"):
+    with pytest.warns(UserWarning, match="no registered name"):
         loaded.get_config()
     with pytest.raises(TypeError, match="one backward for all its options"):
         loaded.backward(lambda dy: dy)
+
+
+def test_a_layer_that_passes_a_mask_on_still_does_when_loaded(tmp_path):
+    (layer := mg.OpLayer(rounded)).supports_masking = True
+    stack = [
+        keras.Input((2, 1)),
+        keras.layers.Masking(),
+        layer,
+        keras.layers.GlobalAveragePooling1D(),
+    ]
+    close(reloaded(keras.Sequential(stack), tmp_path)(np.float32([[[4], [0]]])), [[4]])

@@ -1,9 +1,11 @@
 """Helpers shared by the tests. What differs between engines is kept here."""
 
+import contextlib
 import os
 import subprocess
 import sys
 import textwrap
+import warnings
 from pathlib import Path
 
 import keras
@@ -89,14 +91,23 @@ def reloaded(model, folder, **kwargs):
     return keras.models.load_model(folder / "model.keras", **kwargs)
 
 
-def python(*arguments, backend=BACKEND, check=True, cwd=SUPPORT, **environment):
+def python(*arguments, backend=BACKEND, check=True, cwd=SUPPORT, timeout=None, **environment):
     """Runs Python in a new process that can import the tests' modules."""
     env = {**os.environ, **_NO_TF32, "PYTHONPATH": _PATH, "KERAS_BACKEND": backend, **environment}
     env = {name: value for name, value in env.items() if value is not None}
     command = [sys.executable, *map(str, arguments)]
-    result = subprocess.run(command, env=env, cwd=cwd, capture_output=True, text=True)
+    result = subprocess.run(
+        command, env=env, cwd=cwd, capture_output=True, text=True, timeout=timeout
+    )
     assert not check or result.returncode == 0, result.stdout[-2000:] + result.stderr[-4000:]
     return result
+
+
+@contextlib.contextmanager
+def no_warning():
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        yield
 
 
 def script(code, *arguments, **kwargs):

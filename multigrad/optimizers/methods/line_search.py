@@ -10,7 +10,15 @@ import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
-from multigrad.optimizers.methods.method import Method, NewState, State, StateView, Status, scalars
+from multigrad.optimizers.methods.method import (
+    Method,
+    NewState,
+    Residual,
+    State,
+    StateView,
+    Status,
+    scalars,
+)
 
 _DECREASE, _CURVATURE = 1e-4, 0.9  # Wolfe's c₁ and c₂.
 _MAX_TRIALS = 30
@@ -30,7 +38,7 @@ class LineSearchMethod(Method):
     """A subclass supplies the curvature model: `_curvature`, `_learn`, `_forget`, `_direction`."""
 
     rounded: Callable[[np.ndarray], np.ndarray]  # Gives a point as the weights would store it.
-    residual_name = "largest gradient entry"
+    residual_kind = Residual.GRADIENT
     failure_reason = (
         "The line search found no lower point, even along the gradient. The gradient may be wrong, "
         "or the objective not smooth or not bounded."
@@ -133,6 +141,8 @@ class LineSearchMethod(Method):
         )
 
     def _search(self, state: StateView, learning_rate: float, just_learned: bool) -> None:
+        if state.stalls == _MAX_STALLS and state.pairs:
+            state.fallback = True  # It is the floor only if the gradient's direction stalls too.
         is_modelled = state.pairs and not state.fallback
         if is_modelled:
             state.direction = self._direction(state, just_learned)
@@ -145,7 +155,7 @@ class LineSearchMethod(Method):
             )
             state.slope = state.direction @ state.gradient
             learning_rate /= max(float(np.linalg.norm(state.direction)), 1.0)
-        if state.slope == 0 or state.stalls >= _MAX_STALLS:
+        if state.slope == 0 or state.stalls >= _MAX_STALLS + state.fallback:
             state.trial, state.phase, state.status = state.point, Phase.DONE, Status.PRECISION_FLOOR
             return
         state.low, state.high = (0, state.loss, state.slope), np.inf
@@ -171,7 +181,8 @@ class LineSearchMethod(Method):
             high = [length, math.inf, math.inf]
         else:
             if slope >= _CURVATURE * state.slope:
-                state.reach = min(state.reach, length)
+                # Where the slope would reach zero, judged from the latest trial that saw it rise.
+                state.reach = length * min(1, state.slope / (state.slope - slope))
             if not good:
                 high = [length, loss, slope]
             elif abs(slope) <= -_CURVATURE * state.slope and loss <= state.loss:
@@ -194,6 +205,13 @@ class LineSearchMethod(Method):
         state.trial, state.phase = state.point, Phase.RECHECK
         return None
 
+    def _is_curvature_at_fault(self, state: StateView, loss: float, length: float) -> bool:
+        """Asked after a step along the gradient. A true model would have promised at least as much."""
+        if state.loss - loss > _rounding(state):
+            return True
+        promised = -float(self._direction(state, just_learned=False) @ state.gradient)
+        return state.pairs > 2 * _MAX_STALLS and -length * state.slope > 10 * promised
+
     def _accept(
         self,
         state: StateView,
@@ -209,8 +227,9 @@ class LineSearchMethod(Method):
             and 0 < float(y @ y) < math.inf
         )
         stalled = loss == state.loss
-        if state.fallback and state.loss - loss > _rounding(state):  # The curvature was at fault.
+        if state.fallback and self._is_curvature_at_fault(state, loss, length):
             self._start_afresh(state)
+            stalled = False
         elif state.fallback:
             curved, stalled = False, True
         state.fallback = False

@@ -3,6 +3,7 @@
 import abc
 import dataclasses
 import enum
+import math
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -16,6 +17,14 @@ class Status(enum.IntEnum):
     RUNNING = 0
     PRECISION_FLOOR = 1
     FAILED = 2
+
+
+class Residual(enum.Enum):
+    """What a tolerance bounds."""
+
+    GRADIENT = "largest gradient entry"
+    EXCESS_LOSS = "excess loss r|Bᵀg| (a bound only if B is dense and `radius` held the minimum)"
+    DISTANCE = "distance covered in the last iteration"
 
 
 class StateView:
@@ -45,7 +54,7 @@ class Method(abc.ABC):
     """
 
     label: str  # Names the optimizer in errors.
-    residual_name: ClassVar[str]
+    residual_kind: ClassVar[Residual]
     failure_reason: ClassVar[str]
 
     @abc.abstractmethod
@@ -68,13 +77,29 @@ class Method(abc.ABC):
     def best(self, arrays: State, x: np.ndarray, loss: float) -> tuple[np.ndarray, float]:
         """The best point so far, and its loss, after the step from `x`."""
 
-    def _identity(self, x: np.ndarray, limit: float, remedy: str) -> np.ndarray:
-        if (size := x.size**2 * x.itemsize) > limit:
+    def _square(self, side: int, x: np.ndarray, limit: float, remedy: str) -> np.ndarray:
+        """A matrix of zeros, unless it would take more than `limit` bytes."""
+        if (size := side**2 * x.itemsize) > limit:
             raise ValueError(
-                f"{self.label} needs a {x.size:,}-by-{x.size:,} matrix of {size:,} bytes, and "
+                f"{self.label} needs a {side:,}-by-{side:,} matrix of {size:,} bytes, and "
                 f"`max_matrix_bytes` is {int(limit):,}. Use {remedy}, or raise that limit."
             )
-        return np.eye(x.size, dtype=x.dtype)
+        return np.zeros((side, side), x.dtype)
+
+    def _identity(self, x: np.ndarray, limit: float, remedy: str) -> np.ndarray:
+        matrix = self._square(x.size, x, limit, remedy)
+        np.fill_diagonal(matrix, 1)
+        return matrix
+
+    def _history(self, rows: tuple[int, ...], x: np.ndarray) -> np.ndarray:
+        """Room for so many vectors like `x`."""
+        try:
+            return np.zeros((*rows, x.size), x.dtype)
+        except MemoryError:
+            raise ValueError(
+                f"{self.label} has no room for {math.prod(rows) * x.nbytes:,} bytes of history, for "
+                f"{x.size:,} weights. Lower `memory`."
+            ) from None
 
 
 def scalars(x: np.ndarray, floats: str, integers: str) -> State:

@@ -13,17 +13,18 @@ class LimitedMemory(LineSearchMethod):
     """L-BFGS in compact form. `LBFGS` gives the equations."""
 
     memory: int
+    max_matrix_bytes: float
 
     def _curvature(self, x: np.ndarray) -> State:
         m = self.memory
-        shapes = {
-            "history": (m, 2, x.size),  # A ring of pairs (s, y).
-            "projections": (m, 2),  # history · gradient
-            "inverse_r": (m, m),
-            "yy": (m, m),
-            "sy": (m,),
+        square = self._square(m, x, self.max_matrix_bytes, "a smaller `memory`")
+        return {
+            "history": self._history((m, 2), x),  # A ring of pairs (s, y).
+            "projections": np.zeros((m, 2), x.dtype),  # history · gradient
+            "inverse_r": square,
+            "yy": np.zeros(square.shape, x.dtype),
+            "sy": np.zeros(m, x.dtype),
         }
-        return {name: np.zeros(shape, x.dtype) for name, shape in shapes.items()}
 
     def _forget(self, state: StateView) -> None:
         state.history = state.projections = state.inverse_r = state.yy = state.sy = 0
@@ -96,6 +97,10 @@ class Dense(LineSearchMethod):
             block = state.H[start : start + 64]
             block *= 1 / tau
             block += weighted[start : start + 64] @ vectors
+        # H that has grown by many orders is lost in rounding along the directions not yet taken, and
+        # steps would follow the others onto a plateau. Rescaling, as with τ, would avoid that too.
+        if tau == 1 and sy > 1.5 * yhy:
+            state.H.flat[:: s.size + 1] += 10 * np.finfo(s.dtype).eps * state.H.diagonal().max()
 
     def _scaling(self, b: float, h: float, n: int) -> tuple[float, float]:
         """Returns (φ, τ), given b = s·H⁻¹s / y·s and h = y·Hy / y·s."""

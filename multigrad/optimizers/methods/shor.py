@@ -4,7 +4,15 @@ import dataclasses
 import math
 
 import numpy as np
-from multigrad.optimizers.methods.method import Method, NewState, State, StateView, Status, scalars
+from multigrad.optimizers.methods.method import (
+    Method,
+    NewState,
+    Residual,
+    State,
+    StateView,
+    Status,
+    scalars,
+)
 
 
 @dataclasses.dataclass
@@ -24,8 +32,8 @@ class Dilation(Method):
         if self.memory is None:
             remedy = "`memory=k`, or LBFGS for a smooth objective"
             return state | {"B": self._identity(x, self.max_matrix_bytes, remedy)}
-        k = self.memory
-        return state | {"axes": np.zeros((k, x.size), x.dtype), "T": np.zeros((k, k), x.dtype)}
+        t = self._square(self.memory, x, self.max_matrix_bytes, "a smaller `memory`")
+        return state | {"axes": self._history((self.memory,), x), "T": t}
 
     def _times_b(self, state: StateView, v: np.ndarray, transposed: bool = False) -> np.ndarray:
         if self.memory is None:
@@ -75,6 +83,11 @@ class Dilation(Method):
         return state.best, state.best_loss
 
 
+def _size(v: np.ndarray) -> float:
+    """A power of two near the largest entry. Dividing by it is exact, and removes the loss's scale."""
+    return 2.0 ** max(math.frexp(np.abs(v).max())[1], np.finfo(v.dtype).minexp)
+
+
 def _length(v: np.ndarray) -> float:
     """The norm, or 0 where its square would underflow."""
     norm = float(np.linalg.norm(v))
@@ -86,7 +99,7 @@ class EllipsoidMethod(Dilation):
     """`Ellipsoid` gives the equations."""
 
     radius: float
-    residual_name = "excess loss r|Bᵀg| (a bound only if B is dense and `radius` held the minimum)"
+    residual_kind = Residual.EXCESS_LOSS
 
     def initial_state(self, x: np.ndarray) -> State:
         if x.size < 2:
@@ -99,8 +112,8 @@ class EllipsoidMethod(Dilation):
         if not np.isfinite(g).all():
             state.status = Status.FAILED
             return x
-        n, p = x.size, self._times_b(state, g, transposed=True)
-        state.residual = state.radius * (norm := _length(p))
+        n, p = x.size, self._times_b(state, g / (size := _size(g)), transposed=True)
+        state.residual = state.radius * size * (norm := _length(p))
         moved = (
             x - learning_rate * state.radius / (n + 1) * self._times_b(state, p / norm)
             if norm
@@ -123,7 +136,7 @@ class RMethod(Dilation):
     """`RAlgorithm` gives the equations."""
 
     dilation: float
-    residual_name = "distance covered in the last iteration"
+    residual_kind = Residual.DISTANCE
     _MAX_MOVES = 500
 
     def initial_state(self, x: np.ndarray) -> State:
@@ -146,14 +159,15 @@ class RMethod(Dilation):
             return back
         if state.moves and (state.d @ g <= 0 or state.moves >= self._MAX_MOVES):
             state.h *= 0.9 if state.moves == 1 else 1
-            eta = self._times_b(state, g - state.gradient, transposed=True)
+            change = g - state.gradient
+            eta = self._times_b(state, change / _size(change), transposed=True)
             if norm := _length(eta):
                 self._dilate(state, eta / norm, 1 / self.dilation - 1)
             state.residual, state.steps, state.moves = state.travel, state.steps + 1, 0
             if state.travel == 0:
                 state.status = Status.PRECISION_FLOOR
         if not state.moves:
-            p = self._times_b(state, g, transposed=True)
+            p = self._times_b(state, g / _size(g), transposed=True)
             if not (norm := _length(p)):
                 state.status = Status.PRECISION_FLOOR
                 return x

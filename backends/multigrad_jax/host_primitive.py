@@ -1,0 +1,83 @@
+"""A call into Python from compiled code, which gets NumPy arrays.
+
+`jax.pure_callback` first puts its arguments on a device. That copy waits behind the computations
+that are queued, which in turn wait for the callback.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+# What `pure_callback` lowers to, and its rule that one device alone makes the call.
+from jax._src.callback import _callback_op_sharding, emit_python_callback
+from jax.extend.core import Primitive, jaxprs_in_params
+from jax.interpreters import batching, mlir
+from multigrad.extend import Tensor
+
+_call = Primitive("multigrad_host_call")
+_call.multiple_results = True
+
+
+def call_python(
+    function: Callable[..., Sequence[np.ndarray]],
+    inputs: Sequence[Tensor],
+    results: Sequence[Any],
+    export_refusal: str,
+) -> list[Tensor]:
+    """`results` are the `ShapedArray`s that the function returns."""
+    return _call.bind(*inputs, function=function, results=tuple(results), refusal=export_refusal)
+
+
+def has_host_call(jaxpr: Any) -> bool:
+    return any(
+        each.primitive is _call or any(map(has_host_call, jaxprs_in_params(each.params)))
+        for each in jaxpr.eqns
+    )
+
+
+def _run(*inputs: Tensor, function: Callable[..., Any], **_: Any) -> list[Tensor]:
+    return list(map(jax.numpy.asarray, function(*map(np.asarray, inputs))))
+
+
+def _lower(context: Any, *inputs: Any, function: Callable[..., Any], refusal: str, **_: Any) -> Any:
+    module = context.module_context
+    if module.lowering_parameters.for_export:
+        raise NotImplementedError(refusal)
+
+    def on_cpu(*arrays: np.ndarray) -> Any:
+        # The accelerator is busy with the step, so any JAX code in the function must avoid it.
+        with jax.default_device("cpu"):
+            return function(*arrays)
+
+    return emit_python_callback(
+        context,
+        on_cpu,
+        None,
+        list(inputs),
+        context.avals_in,
+        context.avals_out,
+        has_side_effect=False,
+        returns_token=False,
+        sharding=_callback_op_sharding(module.axis_context, None, context.avals_out),
+    )[0]
+
+
+def _map(inputs: Sequence[Tensor], axes: Sequence[int | None], **parameters: Any) -> Any:
+    """One call per row."""
+
+    def on_row(rows: Sequence[Tensor | None]) -> list[Tensor]:
+        pairs = zip(inputs, rows, strict=True)
+        return _call.bind(*[x if row is None else row for x, row in pairs], **parameters)
+
+    pairs = zip(inputs, axes, strict=True)
+    leading = [None if axis is None else jax.numpy.moveaxis(x, axis, 0) for x, axis in pairs]
+    outputs = jax.lax.map(on_row, leading)
+    return outputs, [0] * len(outputs)
+
+
+_call.def_impl(_run)
+_call.def_abstract_eval(lambda *_, results, **__: results)
+mlir.register_lowering(_call, _lower, cacheable=False)
+batching.primitive_batchers[_call] = _map

@@ -1,0 +1,90 @@
+"""Mends the places where TensorFlow's own autodiff gives zeros without a word."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from multigrad.extend import Tensor
+from multigrad.extend._bundled import Interception
+
+# A tape offers no public hook for the functions that it differentiates.
+from tensorflow.python.framework.ops import EagerTensor, _gradient_registry
+from tensorflow.python.ops import custom_gradient
+
+_CUSTOM_GRADIENTS = Interception(
+    (custom_gradient, "_eager_mode_decorator"), (custom_gradient, "_graph_mode_decorator")
+)
+
+
+_GRADIENT_FUNCTIONS = Interception((type(_gradient_registry), "lookup"))
+
+
+def with_missing_gradients() -> contextlib.AbstractContextManager[None]:
+    """A block in which a bilinear resize has a second derivative. TensorFlow's own is `None`."""
+    return _GRADIENT_FUNCTIONS.by(_look_up)
+
+
+def without_remat() -> contextlib.AbstractContextManager[None]:
+    """A block in which `keras.remat` only calls its function.
+
+    `tf.recompute_grad` drops the gradient of a tensor that the function closes over, and has no
+    second derivative.
+    """
+    return _CUSTOM_GRADIENTS.by(_skip_remat)
+
+
+def _skip_remat(proceed: Callable[..., Any], function: Any, args: Any, kwargs: Any) -> Any:
+    if getattr(function, "__qualname__", "") != "recompute_grad.<locals>.inner":
+        return proceed(function, args, kwargs)
+    return inspect.getclosurevars(function).nonlocals["f"](*args, **kwargs)
+
+
+def _look_up(proceed: Callable[..., Any], registry: Any, name: str) -> Any:
+    found = proceed(registry, name)
+    if registry is _gradient_registry and name == "ResizeBilinear":
+        return functools.partial(_resize_gradient, found)
+    if registry is _gradient_registry and name == "ResizeBilinearGrad" and found is None:
+        return _refuse_resize
+    return found
+
+
+def _resize_gradient(stock: Callable[..., Any], op: tf.Operation, dy: Tensor) -> list[Any]:
+    """The gradient of a resize is its transpose, whose own gradient is the resize again."""
+    settings = {name: op.get_attr(name) for name in ("align_corners", "half_pixel_centers")}
+    dx, size = tf.stop_gradient(stock(op, dy)[0]), tf.shape(dy)[1:3]
+
+    def resize(images: Tensor) -> Tensor:
+        return tf.raw_ops.ResizeBilinear(images=images, size=size, **settings)
+
+    return [tf.custom_gradient(lambda _: (dx, resize))(dy), None]
+
+
+def _refuse_resize(*_: Any) -> None:
+    raise NotImplementedError(
+        "TensorFlow has no derivative of a bilinear resize's gradient. Take that gradient with "
+        "`multigrad.grad`, outside any `vectorized_map`."
+    )
+
+
+def _unwrapped(_: Tensor, array: np.ndarray, context: Any = None, is_scalar: bool = False) -> Any:
+    return array[()] if is_scalar else array
+
+
+def _as_numpy_would(_: Tensor, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    return function.__wrapped__(*args, **kwargs)
+
+
+# NumPy reads an eager tensor's memory directly. It calls the tensor only if these hooks exist.
+ESCAPES = (
+    (EagerTensor, "__array_wrap__", _unwrapped),
+    (EagerTensor, "__array_function__", _as_numpy_would),
+    (EagerTensor, "__float__"),
+    (EagerTensor, "numpy"),
+    (tf.Tensor, "__array__"),
+    (np, "array"),
+    (np, "asarray"),
+)

@@ -1,0 +1,52 @@
+"""Tensors on which `x += y` rebinds `x`, as it does on the other engines."""
+
+import contextlib
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from multigrad.extend import Tensor
+
+
+def immutable(tensor: Tensor) -> Tensor:
+    return tensor.clone() if torch.compiler.is_compiling() else tensor.as_subclass(_Immutable)
+
+
+def rebinding(tensors: Sequence[Tensor]) -> contextlib.AbstractContextManager[Any]:
+    return _Rebinding(tensors) if torch.compiler.is_dynamo_compiling() else contextlib.nullcontext()
+
+
+class _Immutable(torch.Tensor):
+    """A tensor on which `+=` and the like make a new one. Results are plain tensors."""
+
+    __torch_function__ = torch.nn.Parameter.__torch_function__
+
+
+class _Rebinding(torch.overrides.TorchFunctionMode):
+    """The same for Dynamo, which ignores a subclass's operators, and honours this slower hook."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        super().__init__()
+        self.tensors = tensors
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        name = getattr(function, "__name__", "")
+        if name in _OUT_OF_PLACE and not kwargs and any(args[0] is x for x in self.tensors):
+            return _OUT_OF_PLACE[name](*args)
+        return function(*args, **(kwargs or {}))
+
+
+# Each operator's name in Python, and that of the method that torch turns its in-place form into.
+_OPERATORS = {
+    "add": "add_", "sub": "sub_", "mul": "mul_", "truediv": "div_", "floordiv": "floor_divide_",
+    "mod": "remainder_", "pow": "pow_", "and": "bitwise_and_", "or": "bitwise_or_",
+    "xor": "bitwise_xor_", "lshift": "bitwise_left_shift_", "rshift": "bitwise_right_shift_",
+}  # fmt: skip
+_OUT_OF_PLACE = {}
+for _name, _method in _OPERATORS.items():
+    setattr(_Immutable, f"__i{_name}__", getattr(torch.Tensor, f"__{_name}__"))
+    for _in_place in (f"__i{_name}__", _method):
+        _OUT_OF_PLACE[_in_place] = getattr(operator, f"__{_name}__")

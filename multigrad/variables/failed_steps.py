@@ -1,0 +1,73 @@
+"""Keeps a model whole when host code fails in one of its steps.
+
+A failed step loses the weights on JAX, and leaves them or the layers' state half updated on the
+other engines. Keras tells no layer that a step is about to begin, which is the time to prepare. So
+once a program has host code, each new step function of any model gets a guard.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+from multigrad.engine.host_calls import host_activity, raising_original_errors
+from multigrad.engine.plugin import plugin
+from multigrad.variables.models import build_optimizer, variables_of_run
+from multigrad.variables.watch import being_trained
+
+
+@functools.cache
+def guard_all_models() -> None:
+    for kind in ("train", "test", "predict"):
+        name = f"make_{kind}_function"
+        setattr(keras.Model, name, _then_guard(getattr(keras.Model, name), f"{kind}_function"))
+
+
+def _then_guard(make: Callable[..., Any], attribute: str) -> Callable[..., Any]:
+    @functools.wraps(make)
+    def make_guarded(model: keras.Model, *args: Any, **kwargs: Any) -> Any:
+        old = getattr(model, attribute)
+        result = make(model, *args, **kwargs)
+        if (new := getattr(model, attribute)) is not old:
+            setattr(model, attribute, _Guard(model, new, trains=attribute == "train_function"))
+        return result
+
+    return make_guarded
+
+
+class _Guard:
+    """Protects a function's first step, and the later ones only once a step has called the host."""
+
+    def __init__(self, model: keras.Model, step: Callable[..., Any], trains: bool) -> None:
+        self.model, self.step, self.trains = model, step, trains
+        self.has_run = self.calls_host = False
+        self.variables: list[keras.Variable] = []
+
+    def __call__(self, *args: Any) -> Any:
+        activity = host_activity()
+        try:
+            if self.has_run and not self.calls_host:
+                return self.step(*args)
+            return self._protected(args)
+        finally:
+            self.calls_host |= host_activity() != activity
+
+    def _protected(self, args: Sequence[Any]) -> Any:
+        if not self.has_run:
+            self._prepare()
+        with raising_original_errors(), being_trained(self.trained):
+            result = self.guarded(*args)
+        if not self.has_run:
+            self._prepare()  # On TensorFlow, the first step may have made variables.
+            self.has_run = True
+        return result
+
+    def _prepare(self) -> None:
+        model = self.model
+        if self.trains and type(model).train_step is keras.Model.train_step:
+            build_optimizer(model)
+        variables = variables_of_run(model, with_optimizer=self.trains)
+        if len(variables) != len(self.variables) or not variables:
+            self.variables = variables
+            self.trained = set(map(id, model.trainable_variables)) if self.trains else set()
+            self.guarded = plugin().guard_step(model, self.step, variables)

@@ -1,0 +1,199 @@
+"""Runs generated models through jobs, and checks what must hold whatever the right answer is.
+
+    python tests/support/generated.py FIRST_SEED END_SEED [BACKEND ...]
+
+With `--show` in place of the backends, it runs in this process and raises the first fault.
+"""
+
+import collections
+import os
+import pickle
+import re
+import sys
+import tempfile
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import multigrad as mg
+import numpy as np
+from generated_models import OPTIMIZERS, Case, Planted, countdown
+from keras import ops
+from multigrad.compare import differences
+from support import BACKENDS, numpy, python, reloaded, tensor
+
+# multigrad's own refusals. Any other exception is a fault.
+REFUSAL = re.compile(
+    "can't advance its state|can't draw new numbers|has no second derivative|can't differentiate a"
+    "|depends on moving statistics"
+)
+QUIET = {"verbose": 0}
+
+
+def tolerance_of(case):
+    return {"float32": 2e-4, "mixed_float16": 2e-2, "mixed_bfloat16": 1e-1}[case.policy]
+
+
+def flat(variables):
+    return np.concatenate([np.float64(numpy(each)).ravel() for each in variables])
+
+
+def require_close(found, wanted, tolerance, invariant):
+    np.testing.assert_allclose(
+        found, wanted, tolerance, tolerance, equal_nan=False, err_msg=invariant
+    )
+
+
+def train(model, x, y):
+    return model.fit(x, y, epochs=2, shuffle=False, **QUIET).history["loss"]
+
+
+def fit(case, model, x, y):
+    return {"losses": train(model, x, y), "weights": flat(model.weights)}
+
+
+def saving(case, model, x, y):
+    model.train_on_batch(x, y)
+    with tempfile.TemporaryDirectory() as folder:
+        loaded = reloaded(model, Path(folder))
+    for each in (model, loaded):
+        each.train_on_batch(x, y)
+    require_close(
+        flat(loaded.weights), flat(model.weights), 1e-6, "A reloaded model goes on alike."
+    )
+    return {"weights": flat(loaded.weights)}
+
+
+def failure(case, model, x, y):
+    model.train_on_batch(x, y)
+    everything = [*model.variables, *model.optimizer.variables]
+    before = flat(everything)
+    countdown[:] = [0]
+    np.testing.assert_raises(Planted, train, model, x, y)
+    require_close(flat(everything), before, 0, "A failed step changes nothing.")
+    return fit(case, model, x, y)
+
+
+def gradient(case, model, x, y):
+    def loss(weights):
+        others = [each.value for each in model.non_trainable_variables]
+        output, _ = model.stateless_call(weights, others, tensor(x), training=True)
+        return ops.mean(ops.square(output - tensor(y)))
+
+    weights = [numpy(each) for each in model.trainable_variables]
+    slopes = [numpy(each) for each in mg.grad(loss)(weights)]
+    if case.policy == "float32":
+        random, step = np.random.default_rng(0), 4e-3
+        ways = [random.uniform(-1, 1, each.shape).astype("float32") for each in weights]
+        above, below = (
+            float(numpy(loss([w + side * way for w, way in zip(weights, ways, strict=True)])))
+            for side in (step, -step)
+        )
+        claimed = flat(slopes) @ flat(ways)
+        require_close(claimed, (above - below) / (2 * step), 1e-2, "Gradients match differences.")
+    return {"gradient": flat(slopes)}
+
+
+def rows(case, model, x, y):
+    with mg.preserve_states(model):
+        together = numpy(model(x))
+    other = np.concatenate([x[:1], 1e3 * x[1:]])
+    require_close(numpy(model(other))[0], together[0], 1e-5, "A row ignores the rest of its batch.")
+    return {"outputs": together}
+
+
+def fit_full_batch(case, model, x, y):
+    result = mg.fit_full_batch(model, x, y, max_iterations=3, **QUIET)
+    if not case.has("dropout"):  # Its masks are part of the loss that was minimized.
+        real = model.evaluate(x, y, **QUIET)
+        require_close(result.fun, real, tolerance_of(case), "The reported loss is the real one.")
+    return {"first loss": result.history[0]}
+
+
+def minimize(case, model, x, y):
+    def loss(x):
+        return ops.mean(ops.square(model(x, training=True) - tensor(y)))
+
+    before = flat(model.variables)
+    result = mg.minimize(loss, x, OPTIMIZERS[case.optimizer](), max_iterations=2)
+    require_close(
+        flat(model.variables), before, 0, "Minimizing over inputs leaves the model alone."
+    )
+    real = numpy(loss(tensor(result.x)))
+    require_close(result.fun, real, tolerance_of(case), "The reported loss is the real one.")
+    return {"first loss": result.history[0]}
+
+
+JOBS = {
+    job.__name__: job for job in (fit, saving, failure, gradient, rows, fit_full_batch, minimize)
+}
+
+
+def outcome_of(case, show=False):
+    """The values to compare across backends, "refused", or the text of a fault."""
+    model = None
+    try:
+        try:
+            model = case.model()
+            values = JOBS[case.job](case, model, *case.data())
+            return {name: np.asarray(value, "float64") for name, value in values.items()}
+        except Exception as error:
+            if not REFUSAL.search(str(error)):
+                raise
+        assert model is None or np.isfinite(flat(model.variables)).all(), "A refusal loses nothing."
+        return "refused"
+    except Exception as error:
+        if show:
+            raise
+        return f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
+    finally:
+        countdown.clear()
+
+
+def outcomes_on(backend, seeds):
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder, "outcomes")
+        python(__file__, "--write", file, *seeds, backend=backend)
+        return pickle.loads(file.read_bytes())
+
+
+def run(seeds, backends=BACKENDS, at_once=1):
+    """Returns the faults, and how many runs ended in each way."""
+    # A process grows with each model that it compiles, so each takes only some.
+    batches = [(name, seeds[i : i + 50]) for i in range(0, len(seeds), 50) for name in backends]
+    outcomes = collections.defaultdict(dict)
+    with ThreadPoolExecutor(at_once) as pool:
+        for (backend, _), found in zip(
+            batches, pool.map(lambda b: outcomes_on(*b), batches), strict=True
+        ):
+            for seed, outcome in found.items():
+                outcomes[seed][backend] = outcome
+    faults, counts = [], collections.Counter()
+    for seed, by_backend in outcomes.items():
+        case = Case.drawn(seed, JOBS)
+        values = {name: each for name, each in by_backend.items() if isinstance(each, dict)}
+        errors = {name: each for name, each in by_backend.items() if name not in values}
+        counts.update(ran=len(values), refused=list(errors.values()).count("refused"))
+        faults += [
+            f"{case}\n  {name}: {text}" for name, text in errors.items() if text != "refused"
+        ]
+        compared = differences.compare(values, tolerance_of(case), tolerance_of(case))
+        faults += [f"{case}\n  {row}" for row in compared if row.problem]
+    return faults, counts
+
+
+def main(arguments):
+    warnings.simplefilter("ignore")
+    if arguments[0] == "--write":
+        outcomes = {int(seed): outcome_of(Case.drawn(int(seed), JOBS)) for seed in arguments[2:]}
+        return Path(arguments[1]).write_bytes(pickle.dumps(outcomes)) and 0
+    seeds = range(int(arguments[0]), int(arguments[1]))
+    if arguments[2:] == ["--show"]:
+        return print(*(outcome_of(Case.drawn(seed, JOBS), show=True) for seed in seeds), sep="\n")
+    faults, counts = run(seeds, arguments[2:] or BACKENDS, at_once=os.cpu_count())
+    print(*faults, f"{len(seeds)} cases, {dict(counts)}, {len(faults)} faults", sep="\n")
+    return bool(faults)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,196 @@
+"""Small models that mix multigrad's features with Keras's, each drawn from a seed."""
+
+import dataclasses
+
+import multigrad as mg
+import keras
+import numpy as np
+from keras import layers, ops
+from sample_ops import dense, softplus
+from sample_optimizers import HostMomentum, Momentum
+
+register = keras.saving.register_keras_serializable("generated")
+ROWS, STEPS, WIDTH = 4, 3, 2  # The same in all models, so that engines can reuse what they compile.
+countdown = []  # The host op fails at the call that finds a 0 at its end.
+
+
+class Planted(Exception):
+    pass
+
+
+@mg.host_op("(n)->(n)", vectorized=True)
+def sine(x):
+    if countdown and not countdown.pop():
+        raise Planted
+    return np.sin(x)
+
+
+@sine.backward
+def sine_backward(dy, x):
+    return dy * np.cos(x)
+
+
+@register
+def contraction(z, x):
+    return 0.4 * ops.tanh(z) + x
+
+
+@register
+class Leaky(mg.StatefulLayer):
+    """Its sublayer averages over time, so it needs the mask."""
+
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.pool, self.supports_masking = layers.GlobalAveragePooling1D(keepdims=True), True
+
+    def initial_state(self, input_shape):
+        return ops.zeros((1, WIDTH))
+
+    def step(self, state, x):
+        mean = self.pool(x)
+        return x + mean + state, (state + mean) / 2
+
+
+@register
+class Around(keras.Layer):
+    """Calls a layer in one of the ways that Keras users do."""
+
+    def __init__(self, layer, how, **kwargs):
+        super().__init__(**kwargs)
+        self.layer, self.how, self.supports_masking = layer, how, True
+
+    def build(self, shape):
+        if not self.layer.built:
+            self.layer.build(shape)
+
+    def call(self, x, training=False):
+        if self.how == "in inference":
+            return self.layer(x, training=False)
+        if self.how == "remat":
+            # Keras's remat drops a mask on some backends. The product drops it on all.
+            return keras.remat(lambda x: self.layer(x, training=training))(x * 1)
+        return x + mg.grad(lambda x: ops.sin(self.layer(x, training=training)))(x)
+
+    def get_config(self):
+        return super().get_config() | {
+            "layer": keras.saving.serialize_keras_object(self.layer),
+            "how": self.how,
+        }
+
+    @classmethod
+    def from_config(cls, config):
+        return cls(**config | {"layer": keras.saving.deserialize_keras_object(config["layer"])})
+
+
+def op_layer(op, weights=None):
+    layer = mg.OpLayer(op, weights)
+    layer.supports_masking = True
+    return layer
+
+
+@register
+class Equilibrium(keras.Layer):
+    def call(self, x):
+        return mg.ops.fixed_point(ops.zeros_like(x), (x,), fn=contraction)
+
+    def compute_mask(self, inputs, mask):
+        return mask
+
+
+def dense_op(start):
+    weights = {"w": mg.Weight((WIDTH, WIDTH), start), "b": mg.Weight((WIDTH,), start)}
+    return mg.OpLayer(dense.with_options(activation="tanh"), weights)
+
+
+def pretrained_norm(_):
+    constant = keras.initializers.Constant
+    return layers.BatchNormalization(
+        momentum=0.5,
+        epsilon=0.1,
+        moving_mean_initializer=constant(0.5),
+        moving_variance_initializer=constant(2.0),
+    )
+
+
+LAYERS = {
+    "dense": lambda start: layers.Dense(WIDTH, "tanh", kernel_initializer=start),
+    "op": lambda start: op_layer(softplus),
+    "fixed point": lambda start: Equilibrium(),
+    "host op": lambda start: op_layer(sine),
+    "state": lambda start: Leaky(streams=ROWS),
+    "dropout": lambda start: mg.random.Dropout(0.25, seed=start.seed),
+    "norm": pretrained_norm,
+    "rnn": lambda start: layers.SimpleRNN(
+        WIDTH,
+        softplus,
+        return_sequences=True,
+        kernel_initializer=start,
+        recurrent_initializer=start,
+    ),
+    "time distributed": lambda start: layers.TimeDistributed(dense_op(start)),
+}
+USES = ["once", "once", "once", "twice", "in inference", "remat", "in a gradient"]
+OPTIMIZERS = {
+    "sgd": lambda: keras.optimizers.SGD(0.05, momentum=0.5),
+    "flat": lambda: Momentum(0.05, momentum=0.5, global_clipnorm=1.0),
+    "host": lambda: HostMomentum(0.05, momentum=0.5),
+    "wrapped": lambda: keras.optimizers.LossScaleOptimizer(Momentum(0.05), initial_scale=8.0),
+    "accumulating": lambda: Momentum(0.05, gradient_accumulation_steps=2),
+    "lbfgs": mg.optimizers.LBFGS,
+}
+
+
+@dataclasses.dataclass
+class Case:
+    seed: int
+    blocks: list
+    masked: bool
+    policy: str
+    optimizer: str
+    job: str
+
+    @classmethod
+    def drawn(cls, seed, jobs):
+        random = np.random.default_rng(seed)
+
+        def pick(choices):
+            return list(choices)[random.integers(len(choices))]
+
+        job = pick(jobs)
+        blocks = [(pick(LAYERS), pick(USES)) for _ in range(random.integers(2, 4))]
+        # Keras itself can't update batch statistics inside remat: see docs/backends.md.
+        blocks = [("norm", "once") if block == ("norm", "remat") else block for block in blocks]
+        if job == "failure":
+            blocks.append(("host op", "once"))
+        is_driven = job in ("fit_full_batch", "minimize")
+        optimizer = pick(
+            ["lbfgs", "lbfgs", "sgd", "wrapped"] if is_driven else list(OPTIMIZERS)[:-1]
+        )
+        policy = pick(["float32"] * 4 + ["mixed_bfloat16", "mixed_float16"])
+        return cls(seed, blocks, pick([False, True]), policy, optimizer, job)
+
+    def has(self, name):
+        return any(layer == name for layer, _ in self.blocks)
+
+    def data(self):
+        x, y = (
+            np.random.default_rng(self.seed).normal(size=(2, ROWS, STEPS, WIDTH)).astype("float32")
+        )
+        if self.masked:
+            x[::2, -1] = 0
+        return x, y[:, 0]
+
+    def model(self):
+        keras.config.set_dtype_policy(self.policy)
+        start = mg.random.Initializer(seed=keras.random.SeedGenerator(self.seed))
+        x = inputs = keras.Input((STEPS, WIDTH))
+        x = LAYERS["dense"](start)(layers.Masking()(x) if self.masked else x)
+        for name, use in self.blocks:
+            layer = LAYERS[name](start)
+            if use in ("once", "twice"):
+                x = layer(x) if use == "once" else layer(layer(x))
+            else:
+                x = Around(layer, use)(x)
+        model = keras.Model(inputs, layers.GlobalAveragePooling1D(dtype="float32")(x))
+        model.compile(OPTIMIZERS[self.optimizer](), "mse", auto_scale_loss=False)
+        return model

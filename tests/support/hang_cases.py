@@ -1,0 +1,95 @@
+"""What once hung or ran out of memory. Arguments: the number of cores to use, and the cases."""
+
+import faulthandler
+import os
+import sys
+
+if __name__ == "__main__" and hasattr(os, "sched_setaffinity"):  # Before an engine counts them.
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: int(sys.argv[1])])
+
+import multiprocessing
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import multigrad as mg
+import keras
+import numpy as np
+import pytest
+from keras import ops
+from sample_host_ops import host
+from support import BACKEND, close, compiled, numpy
+
+X = np.ones((4, 1), "float32")
+
+
+def fork():
+    double = host("()->()", lambda x: 2 * x, workers=2)
+    close(double(X), 2 * X)
+    if BACKEND == "torch":
+        from torch.utils.data import DataLoader
+
+        loader = DataLoader([X], num_workers=1, collate_fn=lambda rows: double(rows[0]))
+        return close(next(iter(loader)), 2 * X)
+    child = multiprocessing.get_context("fork").Process(target=lambda: close(double(X), 2 * X))
+    child.start()
+    child.join()
+    assert child.exitcode == 0
+
+
+def a_model_inside_a_host_op():
+    inner = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, kernel_initializer="ones")])
+    inner.trainable = False
+
+    def function(a, b):
+        return inner.predict(a * b, verbose=0)
+
+    box = host("(1),(1)->(1)", function, gradient=mg.FiniteDifference(), vectorized=True)
+    x = keras.Input((1,))
+    parts = [keras.layers.Dense(1, None, False, "ones")(x) for _ in range(4)]
+    model = keras.Model(x, box(*parts[:2]) + box(*parts[2:]))
+    model.compile(keras.optimizers.SGD(0.1), "mse")
+    model.fit(X, X, verbose=0)
+    close(model.weights[0], [[0.8]], 1e-4)
+
+
+def an_op_inside_a_host_op():
+    inner = host("()->()", lambda x: 2 * x)
+    outer = host("(n)->(n)", lambda x: numpy(compiled(inner)(ops.convert_to_tensor(x))))
+    close(keras.Sequential([keras.Input((1,)), mg.OpLayer(outer)]).predict(X, verbose=0), 2 * X)
+
+
+def an_unblocked_loop():
+    step, z = compiled(host("(n)->(n)", lambda x: x, vectorized=True)), ops.zeros((128, 2048))
+    for _ in range(100):
+        z = step(z) + 1
+    close(z, np.full((128, 2048), 100))
+
+
+def a_dying_pool():
+    pool, never = ThreadPoolExecutor(1), threading.Event()
+
+    def die(x):
+        time.sleep(0.1)  # Lets the other rows be queued.
+        pool.shutdown(wait=False, cancel_futures=True)
+        return x
+
+    with pytest.raises(RuntimeError, match="'host' lost its `workers`"):
+        host("()->()", die, workers=pool)(X)
+    with pytest.raises(ZeroDivisionError):
+        host("()->()", lambda x: 1 / int(x) if x == 0 else never.wait(), workers=2)(
+            np.float32([1, 0])
+        )
+    never.set()
+
+
+CASES = {
+    1: [an_unblocked_loop, a_model_inside_a_host_op, an_op_inside_a_host_op],
+    2: [fork, a_dying_pool, a_model_inside_a_host_op, an_op_inside_a_host_op],
+}
+
+if __name__ == "__main__":
+    for name in sys.argv[2:]:
+        faulthandler.dump_traceback_later(60, exit=True)
+        globals()[name]()
+        print("finished", name, flush=True)
