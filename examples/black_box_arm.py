@@ -52,8 +52,7 @@ def train(loss, targets, epochs):
     model.compile(
         keras.optimizers.Adam(schedule, beta_2=0.9), loss, jit_compile=arm.supports_jit and "auto"
     )
-    callbacks = [mg.callbacks.RollBackOnError()]
-    model.fit(targets, targets, batch_size, epochs, verbose=2, callbacks=callbacks, shuffle=False)
+    model.fit(targets, targets, batch_size, epochs, verbose=2, shuffle=False)
     return model
 
 
