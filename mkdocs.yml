@@ -8,6 +8,7 @@ validation:
 nav:
   - index.md
   - ops.md
+  - training-steps.md
   - host-ops.md
   - stateful-layers.md
   - optimizers.md
@@ -21,6 +22,7 @@ nav:
   - api.md
   - plugins.md
   - architecture.md
+markdown_extensions: [md_in_html]
 plugins:
   - search
   - mkdocstrings:

@@ -9,7 +9,16 @@ import subprocess
 import sys
 from pathlib import Path
 
-NAMES = ["plain_ops", "scaling", "host_ops", "stateful", "optimizers", "dropout", "ready_made"]
+NAMES = [
+    "plain_ops",
+    "scaling",
+    "host_ops",
+    "stateful",
+    "training_steps",
+    "optimizers",
+    "dropout",
+    "ready_made",
+]
 
 if __name__ == "__main__":
     print(f"{'backend':<11}{'ratio':<62}median (quartiles)", flush=True)

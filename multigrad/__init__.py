@@ -19,8 +19,11 @@ if not _startup.is_command():
     from multigrad.layers.stateful import StatefulLayer
     from multigrad.optimizers.flat import FlatOptimizer
     from multigrad.testing.gradcheck import gradcheck
+    from multigrad.training.model import Model
+    from multigrad.transforms.gradients import grad, value_and_grad
     from multigrad.transforms.jacobians import jacobian
-    from multigrad.transforms.reverse import grad, value_and_grad, vjp
+    from multigrad.transforms.reverse import vjp
+    from multigrad.variables.lifting import lift
 
     _preload()
 
@@ -28,6 +31,7 @@ __version__ = "0.1.0"
 __all__ = [
     "FiniteDifference",
     "FlatOptimizer",
+    "Model",
     "Op",
     "OpLayer",
     "StatefulLayer",
@@ -38,6 +42,7 @@ __all__ = [
     "gradcheck",
     "host_op",
     "jacobian",
+    "lift",
     "minimize",
     "op",
     "ops",

@@ -11,9 +11,9 @@ from jax.interpreters import ad
 from multigrad.extend import Plugin, Pullback, Rule, Tensor
 from multigrad.extend._bundled import VariableScope
 
+from multigrad_jax.held_state import rescue_weights
 from multigrad_jax.refusals import refuse_forward_mode
 from multigrad_jax.sizes import is_saving_gradients, require_in_export
-from multigrad_jax.trainer import rescue_weights
 
 
 class JaxAutodiff(Plugin):
@@ -39,7 +39,7 @@ class JaxAutodiff(Plugin):
     def vjp(
         self, function: Callable[..., list[Tensor]], primals: Sequence[Tensor]
     ) -> tuple[list[Tensor], Pullback]:
-        scope = VariableScope()
+        scope = VariableScope(is_differentiated=True)
 
         # Values written to variables must leave the trace as results, or they leak as tracers.
         def pure(*args: Tensor) -> tuple[list[Tensor], list[Tensor]]:
@@ -54,7 +54,7 @@ class JaxAutodiff(Plugin):
                 "an activity regularizer. Return it from the function and add it outside."
             )
         for (variable, _), value in zip(scope.writes.values(), written, strict=True):
-            variable.assign(value)
+            scope.pass_on(variable, value)
         return outputs, lambda cotangents: list(pull(list(map(_as_cotangent, outputs, cotangents))))
 
     def depends_on(self, tensor: Tensor, primals: Sequence[Tensor]) -> bool:

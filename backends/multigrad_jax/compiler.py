@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from multigrad.extend import Plugin, Tensor
 
-from multigrad_jax.trainer import rescue_weights
+from multigrad_jax.held_state import rescue_weights
 
 
 class JaxCompiler(Plugin):

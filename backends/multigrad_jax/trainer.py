@@ -6,10 +6,12 @@ from typing import Any
 
 import jax
 import keras
-from multigrad.extend import Plugin, Tensor
-from multigrad.extend._bundled import running_loops
+from multigrad.extend import Plugin
+from multigrad.extend._bundled import OwnStep, running_loops
 
+from multigrad_jax.held_state import put_back, rescue_weights
 from multigrad_jax.host_primitive import has_host_call
+from multigrad_jax.own_steps import StepFunction
 
 
 class JaxTrainer(Plugin):
@@ -48,27 +50,14 @@ class JaxTrainer(Plugin):
                 return self.wait(run(state, next(batches)))
             except BaseException as error:
                 if not self.is_end_of_data(error):
-                    _put_back(model, state)
+                    put_back(model, state)
                     model._jax_state = None  # Or Keras would write older values over those.
                 raise
 
         return guarded
 
+    def step_function(self, step: OwnStep, make: Callable[..., Any]) -> Callable[..., Any]:
+        return StepFunction(step)
+
 
 _copy = jax.jit(functools.partial(jax.tree.map, jax.numpy.copy))
-
-
-def rescue_weights() -> None:
-    """A step that fails while being traced has not yet consumed the values. Put them back."""
-    if (loop := next(running_loops(), None)) and (state := loop.local("state")):
-        _put_back(loop.model, state)
-
-
-def _put_back(model: keras.Model, state: Sequence[Sequence[Tensor]]) -> None:
-    groups = [model.trainable_variables, model.non_trainable_variables]
-    if len(state) == 4:
-        groups.append(model.optimizer.variables)
-    for variables, values in zip([*groups, model.metrics_variables], state, strict=False):
-        for variable, value in zip(variables, values, strict=True):
-            if not value.is_deleted():
-                variable._value = value  # `assign` would only reach the step's stateless scope.

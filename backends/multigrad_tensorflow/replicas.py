@@ -1,12 +1,19 @@
 """Replicas under `tf.distribute`: one thread each, on mirrored variables."""
 
 import contextlib
+import contextvars
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
+from keras.src.losses import loss as loss_module  # Keras has no switch for its scaling.
 from multigrad.extend import Replicas, Tensor
+from multigrad.extend._bundled import Interception
+
+_are_whole = contextvars.ContextVar("are_whole", default=False)  # Said of the gradients to apply.
+_LOSS_SCALING = Interception((loss_module, "scale_loss_for_distribution"))
+_GRADIENT_SUMS = Interception((keras.optimizers.Optimizer, "_all_reduce_sum_gradients"))
 
 
 class StrategyReplicas(Replicas):
@@ -27,6 +34,8 @@ class StrategyReplicas(Replicas):
         if not tf.distribute.has_strategy() or tf.distribute.in_cross_replica_context():
             return apply(gradients, loss)
         values = [*gradients, loss]  # Keras has divided them by the number of replicas.
+        if _are_whole.get():
+            values = [None if x is None else x / self.position()[1] for x in values]
         sums = self.sum([x for x in values if x is not None])
 
         def once(strategy: Any, sums: Any) -> None:
@@ -36,6 +45,31 @@ class StrategyReplicas(Replicas):
             apply(gradients, loss)
 
         return tf.distribute.get_replica_context().merge_call(once, args=(sums,))
+
+    @contextlib.contextmanager
+    def in_own_step(self) -> Iterator[None]:
+        count = self.position()[1]
+
+        def average(proceed: Callable[..., Any], optimizer: Any, pairs: Any) -> Any:
+            """An update needs mirrored values, so equal gradients must be summed all the same."""
+            return proceed(optimizer, [(gradient / count, weight) for gradient, weight in pairs])
+
+        token = _are_whole.set(True)
+        try:
+            with _LOSS_SCALING.by(lambda _, loss: loss), _GRADIENT_SUMS.by(average):
+                yield
+        finally:
+            _are_whole.reset(token)
+
+    def checked_same(self, tensors: Sequence[Tensor], message: str) -> list[Tensor]:
+        if not tensors or (count := self.position()[1]) == 1:
+            return list(tensors)
+        wide = [tf.cast(tf.convert_to_tensor(x), tf.float64) for x in tensors]
+        own = tf.stack([[tf.reduce_sum(x), tf.reduce_sum(x * x)] for x in wide])
+        gaps = tf.abs(self.sum([own])[0] / count - own)
+        (differing,) = self.sum([tf.reduce_sum(tf.cast(gaps > 1e-9 * tf.abs(own), tf.float32))])
+        with tf.control_dependencies([tf.debugging.Assert(differing == 0, [message])]):
+            return [tf.identity(x) for x in tensors]
 
     @contextlib.contextmanager
     def of_model(self, model: keras.Model) -> Iterator[int]:

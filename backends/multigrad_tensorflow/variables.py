@@ -6,7 +6,12 @@ from collections.abc import Sequence
 import keras
 import tensorflow as tf
 from multigrad.extend import Plugin, Tensor, is_building, state_refusal
-from multigrad.extend._bundled import callers, draw_refusal, in_rnn_cell, in_stateless_scope
+from multigrad.extend._bundled import (
+    callers,
+    draw_refusal,
+    in_rnn_cell,
+    writes_are_held,
+)
 
 _CUSTOM_GRADIENT_FILE = inspect.unwrap(tf.recompute_grad).__code__.co_filename
 
@@ -28,7 +33,7 @@ class TensorFlowVariables(Plugin):
         if self.in_remat() or any("parallel_for" in each.f_code.co_filename for each in callers()):
             raise NotImplementedError(draw_refusal(label, "`keras.remat` or `vectorized_map`"))
         if (
-            in_stateless_scope()
+            writes_are_held()
             and getattr(graph, "is_control_flow_graph", False)
             and not is_building()
         ):

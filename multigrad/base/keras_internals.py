@@ -3,6 +3,7 @@
 `tests/ops/test_private_hooks.py` names each hook that a new Keras has moved.
 """
 
+import contextlib
 import inspect
 import sys
 from collections.abc import Collection, Iterable, Iterator
@@ -13,8 +14,10 @@ import keras
 from keras.src.backend.common import global_state, masking, stateless_scope
 from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 from keras.src.backend.common.variables import initialize_all_variables
+from keras.src.models.functional import Functional as _Functional
 
 Value = TypeVar("Value")
+Functional: Any = _Functional  # The class of `keras.Model(inputs, outputs)`.
 LOOPS = ("fit", "evaluate", "predict")
 _RNN_FILE = inspect.getfile(keras.layers.RNN)
 _TRAINER_FILE = inspect.unwrap(keras.Model.fit).__code__.co_filename
@@ -44,14 +47,44 @@ def awaits_initializer(variable: keras.Variable) -> bool:
     return variable._value is None and variable._initializer is not None
 
 
-def initialize_new_variables() -> None:
-    """Does now what Keras would do on leaving the outermost scope."""
+@contextlib.contextmanager
+def outside_scopes() -> Iterator[None]:
+    """A block in which variables are really made and assigned, whatever scope is open."""
     scope = current_scope()
     global_state.set_global_attribute("stateless_scope", None)
     try:
-        initialize_all_variables()
+        yield
     finally:
         global_state.set_global_attribute("stateless_scope", scope)
+
+
+def initialize_new_variables() -> None:
+    """Does now what Keras would do on leaving the outermost scope."""
+    with outside_scopes():
+        initialize_all_variables()
+
+
+def in_layer_call() -> bool:
+    return global_state.get_global_attribute("current_call_ctx") is not None
+
+
+def loss_tracker(model: keras.Model) -> keras.Metric:
+    """The metric that Keras's own steps give the loss to."""
+    return model._loss_tracker
+
+
+def with_portable_optimizers(config: Any) -> Any:
+    """On torch, Keras saves its optimizers as classes that only torch can load."""
+    if isinstance(config, keras.optimizers.Optimizer):
+        config = keras.saving.serialize_keras_object(config)
+    if isinstance(config, (list, tuple)):
+        return (list if isinstance(config, list) else tuple)(map(with_portable_optimizers, config))
+    if not isinstance(config, dict):
+        return config
+    config = {key: with_portable_optimizers(value) for key, value in config.items()}
+    if str(config.get("module")).startswith("keras.src.backend.torch.optimizers."):
+        config.update(module="keras.optimizers", registered_name=None)
+    return config
 
 
 def mask_of(tensor: Any) -> Any:
@@ -99,6 +132,10 @@ class Loop(NamedTuple):
 
     frame: FrameType
     model: keras.Model
+
+    @property
+    def method(self) -> str:
+        return self.frame.f_code.co_name
 
     def local(self, name: str) -> Any:
         """One of the call's local variables, or `None` if it isn't set yet."""

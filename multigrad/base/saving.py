@@ -177,3 +177,10 @@ def _find_function(name: str, who: str) -> Any:
     if inspect.isfunction(function):  # One from `custom_objects` can then be saved again.
         vars(function)["_multigrad_saved_name"] = name
     return function
+
+
+def split_store(store: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A layer's saved values, parted into Keras's own and those that multigrad added."""
+    keys = list(store.keys())
+    ours = {key: store[key][()] for key in keys if key.startswith("multigrad_")}
+    return {key: store[key] for key in keys if key not in ours}, ours

@@ -58,7 +58,8 @@ class RollBackOnError(keras.callbacks.Callback):
 
     def _guard(self, name: str) -> None:
         """Callbacks are not told of exceptions, so this wraps the model's next step, once."""
-        if self._steps % self.every == 0:
+        # A step may have built an optimizer, whose new state the last snapshot lacks.
+        if self._steps % self.every == 0 or self._has_new_variables():
             self._take_snapshot()
         self._steps += 1
         model = self._target
@@ -77,6 +78,9 @@ class RollBackOnError(keras.callbacks.Callback):
                     raise
 
         setattr(model, name, guarded)
+
+    def _has_new_variables(self) -> bool:
+        return self._steps == 1 and len(variables_of_run(self._target)) != len(self._snapshot)
 
     def _take_snapshot(self) -> None:
         variables = variables_of_run(self.model)

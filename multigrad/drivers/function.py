@@ -18,8 +18,8 @@ from multigrad.optimizers.packing import Packing
 from multigrad.optimizers.ready_made import LBFGS
 from multigrad.optimizers.result import Result
 from multigrad.transforms.watch import Watch, in_transform
+from multigrad.variables.lifting import standing_in
 from multigrad.variables.scope import VariableScope
-from multigrad.variables.stand_ins import standing_in
 
 
 def minimize(

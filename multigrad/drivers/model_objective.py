@@ -14,8 +14,8 @@ from multigrad.engine.rule import Tensor
 from multigrad.engine.shards import Shard, can_gather_rows, whole_batch
 from multigrad.engine.tensors import cast, is_tensor
 from multigrad.optimizers.packing import Packing
+from multigrad.variables.lifting import pull_without_weights, standing_in
 from multigrad.variables.models import loss_of_model, row_count
-from multigrad.variables.stand_ins import pull_without_weights, standing_in
 from multigrad.variables.watch import being_trained
 
 _EPSILONS = {"float64": 1e-6, "float32": 1e-5, "float16": 1e-3, "bfloat16": 1e-2}

@@ -5,9 +5,9 @@ from typing import Any
 import keras
 from multigrad.engine.plugin import plugin
 from multigrad.engine.shards import whole_batch
-from multigrad.variables.models import build_on, loss_of_model
+from multigrad.variables.lifting import standing_in
+from multigrad.variables.models import build_on, has_own_step, loss_of_model
 from multigrad.variables.scope import VariableScope
-from multigrad.variables.stand_ins import refuse_torch_modules, standing_in
 
 
 class LossDependencies:
@@ -22,7 +22,7 @@ class LossDependencies:
     """
 
     def __init__(self, model: keras.Model, sample: Any) -> None:
-        if type(model).train_step is not keras.Model.train_step:
+        if has_own_step(model):
             raise NotImplementedError(
                 f"fit_full_batch would not run the `train_step` of {type(model).__name__}. Override "
                 "`compute_loss` in its place, or use `fit`."
@@ -31,7 +31,6 @@ class LossDependencies:
             build_on(model, sample[0])
         if not model.trainable_variables:
             raise ValueError("The model has no trainable weights to fit. Unfreeze some.")
-        refuse_torch_modules("fit_full_batch", model)
 
         run = _run(model, sample, training=True)
         for weight in model.trainable_variables:

@@ -15,7 +15,7 @@ import keras
 import numpy as np
 from keras import ops
 from multigrad.base.interception import Place
-from multigrad.engine.rule import HostFunction, Pullback, ResultSpec, Rule, Tensor
+from multigrad.engine.rule import HostFunction, OwnStep, Pullback, ResultSpec, Rule, Tensor
 
 
 class Autodiff(abc.ABC):
@@ -234,6 +234,16 @@ class Trainer(Variables):
                 raise
 
         return guarded
+
+    def step_function(
+        self, step: OwnStep, make: Callable[[Callable[..., Any]], Callable[..., Any]]
+    ) -> Callable[..., Any]:
+        """Returns the function that the trainer calls for each execution of a model's own step.
+
+        `make(method)` gives the one that Keras would make, if the model's step were `method`. That
+        suits a trainer whose steps take only the data.
+        """
+        return step.guarded(make(step))
 
     def wait(self, result: Any) -> Any:
         """Returns a step's result once it has been computed, or raises what the step raised."""

@@ -34,6 +34,15 @@ class Replicas:
         """Calls `apply(gradients, loss)` with those of the whole batch, given this replica's."""
         apply(gradients, loss)
 
+    def in_own_step(self) -> contextlib.AbstractContextManager[Any]:
+        """A block in which a loss is a plain mean, and optimizers take gradients as they are."""
+        return contextlib.nullcontext()
+
+    def checked_same(self, tensors: Sequence[Tensor], message: str) -> list[Tensor]:
+        """Returns `tensors`, which fail with `message` unless every replica has the same values."""
+        self.require_same(tensors, message)
+        return list(tensors)
+
     def of_model(self, model: keras.Model) -> contextlib.AbstractContextManager[int]:
         """A block that works with the model's replicas, as its `fit` would. It gives their number."""
         return contextlib.nullcontext(1)

@@ -70,3 +70,23 @@ class Rule(Protocol):
 
     def forward_mode_error(self) -> Exception:
         """The error for forward-mode differentiation."""
+
+
+class OwnStep(Protocol):
+    """A model's `train_step`, `test_step` or `predict_step`, written to assign variables freely."""
+
+    model: Any
+    kind: str
+    """One of "train", "test" and "predict"."""
+
+    def __call__(self, data: Any) -> Any:
+        """Runs the step. Its first run may create the variables of optimizers and metrics."""
+
+    def build(self, data: Any) -> None:
+        """Builds the model's layers, if its `call` can. It changes no state."""
+
+    def variables(self) -> list[Any]:
+        """All that the step may read or write."""
+
+    def guarded(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Wraps the trainer's function for this step, so that a failure changes nothing."""

@@ -107,6 +107,19 @@ class Shard:
         )
 
 
+_step_shard: contextvars.ContextVar[Shard | None] = contextvars.ContextVar("shard", default=None)
+
+
+def step_on(shard: Shard) -> contextlib.AbstractContextManager[None]:
+    """Tells the code inside that it is a model's own step, on these rows of the batch."""
+    return setting(_step_shard, shard)
+
+
+def shard_of_step() -> Shard | None:
+    """This replica's rows, inside a model's own step on several replicas."""
+    return _step_shard.get() if can_gather_rows() else None
+
+
 def all_have_rows(nest: Any) -> bool:
     """Whether each tensor is a scalar or as long as the first.
 

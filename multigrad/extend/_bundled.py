@@ -2,15 +2,18 @@
 
 from multigrad.base.interception import Interception
 from multigrad.base.keras_internals import callers, in_rnn_cell, in_stateless_scope, running_loops
-from multigrad.engine.rule import draw_refusal
-from multigrad.variables.scope import VariableScope
+from multigrad.engine.rule import OwnStep, draw_refusal
+from multigrad.variables.scope import VariableScope, current_value, writes_are_held
 
 __all__ = [
     "Interception",
+    "OwnStep",
     "VariableScope",
     "callers",
+    "current_value",
     "draw_refusal",
     "in_rnn_cell",
     "in_stateless_scope",
     "running_loops",
+    "writes_are_held",
 ]

@@ -13,8 +13,10 @@ from multigrad.core.op import Op
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import ResultSpec
 from multigrad.host.declaration import HostDeclaration
+from multigrad.training.model import Model
+from multigrad.transforms.gradients import grad
 from multigrad.transforms.jacobians import jacobian
-from multigrad.transforms.reverse import grad, vjp
+from multigrad.transforms.reverse import vjp
 
 __all__ = ["check_plugin"]
 
@@ -174,6 +176,8 @@ def _one_replica_changes_nothing() -> None:
     with replicas.alone():
         assert replicas.position() == (0, 1) and not replicas.splits_batch()
         replicas.require_same([_x()], "conformance")
+        with replicas.in_own_step():
+            _expect(replicas.checked_same([_x()], "conformance")[0], [1, 2])
         replicas.update(
             lambda gradients, loss: applied.extend([*gradients, loss]), [_x()], 2 * _x()
         )
@@ -193,6 +197,22 @@ def _a_failed_step_changes_nothing() -> None:
     model.compile(jit_compile=failing.supports_jit and "auto")
     np.testing.assert_raises(ZeroDivisionError, model.predict_on_batch, np.ones((2, 1), "float32"))
     _expect(norm.moving_variance, [1])
+
+
+def _an_own_step_keeps_its_updates() -> None:
+    class Counting(Model):
+        def __init__(self) -> None:
+            super().__init__()
+            self.total = self.add_weight((), "zeros", "float32", trainable=False)
+
+        def train_step(self, data: Any) -> Any:
+            self.total.assign_add(ops.sum(data))
+            return {"total": self.total}
+
+    model = Counting()
+    model.compile()
+    model.fit(np.ones(3, "float32"), batch_size=2, shuffle=False, verbose=0)
+    _expect(model.total, 3)
 
 
 def _dependence_is_never_made_up() -> None:
@@ -249,6 +269,7 @@ _FORWARD = [
     _one_replica_changes_nothing,
 ]
 _BACKWARD = [
+    _an_own_step_keeps_its_updates,
     _a_failed_step_changes_nothing,
     _dependence_is_never_made_up,
     _augmented_assignment_rebinds,

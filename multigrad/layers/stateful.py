@@ -259,13 +259,9 @@ class StatefulLayer(keras.Layer):
             store[key] = np.asarray(value)
 
     def load_own_variables(self, store: Any) -> None:
-        keys = list(store.keys())
-        extra = saving.unversioned(
-            {key: store[key][()] for key in keys if key.startswith("multigrad_")}
-        )
-        super().load_own_variables(
-            {key: store[key] for key in keys if not key.startswith("multigrad_")}
-        )
+        own, extra = saving.split_store(store)
+        extra = saving.unversioned(extra)
+        super().load_own_variables(own)
         if self._form is not None and extra:
             self._form.initial = [
                 np.array(extra[f"multigrad_initial_{i}"]) for i in range(len(extra))

@@ -9,6 +9,7 @@ import numpy as np
 from keras import ops
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor
+from multigrad.engine.shards import shard_of_step
 from multigrad.engine.tensors import cast, is_tensor
 from multigrad.random.threefry import threefry, top_bits
 
@@ -31,13 +32,16 @@ def uniform(
         (2, 3)
     """
     check_draw("A SeedGenerator", seed)
-    return unchecked_uniform(shape, minval, maxval, dtype, seed)
+    return unchecked_uniform(shape, minval, maxval, dtype, seed, _start_on_replica(shape))
 
 
 def unchecked_uniform(
-    shape: Sequence[Any], minval: float, maxval: float, dtype: Any, seed: Seed
+    shape: Sequence[Any], minval: float, maxval: float, dtype: Any, seed: Seed, start: Any = None
 ) -> Tensor:
-    """`uniform`, for a caller that has made sure that the draw happens exactly once."""
+    """`uniform`, for a caller that has made sure that the draw happens exactly once.
+
+    With `start`, it gives the entries of a longer draw, from that position on.
+    """
     dtype = _float_dtype(dtype)
     if not -math.inf < minval < maxval < math.inf:
         raise ValueError(
@@ -45,9 +49,12 @@ def unchecked_uniform(
         )
     count = _count(shape)
     if dtype == "float64":
-        values = _unit64(*_words(count, seed))
-    else:
+        values = _unit64(*_words(count, seed, 0 if start is None else start))
+    elif start is None:
         values = _unit(_interleave(*_words((count + 1) // 2, seed))[:count], _DIGITS[dtype])
+    else:
+        words = _interleave(*_words(count // 2 + 1, seed, start // 2))
+        values = _unit(words[start % 2 : start % 2 + count], _DIGITS[dtype])
     if (minval, maxval) != (0, 1):
         # A sum and then a product: the other order would be fused, and rounded once, on some engines.
         wide, width = ops.dtype(values), maxval - minval
@@ -68,16 +75,20 @@ def normal(
     if not 0 <= stddev < math.inf:
         raise ValueError(f"`stddev` must be a finite number from 0, not {stddev!r}.")
     wide = "float64" if dtype == "float64" else "float32"
-    first, second = ops.unstack(uniform((_count(shape), 2), dtype=wide, seed=seed), axis=1)
+    check_draw("A SeedGenerator", seed)
+    count, start = _count(shape), _start_on_replica(shape)
+    pairs = unchecked_uniform((count, 2), 0, 1, wide, seed, None if start is None else 2 * start)
+    first, second = ops.unstack(pairs, axis=1)
     values = ops.sqrt(-2 * ops.log(1 - first)) * ops.cos(cast(2 * math.pi, wide) * second)
     return ops.reshape(ops.cast(values * cast(stddev, wide) + cast(mean, wide), dtype), shape)
 
 
-def uniform_from(start: Any, shape: Sequence[Any], seed: Seed) -> Tensor:
-    """The entries of a longer float32 draw, from position `start` on."""
-    count = _count(shape)
-    words = _interleave(*_words(count // 2 + 1, seed, start // 2))
-    return ops.reshape(_unit(words[start % 2 : start % 2 + count], _DIGITS["float32"]), shape)
+def _start_on_replica(shape: Sequence[Any]) -> Any:
+    """In a model's own step, a draw with as many rows as the batch is part of one for all replicas."""
+    if (shard := shard_of_step()) is None or not isinstance(shape, (list, tuple)) or not shape:
+        return None
+    is_by_row = ops.cast(ops.equal(shape[0], shard.rows), "int32")
+    return is_by_row * shard.start * math.prod(shape[1:])
 
 
 def check_draw(label: str, seed: Seed) -> None:

@@ -12,14 +12,7 @@ from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor
 from multigrad.engine.shards import Shard, can_gather_rows
 from multigrad.engine.tensors import cast, dtype_of, on_keras_device
-from multigrad.random.draws import (
-    Seed,
-    check_draw,
-    check_seed,
-    unchecked_uniform,
-    uniform,
-    uniform_from,
-)
+from multigrad.random.draws import Seed, check_draw, check_seed, unchecked_uniform, uniform
 
 
 @keras.saving.register_keras_serializable("multigrad")
@@ -62,7 +55,8 @@ class Dropout(keras.Layer):
 
     def _own_rows_of_draw(self, inputs: Tensor) -> Tensor:
         shape, shard = ops.shape(inputs), Shard(inputs, f"The dropout layer {self.name!r}")
-        return uniform_from(shard.start * math.prod(shape[1:]), shape, self.generator)
+        start = shard.start * math.prod(shape[1:])
+        return unchecked_uniform(shape, 0, 1, "float32", self.generator, start)
 
     def compute_output_shape(self, input_shape: Any) -> Any:
         return input_shape

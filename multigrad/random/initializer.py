@@ -1,6 +1,7 @@
 """Keras's random initializers, on portable numbers."""
 
 import collections
+import contextlib
 import itertools
 import math
 import weakref
@@ -11,6 +12,7 @@ import keras
 import numpy as np
 from keras import initializers, ops
 from multigrad.base import saving
+from multigrad.base.keras_internals import in_stateless_scope
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor
 from multigrad.engine.tensors import cast
@@ -100,7 +102,9 @@ class Initializer(initializers.VarianceScaling):  # Keras tells the fan axes to 
         return [math.prod(shape[:-2]) * size for size in sizes]
 
     def _uniform(self, shape: tuple[int, ...]) -> np.ndarray:
-        with plugin().outside_traces():
+        # In a scope, Keras only wants a stand-in, and asks again later. That draw must not count.
+        scope = keras.StatelessScope() if in_stateless_scope() else contextlib.nullcontext()
+        with plugin().outside_traces(), scope:
             values = ops.convert_to_numpy(unchecked_uniform(shape, 0, 1, "float32", self.seed))
         return np.asarray(values, np.float64)
 

@@ -16,9 +16,9 @@ from multigrad.compare import records
 from multigrad.engine.plugin import plugin, plugin_name
 from multigrad.engine.tensors import cast, is_float, is_tensor
 from multigrad.transforms.reverse import vjp
+from multigrad.variables.lifting import standing_in
 from multigrad.variables.models import build_on, loss_of_model, to_tensors
 from multigrad.variables.scope import VariableScope
-from multigrad.variables.stand_ins import refuse_torch_modules, standing_in
 
 # Taken out of the environment, so that a process started by the script does not write here too.
 _folder = os.environ.pop(records.FOLDER_VARIABLE, None)
@@ -63,7 +63,6 @@ def record_model(model: keras.Model, x: Any, y: Any = None, *, training: bool = 
         raise ValueError("record_model got `y`, but the model has no loss. Compile it first.")
     x, y = to_tensors((x, y), [model.variable_dtype])
     build_on(model, x)
-    refuse_torch_modules("record_model", model)
     layers = _visible_layers(model)
     owners = {id(weight): layer for layer in all_layers(model) for weight in layer.weights}
     label = {id(weight): f"{owners[id(weight)].name}/{weight.name}" for weight in model.weights}

@@ -94,3 +94,8 @@ def positions_of(argnums: Argnums, count: int) -> list[int]:
             f"called with {count}."
         )
     return positions
+
+
+def require_one_of(argnums: Argnums, wrt: Any) -> None:
+    if wrt is not None and argnums != 0:
+        raise ValueError(f"Pass `wrt` or `argnums`, not both. Got `argnums={argnums}`.")

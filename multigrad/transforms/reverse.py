@@ -1,6 +1,6 @@
-"""Reverse mode: `vjp`, and the gradients built on it."""
+"""Reverse mode: `vjp`, which all the other transforms are built on."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from keras import ops
@@ -10,12 +10,8 @@ from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor
 from multigrad.engine.tensors import is_float
 from multigrad.transforms.arguments import (
-    Argnums,
     cotangents_for,
-    positions_of,
     real_tensors,
-    require_floats,
-    require_function,
     uncompiled,
 )
 from multigrad.transforms.watch import Watch
@@ -57,62 +53,3 @@ def vjp(f: Callable[..., Any], *args: Any) -> tuple[Any, Callable[[Any], tuple[A
         return nests.unflatten(structure, nests.replaced([None] * len(leaves), varied, pulled))
 
     return nests.unflatten(output_structure, outputs), pull
-
-
-def value_and_grad(
-    f: Callable[..., Any], argnums: Argnums = 0, *, has_aux: bool = False
-) -> Callable[..., tuple[Any, Any]]:
-    """Like `grad`, but the new function returns `(f(...), gradient)`."""
-    require_function(f)
-
-    @uncompiled
-    def value_and_gradient(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        value, pull = vjp_by_argnums(f, argnums, args, kwargs)
-        if has_aux and not (isinstance(value, (list, tuple)) and len(value) == 2):
-            raise TypeError("With `has_aux=True`, the function must return a pair (output, aux).")
-        output = value[0] if has_aux else value
-        require_floats(output, "output")
-        ones = nests.map_leaves(ops.ones_like, output)
-        return value, pull((ones, None) if has_aux else ones)
-
-    return value_and_gradient
-
-
-def grad(
-    f: Callable[..., Any], argnums: Argnums = 0, *, has_aux: bool = False
-) -> Callable[..., Any]:
-    """Returns the function that gives the gradient of the sum of `f`'s output.
-
-    Args:
-        f: Any function of tensors, such as an op, a layer or a model.
-        argnums: The position of the argument to differentiate by, or a tuple of positions, which
-            gives a tuple of gradients.
-        has_aux: If true, `f` returns `(output, aux)` and the result is `(gradient, aux)`.
-
-    Example:
-        >>> float(mg.grad(mg.grad(lambda x: x**3))(1.5))
-        9.0
-    """
-    both = value_and_grad(f, argnums, has_aux=has_aux)
-
-    @uncompiled
-    def gradient(*args: Any, **kwargs: Any) -> Any:
-        value, result = both(*args, **kwargs)
-        return (result, value[1]) if has_aux else result
-
-    return gradient
-
-
-def vjp_by_argnums(
-    f: Callable[..., Any], argnums: Argnums, args: Sequence[Any], kwargs: dict[str, Any]
-) -> tuple[Any, Callable[[Any], Any]]:
-    """`vjp` by the arguments in `argnums`. The others reach `f` untouched."""
-    positions = positions_of(argnums, len(args))
-
-    def of_chosen(*chosen: Any) -> Any:
-        for position, value in zip(positions, chosen, strict=True):
-            require_floats(value, f"argument {position}")
-        return f(*nests.replaced(args, positions, chosen), **kwargs)
-
-    value, pull = vjp(of_chosen, *[args[position] for position in positions])
-    return value, (lambda cotangent: pull(cotangent)[0]) if isinstance(argnums, int) else pull

@@ -13,9 +13,11 @@ from keras import ops
 from multigrad.base import nests
 from multigrad.base.flags import setting
 from multigrad.base.interception import Interception
+from multigrad.base.keras_internals import in_layer_call
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor
 from multigrad.engine.tensors import dtype_of, is_float
+from multigrad.variables.lifting import is_varied
 from multigrad.variables.watch import READS, WRITES
 
 _KERAS_ESCAPES = (
@@ -86,9 +88,16 @@ class Watch:
         return proceed(*args, **kwargs)
 
     def _on_write(self, proceed: Callable[..., Any], variable: keras.Variable, value: Any) -> Any:
+        # A layer may normalize its own weight, as `SpectralNormalization` does.
+        if is_varied(variable) and not in_layer_call():
+            raise ValueError(
+                f"The function assigns to {variable.path!r} while it is differentiated by it, but no "
+                "gradient flows through `assign`. Assign before or after `wrt=`. For a gradient "
+                "through an update, use `multigrad.lift`."
+            )
         self._assigned.discard(id(variable))
         result = proceed(variable, value)
-        if variable.trainable and self.reaches(value):
+        if variable.trainable and not is_varied(variable) and self.reaches(value):
             self._assigned.add(id(variable))
             self._see_reads()
         return result

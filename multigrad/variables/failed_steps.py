@@ -12,7 +12,7 @@ from typing import Any
 import keras
 from multigrad.engine.host_calls import host_activity, raising_original_errors
 from multigrad.engine.plugin import plugin
-from multigrad.variables.models import build_optimizer, variables_of_run
+from multigrad.variables.models import build_optimizer, has_own_step, variables_of_run
 from multigrad.variables.watch import being_trained
 
 
@@ -20,26 +20,33 @@ from multigrad.variables.watch import being_trained
 def guard_all_models() -> None:
     for kind in ("train", "test", "predict"):
         name = f"make_{kind}_function"
-        setattr(keras.Model, name, _then_guard(getattr(keras.Model, name), f"{kind}_function"))
+        setattr(keras.Model, name, _then_guard(getattr(keras.Model, name), kind))
 
 
-def _then_guard(make: Callable[..., Any], attribute: str) -> Callable[..., Any]:
+def _then_guard(make: Callable[..., Any], kind: str) -> Callable[..., Any]:
     @functools.wraps(make)
     def make_guarded(model: keras.Model, *args: Any, **kwargs: Any) -> Any:
+        attribute = f"{kind}_function"
         old = getattr(model, attribute)
         result = make(model, *args, **kwargs)
         if (new := getattr(model, attribute)) is not old:
-            setattr(model, attribute, _Guard(model, new, trains=attribute == "train_function"))
+            setattr(model, attribute, guarded(model, kind, new))
         return result
 
     return make_guarded
 
 
+def guarded(model: keras.Model, kind: str, step: Callable[..., Any]) -> Callable[..., Any]:
+    """`kind` is "train", "test" or "predict"."""
+    return step if isinstance(step, _Guard) else _Guard(model, kind, step)
+
+
 class _Guard:
     """Protects a function's first step, and the later ones only once a step has called the host."""
 
-    def __init__(self, model: keras.Model, step: Callable[..., Any], trains: bool) -> None:
-        self.model, self.step, self.trains = model, step, trains
+    def __init__(self, model: keras.Model, kind: str, step: Callable[..., Any]) -> None:
+        self.model, self.step = model, step
+        self.trains, self.is_own = kind == "train", has_own_step(model, kind)
         self.has_run = self.calls_host = False
         self.variables: list[keras.Variable] = []
 
@@ -64,9 +71,11 @@ class _Guard:
 
     def _prepare(self) -> None:
         model = self.model
-        if self.trains and type(model).train_step is keras.Model.train_step:
+        if self.trains:
             build_optimizer(model)
-        variables = variables_of_run(model, with_optimizer=self.trains)
+        variables = variables_of_run(model)
+        if not self.trains and not self.is_own:  # Only an own step can reach an optimizer there.
+            variables = [*model.variables, *model.metrics_variables]
         if len(variables) != len(self.variables) or not variables:
             self.variables = variables
             self.trained = set(map(id, model.trainable_variables)) if self.trains else set()

@@ -26,11 +26,17 @@ def loss_of_model(
 ) -> Tensor:
     # Keras passes `training` on to sublayers even if `call` does not name it.
     y_pred = model(x, training=training)
-    takes_training = "training" in inspect.signature(model.compute_loss).parameters
     with as_on_one_device():
-        return model.compute_loss(
-            x, y, y_pred, sample_weight, **({"training": training} if takes_training else {})
-        )
+        return compiled_loss(model, x, y, y_pred, sample_weight, training=training)
+
+
+def compiled_loss(
+    model: keras.Model, x: Any, y: Any, y_pred: Any, sample_weight: Any, *, training: bool
+) -> Tensor:
+    takes_training = "training" in inspect.signature(model.compute_loss).parameters
+    return model.compute_loss(
+        x, y, y_pred, sample_weight, **({"training": training} if takes_training else {})
+    )
 
 
 def to_tensors(data: Any, dtypes: Sequence[str]) -> Any:
@@ -65,13 +71,39 @@ def unwrapped(optimizer: Any) -> Any:
 
 
 def build_optimizer(model: keras.Model) -> None:
-    """TensorFlow's trainer leaves that to the first step, when it is too late for a snapshot."""
-    is_due = model.optimizer is not None and not model.optimizer.built
+    """TensorFlow's trainer leaves that to the first step, when it is too late for a snapshot.
+
+    A step of the model's own may give it other weights, so that one is left to do it.
+    """
+    is_due = model.optimizer is not None and not model.optimizer.built and not has_own_step(model)
     if is_due and model.trainable_variables and all(each.built for each in all_layers(model)):
         model.optimizer.build(model.trainable_variables)
 
 
-def variables_of_run(model: keras.Model, with_optimizer: bool = True) -> list[keras.Variable]:
-    """All that a step may change."""
-    optimizer = getattr(model, "optimizer", None) if with_optimizer else None
-    return [*model.variables, *model.metrics_variables, *getattr(optimizer, "variables", [])]
+def optimizers_of(model: keras.Model) -> dict[str, keras.optimizers.Optimizer]:
+    """Those that the model and its layers hold as attributes, alone or in a nest, each by its place."""
+    found: dict[int, tuple[str, keras.optimizers.Optimizer]] = {}
+    for index, layer in enumerate(all_layers(model)):
+        for name, value in sorted(vars(layer).items()):
+            is_nest = isinstance(value, (list, tuple, dict)) and not name.startswith("_self_")
+            leaves, structure = nests.flatten(value) if is_nest else ([value], nests.LEAF)
+            for position, leaf in enumerate(leaves):
+                if isinstance(leaf, keras.optimizers.Optimizer):
+                    place = nests.paths(structure, name)[position]
+                    found.setdefault(id(leaf), (f"{index}.{place}" if index else place, leaf))
+    return dict(found.values())
+
+
+def variables_of_run(model: keras.Model) -> list[keras.Variable]:
+    """All that a step may change, each once."""
+    held = [variable for each in optimizers_of(model).values() for variable in each.variables]
+    variables = [*model.variables, *model.metrics_variables, *held]
+    return list({id(variable): variable for variable in variables}.values())
+
+
+def has_own_step(model: keras.Model, kind: str = "train") -> bool:
+    """Whether a class of the model overrides its step of that kind."""
+    steps = [
+        vars(cls)[name] for cls in type(model).__mro__ if (name := f"{kind}_step") in vars(cls)
+    ]
+    return not all(step.__module__.startswith(("keras.", "multigrad.")) for step in steps)

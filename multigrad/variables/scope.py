@@ -7,8 +7,10 @@ import keras
 from keras import ops
 from multigrad.base.keras_internals import (
     awaits_initializer,
+    current_scope,
     initialize_new_variables,
     is_building,
+    outside_scopes,
     own_value,
 )
 from multigrad.engine.plugin import plugin
@@ -25,6 +27,7 @@ class VariableScope(keras.StatelessScope):
         values: Pairs of a variable and the tensor that stands in for it.
         on_use: Called at each read and write, with the variable and whether the block has written
             it. It may raise.
+        is_differentiated: Whether a derivative is being taken inside the block.
 
     Attributes:
         reads: By `id`, the variables that were read before any write.
@@ -37,9 +40,11 @@ class VariableScope(keras.StatelessScope):
         self,
         values: Iterable[tuple[keras.Variable, Tensor]] = (),
         on_use: Callable[[keras.Variable, bool], None] | None = None,
+        *,
+        is_differentiated: bool = False,
     ) -> None:
         super().__init__(list(values), collect_losses=True)
-        self.on_use = on_use
+        self.on_use, self.is_differentiated = on_use, is_differentiated
         self.reads: dict[int, keras.Variable] = {}
         self.writes: dict[int, tuple[keras.Variable, Tensor]] = {}
         self.write_counts: collections.Counter[int] = collections.Counter()
@@ -65,13 +70,38 @@ class VariableScope(keras.StatelessScope):
         variable, value = update
         if self.on_use:
             self.on_use(variable, True)
-        # State reads back as a constant, as it does from a real variable.
-        self.writes[id(variable)] = (
-            variable,
-            value if variable.trainable else ops.stop_gradient(value),
-        )
+        # No gradient flows through an assignment. A weight keeps its own, as a real variable does.
+        if not variable.trainable:
+            value = ops.stop_gradient(value)
+        elif self.is_differentiated:
+            old = self.get_current_value(variable)
+            value = ops.stop_gradient(value) + (old - ops.stop_gradient(old))
+        self.writes[id(variable)] = variable, value
         self.write_counts[id(variable)] += 1
+
+    def pass_on(self, variable: keras.Variable, value: Tensor) -> None:
+        """Makes a write that this scope has seen happen outside it."""
+        if self.original_scope is not None:
+            return self.original_scope.add_update((variable, value))
+        with outside_scopes():
+            return plugin().assign([variable], [ops.stop_gradient(value)])
 
     def would_lose_losses(self) -> bool:
         """Whether losses were added, and an enclosing scope was collecting them."""
         return bool(self.losses) and getattr(self.original_scope, "collect_losses", False)
+
+
+def current_value(variable: keras.Variable) -> Tensor:
+    """What a read would find, before any cast for mixed precision."""
+    if current_scope() is None and (value := own_value(variable)) is not None:
+        return plugin().as_tensor(value)
+    with VariableScope() as scope:
+        return plugin().as_tensor(scope.get_current_value(variable))
+
+
+def writes_are_held() -> bool:
+    """Whether an assignment would stay in a scope, and not reach its variable."""
+    scope = current_scope()
+    while scope is not None and getattr(scope, "passes_writes_on", False):
+        scope = scope.original_scope
+    return scope is not None

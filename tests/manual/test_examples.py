@@ -63,3 +63,9 @@ def test_burgers_pinn(runs):
 def test_quantized_training(runs):
     output = runs["quantized_training.py"].output
     assert figure("Trained at 2 bits", output) > figure("Rounded to 2 bits", output) + 2
+
+
+def test_gan(runs):
+    output = runs["gan.py"].output
+    assert "Epoch 10/10" in output and runs["gan.py"].files["gan.png"].startswith(b"\x89PNG")
+    assert figure("Generated images", output) < 2  # The untrained generator's grey is at 3.3.

@@ -18,7 +18,7 @@ LEVELS = [
     ["variables"],
     ["core"],
     ["transforms"],
-    ["host", "layers", "ops", "random", "callbacks", "optimizers"],
+    ["host", "layers", "ops", "random", "callbacks", "optimizers", "training"],
     ["drivers", "testing", "extend"],
     [""],
 ]
@@ -73,7 +73,7 @@ def test_one_module_reads_keras_internals_and_frames():
 def test_each_plugin_names_its_files_after_the_parts():
     parts = {"autodiff", "host", "variables", "compiler", "sizes", "trainer", "replicas"}
     own = {
-        "multigrad_jax": {"refusals", "host_primitive"},
+        "multigrad_jax": {"refusals", "host_primitive", "own_steps", "held_state"},
         "multigrad_torch": {"host_operator", "graph_data", "immutable"},
         "multigrad_tensorflow": {"gaps"},
     }

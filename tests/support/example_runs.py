@@ -19,6 +19,7 @@ ARGUMENTS = {
     "quantized_training.py": [],
     "running_state.py": [],
     "flat_optimizer.py": ["--epochs", 2],
+    "gan.py": ["--epochs", 10],
     "burgers_pinn.py": ["--rounds", 1, "--iterations", 100],  # Last, as it switches to float64.
 }
 

@@ -75,13 +75,23 @@ def failure(case, model, x, y):
 
 
 def gradient(case, model, x, y):
+    others = [numpy(each).copy() for each in model.non_trainable_variables]
+
     def loss(weights):
-        others = [each.value for each in model.non_trainable_variables]
         output, _ = model.stateless_call(weights, others, tensor(x), training=True)
         return ops.mean(ops.square(output - tensor(y)))
 
     weights = [numpy(each) for each in model.trainable_variables]
     slopes = [numpy(each) for each in mg.grad(loss)(weights)]
+    if case.own_step:
+        by_closure = mg.grad(
+            lambda: ops.mean(ops.square(model(x, training=True) - tensor(y))), wrt=model
+        )()
+        require_close(
+            flat(by_closure), flat(slopes), tolerance_of(case), "`wrt=` follows closures."
+        )
+        for variable, value in zip(model.non_trainable_variables, others, strict=True):
+            variable.assign(value)
     if case.policy == "float32":
         random, step = np.random.default_rng(0), 4e-3
         ways = [random.uniform(-1, 1, each.shape).astype("float32") for each in weights]

@@ -140,6 +140,22 @@ OPTIMIZERS = {
 }
 
 
+@register
+class OwnStep(mg.Model):
+    """Keras's step, written out."""
+
+    def train_step(self, data):
+        x, y, _ = keras.utils.unpack_x_y_sample_weight(data)
+
+        def scaled_loss():
+            loss = self.compute_loss(x, y, self(x, training=True))
+            return self.optimizer.scale_loss(loss), loss
+
+        gradients, loss = mg.grad(scaled_loss, has_aux=True, wrt=self)()
+        self.optimizer.apply(gradients, self.trainable_weights)
+        return {"loss": loss}
+
+
 @dataclasses.dataclass
 class Case:
     seed: int
@@ -148,6 +164,7 @@ class Case:
     policy: str
     optimizer: str
     job: str
+    own_step: bool
 
     @classmethod
     def drawn(cls, seed, jobs):
@@ -167,7 +184,11 @@ class Case:
             ["lbfgs", "lbfgs", "sgd", "wrapped"] if is_driven else list(OPTIMIZERS)[:-1]
         )
         policy = pick(["float32"] * 4 + ["mixed_bfloat16", "mixed_float16"])
-        return cls(seed, blocks, pick([False, True]), policy, optimizer, job)
+        if (job, policy) == ("saving", "mixed_float16"):  # Keras forgets `auto_scale_loss=False`.
+            optimizer = "wrapped"
+        return cls(
+            seed, blocks, pick([False, True]), policy, optimizer, job, pick([False, not is_driven])
+        )
 
     def has(self, name):
         return any(layer == name for layer, _ in self.blocks)
@@ -191,6 +212,8 @@ class Case:
                 x = layer(x) if use == "once" else layer(layer(x))
             else:
                 x = Around(layer, use)(x)
-        model = keras.Model(inputs, layers.GlobalAveragePooling1D(dtype="float32")(x))
+        model = (OwnStep if self.own_step else keras.Model)(
+            inputs, layers.GlobalAveragePooling1D(dtype="float32")(x)
+        )
         model.compile(OPTIMIZERS[self.optimizer](), "mse", auto_scale_loss=False)
         return model

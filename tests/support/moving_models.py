@@ -6,6 +6,7 @@ from pathlib import Path
 import multigrad as mg
 import keras
 import numpy as np
+from moving_gan import resume_gans, save_gan
 from sample_layers import Affine, Counter
 from sample_ops import dense_layer, rounded_product, scale_layer
 from support import BACKEND, BACKENDS
@@ -91,6 +92,7 @@ def main(action, folder):
     for stem in stems:
         for function in narrow:
             function(stem)
+    {"save": save_gan, "resume": resume_gans}[action](Path(folder))
     keras.config.set_x64_mode("explicit_x64")
     keras.config.set_floatx("float64")
     keras.config.set_dtype_policy("float64")

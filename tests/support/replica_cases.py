@@ -8,6 +8,7 @@ import multigrad as mg
 import keras
 import numpy as np
 from keras import ops
+from replica_steps import STEP_CASES, WHOLE_BATCH_STEP_CASES
 from sample_host_ops import host
 from sample_layers import Affine, Total
 from sample_ops import declare, dense_layer
@@ -210,6 +211,10 @@ summed_case = fitted(
 sharded_case = fitted(lambda: dense_layer(6, "relu", name="wide"), optimizer=Momentum)
 
 
+CASES |= STEP_CASES
+WHOLE_BATCH_CASES |= WHOLE_BATCH_STEP_CASES
+
+
 def copies(model):
     """All that each replica in this process holds of the model, as one row."""
     parts = []
@@ -232,9 +237,9 @@ def main():
     cases["sharded weights"] = sharded_case if BACKEND == "tensorflow" else model_parallel
     outcomes = {}
     with two_replicas() as replica:
-        for name, case in cases.items():
+        for name in sys.argv[2:] or cases:
             try:
-                outcomes[name] = copies(case(replica))
+                outcomes[name] = copies(cases[name](replica))
             except Exception as error:
                 outcomes[name] = f"{type(error).__name__}: {error}"
         Path(sys.argv[1], f"{replica.rank}.json").write_text(json.dumps(outcomes))

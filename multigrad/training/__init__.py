@@ -1,0 +1,1 @@
+"""A model whose steps are written once, for every backend."""

@@ -1,0 +1,243 @@
+"""`multigrad.Model`."""
+
+import abc
+import contextlib
+import functools
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+from multigrad.base import saving
+from multigrad.base.keras_internals import (
+    Functional,
+    Untracked,
+    loss_tracker,
+    running_loops,
+    weights_of,
+    with_portable_optimizers,
+)
+from multigrad.engine.plugin import plugin
+from multigrad.engine.rule import Tensor
+from multigrad.training.saving import load_run, save_run
+from multigrad.training.step import Step, has_call
+from multigrad.transforms.gradients import grad
+from multigrad.variables.models import compiled_loss, has_own_step, optimizers_of, row_count
+
+_CALL, _HELD = "multigrad_compile_call", "multigrad_held_optimizers"
+
+
+class _StaysSubclassable(abc.ABCMeta):
+    """Given `inputs` and `outputs`, Keras puts `Functional` among the bases of every class above a model.
+
+    Done to `Model` itself, that would break all its other subclasses.
+    """
+
+    def __setattr__(cls, name: str, value: Any) -> None:
+        if name == "__bases__":
+            if cls is Model:
+                return
+            value = tuple(FunctionalModel if base is Model else base for base in value)
+        super().__setattr__(name, value)
+
+
+@keras.saving.register_keras_serializable("multigrad")
+class Model(keras.Model, metaclass=_StaysSubclassable):
+    """A `keras.Model` whose `train_step`, `test_step` and `predict_step` run on every backend.
+
+    A step takes `(self, data)`, reads and assigns the model's variables freely, takes gradients with
+    `wrt=`, and returns its logs. Optimizers that are attributes are built at their first use, and
+    saved with the model.
+
+    Example:
+        >>> class Descending(mg.Model):
+        ...     def train_step(self, x):
+        ...         loss, grads = mg.value_and_grad(lambda: ops.mean(self(x)), wrt=self)()
+        ...         self.optimizer.apply(grads, self.trainable_weights)
+        ...         return {"mean": loss}
+        >>> x = keras.Input((1,))
+        >>> model = Descending(x, keras.layers.Dense(1, kernel_initializer="ones")(x))
+        >>> model.compile(keras.optimizers.SGD(0.25))
+        >>> model.fit(np.ones((1, 1)), epochs=2, verbose=0).history
+        {'mean': [1.0, 0.5]}
+    """
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "compile" in vars(cls):
+            cls.compile = _remembering_arguments(cls.compile)
+        if "get_config" in vars(cls):
+            cls.get_config = _portable(cls.get_config)
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> "Model":
+        is_functional = cls is Model and (args or "inputs" in kwargs)
+        # `keras.Model` withholds the arguments, and its automatic config then saves their defaults.
+        return keras.Layer.__new__(FunctionalModel if is_functional else cls, *args, **kwargs)
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if not has_call(self) and type(self).build is keras.Model.build:
+            self.built = True  # Keras would try to build it by calling it.
+
+    def train_step(self, data: Any) -> dict[str, Tensor]:
+        """What Keras's own step does, for an overriding one to call."""
+        if (inherited := _inherited_step(self, "train")) is not None:
+            return inherited(data)
+        x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
+
+        def scaled_loss() -> tuple[Tensor, Any]:
+            y_pred = self(x, training=True)
+            loss = compiled_loss(self, x, y, y_pred, sample_weight, training=True)
+            return self.optimizer.scale_loss(loss), (loss, y_pred)
+
+        gradients, (loss, y_pred) = grad(scaled_loss, has_aux=True, wrt=self)()
+        self.optimizer.apply(gradients, self.trainable_weights)
+        loss_tracker(self).update_state(loss, sample_weight=row_count(x))
+        return self.compute_metrics(x, y, y_pred, sample_weight=sample_weight)
+
+    def test_step(self, data: Any) -> dict[str, Tensor]:
+        """What Keras's own step does, for an overriding one to call."""
+        if (inherited := _inherited_step(self, "test")) is not None:
+            return inherited(data)
+        x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
+        y_pred = self(x, training=False)
+        loss = compiled_loss(self, x, y, y_pred, sample_weight, training=False)
+        loss_tracker(self).update_state(loss, sample_weight=row_count(x))
+        return self.compute_metrics(x, y, y_pred, sample_weight=sample_weight)
+
+    def predict_step(self, data: Any) -> Any:
+        """What Keras's own step does, for an overriding one to call."""
+        if (inherited := _inherited_step(self, "predict")) is not None:
+            return inherited(data)
+        return self(keras.utils.unpack_x_y_sample_weight(data)[0], training=False)
+
+    def make_train_function(self, force: bool = False) -> Any:
+        return _make_function(self, "train", super().make_train_function, force)
+
+    def make_test_function(self, force: bool = False) -> Any:
+        return _make_function(self, "test", super().make_test_function, force)
+
+    def make_predict_function(self, force: bool = False) -> Any:
+        return _make_function(self, "predict", super().make_predict_function, force)
+
+    def _symbolic_build(self, *args: Any, **kwargs: Any) -> None:
+        """Keras would run `call` on the data, and build the optimizer on all the weights."""
+        loop = next(running_loops(["fit", "train_on_batch", "evaluate", "test_on_batch"]), None)
+        kind = "test" if loop and loop.method in ("evaluate", "test_on_batch") else "train"
+        if not has_own_step(self, kind):
+            with _attribute(self, "optimizer", None if has_own_step(self) else self.optimizer):
+                super()._symbolic_build(*args, **kwargs)
+
+    def fit(self, *args: Any, **kwargs: Any) -> keras.callbacks.History:
+        history = super().fit(*args, **kwargs)
+        for place, optimizer in optimizers_of(
+            self
+        ).items():  # Keras does this for the compiled one.
+            if place != "optimizer" and optimizer.built and has_own_step(self):
+                optimizer.finalize_variable_values(weights_of(optimizer))
+        return history
+
+    def get_compile_config(self) -> dict[str, Any]:
+        if not self.compiled:
+            return {}
+        who = f"An argument of the `compile` of {type(self).__name__}"
+        call = vars(self).get("_multigrad_compile_call", Untracked(None)).value
+        config = super().get_compile_config() if call is None else {_CALL: saving.encode(call, who)}
+        if call is None and not isinstance(self.optimizer, keras.optimizers.LossScaleOptimizer):
+            config["auto_scale_loss"] = False  # Keras forgets that, and would wrap the optimizer.
+        held = {name: each for name, each in optimizers_of(self).items() if name.isidentifier()}
+        held.pop("optimizer", None)
+        return with_portable_optimizers(
+            saving.versioned({**config, _HELD: saving.encode(held, who)})
+        )
+
+    def compile_from_config(self, config: dict[str, Any]) -> None:
+        """Builds no optimizer: the weights' file says what each was built on."""
+        config, who = saving.unversioned(config), "An argument of `compile`"
+        held = saving.decode(config.pop(_HELD, {"dict": []}), who)
+        if _CALL in config:
+            args, kwargs = saving.decode(config[_CALL], who)
+            self.compile(*args, **kwargs)
+        elif type(self).compile is keras.Model.compile:
+            self.compile(**keras.saving.deserialize_keras_object(config))
+        else:
+            super().compile_from_config(config)
+        for name, optimizer in held.items():
+            if getattr(self, name, None) is None:
+                setattr(self, name, optimizer)
+
+    def save_own_variables(self, store: Any) -> None:
+        super().save_own_variables(store)
+        save_run(self, store)
+
+    def load_own_variables(self, store: Any) -> None:
+        own, extra = saving.split_store(store)
+        super().load_own_variables(own)
+        load_run(self, extra)
+
+
+@keras.saving.register_keras_serializable("multigrad")
+class FunctionalModel(Model, Functional):
+    """What `Model(inputs, outputs)` makes."""
+
+
+def _make_function(model: Model, kind: str, make_as_keras: Callable[..., Any], force: bool) -> Any:
+    attribute, name = f"{kind}_function", f"{kind}_step"
+
+    def make(method: Callable[..., Any]) -> Callable[..., Any]:
+        with _attribute(model, name, method):
+            make_as_keras(force=True)
+        function = getattr(model, attribute)
+        if kind != "predict":
+            return function
+
+        def predict(*args: Any) -> Any:  # Keras looks this step up only when it runs.
+            with _attribute(model, name, method):
+                return function(*args)
+
+        return predict
+
+    if force or getattr(model, attribute) is None:
+        if has_own_step(model, kind):
+            function = plugin("multigrad.Model").step_function(Step(model, kind), make)
+        else:
+            function = make(types.MethodType(getattr(keras.Model, name), model))
+        setattr(model, attribute, function)
+    return getattr(model, attribute)
+
+
+@contextlib.contextmanager
+def _attribute(model: Model, name: str, value: Any) -> Iterator[None]:
+    """Sets an attribute for the length of a block, unseen by Keras's tracking."""
+    own: Any = vars(model)
+    before = {name: own[name]} if name in own else {}
+    own[name] = value
+    try:
+        yield
+    finally:
+        own.pop(name, None)
+        own.update(before)
+
+
+def _inherited_step(model: Model, kind: str) -> Callable[..., Any] | None:
+    """The step of a class that `Model` is mixed in front of, if it has one of its own."""
+    step = getattr(super(Model, model), f"{kind}_step")
+    return None if step.__func__ is getattr(keras.Model, f"{kind}_step") else step
+
+
+def _remembering_arguments(compile: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(compile)
+    def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
+        result = compile(self, *args, **kwargs)  # The outermost call is the last to be noted.
+        vars(self)["_multigrad_compile_call"] = Untracked((list(args), kwargs))
+        return result
+
+    return wrapper
+
+
+def _portable(get_config: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(get_config)
+    def wrapper(self: Model) -> Any:
+        return with_portable_optimizers(get_config(self))
+
+    return wrapper

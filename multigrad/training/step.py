@@ -1,0 +1,132 @@
+"""Runs a model's own step, and refuses what could not work alike on every backend."""
+
+import contextlib
+import inspect
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import keras
+from keras import ops
+from multigrad.base import nests
+from multigrad.base.keras_internals import all_layers, in_stateless_scope, outside_scopes
+from multigrad.engine.host_calls import raising_original_errors
+from multigrad.engine.plugin import plugin
+from multigrad.engine.rule import Tensor
+from multigrad.engine.shards import Shard, can_gather_rows, step_on
+from multigrad.engine.tensors import is_tensor
+from multigrad.training.ownership import only_own_variables
+from multigrad.training.updates import UNEQUAL, Updates
+from multigrad.variables.failed_steps import guarded
+from multigrad.variables.models import variables_of_run
+
+_TRACED_BRANCH = re.compile(
+    "TracerBoolConversionError|boolean conversion of traced|as a Python `bool`"
+)
+
+
+class Step:
+    """Implements `OwnStep`."""
+
+    def __init__(self, model: keras.Model, kind: str) -> None:
+        self.model, self.kind = model, kind
+        self.method = getattr(type(model), f"{kind}_step")
+        self.label = f"The `{kind}_step` of {type(model).__name__}"
+        self.updates = Updates(model, self.label)
+        self.has_run = False
+        try:
+            inspect.signature(self.method).bind(model, "data")
+        except TypeError:
+            raise TypeError(
+                f"{self.label} takes {inspect.signature(self.method)}, but a multigrad.Model's takes "
+                "(self, data) on every backend, and returns only its logs. Read and assign variables "
+                "directly, with no `state`."
+            ) from None
+
+    def variables(self) -> list[keras.Variable]:
+        return variables_of_run(self.model)
+
+    def guarded(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        protected = guarded(self.model, self.kind, function)
+
+        def run(*args: Any) -> Any:
+            try:
+                result = protected(*args)
+            except BaseException:
+                self.updates.reset_new_optimizers()
+                raise
+            self.updates.new_state.clear()
+            return result
+
+        return run
+
+    def build(self, data: Any) -> None:
+        model = self.model
+        if all(layer.built for layer in all_layers(model)) or not has_call(model):
+            return
+        x = data[0] if isinstance(data, tuple) else data
+        symbols = nests.map_leaves(lambda t: keras.KerasTensor(t.shape, ops.dtype(t)), x)
+        # The data may not be meant for `call`. A layer that then stays unbuilt is named in the step.
+        with outside_scopes(), plugin().outside_traces(), contextlib.suppress(Exception):
+            model(symbols, training=False)
+
+    def __call__(self, data: Any) -> Any:
+        engine = plugin()
+        # A compiler that rewrites Python could not differentiate twice, nor follow the scopes.
+        return engine.run_uncompiled(engine.compile(self._run, eager=True), data)
+
+    def _run(self, data: Any) -> Any:
+        with contextlib.ExitStack() as blocks:
+            if not self.has_run or in_stateless_scope():  # Later eager steps are spared the cost.
+                self.build(data)
+                blocks.enter_context(only_own_variables(self.model, self.label))
+            shard = self._join_replicas(data, blocks)
+            blocks.enter_context(raising_original_errors())
+            blocks.enter_context(self.updates.watched())
+            try:
+                result = self.method(self.model, data)
+            except Exception as error:
+                if _TRACED_BRANCH.search(f"{type(error).__name__} {error}"):
+                    raise TypeError(
+                        f"{self.label} branches in Python on a tensor, which has no value yet when the "
+                        "step is compiled. Use `keras.ops.cond` or `keras.ops.where`, or compile with "
+                        "`run_eagerly=True`."
+                    ) from error
+                raise
+            if self.kind != "predict":
+                result = self._checked_logs(result)
+            if shard is not None and self.kind == "train":
+                self._require_equal_replicas()
+        self.has_run = True
+        return result
+
+    def _join_replicas(self, data: Any, blocks: contextlib.ExitStack) -> Shard | None:
+        replicas = plugin().replicas
+        if replicas.position()[1] == 1:  # torch's processes work together only when told to.
+            blocks.enter_context(replicas.of_model(self.model))
+        if not can_gather_rows():
+            return None
+        shard = Shard(nests.flatten(data)[0][0], self.label)
+        blocks.enter_context(step_on(shard))
+        blocks.enter_context(replicas.in_own_step())
+        return shard
+
+    def _checked_logs(self, logs: Any) -> dict[str, Tensor]:
+        if not isinstance(logs, Mapping) or not all(map(is_tensor, logs.values())):
+            raise TypeError(
+                f"{self.label} returned {nests.outline_of(logs):.200}. Return its logs as a dict of "
+                'tensors, such as `{"loss": loss}`.'
+            )
+        return {name: plugin().as_tensor(value) for name, value in logs.items()}
+
+    def _require_equal_replicas(self) -> None:
+        """Batch normalization is left to Keras, which lets each replica keep its own statistics."""
+        layers = all_layers(self.model)
+        norms = [each for each in layers if isinstance(each, keras.layers.BatchNormalization)]
+        left = {id(weight) for norm in norms for weight in norm.non_trainable_weights}
+        values = [plugin().as_tensor(each) for each in self.model.weights if id(each) not in left]
+        plugin().replicas.checked_same(values, f"{self.label} assigned a value that {UNEQUAL}")
+
+
+def has_call(model: keras.Model) -> bool:
+    return type(model).call is not keras.Model.call

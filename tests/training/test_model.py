@@ -1,0 +1,307 @@
+import multigrad as mg
+import keras
+import numpy as np
+import pytest
+from gan import GAN, adam
+from keras import ops
+from sample_host_ops import host
+from sample_optimizers import Momentum
+from support import BACKEND, close, no_warning, numpy, reloaded
+
+X = np.float32([[1], [2], [3], [4]])
+SGD, RUN = keras.optimizers.SGD, {"batch_size": 2, "verbose": 0}
+
+
+def line():
+    return keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, None, False, "ones")])
+
+
+def stepping(step, optimizer=None, kind="train", **settings):
+    """A model around y = w·x, from w = 1, with `step` as its step of that kind."""
+
+    class Stepping(mg.Model):
+        def __init__(self):
+            super().__init__()
+            self.net, self.other = line(), SGD(0.5, momentum=0.5)
+            self.count, self.tracker = keras.Variable(0.0, trainable=False), keras.metrics.Sum()
+
+    setattr(Stepping, f"{kind}_step", step)
+    (model := Stepping()).compile(optimizer or SGD(1.0), **settings)
+    return model
+
+
+def descend(model, optimizer, x, scale=lambda loss: loss):
+    """The gradient is the mean of x."""
+    loss, gradients = mg.value_and_grad(lambda: scale(ops.mean(model.net(x))), wrt=model.net)()
+    optimizer.apply(gradients, model.net.trainable_weights)
+    return {"loss": loss}
+
+
+def counting():
+    """A new class, since Keras changes the bases of one that is given inputs and outputs."""
+
+    class Counting(mg.Model):
+        def train_step(self, data):
+            return super().train_step(data) | {"own": ops.ones(())}
+
+        def test_step(self, data):
+            return super().test_step(data) | {"own": ops.ones(())}
+
+        def predict_step(self, data):
+            return 2 * super().predict_step(data)
+
+    return Counting
+
+
+def functional(cls):
+    x = keras.Input((1,))
+    dense = keras.layers.Dense(1, kernel_initializer="ones", kernel_regularizer="l2")
+    return cls(x, dense(keras.layers.BatchNormalization()(x)))
+
+
+@pytest.mark.parametrize("cls", [mg.Model, counting()])
+def test_keras_s_own_steps_by_default_and_through_super(cls):
+    results = []
+    for model in (functional(keras.Model), functional(cls)):
+        model.compile(SGD(0.1, momentum=0.5), "mse", metrics=["mae"])
+        history = model.fit(
+            X, X * X, sample_weight=X[:, 0], shuffle=False, validation_data=(X, X), **RUN
+        )
+        results.append((history.history, model.get_weights(), model.predict(X, **RUN)))
+    (logs, weights, outputs), (own_logs, own_weights, own_outputs) = results
+    for name, values in logs.items():
+        close(own_logs[name], values, 1e-5)
+    close(np.concatenate(own_weights, None), np.concatenate(weights, None), 1e-5)
+    close(own_outputs, outputs * (2 if cls is not mg.Model else 1), 1e-5)
+    assert ("val_own" in own_logs) == (cls is not mg.Model) and isinstance(model, mg.Model)
+
+
+def test_it_mixes_in_and_stays_subclassable():
+    def task():
+        class Task(keras.Model):
+            def __init__(self):
+                x = keras.Input((1,))
+                super().__init__(x, line()(x))
+
+        return Task
+
+    class Before(counting(), task()):
+        pass
+
+    class After(task(), counting()):
+        pass
+
+    class Stack(counting(), keras.Sequential):
+        pass
+
+    class Lazy(counting()):
+        def __init__(self):
+            super().__init__()
+            self.dense = keras.layers.Dense(1, None, False, "ones")
+
+        def call(self, x):
+            return self.dense(x)
+
+    for model in (Before(), After(), Stack([line()]), Lazy()):
+        model.compile(SGD(0.125), "mse")
+        assert model.train_on_batch(X[:1], 3 * X[:1], return_dict=True) == {"loss": 4, "own": 1}
+        close(model.predict_on_batch(X), 3 * X)
+
+
+@pytest.mark.parametrize("settings", [{}, {"run_eagerly": True}])
+@pytest.mark.parametrize("kind", ["train", "test", "predict"])
+def test_no_update_is_lost_in_any_step(kind, settings):
+    def step(self, data):
+        x = keras.utils.unpack_x_y_sample_weight(data)[0]
+        self.count.assign_add(1.0), self.tracker.update_state(1.0)
+        descend(self, self.optimizer, x)
+        logs = descend(self, self.other, x)
+        return x if kind == "predict" else logs
+
+    model = stepping(step, kind=kind, **settings)
+    {"train": model.fit, "test": model.evaluate, "predict": model.predict}[kind](
+        X, **RUN, **({"shuffle": False} if kind == "train" else {})
+    )
+    close(model.net.weights[0], [[1 - 5 - 0.75 - (0.375 + 1.75)]])
+    counts = [
+        model.count,
+        model.tracker.result(),
+        model.optimizer.iterations,
+        model.other.iterations,
+    ]
+    assert [float(numpy(each)) for each in counts] == [2] * 4
+
+
+def test_callbacks_see_and_set_a_held_optimizer_with_no_retrace():
+    traces, rates = [], []
+    model = stepping(lambda self, x: traces.append(1) or descend(self, self.other, x))
+
+    class Halving(keras.callbacks.Callback):
+        def on_train_batch_end(self, batch, logs=None):
+            rates.append((len(traces), int(self.model.other.iterations)))
+            self.model.other.learning_rate = 0.25
+
+    model.fit(X, shuffle=False, epochs=2, callbacks=[Halving()], **RUN)
+    assert [count for _, count in rates] == [1, 2, 3, 4]
+    assert len(traces) == (4 if BACKEND == "torch" else rates[0][0])  # torch runs it eagerly.
+    close(model.net.weights[0], [[1 - 0.75 - 1.25 - 1 - 1.375]])
+
+
+def test_a_branch_may_update_and_draw():
+    def step(self, x):
+        def update():
+            descend(self, self.other, self.drop(x, training=True) * 0 + x)
+
+        ops.cond(self.count.value > 0.5, update, lambda: None)
+        self.count.assign_add(1.0)
+        return {}
+
+    model = stepping(step)
+    model.drop = mg.random.Dropout(0.5, seed=0)
+    model.drop.build((None, 1))
+    model.fit(X, shuffle=False, **RUN)
+    close(model.net.weights[0], [[1 - 1.75]]), close(model.drop.generator.state, [0, 1])
+
+
+@pytest.mark.parametrize("inner", [SGD, Momentum])
+def test_loss_scaling_skips_a_step_that_overflows(inner):
+    keras.config.set_dtype_policy("mixed_float16")
+
+    def step(self, x):
+        return descend(
+            self, self.optimizer, x, lambda y: self.optimizer.scale_loss(ops.cast(y, "float32"))
+        )
+
+    model = stepping(step, inner(0.5))
+    model.fit(np.full((4, 1), 3, "float32"), **RUN)  # 3·2¹⁵ is beyond float16, and 3·2¹⁴ is not.
+    close(model.net.weights[0], [[1 - 1.5]]), close(model.optimizer.dynamic_scale, 2**14)
+
+
+def test_building_calls_no_host_op_and_a_failure_in_the_first_step_loses_nothing():
+    calls = []
+
+    def fail_once(x):
+        calls.append(x.tolist())
+        return x if len(calls) > 1 else 1 / 0
+
+    op = host("(n)->(n)", fail_once, vectorized=True)
+
+    def step(self, x):
+        descend(self, self.other, x)
+        return {"y": ops.sum(op(self.net(x)))}
+
+    model = stepping(step)
+    with pytest.raises(ZeroDivisionError):
+        model.fit(X[:2], shuffle=False, **RUN)
+    close(model.net.weights[0], [[1]])
+    model.fit(X[:2], shuffle=False, **RUN)
+    close(model.net.weights[0], [[0.25]])
+    assert calls == [[[0.25], [0.5]]] * 2
+
+
+def test_a_held_optimizer_is_finalized():
+    model = stepping(lambda self, x: descend(self, self.other, x))
+    model.other = SGD(1.0, use_ema=True, ema_momentum=0.5)
+    model.fit(X, shuffle=False, **RUN)
+    close(model.net.weights[0], [[(-0.5 - 4) / 2]])
+
+
+@pytest.mark.parametrize("how", ["model", "weights"])
+def test_a_gan_resumes_exactly(how, tmp_path):
+    def gan():
+        (model := GAN(width=4)).compile(adam(), Momentum(0.01))
+        return model
+
+    x = np.random.default_rng(0).uniform(size=(4, 64)).astype("float32")
+    (whole := gan()).fit(x, shuffle=False, **RUN)
+    with no_warning():
+        if how == "model":
+            resumed = reloaded(whole, tmp_path)
+        else:
+            whole.save_weights(path := tmp_path / "gan.weights.h5")
+            (resumed := gan()).load_weights(path)
+    for model in (whole, resumed):
+        model.fit(x, shuffle=False, **RUN)
+    close(np.concatenate(resumed.get_weights(), None), np.concatenate(whole.get_weights(), None), 0)
+
+
+def test_a_functional_model_and_an_optimizer_set_later_are_saved(tmp_path):
+    (model := functional(mg.Model)).compile("adam", "mse")
+    model.extra = SGD(0.25, momentum=0.5)
+    model.extra.apply([ops.ones(1)], [model.weights[1]])
+    model.fit(X, X, **RUN)
+    with no_warning():
+        loaded = reloaded(model, tmp_path)
+        assert not hasattr(reloaded(model, tmp_path, compile=False), "extra")
+    assert isinstance(loaded, mg.Model) and int(loaded.optimizer.iterations) == 2
+    close(loaded.extra.variables[-1], [-0.25])
+
+
+OUTSIDE = {}
+MISTAKES = {
+    "'outside', which the model doesn't own": lambda self, x: OUTSIDE["variable"].assign(1.0),
+    "'outside', which the model": lambda self, x: x * OUTSIDE["variable"],
+    "optimizer 'stray', which the model doesn't own": lambda self, x: descend(
+        self, OUTSIDE["optimizer"], x
+    ),
+    "created the weight '.*kernel'": lambda self, x: self.late(x),
+    "dict of tensors": lambda self, x: ops.sum(x),
+    r"returned \{'loss': 'low'\}": lambda self, x: {"loss": "low"},
+    "holds no variable": lambda self, x: mg.grad(lambda: x, wrt=[])(),
+    "never called its `scale_loss`": lambda self, x: descend(self, self.scaling, x),
+}
+
+
+@pytest.mark.parametrize("eager", [False, True])
+@pytest.mark.parametrize("message", MISTAKES)
+def test_mistakes_are_named_and_change_nothing(message, eager):
+    def step(self, x):
+        descend(self, self.other, x)
+        return MISTAKES[message](self, x)
+
+    OUTSIDE.update(variable=keras.Variable(0.0, name="outside"), optimizer=SGD(name="stray"))
+    model = stepping(step, run_eagerly=eager)
+    model.late, model.scaling = keras.layers.Dense(1), SGD(loss_scale_factor=8.0)
+    with pytest.raises((TypeError, ValueError), match=message):
+        model.fit(X, **RUN)
+    close(model.net.weights[0], [[1]], 0), close(OUTSIDE["variable"], 0, 0)
+    assert not any(
+        numpy(each).any() for each in model.other.variables if each.name != "learning_rate"
+    )
+
+
+def test_jax_s_signature_is_refused():
+    with pytest.raises(
+        TypeError, match=r"takes \(self, state, data\).*\(self, data\) on every backend"
+    ):
+        stepping(lambda self, state, data: ({}, state)).fit(X, **RUN)
+
+
+def test_a_python_branch_works_eagerly_and_is_named_when_traced():
+    def step(self, x):
+        return descend(self, self.other, x) if ops.mean(x) > 2 else {"loss": ops.zeros(())}
+
+    for eager in (False, True):
+        model = stepping(step, run_eagerly=eager)
+        if not eager and BACKEND != "torch":
+            with pytest.raises(TypeError, match=r"`keras\.ops\.cond`.*run_eagerly"):
+                model.fit(X, shuffle=False, **RUN)
+            close(model.net.weights[0], [[1]])
+        else:
+            model.fit(X, shuffle=False, **RUN)
+            close(model.net.weights[0], [[1 - 1.75]])
+
+
+def test_assigning_in_a_traced_loop_works_or_is_named():
+    def step(self, x):
+        ops.fori_loop(0, 3, lambda _, carry: (self.count.assign_add(1.0), carry)[1], ops.zeros(()))
+        return {}
+
+    model = stepping(step)
+    with (
+        pytest.raises(NotImplementedError, match="Python loop")
+        if BACKEND == "jax"
+        else no_warning()
+    ):
+        model.train_on_batch(X)
+    close(model.count, 0 if BACKEND == "jax" else 3)

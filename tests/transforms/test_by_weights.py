@@ -1,0 +1,180 @@
+"""`wrt=` and `lift`."""
+
+import multigrad as mg
+import keras
+import numpy as np
+import pytest
+from keras import ops
+from sample_layers import Total
+from sample_ops import declare, tripled_slope
+from support import BACKEND, close, no_warning, numpy, sgd_step, tensor
+
+X = np.float32([[1], [3]])
+
+
+def line(w=2.0, *after, **kwargs):
+    dense = keras.layers.Dense(1, kernel_initializer=keras.initializers.Constant(w), **kwargs)
+    return keras.Sequential([keras.Input((1,)), dense, *after])
+
+
+def test_the_result_is_shaped_like_wrt_and_dense(run):
+    a, unused = keras.Variable(2.0), keras.Variable([1.0, 1.0])
+    frozen, table = keras.Variable(5.0, trainable=False), keras.layers.Embedding(3, 1)
+    table.build()
+
+    def f(x):
+        return tripled_slope(a * frozen * x) + ops.sum(table(tensor([2, 2], "int32")))
+
+    with no_warning():
+        found = run(
+            mg.grad(f, wrt={"pair": (a, unused), "frozen": frozen, "layer": table, "again": a})
+        )(tensor(7))
+    close(found["pair"][0], 105), close(found["again"], 105), close(found["frozen"], 42)
+    close(found["pair"][1], [0, 0]), close(found["layer"][0], [[0], [0], [2]])
+
+
+def test_values_aux_and_jacobians():
+    model = line()
+    (value, aux), (dw, db) = mg.value_and_grad(
+        lambda: (ops.sum(model(X)), 4.0), has_aux=True, wrt=model
+    )()
+    close(ops.stack([value, aux, dw[0, 0], db[0]]), [8, 4, 4, 2])
+    dw, db = mg.jacobian(model, wrt=model)(X)
+    close(dw, X.reshape(2, 1, 1, 1)), close(db, np.ones((2, 1, 1)))
+
+
+def test_what_the_function_writes_is_written_once():
+    norm, total = keras.layers.BatchNormalization(momentum=0.5), Total(streams=2)
+    drop, count = mg.random.Dropout(0.5, seed=0), keras.metrics.Sum()
+    model = line(1.0, total, norm, drop)
+    mg.jacobian(lambda: (count.update_state(1.0), model(X, training=True))[1], wrt=model)()
+    close(total.state, X), close(norm.moving_mean, [1]), close(count.result(), 1)
+    close(drop.generator.state, [0, 1])
+
+
+def test_regularizers_and_added_losses_count():
+    model = line(2.0, kernel_regularizer=keras.regularizers.L2(0.5), activity_regularizer=ops.sum)
+    model.compile(loss="mse")
+    dw, _ = mg.grad(lambda: model.compute_loss(X, tensor(X), model(X)), wrt=model)()
+    close(dw, [[10 + 2 + 2]])  # From the error, the regularizer and the mean activity.
+
+
+def test_nesting_in_any_order(run):
+    w = keras.Variable(2.0)
+
+    def f(x):
+        return w * w * w * x * x
+
+    close(run(mg.grad(mg.grad(f), wrt=w))(tensor(5)), 120)
+    close(run(mg.grad(mg.grad(f, wrt=w)))(tensor(5)), 120)
+    close(run(mg.grad(mg.grad(f, wrt=w), wrt=w))(tensor(5)), 300)
+
+
+def test_inside_a_layer_in_fit_and_under_mixed_precision():
+    class Sensitivity(keras.Layer):
+        def __init__(self):
+            super().__init__()
+            self.w = self.add_weight((), keras.initializers.Constant(2.0))
+
+        def call(self, x):
+            return x * ops.cast(mg.grad(lambda: self.w * self.w * self.w, wrt=self)()[0], x.dtype)
+
+    for policy in ("float32", "mixed_bfloat16"):
+        keras.config.set_dtype_policy(policy)
+        close(sgd_step(keras.Sequential([keras.Input((1,)), Sensitivity()]), X)[0], 48)
+    model = line()
+    assert [ops.dtype(each) for each in mg.grad(model, wrt=model)(X)] == ["float32"] * 2
+
+
+def test_remat_and_spectral_normalization_are_as_under_a_tape():
+    model = line()
+    close(mg.grad(keras.remat(lambda x: model(x) ** 2), wrt=model)(tensor(X))[0], [[40]])
+    normalized = keras.layers.SpectralNormalization(
+        keras.layers.Dense(1, kernel_initializer=keras.initializers.Constant(4))
+    )
+    normalized.build((None, 1))
+    dw, _ = mg.grad(
+        lambda: mg.grad(lambda x: normalized(x, training=True) ** 2)(X), wrt=normalized
+    )()
+    close(normalized.layer.kernel, [[1]]), close(dw, [[16]])
+
+
+def test_a_torch_module_is_refused_and_other_engines_layers_work():
+    if BACKEND == "torch":
+        import torch
+
+        layer = keras.layers.TorchModuleWrapper(torch.nn.Linear(1, 1), name="own")
+        for use in (lambda: mg.grad(layer, wrt=layer.weights)(X), lambda: mg.lift(layer, X)):
+            with pytest.raises(NotImplementedError, match="'own', a torch module"):
+                use()
+    else:
+        model = line()
+        close(mg.grad(lambda: tensor(X) @ model.weights[0].value, wrt=model)()[0], [[4]])
+
+
+def test_lift_finds_frozen_variables_and_makes_an_op_of_layers():
+    model = line(2.0, keras.layers.BatchNormalization(epsilon=3.0))
+    pure, variables = mg.lift(lambda x: model(x, training=False), X)
+    assert set(map(id, variables)) == set(map(id, model.weights))
+    values = [
+        3 * ops.ones((1, 1)) if each is model.weights[0] else each.value for each in variables
+    ]
+    close(pure(values, X), 1.5 * X), close(model(X), X)
+
+    def backward(dy, values, x):
+        return keras.tree.map_structure(lambda each: 10 * each, mg.vjp(pure, values, x)[1](dy))
+
+    op = declare(lambda values, x: pure(values, x), backward)
+
+    class Around(keras.Layer):
+        def __init__(self):
+            super().__init__()
+            self.inner = model
+
+        def call(self, x):
+            return op(variables, x)
+
+    close(sgd_step(keras.Sequential([keras.Input((1,)), Around()]), X)[0], [[20]])
+
+
+def test_lift_builds_layers():
+    dense = keras.layers.Dense(
+        1, kernel_initializer=mg.random.Initializer(seed=keras.random.SeedGenerator(0))
+    )
+    pure, variables = mg.lift(dense, X)
+    close(pure(variables, X), X @ numpy(mg.random.Initializer(seed=0)((1, 1))))
+
+
+def on_another_path():
+    a, b = keras.Variable(1.0), keras.Variable(1.0, name="b")
+    mg.lift(lambda first: (a if first else b) * 1, True)[0]([1.0], False)
+
+
+def assigning():
+    w = keras.Variable(1.0)
+    mg.grad(lambda: w.assign(2 * w) * w, wrt=w)()
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda: mg.grad(lambda: 1.0, wrt=[])(), "holds no variable"),
+        (lambda: mg.grad(lambda: 1.0, wrt=line(trainable=False))(), "holds no variable"),
+        (lambda: mg.grad(lambda: 1.0, wrt=keras.layers.Dense(1))(), "is not built"),
+        (lambda: mg.grad(lambda: 1.0, wrt=[ops.ones(2)])(), r"wrt\[0\] is <tensor.*argnums"),
+        (
+            lambda: mg.grad(lambda: 1.0, wrt=keras.Variable(1, dtype="int32", trainable=False))(),
+            "needs floats.*int32",
+        ),
+        (lambda: mg.jacobian(ops.add, 1, wrt=line()), "not both"),
+        (assigning, "no gradient flows through `assign`"),
+        (lambda: mg.lift(Total(streams=2), X), "must be pure.*state_0"),
+        (lambda: mg.lift(lambda: mg.random.Dropout(0.5, seed=0)(X, training=True)), "must be pure"),
+        (lambda: mg.lift(line(), keras.Input((1,))), "symbolic"),
+        (lambda: mg.lift(line(), X)[0]([1.0], X), r"shapes \[\(1, 1\), \(1,\)\]"),
+        (on_another_path, "'b', which it did not on the example"),
+    ],
+)
+def test_mistakes_are_named(mistake, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        mistake()
