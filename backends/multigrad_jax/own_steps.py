@@ -26,14 +26,21 @@ class StepFunction:
 
     def __init__(self, step: OwnStep) -> None:
         self.step, self.model = step, step.model
+        if step.kind == "train" and self.model.optimizer is None:
+            raise ValueError(
+                "On JAX, Keras's `fit` fails with `optimizer=None`. Leave that argument out."
+            )
         self.function: Callable[..., Any] | None = None
         self.others: list[keras.Variable] = []
 
     def __call__(self, state: State, batches: Iterator[Any]) -> tuple[Any, State]:
         model = self.model
-        if self.function is None or model.run_eagerly or not model.jit_compile:
-            return self._run_while_variables_may_appear(state, batches)
-        return self._run(state, batches)
+        try:
+            if self.function is None or model.run_eagerly or not model.jit_compile:
+                return self._run_while_variables_may_appear(state, batches)
+            return self._run(state, batches)
+        except jax.errors.UnexpectedTracerError as error:
+            raise NotImplementedError(_ASSIGNED_IN_LOOP) from error
 
     def _run(self, state: State, batches: Iterator[Any]) -> tuple[Any, State]:
         assert self.function is not None
@@ -57,9 +64,11 @@ class StepFunction:
             self.function = self.step.guarded(self._compiled(self._pure, self._shardings()))
             return self._run(self._values(), iter([batch]))
         with VariableScope() as scope:
-            result, _ = self._compiled(lambda _, data: (self._with_branches(scope, data), ()))(
+            result, _ = self._compiled(lambda _, data: (self._with_branches(data), ()))(
                 (), iter([batch])
             )
+        if any(isinstance(value, jax.core.Tracer) for _, value in scope.writes.values()):
+            raise NotImplementedError(_ASSIGNED_IN_LOOP)
         for variable, value in scope.writes.values():
             variable.assign(value)
         return result, self._values()
@@ -69,15 +78,15 @@ class StepFunction:
 
     def _rehearse(self, _: Any, data: Any) -> tuple[Any, Any]:
         self.step.build(data)
-        with _traced_copies(self.step.variables()) as scope:
-            self._with_branches(scope, data)
+        with _traced_copies(self.step.variables()):
+            self._with_branches(data)
         return None, ()
 
     def _pure(self, state: State, data: Any) -> tuple[Any, State]:
         groups = self._groups(self.others)
         pairs = zip(itertools.chain(*groups), itertools.chain(*state), strict=True)
         with VariableScope(pairs) as scope:
-            result = self._with_branches(scope, data)
+            result = self._with_branches(data)
         for key in scope.writes.keys() - scope.state_mapping.keys():
             raise ValueError(
                 f"The step first used {scope.writes[key][0].path!r} on a batch of a new shape, when "
@@ -85,16 +94,9 @@ class StepFunction:
             )
         return result, tuple([scope.get_current_value(each) for each in group] for group in groups)
 
-    def _with_branches(self, scope: VariableScope, data: Any) -> Any:
+    def _with_branches(self, data: Any) -> Any:
         with _CONDITIONALS.by(functools.partial(_cond, self.model.non_trainable_variables)):
-            try:
-                result = self.step(data)
-                for _, value in scope.writes.values():
-                    if isinstance(value, jax.core.Tracer):
-                        jax.numpy.copy(value)  # Fails now if it could not leave its own trace.
-                return result
-            except jax.errors.UnexpectedTracerError as error:
-                raise NotImplementedError(_ASSIGNED_IN_LOOP) from error
+            return self.step(data)
 
     def _groups(self, others: Sequence[keras.Variable] = ()) -> list[list[keras.Variable]]:
         model, kind = self.model, self.step.kind

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -88,3 +88,17 @@ ESCAPES = (
     (np, "array"),
     (np, "asarray"),
 )
+
+
+_REAL_NUMPY = {"array": np.array, "asarray": np.asarray}
+
+
+@contextlib.contextmanager
+def real_numpy() -> Iterator[None]:
+    """Lifts the watch on NumPy for host code. Numba and pickle know its functions by identity."""
+    watched = {name: vars(np)[name] for name in _REAL_NUMPY}
+    vars(np).update(_REAL_NUMPY)
+    try:
+        yield
+    finally:
+        vars(np).update(watched)

@@ -12,6 +12,8 @@ from multigrad.extend._bundled import Interception
 from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction
 from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function
 
+from multigrad_tensorflow.gaps import real_numpy
+
 _MANY_THREADS = 16
 _FUNCTIONS = Interception((Function, "__call__"))
 _GRAPHS = Interception((ConcreteFunction, "_call_flat"))
@@ -34,7 +36,8 @@ class TensorFlowHostCalls(Plugin):
         results: Sequence[ResultSpec],
     ) -> Sequence[Tensor]:
         if tf.executing_eagerly():
-            return [tf.constant(y) for y in function([np.asarray(x) for x in inputs], False)]
+            with real_numpy():
+                return [tf.constant(y) for y in function([np.asarray(x) for x in inputs], False)]
         if under_xla():
             raise NotImplementedError(
                 f"{label} calls Python, which TensorFlow can't do under XLA. Pass `jit_compile=False` "
@@ -84,7 +87,12 @@ def _call_eagerly(
     if function.input_signature is not None or not tf.executing_eagerly():
         return proceed(function, *args, **kwargs)  # Only a trace would convert to that signature.
     args, kwargs = tf.nest.map_structure(as_in_a_graph, (args, kwargs))
-    return function.python_function(*args, **kwargs)
+    try:
+        return function.python_function(*args, **kwargs)
+    except RuntimeError as error:
+        if "eager execution" not in str(error):
+            raise
+    return proceed(function, *args, **kwargs)  # It works only as a graph, as `tf.gradients` does.
 
 
 def _require_a_thread(proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

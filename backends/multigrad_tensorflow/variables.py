@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Sequence
+from typing import Any
 
 import keras
 import tensorflow as tf
@@ -39,6 +40,9 @@ class TensorFlowVariables(Plugin):
         ):
             where = "an RNN cell or a traced loop or branch, while the variables are held fixed"
             raise NotImplementedError(draw_refusal(label, where))
+
+    def as_value(self, held: Any) -> Tensor:
+        return tf.convert_to_tensor(held)
 
     def in_remat(self) -> bool:
         """`tf.recompute_grad` leaves no sign of itself but its frame on the call stack."""

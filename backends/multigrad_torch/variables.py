@@ -1,14 +1,17 @@
 """Writes state, unless the call will be run again for its gradient."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import keras
 import torch
 from multigrad.extend import Plugin, Tensor, state_refusal
-from multigrad.extend._bundled import draw_refusal, in_rnn_cell, in_stateless_scope
+from multigrad.extend._bundled import draw_refusal, in_rnn_cell, in_stateless_scope, own_value
 
 from multigrad_torch.autodiff import in_transform
 from multigrad_torch.compiler import traces_rnn_cell
+
+_OWN_USES = 2  # The variable, and the Python object of its storage.
 
 
 class TorchVariables(Plugin):
@@ -43,6 +46,15 @@ class TorchVariables(Plugin):
             return
         if in_transform() or (torch.is_grad_enabled() and self.in_remat()):
             raise NotImplementedError(draw_refusal(label, "`keras.remat` or `vectorized_map`"))
+
+    def as_value(self, held: Any) -> Tensor:
+        return held.detach()
+
+    def unshare(self, variables: Sequence[keras.Variable]) -> None:
+        """Gives a variable new memory if anything else uses the old. Only a private count tells."""
+        for tensor in map(own_value, variables):
+            if torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > _OWN_USES:
+                tensor.data = tensor.data.clone()
 
     def in_remat(self) -> bool:
         """A checkpoint shows only in the hooks that it sets for saved tensors, which are private."""

@@ -58,19 +58,26 @@ def key_for_unsaved(value: Any, name: str, problem: str) -> str:
 
     An error would come too late: Keras has already emptied the file that it is writing.
     """
-    if id(value) not in _unsaved:
-        # Numbered, so that two lambdas can't load as each other.
-        _unsaved[id(value)] = f"{name}#{next(_numbers[name])}"
+    while id(value) not in _unsaved:
+        _remember(
+            value, f"{name}#{next(_numbers[name])}"
+        )  # Two lambdas may not load as each other.
+    key = _unsaved[id(value)]
+    warnings.warn(
+        f"{problem}. What is saved of it loads only with `custom_objects={{{key!r}: ...}}`.",
+        stacklevel=2,
+    )
+    return key
+
+
+def _remember(value: Any, key: str) -> None:
+    """Gives the value that key, unless it has one, or another value has that one."""
+    if id(value) not in _unsaved and key not in list(_unsaved.values()):
+        _unsaved[id(value)] = key
         try:
             weakref.finalize(value, _unsaved.pop, id(value), None)
         except TypeError:
             _kept_alive.append(value)  # Or its id could pass to another value.
-    key = _unsaved[id(value)]
-    warnings.warn(
-        f"{problem}. The file is written, but loads only with `custom_objects={{{key!r}: ...}}`.",
-        stacklevel=2,
-    )
-    return key
 
 
 def is_key_for_unsaved(name: str) -> bool:
@@ -82,6 +89,7 @@ def supplied(key: str, who: str) -> Any:
         raise ValueError(
             f"{who} had no name when it was saved. Pass it in `custom_objects={{{key!r}: ...}}`."
         )
+    _remember(getattr(value, "_declaration", value), key)  # So that it is saved again alike.
     return value
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from multigrad.base import nests
@@ -102,6 +102,10 @@ class Declaration:
                 f"{who} starts with {first!r}, but that place gets `dy`. Put `dy` first."
             )
         return names
+
+    def for_inputs(self, given: Sequence[Any], tensors: Sequence[Any]) -> "Declaration":
+        """The declaration to call, once the `given` leaves have been converted to `tensors`."""
+        return self
 
     def supports_jit(self) -> bool:
         return True

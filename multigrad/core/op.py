@@ -88,6 +88,7 @@ class Op(Generic[P]):
                 if isinstance(leaf, keras.KerasTensor):
                     return call_symbolically(self.with_options(**given), leaves, structure)
             tensors = tuple(as_tensors(leaves, lambda index: self._describe(structure, index)))
+            declaration = declaration.for_inputs(leaves, tensors)
         constants = (declaration, structure, *(options or declaration.flat_options(given)))
         return engine.run_as_written(declaration.label, run_op, constants, tensors)
 

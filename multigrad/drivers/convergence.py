@@ -39,36 +39,45 @@ class Convergence:
     def way_down(self, progress: Progress) -> np.ndarray | None:
         """A point that is clearly lower than a supposed precision floor, if one is easy to find.
 
-        Where entries differ in scale by many orders, the rounding in one entry's slope can hide the
-        others from a search along the gradient. This moves each entry by its own curvature.
+        A search along the gradient also fails where the rounding in one steep entry hides the others,
+        or where it crosses a kink. So this moves each entry by its own curvature, and then follows
+        the kink, whose direction is the shortest blend of the gradients on its two sides.
         """
         if (g := progress.gradient) is None or not g.any():
             return None
         x, clearly = progress.best, 1e-3 * abs(progress.best_loss)
+        sizes = np.maximum(np.abs(x), 1)
         with np.errstate(all="ignore"):
-            sizes = np.maximum(np.abs(x), 1)
-            step = np.nan_to_num(g / self._curvature(x, g)).clip(-sizes, sizes)
-            step[np.abs(step) <= 100 * np.finfo(x.dtype).eps * sizes] = 0
-        for _ in range(4):
-            if not g @ step > clearly:
-                break
-            if self.objective(point := x - step)[0] < progress.best_loss - clearly:
-                return point
-            step /= 4
+            change, curvature = self._look_downhill(x, g)
+            by_entry = np.nan_to_num(g / curvature).clip(-sizes, sizes)
+            by_entry[np.abs(by_entry) <= 100 * np.finfo(x.dtype).eps * sizes] = 0
+            blend = g + np.clip(-(g @ change) / (change @ change), 0, 1) * change
+            along_kink = np.nan_to_num(blend * (sizes.max() / np.abs(blend).max()))
+        is_kink = (
+            np.abs(change).max() < 100 * np.abs(g).max()
+        )  # Beside a smooth minimum, g is tiny.
+        for step in (by_entry, along_kink) if is_kink else (by_entry,):
+            for _ in range(4):
+                if not g @ step > clearly:
+                    break
+                if self.objective(point := x - step)[0] < progress.best_loss - clearly:
+                    return point
+                step /= 4
         return None
 
     def _excess(self, x: np.ndarray, g: np.ndarray) -> float:
         """How many times too far away the minimum is."""
         moves = g != 0
         with np.errstate(all="ignore"):
-            curvature = self._curvature(x, g)[moves]
+            curvature = self._look_downhill(x, g)[1][moves]
             slopes = (np.abs(g) / np.maximum(np.abs(x), 1))[moves]
             overall = slopes.max() / curvature.max() / self.default
             # The flattest entries may lag, but not so far that they are still on their way.
             each = (slopes / curvature).max() / self.default**0.5
         return max(overall, each) if np.isfinite(overall + each) else np.inf
 
-    def _curvature(self, x: np.ndarray, g: np.ndarray) -> np.ndarray:
-        """Of each entry, roughly, from the gradient a short way downhill."""
+    def _look_downhill(self, x: np.ndarray, g: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """How the gradient changes over a short way, and from that each entry's rough curvature."""
         shift = (np.finfo(x.dtype).eps ** (1 / 3) * np.maximum(np.abs(x), 1)).astype(x.dtype)
-        return np.abs(self.objective(x - shift * np.sign(g))[1] - g) / shift
+        change = self.objective(x - shift * np.sign(g))[1] - g
+        return change, np.abs(change) / shift

@@ -103,9 +103,11 @@ def fit_full_batch(
         drive(run, objective, result, limits, on_step, before_step)
     finally:
         put_best_in_model()
-    if objective.shared_norms and (result.nit or result.success):
+    if objective.inexact_norms and (result.nit or result.success):
         _report_loss_in_inference(result, objective)
     epochs.listeners.on_train_end({"loss": result.fun})
+    if callbacks:
+        _follow_a_last_change(result, objective)
     pairs = zip(packing.split(result.x), packing.dtypes, strict=True)
     result.x = [part.astype(dtype) for part, dtype in pairs]
     return result
@@ -125,6 +127,15 @@ def _report_loss_in_inference(result: Result, objective: ModelObjective) -> None
         result.success = False
         result.message += (
             f" But the loss is {result.fun:.3g}, not {trained:.3g}: the batch normalization "
-            f"{objective.shared_norms[0].name!r} is called on inputs with different statistics, and "
-            "can keep only their mean. Give each input a layer of its own."
+            f"{objective.inexact_norms[0].name!r} is called on inputs with different statistics, or "
+            "has a momentum of 1. Give each input a layer of its own, with a lower one."
         )
+
+
+def _follow_a_last_change(result: Result, objective: ModelObjective) -> None:
+    """`restore_best_weights` may put earlier weights back as training ends."""
+    x = objective.packing.join([weight.numpy() for weight in objective.weights])
+    if not np.array_equal(x, objective.packing.rounded(result.x)):
+        result.x, result.success = x, False
+        result.fun = objective.loss_in_inference(x) if objective.inexact_norms else objective(x)[0]
+        result.message += " A callback then set other weights, which `x` and `fun` describe."

@@ -47,8 +47,11 @@ class ModelObjective:
             and dependencies.write_counts[id(layer.moving_mean)]
         ]
         calls = [dependencies.write_counts[id(layer.moving_mean)] for layer in self.norms]
-        self.shared_norms = [
-            each for each, count in zip(self.norms, calls, strict=True) if count > 1
+        # Those whose moving statistics may not come to equal the ones that they were trained with.
+        self.inexact_norms = [
+            layer
+            for layer, count in zip(self.norms, calls, strict=True)
+            if count > 1 or layer.momentum >= 1
         ]
         # The share of a moving statistic that one call of the model replaces.
         self.renewed = {

@@ -12,6 +12,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
+from multigrad.base.keras_internals import outside_scopes
 from multigrad.engine.float_env import ordinary_floats
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import ResultSpec, Tensor
@@ -37,7 +38,8 @@ def call_host(
         try:
             try:
                 if not compiled:
-                    return function(*arrays)
+                    with outside_scopes():  # As on the thread that a compiled step calls from.
+                        return function(*arrays)
                 with ordinary_floats():
                     return function(*arrays)
             except Exception as error:
@@ -78,12 +80,12 @@ def raising_original_errors() -> Iterator[None]:
     try:
         yield
     except BaseException as error:
-        if (original := _original_error(error, before)) is error:
+        if (original := original_error(error, before)) is error:
             raise
         raise original from original.__cause__
 
 
-def _original_error(error: BaseException, before: BaseException | None) -> BaseException:
+def original_error(error: BaseException, before: BaseException | None) -> BaseException:
     """The exception from host code that was reported as `error`, or else `error` itself.
 
     `before` is the exception that was already being handled when the step began.

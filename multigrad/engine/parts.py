@@ -120,6 +120,13 @@ class Variables(Tensors):
         """Returns the variable's value as a constant that a later assignment does not change."""
         return ops.stop_gradient(ops.copy(self.as_tensor(variable)))
 
+    def as_value(self, held: Any) -> Tensor:
+        """What a step gets when it reads a variable that holds this. See also `unshare`."""
+        return held
+
+    def unshare(self, variables: Sequence[keras.Variable]) -> None:
+        """Called before a step changes these, so that the results of `as_value` keep their values."""
+
     def assign(self, variables: Sequence[keras.Variable], values: Sequence[Tensor]) -> None:
         """Assigns many variables at once, as an optimizer does. Shapes and dtypes already match."""
         for variable, value in zip(variables, values, strict=True):

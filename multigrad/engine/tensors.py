@@ -1,5 +1,6 @@
 """Turns what users pass into tensors, by the same rules on every engine."""
 
+import functools
 import operator
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -81,17 +82,24 @@ def _as_in_keras(value: Any, describe: Callable[[int], str], index: int) -> Tens
     return ops.convert_to_tensor(value)
 
 
+def narrows_64_bits() -> bool:
+    """Without the x64 mode, some engines make 32-bit tensors of 64-bit arrays."""
+    return keras.config.x64_mode() == "off" and _narrows_by_default()
+
+
+@functools.cache
+def _narrows_by_default() -> bool:
+    return ops.dtype(ops.convert_to_tensor(np.zeros(1, "float64"))) != "float64"
+
+
 def warn_if_float64_is_narrowed() -> None:
-    """Without the x64 mode, some engines compute much of a float64 model in float32."""
     wanted = (keras.config.floatx(), keras.config.dtype_policy().variable_dtype)
-    if "float64" in wanted and keras.config.x64_mode() == "off":
-        found = ops.dtype(ops.convert_to_tensor(np.zeros(1, "float64")))
-        if found != "float64":
-            warnings.warn(
-                f"Keras is set to float64, but this backend narrows it to {found}. First call "
-                "`keras.config.set_x64_mode('explicit_x64')`.",
-                stacklevel=2,
-            )
+    if "float64" in wanted and narrows_64_bits():
+        warnings.warn(
+            "Keras is set to float64, but this backend narrows it to float32. First call "
+            "`keras.config.set_x64_mode('explicit_x64')`.",
+            stacklevel=2,
+        )
 
 
 def widest(floats: Sequence[str]) -> str:

@@ -1,7 +1,13 @@
 """Workarounds that the three bundled plugins share. They follow Keras's internals, so they may change."""
 
 from multigrad.base.interception import Interception
-from multigrad.base.keras_internals import callers, in_rnn_cell, in_stateless_scope, running_loops
+from multigrad.base.keras_internals import (
+    callers,
+    in_rnn_cell,
+    in_stateless_scope,
+    own_value,
+    running_loops,
+)
 from multigrad.engine.rule import OwnStep, draw_refusal
 from multigrad.variables.scope import VariableScope, current_value, writes_are_held
 
@@ -14,6 +20,7 @@ __all__ = [
     "draw_refusal",
     "in_rnn_cell",
     "in_stateless_scope",
+    "own_value",
     "running_loops",
     "writes_are_held",
 ]

@@ -89,6 +89,10 @@ def _a_read_is_a_snapshot() -> None:
     _expect(old, [1, 2])
     plugin().assign([variable], [plugin().read(variable) * 2])
     _expect(variable, [4, 6])
+    seen = plugin().as_value(variable.value)
+    plugin().unshare([variable])
+    variable.assign([0, 0])
+    _expect(seen, [4, 6])
 
 
 def _split_undoes_join() -> None:

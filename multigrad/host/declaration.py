@@ -1,6 +1,8 @@
 """A host op is an ordinary op, whose forward and backward on tensors each call out to Python."""
 
+import copy
 import functools
+import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from typing import Any, ParamSpec
@@ -15,7 +17,15 @@ from multigrad.core.plan import NEEDS, OUTPUT
 from multigrad.engine.host_calls import call_host
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import ResultSpec, Tensor
-from multigrad.engine.tensors import HALF, cast, dtype_of, is_float, widen_half, widest
+from multigrad.engine.tensors import (
+    HALF,
+    cast,
+    dtype_of,
+    is_float,
+    narrows_64_bits,
+    widen_half,
+    widest,
+)
 from multigrad.host import stash
 from multigrad.host.closures import refuse_weights
 from multigrad.host.finite_difference import FiniteDifference, estimate
@@ -26,6 +36,7 @@ from multigrad.variables.failed_steps import guard_all_models
 
 P = ParamSpec("P")
 _TICKET = "<ticket>"  # The name under which a forward saves its place in the stash.
+_SAFE_TO_SQUARE = 46340  # In int32.
 _FIRST_ORDER = (
     "has no second derivative, as its gradient is computed outside the engine. Write it as a plain "
     "op, or pass its gradient through `keras.ops.stop_gradient`."
@@ -96,6 +107,10 @@ class HostDeclaration(Declaration):
         self.vectorized = vectorized
         self.workers = Workers(workers, retries, self.label)
         self.stash = stash.Stash()
+        self.narrowed: tuple[
+            int, ...
+        ] = ()  # The input leaves that were int64 when they were passed.
+        self._twins: dict[tuple[int, ...], HostDeclaration] = {}
         guard_all_models()
         self.host_rules: dict[str, DeclaredRule] = {}  # The user's own, on NumPy arrays.
         self.forward = self._forward
@@ -131,6 +146,38 @@ class HostDeclaration(Declaration):
             raise TypeError(f"{self.label} has both `gradient=` and a backward. Keep one of them.")
         self.host_rules[BACKWARD] = rule = DeclaredRule(backward, self.names_in(backward))
         self._use_backward(needs_output="output" in rule.wanted)
+        self._twins.clear()
+
+    def for_inputs(self, given: Sequence[Any], tensors: Sequence[Tensor]) -> Declaration:
+        """Some engines have narrowed int64 arrays by now. A twin gives them back to the function."""
+        narrowed = tuple(
+            index
+            for index, (array, tensor) in enumerate(zip(given, tensors, strict=True))
+            if isinstance(array, np.ndarray | np.generic)
+            and (array.dtype, dtype_of(tensor)) == (np.int64, "int32")
+        )
+        if narrowed and narrowed not in self._twins:
+            twin = self._twins[narrowed] = copy.copy(self)
+            twin.narrowed, twin.forward, twin.rules, twin.plans = narrowed, twin._forward, {}, {}
+            if self.rules:
+                twin._use_backward(needs_output=OUTPUT in self.wanted)
+        return self._twins.get(narrowed, self)
+
+    def _restored(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """Widens what is known to have been int64, and warns where Keras may have narrowed one."""
+        arrays = [x.astype(np.int64) if i in self.narrowed else x for i, x in enumerate(inputs)]
+        integers = [x for x in arrays if x.dtype == np.int32 and x.size]
+        if (
+            any(max(x.max(), -int(x.min())) > _SAFE_TO_SQUARE for x in integers)
+            and narrows_64_bits()
+        ):
+            warnings.warn(
+                f"{self.label} got large int32 values, which Keras narrows from int64 on this backend. "
+                "NumPy overflows without a word, so start with `.astype('int64')`, or call "
+                "`keras.config.set_x64_mode('explicit_x64')`.",
+                stacklevel=1,
+            )
+        return arrays
 
     def _use_backward(self, needs_output: bool) -> None:
         """Declares the backward on tensors, which passes them all on to the host."""
@@ -162,7 +209,7 @@ class HostDeclaration(Declaration):
         job.warn_of_crossed_rows(inputs)
 
         def run(*narrow: np.ndarray) -> list[np.ndarray]:
-            arrays = _with_wide_integers(narrow)
+            arrays = self._restored(narrow)
             ((outputs, saved),) = job.evaluate([arrays], job.shapes(arrays))
             outputs = [
                 self._cast(y, _on_host(dtype)) for y, dtype in zip(outputs, dtypes, strict=True)
@@ -207,7 +254,8 @@ class HostDeclaration(Declaration):
         indices = [i for i, x in enumerate(inputs) if needed[i] and is_float(dtype_of(x))]
 
         def run(group: Sequence[int], *arrays: np.ndarray) -> list[np.ndarray]:
-            xs, dys, ys, ticket = nests.unflatten(packing, _with_wide_integers(arrays))
+            xs, dys, ys, ticket = nests.unflatten(packing, arrays)
+            xs = self._restored(xs)
             if self.differences is not None:
                 dys = [dy if is_float(dy.dtype.name) else None for dy in dys]
                 return [estimate(self.differences, job, index, xs, dys, ys) for index in group]
@@ -239,8 +287,3 @@ class HostDeclaration(Declaration):
 def _on_host(dtype: str) -> str:
     """NumPy has no bfloat16, and little of SciPy takes float16."""
     return "float32" if dtype in HALF else dtype
-
-
-def _with_wide_integers(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
-    """Keras narrows int64 to int32 on some engines, and NumPy would then overflow without a word."""
-    return [x.astype(np.int64) if x.dtype == np.int32 else x for x in arrays]

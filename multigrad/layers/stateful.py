@@ -140,6 +140,8 @@ class StatefulLayer(keras.Layer):
         try:
             if can_gather_rows():
                 return plugin().run_uncompiled(self._advance_together, inputs, bool(training), mask)
+            if plugin().replicas.position()[1] > 1:  # Their threads take turns, and would deadlock.
+                return self._advance(inputs, bool(training), mask)
             with plugin().locked(self._multigrad_lock.value):
                 return self._advance(inputs, bool(training), mask)
         except Exception:

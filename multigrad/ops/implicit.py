@@ -132,7 +132,9 @@ def _iterate(
         # An entry that only jitters with rounding neither slows down nor gets anywhere.
         progresses = ops.logical_or(widest < record, ops.abs(new - z) > _WINDOW / 2 * widest)
         goes_on = ops.any(ops.logical_and(is_unsettled(new, step), progresses))
-        return count + length, new, step, ops.minimum(record, widest), goes_on
+        # A change may take many iterations to come round, so a window at rest sets no record.
+        record = ops.where(widest > 0, ops.minimum(record, widest), record)
+        return count + length, new, step, record, goes_on
 
     _, z, step, _, _ = ops.while_loop(
         lambda count, *rest: ops.logical_and(count < max_iterations, rest[-1]),

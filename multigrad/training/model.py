@@ -128,6 +128,18 @@ class Model(keras.Model, metaclass=_StaysSubclassable):
             with _attribute(self, "optimizer", None if has_own_step(self) else self.optimizer):
                 super()._symbolic_build(*args, **kwargs)
 
+    def get_metrics_result(self) -> dict[str, Any]:
+        """Leaves out the compiled metrics for as long as no step has used them."""
+        compiled = getattr(self, "_compile_metrics", None)
+        if compiled is None or compiled.built or not has_own_step(self):
+            return super().get_metrics_result()
+        results = [(each.name, each.result()) for each in self.metrics if each is not compiled]
+        return {
+            k: v
+            for name, x in results
+            for k, v in (x if isinstance(x, dict) else {name: x}).items()
+        }
+
     def fit(self, *args: Any, **kwargs: Any) -> keras.callbacks.History:
         history = super().fit(*args, **kwargs)
         for place, optimizer in optimizers_of(
@@ -181,7 +193,7 @@ class FunctionalModel(Model, Functional):
     """What `Model(inputs, outputs)` makes."""
 
 
-def _make_function(model: Model, kind: str, make_as_keras: Callable[..., Any], force: bool) -> Any:
+def _make_function(model: Any, kind: str, make_as_keras: Callable[..., Any], force: bool) -> Any:
     attribute, name = f"{kind}_function", f"{kind}_step"
 
     def make(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -197,8 +209,16 @@ def _make_function(model: Model, kind: str, make_as_keras: Callable[..., Any], f
 
         return predict
 
+    is_own, made_for = has_own_step(model, kind), f"_multigrad_{kind}_made_for"
+    if (
+        is_own
+    ):  # A compiled step would go on with an optimizer that was replaced, or a frozen layer.
+        parts = [*optimizers_of(model).values(), *model.trainable_variables]
+        earlier = vars(model).get(made_for, Untracked([])).value
+        force = force or list(map(id, earlier)) != list(map(id, parts))
+        vars(model)[made_for] = Untracked(parts)
     if force or getattr(model, attribute) is None:
-        if has_own_step(model, kind):
+        if is_own:
             function = plugin("multigrad.Model").step_function(Step(model, kind), make)
         else:
             function = make(types.MethodType(getattr(keras.Model, name), model))

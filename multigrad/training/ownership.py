@@ -1,4 +1,8 @@
-"""JAX carries only a model's own variables through a step, so no backend allows any other."""
+"""Makes variables in a step behave as they do on JAX.
+
+JAX carries only a model's own variables through a step, so no backend allows any other. And a read
+there gives a value, which a later assignment does not change.
+"""
 
 import contextlib
 import contextvars
@@ -7,44 +11,68 @@ from typing import Any
 
 import keras
 from multigrad.base.flags import setting
-from multigrad.base.keras_internals import is_building
+from multigrad.base.keras_internals import is_building, own_value
+from multigrad.engine.plugin import plugin
 from multigrad.variables.models import variables_of_run
 from multigrad.variables.watch import READS, WRITES
 
+_is_internal = contextvars.ContextVar("is_internal", default=False)
 
-@contextlib.contextmanager
-def only_own_variables(model: keras.Model, label: str) -> Iterator[None]:
-    weights = set(map(id, model.variables))
-    owned = set(map(id, variables_of_run(model)))
 
-    def refuse_new_weights() -> None:
-        for variable in model.variables:
-            if id(variable) not in weights:
+def as_keras_expects() -> contextlib.AbstractContextManager[None]:
+    """A block for Keras's own updates, which need the engine's variable itself."""
+    return setting(_is_internal, True)
+
+
+class Ownership:
+    def __init__(self, model: keras.Model, label: str) -> None:
+        self.model, self.label = model, label
+        self.take_stock()
+
+    def take_stock(self) -> None:
+        self.weights = set(map(id, self.model.variables))
+        self.owned = set(map(id, variables_of_run(self.model)))
+
+    @contextlib.contextmanager
+    def watched(self) -> Iterator[None]:
+        with READS.by(self._read), WRITES.by(self._write):
+            yield
+
+    def refuse_new_weights(self) -> None:
+        for variable in self.model.variables:
+            if id(variable) not in self.weights:
                 raise ValueError(
-                    f"{label} created the weight {variable.path!r}. Build each layer before `fit`, with "
-                    "a `keras.Input`, its `build`, or a call."
+                    f"{self.label} created the weight {variable.path!r}. Build each layer before "
+                    "`fit`, with a `keras.Input`, its `build`, or a call."
                 )
 
-    def on_use(proceed: Callable[..., Any], variable: keras.Variable, *value: Any) -> Any:
-        if id(variable) not in owned and not is_building() and not _is_exempt.get():
-            refuse_new_weights()
-            owned.update(map(id, variables_of_run(model)))  # Optimizers and metrics may be new.
-            if id(variable) not in owned:
-                raise ValueError(
-                    f"{label} uses the variable {variable.path!r}, which the model doesn't own. Make it, "
-                    "or its layer or metric, an attribute of the model. For random numbers, pass "
-                    "`seed=` a `keras.random.SeedGenerator` that is one."
-                )
-        return proceed(variable, *value)
+    def _read(self, proceed: Callable[..., Any], variable: keras.Variable) -> Any:
+        if _is_internal.get():
+            return proceed(variable)
+        self.require(variable)
+        value = proceed(variable)
+        return plugin().as_value(value) if value is own_value(variable) else value
 
-    with READS.by(on_use), WRITES.by(on_use):
-        yield
-    refuse_new_weights()
+    def _write(self, proceed: Callable[..., Any], variable: keras.Variable, value: Any) -> Any:
+        if _is_internal.get():
+            return proceed(variable, value)
+        self.require(variable)
+        if own_value(variable) is not None:
+            plugin().unshare([variable])
+        with as_keras_expects():
+            return proceed(variable, value)
 
-
-_is_exempt = contextvars.ContextVar("is_exempt", default=False)
-
-
-def any_variables() -> contextlib.AbstractContextManager[None]:
-    """A block for multigrad's own building, within a step."""
-    return setting(_is_exempt, True)
+    def require(self, variable: keras.Variable) -> None:
+        if id(variable) in self.owned or is_building():
+            return
+        self.refuse_new_weights()
+        self.owned.update(
+            map(id, variables_of_run(self.model))
+        )  # Optimizers and metrics may be new.
+        if id(variable) not in self.owned:
+            raise ValueError(
+                f"{self.label} uses the variable {variable.path!r}, which the model doesn't own. Make "
+                "it, or its layer or metric, an attribute of the model, and list a metric in any "
+                "`metrics` property. For random numbers, pass `seed=` a `keras.random.SeedGenerator` "
+                "that is an attribute."
+            )

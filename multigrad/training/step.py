@@ -3,19 +3,20 @@
 import contextlib
 import inspect
 import re
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import keras
 from keras import ops
 from multigrad.base import nests
-from multigrad.base.keras_internals import all_layers, in_stateless_scope, outside_scopes
+from multigrad.base.keras_internals import all_layers, outside_scopes
 from multigrad.engine.host_calls import raising_original_errors
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor
 from multigrad.engine.shards import Shard, can_gather_rows, step_on
-from multigrad.engine.tensors import is_tensor
-from multigrad.training.ownership import only_own_variables
+from multigrad.engine.tensors import cast, dtype_of, is_tensor
+from multigrad.training.ownership import Ownership
 from multigrad.training.updates import UNEQUAL, Updates
 from multigrad.variables.failed_steps import guarded
 from multigrad.variables.models import variables_of_run
@@ -32,7 +33,8 @@ class Step:
         self.model, self.kind = model, kind
         self.method = getattr(type(model), f"{kind}_step")
         self.label = f"The `{kind}_step` of {type(model).__name__}"
-        self.updates = Updates(model, self.label)
+        self.ownership = Ownership(model, self.label)
+        self.updates = Updates(self.ownership)
         self.has_run = False
         try:
             inspect.signature(self.method).bind(model, "data")
@@ -76,10 +78,13 @@ class Step:
         return engine.run_uncompiled(engine.compile(self._run, eager=True), data)
 
     def _run(self, data: Any) -> Any:
+        data = _as_in_fit(data)
+        if is_first := not self.has_run:
+            self.build(data)
+            self.ownership.take_stock()
+            attributes = _plain_attributes(self.model)
         with contextlib.ExitStack() as blocks:
-            if not self.has_run or in_stateless_scope():  # Later eager steps are spared the cost.
-                self.build(data)
-                blocks.enter_context(only_own_variables(self.model, self.label))
+            blocks.enter_context(self.ownership.watched())
             shard = self._join_replicas(data, blocks)
             blocks.enter_context(raising_original_errors())
             blocks.enter_context(self.updates.watched())
@@ -97,8 +102,23 @@ class Step:
                 result = self._checked_logs(result)
             if shard is not None and self.kind == "train":
                 self._require_equal_replicas()
+        if is_first:
+            self.ownership.refuse_new_weights()
+            self._warn_of_python_state(attributes)
         self.has_run = True
         return result
+
+    def _warn_of_python_state(self, before: dict[str, Any]) -> None:
+        changed = [
+            name for name, now in _plain_attributes(self.model).items() if before.get(name) != now
+        ]
+        if changed and not self.model.run_eagerly:
+            warnings.warn(
+                f"{self.label} changes `self.{changed[0]}`, but on JAX and TensorFlow its Python code runs "
+                "only while it is compiled. Keep that value in a `keras.Variable`, and branch on it "
+                "with `keras.ops.cond`.",
+                stacklevel=2,
+            )
 
     def _join_replicas(self, data: Any, blocks: contextlib.ExitStack) -> Shard | None:
         replicas = plugin().replicas
@@ -130,3 +150,21 @@ class Step:
 
 def has_call(model: keras.Model) -> bool:
     return type(model).call is not keras.Model.call
+
+
+def _as_in_fit(data: Any) -> Any:
+    """The `_on_batch` methods pad their data with `None`, and on TensorFlow leave it float64."""
+    if isinstance(data, tuple) and (len(data) == 1 or (len(data) == 3 and data[2] is None)):
+        data = keras.utils.pack_x_y_sample_weight(*data)
+    floatx = keras.config.floatx()
+    is_wide = [
+        ops.is_tensor(x) and dtype_of(x) == "float64" != floatx for x in nests.flatten(data)[0]
+    ]
+    if any(is_wide) and keras.config.x64_mode() == "off":
+        return nests.map_leaves(lambda x: cast(x, floatx) if dtype_of(x) == "float64" else x, data)
+    return data
+
+
+def _plain_attributes(model: keras.Model) -> dict[str, Any]:
+    own = {name: value for name, value in vars(model).items() if name[0] != "_" and name != "built"}
+    return {name: value for name, value in own.items() if isinstance(value, int | float | str)}

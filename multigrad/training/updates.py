@@ -8,12 +8,12 @@ import keras
 from keras import optimizers
 from multigrad.base import nests
 from multigrad.base.interception import Interception
-from multigrad.base.keras_internals import outside_scopes
+from multigrad.base.keras_internals import outside_scopes, weights_of
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor
 from multigrad.engine.shards import shard_of_step
 from multigrad.optimizers.flat import FlatOptimizer
-from multigrad.training.ownership import any_variables
+from multigrad.training.ownership import Ownership, as_keras_expects
 from multigrad.variables.models import optimizers_of, unwrapped
 
 UNEQUAL = (
@@ -33,8 +33,8 @@ _SCALE = Interception(*[(cls, "scale_loss") for cls in _CLASSES[1::-1]])
 class Updates:
     """Builds each optimizer on the weights that it is first given, and checks each use of one."""
 
-    def __init__(self, model: keras.Model, label: str) -> None:
-        self.model, self.label = model, label
+    def __init__(self, ownership: Ownership) -> None:
+        self.ownership, self.model, self.label = ownership, ownership.model, ownership.label
         self.owned: set[int] = set()
         # The first values of the variables made in this execution, which no snapshot has.
         self.new_state: list[tuple[keras.Variable, Tensor]] = []
@@ -56,12 +56,18 @@ class Updates:
             nonlocal is_applying
             if is_applying:  # A base class's method, or an inner optimizer's.
                 return proceed(optimizer, grads, trainable_variables)
-            grads = self._prepare(
-                optimizer, list(grads), trainable_variables, id(optimizer) in scaled
-            )
+            values = [
+                plugin().as_tensor(each) if isinstance(each, keras.Variable) else each
+                for each in grads
+            ]
+            trainable_variables = trainable_variables and list(trainable_variables)
             is_applying = True
             try:
-                return proceed(optimizer, grads, trainable_variables)
+                with as_keras_expects():
+                    values = self._prepare(
+                        optimizer, values, trainable_variables, id(optimizer) in scaled
+                    )
+                    return proceed(optimizer, values, trainable_variables)
             finally:
                 is_applying = False
 
@@ -89,6 +95,10 @@ class Updates:
             )
         if not optimizer.built and weights is not None:
             self._build(optimizer, list(weights))
+        changed = [*(weights_of(optimizer) if weights is None else weights), *optimizer.variables]
+        for variable in changed:
+            self.ownership.require(variable)
+        plugin().unshare(changed)
         if shard_of_step() is None:
             return grads
         given = [index for index, gradient in enumerate(grads) if gradient is not None]
@@ -98,7 +108,7 @@ class Updates:
 
     def _build(self, optimizer: Any, weights: list[keras.Variable]) -> None:
         earlier = set(map(id, optimizer.variables))
-        with outside_scopes(), plugin().outside_traces(), any_variables():
+        with outside_scopes(), plugin().outside_traces():
             with keras.name_scope(optimizer.name):
                 optimizer.build(weights)
             optimizer.built = True

@@ -59,6 +59,8 @@ def vjp_by_weights(
     """Returns `f()`, a pullback to a nest like `wrt`, and `finish`, to be called after the last pull."""
     leaves, structure = variables_in(wrt)
     variables = list({id(variable): variable for variable in leaves}.values())
+    layers = [leaf for leaf in nests.flatten(wrt)[0] if isinstance(leaf, keras.Layer)]
+    had_unbuilt_layers = not all(each.built for layer in layers for each in all_layers(layer))
     rewritten: list[keras.Variable] = []
 
     def of_values(values: Sequence[Tensor]) -> tuple[Any, list[Tensor]]:
@@ -72,6 +74,11 @@ def vjp_by_weights(
             raise NotImplementedError(
                 "Inside a layer, a loss can't be added from a function that is differentiated with "
                 "`wrt=`, by `add_loss` or an activity regularizer. Return it, and add it outside."
+            )
+        if had_unbuilt_layers and len(variables_in(wrt)[0]) != len(leaves):
+            raise ValueError(
+                "The function built a layer of `wrt`, whose weights would get no gradient. Build it "
+                "first, with a `keras.Input` or by calling it."
             )
         rewritten[:] = [variable for variable, _ in scope.writes.values()]
         return result, [value for _, value in scope.writes.values()]

@@ -7,10 +7,10 @@ once a program has host code, each new step function of any model gets a guard.
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import keras
-from multigrad.engine.host_calls import host_activity, raising_original_errors
+from multigrad.engine.host_calls import host_activity, original_error, raising_original_errors
 from multigrad.engine.plugin import plugin
 from multigrad.variables.models import build_optimizer, has_own_step, variables_of_run
 from multigrad.variables.watch import being_trained
@@ -53,11 +53,25 @@ class _Guard:
     def __call__(self, *args: Any) -> Any:
         activity = host_activity()
         try:
-            if self.has_run and not self.calls_host:
+            if not self.has_run or self.calls_host:
+                return self._protected(args)
+            try:
                 return self.step(*args)
-            return self._protected(args)
+            except BaseException as error:
+                if host_activity() == activity:
+                    raise
+                self._raise_unprotected(error)
         finally:
             self.calls_host |= host_activity() != activity
+
+    def _raise_unprotected(self, error: BaseException) -> NoReturn:
+        """Only an eager step can reach the host for the first time after the first step."""
+        original = original_error(error, before=None)
+        original.add_note(
+            "This model had not called the host before, so this one step had no snapshot. Its "
+            "layers' state may have advanced. `multigrad.callbacks.RollBackOnError` covers that."
+        )
+        raise original from original.__cause__
 
     def _protected(self, args: Sequence[Any]) -> Any:
         if not self.has_run:

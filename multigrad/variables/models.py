@@ -106,4 +106,4 @@ def has_own_step(model: keras.Model, kind: str = "train") -> bool:
     steps = [
         vars(cls)[name] for cls in type(model).__mro__ if (name := f"{kind}_step") in vars(cls)
     ]
-    return not all(step.__module__.startswith(("keras.", "multigrad.")) for step in steps)
+    return not all(step.__module__.startswith(("keras.", "multigrad.training.")) for step in steps)

@@ -29,13 +29,14 @@ def being_trained(ids: Collection[int]) -> Iterator[None]:
 
 def refusing_trained_weights(label: str) -> contextlib.AbstractContextManager[None]:
     """A block in which this thread may not read a weight that is being trained."""
+    trained = list(_in_training)  # As it is now: the block may train a model of its own.
 
     def read(proceed: Callable[..., Any], variable: keras.Variable) -> Any:
-        if any(id(variable) in ids for ids in _in_training):
+        if any(id(variable) in ids for ids in trained):
             raise ValueError(
                 f"{label} reads the weight {variable.path!r}, which is being trained, so its "
                 "gradient would be lost. Pass it in as an input."
             )
         return proceed(variable)
 
-    return READS.by(read) if any(_in_training) else contextlib.nullcontext()
+    return READS.by(read) if any(trained) else contextlib.nullcontext()

@@ -226,3 +226,24 @@ def test_checkpoints_by_batch_and_resuming_from_a_backup(tmp_path):
 def test_a_memory_past_reason_is_refused(make):
     with pytest.raises(ValueError, match=r"`max_matrix_bytes` is 1,073,741,824.*smaller `memory`"):
         mg.minimize(ops.sum, ops.ones(3000), make(10**6))
+
+
+def test_the_result_follows_weights_that_a_callback_puts_back():
+    stopping = keras.callbacks.EarlyStopping("loss", 1e3, 50, restore_best_weights=True)
+    result = mg.fit_full_batch(model := line(), X, 3 * X, callbacks=[stopping], verbose=0)
+    assert not result.success and result.fun > result.history[-1]
+    close(model.evaluate(X, 3 * X, verbose=0), result.fun, 1e-5)
+
+
+def test_statistics_that_never_move_are_no_success():
+    x = keras.Input((1,))
+    model, result = fitted(x, Norm(momentum=1.0)(x), X, 3 * X)
+    assert not result.success
+    close(model.evaluate(X, 3 * X, verbose=0), result.fun, 1e-5)
+
+
+def test_a_kink_on_the_way_is_no_floor():
+    result = mg.minimize(
+        lambda p: 10 * ops.abs(p[0] - p[1]) + 0.1 * ops.sum((p - 3) ** 2), tensor([0, 1])
+    )
+    assert result.fun < 1e-2 or not result.success

@@ -1,4 +1,5 @@
 import functools
+import pickle
 import signal
 import threading
 import time
@@ -261,11 +262,54 @@ def test_a_trained_weight_behind_a_dict_is_refused(workers):
     close(sgd_step(model, [[1]])[0], [[2]], 1e-4)
 
 
-def test_wide_integers_do_not_overflow():
+def test_wide_integers_do_not_overflow_without_a_word():
     square = host("()->()", lambda n: n * n, dtype="float32")
-    close(square(np.int64([100000])), [1e10])
+    scale = host("(),()->()", lambda x, n: x * (n * n), lambda dy, n: (dy * (n * n), None))
+    with no_warning():
+        close(square(np.int64([100000])), [1e10])
+        close(mg.grad(scale)(1.0, np.int64(100000)), 1e10)
+        close(host("()->()", lambda n: n.itemsize, dtype="float32")(np.int32(7)), 4)
     model = keras.Sequential([keras.Input((), dtype="int64"), mg.OpLayer(square)])
-    close(model.predict(np.int64([100000]), verbose=0), [1e10])
+    if BACKEND == "tensorflow":
+        return close(model.predict(np.int64([100000]), verbose=0), [1e10])
+    with pytest.warns(UserWarning, match="large int32 values.*set_x64_mode"):
+        model.predict(np.int64([100000]), verbose=0)
+
+
+def test_a_host_op_may_train_a_model_of_its_own():
+    def trained_weight(x):
+        inner = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, None, False, "ones")])
+        close(sgd_step(inner, [[3]], run_eagerly=True)[0], [[3]])
+        return x
+
+    op = host("(n)->(n)", trained_weight, lambda dy: 2 * dy)
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, op, False)])
+    close(sgd_step(model, [[1]], run_eagerly=True)[0], [[2]])
+
+
+def test_host_code_sees_numpy_and_the_engine_as_they_are():
+    def function(x):
+        assert pickle.dumps(np.asarray)
+        if BACKEND != "tensorflow":
+            return 2 * x
+        import tensorflow as tf
+
+        return tf.function(lambda x: tf.gradients(x * x, x)[0])(x).numpy()
+
+    op = host("(n)->(n)", function, lambda dy: dy)
+    close(mg.value_and_grad(op)(X[0])[0], 2 * X[0])
+    close(keras.Sequential([keras.Input((2,)), mg.OpLayer(op)]).predict_on_batch(X[:1]), 2 * X[:1])
+
+
+def test_a_host_op_that_first_runs_in_a_later_eager_step_says_what_may_have_moved():
+    op = host("()->()", checked_sqrt)
+    late = keras.layers.Lambda(lambda x: op(x) if ops.min(x) < 0 else x, output_shape=(1,))
+    model = keras.Sequential([keras.Input((1,)), late])
+    model.compile(run_eagerly=True)
+    model.predict_on_batch(np.ones((1, 1)))
+    with pytest.raises(Refused) as caught:
+        model.predict_on_batch(-np.ones((1, 1)))
+    assert "may have advanced" in "".join(caught.value.__notes__)
 
 
 def test_labels_that_would_meet_every_row_are_pointed_out():

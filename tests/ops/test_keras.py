@@ -58,11 +58,11 @@ def test_symbolic_call_with_nests_constants_and_options(tmp_path):
     close(model.predict([np.full((1, 2), 3.0), np.ones((1, 2))], verbose=0)["sum"], [[24, 44]])
 
 
-def test_a_variable_in_a_symbolic_call_trains_but_does_not_save(tmp_path):
+def test_a_variable_in_a_symbolic_call_trains_and_saves_with_a_warning(tmp_path):
     inputs = keras.Input((2,))
     model = keras.Model(inputs, product(inputs, keras.Variable(4.0, name="loose")))
     close(sgd_step(model, [[1, 2]])[0], 3)
-    with pytest.raises(ValueError, match=r"variable 'loose'.*OpLayer"):
+    with pytest.warns(UserWarning, match=r"variable 'loose'.*OpLayer"):
         model.save(tmp_path / "model.keras")
 
 

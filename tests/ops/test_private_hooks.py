@@ -47,6 +47,7 @@ NAMES = {
         "torch:_C._are_functorch_transforms_active",
         "torch:_C._autograd._top_saved_tensors_default_hooks",
         "torch:_foreach_copy_",
+        "torch:_C._storage_Use_Count",
         "torch:Tensor._version",
         "torch:nn.parallel.DistributedDataParallel._active_ddp_module",
         "torch._dynamo:nonstrict_trace",

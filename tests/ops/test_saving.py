@@ -220,3 +220,11 @@ def test_a_layer_that_passes_a_mask_on_still_does_when_loaded(tmp_path):
         keras.layers.GlobalAveragePooling1D(),
     ]
     close(reloaded(keras.Sequential(stack), tmp_path)(np.float32([[[4], [0]]])), [[4]])
+
+
+def test_a_supplied_value_is_saved_again_under_the_same_key():
+    config = mg.ops.straight_through.get_config() | {"options": {"fn": {"unsaved": "elsewhere#7"}}}
+    with keras.saving.custom_object_scope({"elsewhere#7": lambda x: x}):
+        loaded = mg.Op.from_config(config)
+    with pytest.warns(UserWarning, match="elsewhere#7"):
+        assert loaded.get_config() == config

@@ -92,3 +92,12 @@ def test_a_constraint_keeps_a_learned_step_positive(constraint):
     model.compile("adam", "mse")
     loss = model.fit(np.ones((1, 1)), -np.ones((1, 1)), epochs=6, verbose=0).history["loss"][-1]
     assert np.isfinite(loss) == (constraint is not None)
+
+
+def test_a_change_that_travels_through_a_small_row_is_not_taken_for_rounding():
+    a, x = np.zeros((21, 21)), np.r_[1e4, 1e-3, np.zeros(19)]
+    a[0, 0], a[1:, 1:] = 0.1, 0.9 * np.roll(np.eye(20), 1, 0)
+    z = mg.ops.fixed_point(
+        ops.zeros(21), (tensor(a), tensor(x)), fn=lambda z, a, x: ops.sum(a * z, 1) + x
+    )
+    close(numpy(z) / np.linalg.solve(np.eye(21) - a, x), np.ones(21), 1e-4)

@@ -305,3 +305,55 @@ def test_assigning_in_a_traced_loop_works_or_is_named():
     ):
         model.train_on_batch(X)
     close(model.count, 0 if BACKEND == "jax" else 3)
+
+
+@pytest.mark.parametrize("eager", [False, True])
+@pytest.mark.parametrize("read", [lambda w: w.value, ops.convert_to_tensor, ops.stop_gradient])
+def test_a_read_is_a_value_that_later_updates_leave_alone(read, eager):
+    def step(self, x):
+        (w,), logs = self.net.weights, {"steps": read(self.other.iterations)}
+        first = read(w)
+        descend(self, self.other, x)
+        second = read(w)
+        w.assign(first)
+        return logs | {"second": ops.sum(second)}
+
+    model = stepping(step, run_eagerly=eager)
+    assert model.train_on_batch(X, return_dict=True) == {"steps": 0, "second": -0.25}
+    close(model.net.weights[0], [[1]])
+
+
+def test_on_batch_methods_pass_the_data_as_fit_does():
+    seen = []
+    model = stepping(
+        lambda self, data: seen.append(keras.tree.map_structure(ops.dtype, data)) or {}
+    )
+    model.train_on_batch(np.float64(X))
+    assert seen[-1] == "float32"
+    model.train_on_batch(X, X)
+    assert seen[-1] == ("float32", "float32")
+
+
+def test_a_counter_in_python_is_pointed_out():
+    model = stepping(lambda self, x: setattr(self, "steps", self.steps + 1) or {})
+    model.steps = 0
+    with pytest.warns(UserWarning, match=r"changes `self\.steps`.*keras\.Variable"):
+        model.fit(X, **RUN)
+
+
+def test_a_replaced_optimizer_is_used_without_a_new_compile():
+    model = stepping(lambda self, x: descend(self, self.other, x))
+    model.train_on_batch(X)
+    model.other = SGD(2.0)
+    model.train_on_batch(X)
+    close(model.net.weights[0], [[1 - 1.25 - 5]])
+
+
+def test_compiled_metrics_may_serve_validation_alone():
+    class Idle(mg.Model):
+        def train_step(self, data):
+            return {"idle": ops.zeros(())}
+
+    x = keras.Input((1,))
+    (model := Idle(x, line()(x))).compile("sgd", "mse", metrics=["mae"])
+    close(model.fit(X, X, epochs=2, validation_data=(X, X + 2), **RUN).history["val_mae"], [2, 2])

@@ -150,6 +150,12 @@ def on_another_path():
     mg.lift(lambda first: (a if first else b) * 1, True)[0]([1.0], False)
 
 
+def partly_built():
+    late = keras.layers.Dense(1)
+    (model := keras.Model()).parts = [line(), late]
+    mg.grad(lambda: late(X), wrt=model)()
+
+
 def assigning():
     w = keras.Variable(1.0)
     mg.grad(lambda: w.assign(2 * w) * w, wrt=w)()
@@ -167,6 +173,7 @@ def assigning():
             "needs floats.*int32",
         ),
         (lambda: mg.jacobian(ops.add, 1, wrt=line()), "not both"),
+        (partly_built, "built a layer of `wrt`"),
         (assigning, "no gradient flows through `assign`"),
         (lambda: mg.lift(Total(streams=2), X), "must be pure.*state_0"),
         (lambda: mg.lift(lambda: mg.random.Dropout(0.5, seed=0)(X, training=True)), "must be pure"),
