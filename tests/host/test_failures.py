@@ -270,7 +270,7 @@ def test_wide_integers_do_not_overflow_without_a_word():
         close(mg.grad(scale)(1.0, np.int64(100000)), 1e10)
         close(host("()->()", lambda n: n.itemsize, dtype="float32")(np.int32(7)), 4)
     model = keras.Sequential([keras.Input((), dtype="int64"), mg.OpLayer(square)])
-    if BACKEND == "tensorflow":
+    if BACKEND != "jax":
         return close(model.predict(np.int64([100000]), verbose=0), [1e10])
     with pytest.warns(UserWarning, match="large int32 values.*set_x64_mode"):
         model.predict(np.int64([100000]), verbose=0)

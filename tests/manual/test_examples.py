@@ -68,4 +68,4 @@ def test_quantized_training(runs):
 def test_gan(runs):
     output = runs["gan.py"].output
     assert "Epoch 10/10" in output and runs["gan.py"].files["gan.png"].startswith(b"\x89PNG")
-    assert figure("Generated images", output) < 2  # The untrained generator's grey is at 3.3.
+    assert figure("Generated images", output) < 2  # A plain grey image is at 3.
