@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 from multigrad.extend import HostFunction, Plugin, ResultSpec, Tensor, export_refusal
 from multigrad.extend._bundled import Interception
+from tensorflow.python.distribute import distribute_lib
 from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction
 from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function
 
@@ -36,7 +37,7 @@ class TensorFlowHostCalls(Plugin):
         results: Sequence[ResultSpec],
     ) -> Sequence[Tensor]:
         if tf.executing_eagerly():
-            with real_numpy():
+            with real_numpy(), _outside_replicas():
                 return [tf.constant(y) for y in function([np.asarray(x) for x in inputs], False)]
         if under_xla():
             raise NotImplementedError(
@@ -71,6 +72,16 @@ class TensorFlowHostCalls(Plugin):
             return
         with _FUNCTIONS.by(_call_eagerly), _GRAPHS.by(_require_a_thread), _DATASETS.by(_iterate):
             yield
+
+
+@contextlib.contextmanager
+def _outside_replicas() -> Iterator[None]:
+    """Keras runs each step as a replica, and a replica can't run the steps of another model."""
+    distribute_lib._push_per_thread_mode(distribute_lib._get_default_replica_mode())
+    try:
+        yield
+    finally:
+        distribute_lib._pop_per_thread_mode()
 
 
 def _pool_size() -> int:

@@ -11,6 +11,7 @@ from types import CodeType, FrameType
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import keras
+from keras.src import backend
 from keras.src.backend.common import global_state, masking, stateless_scope
 from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 from keras.src.backend.common.variables import initialize_all_variables
@@ -18,6 +19,8 @@ from keras.src.models.functional import Functional as _Functional
 
 Value = TypeVar("Value")
 Functional: Any = _Functional  # The class of `keras.Model(inputs, outputs)`.
+# What `keras.ops` calls to convert. On TensorFlow, they hand a variable back as it is.
+CONVERTERS = ((backend.ops.core, "convert_to_tensor"), (backend.ops.numpy, "array"))
 LOOPS = ("fit", "evaluate", "predict")
 _RNN_FILE = inspect.getfile(keras.layers.RNN)
 _TRAINER_FILE = inspect.unwrap(keras.Model.fit).__code__.co_filename

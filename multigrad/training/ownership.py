@@ -11,11 +11,13 @@ from typing import Any
 
 import keras
 from multigrad.base.flags import setting
-from multigrad.base.keras_internals import is_building, own_value
+from multigrad.base.interception import Interception
+from multigrad.base.keras_internals import CONVERTERS, is_building, own_value
 from multigrad.engine.plugin import plugin
 from multigrad.variables.models import variables_of_run
 from multigrad.variables.watch import READS, WRITES
 
+_CONVERSIONS = Interception(*CONVERTERS)
 _is_internal = contextvars.ContextVar("is_internal", default=False)
 
 
@@ -35,7 +37,7 @@ class Ownership:
 
     @contextlib.contextmanager
     def watched(self) -> Iterator[None]:
-        with READS.by(self._read), WRITES.by(self._write):
+        with READS.by(self._read), WRITES.by(self._write), _CONVERSIONS.by(_read_now):
             yield
 
     def refuse_new_weights(self) -> None:
@@ -76,3 +78,8 @@ class Ownership:
                 "`metrics` property. For random numbers, pass `seed=` a `keras.random.SeedGenerator` "
                 "that is an attribute."
             )
+
+
+def _read_now(convert: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    result = convert(*args, **kwargs)
+    return result.value if isinstance(result, keras.Variable) else result

@@ -78,7 +78,7 @@ class Step:
         return engine.run_uncompiled(engine.compile(self._run, eager=True), data)
 
     def _run(self, data: Any) -> Any:
-        data = _as_in_fit(data)
+        data = _as_in_fit(data, self.model)
         if is_first := not self.has_run:
             self.build(data)
             self.ownership.take_stock()
@@ -152,17 +152,19 @@ def has_call(model: keras.Model) -> bool:
     return type(model).call is not keras.Model.call
 
 
-def _as_in_fit(data: Any) -> Any:
+def _as_in_fit(data: Any, model: keras.Model) -> Any:
     """The `_on_batch` methods pad their data with `None`, and on TensorFlow leave it float64."""
     if isinstance(data, tuple) and (len(data) == 1 or (len(data) == 3 and data[2] is None)):
         data = keras.utils.pack_x_y_sample_weight(*data)
-    floatx = keras.config.floatx()
-    is_wide = [
-        ops.is_tensor(x) and dtype_of(x) == "float64" != floatx for x in nests.flatten(data)[0]
-    ]
-    if any(is_wide) and keras.config.x64_mode() == "off":
-        return nests.map_leaves(lambda x: cast(x, floatx) if dtype_of(x) == "float64" else x, data)
-    return data
+
+    def is_wide(x: Any) -> bool:
+        return bool(ops.is_tensor(x)) and dtype_of(x) == "float64"
+
+    if not any(map(is_wide, nests.flatten(data)[0])):
+        return data
+    if any(layer.compute_dtype == "float64" for layer in all_layers(model)):
+        return data
+    return nests.map_leaves(lambda x: cast(x, keras.config.floatx()) if is_wide(x) else x, data)
 
 
 def _plain_attributes(model: keras.Model) -> dict[str, Any]:

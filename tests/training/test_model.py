@@ -308,7 +308,9 @@ def test_assigning_in_a_traced_loop_works_or_is_named():
 
 
 @pytest.mark.parametrize("eager", [False, True])
-@pytest.mark.parametrize("read", [lambda w: w.value, ops.convert_to_tensor, ops.stop_gradient])
+@pytest.mark.parametrize(
+    "read", [lambda w: w.value, ops.convert_to_tensor, ops.array, ops.copy, ops.stop_gradient]
+)
 def test_a_read_is_a_value_that_later_updates_leave_alone(read, eager):
     def step(self, x):
         (w,), logs = self.net.weights, {"steps": read(self.other.iterations)}
