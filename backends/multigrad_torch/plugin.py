@@ -46,11 +46,17 @@ class TorchPlugin(TorchAutodiff, TorchHostCalls, TorchVariables, TorchCompiler, 
             yield
             return
         cudnn.fp32_precision = "ieee"
+        # These no longer follow it once anything has set `allow_tf32`, as `torch.export` does.
+        pinned = [kind for kind in (cudnn.conv, cudnn.rnn) if kind.fp32_precision == "tf32"]
+        for kind in pinned:
+            kind.fp32_precision = "ieee"
         try:
             with _OLD_TF32_FLAG.by(lambda _: True):
                 yield
         finally:
             cudnn.fp32_precision = "none"
+            for kind in pinned:
+                kind.fp32_precision = "tf32"
 
     def own_dtypes(self) -> contextlib.AbstractContextManager[Any]:
         kind = keras.ops.zeros(()).device.type

@@ -24,9 +24,7 @@ class ProcessReplicas(Replicas):
         """How many processes Keras would train a model on. It uses DDP whenever it can."""
         if not _has_group():
             return 1
-        return (
-            1 if self._together is False or _is_model_parallel() else distributed.get_world_size()
-        )
+        return 1 if self._together is False or is_model_parallel() else distributed.get_world_size()
 
     def averaged_over(self) -> int:
         """Over how many processes DDP will average the gradient of the code that is running."""
@@ -59,7 +57,7 @@ class ProcessReplicas(Replicas):
             _compare_checksums(tensors, message)
 
     def update(self, apply: Callable[..., None], gradients: Sequence[Any], loss: Any) -> None:
-        if _is_model_parallel():
+        if is_model_parallel():
             raise NotImplementedError(
                 "On torch, a flat optimizer can't join weights that `ModelParallel` has sharded. "
                 "Use `DataParallel`."
@@ -111,7 +109,7 @@ def _in_ddp_forward() -> bool:
     return DistributedDataParallel._active_ddp_module is not None
 
 
-def _is_model_parallel() -> bool:
+def is_model_parallel() -> bool:
     return isinstance(keras.distribution.distribution(), keras.distribution.ModelParallel)
 
 

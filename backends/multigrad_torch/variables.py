@@ -10,6 +10,7 @@ from multigrad.extend._bundled import draw_refusal, in_rnn_cell, in_stateless_sc
 
 from multigrad_torch.autodiff import in_transform
 from multigrad_torch.compiler import traces_rnn_cell
+from multigrad_torch.replicas import is_model_parallel
 
 _OWN_USES = 2  # The variable, and the Python object of its storage.
 
@@ -36,7 +37,8 @@ class TorchVariables(Plugin):
         return variable.value.detach().clone()
 
     def assign(self, variables: Sequence[keras.Variable], values: Sequence[Tensor]) -> None:
-        if in_stateless_scope() or not variables:
+        # torch has no bulk copy for sharded tensors.
+        if in_stateless_scope() or not variables or is_model_parallel():
             return super().assign(variables, values)
         with torch.no_grad():  # One call for all, as in torch's own optimizers.
             return torch._foreach_copy_([variable.value for variable in variables], list(values))

@@ -5,7 +5,7 @@ import keras
 import numpy as np
 import pytest
 from keras import ops
-from support import BACKEND, close, tensor
+from support import BACKEND, close, python, tensor
 
 RANDOM = np.random.default_rng(0)
 X, Y = (RANDOM.normal(size=shape).astype("float32") for shape in [(512, 64), (512, 64)])
@@ -74,11 +74,16 @@ def test_checks_pass_a_right_op_that_has_only_float32(check):
     check(project, X[:64])
 
 
-def test_a_later_choice_of_precision_is_followed(monkeypatch):
-    mg.minimize(ops.square, 1.0)
-    with monkeypatch.context() as patch:
-        if BACKEND == "torch":
-            import torch
+LATER_CHOICE = """
+import multigrad as mg, keras, torch
+mg.minimize(keras.ops.square, 1.0)
+torch.backends.fp32_precision = "ieee"
+assert torch.backends.cudnn.conv.fp32_precision == "ieee"
+"""
 
-            patch.setattr(torch.backends, "fp32_precision", "ieee")
-        assert may_round() == (BACKEND != "torch")
+
+def test_a_later_choice_of_precision_is_followed():
+    mg.minimize(ops.square, 1.0)
+    assert may_round()
+    if BACKEND == "torch":  # In a new process: after any `torch.export`, torch ignores that choice.
+        python("-c", LATER_CHOICE)
