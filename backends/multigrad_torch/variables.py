@@ -50,7 +50,8 @@ class TorchVariables(Plugin):
             raise NotImplementedError(draw_refusal(label, "`keras.remat` or `vectorized_map`"))
 
     def as_value(self, held: Any) -> Tensor:
-        return held.detach()
+        # A remat must record the same graph when it runs again, where nothing stands in for a weight.
+        return held if self.in_remat() else held.detach()
 
     def unshare(self, variables: Sequence[keras.Variable]) -> None:
         """Gives a variable new memory if anything else uses the old. Only a private count tells."""

@@ -359,3 +359,11 @@ def test_compiled_metrics_may_serve_validation_alone():
     x = keras.Input((1,))
     (model := Idle(x, line()(x))).compile("sgd", "mse", metrics=["mae"])
     close(model.fit(X, X, epochs=2, validation_data=(X, X + 2), **RUN).history["val_mae"], [2, 2])
+
+
+def test_a_step_differentiates_by_weights_inside_remat():
+    def step(self, x):
+        squared = keras.remat(lambda x: ops.sum(self.net(x) ** 2))
+        return {"slope": ops.sum(mg.grad(squared, wrt=self.net)(x)[0])}
+
+    close(stepping(step).train_on_batch(X, return_dict=True)["slope"], 2 * np.sum(X**2))
