@@ -21,6 +21,8 @@ if BACKEND == "tensorflow":  # The only backend on which its replacement matters
 NAMES = {
     "keras": [
         "keras:Layer._flatten_layers",
+        "keras.src.backend:ops.core.convert_to_tensor",
+        "keras.src.backend:ops.numpy.array",
         "keras:Layer.get_config._is_default",
         "keras:optimizers.Optimizer._var_key",
         "keras:optimizers.Optimizer._use_weight_decay",
@@ -41,12 +43,18 @@ NAMES = {
         "tensorflow.python.saved_model.save_context:in_save_context",
         "tensorflow:__internal__.get_enclosing_xla_context",
         "tensorflow:Graph._distribution_strategy_stack",
+        "tensorflow.python.distribute.distribute_lib:_push_per_thread_mode",
+        "tensorflow.python.distribute.distribute_lib:_pop_per_thread_mode",
+        "tensorflow.python.distribute.distribute_lib:_get_default_replica_mode",
+        "keras.src.losses.loss:scale_loss_for_distribution",
+        "keras:optimizers.Optimizer._all_reduce_sum_gradients",
         "tensorflow.python.framework.func_graph:FuncGraph.mark_as_unsaveable",
     ],
     "torch": [
         "torch:_C._are_functorch_transforms_active",
         "torch:_C._autograd._top_saved_tensors_default_hooks",
         "torch:_foreach_copy_",
+        "keras.src.backend.torch.ops.core:get_device",
         "torch:_C._storage_Use_Count",
         "torch:Tensor._version",
         "torch:nn.parallel.DistributedDataParallel._active_ddp_module",
