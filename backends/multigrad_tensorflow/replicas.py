@@ -9,7 +9,7 @@ import keras
 import tensorflow as tf
 from keras.src.losses import loss as loss_module  # Keras has no switch for its scaling.
 from multigrad.extend import Replicas, Tensor
-from multigrad.extend._bundled import Interception
+from multigrad.extend._bundled import Interception, setting
 
 _are_whole = contextvars.ContextVar("are_whole", default=False)  # Said of the gradients to apply.
 _LOSS_SCALING = Interception((loss_module, "scale_loss_for_distribution"))
@@ -54,12 +54,12 @@ class StrategyReplicas(Replicas):
             """An update needs mirrored values, so equal gradients must be summed all the same."""
             return proceed(optimizer, [(gradient / count, weight) for gradient, weight in pairs])
 
-        token = _are_whole.set(True)
-        try:
-            with _LOSS_SCALING.by(lambda _, loss: loss), _GRADIENT_SUMS.by(average):
-                yield
-        finally:
-            _are_whole.reset(token)
+        with (
+            setting(_are_whole, True),
+            _LOSS_SCALING.by(lambda _, loss: loss),
+            _GRADIENT_SUMS.by(average),
+        ):
+            yield
 
     def checked_same(self, tensors: Sequence[Tensor], message: str) -> list[Tensor]:
         if not tensors or (count := self.position()[1]) == 1:

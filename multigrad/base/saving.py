@@ -59,9 +59,8 @@ def key_for_unsaved(value: Any, name: str, problem: str) -> str:
     An error would come too late: Keras has already emptied the file that it is writing.
     """
     while id(value) not in _unsaved:
-        _remember(
-            value, f"{name}#{next(_numbers[name])}"
-        )  # Two lambdas may not load as each other.
+        # Two lambdas may not load as each other.
+        _remember(value, f"{name}#{next(_numbers[name])}")
     key = _unsaved[id(value)]
     warnings.warn(
         f"{problem}. What is saved of it loads only with `custom_objects={{{key!r}: ...}}`.",

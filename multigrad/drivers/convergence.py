@@ -53,9 +53,8 @@ class Convergence:
             by_entry[np.abs(by_entry) <= 100 * np.finfo(x.dtype).eps * sizes] = 0
             blend = g + np.clip(-(g @ change) / (change @ change), 0, 1) * change
             along_kink = np.nan_to_num(blend * (sizes.max() / np.abs(blend).max()))
-        is_kink = (
-            np.abs(change).max() < 100 * np.abs(g).max()
-        )  # Beside a smooth minimum, g is tiny.
+        # Beside a smooth minimum, g is tiny.
+        is_kink = np.abs(change).max() < 100 * np.abs(g).max()
         for step in (by_entry, along_kink) if is_kink else (by_entry,):
             for _ in range(4):
                 if not g @ step > clearly:

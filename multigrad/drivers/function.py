@@ -100,9 +100,8 @@ def _compile(
         return Watch([vector], []).run(fun, [x]) if was_new else fun(x)
 
     def loss_of(vector: Tensor) -> list[Tensor]:
-        with standing_in(
-            "minimize", ()
-        ):  # Its writes are dropped, so the objective stays the same.
+        # Its writes are dropped, so the objective stays the same.
+        with standing_in("minimize", ()):
             loss = run(vector, nests.unflatten(structure, packing.split_and_cast(vector)))
         if not is_tensor(loss) or len(loss.shape) or not is_float(dtype_of(loss)):
             raise ValueError(

@@ -1,5 +1,6 @@
 """Workarounds that the three bundled plugins share. They follow Keras's internals, so they may change."""
 
+from multigrad.base.flags import setting
 from multigrad.base.interception import Interception
 from multigrad.base.keras_internals import (
     callers,
@@ -22,5 +23,6 @@ __all__ = [
     "in_stateless_scope",
     "own_value",
     "running_loops",
+    "setting",
     "writes_are_held",
 ]

@@ -107,9 +107,8 @@ class HostDeclaration(Declaration):
         self.vectorized = vectorized
         self.workers = Workers(workers, retries, self.label)
         self.stash = stash.Stash()
-        self.narrowed: tuple[
-            int, ...
-        ] = ()  # The input leaves that were int64 when they were passed.
+        # The input leaves that were int64 when they were passed.
+        self.narrowed: tuple[int, ...] = ()
         self._twins: dict[tuple[int, ...], HostDeclaration] = {}
         guard_all_models()
         self.host_rules: dict[str, DeclaredRule] = {}  # The user's own, on NumPy arrays.

@@ -87,9 +87,8 @@ class StatefulLayer(keras.Layer):
         self._wanted = wanted_names(self.step, ["state", "x"], who)
         check_names(self._wanted, ["training", "mask"], who)
         self._has_only_rows = True
-        self._multigrad_lock = Untracked(
-            threading.RLock()
-        )  # Calls from several threads take turns.
+        # Calls from several threads take turns.
+        self._multigrad_lock = Untracked(threading.RLock())
         self._form: StateForm | None = None
         self._state_variables: list[keras.Variable] = []
 

@@ -142,9 +142,8 @@ class Model(keras.Model, metaclass=_StaysSubclassable):
 
     def fit(self, *args: Any, **kwargs: Any) -> keras.callbacks.History:
         history = super().fit(*args, **kwargs)
-        for place, optimizer in optimizers_of(
-            self
-        ).items():  # Keras does this for the compiled one.
+        # Keras does this for the compiled one.
+        for place, optimizer in optimizers_of(self).items():
             if place != "optimizer" and optimizer.built and has_own_step(self):
                 optimizer.finalize_variable_values(weights_of(optimizer))
         return history
@@ -210,9 +209,8 @@ def _make_function(model: Any, kind: str, make_as_keras: Callable[..., Any], for
         return predict
 
     is_own, made_for = has_own_step(model, kind), f"_multigrad_{kind}_made_for"
-    if (
-        is_own
-    ):  # A compiled step would go on with an optimizer that was replaced, or a frozen layer.
+    # A compiled step would go on with an optimizer that was replaced, or a frozen layer.
+    if is_own:
         parts = [*optimizers_of(model).values(), *model.trainable_variables]
         earlier = vars(model).get(made_for, Untracked([])).value
         force = force or list(map(id, earlier)) != list(map(id, parts))

@@ -68,9 +68,8 @@ class Ownership:
         if id(variable) in self.owned or is_building():
             return
         self.refuse_new_weights()
-        self.owned.update(
-            map(id, variables_of_run(self.model))
-        )  # Optimizers and metrics may be new.
+        # Optimizers and metrics may be new.
+        self.owned.update(map(id, variables_of_run(self.model)))
         if id(variable) not in self.owned:
             raise ValueError(
                 f"{self.label} uses the variable {variable.path!r}, which the model doesn't own. Make "

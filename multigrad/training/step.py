@@ -19,7 +19,7 @@ from multigrad.engine.tensors import cast, dtype_of, is_tensor
 from multigrad.training.ownership import Ownership
 from multigrad.training.updates import UNEQUAL, Updates
 from multigrad.variables.failed_steps import guarded
-from multigrad.variables.models import variables_of_run
+from multigrad.variables.models import is_built, variables_of_run
 
 _TRACED_BRANCH = re.compile(
     "TracerBoolConversionError|boolean conversion of traced|as a Python `bool`"
@@ -64,7 +64,7 @@ class Step:
 
     def build(self, data: Any) -> None:
         model = self.model
-        if all(layer.built for layer in all_layers(model)) or not has_call(model):
+        if is_built(model) or not has_call(model):
             return
         x = data[0] if isinstance(data, tuple) else data
         symbols = nests.map_leaves(lambda t: keras.KerasTensor(t.shape, ops.dtype(t)), x)

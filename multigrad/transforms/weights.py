@@ -16,6 +16,7 @@ from multigrad.engine.rule import Tensor
 from multigrad.engine.tensors import is_float
 from multigrad.transforms.reverse import vjp
 from multigrad.variables.lifting import VaryingScope, standing_in
+from multigrad.variables.models import is_built
 from multigrad.variables.scope import current_value
 from multigrad.variables.watch import being_trained
 
@@ -60,7 +61,7 @@ def vjp_by_weights(
     leaves, structure = variables_in(wrt)
     variables = list({id(variable): variable for variable in leaves}.values())
     layers = [leaf for leaf in nests.flatten(wrt)[0] if isinstance(leaf, keras.Layer)]
-    had_unbuilt_layers = not all(each.built for layer in layers for each in all_layers(layer))
+    had_unbuilt_layers = not all(map(is_built, layers))
     rewritten: list[keras.Variable] = []
 
     def of_values(values: Sequence[Tensor]) -> tuple[Any, list[Tensor]]:

@@ -14,9 +14,14 @@ from multigrad.engine.shards import as_on_one_device
 from multigrad.engine.tensors import cast, is_float, is_tensor, widest
 
 
+def is_built(root: keras.Layer) -> bool:
+    """Whether it and each layer within it are."""
+    return all(layer.built for layer in all_layers(root))
+
+
 def build_on(model: keras.Model, x: Any) -> None:
     """Builds what is not built yet, without advancing any state."""
-    if not all(layer.built for layer in all_layers(model)):
+    if not is_built(model):
         with keras.StatelessScope():
             model(x)
 
@@ -76,7 +81,7 @@ def build_optimizer(model: keras.Model) -> None:
     A step of the model's own may give it other weights, so that one is left to do it.
     """
     is_due = model.optimizer is not None and not model.optimizer.built and not has_own_step(model)
-    if is_due and model.trainable_variables and all(each.built for each in all_layers(model)):
+    if is_due and model.trainable_variables and is_built(model):
         model.optimizer.build(model.trainable_variables)
 
 
