@@ -8,6 +8,7 @@ validation:
 nav:
   - index.md
   - ops.md
+  - transforms.md
   - training-steps.md
   - host-ops.md
   - stateful-layers.md

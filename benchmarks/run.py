@@ -15,6 +15,7 @@ NAMES = [
     "host_ops",
     "stateful",
     "training_steps",
+    "transforms",
     "optimizers",
     "dropout",
     "ready_made",

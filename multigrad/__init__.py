@@ -20,8 +20,10 @@ if not _startup.is_command():
     from multigrad.optimizers.flat import FlatOptimizer
     from multigrad.testing.gradcheck import gradcheck
     from multigrad.training.model import Model
+    from multigrad.transforms.forward import jvp
     from multigrad.transforms.gradients import grad, value_and_grad
-    from multigrad.transforms.jacobians import jacobian
+    from multigrad.transforms.jacobians import hessian, jacobian
+    from multigrad.transforms.mapping import vmap
     from multigrad.transforms.reverse import vjp
     from multigrad.variables.lifting import lift
 
@@ -40,8 +42,10 @@ __all__ = [
     "fit_full_batch",
     "grad",
     "gradcheck",
+    "hessian",
     "host_op",
     "jacobian",
+    "jvp",
     "lift",
     "minimize",
     "op",
@@ -55,6 +59,7 @@ __all__ = [
     "testing",
     "value_and_grad",
     "vjp",
+    "vmap",
 ]
 
 

@@ -1,8 +1,9 @@
 """Compiles a rule to `jax.custom_vjp`, and differentiates by `jax.vjp`."""
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -15,9 +16,18 @@ from multigrad_jax.held_state import rescue_weights
 from multigrad_jax.refusals import refuse_forward_mode
 from multigrad_jax.sizes import is_saving_gradients, require_in_export
 
+_IS_TRANSPOSING = jax.make_user_context(False)  # It is part of the key of each cached trace.
+_NEEDS_VALUES = (
+    jax.errors.ConcretizationTypeError,
+    jax.errors.TracerArrayConversionError,
+    jax.errors.TracerIntegerConversionError,
+)
+
 
 class JaxAutodiff(Plugin):
     escapes = ((jax.core.Tracer, "__array__"), (jax.core.Tracer, "__float__"))
+    differentiates_complex = True
+    transposing = _IS_TRANSPOSING
 
     def custom_vjp(self, rule: Rule, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         try:
@@ -47,7 +57,8 @@ class JaxAutodiff(Plugin):
                 outputs = function(*args)
             return outputs, [value for _, value in scope.writes.values()]
 
-        outputs, pull, written = jax.vjp(pure, *primals, has_aux=True)
+        with _naming_gaps():
+            outputs, pull, written = jax.vjp(pure, *primals, has_aux=True)
         if scope.would_lose_losses():
             raise NotImplementedError(
                 "On JAX, a loss can't be added from inside a multigrad transform, by `add_loss` or "
@@ -55,7 +66,12 @@ class JaxAutodiff(Plugin):
             )
         for (variable, _), value in zip(scope.writes.values(), written, strict=True):
             scope.pass_on(variable, value)
-        return outputs, lambda cotangents: list(pull(list(map(_as_cotangent, outputs, cotangents))))
+
+        def pullback(cotangents: Sequence[Tensor | None]) -> list[Tensor]:
+            with _naming_gaps():
+                return _conjugated(pull(list(map(_as_cotangent, outputs, _conjugated(cotangents)))))
+
+        return outputs, pullback
 
     def depends_on(self, tensor: Tensor, primals: Sequence[Tensor]) -> bool:
         """It can't look out of a traced loop's body."""
@@ -65,10 +81,18 @@ class JaxAutodiff(Plugin):
             tensor = getattr(tensor, "primal", getattr(tensor, "val", None))
         return False
 
-    def map_rows(
-        self, function: Callable[[Tensor], list[Tensor]], rows: Tensor
+    def vmap(
+        self,
+        function: Callable[..., list[Tensor]],
+        inputs: Sequence[Tensor],
+        at_once: int | None = None,
     ) -> Sequence[Tensor]:
-        return jax.vmap(function)(rows)
+        try:
+            if at_once is None or inputs[0].shape[0] <= at_once:
+                return jax.vmap(function)(*inputs)
+            return jax.lax.map(lambda rows: function(*rows), list(inputs), batch_size=at_once)
+        except _NEEDS_VALUES:  # Outside `jit`, each row has them.
+            return super().vmap(function, inputs)
 
 
 def _apply_named(rule: Rule, inputs: Sequence[Tensor]) -> list[Tensor]:
@@ -109,21 +133,50 @@ def _backward(rule: Rule, kept: Any, cotangents: Sequence[Any]) -> tuple[Tensor 
         for each in cotangents
     ]
     try:
-        return tuple(rule.backward(residuals, dense, [each is not None for each in wanted.types]))
+        needs = [each is not None for each in wanted.types]
+        return tuple(_conjugated(rule.backward(residuals, _conjugated(dense), needs)))
     except Exception as error:
         if isinstance(error, NotImplementedError) and is_saving_gradients():
             require_in_export(False, str(error))  # For whoever does ask for this gradient.
             return tuple(each and jax.numpy.zeros(each.shape, each.dtype) for each in wanted.types)
         rescue_weights()
+        if isinstance(error, jax.errors.UnexpectedTracerError):
+            raise rule.closure_error() from error
         raise
 
 
 _apply.defvjp(_forward, _backward, symbolic_zeros=True)
 
 
+def _conjugated(values: Sequence[Tensor | None]) -> list[Any]:
+    """JAX's cotangents are the conjugates of multigrad's."""
+    return [x.conj() if x is not None and x.dtype.kind == "c" else x for x in values]
+
+
+@contextlib.contextmanager
+def _naming_gaps() -> Iterator[None]:
+    try:
+        yield
+    except TypeError as error:
+        if "lax.complex requires" in str(error) and not jax.config.jax_enable_x64:
+            raise TypeError("On JAX, this complex128 gradient needs `JAX_ENABLE_X64=1`.") from error
+        raise
+    except ValueError as error:
+        if "Reverse-mode differentiation does not work for lax.while_loop" not in str(error):
+            raise
+        raise _WhileLoopError(
+            "On JAX, multigrad's transforms can't go through a `while_loop`, in forward mode either. "
+            "Use `ops.scan`, `multigrad.ops.fixed_point`, or an op with rules of your own."
+        ) from error
+
+
+class _WhileLoopError(NotImplementedError, ValueError):
+    """A refusal that is also what JAX raised."""
+
+
 def _is_staged_float(x: Tensor) -> bool:
     staged = isinstance(x, jax.core.Tracer) and x.to_concrete_value() is None
-    return staged and jax.dtypes.issubdtype(x.dtype, jax.numpy.floating)
+    return staged and jax.dtypes.issubdtype(x.dtype, jax.numpy.inexact)
 
 
 def _is_linearized(x: Tensor) -> bool:

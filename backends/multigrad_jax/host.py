@@ -21,7 +21,7 @@ class JaxHostCalls(Plugin):
     ) -> Sequence[Tensor]:
         dtypes = [_available(spec.dtype) for spec in results]
         if any(
-            spec.dtype == "float64" != dtype.name
+            spec.dtype in ("float64", "complex128") and spec.dtype != dtype.name
             for spec, dtype in zip(results, dtypes, strict=True)
         ):
             raise ValueError(
@@ -46,30 +46,50 @@ class JaxHostCalls(Plugin):
                 for y in run(arrays, True)
             ]
 
-        # A callback's arrays are narrowed even where Keras keeps 64 bits, so they travel as word pairs.
-        words = [
-            jax.lax.bitcast_convert_type(x, np.uint32) if _is_wide(x.dtype) else x for x in inputs
-        ]
+        # A callback's arrays are narrowed even where Keras keeps 64 bits, so they travel as 32-bit words.
+        words = [_as_words(x) if _is_wide(x.dtype) else x for x in inputs]
         shapes = [
             jax.core.ShapedArray(
-                *(((*spec.shape, 2), np.uint32) if _is_wide(dtype) else (spec.shape, dtype))
+                *(
+                    ((*spec.shape, dtype.itemsize // 4), np.uint32)
+                    if _is_wide(dtype)
+                    else (spec.shape, dtype)
+                )
             )
             for spec, dtype in zip(results, dtypes, strict=True)
         ]
         outputs = call_python(callback, words, shapes, export_refusal(label))
         return [
-            jax.lax.bitcast_convert_type(y, dtype) if _is_wide(dtype) else y
+            _from_words(y, dtype) if _is_wide(dtype) else y
             for y, dtype in zip(outputs, dtypes, strict=True)
         ]
 
 
+def _as_words(x: Tensor) -> Tensor:
+    if x.dtype.kind == "c":
+        return jnp.concatenate([_as_words(x.real), _as_words(x.imag)], axis=-1)
+    return jax.lax.bitcast_convert_type(x, np.uint32)
+
+
+def _from_words(words: Tensor, dtype: np.dtype) -> Tensor:
+    if dtype.kind == "c":
+        return jax.lax.complex(
+            *[_from_words(x, np.dtype("float64")) for x in jnp.split(words, 2, -1)]
+        )
+    return jax.lax.bitcast_convert_type(words, dtype)
+
+
 def _available(dtype: str) -> np.dtype:
     """Unless 64-bit types are on, JAX narrows them."""
-    return jax.eval_shape(lambda: jnp.zeros((), dtype)).dtype if "64" in dtype else np.dtype(dtype)
+    return (
+        jax.eval_shape(lambda: jnp.zeros((), dtype)).dtype
+        if _is_wide(np.dtype(dtype))
+        else np.dtype(dtype)
+    )
 
 
 def _is_wide(dtype: np.dtype) -> bool:
-    return dtype.itemsize == 8
+    return dtype.itemsize == (16 if dtype.kind == "c" else 8)
 
 
 def _narrow(array: np.ndarray, dtype: np.dtype, label: str) -> np.ndarray:

@@ -3,15 +3,18 @@
 import contextlib
 import functools
 import inspect
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 from multigrad.extend import Tensor
-from multigrad.extend._bundled import Interception
+from multigrad.extend._bundled import Interception, gap_refusal
 
 # A tape offers no public hook for the functions that it differentiates.
+from tensorflow.python.autograph.core import ag_ctx
+from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function
 from tensorflow.python.framework.ops import EagerTensor, _gradient_registry
 from tensorflow.python.ops import custom_gradient
 
@@ -20,11 +23,13 @@ _CUSTOM_GRADIENTS = Interception(
 )
 
 
+FUNCTIONS = Interception((Function, "__call__"))
+_GRADIENT_KERNEL = re.compile(r"(?!Stop|TensorArray).*(Grad(ient|Image|Boxes)?|Backprop.*)(V\d)?")
 _GRADIENT_FUNCTIONS = Interception((type(_gradient_registry), "lookup"))
 
 
 def with_missing_gradients() -> contextlib.AbstractContextManager[None]:
-    """A block in which a bilinear resize has a second derivative. TensorFlow's own is `None`."""
+    """A block in which no gradient kernel counts as constant, and a bilinear resize has a derivative."""
     return _GRADIENT_FUNCTIONS.by(_look_up)
 
 
@@ -37,6 +42,21 @@ def without_remat() -> contextlib.AbstractContextManager[None]:
     return _CUSTOM_GRADIENTS.by(_skip_remat)
 
 
+def inlining_functions() -> contextlib.AbstractContextManager[None]:
+    """A block in which a user's `tf.function` is a plain call. It would keep its first backward."""
+    return FUNCTIONS.by(_inline)
+
+
+def _inline(proceed: Callable[..., Any], function: Function, *args: Any, **kwargs: Any) -> Any:
+    body = function.python_function
+    if str(getattr(body, "__module__", "")).startswith(("keras.", "tensorflow.", "multigrad_")):
+        return proceed(function, *args, **kwargs)
+    autograph = tf.__internal__.autograph
+    return autograph.tf_convert(body, ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED))(
+        *args, **kwargs
+    )
+
+
 def _skip_remat(proceed: Callable[..., Any], function: Any, args: Any, kwargs: Any) -> Any:
     if getattr(function, "__qualname__", "") != "recompute_grad.<locals>.inner":
         return proceed(function, args, kwargs)
@@ -44,12 +64,16 @@ def _skip_remat(proceed: Callable[..., Any], function: Any, args: Any, kwargs: A
 
 
 def _look_up(proceed: Callable[..., Any], registry: Any, name: str) -> Any:
-    found = proceed(registry, name)
-    if registry is _gradient_registry and name == "ResizeBilinear":
-        return functools.partial(_resize_gradient, found)
-    if registry is _gradient_registry and name == "ResizeBilinearGrad" and found is None:
-        return _refuse_resize
-    return found
+    if registry is not _gradient_registry:
+        return proceed(registry, name)
+    if name == "ResizeBilinear":
+        return functools.partial(_resize_gradient, proceed(registry, name))
+    name = tf.compat.as_str(name)
+    if not _GRADIENT_KERNEL.fullmatch(name) or name.startswith("CustomGradient"):
+        return proceed(registry, name)
+    with contextlib.suppress(LookupError):
+        return proceed(registry, name) or functools.partial(_refuse, name)
+    return functools.partial(_refuse, name)
 
 
 def _resize_gradient(stock: Callable[..., Any], op: tf.Operation, dy: Tensor) -> list[Any]:
@@ -63,11 +87,8 @@ def _resize_gradient(stock: Callable[..., Any], op: tf.Operation, dy: Tensor) ->
     return [tf.custom_gradient(lambda _: (dx, resize))(dy), None]
 
 
-def _refuse_resize(*_: Any) -> None:
-    raise NotImplementedError(
-        "TensorFlow has no derivative of a bilinear resize's gradient. Take that gradient with "
-        "`multigrad.grad`, outside any `vectorized_map`."
-    )
+def _refuse(kernel: str, *_: Any) -> None:
+    raise NotImplementedError(gap_refusal("TensorFlow", f"its gradient kernel {kernel}"))
 
 
 def _unwrapped(_: Tensor, array: np.ndarray, context: Any = None, is_scalar: bool = False) -> Any:

@@ -13,10 +13,9 @@ from tensorflow.python.distribute import distribute_lib
 from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction
 from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function
 
-from multigrad_tensorflow.gaps import real_numpy
+from multigrad_tensorflow.gaps import FUNCTIONS, real_numpy
 
 _MANY_THREADS = 16
-_FUNCTIONS = Interception((Function, "__call__"))
 _GRAPHS = Interception((ConcreteFunction, "_call_flat"))
 _DATASETS = Interception((tf.data.Dataset, "__iter__"))
 _from_graphs: list[str] = []  # The host calls that a graph is waiting for.
@@ -70,7 +69,7 @@ class TensorFlowHostCalls(Plugin):
         if not _from_graphs or _pool_size() > max(_MANY_THREADS, 2 * len(_from_graphs)):
             yield
             return
-        with _FUNCTIONS.by(_call_eagerly), _GRAPHS.by(_require_a_thread), _DATASETS.by(_iterate):
+        with FUNCTIONS.by(_call_eagerly), _GRAPHS.by(_require_a_thread), _DATASETS.by(_iterate):
             yield
 
 

@@ -32,7 +32,9 @@ class TensorFlowVariables(Plugin):
     def check_draw(self, label: str, seed: keras.Variable) -> None:
         graph = tf.compat.v1.get_default_graph()
         if self.in_remat() or any("parallel_for" in each.f_code.co_filename for each in callers()):
-            raise NotImplementedError(draw_refusal(label, "`keras.remat` or `vectorized_map`"))
+            raise NotImplementedError(
+                draw_refusal(label, "`keras.remat`, `vmap` or `vectorized_map`")
+            )
         if (
             writes_are_held()
             and getattr(graph, "is_control_flow_graph", False)

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import operator
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -12,6 +13,8 @@ from keras.src.backend.torch.ops.core import (
     get_device,  # `keras.device` sets it. Nothing public reads it.
 )
 from multigrad.extend import Plugin, Pullback, Rule, Tensor
+from multigrad.extend._bundled import MappedRule, gap_refusal, map_refusal
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from multigrad_torch.replicas import replicas
 
@@ -19,13 +22,17 @@ from multigrad_torch.replicas import replicas
 in_transform = torch._C._are_functorch_transforms_active
 
 
+_UNMAPPABLE = re.compile("vmap|[Bb]atching rule|functorch|BatchedTensor|have storage")
+_NO_DERIVATIVE = re.compile(r"derivative for (\S+) is not implemented")
 _AS_IT_IS = contextlib.nullcontext()
+_pull_count = 0  # Tells whether a function has taken a gradient.
 _as_device = functools.cache(torch.device)
 _version = operator.attrgetter("_version")  # Counts a tensor's edits in place. It is private.
 
 
 class TorchAutodiff(Plugin):
     escapes = tuple((torch.Tensor, name) for name in ("__array__", "__float__", "item", "tolist"))
+    differentiates_complex = True
 
     def custom_vjp(self, rule: Rule, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         device = _as_device(get_device())
@@ -33,11 +40,7 @@ class TorchAutodiff(Plugin):
             if x.device != device:  # Each of Keras's ops would move it, but not an operator.
                 inputs = [each if each.is_meta else each.to(device) for each in inputs]
                 break
-        if in_transform():
-            return _Transformable.apply(rule, *inputs)
-        if torch.is_inference_mode_enabled():
-            return _Transformable.forward(rule, *inputs)
-        return _Function.apply(rule, *inputs)
+        return _apply(rule, inputs)
 
     def vjp(
         self, function: Callable[..., list[Tensor]], primals: Sequence[Tensor]
@@ -50,7 +53,7 @@ class TorchAutodiff(Plugin):
             )
         if in_transform():
             return _functional_vjp(function, primals)
-        recording = torch.is_grad_enabled()
+        recording, pulls_before = torch.is_grad_enabled(), _pull_count
         with torch.enable_grad():
             # A view is a node of its own, so uses of the same tensor by closure don't count.
             inputs = [
@@ -58,30 +61,36 @@ class TorchAutodiff(Plugin):
                 for x in primals
             ]
             outputs = function(*inputs)
+        if _pull_count != pulls_before:
+            _refuse_single_use_backwards(outputs)
         for x in inputs:  # From here on, no graph needs to be kept for their sake.
             x._multigrad_is_spent = True
         connected = recording and _reaches_other_leaves(outputs, inputs)
 
         def pull(cotangents: Sequence[Tensor | None]) -> list[Tensor]:
-            pairs = zip(outputs, cotangents, strict=True)
-            seeds = [(y, dy) for y, dy in pairs if dy is not None and y.requires_grad]
-            found: Sequence[Tensor | None] = [None] * len(inputs)
-            keep = torch.is_grad_enabled()
-            if seeds and inputs:
-                ys, dys = zip(*seeds, strict=True)
-                with _pulling():
-                    found = torch.autograd.grad(
-                        ys, inputs, dys, retain_graph=True, create_graph=keep, allow_unused=True
-                    )
-            gradients = [
-                torch.zeros_like(x) if dx is None else dx.to_dense()
-                for x, dx in zip(inputs, found, strict=True)
-            ]
-            if keep and _reaches_other_leaves(gradients, inputs):
-                return gradients
-            return [dx.detach() for dx in gradients]
+            return _released(_gradients(outputs, inputs, cotangents), inputs)
 
         return outputs if connected else [y.detach() for y in outputs], pull
+
+    def vmap(
+        self,
+        function: Callable[..., list[Tensor]],
+        inputs: Sequence[Tensor],
+        at_once: int | None = None,
+    ) -> Sequence[Tensor]:
+        try:
+            results = torch.func.vmap(function, chunk_size=at_once)(*inputs)
+        except RuntimeError as error:
+            if not _UNMAPPABLE.search(str(error)):
+                raise
+            before = _random_state()
+            results = super().vmap(function, inputs)
+            if not torch.equal(before, _random_state()):  # Unseeded Keras dropout draws from it.
+                raise ValueError(map_refusal("draws random numbers")) from None
+        return _released(results, [])
+
+    def for_forward_mode(self) -> contextlib.AbstractContextManager[Any]:
+        return sdpa_kernel(SDPBackend.MATH)  # The fused kernels' backwards have no derivative.
 
     def depends_on(self, tensor: Tensor, primals: Sequence[Tensor]) -> bool:
         ends = [x if x.is_leaf else x.grad_fn for x in primals]  # Held, so that their ids stay.
@@ -169,8 +178,6 @@ class _Function(torch.autograd.Function):
 class _Transformable(_Function):
     """The form that `torch.func` demands. It inspects a signature on each call, so it is slower."""
 
-    generate_vmap_rule = True
-
     @staticmethod
     def forward(rule: Rule, *inputs: Tensor) -> tuple[Tensor, ...]:  # type: ignore[override]
         # Edits in place are not counted here, so the forward gets copies.
@@ -180,12 +187,33 @@ class _Transformable(_Function):
     def setup_context(ctx: Any, arguments: Sequence[Any], results: Sequence[Tensor]) -> None:
         _remember(ctx, arguments[0], arguments[1:], results)
 
+    @staticmethod
+    def vmap(info: Any, axes: Sequence[int | None], rule: Rule, *inputs: Tensor) -> Any:
+        """Unlike the one that torch generates, this falls back on a loop, in either pass."""
+        pairs = list(zip(inputs, axes[1:], strict=True))
+        stacks = [x if axis is None else x.movedim(axis, 0) for x, axis in pairs]
+        results = _apply(MappedRule(rule, [axis is not None for _, axis in pairs]), stacks)
+        return tuple(results), (0,) * len(results)
+
+
+def _apply(rule: Rule, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+    if in_transform():
+        return _Transformable.apply(rule, *inputs)
+    if torch.is_inference_mode_enabled():
+        return _Transformable.forward(rule, *inputs)
+    return _Function.apply(rule, *inputs)
+
 
 @contextlib.contextmanager
 def _pulling() -> Iterator[None]:
     """A GPU's backward would otherwise run on a thread of its own, outside Keras's scopes."""
-    with replicas.pulling(), torch.autograd.set_multithreading_enabled(False):
-        yield
+    try:
+        with replicas.pulling(), torch.autograd.set_multithreading_enabled(False):
+            yield
+    except RuntimeError as error:
+        if gap := _NO_DERIVATIVE.search(str(error)):
+            raise NotImplementedError(gap_refusal("torch", gap[1])) from error
+        raise
 
 
 def _reaches_other_leaves(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> bool:
@@ -210,17 +238,55 @@ def _nodes(outputs: Sequence[Tensor]) -> Iterator[Any]:
 def _functional_vjp(
     function: Callable[..., list[Tensor]], primals: Sequence[Tensor]
 ) -> tuple[list[Tensor], Pullback]:
-    def floats_first(*inputs: Tensor) -> tuple[list[Tensor], list[Tensor]]:
-        outputs = function(*inputs)
-        return [y for y in outputs if y.is_floating_point()], outputs
+    """torch's own pullback would pull zeros through each unused result, so only its graph is used."""
+    if not primals:
+        return function(), lambda _: []
+    graph: list[Sequence[Tensor]] = []
 
-    _, pull, outputs = torch.func.vjp(floats_first, *primals, has_aux=True)
+    def record(*inputs: Tensor) -> tuple[Tensor, list[Tensor]]:
+        graph[:] = function(*inputs), inputs
+        return inputs[0], list(graph[0])
 
-    def pullback(cotangents: Sequence[Tensor | None]) -> list[Tensor]:
-        pairs = [
-            pair for pair in zip(outputs, cotangents, strict=True) if pair[0].is_floating_point()
-        ]
+    _, _, outputs = torch.func.vjp(record, *primals, has_aux=True)
+    return outputs, functools.partial(_gradients, *graph)
+
+
+def _gradients(
+    outputs: Sequence[Tensor], inputs: Sequence[Tensor], cotangents: Sequence[Tensor | None]
+) -> list[Tensor]:
+    global _pull_count
+    _pull_count += 1
+    pairs = zip(outputs, cotangents, strict=True)
+    seeds = [(y, dy) for y, dy in pairs if dy is not None and y.requires_grad]
+    found: Sequence[Tensor | None] = [None] * len(inputs)
+    keep = torch.is_grad_enabled()
+    if seeds and inputs:
+        ys, dys = zip(*seeds, strict=True)
         with _pulling():
-            return list(pull([torch.zeros_like(y) if dy is None else dy for y, dy in pairs]))
+            found = torch.autograd.grad(
+                ys, inputs, dys, retain_graph=True, create_graph=keep, allow_unused=True
+            )
+    return [
+        torch.zeros_like(x) if dx is None else dx.to_dense() if dx.is_sparse else dx
+        for x, dx in zip(inputs, found, strict=True)
+    ]
 
-    return outputs, pullback
+
+def _released(results: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
+    """Drops a graph that nothing outside could use."""
+    if in_transform() or (torch.is_grad_enabled() and _reaches_other_leaves(results, inputs)):
+        return list(results)
+    return [y.detach() for y in results]
+
+
+def _refuse_single_use_backwards(outputs: Sequence[Tensor]) -> None:
+    """`once_differentiable` cuts the graph, and its error node then lies on no path to the inputs."""
+    if any(node.name() == "torch::autograd::Error" for node in _nodes(outputs)):
+        raise NotImplementedError(gap_refusal("torch", "a backward that is `once_differentiable`"))
+
+
+def _random_state() -> Tensor:
+    device = _as_device(get_device())
+    if device.type in ("cpu", "meta"):
+        return torch.get_rng_state()
+    return torch.get_device_module(device).get_rng_state(device)

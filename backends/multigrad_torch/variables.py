@@ -25,7 +25,7 @@ class TorchVariables(Plugin):
             runs_again = self.in_remat() or in_transform() or in_rnn_cell()
         if runs_again:
             raise NotImplementedError(
-                state_refusal(label, "`keras.remat`, `vectorized_map` or an RNN cell")
+                state_refusal(label, "`keras.remat`, `vmap`, `vectorized_map` or an RNN cell")
             )
         for variable, value in zip(variables, values, strict=True):
             if torch.compiler.is_exporting():  # An export can't trace `assign`.
@@ -47,7 +47,9 @@ class TorchVariables(Plugin):
         if torch.compiler.is_dynamo_compiling():  # A graph recomputes from the values that it read.
             return
         if in_transform() or (torch.is_grad_enabled() and self.in_remat()):
-            raise NotImplementedError(draw_refusal(label, "`keras.remat` or `vectorized_map`"))
+            raise NotImplementedError(
+                draw_refusal(label, "`keras.remat`, `vmap` or `vectorized_map`")
+            )
 
     def as_value(self, held: Any) -> Tensor:
         # A remat must record the same graph when it runs again, where nothing stands in for a weight.

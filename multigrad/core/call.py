@@ -13,7 +13,7 @@ import functools
 import inspect
 import numbers
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,11 +23,20 @@ from multigrad.base.arguments import add_hint
 from multigrad.base.flags import setting
 from multigrad.base.keras_internals import is_building
 from multigrad.core import guards
-from multigrad.core.declaration import BACKWARD, Saved
-from multigrad.core.plan import Layout, plan_for
+from multigrad.core.declaration import BACKWARD, JVP, RULE_NAMES, Saved
+from multigrad.core.linearity import Linearity, probe, require_transpose
+from multigrad.core.modes import Pull, current_pull, obstacles, pulling, row_marker
+from multigrad.core.plan import Arguments, Layout, plan_for
+from multigrad.core.tangents import check_tangents, transposed
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor
-from multigrad.engine.tensors import Spec, as_tensors, is_float, is_tensor
+from multigrad.engine.tensors import (
+    Spec,
+    as_tensors,
+    dtype_of,
+    is_differentiable,
+    is_tensor,
+)
 from multigrad.variables.scope import VariableScope
 
 # The results, their layout, and the saved values that are not tensors.
@@ -41,12 +50,26 @@ _rehearsing = contextvars.ContextVar("rehearsing", default=False)
 def run_op(constants: Sequence[Any], inputs: Sequence[Tensor]) -> Any:
     """Applies an op to flat tensors. `constants` hold the rest of the call, also flat."""
     call = Call(constants, inputs)
-    results = plugin().custom_vjp(call, inputs)
+    if (marker := row_marker.get()) is None:
+        results = plugin().custom_vjp(call, inputs)
+    else:
+        results = _apply_to_each_row(call, inputs, marker)
     # A backward may call its own op, so its trial run at build time must not start another.
     if not call.plan.is_rehearsed and is_building() and not _rehearsing.get():
         with setting(_rehearsing, True):
             call.rehearse_backward(inputs, results)
     return nests.unflatten(call.layout.output_structure, results[: call.output_count])
+
+
+def _apply_to_each_row(call: "Call", inputs: Sequence[Tensor], marker: Tensor) -> Sequence[Tensor]:
+    """Under `vmap`, an engine runs an op on shared inputs once, and sums the rows' cotangents first.
+
+    That equals a loop only for a linear backward, so any other op is made to depend on the row.
+    """
+    if BACKWARD in call.plan.declaration.rules and call.linearity() is not Linearity.LINEAR:
+        inputs = [ops.where(marker, x, x) if is_differentiable(dtype_of(x)) else x for x in inputs]
+    with setting(row_marker, None):
+        return plugin().custom_vjp(call, inputs)
 
 
 class Call:
@@ -55,6 +78,7 @@ class Call:
     def __init__(self, constants: Sequence[Any], inputs: Sequence[Tensor]) -> None:
         self.plan = plan = plan_for(constants, inputs)
         self.name, self.first_call = plan.declaration.name, not plan.forward_is_checked
+        self.constants = constants
         self.options = nests.unflatten(constants[2], constants[3:]) if constants[2] else {}
 
     @property
@@ -94,7 +118,7 @@ class Call:
         if isinstance(returned, Saved):
             returned, saved = returned.output, returned.values
         if self.first_call:
-            guards.check_backward_names(declaration, arguments, self.options, saved)
+            guards.check_rule_names(declaration, arguments, self.options, saved)
         if not saved and isinstance(returned, plugin().tensor_type):
             return [returned], self.plan.layout_for(nests.LEAF, _NOTHING_SAVED, [returned]), []
         leaves, output_structure = nests.flatten(returned)
@@ -135,7 +159,13 @@ class Call:
         of_outputs, of_saved = cotangents[:count], cotangents[count:]
         gradients: list[Tensor | None] = [None] * len(needs)
         if any(map(_is_given, of_outputs)):
-            gradients = self._pull_through_rule(residuals, of_outputs, needs)
+            pull = current_pull.get()
+            if pull is Pull.TRANSPOSING:
+                gradients = self._pull_to_be_transposed(residuals, of_outputs, needs)
+            else:
+                if pull is Pull.UNKNOWN and obstacles.get() and plugin().traces_backward_early():
+                    self._note_early_backward()
+                gradients = self._pull_through_rule(residuals, of_outputs, needs)
         if any(map(_is_given, of_saved)):
             for index, extra in self._pull_through_saved(residuals, of_saved, needs):
                 gradients[index] = extra if gradients[index] is None else gradients[index] + extra
@@ -151,19 +181,71 @@ class Call:
     ) -> list[Tensor | None]:
         plan = self.plan
         inputs, outputs = self._specs(residuals)
-        if plan.backward_is_checked:
+        if BACKWARD in plan.checked_rules:
             returned = self._run_backward(residuals, cotangents, needs, outputs)
         else:
-            with self._watching() as scope:
+            with self._checking(BACKWARD):
                 returned = self._run_backward(residuals, cotangents, needs, outputs)
-            guards.refuse_variables(plan.declaration, scope, "backward")
-            plan.backward_is_checked = True
         return plan.gradients_from(returned, inputs, outputs)
+
+    @contextlib.contextmanager
+    def _checking(self, kind: str) -> Iterator[None]:
+        with self._watching() as scope:
+            yield
+        guards.refuse_variables(self.plan.declaration, scope, RULE_NAMES[kind])
+        self.plan.checked_rules.add(kind)
+
+    def _pull_to_be_transposed(
+        self,
+        residuals: Sequence[Tensor],
+        cotangents: Sequence[Tensor | None],
+        needs: Sequence[bool],
+    ) -> list[Tensor | None]:
+        declaration = self.plan.declaration
+        if JVP in self.layout.arguments:
+            pairs = zip(self._specs(residuals)[0], needs, strict=True)
+            inputs = [spec if needed else None for spec, needed in pairs]
+            return transposed(self, self._push_through_rule, residuals, cotangents, inputs)
+        if BACKWARD in self.layout.arguments:
+            require_transpose(declaration, self.linearity())
+        with pulling(Pull.GRADIENT):  # Any gradients that the backward takes are its own.
+            return self._pull_through_rule(residuals, cotangents, needs)
+
+    def _push_through_rule(
+        self, residuals: Sequence[Tensor], tangents: Sequence[Tensor | None]
+    ) -> list[Tensor | None]:
+        plan, arguments = self.plan, self.layout.arguments[JVP]
+        inputs, outputs = self._specs(residuals)
+        dx = nests.unflatten(plan.structure, _dense(tangents, inputs))
+        known = self._named_by(arguments, residuals, list(map(_is_given, tangents)))
+        with contextlib.nullcontext() if JVP in plan.checked_rules else self._checking(JVP):
+            returned = arguments.function(dx[0] if len(dx) == 1 else dx, **known)
+        return check_tangents(returned, plan.declaration, self.layout.output_structure, outputs)
+
+    def linearity(self) -> Linearity:
+        plan = self.plan
+        if (is_linear := plan.declaration.is_linear) is not None:
+            return Linearity.LINEAR if is_linear else Linearity.NOT_LINEAR
+        if plan.linearity is None and not is_building():
+            plan.linearity = probe(
+                lambda xs: nests.flatten(run_op(self.constants, xs))[0], plan.inputs
+            )
+        return plan.linearity or Linearity.LINEAR
+
+    def _note_early_backward(self) -> None:
+        """Forward mode would meet this plain run of the backward, with no rule and no check."""
+        if JVP in self.layout.arguments or self.linearity() is Linearity.NOT_LINEAR:
+            error = NotImplementedError(
+                f"{self.plan.declaration.label} has a jvp rule, or needs one, and on this backend forward "
+                "mode can't reach it inside a traced loop or branch. Call it outside, or use reverse mode."
+            )
+            for found in obstacles.get():
+                found.append(error)
 
     def rehearse_backward(self, inputs: Sequence[Tensor], results: Sequence[Tensor]) -> None:
         """Runs the backward on placeholders, so that its mistakes show when a model is built."""
         plan, declaration = self.plan, self.plan.declaration
-        needs = [is_float(spec.dtype) for spec in plan.inputs]
+        needs = [is_differentiable(spec.dtype) for spec in plan.inputs]
         if BACKWARD not in declaration.rules or not any(needs):
             return
         residuals, returned = self.residuals(inputs, results), None
@@ -199,17 +281,22 @@ class Call:
                 f"{declaration.label} has no backward, and a gradient was asked for. "
                 f"{declaration.no_backward_remedy}"
             )
-        constants = self.saved_constants
+        known = self._named_by(arguments, residuals, needs)
+        if layout.output_structure == nests.LEAF:
+            return arguments.function(cotangents[0], **known)
+        dy = nests.unflatten(layout.output_structure, _dense(cotangents, outputs))
+        return arguments.function(dy, **known)
+
+    def _named_by(
+        self, arguments: Arguments, residuals: Sequence[Tensor], needs: Sequence[bool]
+    ) -> dict[str, Any]:
+        layout, constants = self.layout, self.saved_constants
         if layout.hides_tensors:  # They belonged to the forward's trace, and had no gradient there.
             constants = self._evaluate(residuals[: len(needs)])[2]
         known = arguments.fill([*residuals[: len(layout.kept)], *constants], self.options)
         for name in arguments.names_of_needs:
             known[name] = self._needed_names(needs)
-        if layout.output_structure == nests.LEAF:
-            return arguments.function(cotangents[0], **known)
-        pairs = zip(cotangents, outputs, strict=True)
-        dense = [spec.zeros() if cotangent is None else cotangent for cotangent, spec in pairs]
-        return arguments.function(nests.unflatten(layout.output_structure, dense), **known)
+        return known
 
     def _needed_names(self, needs: Sequence[bool]) -> frozenset[str]:
         declaration = self.plan.declaration
@@ -241,9 +328,13 @@ class Call:
 
     def forward_mode_error(self) -> Exception:
         return NotImplementedError(
-            f"{self.plan.declaration.label} has no forward-mode derivative, since a backward need "
-            "not be linear in dy. Use `multigrad.vjp`, `grad` or `jacobian` in place of `jvp`."
+            f"{self.plan.declaration.label} has no derivative in the engine's own forward-mode "
+            "differentiation, which would not follow its rules. Use `multigrad.jvp`."
         )
+
+
+def _dense(values: Sequence[Tensor | None], specs: Sequence[Spec]) -> list[Tensor]:
+    return [spec.zeros() if x is None else x for x, spec in zip(values, specs, strict=True)]
 
 
 def _may_hold_tensors(value: Any) -> bool:

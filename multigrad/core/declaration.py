@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 from multigrad.base import nests
 from multigrad.base.arguments import wanted_names
 
-BACKWARD = "backward"  # A kind of rule.
+BACKWARD, JVP = "backward", "jvp"  # The kinds of rule.
+RULE_NAMES = {BACKWARD: "backward", JVP: "jvp rule"}  # For messages.
+_FIRST_PARAMETERS = {BACKWARD: "dy", JVP: "dx"}
 OPTION_HINT = "If that is a setting, put it after a `*` in the signature, which makes it an option."
 
 
@@ -38,6 +40,13 @@ class Declaration:
 
     kind = "Op"
     watches_variables = True
+    is_linear: bool | None = (
+        None  # Whether its backward is linear in dy. `None` leaves it to a probe.
+    )
+    no_transpose_reason = (
+        "its backward is not linear in dy, or hides dy from the engine. Declare a rule with the op's "
+        "`jvp` decorator, or use reverse mode"
+    )
     forward_hint = (
         "An op gets tensors, which may be traced. For NumPy, or for `if` and `for` on values, use "
         "`multigrad.host_op`."
@@ -84,8 +93,8 @@ class Declaration:
         self.wanted: tuple[str, ...] = ()  # The names that any of the rules asks for.
         self.plans: dict[Hashable, Any] = {}
 
-    def set_backward(self, backward: Callable[..., Any]) -> None:
-        self.set_rule(BACKWARD, DeclaredRule(backward, self.names_in(backward)))
+    def declare_rule(self, kind: str, function: Callable[..., Any]) -> None:
+        self.set_rule(kind, DeclaredRule(function, self.names_in(kind, function)))
 
     def set_rule(self, kind: str, rule: DeclaredRule) -> None:
         self.rules[kind] = rule
@@ -93,13 +102,14 @@ class Declaration:
         self.wanted = tuple(dict.fromkeys(names))
         self.plans.clear()  # They were made for the previous rules.
 
-    def names_in(self, backward: Callable[..., Any]) -> tuple[str, ...]:
-        who = f"The backward of {self.kind.lower()} {self.name!r}"
-        names = wanted_names(backward, ["dy"], who)
-        first = next(iter(inspect.signature(backward).parameters))
-        if first in (*self.inputs, *self.options) and first != "dy":
+    def names_in(self, kind: str, function: Callable[..., Any]) -> tuple[str, ...]:
+        who = f"The {RULE_NAMES[kind]} of {self.kind.lower()} {self.name!r}"
+        fixed = _FIRST_PARAMETERS[kind]
+        names = wanted_names(function, [fixed], who)
+        first = next(iter(inspect.signature(function).parameters))
+        if first in (*self.inputs, *self.options) and first != fixed:
             raise TypeError(
-                f"{who} starts with {first!r}, but that place gets `dy`. Put `dy` first."
+                f"{who} starts with {first!r}, but that place gets `{fixed}`. Put `{fixed}` first."
             )
         return names
 

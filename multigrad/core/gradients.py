@@ -9,7 +9,14 @@ from multigrad.base.keras_internals import is_building
 from multigrad.core.declaration import Declaration
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor
-from multigrad.engine.tensors import Shape, Spec, cast, has_unknown, is_float, may_equal
+from multigrad.engine.tensors import (
+    Shape,
+    Spec,
+    cast_derivative,
+    has_unknown,
+    is_differentiable,
+    may_equal,
+)
 
 
 def input_paths(declaration: Declaration, structure: nests.Structure) -> list[str]:
@@ -27,10 +34,10 @@ def check_gradients(
     """Returns one gradient per input leaf, with that leaf's shape and dtype, or `None`."""
     gradients = one_per_leaf(returned, declaration, structure, [spec.shape for spec in inputs])
     for index, (gradient, spec) in enumerate(zip(gradients, inputs, strict=True)):
-        if gradient is None or not is_float(spec.dtype):
+        if gradient is None or not is_differentiable(spec.dtype):
             gradients[index] = None
             continue
-        if not hasattr(gradient, "shape") and not isinstance(gradient, (int, float)):
+        if not hasattr(gradient, "shape") and not isinstance(gradient, (int, float, complex)):
             raise TypeError(
                 f"The backward of op {declaration.name!r} returned {gradient!r:.60} for "
                 f"{input_paths(declaration, structure)[index]!r}. Return a tensor or None."
@@ -39,7 +46,7 @@ def check_gradients(
         if shape != spec.shape or has_unknown(shape):
             path = input_paths(declaration, structure)[index]
             gradient = _fit(gradient, shape, spec, inputs, outputs, declaration.name, path)
-        gradients[index] = cast(gradient, spec.dtype)
+        gradients[index] = cast_derivative(gradient, spec.dtype)
     return gradients
 
 

@@ -8,8 +8,8 @@ from typing import Any
 import keras
 from multigrad.base import nests
 from multigrad.base.arguments import check_names
-from multigrad.core.declaration import Declaration
-from multigrad.engine.tensors import Spec, is_tensor
+from multigrad.core.declaration import RULE_NAMES, Declaration
+from multigrad.engine.tensors import Spec, is_tensor, require_complex_support
 from multigrad.variables.scope import VariableScope
 
 PLAIN = (bool, int, float, str)
@@ -31,22 +31,18 @@ def refuse_variables(declaration: Declaration, scope: VariableScope, part: str) 
     if scope.losses:
         raise ValueError(f"{who} adds a loss, but it must be pure. Call `add_loss` outside the op.")
     for variable in scope.reads.values():
-        if variable.trainable or part == "backward":
+        if variable.trainable or part != "forward":
             raise ValueError(
                 f"{who} closes over the variable {variable.path!r}. Pass it in as an input."
             )
 
 
-def refuse_complex(declaration: Declaration, specs: Sequence[Spec], paths: Sequence[str]) -> None:
+def check_complex(declaration: Declaration, specs: Sequence[Spec], paths: Sequence[str]) -> None:
     for spec, path in zip(specs, paths, strict=True):
-        if spec.dtype.startswith("complex"):
-            raise TypeError(
-                f"{declaration.label} has the {spec.dtype} value {path!r}, and the engines disagree "
-                "on whether complex gradients are conjugated. Use real and imaginary parts."
-            )
+        require_complex_support(spec.dtype, f"The value {path!r} of op {declaration.name!r}")
 
 
-def check_backward_names(
+def check_rule_names(
     declaration: Declaration,
     arguments: Sequence[Any],
     options: Mapping[str, Any],
@@ -59,12 +55,13 @@ def check_backward_names(
                 f"{declaration.label} saves a new value as {name!r}, which already names an input "
                 "or option. Save it under another name."
             )
-    check_names(
-        [name for name in declaration.wanted if name.isidentifier()],
-        [*given, *saved, "output", "needs"],
-        f"The backward of op {declaration.name!r}",
-        " To pass it a value from the forward, return `multigrad.save(output, name=value)`.",
-    )
+    for kind, rule in declaration.rules.items():
+        check_names(
+            [name for name in rule.wanted if name.isidentifier()],
+            [*given, *saved, "output", "needs"],
+            f"The {RULE_NAMES[kind]} of op {declaration.name!r}",
+            " To pass it a value from the forward, return `multigrad.save(output, name=value)`.",
+        )
 
 
 def check_options(label: str, options: Mapping[str, Any]) -> None:

@@ -9,7 +9,7 @@ from typing import Any, Generic, ParamSpec, TypeVar, overload
 import keras
 from multigrad.base import nests, saving
 from multigrad.core.call import run_op
-from multigrad.core.declaration import Declaration
+from multigrad.core.declaration import BACKWARD, JVP, RULE_NAMES, Declaration
 from multigrad.core.gradients import input_paths
 from multigrad.core.guards import check_options
 from multigrad.core.registry import find_saved, register, registry
@@ -60,12 +60,24 @@ class Op(Generic[P]):
         After `dy` it names what it needs: inputs, options, saved values, `output` or `needs`.
         It returns one gradient per input, with `None` for zeros.
         """
+        return self._declare_rule(BACKWARD, function)
+
+    def jvp(self, function: Function) -> Function:
+        """Declares `function(dx, ...)` as the rule for forward mode, and returns it unchanged.
+
+        `dx` is the input's tangent, or a tuple with one per input. After it, the function names what
+        it needs, as a backward does. It returns the output's tangent. Without this rule, forward
+        mode transposes the backward.
+        """
+        return self._declare_rule(JVP, function)
+
+    def _declare_rule(self, kind: str, function: Function) -> Function:
         if self._options:
             raise TypeError(
-                f"{self._declaration.label} has one backward for all its options. Declare it on the "
-                "op itself, not on the result of `with_options`."
+                f"{self._declaration.label} has one {RULE_NAMES[kind]} for all its options. Declare "
+                "it on the op itself, not on the result of `with_options`."
             )
-        self._declaration.set_backward(function)
+        self._declaration.declare_rule(kind, function)
         return function
 
     def with_options(self, **options: Any) -> "Op[...]":
@@ -163,10 +175,19 @@ def declaration_of(op: Op[...]) -> Declaration:
 
 
 @overload
-def op(forward: Callable[P, Any], *, name: str | None = None) -> Op[P]: ...
+def op(
+    forward: Callable[P, Any], *, name: str | None = None, linear: bool | None = None
+) -> Op[P]: ...
 @overload
-def op(*, name: str | None = None) -> Callable[[Callable[P, Any]], Op[P]]: ...
-def op(forward: Callable[..., Any] | None = None, *, name: str | None = None) -> Any:
+def op(
+    *, name: str | None = None, linear: bool | None = None
+) -> Callable[[Callable[P, Any]], Op[P]]: ...
+def op(
+    forward: Callable[..., Any] | None = None,
+    *,
+    name: str | None = None,
+    linear: bool | None = None,
+) -> Any:
     """Declares an op: a function of tensors whose gradient you write.
 
     Parameters before `*` are inputs, and those after it are static options.
@@ -174,6 +195,8 @@ def op(forward: Callable[..., Any] | None = None, *, name: str | None = None) ->
     Args:
         forward: A pure function that returns a tensor, a nest of them, or `save(...)`.
         name: The name in the registry and in saved models. Defaults to `module.qualname`.
+        linear: Whether the backward is linear in `dy`, which forward mode needs. By default a probe
+            finds out.
 
     Example:
         >>> @mg.op
@@ -185,6 +208,12 @@ def op(forward: Callable[..., Any] | None = None, *, name: str | None = None) ->
         >>> float(mg.grad(rounded)(0.4))
         1.0
     """
-    if forward is None:
-        return lambda function: declare(Declaration(function, name))
-    return declare(Declaration(forward, name))
+    if not isinstance(linear, bool | None):
+        raise TypeError(f"An op's `linear` must be True, False or None, not {linear!r}.")
+
+    def declare_op(function: Callable[..., Any]) -> Any:
+        declaration = Declaration(function, name)
+        declaration.is_linear = linear
+        return declare(declaration)
+
+    return declare_op if forward is None else declare_op(forward)

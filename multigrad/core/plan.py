@@ -13,16 +13,17 @@ from typing import Any
 import numpy as np
 from multigrad.base import nests
 from multigrad.core import guards
-from multigrad.core.declaration import BACKWARD, Declaration, DeclaredRule
+from multigrad.core.declaration import Declaration, DeclaredRule
 from multigrad.core.gradients import check_gradients, input_paths
 from multigrad.core.guards import check_options
+from multigrad.core.linearity import Linearity
 from multigrad.engine.rule import Tensor
 from multigrad.engine.tensors import (
     Spec,
     are_tensors,
     form_of,
     has_unknown,
-    is_float,
+    is_differentiable,
     warn_if_float64_is_narrowed,
 )
 
@@ -55,12 +56,14 @@ class Plan:
         self.declaration, self.structure = declaration, structure
         self.inputs = [Spec.of(x) for x in inputs]
         warn_if_float64_is_narrowed()
-        guards.refuse_complex(declaration, self.inputs, input_paths(declaration, structure))
+        guards.check_complex(declaration, self.inputs, input_paths(declaration, structure))
         self.is_flat = structure == declaration.flat_structure
-        self.forward_is_checked = self.backward_is_checked = self.is_rehearsed = False
+        self.forward_is_checked = self.is_rehearsed = False
+        self.checked_rules: set[str] = set()
+        self.linearity: Linearity | None = None  # Of the backward, once it has been probed.
         self.watchers: list[weakref.ref[Any]] = []  # They remove the plan when an option dies.
         self._layouts: dict[Hashable, Layout] = {}
-        is_plain = all(is_float(x.dtype) and not has_unknown(x.shape) for x in self.inputs)
+        is_plain = all(is_differentiable(x.dtype) and not has_unknown(x.shape) for x in self.inputs)
         # A backward that returns tensors of these forms leaves nothing to check or convert.
         self._exact = list(map(form_of, inputs)) if self.is_flat and is_plain else None
 
@@ -110,7 +113,7 @@ class Layout:
         self.output_structure, self.output_count = output_structure, nests.size(output_structure)
         specs = [Spec.of(y) for y in results]
         self.outputs, saved = specs[: self.output_count], specs[self.output_count :]
-        guards.refuse_complex(declaration, self.outputs, nests.paths(output_structure, "output"))
+        guards.check_complex(declaration, self.outputs, nests.paths(output_structure, "output"))
         # The (position, axis) of each size that is known only at run time.
         self.open_axes = [
             (position, axis)
@@ -134,18 +137,19 @@ class Layout:
 
         # A higher derivative through a saved float runs the forward again, on all the inputs.
         may_rerun = hides_tensors or any(not spec.dtype.startswith(_DISCRETE) for spec in saved)
+        named = nests.flatten([places[name] for name in declaration.wanted if name in places])[0]
+        # The positions of the tensors to keep for the rules, in order.
+        self.kept = sorted({*named, *(inputs if may_rerun else ())}.difference(constants))
         self.arguments = {
-            kind: Arguments(declaration, rule, places, inputs if may_rerun else (), constants)
+            kind: Arguments(declaration, rule, places, [*self.kept, *constants])
             for kind, rule in declaration.rules.items()
         }
-        self.kept = self.arguments[BACKWARD].kept if BACKWARD in self.arguments else []
 
 
 class Arguments:
     """How to fill the names that one rule asks for.
 
     Attributes:
-        kept: The positions of the tensors to keep for the rule, in order.
         names_of_needs: The names under which it asks which inputs need a gradient.
     """
 
@@ -154,15 +158,12 @@ class Arguments:
         declaration: Declaration,
         rule: DeclaredRule,
         places: Mapping[str, Any],
-        always_kept: Sequence[int],
-        constants: range,
+        available: Sequence[int],
     ) -> None:
-        """`places` maps each name to its nest of positions. Those in `constants` are not tensors."""
+        """`places` maps each name to its nest of positions. `fill` gets the values at `available`."""
         self.function = rule.function
         found = {name: nests.flatten(places[name]) for name in rule.wanted if name in places}
-        used = {position for positions, _ in found.values() for position in positions}
-        self.kept = sorted(used.union(always_kept).difference(constants))
-        index_of = {position: index for index, position in enumerate([*self.kept, *constants])}
+        index_of = {position: index for index, position in enumerate(available)}
         self._sources = [
             (name, structure, [index_of[position] for position in positions])
             for name, (positions, structure) in found.items()

@@ -16,6 +16,7 @@ from multigrad.drivers.runs import run_for
 from multigrad.drivers.survey import LossDependencies
 from multigrad.engine.host_calls import raising_original_errors
 from multigrad.engine.plugin import plugin
+from multigrad.engine.tensors import refuse_complex_weight
 from multigrad.optimizers.result import Result
 from multigrad.variables.models import to_tensors, unwrapped
 
@@ -56,6 +57,8 @@ def fit_full_batch(
         raise ValueError(
             "fit_full_batch holds state fixed. Call `reset_states` first, not ResetStates."
         )
+    for weight in model.trainable_weights:
+        refuse_complex_weight(weight)
     dtypes = [model.variable_dtype, *(weight.dtype for weight in model.trainable_weights)]
     refuse_gradient_through("fit_full_batch", (x, y, sample_weight))
     data = to_tensors((x, y, sample_weight), dtypes)

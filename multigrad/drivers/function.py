@@ -6,15 +6,14 @@ from typing import Any
 
 import keras
 import numpy as np
-from keras import ops
 from multigrad.base import nests
 from multigrad.drivers.convergence import Objective
 from multigrad.drivers.loop import Limits, drive, refuse_gradient_through
 from multigrad.drivers.runs import run_for
+from multigrad.drivers.unknowns import Unknowns
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor
-from multigrad.engine.tensors import as_tensors, cast, dtype_of, is_float, is_tensor
-from multigrad.optimizers.packing import Packing
+from multigrad.engine.tensors import cast, dtype_of, is_float, is_tensor
 from multigrad.optimizers.ready_made import LBFGS
 from multigrad.optimizers.result import Result
 from multigrad.transforms.watch import Watch, in_transform
@@ -38,7 +37,7 @@ def minimize(
     Args:
         fun: Written in `keras.ops`. It is compiled once, with its gradient. What it writes to
             variables, such as batch statistics, is dropped.
-        x0: The start: a tensor, an array or a nest of them.
+        x0: The start: a tensor, an array or a nest of them, real or complex.
         optimizer: Defaults to `LBFGS()`. Passed again with the last result as `x0`, it carries on.
         max_iterations: The most steps to accept.
         tolerance: Stops when the largest gradient entry is within it. 0 turns the test off. The
@@ -56,22 +55,15 @@ def minimize(
         (True, 1.0)
     """
     limits = Limits(max_iterations, tolerance, verbose)
-    leaves, structure = nests.flatten(x0)
-    parts = as_tensors(leaves, lambda index: f"minimize's {nests.paths(structure, 'x0')[index]}")
-    if not parts or not all(is_float(dtype_of(part)) for part in parts):
-        raise TypeError(f"minimize's `x0` must hold floats, and is {nests.outline_of(x0)}.")
-    parts = [ops.stop_gradient(part) for part in parts]  # The minimum doesn't move with the start.
+    unknowns = Unknowns(x0, "minimize")
     if in_transform():
         with VariableScope():
-            refuse_gradient_through("minimize", fun(nests.unflatten(structure, parts)))
-    packing = Packing(parts)
-    result = Result(np.array(ops.convert_to_numpy(packing.join(parts))))
-    run = run_for(LBFGS() if optimizer is None else optimizer, result.x, packing)
+            refuse_gradient_through("minimize", fun(unknowns.first))
+    result = Result(unknowns.start)
+    run = run_for(LBFGS() if optimizer is None else optimizer, result.x, unknowns.packing)
 
     def shaped() -> Result:
-        pairs = zip(packing.split(result.x), packing.dtypes, strict=True)
-        arrays = [part.astype(dtype) for part, dtype in pairs]
-        return dataclasses.replace(result, x=nests.unflatten(structure, arrays))
+        return dataclasses.replace(result, x=unknowns.arrays(result.x))
 
     def on_step() -> bool:
         try:
@@ -79,7 +71,7 @@ def minimize(
         except StopIteration:
             return True
 
-    drive(run, _compile(fun, packing, structure, run_eagerly), result, limits, on_step)
+    drive(run, _compile(fun, unknowns, run_eagerly), result, limits, on_step)
     run.store(result.x)
     return shaped()
 
@@ -89,10 +81,8 @@ def _says_stop(answer: Any) -> bool:
     return getattr(answer, "shape", ()) == () and answer in (True, np.True_)
 
 
-def _compile(
-    fun: Callable[[Any], Tensor], packing: Packing, structure: nests.Structure, eager: bool
-) -> Objective:
-    is_new = True
+def _compile(fun: Callable[[Any], Tensor], unknowns: Unknowns, eager: bool) -> Objective:
+    is_new, packing = True, unknowns.packing
 
     def run(vector: Tensor, x: Any) -> Any:
         nonlocal is_new
@@ -102,7 +92,7 @@ def _compile(
     def loss_of(vector: Tensor) -> list[Tensor]:
         # Its writes are dropped, so the objective stays the same.
         with standing_in("minimize", ()):
-            loss = run(vector, nests.unflatten(structure, packing.split_and_cast(vector)))
+            loss = run(vector, unknowns.tensors(vector))
         if not is_tensor(loss) or len(loss.shape) or not is_float(dtype_of(loss)):
             raise ValueError(
                 f"minimize's `fun` returned {nests.outline_of(loss)}. Return a float scalar made with "

@@ -6,12 +6,14 @@ holds a marker by which the original exception can be found again.
 
 import collections
 import contextlib
+import contextvars
 import itertools
 import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
+from multigrad.base.flags import setting
 from multigrad.base.keras_internals import outside_scopes
 from multigrad.engine.float_env import ordinary_floats
 from multigrad.engine.plugin import plugin
@@ -20,6 +22,7 @@ from multigrad.engine.rule import ResultSpec, Tensor
 _MARKER = re.compile(r"\[multigrad failure (\d+)\]")
 _NOTE = "Raised on the host, in: "
 _activity = 0
+_values_are_made_up = contextvars.ContextVar("values_are_made_up", default=False)
 _numbers = itertools.count(1)
 _recent: collections.deque[tuple[int, BaseException]] = collections.deque(maxlen=8)
 
@@ -31,6 +34,8 @@ def call_host(
     results: Sequence[ResultSpec],
 ) -> list[Tensor]:
     """Returns `function(*arrays)` as tensors. The arrays may be views, and must not be changed."""
+    if _values_are_made_up.get():
+        raise NotImplementedError(f"{label} is never called on made-up values.")
     _note_activity()
 
     def run(arrays: Sequence[np.ndarray], compiled: bool) -> Sequence[np.ndarray]:
@@ -53,6 +58,11 @@ def call_host(
             raise
 
     return list(plugin().host_call(label, run, inputs, results))
+
+
+def on_made_up_values() -> contextlib.AbstractContextManager[None]:
+    """A block in which a host call fails before it reaches the user's code."""
+    return setting(_values_are_made_up, True)
 
 
 def _note_activity() -> None:

@@ -24,6 +24,9 @@ class Autodiff(abc.ABC):
     escapes: Sequence[Place] = ()
     """The methods and functions by which a tensor's value leaves the engine, and its gradient behind."""
 
+    differentiates_complex = False
+    """Whether `custom_vjp` and `vjp` take complex values, such that the gradient of |z|² is 2z."""
+
     @abc.abstractmethod
     def custom_vjp(self, rule: Rule, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         """Returns `rule.forward(inputs)`, to be differentiated by `rule.backward` alone."""
@@ -34,7 +37,7 @@ class Autodiff(abc.ABC):
     ) -> tuple[list[Tensor], Pullback]:
         """Returns `function(*primals)` and its pullback, both differentiable in turn.
 
-        Primals are floats. The pullback takes one cotangent per result, skips `None`s and those of
+        Primals are floats or complex. The pullback takes one cotangent per result, skips `None`s and those of
         integer results, returns dense gradients, and may be called any number of times.
         """
 
@@ -48,8 +51,33 @@ class Autodiff(abc.ABC):
     def map_rows(
         self, function: Callable[[Tensor], list[Tensor]], rows: Tensor
     ) -> Sequence[Tensor]:
-        """Applies a pullback to each row and stacks the results."""
+        """Applies a function to each row, in a loop that keeps rules, and stacks the results."""
         return [ops.stack(column) for column in zip(*map(function, rows), strict=True)]
+
+    def vmap(
+        self,
+        function: Callable[..., list[Tensor]],
+        inputs: Sequence[Tensor],
+        at_once: int | None = None,
+    ) -> Sequence[Tensor]:
+        """Like `map_rows`, over the rows of several inputs, and vectorized if the engine can.
+
+        The function is pure, and may be run more than once. `at_once` bounds the rows in memory.
+        """
+        indices = ops.arange(ops.shape(inputs[0])[0], dtype="int32")
+        return self.map_rows(lambda index: function(*[x[index] for x in inputs]), indices)
+
+    def for_forward_mode(self) -> contextlib.AbstractContextManager[Any]:
+        """A block around a function whose pullback will be differentiated by its cotangent."""
+        return contextlib.nullcontext()
+
+    def transposing(self, is_on: bool) -> contextlib.AbstractContextManager[Any]:
+        """A block whose traces of a backward are not mixed up with those of the other setting."""
+        return contextlib.nullcontext()
+
+    def traces_backward_early(self) -> bool:
+        """Whether the running backward is being traced ahead, for any pullback that may come."""
+        return False
 
 
 class HostCalls(abc.ABC):

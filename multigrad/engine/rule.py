@@ -37,6 +37,20 @@ def draw_refusal(label: str, where: str) -> str:
     )
 
 
+def map_refusal(what: str) -> str:
+    return (
+        f"A function under `multigrad.vmap` must be pure, but this one {what}. Call its layers with "
+        "`training=False`, and draw random numbers outside, one row for each call."
+    )
+
+
+def gap_refusal(engine: str, what: str) -> str:
+    return (
+        f"{engine} has no derivative of {what}. Forward mode and second derivatives both need one. "
+        "Write that part with other `keras.ops`, or as an op with a backward of your own."
+    )
+
+
 class Rule(Protocol):
     """One call of an op, as pure functions on flat lists."""
 
@@ -69,7 +83,7 @@ class Rule(Protocol):
         """The error for a forward that closes over a tensor being differentiated."""
 
     def forward_mode_error(self) -> Exception:
-        """The error for forward-mode differentiation."""
+        """The error for the engine's own forward mode."""
 
 
 class OwnStep(Protocol):

@@ -110,8 +110,8 @@ class Shard:
 _step_shard: contextvars.ContextVar[Shard | None] = contextvars.ContextVar("shard", default=None)
 
 
-def step_on(shard: Shard) -> contextlib.AbstractContextManager[None]:
-    """Tells the code inside that it is a model's own step, on these rows of the batch."""
+def step_on(shard: Shard | None) -> contextlib.AbstractContextManager[None]:
+    """Tells the code inside that it is a model's own step, on these rows of the batch, if any."""
     return setting(_step_shard, shard)
 
 

@@ -14,6 +14,7 @@ from multigrad.engine.rule import Tensor
 
 Shape = tuple[Any, ...]
 HALF = ("float16", "bfloat16")
+_PARTS = {"complex64": "float32", "complex128": "float64"}
 _HOST_VALUES = (bool, int, float, complex, np.ndarray, np.generic)
 form_of = operator.attrgetter("shape", "dtype")  # In the engine's own types, which is quicker.
 _dtype_names: dict[Any, str] = {}
@@ -30,6 +31,35 @@ def is_float(dtype: str) -> bool:
     return "float" in dtype
 
 
+def is_complex(dtype: str) -> bool:
+    return dtype.startswith("complex")
+
+
+def is_differentiable(dtype: str) -> bool:
+    return "float" in dtype or dtype.startswith("complex")
+
+
+def real_dtype(dtype: str) -> str:
+    """The dtype of the real part."""
+    return _PARTS.get(dtype, dtype)
+
+
+def complex_dtype(dtype: str) -> str:
+    """The complex dtype that holds such floats."""
+    return "complex128" if real_dtype(dtype) == "float64" else "complex64"
+
+
+def as_pairs(z: Tensor) -> Tensor:
+    """Complex values as (real, imaginary) along a new last axis."""
+    return ops.stack([ops.real(z), ops.imag(z)], axis=-1)
+
+
+def from_pairs(pairs: Tensor) -> Tensor:
+    """The inverse of `as_pairs`. Keras's `view_as_complex` would narrow float64."""
+    both = ops.cast(pairs, complex_dtype(dtype_of(pairs)))
+    return both[..., 0] + both[..., 1] * 1j
+
+
 def is_tensor(value: Any) -> bool:
     return isinstance(value, keras.Variable) or ops.is_tensor(value)
 
@@ -40,18 +70,21 @@ def are_tensors(values: Sequence[Any]) -> bool:
 
 
 def as_tensors(leaves: Sequence[Any], describe: Callable[[int], str]) -> list[Tensor]:
-    """Converts leaves. Python and NumPy floats take the float dtype of the tensors among them.
+    """Converts leaves. Python and NumPy numbers take the precision of the tensors among them.
 
     `describe(i)` names leaf `i` if it is not numeric.
     """
     if are_tensors(leaves):
         return list(leaves)
     as_tensor = plugin().as_tensor
+    for leaf in leaves:
+        if isinstance(leaf, keras.Variable) and leaf.trainable:
+            refuse_complex_weight(leaf)
     tensors = [as_tensor(leaf) if is_tensor(leaf) else None for leaf in leaves]
     if not [tensor for tensor in tensors if tensor is None]:
         return tensors
     dtypes = [ops.dtype(tensor) for tensor in tensors if tensor is not None]
-    floats = [dtype for dtype in dtypes if is_float(dtype)]
+    floats = [real_dtype(dtype) for dtype in dtypes if is_differentiable(dtype)]
     shared = widest(floats) if floats else None
     for index, leaf in enumerate(leaves):
         if tensors[index] is not None:
@@ -62,10 +95,31 @@ def as_tensors(leaves: Sequence[Any], describe: Callable[[int], str]) -> list[Te
                 "a number, None or a nest of them. An op takes anything else as an option, after `*`."
             )
         floating = isinstance(leaf, float) or is_float(str(getattr(leaf, "dtype", "")))
-        tensors[index] = (
-            cast(leaf, shared) if floating and shared else _as_in_keras(leaf, describe, index)
-        )
+        if np.iscomplexobj(leaf):
+            precision = shared or dtype_of(_as_in_keras(leaf.real, describe, index))
+            tensors[index] = cast(leaf, complex_dtype(precision))
+        elif floating and shared:
+            tensors[index] = cast(leaf, shared)
+        else:
+            tensors[index] = _as_in_keras(leaf, describe, index)
     return tensors
+
+
+def refuse_complex_weight(weight: keras.Variable) -> None:
+    if is_complex(weight.dtype):
+        raise TypeError(
+            f"The weight {weight.path!r} is {weight.dtype}, and Keras's optimizers update complex "
+            "weights differently on each backend. Keep it as pairs of floats, and join them with "
+            "`keras.ops.view_as_complex`."
+        )
+
+
+def require_complex_support(dtype: str, who: str) -> None:
+    if is_complex(dtype) and not plugin().differentiates_complex:
+        raise TypeError(
+            f"{who} is {dtype}, and this backend's plugin doesn't say how it conjugates complex "
+            "gradients. Use real and imaginary parts."
+        )
 
 
 def _as_in_keras(value: Any, describe: Callable[[int], str], index: int) -> Tensor:
@@ -118,9 +172,16 @@ def cast(value: Any, dtype: str) -> Tensor:
     """Returns a dense tensor of `dtype` for a tensor, a variable, an array or a number."""
     if not is_tensor(value):
         # As a scalar, a float64 can be rounded to float32 on its way in. As an array, it is not.
-        return ops.convert_to_tensor(np.asarray(value) if dtype == "float64" else value, dtype)
+        is_wide = real_dtype(dtype) == "float64"
+        return ops.convert_to_tensor(np.asarray(value) if is_wide else value, dtype)
     tensor = plugin().as_tensor(value)
     return tensor if dtype_of(tensor) == dtype else ops.cast(tensor, dtype)
+
+
+def cast_derivative(value: Any, dtype: str) -> Tensor:
+    """`cast` for a gradient or a tangent. A real value moves only along the real axis."""
+    is_cut = not is_complex(dtype) and "complex" in str(getattr(value, "dtype", type(value)))
+    return cast(ops.real(value) if is_cut else value, dtype)
 
 
 class Spec(NamedTuple):
@@ -152,6 +213,16 @@ def may_equal(a: Sequence[Any], b: Sequence[Any]) -> bool:
     return len(a) == len(b) and all(
         m is None or n is None or m == n for m, n in zip(a, b, strict=True)
     )
+
+
+def with_shape(tensor: Tensor, sizes: Sequence[Any], message: str) -> Tensor:
+    """Returns the tensor, or fails with `message`: now, or once its sizes are known."""
+    known = [None if is_tensor(size) else size for size in sizes]
+    if not may_equal(tensor.shape, known):
+        raise ValueError(message)
+    if has_unknown((*tensor.shape, *known)):
+        return plugin().ensure_shapes([tensor], [sizes], message)[0]
+    return tensor
 
 
 def on_keras_device(tensor: Tensor) -> Tensor:

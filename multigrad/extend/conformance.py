@@ -14,8 +14,10 @@ from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import ResultSpec
 from multigrad.host.declaration import HostDeclaration
 from multigrad.training.model import Model
+from multigrad.transforms.forward import jvp
 from multigrad.transforms.gradients import grad
 from multigrad.transforms.jacobians import jacobian
+from multigrad.transforms.mapping import vmap
 from multigrad.transforms.reverse import vjp
 
 __all__ = ["check_plugin"]
@@ -258,6 +260,33 @@ def _forward_mode_is_refused() -> None:
     np.testing.assert_raises_regex(Exception, "conformance", ops.jvp, identity, (_x(),), (_x(),))
 
 
+def _forward_mode_follows_the_rules() -> None:
+    tripled = _op(lambda x: x + 0, lambda dy: 3 * dy)
+    _expect(jvp(tripled, (_x(),), (_x(),))[1], [3, 6])
+    tripled.jvp(lambda dx: 5 * dx)
+    _expect(plugin().compile(lambda x: jvp(tripled, (x,), (x,))[1])(_x()), [5, 10])
+    with plugin().for_forward_mode(), plugin().transposing(False):
+        assert not plugin().traces_backward_early()
+
+
+def _maps_keep_the_rules() -> None:
+    product = _op(lambda x, w: x + w, lambda dy, x, w: (dy * w, dy * x))
+    gradients = grad(vmap(product, (0, None)), (0, 1))
+    for function in (gradients, plugin().compile(gradients)):
+        dx, dw = function(_x(), _x()[1])
+        _expect(ops.append(dx, dw), [2, 2, 3])
+    _expect(plugin().vmap(lambda a, b: [a * b], [ops.tile(_x(), 3)] * 2, 4)[0], [1, 4] * 3)
+
+
+def _complex_gradients_point_uphill() -> None:
+    turn = _op(lambda z: z * 1j, lambda dy: dy * -2j)
+    slope = grad(lambda z: ops.real(turn(z)) + ops.abs(z) ** 2)
+    if plugin().differentiates_complex:
+        _expect(ops.view_as_real(slope(1 + 2j)), [2, 2])
+    else:
+        np.testing.assert_raises(TypeError, slope, 1 + 2j)
+
+
 _FORWARD = [
     _results_keep_their_order,
     _variables_are_inputs,
@@ -281,4 +310,7 @@ _BACKWARD = [
     _pullbacks_repeat_and_skip,
     _second_derivatives_follow_the_contract,
     _forward_mode_is_refused,
+    _forward_mode_follows_the_rules,
+    _maps_keep_the_rules,
+    _complex_gradients_point_uphill,
 ]

@@ -10,7 +10,7 @@ from typing import Any, ParamSpec
 import keras
 import numpy as np
 from multigrad.base import nests
-from multigrad.core.declaration import BACKWARD, Declaration, DeclaredRule, save
+from multigrad.core.declaration import BACKWARD, JVP, Declaration, DeclaredRule, save
 from multigrad.core.first_order import first_order_only
 from multigrad.core.op import Op, declare
 from multigrad.core.plan import NEEDS, OUTPUT
@@ -20,16 +20,19 @@ from multigrad.engine.rule import ResultSpec, Tensor
 from multigrad.engine.tensors import (
     HALF,
     cast,
+    complex_dtype,
     dtype_of,
-    is_float,
+    is_complex,
+    is_differentiable,
     narrows_64_bits,
+    real_dtype,
     widen_half,
     widest,
 )
 from multigrad.host import stash
 from multigrad.host.closures import refuse_weights
-from multigrad.host.finite_difference import FiniteDifference, estimate
-from multigrad.host.job import Job
+from multigrad.host.finite_difference import FiniteDifference, estimate, estimate_tangents
+from multigrad.host.job import Arrays, Job
 from multigrad.host.signature import parse
 from multigrad.host.workers import Workers
 from multigrad.variables.failed_steps import guard_all_models
@@ -60,7 +63,8 @@ def host_op(
             function is called once per row of the leading axes, which broadcast.
         name: As for `op`.
         gradient: A `FiniteDifference`, for a function without a backward.
-        dtype: The dtype of the outputs, or one per output. Defaults to the inputs' float dtype.
+        dtype: The dtype of the outputs, or one per output. Defaults to the inputs' float or complex
+            dtype.
         vectorized: Whether to hand over all rows in one call.
         workers: A number of threads, or an executor such as a process pool.
         retries: How many times to repeat a call that raised, with growing pauses.
@@ -85,6 +89,11 @@ class HostDeclaration(Declaration):
     kind = "Host op"
     watches_variables = False  # A black box may run a Keras model of its own.
     forward_hint = ""
+    is_linear = False  # Or it may as well not be, since the engine can't transpose it.
+    no_transpose_reason = (
+        "the engine can't transpose a backward in NumPy. Declare a rule with the op's `jvp` "
+        "decorator, or use finite differences or reverse mode"
+    )
     no_backward_remedy = (
         "Pass `gradient=multigrad.FiniteDifference()` to `host_op`, or declare one with the op's "
         "`backward` decorator."
@@ -115,7 +124,7 @@ class HostDeclaration(Declaration):
         self.forward = self._forward
         self.differences = gradient
         if isinstance(gradient, FiniteDifference):
-            self._use_backward(needs_output=gradient.method == "forward")
+            self._use_rules()
         elif gradient is not None:
             raise TypeError(
                 f"{self.label} has `gradient={gradient!r}`. Pass `multigrad.FiniteDifference()`, or "
@@ -129,10 +138,10 @@ class HostDeclaration(Declaration):
             names = [each and keras.backend.standardize_dtype(each) for each in given]
         except (TypeError, ValueError):
             names = []
-        real = ("float", "bfloat", "int", "uint", "bool")
-        if len(names) != count or not all(name is None or name.startswith(real) for name in names):
+        kinds = ("float", "bfloat", "complex", "int", "uint", "bool")
+        if len(names) != count or not all(name is None or name.startswith(kinds) for name in names):
             raise ValueError(
-                f"{self.label} has `dtype={dtype!r}`. Pass one real dtype, or one for each of its "
+                f"{self.label} has `dtype={dtype!r}`. Pass one numeric dtype, or one for each of its "
                 f"{count} output(s)."
             )
         return names
@@ -140,11 +149,11 @@ class HostDeclaration(Declaration):
     def supports_jit(self) -> bool:
         return plugin(self.label).compiles_host_calls
 
-    def set_backward(self, backward: Callable[..., Any]) -> None:
-        if self.differences is not None:
+    def declare_rule(self, kind: str, function: Callable[..., Any]) -> None:
+        if kind == BACKWARD and self.differences is not None:
             raise TypeError(f"{self.label} has both `gradient=` and a backward. Keep one of them.")
-        self.host_rules[BACKWARD] = rule = DeclaredRule(backward, self.names_in(backward))
-        self._use_backward(needs_output="output" in rule.wanted)
+        self.host_rules[kind] = DeclaredRule(function, self.names_in(kind, function))
+        self._use_rules()
         self._twins.clear()
 
     def for_inputs(self, given: Sequence[Any], tensors: Sequence[Tensor]) -> Declaration:
@@ -158,8 +167,7 @@ class HostDeclaration(Declaration):
         if narrowed and narrowed not in self._twins:
             twin = self._twins[narrowed] = copy.copy(self)
             twin.narrowed, twin.forward, twin.rules, twin.plans = narrowed, twin._forward, {}, {}
-            if self.rules:
-                twin._use_backward(needs_output=OUTPUT in self.wanted)
+            twin._use_rules()
         return self._twins.get(narrowed, self)
 
     def _restored(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
@@ -178,32 +186,43 @@ class HostDeclaration(Declaration):
             )
         return arrays
 
-    def _use_backward(self, needs_output: bool) -> None:
-        """Declares the backward on tensors, which passes them all on to the host."""
-        wanted = (*self.inputs, *self.options, NEEDS)
-        wanted += (OUTPUT,) * needs_output + (_TICKET,) * bool(self._stashed_names())
-        self.set_rule(BACKWARD, DeclaredRule(self._backward, wanted))
+    def _use_rules(self) -> None:
+        """Declares the rules on tensors, which pass them all on to the host."""
+        for kind, function in ((BACKWARD, self._backward), (JVP, self._jvp)):
+            if kind in self.host_rules:
+                needs_output = "output" in self.host_rules[kind].wanted
+            elif self.differences is not None:
+                needs_output = self.differences.method == "forward"
+            else:
+                continue
+            wanted = (*self.inputs, *self.options, NEEDS)
+            wanted += (OUTPUT,) * needs_output + (_TICKET,) * bool(self._stashed_names())
+            self.set_rule(kind, DeclaredRule(function, wanted))
 
     def _host_wanted(self) -> list[str]:
         return [name for rule in self.host_rules.values() for name in rule.wanted]
 
     def _stashed_names(self) -> set[str]:
-        """What the backward names that the forward may have saved."""
+        """What the rules name that the forward may have saved."""
         return set(self._host_wanted()) - {*self.inputs, *self.options}
 
     def _job(self, structure: nests.Structure, options: dict[str, Any]) -> Job:
         return Job(self, self.signature, self.vectorized, self.workers, structure, options)
 
+    def _output_specs(
+        self, job: Job, inputs: Sequence[Tensor]
+    ) -> tuple[list[ResultSpec], list[str]]:
+        """The outputs' specs on the host, and their dtypes as tensors."""
+        shapes, default = job.shapes(inputs), _shared_dtype(inputs) or keras.config.floatx()
+        dtypes = [dtype or default for dtype in self.dtypes]
+        pairs = zip(shapes.outputs, dtypes, strict=True)
+        return [ResultSpec(shapes.batch + core, _on_host(dtype)) for core, dtype in pairs], dtypes
+
     def _forward(self, /, *arguments: Any, **options: Any) -> Any:
         refuse_weights(self.function, self.label)
         inputs, structure = nests.flatten(arguments)
         job = self._job(structure, options)
-        shapes = job.shapes(inputs)
-        floats = [dtype for dtype in map(dtype_of, inputs) if is_float(dtype)]
-        default = widest(floats) if floats else keras.config.floatx()
-        dtypes = [dtype or default for dtype in self.dtypes]
-        pairs = zip(shapes.outputs, dtypes, strict=True)
-        specs = [ResultSpec(shapes.batch + core, _on_host(dtype)) for core, dtype in pairs]
+        specs, dtypes = self._output_specs(job, inputs)
         names = self._stashed_names()
         job.warn_of_crossed_rows(inputs)
 
@@ -231,56 +250,100 @@ class HostDeclaration(Declaration):
     def _cast(self, result: np.ndarray, dtype: str) -> np.ndarray:
         if result.dtype == dtype:
             return result
+        if not is_complex(dtype) and result.dtype.kind == "c":
+            raise TypeError(
+                f"{self.label} returned complex values, and its `dtype` is {dtype}. Pass "
+                f"`dtype={complex_dtype(dtype)!r}` to `host_op`."
+            )
         with np.errstate(invalid="ignore"):
             converted = result.astype(dtype)
-        if not is_float(dtype) and not np.array_equal(converted, result):
+        if not is_differentiable(dtype) and not np.array_equal(converted, result):
             raise ValueError(f"{self.label} returned values that its `dtype`, {dtype}, can't hold.")
         return converted
 
     def _backward(self, dy: Any, /, **known: Any) -> Any:
-        inputs, structure = nests.flatten(tuple(known[name] for name in self.inputs))
-        job = self._job(structure, {name: known[name] for name in self.options})
-        outputs = nests.flatten(known.get(OUTPUT))[0]
-        finest = widest(["float32", *filter(is_float, map(dtype_of, inputs))])
-        if self.differences and any(dtype_of(y) != finest for y in outputs):
-            outputs = []  # They have been rounded too much for a difference, so compute them again.
-        tensors, packing = nests.flatten(
-            [inputs, nests.flatten(dy)[0], outputs, known.get(_TICKET)]
-        )
-        tensors = list(map(widen_half, tensors))
-        owners = zip(self.inputs, structure[2], strict=True)
-        needed = [name in known[NEEDS] for name, child in owners for _ in range(nests.size(child))]
-        indices = [i for i, x in enumerate(inputs) if needed[i] and is_float(dtype_of(x))]
+        job, inputs, needed, call = self._prepare_rule(BACKWARD, dy, known)
 
-        def run(group: Sequence[int], *arrays: np.ndarray) -> list[np.ndarray]:
-            xs, dys, ys, ticket = nests.unflatten(packing, arrays)
-            xs = self._restored(xs)
+        def differentiate(
+            group: Sequence[int], xs: Arrays, dys: Arrays, ys: Arrays, saved: Any
+        ) -> Arrays:
             if self.differences is not None:
-                dys = [dy if is_float(dy.dtype.name) else None for dy in dys]
                 return [estimate(self.differences, job, index, xs, dys, ys) for index in group]
-            saved = self._saved(ticket, job, xs)
             gradients = job.differentiate(
                 self.host_rules[BACKWARD], xs, dys, ys, saved, known[NEEDS]
             )
             return [gradients[index] for index in group]
 
         # With a call per input, a graph can prune the differences that nothing uses.
-        groups = [[index] for index in indices] if self.differences else [indices]
+        groups = [[index] for index in needed] if self.differences else [needed]
         gradients: dict[int, Tensor] = {}
         for group in filter(None, groups):
-            specs = [ResultSpec(tuple(tensors[i].shape), dtype_of(tensors[i])) for i in group]
-            call = functools.partial(
-                call_host, self.label, functools.partial(run, group), results=specs
-            )
-            results = first_order_only(self.name, f"{self.label} {_FIRST_ORDER}", call, tensors)
+            specs = [
+                ResultSpec(tuple(inputs[i].shape), _on_host(dtype_of(inputs[i]))) for i in group
+            ]
+            results = call(functools.partial(differentiate, group), specs)
             gradients.update(zip(group, results, strict=True))
-        nested = nests.unflatten(structure, [gradients.get(i) for i in range(len(inputs))])
+        nested = nests.unflatten(job.structure, [gradients.get(i) for i in range(len(inputs))])
         return nested[0] if len(self.inputs) == 1 else nested
+
+    def _jvp(self, dx: Any, /, **known: Any) -> Any:
+        job, inputs, needed, call = self._prepare_rule(JVP, dx, known)
+        specs = self._output_specs(job, inputs)[0]
+
+        def push(xs: Arrays, dxs: Arrays, ys: Arrays, saved: Any) -> Arrays:
+            if JVP in self.host_rules or self.differences is None:
+                tangents = job.push(self.host_rules[JVP], xs, dxs, ys, saved, known[NEEDS])
+            else:
+                tangents = estimate_tangents(self.differences, job, needed, xs, dxs, ys)
+            pairs = zip(tangents, specs, strict=True)
+            return [(dy if is_complex(y.dtype) else dy.real).astype(y.dtype) for dy, y in pairs]
+
+        tangents = call(push, specs)
+        return tangents[0] if len(tangents) == 1 else tuple(tangents)
+
+    def _prepare_rule(
+        self, kind: str, seeds: Any, known: dict[str, Any]
+    ) -> tuple[Job, list[Tensor], list[int], Callable[..., Sequence[Tensor]]]:
+        """Returns the job, the inputs, the indices of those that vary, and `call(function, specs)`.
+
+        That runs `function(inputs, seeds, outputs, saved)` on the host. The seeds are dy or dx.
+        """
+        inputs, structure = nests.flatten(tuple(known[name] for name in self.inputs))
+        job = self._job(structure, {name: known[name] for name in self.options})
+        outputs = nests.flatten(known.get(OUTPUT))[0]
+        finest = real_dtype(_on_host(_shared_dtype(inputs) or "float32"))
+        if kind not in self.host_rules and any(real_dtype(dtype_of(y)) != finest for y in outputs):
+            outputs = []  # They have been rounded too much for a difference, so compute them again.
+        ticket = known.get(_TICKET) if kind in self.host_rules else None
+        tensors, packing = nests.flatten([inputs, nests.flatten(seeds)[0], outputs, ticket])
+        owners = zip(self.inputs, structure[2], strict=True)
+        varies = [name in known[NEEDS] for name, child in owners for _ in range(nests.size(child))]
+        needed = [i for i, x in enumerate(inputs) if varies[i] and is_differentiable(dtype_of(x))]
+
+        def call(function: Callable[..., Arrays], specs: Sequence[ResultSpec]) -> Sequence[Tensor]:
+            def run(*arrays: np.ndarray) -> Arrays:
+                xs, seeds, ys, ticket = nests.unflatten(packing, arrays)
+                xs = self._restored(xs)
+                return function(xs, seeds, ys, self._saved(ticket, job, xs))
+
+            on_host = functools.partial(call_host, self.label, run, results=specs)
+            message = f"{self.label} {_FIRST_ORDER}"
+            return first_order_only(self.name, message, on_host, list(map(widen_half, tensors)))
+
+        return job, inputs, needed, call
 
     def _saved(self, ticket: np.ndarray | None, job: Job, inputs: Sequence[np.ndarray]) -> Any:
         if ticket is None or ticket == stash.NOTHING:
             return None
         return self.stash.get(int(ticket)) or job.evaluate([inputs], job.shapes(inputs))[0][1]
+
+
+def _shared_dtype(inputs: Sequence[Tensor]) -> str | None:
+    """The dtype that holds all the floats and complex values, if there are any."""
+    if not (dtypes := list(filter(is_differentiable, map(dtype_of, inputs)))):
+        return None
+    precision = widest(list(map(real_dtype, dtypes)))
+    return complex_dtype(precision) if any(map(is_complex, dtypes)) else precision
 
 
 def _on_host(dtype: str) -> str:

@@ -67,7 +67,8 @@ class Job:
         results = self.workers.run(self.declaration.function, calls)
         count = len(calls) // len(points)
         return [
-            self._collect(results[start * count :][:count], shapes) for start in range(len(points))
+            self._collect(results[start * count :][:count], shapes, self.label)
+            for start in range(len(points))
         ]
 
     def differentiate(
@@ -81,18 +82,8 @@ class Job:
     ) -> list[np.ndarray]:
         """Runs the user's backward. `outputs` is empty unless it asks for them."""
         shapes = self.shapes(inputs)
-        rows = self._rows(inputs, shapes.inputs, shapes)
-        dys = self._rows(cotangents, shapes.outputs, shapes)
-        ys = self._rows(outputs, shapes.outputs, shapes) if outputs else dys
-        calls = []
-        for index, (row, dy, y) in enumerate(zip(rows, dys, ys, strict=True)):
-            known = {"output": _bare(y), "needs": needs, **self.options}
-            known.update(
-                zip(self.declaration.inputs, nests.unflatten(self.structure, row), strict=True)
-            )
-            known.update(saved[index] if saved else {})
-            calls.append(([_bare(dy)], {name: known[name] for name in backward.wanted}))
-        results = self.workers.run(backward.function, calls)
+        dys = list(map(_bare, self._rows(cotangents, shapes.outputs, shapes)))
+        results = self._run_rule(backward, dys, inputs, outputs, saved, needs)
         expected = [x.shape for x in inputs] if self.vectorized else shapes.inputs
         per_row = [
             one_per_leaf(result, self.declaration, self.structure, expected, on_host=True)
@@ -103,6 +94,54 @@ class Job:
             for index, x in enumerate(inputs)
         ]
 
+    def push(
+        self,
+        rule: DeclaredRule,
+        inputs: Arrays,
+        tangents: Arrays,
+        outputs: Arrays,
+        saved: Sequence[Mapping[str, Any]] | None,
+        needs: frozenset[str],
+    ) -> list[np.ndarray]:
+        """Runs the user's jvp rule."""
+        shapes = self.shapes(inputs)
+        rows = self._rows(tangents, shapes.inputs, shapes)
+        dxs = [_bare(nests.unflatten(self.structure, row)) for row in rows]
+        results = self._run_rule(rule, dxs, inputs, outputs, saved, needs)
+        zeros = [np.zeros(shapes.batch * self.vectorized + core) for core in shapes.outputs]
+
+        def dense(result: Any) -> Any:
+            parts = [result] * len(zeros) if len(zeros) == 1 or result is None else result
+            if not isinstance(parts, (list, tuple)) or len(parts) != len(zeros):
+                return result
+            return _bare(
+                [zero if dy is None else dy for dy, zero in zip(parts, zeros, strict=True)]
+            )
+
+        who = f"The jvp rule of host op {self.declaration.name!r}"
+        return self._collect(list(map(dense, results)), shapes, who)[0]
+
+    def _run_rule(
+        self,
+        rule: DeclaredRule,
+        seeds: Sequence[Any],
+        inputs: Arrays,
+        outputs: Arrays,
+        saved: Sequence[Mapping[str, Any]] | None,
+        needs: frozenset[str],
+    ) -> list[Any]:
+        """Makes one call per seed, which is a row's dy or dx."""
+        shapes, calls = self.shapes(inputs), []
+        ys = self._rows(outputs, shapes.outputs, shapes) if outputs else None
+        for index, row in enumerate(self._rows(inputs, shapes.inputs, shapes)):
+            known = {"output": ys and _bare(ys[index]), "needs": needs, **self.options}
+            known.update(
+                zip(self.declaration.inputs, nests.unflatten(self.structure, row), strict=True)
+            )
+            known.update(saved[index] if saved else {})
+            calls.append(([seeds[index]], {name: known[name] for name in rule.wanted}))
+        return self.workers.run(rule.function, calls)
+
     def check_saved(self, wanted: Sequence[str], saved: Sequence[Mapping[str, Any]]) -> None:
         given = [*self.declaration.inputs, *self.options]
         for names in {tuple(row) for row in saved}:
@@ -111,7 +150,7 @@ class Job:
                     f"{self.label} saves a value as {name!r}, which already names an input or "
                     "option. Save it under another name."
                 )
-            who = f"The backward of host op {self.declaration.name!r}"
+            who = f"The backward or jvp rule of host op {self.declaration.name!r}"
             check_names(wanted, [*given, *names, "output", "needs"], who)
 
     def _rows(self, arrays: Arrays, cores: Sequence[Shape], shapes: CallShapes) -> list[Arrays]:
@@ -124,10 +163,10 @@ class Job:
         return [[x[(*row, ...)] for x in full] for row in np.ndindex(shapes.batch)]
 
     def _collect(
-        self, results: Sequence[Any], shapes: CallShapes
+        self, results: Sequence[Any], shapes: CallShapes, who: str
     ) -> tuple[list[np.ndarray], list[dict[str, Any]]]:
         saved = [result.values if isinstance(result, Saved) else {} for result in results]
-        rows = [self._outputs(result, shapes) for result in results]
+        rows = [self._outputs(result, shapes, who) for result in results]
         outputs = [
             self._join([row[index] for row in rows], shapes.batch + core)
             for index, core in enumerate(shapes.outputs)
@@ -137,40 +176,38 @@ class Job:
     def _join(self, parts: Arrays, shape: Shape) -> np.ndarray:
         return parts[0] if self.vectorized and parts else np.array(parts).reshape(shape)
 
-    def _outputs(self, result: Any, shapes: CallShapes) -> list[np.ndarray]:
+    def _outputs(self, result: Any, shapes: CallShapes, who: str) -> list[np.ndarray]:
         result = result.output if isinstance(result, Saved) else result
         count = len(shapes.outputs)
         if count > 1 and not (isinstance(result, (list, tuple)) and len(result) == count):
             raise ValueError(
-                f"{self.label} returned {result!r:.80}, but its signature {self.signature.text!r} "
+                f"{who} returned {result!r:.80}, but its signature {self.signature.text!r} "
                 f"has {count} outputs. Return a tuple of {count}."
             )
-        outputs = [self._numeric(y, "returned") for y in (result if count > 1 else [result])]
+        outputs = [self._numeric(y, f"{who} returned") for y in (result if count > 1 else [result])]
         for index, (y, core) in enumerate(zip(outputs, shapes.outputs, strict=True)):
             if y.shape != (shape := shapes.batch + core if self.vectorized else core):
                 raise ValueError(
-                    f"{self.label} returned shape {y.shape} for output {index}, but by its signature "
+                    f"{who} returned shape {y.shape} for output {index}, but by its signature "
                     f"{self.signature.text!r} that must be {shape} for "
                     f"{'this batch' if self.vectorized else 'each row'}."
                 )
         return outputs
 
-    def _numeric(self, value: Any, verb: str) -> np.ndarray:
+    def _numeric(self, value: Any, subject: str) -> np.ndarray:
         try:
             array = np.asarray(value)
         except ValueError:  # A ragged list.
             array = np.asarray(None)
-        if array.dtype.kind not in "biuf" or np.ma.is_masked(value):
-            raise TypeError(
-                f"{self.label} {verb} {value!r:.80}, which is not an array of real numbers."
-            )
+        if array.dtype.kind not in "biufc" or np.ma.is_masked(value):
+            raise TypeError(f"{subject} {value!r:.80}, which is not an array of numbers.")
         return array
 
     def _total(
         self, parts: Sequence[Any], index: int, x: np.ndarray, shapes: CallShapes
     ) -> np.ndarray:
         """Joins the gradients that the calls gave for one input, summing where it was shared."""
-        if x.dtype.kind != "f" or all(part is None for part in parts):
+        if x.dtype.kind not in "fc" or all(part is None for part in parts):
             return np.zeros_like(x)
         core = shapes.inputs[index]
         if self.vectorized:
@@ -181,13 +218,17 @@ class Job:
                 for part in parts
             ]
             gradient = self._join(rows, shapes.batch + core)
+        gradient = gradient if x.dtype.kind == "c" else gradient.real
         return sum_to(gradient, x.shape).astype(x.dtype, copy=False)
 
     def _fit(
         self, part: Any, index: int, own: Shape, batch: Shape, shapes: CallShapes
     ) -> np.ndarray:
         """Applies the rule for all ops, with core axes aligned to core axes."""
-        gradient, core = self._numeric(part, "gave the gradient"), shapes.inputs[index]
+        gradient, core = (
+            self._numeric(part, f"{self.label} gave the gradient"),
+            shapes.inputs[index],
+        )
         if gradient.shape in (own, batch + core):
             return gradient
         for output in shapes.outputs:
@@ -210,7 +251,9 @@ def sum_to(array: np.ndarray, shape: Shape) -> np.ndarray:
         return array
     extra = array.ndim - len(shape)
     axes = [*range(extra), *(extra + axis for axis, size in enumerate(shape) if size == 1)]
-    return np.asarray(array.sum(tuple(axes), dtype=np.float64)).reshape(shape)
+    return np.asarray(array.sum(tuple(axes), dtype=np.result_type(array, np.float64))).reshape(
+        shape
+    )
 
 
 def _bare(arrays: Arrays) -> Any:

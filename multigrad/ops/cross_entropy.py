@@ -120,6 +120,35 @@ def _(
     return *first_order_only(f"multigrad.{_NAME}", _NO_SECOND_DERIVATIVE, list, gradients), None
 
 
+@linear_cross_entropy.jvp
+@in_own_dtypes
+def _(
+    dx: Any,
+    hidden: Tensor,
+    kernel: Tensor,
+    labels: Tensor,
+    top: Tensor,
+    total: Tensor,
+    chunk_size: int,
+    ignore_class: int | None,
+) -> Tensor:
+    """dloss = Σ (softmax(z) − onehot(label))·dz, with dz = dhidden·kernel + hidden·dkernel."""
+    (rows, kernel), (d_rows, d_kernel) = _as_rows(hidden, kernel), _as_rows(dx[0], dx[1])
+    classes, ignored, valid = _sort_labels(labels, kernel, ignore_class)
+
+    def add_chunk(start: Any, columns: Tensor, tangent: Tensor) -> Tensor:
+        d_logits = d_rows @ columns + rows @ ops.slice(d_kernel, (0, start), columns.shape)
+        is_label = ops.equal(classes[:, None], start + ops.arange(columns.shape[1], dtype="int32"))
+        error = ops.exp(rows @ columns - top[:, None]) / total[:, None]
+        return tangent + ops.sum((error - ops.cast(is_label, error.dtype)) * d_logits, axis=1)
+
+    zeros = ops.zeros_like(top)
+    tangent = _over_chunks(add_chunk, kernel, chunk_size, zeros)
+    tangent = ops.where(ignored, zeros, ops.where(valid, tangent, zeros + math.nan))
+    tangent = ops.reshape(tangent, ops.shape(labels))
+    return first_order_only(f"multigrad.{_NAME}", _NO_SECOND_DERIVATIVE, list, [tangent])[0]
+
+
 def _over_chunks(add: Callable[..., Any], kernel: Tensor, size: int, carry: Any) -> Any:
     """A real loop, as a compiler may run the chunks of an unrolled one all at once."""
     width, classes = kernel.shape

@@ -20,7 +20,7 @@ _FAR = 1e30  # The cost outside the table. Infinity would give NaN when subtract
 _FLOOR = -50.0  # A lower exponent no longer counts, and exp is slow on the way to underflow.
 
 
-@op(name="multigrad.soft_dtw")
+@op(name="multigrad.soft_dtw", linear=True)
 def soft_dtw(a: Tensor, b: Tensor, *, gamma: float = 1.0) -> Tensor:
     """The soft-DTW discrepancy of Cuturi and Blondel (2017), one value per pair of series.
 

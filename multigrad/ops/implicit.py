@@ -10,7 +10,7 @@ from keras import ops
 from multigrad.base import nests
 from multigrad.core.op import op
 from multigrad.engine.rule import Tensor
-from multigrad.engine.tensors import may_equal, widen_half
+from multigrad.engine.tensors import dtype_of, is_differentiable, may_equal, widen_half
 from multigrad.ops.common import (
     in_own_dtypes,
     largest,
@@ -19,6 +19,7 @@ from multigrad.ops.common import (
     require_floats,
     require_positive,
 )
+from multigrad.transforms.forward import jvp
 from multigrad.transforms.reverse import vjp
 
 _WINDOW = 8  # Iterations between two looks at the small entries.
@@ -82,14 +83,37 @@ def _(
     dy: Tensor, params: Any, output: Tensor, fn: Any, tolerance: float, max_iterations: int
 ) -> Any:
     dy, z, params = nests.map_leaves(widen_half, (dy, output, params))
-
-    # The tolerance is relative to dy, however small. Solving by this op gives higher derivatives too.
-    size = ops.stop_gradient(largest(dy))
-    size = ops.where(size > 0, size, ops.ones_like(size))
-    limits = {"tolerance": tolerance, "max_iterations": max_iterations}
-    adjoint = functools.partial(_adjoint, fn)  # Unlike a closure, it is one option at every call.
-    u = size * fixed_point(dy / size, (dy / size, z, params), fn=adjoint, **limits)  # type: ignore[arg-type]
+    u = _solve_linear(_adjoint, fn, dy, z, params, tolerance, max_iterations)
     return None, vjp(lambda *params: fn(z, *params), *params)[1](u + 0 * z)
+
+
+@fixed_point.jvp
+@in_own_dtypes
+def _(
+    dx: Any, params: Any, output: Tensor, fn: Any, tolerance: float, max_iterations: int
+) -> Tensor:
+    """Solves dz = (∂fn/∂params)·dparams + (∂fn/∂z)·dz."""
+    d_params, z, params = nests.map_leaves(widen_half, (dx[1], output, params))
+    d_params = nests.map_leaves(lambda x: x if is_differentiable(dtype_of(x)) else None, d_params)
+    _, drive = jvp(lambda *params: fn(z, *params), params, d_params)
+    return _solve_linear(_tangent, fn, drive, z, params, tolerance, max_iterations) + 0 * z
+
+
+def _solve_linear(
+    step: Callable[..., Tensor], fn: Any, drive: Tensor, z: Tensor, params: Any, *limits: Any
+) -> Tensor:
+    """The tolerance is relative to `drive`, however small. Solving by this op gives higher derivatives."""
+    size = ops.stop_gradient(largest(drive))
+    size = ops.where(size > 0, size, ops.ones_like(size))
+    options = dict(zip(("tolerance", "max_iterations"), limits, strict=True))
+    linear = functools.partial(step, fn)  # Unlike a closure, it is one option at every call.
+    return size * fixed_point(drive / size, (drive / size, z, params), fn=linear, **options)  # type: ignore[arg-type]
+
+
+def _tangent(
+    fn: Callable[..., Tensor], dz: Tensor, drive: Tensor, z: Tensor, params: Any
+) -> Tensor:
+    return drive + jvp(lambda z: fn(z, *params), (z,), (dz,))[1]
 
 
 def _adjoint(fn: Callable[..., Tensor], u: Tensor, dy: Tensor, z: Tensor, params: Any) -> Tensor:

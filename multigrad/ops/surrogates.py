@@ -28,7 +28,7 @@ _BUMPS = {  # Each has area 1.
 }
 
 
-@op(name="multigrad.straight_through")
+@op(name="multigrad.straight_through", linear=True)
 def straight_through(x: Tensor, *, fn: str | Callable[[Tensor], Tensor] = "round") -> Tensor:
     """y = fn(x) and dx = dy: the straight-through estimator of Bengio et al. (2013).
 
@@ -57,7 +57,7 @@ def _(dy: Tensor) -> Tensor:
     return dy
 
 
-@op(name="multigrad.reverse_gradient")
+@op(name="multigrad.reverse_gradient", linear=True)
 def reverse_gradient(x: Tensor, scale: Tensor = 1.0) -> Tensor:
     """y = x and dx = −scale·dy: the gradient reversal of Ganin and Lempitsky (2015).
 
@@ -79,7 +79,7 @@ def _(dy: Tensor, scale: Tensor) -> tuple[Tensor, None]:
     return -ops.cast(scale, ops.dtype(dy)) * dy, None
 
 
-@op(name="multigrad.clip_gradient")
+@op(name="multigrad.clip_gradient", linear=False)
 def clip_gradient(x: Tensor, *, value: float | None = None, norm: float | None = None) -> Tensor:
     """y = x, and dx = clip(dy, ±value) or dy·min(1, norm/‖dy‖), as in Pascanu et al. (2013).
 
@@ -114,7 +114,7 @@ def _(dy: Tensor, value: float | None, norm: float) -> Tensor:
     return dy / unit * (limit / ops.sqrt(squares))
 
 
-@op(name="multigrad.spike")
+@op(name="multigrad.spike", linear=True)
 def spike(
     v: Tensor, *, threshold: float = 1.0, surrogate: str = "triangle", width: float = 1.0
 ) -> Tensor:
@@ -152,7 +152,7 @@ def _(dy: Tensor, v: Tensor, threshold: float, surrogate: str, width: float) -> 
     )
 
 
-@op(name="multigrad.learned_step_quantize")
+@op(name="multigrad.learned_step_quantize", linear=True)
 def learned_step_quantize(
     x: Tensor,
     step: Tensor,
@@ -213,7 +213,7 @@ def _levels(bits: int, signed: bool) -> tuple[float, float]:
     return (-(2.0 ** (bits - 1)), 2.0 ** (bits - 1) - 1) if signed else (0.0, 2.0**bits - 1)
 
 
-@op(name="multigrad.block_relu")
+@op(name="multigrad.block_relu", linear=True)
 def block_relu(x: Tensor, *, block_size: int) -> Tensor:
     """Cuts the last axis into blocks. A block with a positive entry passes whole; others become zeros.
 

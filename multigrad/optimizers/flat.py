@@ -12,7 +12,7 @@ from multigrad.base.keras_internals import weights_of
 from multigrad.engine.host_calls import call_host
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import ResultSpec, Tensor
-from multigrad.engine.tensors import cast, dtype_of, is_tensor
+from multigrad.engine.tensors import cast, dtype_of, is_tensor, refuse_complex_weight
 from multigrad.optimizers.config import SelfConfiguring
 from multigrad.optimizers.packing import Packing
 from multigrad.variables.failed_steps import guard_all_models
@@ -149,6 +149,8 @@ class FlatOptimizer(SelfConfiguring):
     def _check_weights(self, variables: Sequence[keras.Variable]) -> None:
         if not len(variables):
             raise ValueError(f"{self._label} has no trainable weights to work on. Unfreeze some.")
+        for variable in variables:
+            refuse_complex_weight(variable)
         if any(getattr(variable, "overwrite_with_gradient", False) for variable in variables):
             raise ValueError(
                 f"{self._label} can't train float8 layers, whose weights take no steps."

@@ -13,8 +13,10 @@ from keras import ops
 from multigrad.base import nests
 from multigrad.core.op import Op
 from multigrad.engine.plugin import plugin
-from multigrad.engine.tensors import as_tensors, cast, dtype_of, is_float
+from multigrad.engine.tensors import as_tensors, cast, dtype_of, is_differentiable, is_float
 from multigrad.testing.gradcheck import gradcheck
+from multigrad.transforms.forward import jvp
+from multigrad.transforms.mapping import vmap
 from multigrad.transforms.reverse import vjp
 
 Flat = Callable[..., list[Any]]
@@ -25,7 +27,8 @@ def check_op(
 ) -> None:
     """Raises an `AssertionError` that names the first check that `op` fails at `args`.
 
-    It checks purity, gradients, eager against compiled, symbolic shapes, saving and mixed precision.
+    It checks purity, gradients and forward mode, eager against compiled, `vmap` against a loop,
+    symbolic shapes, saving and mixed precision.
 
     Args:
         op: An op, with its options bound by `with_options`.
@@ -60,6 +63,18 @@ def check_op(
         whole = plugin().compile(functools.partial(_results, flat), jit=op.supports_jit)(inputs)
         for results in (inner, whole):
             _require_close(results, expected, 1e-4, "the compiled result")
+    with _checking(op, "forward mode"), contextlib.suppress(NotImplementedError):
+        pushed = functools.partial(_tangents, flat)
+        wanted = pushed(inputs)
+        found = plugin().compile(pushed, jit=op.supports_jit)(inputs)
+        _require_close(found, wanted, 1e-4, "the compiled tangent")
+    with _checking(op, "maps"):
+        stacks = [ops.stack([x, x]) for x in inputs]
+        looped = _results(functools.partial(_on_two_rows, flat), stacks)
+        mapped = plugin().compile(functools.partial(_results, vmap(flat)), jit=op.supports_jit)(
+            stacks
+        )
+        _require_close(mapped, looped, 1e-4, "the mapped result")
     with _checking(op, "symbolic shapes"):
         symbols = [keras.Input(batch_shape=tuple(x.shape), dtype=dtype_of(x)) for x in inputs]
         outputs = flat(*symbols)
@@ -100,10 +115,19 @@ def _results(function: Flat, inputs: Sequence[Any]) -> list[Any]:
     return [each for each in (*outputs, *gradients) if each is not None]
 
 
+def _on_two_rows(function: Flat, *stacks: Any) -> list[Any]:
+    first, second = (function(*[x[row] for x in stacks]) for row in (0, 1))
+    return [ops.stack(pair) for pair in zip(first, second, strict=True)]
+
+
+def _tangents(function: Flat, inputs: Sequence[Any]) -> list[Any]:
+    ways = [ops.ones_like(x) if is_differentiable(dtype_of(x)) else None for x in inputs]
+    return [each for each in jvp(function, inputs, ways)[1] if each is not None]
+
+
 def _array(value: Any) -> np.ndarray:
-    return np.array(
-        value if isinstance(value, np.ndarray) else ops.convert_to_numpy(value), np.float64
-    )
+    array = value if isinstance(value, np.ndarray) else ops.convert_to_numpy(value)
+    return np.array(array, np.complex128 if np.iscomplexobj(array) else np.float64)
 
 
 def _require_close(

@@ -45,6 +45,7 @@ def record(name: str, value: Any) -> None:
                 f"Can't record {path!r} inside compiled code or `keras.remat`. Record it outside."
             ) from error
         array = array.astype("float32") if array.dtype.name == "bfloat16" else array
+        array = np.stack([array.real, array.imag], -1) if array.dtype.kind == "c" else array
         if array.dtype.kind not in "biuf":
             raise TypeError(f"Can't record {path!r}, which is {leaf!r:.60}. Record real numbers.")
         records.write(Path(_folder), next(_indices), path, array, plugin_name())

@@ -12,9 +12,12 @@ from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor
 from multigrad.engine.tensors import (
     as_tensors,
-    cast,
-    is_float,
+    cast_derivative,
+    dtype_of,
+    is_complex,
+    is_differentiable,
     may_equal,
+    require_complex_support,
     warn_if_float64_is_narrowed,
 )
 
@@ -37,9 +40,13 @@ def require_function(f: Any) -> None:
         raise TypeError(f"A transform takes a function, not {f!r:.60}. Write `grad(f)(x)`.")
 
 
-def real_tensors(leaves: Sequence[Any], structure: nests.Structure, root: str) -> list[Tensor]:
+def tensors_of(leaves: Sequence[Any], structure: nests.Structure, root: str) -> list[Tensor]:
+    return tensors_at(leaves, lambda index: nests.paths(structure, root)[index])
+
+
+def tensors_at(leaves: Sequence[Any], path_of: Callable[[int], str]) -> list[Tensor]:
     def describe(index: int) -> str:
-        return f"In a multigrad transform, {nests.paths(structure, root)[index]}"
+        return f"In a multigrad transform, {path_of(index)}"
 
     if any(isinstance(leaf, keras.KerasTensor) for leaf in leaves):
         raise TypeError(
@@ -48,21 +55,21 @@ def real_tensors(leaves: Sequence[Any], structure: nests.Structure, root: str) -
     warn_if_float64_is_narrowed()
     tensors = as_tensors(leaves, describe)
     for index, tensor in enumerate(tensors):
-        if ops.dtype(tensor).startswith("complex"):
-            raise TypeError(
-                f"{describe(index)} is complex, and the engines disagree on whether complex "
-                "gradients are conjugated. Use real and imaginary parts."
-            )
+        if is_complex(dtype := dtype_of(tensor)):
+            require_complex_support(dtype, describe(index))
     return tensors
 
 
-def require_floats(nest: Any, root: str) -> None:
+def require_floats(nest: Any, root: str, refuses_complex: str = "") -> None:
+    """Complex values pass, unless `refuses_complex` says why they can't."""
     leaves, structure = nests.flatten(nest)
     if not leaves:
         raise TypeError(f"A derivative needs floats, but {root} is {nest!r}.")
     for leaf, path in zip(leaves, nests.paths(structure, root), strict=True):
-        if not is_float(dtype := ops.dtype(leaf)):
+        if not is_differentiable(dtype := ops.dtype(leaf)):
             raise TypeError(f"A derivative needs floats, but {path} is {dtype}. Cast it first.")
+        if refuses_complex and is_complex(dtype):
+            raise TypeError(f"{refuses_complex}, but {path} is {dtype}.")
 
 
 def cotangents_for(
@@ -79,7 +86,7 @@ def cotangents_for(
             f"the output, {nests.outline(structure, shapes)}."
         )
     return [
-        None if entry is None else cast(entry, ops.dtype(output))
+        None if entry is None else cast_derivative(entry, ops.dtype(output))
         for entry, output in zip(entries, outputs, strict=True)
     ]
 
@@ -99,3 +106,10 @@ def positions_of(argnums: Argnums, count: int) -> list[int]:
 def require_one_of(argnums: Argnums, wrt: Any) -> None:
     if wrt is not None and argnums != 0:
         raise ValueError(f"Pass `wrt` or `argnums`, not both. Got `argnums={argnums}`.")
+
+
+def output_of(value: Any, has_aux: bool) -> Any:
+    """The part of what a function returned that is to be differentiated."""
+    if has_aux and not (isinstance(value, (list, tuple)) and len(value) == 2):
+        raise TypeError("With `has_aux=True`, the function must return a pair (output, aux).")
+    return value[0] if has_aux else value

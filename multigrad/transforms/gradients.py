@@ -12,13 +12,14 @@ from multigrad.engine.shards import Shard, shard_of_step
 from multigrad.engine.tensors import cast, dtype_of
 from multigrad.transforms.arguments import (
     Argnums,
+    output_of,
     positions_of,
     require_floats,
     require_function,
     require_one_of,
     uncompiled,
 )
-from multigrad.transforms.reverse import vjp
+from multigrad.transforms.reverse import for_gradients, linearize
 from multigrad.transforms.weights import vjp_by_weights
 
 
@@ -31,14 +32,13 @@ def value_and_grad(
 
     @uncompiled
     def value_and_gradient(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        with linearized(f, argnums, wrt, args, kwargs) as (value, pull):
-            if has_aux and not (isinstance(value, (list, tuple)) and len(value) == 2):
-                raise TypeError(
-                    "With `has_aux=True`, the function must return a pair (output, aux)."
-                )
-            output = value[0] if has_aux else value
-            require_floats(output, "output")
+        with linearized(f, argnums, wrt, args, kwargs) as (value, pull, _):
+            output = output_of(value, has_aux)
+            require_floats(
+                output, "output", "`grad` needs a real output, such as `ops.abs(y) ** 2`"
+            )
 
+            @for_gradients
             def pull_output(cotangent: Any) -> Any:
                 return pull((cotangent, None) if has_aux else cotangent)
 
@@ -83,19 +83,19 @@ def grad(
 @contextlib.contextmanager
 def linearized(
     f: Callable[..., Any], argnums: Argnums, wrt: Any, args: Sequence[Any], kwargs: dict[str, Any]
-) -> Iterator[tuple[Any, Callable[[Any], Any]]]:
-    """Gives `f`'s result and its pullback, by `wrt` if that is given, and else by `argnums`."""
+) -> Iterator[tuple[Any, Callable[[Any], Any], Any]]:
+    """Gives `f`'s result, its pullback, and what that differentiates by: `wrt`, or else `argnums`."""
     if wrt is None:
         yield _vjp_by_argnums(f, argnums, args, kwargs)
         return
-    result, pull, finish = vjp_by_weights(lambda: f(*args, **kwargs), wrt)
-    yield result, pull
+    result, pull, point, finish = vjp_by_weights(lambda: f(*args, **kwargs), wrt)
+    yield result, pull, point
     finish()
 
 
 def _vjp_by_argnums(
     f: Callable[..., Any], argnums: Argnums, args: Sequence[Any], kwargs: dict[str, Any]
-) -> tuple[Any, Callable[[Any], Any]]:
+) -> tuple[Any, Callable[[Any], Any], Any]:
     """`vjp` by the arguments in `argnums`. The others reach `f` untouched."""
     positions = positions_of(argnums, len(args))
 
@@ -104,8 +104,11 @@ def _vjp_by_argnums(
             require_floats(value, f"argument {position}")
         return f(*nests.replaced(args, positions, chosen), **kwargs)
 
-    value, pull = vjp(of_chosen, *[args[position] for position in positions])
-    return value, (lambda cotangent: pull(cotangent)[0]) if isinstance(argnums, int) else pull
+    point = tuple(args[position] for position in positions)
+    value, pull = linearize(of_chosen, point)
+    if isinstance(argnums, int):
+        return value, lambda cotangent: pull(cotangent)[0], point[0]
+    return value, pull, point
 
 
 def _over_replicas(loss: Any, pull: Callable[[Any], Any], shard: Shard) -> tuple[Tensor, Any]:

@@ -1,71 +1,167 @@
 """Whole matrices of derivatives."""
 
+import contextlib
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
 
 from keras import ops
 from multigrad.base import nests
+from multigrad.core.modes import before_forward_mode
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor
 from multigrad.engine.shards import shard_of_step
+from multigrad.engine.tensors import cast, dtype_of
 from multigrad.transforms.arguments import (
     Argnums,
     require_floats,
     require_function,
     require_one_of,
+    tensors_of,
     uncompiled,
 )
-from multigrad.transforms.gradients import linearized
+from multigrad.transforms.forward import pushforward
+from multigrad.transforms.gradients import grad, linearized
+from multigrad.transforms.reverse import for_gradients
+
+_MODES = ("reverse", "forward", "auto")
+_BASIS_ENTRIES = 2**22  # The most entries of an identity matrix to hold at once.
+_OPEN_SIZE = 128  # What "auto" takes a size to be that is known only at run time.
+_REAL_ONLY = "`jacobian` and `hessian` take real values, such as `ops.view_as_real(z)`"
+LinearMap = Callable[[Any], Any]
 
 
-def jacobian(f: Callable[..., Any], argnums: Argnums = 0, *, wrt: Any = None) -> Callable[..., Any]:
+def jacobian(
+    f: Callable[..., Any],
+    argnums: Argnums = 0,
+    *,
+    wrt: Any = None,
+    mode: Literal["reverse", "forward", "auto"] = "reverse",
+) -> Callable[..., Any]:
     """Returns the function that gives the Jacobian of `f`, shaped `output.shape + input.shape`.
 
     With nests, the result is shaped like the output and holds a copy of the input's nest at each
-    leaf. It costs one backward pass per output entry. `argnums` and `wrt` are as for `grad`.
+    leaf. `argnums` and `wrt` are as for `grad`.
+
+    Args:
+        mode: "reverse" costs a backward pass per output entry, and "forward" about as much per input
+            entry. "auto" takes the cheaper one, or the other if that is refused.
+
+    Example:
+        >>> tuple(mg.jacobian(lambda p: p * ops.ones((500, 1)), mode="auto")(ops.ones(2)).shape)
+        (500, 2, 2)
     """
     require_function(f)
     require_one_of(argnums, wrt)
+    if mode not in _MODES:
+        raise ValueError(f"jacobian's `mode` must be one of {_MODES}, not {mode!r}.")
 
     @uncompiled
     def jacobian_of_f(*args: Any, **kwargs: Any) -> Any:
         if wrt is not None and shard_of_step() is not None:
             raise NotImplementedError(
-                "On several replicas, a step's `jacobian` by weights would cover only one replica's "
-                "rows. Use `grad` of a mean over rows, or one device."
+                "On several replicas, a step's `jacobian` or `hessian` by weights would cover only one "
+                "replica's rows. Use `grad` of a mean over rows, or one device."
             )
-        with linearized(f, argnums, wrt, args, kwargs) as (value, pull):
-            require_floats(value, "output")
-            outputs, structure = nests.flatten(value)
-
-            def block(index: int) -> Any:
-                def pull_one(cotangent: Tensor) -> Any:
-                    cotangents = nests.replaced([None] * len(outputs), [index], [cotangent])
-                    return pull(nests.unflatten(structure, cotangents))
-
-                return _stack_rows(pull_one, outputs[index])
-
-            return nests.unflatten(structure, [block(index) for index in range(len(outputs))])
+        with contextlib.ExitStack() as blocks:
+            with (
+                contextlib.nullcontext([]) if mode == "reverse" else before_forward_mode() as found
+            ):
+                value, pull, given = blocks.enter_context(linearized(f, argnums, wrt, args, kwargs))
+            leaves, structure = nests.flatten(given)
+            point = nests.unflatten(structure, tensors_of(leaves, structure, "input"))
+            require_floats(point, "input", _REAL_ONLY)
+            require_floats(value, "output", _REAL_ONLY)
+            ways = {
+                "reverse": lambda: _by_rows(for_gradients(pull), value),
+                "forward": lambda: _by_columns(pushforward(value, pull, found), point, value),
+            }
+            if mode != "auto":
+                return ways[mode]()
+            is_tall = _entries(value) > _entries(point)
+            first, second = ("forward", "reverse") if is_tall else ("reverse", "forward")
+            try:
+                return ways[first]()
+            except NotImplementedError:
+                return ways[second]()
 
     return jacobian_of_f
 
 
-def _stack_rows(pull: Callable[[Tensor], Any], output: Tensor) -> Any:
-    sizes, count = ops.shape(output), ops.size(output)
-    if None not in output.shape:
-        count = math.prod(sizes)
-        if count == 0:
-            empty = pull(ops.zeros_like(output))
-            return nests.map_leaves(lambda x: ops.zeros((*sizes, *ops.shape(x)), x.dtype), empty)
-    basis = ops.reshape(ops.eye(count, dtype=ops.dtype(output)), (count, *sizes))
-    structures = []
+def hessian(f: Callable[..., Any], argnums: Argnums = 0, *, wrt: Any = None) -> Callable[..., Any]:
+    """Returns the function that gives the Hessian of a scalar `f`, shaped `input.shape + input.shape`.
 
-    def row(cotangent: Tensor) -> list[Tensor]:
-        leaves, structure = nests.flatten(pull(cotangent))
-        structures.append(structure)
-        return leaves
+    It is the Jacobian of the gradient, with `argnums` and `wrt` as for `grad`.
 
-    stacks = plugin().map_rows(row, basis)
-    blocks = [ops.reshape(stack, (*sizes, *ops.shape(stack)[1:])) for stack in stacks]
-    return nests.unflatten(structures[0], blocks)
+    Example:
+        >>> float(mg.hessian(lambda x: x**3)(2.0))
+        12.0
+    """
+    require_function(f)
+
+    def scalar(*args: Any, **kwargs: Any) -> Any:
+        y = f(*args, **kwargs)
+        if isinstance(y, (list, tuple, dict)) or len(getattr(y, "shape", ())):
+            raise ValueError(
+                f"`hessian` needs a scalar, and the function returned {nests.outline_of(y)}. Sum it, "
+                "or map `hessian` over rows with `multigrad.vmap`."
+            )
+        return y
+
+    return jacobian(grad(scalar, argnums, wrt=wrt), argnums, wrt=wrt)
+
+
+def _entries(nest: Any) -> int:
+    shapes = [x.shape for x in nests.flatten(nest)[0]]
+    return sum(
+        math.prod(n if isinstance(n, int) else _OPEN_SIZE for n in shape) for shape in shapes
+    )
+
+
+def _by_rows(pull: LinearMap, value: Any) -> Any:
+    outputs, structure = nests.flatten(value)
+    blocks = []
+    for index, y in enumerate(outputs):
+        stacks, inner = _on_unit_vectors(pull, outputs, structure, index)
+        shaped = [ops.reshape(x, (*ops.shape(y), *ops.shape(x)[1:])) for x in stacks]
+        blocks.append(nests.unflatten(inner, shaped))
+    return nests.unflatten(structure, blocks)
+
+
+def _by_columns(push: LinearMap, point: Any, value: Any) -> Any:
+    (inputs, inner), (outputs, structure) = nests.flatten(point), nests.flatten(value)
+    columns = [_on_unit_vectors(push, inputs, inner, index)[0] for index in range(len(inputs))]
+
+    def block(stack: Tensor, y: Tensor, x: Tensor) -> Tensor:
+        shaped = ops.reshape(ops.moveaxis(stack, 0, -1), (*ops.shape(y), *ops.shape(x)))
+        return cast(shaped, dtype_of(x))  # As in reverse mode.
+
+    rows = [
+        [block(column[index], y, x) for column, x in zip(columns, inputs, strict=True)]
+        for index, y in enumerate(outputs)
+    ]
+    return nests.unflatten(structure, [nests.unflatten(inner, row) for row in rows])
+
+
+def _on_unit_vectors(
+    linear: LinearMap, leaves: Sequence[Tensor], structure: nests.Structure, index: int
+) -> tuple[Sequence[Tensor], nests.Structure]:
+    """Applies the map to each unit vector of one leaf. Returns a stack for each leaf of its result."""
+    x, structures = leaves[index], []
+    count = math.prod(ops.shape(x))
+
+    def apply(vector: Tensor) -> list[Tensor]:
+        nest = nests.unflatten(structure, nests.replaced([None] * len(leaves), [index], [vector]))
+        results, result_structure = nests.flatten(linear(nest))
+        structures.append(result_structure)
+        return results
+
+    if isinstance(count, int) and count <= 1:
+        return [y[None][:count] for y in apply(ops.ones_like(x))], structures[0]
+    places = ops.arange(count, dtype="int32")
+    grid = ops.reshape(places, ops.shape(x))
+    at_once = max(2, _BASIS_ENTRIES // count) if isinstance(count, int) else None
+    stacks = plugin().vmap(
+        lambda i: apply(cast(ops.equal(grid, i), dtype_of(x))), [places], at_once
+    )
+    return stacks, structures[0]

@@ -1,17 +1,18 @@
 """Reverse mode: `vjp`, which all the other transforms are built on."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from keras import ops
 from multigrad.base import nests
 from multigrad.base.keras_internals import mask_of, set_mask
+from multigrad.core.modes import Pull, pulling
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor
-from multigrad.engine.tensors import is_float
+from multigrad.engine.tensors import is_differentiable
 from multigrad.transforms.arguments import (
     cotangents_for,
-    real_tensors,
+    tensors_of,
     uncompiled,
 )
 from multigrad.transforms.watch import Watch
@@ -29,9 +30,25 @@ def vjp(f: Callable[..., Any], *args: Any) -> tuple[Any, Callable[[Any], tuple[A
         >>> float(y), float(pull(0.5)[0])
         (9.0, 3.0)
     """
-    leaves, structure = nests.flatten(args)
-    inputs = real_tensors(leaves, structure, "args")
-    varied = [index for index, tensor in enumerate(inputs) if is_float(ops.dtype(tensor))]
+    output, pull = linearize(f, args)
+    return output, uncompiled(for_gradients(pull))
+
+
+def for_gradients(pull: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Makes ops run their backward, even if this pull is part of a transposed one."""
+
+    def gradients(cotangent: Any) -> Any:
+        with pulling(Pull.GRADIENT):
+            return pull(cotangent)
+
+    return gradients
+
+
+def linearize(f: Callable[..., Any], args: Sequence[Any]) -> tuple[Any, Callable[[Any], Any]]:
+    """`vjp`, with a pullback that serves gradients and forward mode alike."""
+    leaves, structure = nests.flatten(tuple(args))
+    inputs = tensors_of(leaves, structure, "args")
+    varied = [index for index, tensor in enumerate(inputs) if is_differentiable(ops.dtype(tensor))]
     structures = []
 
     def flat(*primals: Tensor) -> list[Tensor]:
@@ -42,12 +59,11 @@ def vjp(f: Callable[..., Any], *args: Any) -> tuple[Any, Callable[[Any], tuple[A
         watch = Watch(primals, [leaves[index] for index in varied])
         results, result_structure = nests.flatten(watch.run(f, nests.unflatten(structure, tensors)))
         structures.append(result_structure)
-        return real_tensors(results, result_structure, "output")
+        return tensors_of(results, result_structure, "output")
 
     outputs, pullback = plugin().vjp(flat, [inputs[index] for index in varied])
     output_structure = structures[0]
 
-    @uncompiled
     def pull(cotangent: Any) -> tuple[Any, ...]:
         pulled = pullback(cotangents_for(cotangent, outputs, output_structure))
         return nests.unflatten(structure, nests.replaced([None] * len(leaves), varied, pulled))

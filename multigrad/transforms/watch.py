@@ -14,9 +14,10 @@ from multigrad.base import nests
 from multigrad.base.flags import setting
 from multigrad.base.interception import Interception
 from multigrad.base.keras_internals import in_layer_call
+from multigrad.core.modes import Pull, pulling
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor
-from multigrad.engine.tensors import dtype_of, is_float
+from multigrad.engine.tensors import dtype_of, is_differentiable
 from multigrad.variables.lifting import is_varied
 from multigrad.variables.watch import READS, WRITES
 
@@ -71,8 +72,9 @@ class Watch:
 
     def reaches(self, nest: Any, primals: Sequence[Tensor] | None = None) -> bool:
         leaves = (x for x in nests.flatten(nest)[0] if not isinstance(x, keras.Variable))
-        floats = (x for x in leaves if ops.is_tensor(x) and is_float(dtype_of(x)))
-        return any(plugin().depends_on(x, primals or self._primals) for x in floats)
+        floats = (x for x in leaves if ops.is_tensor(x) and is_differentiable(dtype_of(x)))
+        with pulling(Pull.GRADIENT):  # An engine may find out by taking one.
+            return any(plugin().depends_on(x, primals or self._primals) for x in floats)
 
     def _on_escape(self, proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         needs_values = not any(each is function for each in args[1:2] for function in _SHAPE_ONLY)

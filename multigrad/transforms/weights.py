@@ -13,8 +13,8 @@ from multigrad.base.keras_internals import (
     in_stateless_scope,
 )
 from multigrad.engine.rule import Tensor
-from multigrad.engine.tensors import is_float
-from multigrad.transforms.reverse import vjp
+from multigrad.engine.tensors import is_float, refuse_complex_weight
+from multigrad.transforms.reverse import linearize
 from multigrad.variables.lifting import VaryingScope, standing_in
 from multigrad.variables.models import is_built
 from multigrad.variables.scope import current_value
@@ -46,6 +46,7 @@ def variables_in(wrt: Any) -> tuple[list[keras.Variable], nests.Structure]:
                 f"`wrt` takes Keras variables and layers, but {path} is {nests.outline_of(variable):.60}. "
                 "For a derivative by a tensor, make it an argument and use `argnums`."
             )
+        refuse_complex_weight(variable)
         if not is_float(variable.dtype):
             raise TypeError(
                 f"A derivative needs floats, but {path}, the variable {variable.path!r}, is "
@@ -56,8 +57,11 @@ def variables_in(wrt: Any) -> tuple[list[keras.Variable], nests.Structure]:
 
 def vjp_by_weights(
     f: Callable[[], Any], wrt: Any
-) -> tuple[Any, Callable[[Any], Any], Callable[[], None]]:
-    """Returns `f()`, a pullback to a nest like `wrt`, and `finish`, to be called after the last pull."""
+) -> tuple[Any, Callable[[Any], Any], Any, Callable[[], None]]:
+    """Returns `f()`, a pullback, the nest of variables that it leads to, and `finish`.
+
+    Call `finish` after the last pull.
+    """
     leaves, structure = variables_in(wrt)
     variables = list({id(variable): variable for variable in leaves}.values())
     layers = [leaf for leaf in nests.flatten(wrt)[0] if isinstance(leaf, keras.Layer)]
@@ -85,7 +89,7 @@ def vjp_by_weights(
         return result, [value for _, value in scope.writes.values()]
 
     are_own = not in_stateless_scope()
-    (result, new_values), pull = vjp(of_values, list(map(current_value, variables)))
+    (result, new_values), pull = linearize(of_values, [list(map(current_value, variables))])
 
     def pull_to_weights(cotangent: Any) -> Any:
         by_id = dict(zip(map(id, variables), pull((cotangent, None))[0], strict=True))
@@ -98,4 +102,4 @@ def vjp_by_weights(
             else:  # Not by `assign`, which an enclosing `wrt=` would take for the user's own.
                 scope.add_update((variable, value))
 
-    return result, pull_to_weights, finish
+    return result, pull_to_weights, nests.unflatten(structure, leaves), finish

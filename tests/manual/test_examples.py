@@ -69,3 +69,12 @@ def test_gan(runs):
     output = runs["gan.py"].output
     assert "Epoch 10/10" in output and runs["gan.py"].files["gan.png"].startswith(b"\x89PNG")
     assert figure("Generated images", output) < 2  # A plain grey image is at 3.
+
+
+def test_private_training(runs):
+    assert figure("Test accuracy", runs["private_training.py"].output) > 80
+
+
+def test_phase_retrieval(runs):
+    assert figure("Phase error", runs["phase_retrieval.py"].output) < 0.02  # The phase spans 2.8.
+    assert runs["phase_retrieval.py"].files["phase_retrieval.png"].startswith(b"\x89PNG")

@@ -75,7 +75,7 @@ def test_each_plugin_names_its_files_after_the_parts():
     own = {
         "multigrad_jax": {"refusals", "host_primitive", "own_steps", "held_state"},
         "multigrad_torch": {"host_operator", "graph_data", "immutable"},
-        "multigrad_tensorflow": {"gaps"},
+        "multigrad_tensorflow": {"gaps", "rules", "maps"},
     }
     for folder in (ROOT / "backends").glob("multigrad_*"):
         files = {path.stem for path in folder.glob("*.py")} - {"__init__", "plugin"}

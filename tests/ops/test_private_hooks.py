@@ -40,6 +40,9 @@ NAMES = {
     "tensorflow": [
         "tensorflow.python.eager.record:should_record_backprop",
         "tensorflow.python.eager.record:stop_recording",
+        "tensorflow.python.eager.record:could_possibly_record",
+        "tensorflow.python.ops.parallel_for.control_flow_ops:_pfor_impl",
+        "tensorflow.python.ops.parallel_for.pfor:_pfor_converter_registry",
         "tensorflow.python.saved_model.save_context:in_save_context",
         "tensorflow:__internal__.get_enclosing_xla_context",
         "tensorflow:Graph._distribution_strategy_stack",

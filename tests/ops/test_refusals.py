@@ -141,7 +141,6 @@ def test_weights_as_options_are_refused():
         (lambda: product.with_options(w=1), "no option 'w'"),
         (lambda: product(B, "relu"), "input 'w' of op 'sample_ops.product' is 'relu'"),
         (lambda: product(B, ops.relu), "input 'w'.*must be a tensor"),
-        (lambda: product(B, np.complex64(1j)), "complex64 value 'w'"),
         (lambda: declare(lambda x, *, k: x)(B), "missing the option 'k'"),
         (lambda: declare(lambda x: None)(B), "returned None"),
         (lambda: declare(lambda x: mg.save(x, x=x + 1))(B), "saves a new value as 'x'"),

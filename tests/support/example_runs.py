@@ -20,6 +20,8 @@ ARGUMENTS = {
     "running_state.py": [],
     "flat_optimizer.py": ["--epochs", 2],
     "gan.py": ["--epochs", 10],
+    "private_training.py": ["--epochs", 8],
+    "phase_retrieval.py": [],
     "burgers_pinn.py": ["--rounds", 1, "--iterations", 100],  # Last, as it switches to float64.
 }
 

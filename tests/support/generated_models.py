@@ -30,6 +30,11 @@ def sine_backward(dy, x):
     return dy * np.cos(x)
 
 
+@sine.jvp
+def sine_jvp(dx, x):
+    return dx * np.cos(x)
+
+
 @register
 def contraction(z, x):
     return 0.4 * ops.tanh(z) + x
@@ -69,6 +74,11 @@ class Around(keras.Layer):
         if self.how == "remat":
             # Keras's remat drops a mask on some backends. The product drops it on all.
             return keras.remat(lambda x: self.layer(x, training=training))(x * 1)
+        if self.how == "in a jvp":
+            y, dy = mg.jvp(lambda x: self.layer(x, training=training), (x,), (ops.ones_like(x),))
+            return y + dy / 4
+        if self.how == "mapped":
+            return mg.vmap(lambda rows: self.layer(rows, training=training))(ops.stack([x, -x]))[0]
         return x + mg.grad(lambda x: ops.sin(self.layer(x, training=training)))(x)
 
     def get_config(self):
@@ -129,7 +139,7 @@ LAYERS = {
     ),
     "time distributed": lambda start: layers.TimeDistributed(dense_op(start)),
 }
-USES = ["once", "once", "once", "twice", "in inference", "remat", "in a gradient"]
+USES = [*["once"] * 4, "twice", "in inference", "remat", "in a gradient", "in a jvp", "mapped"]
 OPTIMIZERS = {
     "sgd": lambda: keras.optimizers.SGD(0.05, momentum=0.5),
     "flat": lambda: Momentum(0.05, momentum=0.5, global_clipnorm=1.0),

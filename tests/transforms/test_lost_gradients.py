@@ -32,7 +32,7 @@ def line(w=2.0):
 )
 def test_a_value_that_leaves_the_engine_is_pointed_out(outside):
     with (
-        pytest.warns(UserWarning, match="leaves the engine.*host_op"),
+        pytest.warns(UserWarning, match=r"leaves the engine.*host_op"),
         contextlib.suppress(Exception),
     ):
         mg.grad(lambda x: x * tensor(outside(x + 0)))(tensor(1))

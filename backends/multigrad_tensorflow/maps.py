@@ -1,0 +1,123 @@
+"""Vectorizes by TensorFlow's `pfor`, and attaches each op's rule again, as `pfor` drops them."""
+
+import contextvars
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+from multigrad.extend import Rule, Tensor
+from multigrad.extend._bundled import MappedRule, setting
+
+# `tf.vectorized_map` has no hook for a node, and under XLA hides its work in a function.
+from tensorflow.python.eager.record import could_possibly_record
+from tensorflow.python.ops.parallel_for import control_flow_ops, pfor
+
+from multigrad_tensorflow.gaps import inlining_functions
+from multigrad_tensorflow.rules import marked_by, row_indices, with_rule
+
+_FEW_ROWS = 32  # Eagerly, a loop over so many is done before a trace would be.
+_is_mapping = contextvars.ContextVar("is_mapping", default=False)
+
+
+def vectorized(
+    function: Callable[..., list[Tensor]], inputs: Sequence[Tensor], at_once: int | None
+) -> Sequence[Tensor] | None:
+    """The stacked results, or `None` where a loop must do it."""
+    if not tf.executing_eagerly():
+        return _in_graph(function, inputs, at_once)
+    # A tape would trace the gradient of a graph at once, and to all orders.
+    if 0 < len(inputs[0]) <= _FEW_ROWS or (len(inputs[0]) and could_possibly_record()):
+        return None
+    try:
+        traced = tf.function(lambda: _in_graph(function, inputs, at_once), autograph=False)
+        graph = traced.get_concrete_function()
+    except Exception:  # It may need values. A real fault shows again in the loop.
+        if not len(inputs[0]):
+            raise
+        return None
+    return graph()
+
+
+def _in_graph(
+    function: Callable[..., list[Tensor]], inputs: Sequence[Tensor], at_once: int | None
+) -> Sequence[Tensor] | None:
+    _teach_pfor()
+    is_traced = False
+
+    @tf.autograph.experimental.do_not_convert
+    def on_row(index: Tensor) -> list[Tensor]:
+        nonlocal is_traced
+        graph = tf.compat.v1.get_default_graph()
+        start = len(graph.get_operations())
+        with setting(row_indices, (*row_indices.get(), index)), inlining_functions():
+            results = function(*[tf.gather(x, index) for x in inputs])
+        traced_rows.append((index, graph.get_operations()[start:]))
+        _refuse_rows_of_ended_maps(traced_rows[-1][1])
+        is_traced = True
+        return results
+
+    traced_rows: list[tuple[Tensor, list[tf.Operation]]] = []
+    count = inputs[0].shape[0]
+    try:
+        with setting(_is_mapping, True):
+            results = control_flow_ops._pfor_impl(
+                on_row,
+                tf.shape(inputs[0])[0] if count is None else count,
+                fallback_to_while_loop=True,
+                parallel_iterations=at_once if at_once and count and at_once < count else None,
+                warn=False,
+            )
+    except Exception:
+        if not is_traced:
+            raise
+        return None
+    for index, nodes in traced_rows:
+        _mark_as_ended(index, nodes)
+    return results
+
+
+def _mark_as_ended(index: Tensor, nodes: Sequence[tf.Operation]) -> None:
+    """The nodes that were traced for one row stay in the graph, where they would compute row 0."""
+    index.op.multigrad_is_of_ended_map = True
+    for node in nodes:
+        if any(hasattr(x.op, "multigrad_is_of_ended_map") for x in node.inputs):
+            node.multigrad_is_of_ended_map = True
+
+
+def _refuse_rows_of_ended_maps(nodes: Sequence[tf.Operation]) -> None:
+    for node in nodes:
+        is_stale = any(hasattr(x.op, "multigrad_is_of_ended_map") for x in node.inputs)
+        if is_stale and not hasattr(node, "multigrad_is_of_ended_map"):
+            raise ValueError(
+                "The backward of an op closes over a value from inside `multigrad.vmap`, which is gone "
+                "when the map is differentiated. Pass it in as an input."
+            )
+
+
+@functools.cache
+def _teach_pfor() -> None:
+    stock = pfor._pfor_converter_registry["IdentityN"]
+
+    def convert(node: Any) -> Any:
+        marked = marked_by(node.op) if _is_mapping.get() else None
+        return stock(node) if marked is None else _with_mapped_rule(node, *marked)
+
+    def prevent_gradient(node: Any) -> Any:
+        message = node.get_attr("message")
+        return pfor.wrap(
+            tf.raw_ops.PreventGradient(input=node.stacked_input(0), message=message), True
+        )
+
+    pfor._pfor_converter_registry.update(IdentityN=convert, PreventGradient=prevent_gradient)
+
+
+def _with_mapped_rule(node: Any, rule: Rule, result_count: int, input_count: int) -> list[Any]:
+    """The node's inputs are the op's results, its inputs, and the rows' indices, all converted."""
+    inputs = node.inputs[result_count:][:input_count]
+    if is_mapped := any(x.is_stacked for x in node.inputs[: result_count + input_count]):
+        node.stack_inputs(range(result_count))
+        rule = MappedRule(rule, [x.is_stacked for x in inputs])
+    results = [tf.stop_gradient(y.t) for y in node.inputs[:result_count]]
+    results = with_rule(rule, [x.t for x in inputs], results)
+    return [*(pfor.wrap(y, is_mapped) for y in results), *node.inputs[result_count:]]

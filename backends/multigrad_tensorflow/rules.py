@@ -1,0 +1,146 @@
+"""Makes a rule the gradient of some results, by `tf.custom_gradient`."""
+
+import contextvars
+import dataclasses
+import itertools
+import math
+import re
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+from multigrad.extend import Rule, Tensor
+from tensorflow.python.saved_model.save_context import in_save_context  # Only it sees an export.
+
+_MAP_REFUSAL = (
+    " Nor can TensorFlow differentiate it through `vectorized_map`, which drops custom gradients: "
+    "use `multigrad.vmap`."
+)
+_MARK = re.compile(r"multigrad_rule_(\d+)_")
+_numbers = itertools.count()
+_marked: "weakref.WeakValueDictionary[int, _Pending]" = weakref.WeakValueDictionary()
+# The row's index, for each map whose function is being traced.
+row_indices: contextvars.ContextVar[tuple[Tensor, ...]] = contextvars.ContextVar("rows", default=())
+
+
+@dataclasses.dataclass
+class _Pending:
+    """What a backward pass will need."""
+
+    rule: Rule
+    dtypes: list[tf.DType]  # Of the inputs.
+    result_count: int
+    residuals: Sequence[Tensor] | None = None
+    in_body: bool = False  # Of a branch or a loop.
+
+
+def with_rule(rule: Rule, inputs: Sequence[Tensor], results: list[Tensor]) -> list[Tensor]:
+    pending = _Pending(rule, [x.dtype for x in inputs], len(results))
+    if tf.executing_eagerly():
+        find = lambda: pending  # noqa: E731
+    else:
+        _keep_while_graph_lives(pending)
+        find = weakref.ref(pending)  # type: ignore[assignment]
+        results = _refuse_if_rule_is_dropped(rule, results, inputs)
+        if row_indices.get():
+            results = _mark(pending, results, inputs)
+    # Outputs and saved values are attached separately. Together, a first derivative would hand
+    # the saved values a cotangent of zeros, and so run the forward again.
+    count = rule.output_count
+    results = _attach(results[:count], 0, inputs, find) + _attach(
+        results[count:], count, inputs, find
+    )
+    pending.residuals = rule.residuals(inputs, results)
+    if pending.in_body:  # Nodes of the body itself keep their names when it is copied.
+        pending.residuals = [tf.identity(x) for x in pending.residuals or ()]
+    return results
+
+
+def _mark(pending: _Pending, results: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
+    """Adds the node at which a map attaches the rule again. A map looks only at what depends on a row."""
+    _marked[number := next(_numbers)] = pending
+    tied = [*results, *inputs, *row_indices.get()]
+    return tf.identity_n(tied, name=f"multigrad_rule_{number}_")[: len(results)]
+
+
+def marked_by(node: tf.Operation) -> tuple[Rule, int, int] | None:
+    """The rule, and the numbers of its results and inputs, if the node is a mark."""
+    found = _MARK.match(node.name.rpartition("/")[2])
+    pending = found and _marked.get(int(found[1]))
+    return (pending.rule, pending.result_count, len(pending.dtypes)) if pending else None
+
+
+def _refuse_if_rule_is_dropped(
+    rule: Rule, results: Sequence[Tensor], inputs: Sequence[Tensor]
+) -> list[Tensor]:
+    """In a graph, forward mode and `tf.vectorized_map` ignore custom gradients, and meet this."""
+    error = rule.forward_mode_error()
+    tied = tf.identity_n([*results, *inputs])[: len(results)]
+    try:
+        return [tf.raw_ops.PreventGradient(input=y, message=f"{error}{_MAP_REFUSAL}") for y in tied]
+    except LookupError:  # Forward mode differentiates at once.
+        raise error from None
+
+
+def _attach(
+    values: list[Tensor], start: int, inputs: Sequence[Tensor], find: Callable[[], Any]
+) -> list[Tensor]:
+    """Returns `values`, the results from position `start` on, with the rule as their gradient."""
+    if not any(is_inexact(y) for y in values):
+        return values
+
+    def backward(*cotangents: Any) -> list[Tensor | None]:
+        pending = find()
+        if pending.residuals is None:  # Only forward mode comes this early.
+            raise pending.rule.forward_mode_error()
+        full: list[Tensor | None] = [None] * pending.result_count
+        for index, dy in enumerate(cotangents, start):
+            if dy is not None and is_inexact(dy):
+                full[index] = tf.convert_to_tensor(dy)
+        residuals = pending.residuals
+        if pending.in_body:
+            residuals = _in_graph_being_differentiated(residuals)
+        needs = [dtype.is_floating or dtype.is_complex for dtype in pending.dtypes]
+        try:
+            return pending.rule.backward(residuals, full, needs)
+        except NotImplementedError as error:
+            if not in_save_context():
+                raise
+            return [_fails_when_run(dtype, error) for dtype in pending.dtypes]
+
+    if not tf.executing_eagerly():
+        backward = tf.autograph.experimental.do_not_convert(backward)
+    return list(tf.custom_gradient(lambda *_: (values, backward))(*inputs))
+
+
+def _fails_when_run(dtype: tf.DType, error: Exception) -> Tensor | None:
+    """An export traces every gradient, though no one has asked for it yet."""
+    if not dtype.is_floating:
+        return None
+    of_any_shape = tf.compat.v1.placeholder_with_default(tf.constant(math.nan, dtype), None)
+    return tf.debugging.check_numerics(of_any_shape, str(error))
+
+
+def _in_graph_being_differentiated(residuals: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Under nested tapes, TensorFlow differentiates a copy of each branch and loop body.
+
+    It does not show that copy to a custom gradient, except through this private attribute.
+    """
+    graph = tf.compat.v1.get_default_graph()
+    if (copy := getattr(graph, "_forward_graph", None)) is None:
+        return residuals
+    return [x if x.graph is graph else copy.get_tensor_by_name(x.name) for x in residuals]
+
+
+def _keep_while_graph_lives(pending: _Pending) -> None:
+    """TensorFlow keeps each graph-mode gradient function for ever, so that one may not own it."""
+    graph = tf.compat.v1.get_default_graph()
+    while getattr(graph, "is_control_flow_graph", False):
+        graph, pending.in_body = graph.outer_graph, True
+    graph.multigrad_pending = getattr(graph, "multigrad_pending", [])
+    graph.multigrad_pending.append(pending)
+
+
+def is_inexact(x: Tensor) -> bool:
+    return x.dtype.is_floating or x.dtype.is_complex

@@ -1,0 +1,49 @@
+"""What a plain function is minimized over: a nest of real or complex values, seen as one real vector."""
+
+from typing import Any
+
+import numpy as np
+from keras import ops
+from multigrad.base import nests
+from multigrad.engine.rule import Tensor
+from multigrad.engine.tensors import (
+    as_pairs,
+    as_tensors,
+    dtype_of,
+    from_pairs,
+    is_complex,
+    is_differentiable,
+)
+from multigrad.optimizers.packing import Packing
+
+
+class Unknowns:
+    """A complex entry takes two places, for its real and its imaginary part."""
+
+    def __init__(self, x0: Any, driver: str) -> None:
+        leaves, self.structure = nests.flatten(x0)
+        self.paths = nests.paths(self.structure, "x0")
+        parts = as_tensors(leaves, lambda index: f"{driver}'s {self.paths[index]}")
+        self.dtypes = [dtype_of(part) for part in parts]
+        if not parts or not all(map(is_differentiable, self.dtypes)):
+            raise TypeError(f"{driver}'s `x0` must hold floats, and is {nests.outline_of(x0)}.")
+        parts = [
+            ops.stop_gradient(part) for part in parts
+        ]  # The minimum doesn't move with the start.
+        self.first = nests.unflatten(self.structure, parts)
+        reals = [as_pairs(part) if is_complex(dtype_of(part)) else part for part in parts]
+        self.packing = Packing(reals)
+        self.start = np.array(ops.convert_to_numpy(self.packing.join(reals)))
+
+    def tensors(self, vector: Tensor) -> Any:
+        pairs = zip(self.packing.split_and_cast(vector), self.dtypes, strict=True)
+        parts = [from_pairs(part) if is_complex(dtype) else part for part, dtype in pairs]
+        return nests.unflatten(self.structure, parts)
+
+    def arrays(self, vector: np.ndarray) -> Any:
+        pairs = zip(self.packing.split(vector), self.dtypes, strict=True)
+        parts = [
+            np.asarray(part @ [1, 1j] if is_complex(dtype) else part).astype(dtype)
+            for part, dtype in pairs
+        ]
+        return nests.unflatten(self.structure, parts)

@@ -1,0 +1,110 @@
+"""Forward mode, as the transpose of a pullback. So it follows the same rules as reverse mode."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+from keras import ops
+from multigrad.base import nests
+from multigrad.core.modes import Pull, before_forward_mode, pulling
+from multigrad.engine.rule import Tensor
+from multigrad.engine.tensors import (
+    as_tensors,
+    cast,
+    dtype_of,
+    is_complex,
+    is_differentiable,
+    with_shape,
+)
+from multigrad.transforms.arguments import output_of, require_function, tensors_of, uncompiled
+from multigrad.transforms.reverse import for_gradients, linearize
+
+
+@uncompiled
+def jvp(
+    f: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any], *, has_aux: bool = False
+) -> tuple[Any, ...]:
+    """Returns `f(*primals)`, and its derivative along `tangents`.
+
+    Args:
+        f: Any function of tensors, such as an op, a layer or a model.
+        primals: A tuple or list of its arguments.
+        tangents: Shaped like `primals`, with `None` for zeros, and for integers and booleans. An
+            integer output's tangent is `None` too.
+        has_aux: If true, `f` returns `(output, aux)` and the result is `(output, tangent, aux)`.
+
+    Example:
+        >>> y, dy = mg.jvp(ops.square, (3.0,), (0.5,))
+        >>> float(y), float(dy)
+        (9.0, 3.0)
+    """
+    require_function(f)
+    for name, value in (("primals", primals), ("tangents", tangents)):
+        if not isinstance(value, (list, tuple)):
+            raise TypeError(
+                f"jvp's `{name}` must be a tuple with one entry per argument, such as `(x,)`, not "
+                f"{nests.outline_of(value):.80}."
+            )
+    leaves, structure = nests.flatten(tuple(primals))
+    inputs = tensors_of(leaves, structure, "primals")
+    directions = _checked_tangents(tangents, inputs, structure)
+    varied = [index for index, tangent in enumerate(directions) if tangent is not None]
+
+    def of_varied(*values: Tensor) -> Any:
+        return f(*nests.unflatten(structure, nests.replaced(inputs, varied, values)))
+
+    # A variable goes in as it was given, so that a read by closure is noticed.
+    given = [leaves[i] if isinstance(leaves[i], keras.Variable) else inputs[i] for i in varied]
+    with before_forward_mode() as obstacles:
+        value, pull = linearize(of_varied, given)
+    output = output_of(value, has_aux)
+    push = pushforward(output, lambda dy: pull((dy, None) if has_aux else dy), obstacles)
+    tangent = push(tuple(directions[index] for index in varied))
+    return (output, tangent, value[1]) if has_aux else (output, tangent)
+
+
+def pushforward(
+    output: Any, pull: Callable[[Any], Any], obstacles: Sequence[Exception]
+) -> Callable[[Any], Any]:
+    """Transposes `pull`, from `linearize`. The result maps a nest like its gradients to a tangent."""
+    for error in obstacles:
+        raise error
+
+    def transposing(cotangent: Any) -> Any:
+        with pulling(Pull.TRANSPOSING):
+            return pull(cotangent)
+
+    _, push = linearize(transposing, [nests.map_leaves(ops.zeros_like, output)])
+    return for_gradients(lambda tangent: push(tangent)[0])
+
+
+def _checked_tangents(
+    tangents: Sequence[Any], inputs: Sequence[Tensor], structure: nests.Structure
+) -> list[Tensor | None]:
+    entries = nests.align(structure, tangents)
+    if entries is None:
+        raise ValueError(
+            f"jvp's `tangents` are {nests.outline_of(tangents)}, but must be shaped like `primals`, "
+            f"{nests.outline(structure, [tuple(x.shape) for x in inputs])}."
+        )
+    checked: list[Tensor | None] = []
+    for entry, x, path in zip(entries, inputs, nests.paths(structure, ""), strict=True):
+        if entry is None:
+            checked.append(None)
+            continue
+        dtype, who = dtype_of(x), f"jvp's tangents{path}"
+        if not is_differentiable(dtype):
+            raise TypeError(
+                f"{who} must be None, as primals{path} is {dtype}. Or cast that to a float."
+            )
+        tangent = _beside(x, entry, who)
+        if is_complex(dtype_of(tangent)) and not is_complex(dtype):
+            raise TypeError(f"{who} is complex, but primals{path} is {dtype}. Make both complex.")
+        message = f"{who} has shape {tuple(tangent.shape)}, but primals{path} has {tuple(x.shape)}."
+        checked.append(with_shape(cast(tangent, dtype), ops.shape(x), message))
+    return checked
+
+
+def _beside(primal: Tensor, tangent: Any, who: str) -> Tensor:
+    """Converts the tangent in the primal's precision."""
+    return as_tensors([tangent, primal], lambda _: who)[0]

@@ -1,0 +1,318 @@
+import multigrad as mg
+import keras
+import numpy as np
+import pytest
+from keras import layers, ops
+from sample_ops import declare, dense, rounded_product, tripled_slope
+from scipy import special
+from support import BACKEND, close, compiled, no_warning, numpy, sgd_step, tensor
+
+X, V = np.float32([1, 2]), np.float32([1, -3])
+
+
+def tangent_of(f, v=V):
+    return lambda x: mg.jvp(f, (x,), (v,))[1]
+
+
+def with_two_rules():
+    op = declare(lambda x: x * 1, lambda dy: 3 * dy, "two rules")
+    op.jvp(lambda dx, x: 5 * x * dx)
+    return op
+
+
+def test_the_tangent_is_the_transpose_of_the_backward(run):
+    def f(p, count):
+        return {"y": rounded_product(p["x"], p["w"]) * ops.cast(count, "float32"), "n": count}
+
+    def push(x, w):
+        return mg.jvp(f, ({"x": x, "w": w}, 2), ({"x": V, "w": 0.5}, None))
+
+    y, dy = run(push)(tensor(X), tensor(1.2))
+    close(y["y"], [2, 4])
+    close(dy["y"], 2 * (1.2 * V + 0.5 * X))
+    assert dy["n"] is None
+    _, dy, aux = mg.jvp(lambda a, b: (a * b, a), [X, X], [None, V], has_aux=True)
+    close(dy, X * V)
+    close(aux, X)
+    close(mg.jvp(ops.square, (X,), (None,))[1], [0, 0])
+
+
+def test_a_jvp_rule_serves_forward_mode_alone(run):
+    op = with_two_rules()
+    close(run(tangent_of(op))(tensor(X)), 5 * X * V)
+    close(run(mg.grad(op))(tensor(X)), [3, 3])
+    close(run(mg.grad(tangent_of(op)))(tensor(X)), 5 * V)
+    # The gradient is 6y, whose tangent is the rule's.
+    close(run(tangent_of(mg.grad(lambda x: op(x) ** 2)))(tensor(X)), 30 * X * V)
+
+
+def test_a_rule_names_what_it_needs_and_may_stand_alone(run):
+    op = declare(lambda x, p, *, by=2: mg.save((x * p["w"], ops.argmax(x)), one=x * 0 + 1))
+
+    @op.jvp
+    def _(dx, output, one, by, needs):
+        assert "x" in needs and set(dx[1]) == {"w"}
+        return by * dx[0] * output[0] + dx[1]["w"] + one * dx[0], None
+
+    def f(x):
+        return op(x, {"w": 3.0})[0]
+
+    close(run(tangent_of(f))(tensor(X)), 6 * V * X + V)
+    close(mg.jacobian(lambda x: f(x)[:1], mode="auto")(X), [[7, 0]])
+    with pytest.raises(NotImplementedError, match="has no backward"):
+        mg.grad(f)(X)
+
+
+def test_a_compiled_function_inside_serves_both_modes():
+    op = with_two_rules()
+    inner = (
+        op if BACKEND == "torch" else compiled(lambda x: op(x))
+    )  # torch's has no second derivative.
+    for _ in range(2):
+        close(mg.grad(inner)(tensor(X)), [3, 3])
+        close(tangent_of(inner)(tensor(X)), 5 * X * V)
+
+
+def looped(op):
+    return lambda x: ops.scan(lambda z, _: (op(z),) * 2, x, ops.zeros(2))[0]
+
+
+def test_loops(run):
+    close(run(tangent_of(looped(tripled_slope)))(tensor(X)), 9 * V)
+    with_rule = run(tangent_of(looped(with_two_rules())))
+    if BACKEND == "tensorflow":
+        with pytest.raises(NotImplementedError, match=r"two rules.*traced loop"):
+            compiled(with_rule)(tensor(X))
+        with_rule = tangent_of(looped(with_two_rules()))
+    close(with_rule(tensor(X)), 25 * X * X * V)
+
+
+def test_a_while_loop_is_right_or_refused():
+    def doubled(x):
+        return ops.while_loop(lambda x: ops.sum(x) < 10, lambda x: (2 * x,), (x,))[0]
+
+    if BACKEND == "jax":
+        with pytest.raises(NotImplementedError, match="while_loop"):
+            tangent_of(doubled)(X)
+    else:
+        close(tangent_of(doubled)(X), 4 * V)
+
+
+NOT_LINEAR = {
+    "clip": lambda dy: ops.clip(dy, -100, 100),
+    "sign": lambda dy: ops.sign(dy),
+    "offset": lambda dy: dy + 1e-3,
+    "guided": lambda dy: ops.relu(dy),
+    "normalized": lambda dy: dy / ops.norm(dy),
+    "largest": lambda dy: ops.where(ops.abs(dy) == ops.max(ops.abs(dy)), dy, 0),
+    "hidden": lambda dy: ops.stop_gradient(dy),
+    "on one side": lambda dy, x: ops.where(x < 0, ops.tanh(dy), dy),
+    "only in its domain": lambda dy, x: ops.tanh(dy * ops.sum(ops.sqrt(x))),
+}
+
+
+@pytest.mark.parametrize("name", NOT_LINEAR)
+def test_a_backward_that_is_not_linear_is_refused(name, run):
+    op = declare(lambda x: x * 1, NOT_LINEAR[name], name)
+    with pytest.raises(NotImplementedError, match=rf"'{name}' has no forward mode.*not linear"):
+        run(tangent_of(op, np.ones(8)))(ops.ones(8))
+    op.jvp(lambda dx: 7 * dx)
+    close(tangent_of(op)(X), 7 * V)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_the_probe_passes_linear_backwards_and_runs_once(dtype):
+    seen = []
+    op = declare(lambda x: seen.append(x) or ops.sqrt(x), lambda dy, output: dy / output)
+    with no_warning():
+        for _ in range(3):
+            close(tangent_of(op)(tensor([1, 4], dtype)), [1, -1.5])
+        x, w, b = (ops.ones(shape, dtype) for shape in [(2, 3), (3, 2), (2,)])
+        close(mg.jvp(dense, (x, w, b), (x, None, None))[1], np.full((2, 2), 3))
+    assert len(seen) == 3 + 2
+
+
+def test_the_probe_never_reaches_host_code():
+    seen = []
+    host = mg.host_op("(n)->(n)")(lambda x: seen.append(x.tolist()) or x)
+    op = declare(lambda x: host(x), lambda dy: 3 * dy)
+    with pytest.warns(UserWarning, match="nothing has checked"):
+        close(tangent_of(op)(X), 3 * V)
+    assert seen == [[1, 2]]
+    vouched = mg.op(lambda x: host(x), linear=True)
+    vouched.backward(lambda dy: 3 * dy)
+    with no_warning():
+        close(tangent_of(vouched)(X), 3 * V)
+
+
+def test_ready_made_ops_know_their_forward_mode(run):
+    x = tensor(X)
+    close(run(tangent_of(mg.ops.reverse_gradient))(x), -V)
+    close(run(tangent_of(mg.ops.spike))(x - 0.5), V / 2)
+    with pytest.raises(NotImplementedError, match="clip_gradient' has no forward mode"):
+        run(tangent_of(mg.ops.clip_gradient.with_options(value=1.0)))(x)
+
+    def root(a):
+        return mg.ops.fixed_point(ops.ones(2), (a,), fn=lambda z, a: (z + a / z) / 2)
+
+    close(tangent_of(root)(x), V / 2 / np.sqrt(X), 1e-5)
+
+
+def test_the_tangent_of_linear_cross_entropy(run):
+    random = np.random.default_rng(0)
+    (h, dh), (k, dk) = random.normal(size=(2, 4, 3)), random.normal(size=(2, 3, 5))
+    labels = np.int32([0, 4, 2, -1])
+
+    def push(h, k):
+        loss = mg.ops.linear_cross_entropy.with_options(chunk_size=2, ignore_class=-1)
+        return mg.jvp(lambda h, k: loss(h, k, labels), (h, k), (dh, dk))[1]
+
+    wanted = np.sum((special.softmax(h @ k, 1) - np.eye(5)[labels]) * (dh @ k + h @ dk), 1)
+    close(run(push)(tensor(h), tensor(k)), wanted * (labels >= 0), 1e-5)
+
+
+@pytest.mark.parametrize("vectorized", [False, True])
+def test_host_ops_take_a_rule_in_numpy(run, vectorized):
+    @mg.host_op("(n),()->(n),()", vectorized=vectorized)
+    def scaled(x, w):
+        return mg.save((x * w, x.sum(-1)), seven=7)
+
+    def push(x):
+        return mg.jvp(scaled, (x, 2.0), (x, 1.0))[1]
+
+    scaled.backward(lambda dy: (dy[0], None))
+    x = tensor([[1, 2], [3, 4]])
+    with pytest.raises(NotImplementedError, match=r"scaled' has no forward mode.*`jvp`"):
+        push(x)
+    scaled.jvp(lambda dx, w, seven: (seven * dx[0] * w + dx[1], None))
+    first, second = run(push)(x)
+    close(first, 14 * numpy(x) + 1)
+    close(second, [0, 0])
+    with pytest.raises(NotImplementedError, match="no second derivative"):
+        mg.grad(lambda x: push(x)[0])(x)
+    scaled.jvp(lambda dx: (dx[0][..., :1], None))
+    with pytest.raises(ValueError, match=r"jvp rule of host op.*returned shape"):
+        push(x)
+
+
+@pytest.mark.parametrize(("method", "calls_per_row"), [("central", 3), ("forward", 2)])
+def test_finite_differences_follow_the_tangent(run, method, calls_per_row):
+    calls = []
+
+    @mg.host_op("(n)->()", gradient=mg.FiniteDifference(method))
+    def energy(x):
+        calls.append(1)
+        return np.sum(np.sin(x))
+
+    x = np.random.default_rng(0).uniform(size=(3, 20))
+    v = x[::-1] * [[1e-12], [0], [1e9]]
+    y, dy = run(lambda x: mg.jvp(energy, (x,), (v,)))(tensor(x))
+    np.testing.assert_allclose(numpy(dy), np.sum(np.cos(x) * v, 1), rtol=2e-3)
+    assert numpy(y).shape == (3,) and len(calls) == 3 * calls_per_row
+
+
+def attention(x):
+    return ops.dot_product_attention(x, x, x)
+
+
+KERAS_PARTS = {
+    "conv": lambda: keras.Sequential([layers.Conv2D(2, 2), layers.DepthwiseConv2D(2)]),
+    "pools": lambda: keras.Sequential([layers.MaxPool2D(), layers.AveragePooling2D(2)]),
+    "norms": lambda: keras.Sequential([layers.LayerNormalization(), layers.GroupNormalization(2)]),
+    "lstm": lambda: keras.Sequential([layers.Reshape((4, 8)), layers.LSTM(2)]),
+    "attention": lambda: attention,
+    "bilinear": lambda: layers.UpSampling2D(interpolation="bilinear"),
+    "nearest": lambda: layers.Resizing(6, 6, "nearest"),
+    "bicubic": lambda: layers.Resizing(6, 6, "bicubic"),
+    "gathers": lambda: lambda x: ops.take(ops.sort(ops.cumsum(x, 1), 2), [1, 1], axis=1),
+    "activations": lambda: lambda x: ops.gelu(ops.elu(x)) + ops.softmax(x) * ops.softplus(x),
+    "remat": lambda: keras.remat(ops.sin),
+}
+LACKING = {"tensorflow": ("nearest", "bicubic")}
+
+
+@pytest.mark.parametrize("name", KERAS_PARTS)
+def test_keras_s_own_parts_match_differences_or_are_refused(name):
+    x, v = np.random.default_rng(0).normal(size=(2, 1, 4, 4, 2)).astype("float32")
+    part = KERAS_PARTS[name]()
+    wanted = (numpy(part(tensor(x + 2e-3 * v))) - numpy(part(tensor(x - 2e-3 * v)))) / 4e-3
+    if name in LACKING.get(BACKEND, ()):
+        with pytest.raises(NotImplementedError, match=r"no derivative of .*Resize"):
+            tangent_of(part, v)(x)
+    else:
+        close(tangent_of(part, v)(x), wanted, 1e-2)
+
+
+if BACKEND == "torch":
+
+    def test_a_backward_for_one_use_is_refused():
+        import torch
+
+        class Once(torch.autograd.Function):
+            forward = staticmethod(lambda ctx, x: 2 * x)
+            backward = staticmethod(
+                torch.autograd.function.once_differentiable(lambda _, dy: 2 * dy)
+            )
+
+        with pytest.raises(NotImplementedError, match="once_differentiable"):
+            tangent_of(Once.apply)(X)
+
+
+def test_state_moves_once():
+    norm = layers.BatchNormalization(momentum=0.5)
+    norm.build((None, 1))
+    mg.jvp(lambda x: norm(x, training=True), (X[:, None],), (V[:, None],))
+    close(norm.moving_mean, [0.75])
+
+
+class Pushed(keras.Layer):
+    def __init__(self, op):
+        super().__init__()
+        self.op, self.w = op, self.add_weight((), keras.initializers.Constant(0.5))
+
+    def call(self, x):
+        return mg.jvp(lambda x: self.op(self.w * x), (x,), (ops.ones_like(x),))[1]
+
+
+@pytest.mark.parametrize("jit", [False, True])
+def test_in_a_layer_with_an_open_batch(jit):
+    model = keras.Sequential([keras.Input((1,)), Pushed(with_two_rules())])  # 5w²x
+    x = np.float32([[1], [2], [4]])
+    close(model.predict(x, batch_size=2, verbose=0), 1.25 * x)
+    close(sgd_step(model, x, jit_compile=jit)[0], 35, 1e-5)
+
+
+def returning(tangent):
+    op = declare(lambda x: x * 1)
+    op.jvp(lambda dx: tangent(dx))
+    return tangent_of(op)(X)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda: mg.jvp(ops.sin, X, V), "`primals` must be a tuple"),
+        (lambda: mg.jvp(ops.sin, (X,), V), "`tangents` must be a tuple"),
+        (lambda: mg.jvp(ops.add, (X, X), (V,)), "must be shaped like `primals`"),
+        (lambda: mg.jvp(ops.add, (X, X), (V, V[:1])), r"tangents\[1\] has shape \(1,\)"),
+        (lambda: mg.jvp(ops.sin, (1,), (1,)), r"tangents\[0\] must be None"),
+        (lambda: mg.jvp(ops.sin, (1.0,), (1j,)), "is complex, but"),
+        (lambda: returning(lambda dx: dx[:1]), "jvp rule of op 'sample' returned"),
+        (lambda: returning(lambda dx: (dx, dx)), "shaped like the output"),
+        (lambda: declare(lambda x: x).jvp(lambda x, dx: x), "Put `dx` first"),
+        (lambda: mg.op(lambda x: x, linear="yes"), "`linear`"),
+    ],
+)
+def test_mistakes_are_named(mistake, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        mistake()
+
+
+def test_the_checks_catch_a_wrong_jvp_rule():
+    op = declare(lambda x: x * x, lambda dy, x: 2 * dy * x)
+    op.jvp(lambda dx, x: 2 * dx * x)
+    mg.testing.check_op(op, X)
+    op.jvp(lambda dx, x: 2.02 * dx * x)
+    for check in (mg.gradcheck, mg.testing.check_op):
+        with pytest.raises(AssertionError, match=r"The jvp of .* is wrong for 'x'"):
+            check(op, X)

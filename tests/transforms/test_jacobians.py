@@ -1,0 +1,128 @@
+import multigrad as mg
+import keras
+import numpy as np
+import pytest
+from keras import ops
+from sample_ops import declare, softplus, tripled_slope
+from support import close, numpy, script, sgd_step, tensor
+
+MODES = ["reverse", "forward", "auto"]
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_each_mode_gives_the_same_nest(run, mode):
+    def f(p, s):
+        return {"outer": tripled_slope(p["a"])[:, None] * p["b"] * s, "s": s * s}
+
+    a, b = np.float32([1, 2]), np.float32([3, 4, 5])
+    found = run(mg.jacobian(f, (0, 1), mode=mode))({"a": tensor(a), "b": tensor(b)}, tensor(2))
+    close(found["outer"][0]["a"], 6 * np.einsum("ik,j->ijk", np.eye(2), b))
+    close(found["outer"][0]["b"], 2 * np.einsum("i,jk->ijk", a, np.eye(3)))
+    close(found["outer"][1], np.outer(a, b))
+    close(found["s"][0]["b"], np.zeros(3))
+    close(found["s"][1], 4)
+    assert tuple(mg.jacobian(lambda x: ops.add(ops.sum(x), b), mode=mode)(a[:0]).shape) == (3, 0)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_by_weights(run, mode):
+    layer, x = keras.layers.Dense(1), np.arange(8, dtype="float32").reshape(4, 2)
+    layer.build((None, 2))
+    kernel, bias = run(mg.jacobian(lambda x: tripled_slope(layer(x)), wrt=layer, mode=mode))(
+        tensor(x)
+    )
+    close(kernel, 3 * x.reshape(4, 1, 2, 1))
+    close(bias, np.full((4, 1, 1), 3))
+
+
+def test_auto_takes_the_cheaper_mode_that_works(run):
+    op = declare(lambda x: x * 1, lambda dy: 3 * dy)
+    op.jvp(lambda dx: 5 * dx)
+
+    def entry(f):
+        return run(mg.jacobian(f, mode="auto"))(ops.ones(2))[0, 0]
+
+    close(entry(lambda x: ops.tile(op(x), 2)), 5)
+    close(entry(lambda x: op(x)[:1]), 3)
+    close(entry(lambda x: ops.tile(mg.ops.clip_gradient(x, value=0.5), 2)), 0.5)
+
+
+@pytest.mark.parametrize("mode", MODES[:2])
+def test_a_large_identity_is_taken_in_parts(run, mode):
+    x = np.linspace(0, 1, 2100, dtype="float32")
+    jacobian = mg.jacobian(lambda x: ops.flip(tripled_slope(x), 0) * x, mode=mode)
+    close(run(jacobian)(tensor(x)), np.diag(x[::-1]) + 3 * np.diag(x)[:, ::-1])
+
+
+@pytest.mark.slow
+def test_150_000_outputs():
+    """Their identity matrix would take 90 GB."""
+    script(
+        """
+        import multigrad as mg, numpy as np
+        from keras import ops
+        t = np.linspace(0, 1, 150_000, dtype="float32")[:, None]
+        jacobian = mg.jacobian(lambda p: ops.sum(ops.sin(ops.multiply(t, p)), 1), mode="auto")
+        found = ops.convert_to_numpy(jacobian(ops.arange(6.0)))
+        np.testing.assert_allclose(found, t * np.cos(t * np.arange(6)), atol=1e-5)
+        """
+    )
+
+
+def test_hessians(run):
+    def f(x, y):
+        return ops.sum(softplus(x)) * y * y
+
+    x = np.float32([0, 1])
+    s = 1 / (1 + np.exp(-x))
+    (xx, xy), (yx, yy) = run(mg.hessian(f, (0, 1)))(tensor(x), tensor(3))
+    close(xx, 9 * np.diag(s * (1 - s)), 1e-5)
+    close(ops.stack([xy, yx]), [6 * s] * 2, 1e-5)
+    close(yy, 2 * np.log1p(np.exp(x)).sum(), 1e-5)
+    weight = keras.Variable([1.0, 2.0])
+    by_weight = mg.hessian(lambda c: c * weight[0] ** 2 * weight[1], wrt={"w": weight})
+    close(run(by_weight)(tensor(1))["w"]["w"], [[4, 2], [2, 0]])
+
+
+class Curvature(keras.Layer):
+    def __init__(self, mode):
+        super().__init__()
+        self.mode, self.w = mode, self.add_weight((), keras.initializers.Constant(2.0))
+
+    def call(self, x):
+        return mg.jacobian(lambda s: tripled_slope(s * s * x), mode=self.mode)(self.w)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_in_a_layer_with_an_open_batch(mode):
+    model, x = keras.Sequential([keras.Input((1,)), Curvature(mode)]), np.float32([[1], [2], [4]])
+    close(model.predict(x, batch_size=2, verbose=0), 12 * x)
+    close(sgd_step(model, x)[0], 42)
+
+
+def test_forward_mode_costs_one_set_of_differences():
+    calls = []
+
+    @mg.host_op("(3)->(50)", gradient=mg.FiniteDifference())
+    def curve(p):
+        calls.append(1)
+        return np.polyval(p, np.linspace(0, 1, 50))
+
+    found = numpy(mg.jacobian(curve, mode="auto")(ops.ones(3)))
+    close(found, np.vander(np.linspace(0, 1, 50), 3), 1e-4)
+    assert len(calls) == 1 + 2 * 3
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda: mg.jacobian(ops.sin, mode="fwd"), "`mode` must be"),
+        (lambda: mg.hessian(ops.sin)(ops.ones(2)), "needs a scalar"),
+        (lambda: mg.jacobian(ops.abs)(1j), "take real values.*input is complex64"),
+        (lambda: mg.jacobian(lambda x: ops.multiply(x, 1j))(1.0), "output is complex"),
+        (lambda: mg.hessian(ops.abs)(1j), "take real values"),
+    ],
+)
+def test_mistakes_are_named(mistake, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        mistake()
