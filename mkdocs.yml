@@ -13,6 +13,7 @@ nav:
   - host-ops.md
   - stateful-layers.md
   - optimizers.md
+  - solvers.md
   - ready-made-ops.md
   - checking.md
   - distributed.md

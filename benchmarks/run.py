@@ -17,6 +17,7 @@ NAMES = [
     "training_steps",
     "transforms",
     "optimizers",
+    "solvers",
     "dropout",
     "ready_made",
 ]

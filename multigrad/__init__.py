@@ -10,13 +10,14 @@ if not _startup.is_command():
     from multigrad.core.op import Op, op
     from multigrad.core.registry import registry
     from multigrad.drivers.full_batch import fit_full_batch
-    from multigrad.drivers.function import minimize
+    from multigrad.drivers.function import least_squares, minimize
     from multigrad.engine.plugin import preload as _preload
     from multigrad.host.declaration import host_op
     from multigrad.host.finite_difference import FiniteDifference
     from multigrad.layers.op_layer import OpLayer, Weight
     from multigrad.layers.resets import preserve_states, reset_states
     from multigrad.layers.stateful import StatefulLayer
+    from multigrad.optimizers.bounds import Bounds
     from multigrad.optimizers.flat import FlatOptimizer
     from multigrad.testing.gradcheck import gradcheck
     from multigrad.training.model import Model
@@ -31,6 +32,7 @@ if not _startup.is_command():
 
 __version__ = "0.1.0"
 __all__ = [
+    "Bounds",
     "FiniteDifference",
     "FlatOptimizer",
     "Model",
@@ -46,6 +48,7 @@ __all__ = [
     "host_op",
     "jacobian",
     "jvp",
+    "least_squares",
     "lift",
     "minimize",
     "op",

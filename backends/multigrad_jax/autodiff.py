@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -16,18 +17,19 @@ from multigrad_jax.held_state import rescue_weights
 from multigrad_jax.refusals import refuse_forward_mode
 from multigrad_jax.sizes import is_saving_gradients, require_in_export
 
-_IS_TRANSPOSING = jax.make_user_context(False)  # It is part of the key of each cached trace.
+_PURPOSE = jax.make_user_context("")  # It is part of the key of each cached trace.
 _NEEDS_VALUES = (
     jax.errors.ConcretizationTypeError,
     jax.errors.TracerArrayConversionError,
     jax.errors.TracerIntegerConversionError,
+    jax.errors.NonConcreteBooleanIndexError,
 )
 
 
 class JaxAutodiff(Plugin):
     escapes = ((jax.core.Tracer, "__array__"), (jax.core.Tracer, "__float__"))
     differentiates_complex = True
-    transposing = _IS_TRANSPOSING
+    tracing_for = _PURPOSE
 
     def custom_vjp(self, rule: Rule, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         try:
@@ -68,8 +70,9 @@ class JaxAutodiff(Plugin):
             scope.pass_on(variable, value)
 
         def pullback(cotangents: Sequence[Tensor | None]) -> list[Tensor]:
+            seeds = list(map(_as_cotangent, outputs, _conjugated(cotangents)))
             with _naming_gaps():
-                return _conjugated(pull(list(map(_as_cotangent, outputs, _conjugated(cotangents)))))
+                return _conjugated(_in_64_bits_if_needed(pull, seeds))
 
         return outputs, pullback
 
@@ -153,14 +156,21 @@ def _conjugated(values: Sequence[Tensor | None]) -> list[Any]:
     return [x.conj() if x is not None and x.dtype.kind == "c" else x for x in values]
 
 
+def _in_64_bits_if_needed(pull: Callable[..., Any], seeds: Sequence[Any]) -> Any:
+    """In Keras's x64 mode, JAX transposes `pad` and `real` with a float32 zero, and then refuses it."""
+    try:
+        return pull(seeds)
+    except TypeError as error:
+        if not re.search("same dtypes?[:,] got float64", str(error)):
+            raise
+    with jax.enable_x64(True):
+        return pull(seeds)
+
+
 @contextlib.contextmanager
 def _naming_gaps() -> Iterator[None]:
     try:
         yield
-    except TypeError as error:
-        if "lax.complex requires" in str(error) and not jax.config.jax_enable_x64:
-            raise TypeError("On JAX, this complex128 gradient needs `JAX_ENABLE_X64=1`.") from error
-        raise
     except ValueError as error:
         if "Reverse-mode differentiation does not work for lax.while_loop" not in str(error):
             raise

@@ -16,7 +16,7 @@ from multigrad_tensorflow.gaps import (
     without_remat,
 )
 from multigrad_tensorflow.maps import vectorized
-from multigrad_tensorflow.rules import is_inexact, with_rule
+from multigrad_tensorflow.rules import is_inexact, untracked, with_rule
 
 _tapes: dict[int, tf.GradientTape] = {}  # Of each running `vjp`, by the `id`s of its arguments.
 
@@ -26,11 +26,7 @@ class TensorFlowAutodiff(Plugin):
     differentiates_complex = True
 
     def custom_vjp(self, rule: Rule, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        with stop_recording():  # Tapes don't know the copies, so they skip the forward.
-            # `identity_n` is quicker eagerly, but a graph can optimize away only a plain `identity`.
-            in_one = inputs and tf.executing_eagerly()
-            copies = tf.identity_n(inputs) if in_one else list(map(tf.identity, inputs))
-        results = rule.forward(copies)
+        results = rule.forward(untracked(inputs))
         if should_record_backprop(results):
             raise rule.closure_error()
         return with_rule(rule, inputs, results)

@@ -18,7 +18,7 @@ from tensorflow.python.eager.polymorphic_function.polymorphic_function import Fu
 from tensorflow.python.framework.ops import EagerTensor, _gradient_registry
 from tensorflow.python.ops import custom_gradient
 
-_CUSTOM_GRADIENTS = Interception(
+CUSTOM_GRADIENTS = Interception(
     (custom_gradient, "_eager_mode_decorator"), (custom_gradient, "_graph_mode_decorator")
 )
 
@@ -39,7 +39,7 @@ def without_remat() -> contextlib.AbstractContextManager[None]:
     `tf.recompute_grad` drops the gradient of a tensor that the function closes over, and has no
     second derivative.
     """
-    return _CUSTOM_GRADIENTS.by(_skip_remat)
+    return CUSTOM_GRADIENTS.by(_skip_remat)
 
 
 def inlining_functions() -> contextlib.AbstractContextManager[None]:
@@ -47,9 +47,16 @@ def inlining_functions() -> contextlib.AbstractContextManager[None]:
     return FUNCTIONS.by(_inline)
 
 
+def is_builtin(function: Any) -> bool:
+    """Whether it is TensorFlow's, Keras's or this plugin's, and not a user's."""
+    return str(getattr(function, "__module__", "")).startswith(
+        ("keras.", "tensorflow.", "multigrad_")
+    )
+
+
 def _inline(proceed: Callable[..., Any], function: Function, *args: Any, **kwargs: Any) -> Any:
     body = function.python_function
-    if str(getattr(body, "__module__", "")).startswith(("keras.", "tensorflow.", "multigrad_")):
+    if is_builtin(body):
         return proceed(function, *args, **kwargs)
     autograph = tf.__internal__.autograph
     return autograph.tf_convert(body, ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED))(

@@ -13,8 +13,14 @@ from multigrad.extend._bundled import MappedRule, setting
 from tensorflow.python.eager.record import could_possibly_record
 from tensorflow.python.ops.parallel_for import control_flow_ops, pfor
 
-from multigrad_tensorflow.gaps import inlining_functions
-from multigrad_tensorflow.rules import marked_by, row_indices, with_rule
+from multigrad_tensorflow.gaps import (
+    CUSTOM_GRADIENTS,
+    inlining_functions,
+    is_builtin,
+    without_remat,
+)
+from multigrad_tensorflow.host import under_xla
+from multigrad_tensorflow.rules import makes_copies, marked_by, row_indices, untracked, with_rule
 
 _FEW_ROWS = 32  # Eagerly, a loop over so many is done before a trace would be.
 _is_mapping = contextvars.ContextVar("is_mapping", default=False)
@@ -43,19 +49,35 @@ def _in_graph(
     function: Callable[..., list[Tensor]], inputs: Sequence[Tensor], at_once: int | None
 ) -> Sequence[Tensor] | None:
     _teach_pfor()
-    is_traced = False
+    is_traced = has_own_gradient = False
 
     @tf.autograph.experimental.do_not_convert
     def on_row(index: Tensor) -> list[Tensor]:
         nonlocal is_traced
         graph = tf.compat.v1.get_default_graph()
         start = len(graph.get_operations())
-        with setting(row_indices, (*row_indices.get(), index)), inlining_functions():
+        with (
+            setting(row_indices, (*row_indices.get(), index)),
+            inlining_functions(),
+            without_remat(),
+            CUSTOM_GRADIENTS.by(note_custom_gradient),
+        ):
             results = function(*[tf.gather(x, index) for x in inputs])
         traced_rows.append((index, graph.get_operations()[start:]))
         _refuse_rows_of_ended_maps(traced_rows[-1][1])
         is_traced = True
+        own = set(traced_rows[-1][1])
+        if has_own_gradient or (
+            under_xla() and _reaches_loop(results, lambda node: node not in own)
+        ):
+            raise NotImplementedError
         return results
+
+    def note_custom_gradient(proceed: Callable[..., Any], function: Any, *arguments: Any) -> Any:
+        """Only a loop keeps it. TensorFlow's own, as in `silu`, are true derivatives."""
+        nonlocal has_own_gradient
+        has_own_gradient |= not is_builtin(function)
+        return proceed(function, *arguments)
 
     traced_rows: list[tuple[Tensor, list[tf.Operation]]] = []
     count = inputs[0].shape[0]
@@ -68,13 +90,27 @@ def _in_graph(
                 parallel_iterations=at_once if at_once and count and at_once < count else None,
                 warn=False,
             )
-    except Exception:
+    except Exception:  # Once the function has been traced, only the vectorizing can have failed.
         if not is_traced:
             raise
         return None
     for index, nodes in traced_rows:
         _mark_as_ended(index, nodes)
     return results
+
+
+def _reaches_loop(outputs: Sequence[Tensor], is_outside: Callable[[tf.Operation], bool]) -> bool:
+    """XLA can't compile what `pfor` makes of a loop. One inside an op's forward is left to that op."""
+    pending, seen = [y.op for y in outputs], set()
+    while pending:
+        if (node := pending.pop()) in seen or is_outside(node):
+            continue
+        if node.type.endswith(("While", "PartitionedCall")):
+            return True
+        seen.add(node)
+        marked = marked_by(node)
+        pending += [x.op for x in node.inputs[marked[1] if marked else 0 :]]
+    return False
 
 
 def _mark_as_ended(index: Tensor, nodes: Sequence[tf.Operation]) -> None:
@@ -100,6 +136,9 @@ def _teach_pfor() -> None:
     stock = pfor._pfor_converter_registry["IdentityN"]
 
     def convert(node: Any) -> Any:
+        if _is_mapping.get() and makes_copies(node.op):
+            copies = untracked([x.t for x in node.inputs])
+            return [pfor.wrap(t, x.is_stacked) for t, x in zip(copies, node.inputs, strict=True)]
         marked = marked_by(node.op) if _is_mapping.get() else None
         return stock(node) if marked is None else _with_mapped_rule(node, *marked)
 
@@ -119,5 +158,7 @@ def _with_mapped_rule(node: Any, rule: Rule, result_count: int, input_count: int
         node.stack_inputs(range(result_count))
         rule = MappedRule(rule, [x.is_stacked for x in inputs])
     results = [tf.stop_gradient(y.t) for y in node.inputs[:result_count]]
+    if is_mapped and under_xla() and _reaches_loop(node.op.inputs[:result_count], makes_copies):
+        results = rule.forward(untracked([x.t for x in inputs]))  # Only this op becomes a loop.
     results = with_rule(rule, [x.t for x in inputs], results)
     return [*(pfor.wrap(y, is_mapped) for y in results), *node.inputs[result_count:]]

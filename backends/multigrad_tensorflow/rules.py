@@ -11,6 +11,7 @@ from typing import Any
 
 import tensorflow as tf
 from multigrad.extend import Rule, Tensor
+from tensorflow.python.eager.record import stop_recording
 from tensorflow.python.saved_model.save_context import in_save_context  # Only it sees an export.
 
 _MAP_REFUSAL = (
@@ -18,6 +19,7 @@ _MAP_REFUSAL = (
     "use `multigrad.vmap`."
 )
 _MARK = re.compile(r"multigrad_rule_(\d+)_")
+_COPIES = "multigrad_copies"
 _numbers = itertools.count()
 _marked: "weakref.WeakValueDictionary[int, _Pending]" = weakref.WeakValueDictionary()
 # The row's index, for each map whose function is being traced.
@@ -33,6 +35,20 @@ class _Pending:
     result_count: int
     residuals: Sequence[Tensor] | None = None
     in_body: bool = False  # Of a branch or a loop.
+
+
+def untracked(inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Copies that no tape knows, so that tapes skip whatever is computed from them."""
+    with stop_recording():
+        if inputs and row_indices.get():  # A map must make its own copies in the same way.
+            return tf.identity_n([*inputs, *row_indices.get()], name=_COPIES)[: len(inputs)]
+        # `identity_n` is quicker eagerly, but a graph can optimize away only a plain `identity`.
+        in_one = inputs and tf.executing_eagerly()
+        return tf.identity_n(inputs) if in_one else list(map(tf.identity, inputs))
+
+
+def makes_copies(node: tf.Operation) -> bool:
+    return node.name.rpartition("/")[2].startswith(_COPIES)
 
 
 def with_rule(rule: Rule, inputs: Sequence[Tensor], results: list[Tensor]) -> list[Tensor]:

@@ -1,6 +1,7 @@
 """Compiles a rule to `torch.autograd.Function`, and differentiates by `torch.autograd.grad`."""
 
 import contextlib
+import contextvars
 import functools
 import itertools
 import operator
@@ -13,7 +14,7 @@ from keras.src.backend.torch.ops.core import (
     get_device,  # `keras.device` sets it. Nothing public reads it.
 )
 from multigrad.extend import Plugin, Pullback, Rule, Tensor
-from multigrad.extend._bundled import MappedRule, gap_refusal, map_refusal
+from multigrad.extend._bundled import MappedRule, gap_refusal, map_refusal, setting
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from multigrad_torch.replicas import replicas
@@ -26,6 +27,8 @@ _UNMAPPABLE = re.compile("vmap|[Bb]atching rule|functorch|BatchedTensor|have sto
 _NO_DERIVATIVE = re.compile(r"derivative for (\S+) is not implemented")
 _AS_IT_IS = contextlib.nullcontext()
 _pull_count = 0  # Tells whether a function has taken a gradient.
+# The nodes of the arguments of each running `vjp`, where those are not leaves.
+_live_views: contextvars.ContextVar[tuple[Any, ...]] = contextvars.ContextVar("views", default=())
 _as_device = functools.cache(torch.device)
 _version = operator.attrgetter("_version")  # Counts a tensor's edits in place. It is private.
 
@@ -60,7 +63,10 @@ class TorchAutodiff(Plugin):
                 x.view_as(x) if recording and x.requires_grad else x.detach().requires_grad_()
                 for x in primals
             ]
-            outputs = function(*inputs)
+            with setting(
+                _live_views, (*_live_views.get(), *(x.grad_fn for x in inputs if x.grad_fn))
+            ):
+                outputs = function(*inputs)
         if _pull_count != pulls_before:
             _refuse_single_use_backwards(outputs)
         for x in inputs:  # From here on, no graph needs to be kept for their sake.
@@ -220,6 +226,8 @@ def _reaches_other_leaves(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -
     """Whether the outputs depend on weights or on the argument of an enclosing derivative."""
     if any(not x.is_leaf for x in inputs):
         return True
+    if (live := _live_views.get()) and not set(live).isdisjoint(_nodes(outputs)):
+        return True
     leaves = [y for y in outputs if y.requires_grad and y.is_leaf]
     ends = (getattr(node, "variable", None) for node in _nodes(outputs) if not node.next_functions)
     return not all(hasattr(x, "_multigrad_is_spent") for x in itertools.chain(leaves, ends))
@@ -267,7 +275,7 @@ def _gradients(
                 ys, inputs, dys, retain_graph=True, create_graph=keep, allow_unused=True
             )
     return [
-        torch.zeros_like(x) if dx is None else dx.to_dense() if dx.is_sparse else dx
+        torch.zeros_like(x) if dx is None else dx.to_dense() if dx.is_sparse else dx.resolve_conj()
         for x, dx in zip(inputs, found, strict=True)
     ]
 

@@ -4,6 +4,7 @@
 """
 
 import contextlib
+import copy
 import inspect
 import sys
 from collections.abc import Collection, Iterable, Iterator
@@ -13,6 +14,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import keras
 from keras.src import backend
 from keras.src.backend.common import global_state, masking, stateless_scope
+from keras.src.backend.common.autocast_scope import AutocastScope
 from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 from keras.src.backend.common.variables import initialize_all_variables
 from keras.src.models.functional import Functional as _Functional
@@ -97,6 +99,40 @@ def mask_of(tensor: Any) -> Any:
 
 def set_mask(tensor: Any, mask: Any) -> None:
     masking.set_keras_mask(tensor, mask)
+
+
+def set_masks(tensors: Iterable[Any], masks: Iterable[Any]) -> None:
+    for tensor, mask in zip(tensors, masks, strict=True):
+        if mask is not None:
+            set_mask(tensor, mask)
+
+
+def with_mask_of(original: Any, tensor: Any) -> Any:
+    """Gives `tensor`, made from `original`, the mask that it has."""
+    set_masks([tensor], [mask_of(original)])
+    return tensor
+
+
+def data_loss(model: keras.Model, y: Any, y_pred: Any, sample_weight: Any) -> Any:
+    """The compiled loss, without regularizers and added losses."""
+    return model._compile_loss(y, y_pred, sample_weight)
+
+
+def call_context() -> Any:
+    """A copy of what Keras passes down from layer to layer, such as `training`."""
+    return copy.copy(global_state.get_global_attribute("current_call_ctx"))
+
+
+@contextlib.contextmanager
+def in_call_context(context: Any) -> Iterator[None]:
+    """A block in which layers get that context, and variables are read in their own dtype."""
+    outer = global_state.get_global_attribute("current_call_ctx")
+    global_state.set_global_attribute("current_call_ctx", copy.copy(context))
+    try:
+        with AutocastScope(None):
+            yield
+    finally:
+        global_state.set_global_attribute("current_call_ctx", outer)
 
 
 def take_initial_epoch(model: keras.Model) -> int:

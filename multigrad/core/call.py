@@ -23,17 +23,17 @@ from multigrad.base.arguments import add_hint
 from multigrad.base.flags import setting
 from multigrad.base.keras_internals import is_building
 from multigrad.core import guards
-from multigrad.core.declaration import BACKWARD, JVP, RULE_NAMES, Saved
-from multigrad.core.linearity import Linearity, probe, require_transpose
-from multigrad.core.modes import Pull, current_pull, obstacles, pulling, row_marker
+from multigrad.core.declaration import BACKWARD, JVP, RULE_NAMES, Linearity, Saved
+from multigrad.core.linearity import probe, require_transpose
+from multigrad.core.modes import TRANSPOSING, Pull, current_pull, obstacles, pulling, row_marker
 from multigrad.core.plan import Arguments, Layout, plan_for
+from multigrad.core.rows import apply_to_each_row
 from multigrad.core.tangents import check_tangents, transposed
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor
 from multigrad.engine.tensors import (
     Spec,
     as_tensors,
-    dtype_of,
     is_differentiable,
     is_tensor,
 )
@@ -53,23 +53,12 @@ def run_op(constants: Sequence[Any], inputs: Sequence[Tensor]) -> Any:
     if (marker := row_marker.get()) is None:
         results = plugin().custom_vjp(call, inputs)
     else:
-        results = _apply_to_each_row(call, inputs, marker)
+        results = apply_to_each_row(call, inputs, marker, call.plan.declaration.linearity)
     # A backward may call its own op, so its trial run at build time must not start another.
     if not call.plan.is_rehearsed and is_building() and not _rehearsing.get():
         with setting(_rehearsing, True):
             call.rehearse_backward(inputs, results)
     return nests.unflatten(call.layout.output_structure, results[: call.output_count])
-
-
-def _apply_to_each_row(call: "Call", inputs: Sequence[Tensor], marker: Tensor) -> Sequence[Tensor]:
-    """Under `vmap`, an engine runs an op on shared inputs once, and sums the rows' cotangents first.
-
-    That equals a loop only for a linear backward, so any other op is made to depend on the row.
-    """
-    if BACKWARD in call.plan.declaration.rules and call.linearity() is not Linearity.LINEAR:
-        inputs = [ops.where(marker, x, x) if is_differentiable(dtype_of(x)) else x for x in inputs]
-    with setting(row_marker, None):
-        return plugin().custom_vjp(call, inputs)
 
 
 class Call:
@@ -160,7 +149,7 @@ class Call:
         gradients: list[Tensor | None] = [None] * len(needs)
         if any(map(_is_given, of_outputs)):
             pull = current_pull.get()
-            if pull is Pull.TRANSPOSING:
+            if pull in TRANSPOSING:
                 gradients = self._pull_to_be_transposed(residuals, of_outputs, needs)
             else:
                 if pull is Pull.UNKNOWN and obstacles.get() and plugin().traces_backward_early():
@@ -202,7 +191,7 @@ class Call:
         needs: Sequence[bool],
     ) -> list[Tensor | None]:
         declaration = self.plan.declaration
-        if JVP in self.layout.arguments:
+        if JVP in self.layout.arguments and not self._must_match_backward():
             pairs = zip(self._specs(residuals)[0], needs, strict=True)
             inputs = [spec if needed else None for spec, needed in pairs]
             return transposed(self, self._push_through_rule, residuals, cotangents, inputs)
@@ -210,6 +199,13 @@ class Call:
             require_transpose(declaration, self.linearity())
         with pulling(Pull.GRADIENT):  # Any gradients that the backward takes are its own.
             return self._pull_through_rule(residuals, cotangents, needs)
+
+    def _must_match_backward(self) -> bool:
+        """No jvp rule can agree with a backward that is not linear."""
+        is_asked = (
+            current_pull.get() is Pull.IN_PLACE_OF_REVERSE and BACKWARD in self.layout.arguments
+        )
+        return is_asked and self.linearity() is Linearity.NOT_LINEAR
 
     def _push_through_rule(
         self, residuals: Sequence[Tensor], tangents: Sequence[Tensor | None]
@@ -224,8 +220,8 @@ class Call:
 
     def linearity(self) -> Linearity:
         plan = self.plan
-        if (is_linear := plan.declaration.is_linear) is not None:
-            return Linearity.LINEAR if is_linear else Linearity.NOT_LINEAR
+        if plan.declaration.linearity is not None:
+            return plan.declaration.linearity
         if plan.linearity is None and not is_building():
             plan.linearity = probe(
                 lambda xs: nests.flatten(run_op(self.constants, xs))[0], plan.inputs
@@ -234,7 +230,10 @@ class Call:
 
     def _note_early_backward(self) -> None:
         """Forward mode would meet this plain run of the backward, with no rule and no check."""
-        if JVP in self.layout.arguments or self.linearity() is Linearity.NOT_LINEAR:
+        if JVP in self.layout.arguments or self.linearity() in (
+            Linearity.NOT_LINEAR,
+            Linearity.OPAQUE,
+        ):
             error = NotImplementedError(
                 f"{self.plan.declaration.label} has a jvp rule, or needs one, and on this backend forward "
                 "mode can't reach it inside a traced loop or branch. Call it outside, or use reverse mode."

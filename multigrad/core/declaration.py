@@ -1,6 +1,7 @@
 """What the user wrote: a forward, its rules, and the names in their signatures."""
 
 import dataclasses
+import enum
 import inspect
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -28,6 +29,15 @@ def save(output: Any, /, **values: Any) -> Any:
     return Saved(output, values)
 
 
+class Linearity(enum.Enum):
+    """Whether a backward is linear in dy."""
+
+    LINEAR = enum.auto()
+    NOT_LINEAR = enum.auto()
+    UNTESTABLE = enum.auto()  # The op failed on each made-up input, or gave nothing finite.
+    OPAQUE = enum.auto()  # It runs outside the engine, which could not transpose it anyway.
+
+
 class DeclaredRule(NamedTuple):
     """A function that differentiates an op, and the names that it asks for after its first argument."""
 
@@ -40,9 +50,7 @@ class Declaration:
 
     kind = "Op"
     watches_variables = True
-    is_linear: bool | None = (
-        None  # Whether its backward is linear in dy. `None` leaves it to a probe.
-    )
+    linearity: Linearity | None = None  # `None` leaves it to a probe.
     no_transpose_reason = (
         "its backward is not linear in dy, or hides dy from the engine. Declare a rule with the op's "
         "`jvp` decorator, or use reverse mode"
@@ -91,7 +99,12 @@ class Declaration:
 
         self.rules: dict[str, DeclaredRule] = {}  # By kind.
         self.wanted: tuple[str, ...] = ()  # The names that any of the rules asks for.
+        self.layer_option: str | None = None
         self.plans: dict[Hashable, Any] = {}
+
+    def accept_layers(self, option: str, lift_call: Callable[..., Any]) -> None:
+        """Lets an option use layers. `lift_call(inputs, options)` returns both, with weights as inputs."""
+        self.layer_option, self.lift_call = option, lift_call
 
     def declare_rule(self, kind: str, function: Callable[..., Any]) -> None:
         self.set_rule(kind, DeclaredRule(function, self.names_in(kind, function)))

@@ -5,7 +5,6 @@ verdict, compiled or not.
 """
 
 import contextlib
-import enum
 import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 from keras import ops
 from multigrad.base import nests
-from multigrad.core.declaration import Declaration
+from multigrad.core.declaration import Declaration, Linearity
 from multigrad.engine.host_calls import on_made_up_values
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Pullback, Tensor
@@ -32,12 +31,6 @@ _OPEN_SIZE = 2
 _TOLERANCE, _HALF_TOLERANCE = 1e-2, 5e-2  # A backward may round to bfloat16 on the way.
 
 
-class Linearity(enum.Enum):
-    LINEAR = enum.auto()
-    NOT_LINEAR = enum.auto()
-    UNTESTABLE = enum.auto()  # The op failed on each made-up input, or gave nothing finite.
-
-
 def probe(op: Function, inputs: Sequence[Spec]) -> Linearity:
     """Engines keep their traces and tapes by thread, so a new one is outside them all."""
     with ThreadPoolExecutor(1) as pool:
@@ -45,7 +38,7 @@ def probe(op: Function, inputs: Sequence[Spec]) -> Linearity:
 
 
 def require_transpose(declaration: Declaration, linearity: Linearity) -> None:
-    if linearity is Linearity.NOT_LINEAR:
+    if linearity in (Linearity.NOT_LINEAR, Linearity.OPAQUE):
         raise NotImplementedError(
             f"{declaration.label} has no forward mode: {declaration.no_transpose_reason}."
         )
@@ -73,7 +66,7 @@ def _probe(op: Function, inputs: Sequence[Spec]) -> Linearity:
 def _of_both_signs(spec: Spec, random: np.random.Generator) -> np.ndarray:
     shape = [size if isinstance(size, int) else _OPEN_SIZE for size in spec.shape]
     if not is_differentiable(spec.dtype):
-        return np.asarray(random.integers(0, 2 if spec.dtype == "bool" else 1, shape))
+        return np.asarray(random.integers(0, 2, shape))
     real, imaginary = random.normal(size=(2, *shape))
     return np.asarray(real + 1j * imaginary if is_complex(spec.dtype) else real)
 
@@ -82,7 +75,7 @@ def _in_most_domains(spec: Spec, random: np.random.Generator) -> np.ndarray:
     """Between 0 and 1, and positive definite if square."""
     x = _of_both_signs(spec, random)
     if not is_differentiable(spec.dtype):
-        return x
+        return np.zeros_like(x)
     x = np.asarray(0.5 + 0.4 * np.tanh(x.real))
     if x.ndim < 2 or x.shape[-1] != x.shape[-2]:
         return x
@@ -98,8 +91,9 @@ def _verdict_at(op: Function, point: Sequence[Tensor], random: np.random.Generat
 
     outputs, pull = plugin().vjp(of_varied, [point[index] for index in varied])
     dys = [_of_both_signs(Spec.of(y), random) for y in outputs]
-    has_halves = any(dtype_of(each) in HALF for each in (*point, *outputs))
-    tolerance, large = (_HALF_TOLERANCE, 2.0**6) if has_halves else (_TOLERANCE, 2.0**20)
+    kinds = set(map(dtype_of, (*point, *outputs)))
+    tolerance = _HALF_TOLERANCE if kinds.intersection(HALF) else _TOLERANCE
+    large = 2.0**6 if "float16" in kinds else 2.0**20
 
     def pulled(cotangents: Sequence[np.ndarray], scale: float = 1) -> list[np.ndarray]:
         pairs = zip(cotangents, outputs, strict=True)

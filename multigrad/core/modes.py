@@ -19,7 +19,11 @@ class Pull(enum.Enum):
 
     UNKNOWN = enum.auto()  # No transform of ours has started it.
     GRADIENT = enum.auto()
-    TRANSPOSING = enum.auto()
+    FORWARD_MODE = enum.auto()
+    IN_PLACE_OF_REVERSE = enum.auto()  # Forward mode, where it must give what reverse mode would.
+
+
+TRANSPOSING = (Pull.FORWARD_MODE, Pull.IN_PLACE_OF_REVERSE)
 
 
 current_pull = contextvars.ContextVar("pull", default=Pull.UNKNOWN)
@@ -33,10 +37,12 @@ row_marker: contextvars.ContextVar[Tensor | None] = contextvars.ContextVar("row"
 
 @contextlib.contextmanager
 def pulling(pull: Pull) -> Iterator[None]:
-    is_on, was_on = pull is Pull.TRANSPOSING, current_pull.get() is Pull.TRANSPOSING
+    key, last_key = (
+        each.name if each in TRANSPOSING else "" for each in (pull, current_pull.get())
+    )
     with (
         setting(current_pull, pull),
-        contextlib.nullcontext() if is_on == was_on else plugin().transposing(is_on),
+        contextlib.nullcontext() if key == last_key else plugin().tracing_for(key),
     ):
         yield
 

@@ -3,13 +3,13 @@
 import inspect
 import pkgutil
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
 import keras
 from multigrad.base import nests, saving
 from multigrad.core.call import run_op
-from multigrad.core.declaration import BACKWARD, JVP, RULE_NAMES, Declaration
+from multigrad.core.declaration import BACKWARD, JVP, RULE_NAMES, Declaration, Linearity
 from multigrad.core.gradients import input_paths
 from multigrad.core.guards import check_options
 from multigrad.core.registry import find_saved, register, registry
@@ -83,7 +83,8 @@ class Op(Generic[P]):
     def with_options(self, **options: Any) -> "Op[...]":
         """Returns this op with `options` bound. A call can still override them."""
         self._declaration.check_option_names(options)
-        check_options(self._declaration.label, options)
+        static = {k: v for k, v in options.items() if k != self._declaration.layer_option}
+        check_options(self._declaration.label, static)
         return Op(self._declaration, {**self._options, **nests.copied(options)})
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Any:
@@ -101,8 +102,20 @@ class Op(Generic[P]):
                     return call_symbolically(self.with_options(**given), leaves, structure)
             tensors = tuple(as_tensors(leaves, lambda index: self._describe(structure, index)))
             declaration = declaration.for_inputs(leaves, tensors)
+        if declaration.layer_option is not None:
+            return engine.run_uncompiled(self._call_with_layers, structure, tensors, given)
         constants = (declaration, structure, *(options or declaration.flat_options(given)))
         return engine.run_as_written(declaration.label, run_op, constants, tensors)
+
+    def _call_with_layers(
+        self, structure: nests.Structure, tensors: Sequence[Any], given: Mapping[str, Any]
+    ) -> Any:
+        declaration = self._declaration
+        options = {name: declaration.require(name, given) for name in declaration.options}
+        inputs, options = declaration.lift_call(nests.unflatten(structure, tensors), options)
+        tensors, structure = nests.flatten(inputs)
+        constants = (declaration, structure, *declaration.flat_options(options))
+        return plugin().run_as_written(declaration.label, run_op, constants, tensors)
 
     def _describe(self, structure: nests.Structure, index: int) -> str:
         path = input_paths(self._declaration, structure)[index]
@@ -213,7 +226,8 @@ def op(
 
     def declare_op(function: Callable[..., Any]) -> Any:
         declaration = Declaration(function, name)
-        declaration.is_linear = linear
+        if linear is not None:
+            declaration.linearity = Linearity.LINEAR if linear else Linearity.NOT_LINEAR
         return declare(declaration)
 
     return declare_op if forward is None else declare_op(forward)

@@ -13,10 +13,9 @@ from typing import Any
 import numpy as np
 from multigrad.base import nests
 from multigrad.core import guards
-from multigrad.core.declaration import Declaration, DeclaredRule
+from multigrad.core.declaration import Declaration, DeclaredRule, Linearity
 from multigrad.core.gradients import check_gradients, input_paths
 from multigrad.core.guards import check_options
-from multigrad.core.linearity import Linearity
 from multigrad.engine.rule import Tensor
 from multigrad.engine.tensors import (
     Spec,

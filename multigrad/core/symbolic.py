@@ -1,7 +1,8 @@
 """An op called on `KerasTensor`s becomes a layer of the functional model."""
 
+import contextlib
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -9,6 +10,7 @@ from multigrad.base import nests, saving
 from multigrad.base.keras_internals import Untracked
 from multigrad.engine.rule import Tensor
 from multigrad.engine.tensors import is_tensor
+from multigrad.variables.watch import READS
 
 _PLACE = "<layer input>"
 # Where a word starts in CamelCase. It must split names as Keras does.
@@ -38,6 +40,27 @@ def layer_name(op: Any) -> str:
     return f"{stem}_{earlier}" if earlier else stem
 
 
+def adopt_layers(holder: keras.Layer, op: Any) -> None:
+    """Makes a layer in the op's options a sublayer, so that its weights are trained and saved."""
+    option = op._options.get(op._declaration.layer_option)
+    if isinstance(layer := getattr(option, "__self__", option), keras.Layer):
+        holder.op_sublayer = layer
+
+
+def owning_what_is_read(holder: keras.Layer) -> contextlib.AbstractContextManager[None]:
+    """A block that refuses a weight which the holder's op reaches by closure, as nothing would train it."""
+
+    def read(proceed: Callable[..., Any], variable: keras.Variable) -> Any:
+        if variable.trainable and not any(variable is own for own in holder.variables):
+            raise ValueError(
+                f"Op {holder.op.registry_name!r} uses the weight {variable.path!r}, which its layer "
+                "doesn't own. Pass a layer as the option, or call the op inside a layer of your own."
+            )
+        return proceed(variable)
+
+    return READS.by(read) if holder.op._declaration.layer_option else contextlib.nullcontext()
+
+
 @keras.saving.register_keras_serializable("multigrad")
 class OpCall(keras.Layer):
     """Calls `op` on `arguments`, with the layer's inputs in the marked places."""
@@ -49,13 +72,15 @@ class OpCall(keras.Layer):
         self.supports_jit = op.supports_jit
         leaves, structure = nests.flatten(arguments)
         self.held_variables = [leaf for leaf in leaves if isinstance(leaf, keras.Variable)]
+        adopt_layers(self, op)
         self._arguments = Untracked((leaves, structure))
 
     def call(self, inputs: list[Tensor]) -> Any:
         leaves, structure = self._arguments.value
         given = iter(inputs)
         filled = [next(given) if _is_place(leaf) else leaf for leaf in leaves]
-        return self.op(*nests.unflatten(structure, filled))
+        with owning_what_is_read(self):
+            return self.op(*nests.unflatten(structure, filled))
 
     def get_config(self) -> dict[str, Any]:
         leaves, structure = self._arguments.value

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 from multigrad.drivers.runs import Progress
+from multigrad.optimizers.methods.box import Box, inside, projected
 from multigrad.optimizers.methods.method import Residual
 
 Objective = Callable[[np.ndarray], tuple[float, np.ndarray]]
@@ -16,11 +17,13 @@ class Convergence:
     enough. So a gradient must also be small beside the curvature, and an excess loss beside the first.
     """
 
-    def __init__(self, tolerance: float | None, dtype: np.dtype, objective: Objective) -> None:
+    def __init__(
+        self, tolerance: float | None, dtype: np.dtype, objective: Objective, box: Box | None
+    ) -> None:
         self.is_default = tolerance is None
         self.default = 1e-9 if dtype == np.float64 else 1e-5
         self.bound = self.default if tolerance is None else tolerance
-        self.objective = objective
+        self.objective, self.box = objective, box
         self.is_first = True
 
     def is_met(self, progress: Progress, residual_kind: Residual) -> bool:
@@ -31,7 +34,7 @@ class Convergence:
             return False
         if not self.is_default or progress.gradient is None or not progress.residual:
             return True
-        excess = self._excess(progress.best, progress.gradient)
+        excess = self._excess(progress.best, projected(self.box, progress.best, progress.gradient))
         if excess > 1:  # Each look costs an evaluation, so wait until another could succeed.
             self.bound = progress.residual / min(max(excess, 2), 1e3)
         return excess <= 1
@@ -43,7 +46,9 @@ class Convergence:
         or where it crosses a kink. So this moves each entry by its own curvature, and then follows
         the kink, whose direction is the shortest blend of the gradients on its two sides.
         """
-        if (g := progress.gradient) is None or not g.any():
+        if progress.gradient is None:
+            return None
+        if not (g := projected(self.box, progress.best, progress.gradient)).any():
             return None
         x, clearly = progress.best, 1e-3 * abs(progress.best_loss)
         sizes = np.maximum(np.abs(x), 1)
@@ -59,7 +64,10 @@ class Convergence:
             for _ in range(4):
                 if not g @ step > clearly:
                     break
-                if self.objective(point := x - step)[0] < progress.best_loss - clearly:
+                if (
+                    self.objective(point := inside(self.box, x - step))[0]
+                    < progress.best_loss - clearly
+                ):
                     return point
                 step /= 4
         return None
@@ -78,5 +86,9 @@ class Convergence:
     def _look_downhill(self, x: np.ndarray, g: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """How the gradient changes over a short way, and from that each entry's rough curvature."""
         shift = (np.finfo(x.dtype).eps ** (1 / 3) * np.maximum(np.abs(x), 1)).astype(x.dtype)
-        change = self.objective(x - shift * np.sign(g))[1] - g
+        if self.box is not None:
+            shift *= np.minimum(1, self.box.reaches(x, -shift * np.sign(g)))
+        change = self.objective(inside(self.box, x - shift * np.sign(g)))[1] - g
+        if self.box is not None:
+            change[g == 0] = 0  # `g` leaves out the entries that bounds hold back.
         return change, np.abs(change) / shift

@@ -12,12 +12,17 @@ from multigrad.callbacks import ResetStates
 from multigrad.drivers.epochs import Epochs
 from multigrad.drivers.loop import Limits, drive, refuse_gradient_through
 from multigrad.drivers.model_objective import ModelObjective
-from multigrad.drivers.runs import run_for
+from multigrad.drivers.model_squares import ModelSquares, refuse_other_losses
+from multigrad.drivers.runs import Run, run_for
+from multigrad.drivers.searches import GradientSearch, Search, SquaresSearch
 from multigrad.drivers.survey import LossDependencies
 from multigrad.engine.host_calls import raising_original_errors
 from multigrad.engine.plugin import plugin
 from multigrad.engine.tensors import refuse_complex_weight
-from multigrad.optimizers.result import Result
+from multigrad.optimizers.levenberg_marquardt import LevenbergMarquardt
+from multigrad.optimizers.methods.gauss_newton import Descent
+from multigrad.optimizers.ready_made import read_state, write_state
+from multigrad.optimizers.result import CALLBACK, FAILURE, Result
 from multigrad.variables.models import to_tensors, unwrapped
 
 
@@ -36,7 +41,7 @@ def fit_full_batch(
     """Minimizes the compiled loss, with regularizers and added losses, by the compiled optimizer.
 
     The model is left at the best point, even after Ctrl-C. A later call keeps the optimizer's
-    curvature. Dropout masks and the layers' state are held fixed throughout.
+    curvature or damping. Dropout masks and the layers' state are held fixed throughout.
 
     Args:
         model: A compiled model.
@@ -68,6 +73,12 @@ def fit_full_batch(
         sample = nests.map_leaves(lambda leaf: leaf[: batch_size or None], data)
         # Traced anew at each call, as nothing tells whether a Python attribute has changed.
         objective = ModelObjective(model, LossDependencies(model, sample))
+        if isinstance(optimizer, LevenbergMarquardt):
+            refuse_other_losses(model, objective.dependencies)
+            if replica_count > 1:
+                raise NotImplementedError(
+                    "LevenbergMarquardt runs on one replica. On several, use LBFGS."
+                )
         replicas.start_equal(model)  # First, as an optimizer's state may start from the weights.
         if not optimizer.built:
             model.optimizer.build(objective.weights)
@@ -83,7 +94,14 @@ def fit_full_batch(
     with replicas.of_model(model), raising_original_errors():
         objective.load(data, batch_size, replica_count)
     result = Result(packing.join([_within_constraint(weight) for weight in weights]))
-    run = run_for(optimizer, result.x, packing, weights)
+    run: Run | _SquaresRun
+    search: Search
+    if isinstance(optimizer, LevenbergMarquardt):
+        run = _SquaresRun(optimizer, objective)
+        search = SquaresSearch(run.descent, tolerance)
+    else:
+        run = run_for(optimizer, result.x, packing, objective.box, weights)
+        search = GradientSearch(run, objective, tolerance, objective.box)
 
     def put_best_in_model() -> None:
         plugin().assign(weights, packing.split_and_cast(result.x.copy()))
@@ -103,17 +121,36 @@ def fit_full_batch(
         return model.stop_training
 
     try:
-        drive(run, objective, result, limits, on_step, before_step)
+        drive(search, result, limits, on_step, before_step)
     finally:
-        put_best_in_model()
+        if result.history:  # A start that is refused changes nothing.
+            put_best_in_model()
     if objective.inexact_norms and (result.nit or result.success):
         _report_loss_in_inference(result, objective)
     epochs.listeners.on_train_end({"loss": result.fun})
     if callbacks:
         _follow_a_last_change(result, objective)
-    pairs = zip(packing.split(result.x), packing.dtypes, strict=True)
-    result.x = [part.astype(dtype) for part, dtype in pairs]
+    result.x, result.jac = packing.arrays(result.x), packing.arrays(result.jac)
     return result
+
+
+class _SquaresRun:
+    """Gives Levenberg-Marquardt a model's residuals, and the state that its optimizer holds."""
+
+    def __init__(self, optimizer: LevenbergMarquardt, objective: ModelObjective) -> None:
+        self.optimizer, squares = optimizer, ModelSquares(objective)
+        with raising_original_errors():
+            squares.require_separate_rows()
+        settings = optimizer.scaled, optimizer.max_matrix_bytes
+        self.descent = Descent(
+            "LevenbergMarquardt", squares, read_state(optimizer), objective.box, *settings
+        )
+
+    def refresh(self) -> None:
+        """It has no setting that a callback would change."""
+
+    def store(self, best: np.ndarray) -> None:
+        write_state(self.optimizer, self.descent.arrays)
 
 
 def _within_constraint(weight: keras.Variable) -> np.ndarray:
@@ -127,7 +164,7 @@ def _report_loss_in_inference(result: Result, objective: ModelObjective) -> None
     """A layer has one set of statistics, while in training each of its calls has its own."""
     trained, result.fun = result.fun, objective.loss_in_inference(result.x)
     if not np.isclose(result.fun, trained, rtol=1e-3, atol=1e-6 * result.history[0]):
-        result.success = False
+        result.success, result.status = False, FAILURE
         result.message += (
             f" But the loss is {result.fun:.3g}, not {trained:.3g}: the batch normalization "
             f"{objective.inexact_norms[0].name!r} is called on inputs with different statistics, or "
@@ -139,6 +176,8 @@ def _follow_a_last_change(result: Result, objective: ModelObjective) -> None:
     """`restore_best_weights` may put earlier weights back as training ends."""
     x = objective.packing.join([weight.numpy() for weight in objective.weights])
     if not np.array_equal(x, objective.packing.rounded(result.x)):
-        result.x, result.success = x, False
-        result.fun = objective.loss_in_inference(x) if objective.inexact_norms else objective(x)[0]
+        result.x, result.success, result.status = x, False, CALLBACK
+        result.fun, result.jac = objective(x)
+        if objective.inexact_norms:
+            result.fun = objective.loss_in_inference(x)
         result.message += " A callback then set other weights, which `x` and `fun` describe."

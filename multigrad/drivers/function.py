@@ -1,24 +1,22 @@
-"""Minimizes a plain function of tensors."""
+"""Minimizes a plain function of tensors, or a sum of squares."""
 
 import dataclasses
+import numbers
 from collections.abc import Callable
 from typing import Any
 
 import keras
 import numpy as np
-from multigrad.base import nests
-from multigrad.drivers.convergence import Objective
-from multigrad.drivers.loop import Limits, drive, refuse_gradient_through
+from multigrad.drivers.function_objectives import FunctionObjective, FunctionSquares
+from multigrad.drivers.loop import Limits, drive
 from multigrad.drivers.runs import run_for
+from multigrad.drivers.searches import GradientSearch, Search, SquaresSearch
 from multigrad.drivers.unknowns import Unknowns
-from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor
-from multigrad.engine.tensors import cast, dtype_of, is_float, is_tensor
-from multigrad.optimizers.ready_made import LBFGS
+from multigrad.optimizers.bounds import Bounds
+from multigrad.optimizers.methods.gauss_newton import Descent, initial_state
+from multigrad.optimizers.ready_made import LBFGS, MAX_MATRIX_BYTES
 from multigrad.optimizers.result import Result
-from multigrad.transforms.watch import Watch, in_transform
-from multigrad.variables.lifting import standing_in
-from multigrad.variables.scope import VariableScope
 
 
 def minimize(
@@ -31,6 +29,8 @@ def minimize(
     callback: Callable[[Result], Any] | None = None,
     verbose: int = 0,
     run_eagerly: bool = False,
+    bounds: Bounds | None = None,
+    has_aux: bool = False,
 ) -> Result:
     """Minimizes `fun`, which maps a value like `x0` to a scalar tensor.
 
@@ -47,6 +47,9 @@ def minimize(
             raises `StopIteration`.
         verbose: Whether to show a progress bar.
         run_eagerly: Leaves `fun` uncompiled, so that it may branch in Python.
+        bounds: A `Bounds`, outside which `fun` is never evaluated. A start outside is moved inside. The
+            tolerance then ignores the entries that a bound holds back.
+        has_aux: If true, `fun` returns `(loss, aux)`, and the result's `aux` is that at its `x`.
 
     Example:
         >>> rosenbrock = lambda p: (1 - p["a"]) ** 2 + 100 * (p["b"] - p["a"] ** 2) ** 2
@@ -55,15 +58,73 @@ def minimize(
         (True, 1.0)
     """
     limits = Limits(max_iterations, tolerance, verbose)
-    unknowns = Unknowns(x0, "minimize")
-    if in_transform():
-        with VariableScope():
-            refuse_gradient_through("minimize", fun(unknowns.first))
+    unknowns = Unknowns(x0, bounds, "minimize")
+    objective, box = FunctionObjective(fun, unknowns, has_aux, run_eagerly), unknowns.box
+    run = run_for(
+        LBFGS() if optimizer is None else optimizer, unknowns.start, unknowns.packing, box
+    )
+    search = GradientSearch(run, objective, tolerance, box)
+    flat, shaped = _drive(search, unknowns, limits, callback, objective.aux_at)
+    run.store(flat.x)
+    return shaped
+
+
+def least_squares(
+    residual: Callable[[Any], Any],
+    x0: Any,
+    *,
+    bounds: Bounds | None = None,
+    max_iterations: int = 1000,
+    tolerance: float | None = None,
+    callback: Callable[[Result], Any] | None = None,
+    verbose: int = 0,
+    run_eagerly: bool = False,
+    max_matrix_bytes: int = MAX_MATRIX_BYTES,
+) -> Result:
+    """Minimizes the sum of the squares of `residual(x)`, by Levenberg-Marquardt.
+
+    The result's `fun` is that sum, with no factor of ½, and `covariance` estimates that of `x`.
+
+    Args:
+        residual: Maps a value like `x0` to a tensor or a nest of them, real or complex.
+        x0: As for `minimize`, like `bounds`, `max_iterations`, `callback`, `verbose` and `run_eagerly`.
+        tolerance: Stops when the largest gradient entry is within it. 0 turns the test off. By default
+            it stops when an undamped step would change neither `fun` nor `x` beyond rounding.
+        max_matrix_bytes: A larger Jacobian is refused.
+
+    Example:
+        >>> t, y = ops.array([0.0, 1.0, 2.0]), ops.array([4.0, 2.0, 1.0])
+        >>> result = mg.least_squares(lambda p: p[0] * p[1] ** t - y, np.float32([1, 1]))
+        >>> [round(float(each), 3) for each in result.x]
+        [4.0, 0.5]
+    """
+    limits = Limits(max_iterations, tolerance, verbose)
+    if not (isinstance(max_matrix_bytes, numbers.Real) and float(max_matrix_bytes) > 0):
+        raise ValueError(f"`max_matrix_bytes` must be a positive number, not {max_matrix_bytes!r}.")
+    unknowns = Unknowns(x0, bounds, "least_squares")
+    squares = FunctionSquares(residual, unknowns, max_matrix_bytes, run_eagerly)
+    state = initial_state(unknowns.start)
+    descent = Descent("least_squares", squares, state, unknowns.box, True, max_matrix_bytes)
+    _, result = _drive(
+        SquaresSearch(descent, tolerance), unknowns, limits, callback, lambda _: None
+    )
+    result.covariance = descent.covariance()
+    return result
+
+
+def _drive(
+    search: Search,
+    unknowns: Unknowns,
+    limits: Limits,
+    callback: Callable[[Result], Any] | None,
+    aux_at: Callable[[np.ndarray], Any],
+) -> tuple[Result, Result]:
+    """Returns the result on flat vectors, and shaped like `x0`."""
     result = Result(unknowns.start)
-    run = run_for(LBFGS() if optimizer is None else optimizer, result.x, unknowns.packing)
 
     def shaped() -> Result:
-        return dataclasses.replace(result, x=unknowns.arrays(result.x))
+        x, jac = unknowns.arrays(result.x), unknowns.arrays(result.jac)
+        return dataclasses.replace(result, x=x, jac=jac, aux=aux_at(result.x))
 
     def on_step() -> bool:
         try:
@@ -71,46 +132,10 @@ def minimize(
         except StopIteration:
             return True
 
-    drive(run, _compile(fun, unknowns, run_eagerly), result, limits, on_step)
-    run.store(result.x)
-    return shaped()
+    drive(search, result, limits, on_step)
+    return result, shaped()
 
 
 def _says_stop(answer: Any) -> bool:
     """A callback may return anything, such as the result of its last line."""
     return getattr(answer, "shape", ()) == () and answer in (True, np.True_)
-
-
-def _compile(fun: Callable[[Any], Tensor], unknowns: Unknowns, eager: bool) -> Objective:
-    is_new, packing = True, unknowns.packing
-
-    def run(vector: Tensor, x: Any) -> Any:
-        nonlocal is_new
-        was_new, is_new = is_new, False
-        return Watch([vector], []).run(fun, [x]) if was_new else fun(x)
-
-    def loss_of(vector: Tensor) -> list[Tensor]:
-        # Its writes are dropped, so the objective stays the same.
-        with standing_in("minimize", ()):
-            loss = run(vector, unknowns.tensors(vector))
-        if not is_tensor(loss) or len(loss.shape) or not is_float(dtype_of(loss)):
-            raise ValueError(
-                f"minimize's `fun` returned {nests.outline_of(loss)}. Return a float scalar made with "
-                "`keras.ops`, such as a sum or a mean."
-            )
-        return [cast(loss, packing.dtype)]
-
-    one = cast(1.0, packing.dtype)
-
-    def loss_and_gradient(vector: Tensor) -> tuple[Tensor, Tensor]:
-        (loss,), pull = plugin().vjp(loss_of, [vector])
-        return loss, pull([one])[0]
-
-    compiled = plugin().compile(loss_and_gradient, eager=eager)
-
-    def objective(x: np.ndarray) -> tuple[float, np.ndarray]:
-        with plugin().full_precision():
-            loss, gradient = map(plugin().to_numpy, compiled(plugin().from_numpy(x)))
-        return float(loss), gradient
-
-    return objective

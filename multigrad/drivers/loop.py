@@ -1,4 +1,4 @@
-"""The loop behind `minimize` and `fit_full_batch`."""
+"""The loop behind `minimize`, `least_squares` and `fit_full_batch`."""
 
 import dataclasses
 import numbers
@@ -6,13 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 import keras
-import numpy as np
 from multigrad.base.arguments import is_count
-from multigrad.drivers.convergence import Convergence, Objective
-from multigrad.drivers.runs import Run
+from multigrad.drivers.searches import Search
 from multigrad.engine.host_calls import raising_original_errors
-from multigrad.optimizers.methods.method import Status
-from multigrad.optimizers.result import Result
+from multigrad.optimizers.result import CALLBACK, LIMIT, SUCCESS, Result
 from multigrad.transforms.watch import is_differentiated
 
 
@@ -36,8 +33,7 @@ class Limits:
 
 
 def drive(
-    run: Run,
-    objective: Objective,
+    search: Search,
     result: Result,
     limits: Limits,
     on_step: Callable[[], bool],
@@ -48,66 +44,36 @@ def drive(
     `on_step` is called after each accepted step, and returns whether to stop. `before_step` is
     called before the first step, and before each that follows an accepted one.
     """
-    x = result.x
-
-    def counted(x: np.ndarray) -> tuple[float, np.ndarray]:
-        result.nfev += 1
-        with raising_original_errors():
-            return objective(x)
-
-    convergence = Convergence(limits.tolerance, x.dtype, counted)
-    loss, g = counted(x)
-    if not (np.isfinite(loss) and np.isfinite(g).all()):
-        raise ValueError(
-            f"At the starting point the objective ({loss}) or its gradient is not finite. Check the "
-            "data and the starting point."
-        )
-    result.fun, result.history = loss, [loss]
+    with raising_original_errors():
+        search.start(result)
+    result.history = [result.fun]
     bar = keras.utils.Progbar(
         limits.max_iterations,
         verbose=2 if limits.verbose == 2 else 1,
         stateful_metrics=["loss"],
         unit_name="iteration",
     )
-    following = run.begin(x, loss)
-    is_evaluated = np.array_equal(following, x)
-    at_limit = False, f"Reached the iteration limit of {limits.max_iterations}."
-    stop = None if limits.max_iterations > limits.done else at_limit
-    if stop is None:
-        before_step()
+    at_limit = LIMIT, f"Reached the iteration limit of {limits.max_iterations}."
+    stop, stepped = None if limits.max_iterations > limits.done else at_limit, True
     while stop is None:
-        if not is_evaluated:
-            x, (loss, g) = following, counted(following)
-        progress = run.advance(x, g, loss)
-        is_floor = progress.status == Status.PRECISION_FLOOR
-        if is_floor and (lower := convergence.way_down(progress)) is not None:
-            loss, g = counted(lower)
-            progress = run.advance(run.begin(lower, loss), g, loss)._replace(stepped=True)
-        if progress.stepped or progress.best_loss < result.fun:
-            result.x, result.fun = progress.best.copy(), progress.best_loss
-        if progress.stepped:
+        if stepped:
+            before_step()
+        with raising_original_errors():
+            stepped = search.advance(result)
+        if stepped:
             result.nit += 1
             result.history.append(result.fun)
             if limits.verbose:
                 bar.update(limits.done + result.nit, [("loss", result.fun)], finalize=False)
-        is_told_to_stop = progress.stepped and on_step()
-        if progress.status == Status.FAILED:
-            stop = False, run.failure_reason
-        elif convergence.is_met(progress, run.residual_kind):
-            found = f"the {run.residual_kind.value} is {progress.residual:.2g}"
-            stop = True, f"Converged: {found}, within {convergence.bound:.2g}."
-        elif progress.status == Status.PRECISION_FLOOR:
-            stop = True, f"Reached the precision floor: {x.dtype} can resolve no further decrease."
-        elif is_told_to_stop:
-            stop = False, "Stopped by a callback."
-        elif limits.done + result.nit >= limits.max_iterations:
+        is_told_to_stop = stepped and on_step()
+        with raising_original_errors():
+            stop = search.verdict()
+        if stop is None and is_told_to_stop:
+            stop = CALLBACK, "Stopped by a callback."
+        elif stop is None and limits.done + result.nit >= limits.max_iterations:
             stop = at_limit
-        else:
-            if progress.stepped:
-                before_step()
-            following, is_evaluated = run.next_point(), False
-    result.success, result.message = stop
-    result.history[-1] = result.fun
+    result.status, result.message = stop
+    result.success, result.history[-1] = result.status == SUCCESS, result.fun
     if limits.verbose:
         bar.update(limits.done + result.nit, [("loss", result.fun)], finalize=True)
         print(result.message)

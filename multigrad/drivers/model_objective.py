@@ -1,5 +1,6 @@
 """A compiled model's loss over a whole data set, as a function of its flat weights."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,9 +14,12 @@ from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor
 from multigrad.engine.shards import Shard, can_gather_rows, whole_batch
 from multigrad.engine.tensors import cast, is_tensor
+from multigrad.optimizers.bounds import box_of_weights
+from multigrad.optimizers.methods.box import inside
 from multigrad.optimizers.packing import Packing
 from multigrad.variables.lifting import pull_without_weights, standing_in
 from multigrad.variables.models import loss_of_model, row_count
+from multigrad.variables.scope import VariableScope
 from multigrad.variables.watch import being_trained
 
 _EPSILONS = {"float64": 1e-6, "float32": 1e-5, "float16": 1e-3, "bfloat16": 1e-2}
@@ -33,6 +37,8 @@ class ModelObjective:
     def __init__(self, model: keras.Model, dependencies: LossDependencies) -> None:
         self.model, self.dependencies = model, dependencies
         self.weights, self.packing = model.trainable_variables, Packing(model.trainable_variables)
+        self.box = box_of_weights(self.weights)
+        self.epsilon = max(_EPSILONS.get(layer.compute_dtype, 0) for layer in all_layers(model))
         self.ids = set(map(id, self.weights))
         # These are passed as arguments too, or a compiler would keep the values that they have now.
         others = {
@@ -63,10 +69,10 @@ class ModelObjective:
         self.reductions = {
             getattr(loss, "reduction", None) for loss in nests.flatten(model.loss)[0]
         }
-        self.with_gradient = self._compile(self._with_gradient)
-        self.split_and_joined = self._compile(self._split_and_joined)
+        self.with_gradient = self.compile(self._with_gradient)
+        self.split_and_joined = self.compile(self._split_and_joined)
 
-    def _compile(self, function: Callable[..., list[Tensor]]) -> Callable[..., list[Tensor]]:
+    def compile(self, function: Callable[..., list[Tensor]]) -> Callable[..., list[Tensor]]:
         def spread(chunk: Any, *shared: Any) -> list[Tensor]:
             return plugin().replicas.spread(lambda piece: function(piece, *shared), chunk)
 
@@ -79,24 +85,30 @@ class ModelObjective:
 
         return run
 
+    def standing_in(
+        self, vector: Tensor, others: Sequence[Tensor]
+    ) -> contextlib.AbstractContextManager[VariableScope]:
+        values = [*self.packing.split_and_cast(vector), *others]
+        return standing_in(
+            "fit_full_batch", zip([*self.weights, *self.others], values, strict=True)
+        )
+
     def _forward(
         self, training: bool, piece: Any, vector: Tensor, others: Sequence[Tensor], totals: Tensor
     ) -> list[Tensor]:
         """Returns the piece's part of the loss, then the non-trainable variables' new values."""
-        values = [*self.packing.split_and_cast(vector), *others]
-        mapping = zip([*self.weights, *self.others], values, strict=True)
-        with standing_in("fit_full_batch", mapping) as scope:
+        with self.standing_in(vector, others) as scope:
             loss = loss_of_model(self.model, *piece, training=training)
             if len(loss.shape):
                 raise ValueError(
                     f"The loss has shape {tuple(loss.shape)}. Use a reduction that gives a scalar."
                 )
             added = sum(ops.sum(cast(each, self.packing.dtype)) for each in self.model.losses)
-        share, row_share = ops.unstack(self._sizes(piece) / totals)
+        share, row_share = ops.unstack(self.sizes(piece) / totals)
         part = share * cast(loss, self.packing.dtype) + (row_share - share) * added
         return [part, *[scope.get_current_value(variable) for variable in self.others]]
 
-    def _sizes(self, piece: Any) -> Tensor:
+    def sizes(self, piece: Any) -> Tensor:
         """The piece's mass, and its number of rows."""
         mass = rows = row_count(piece)
         if self.reductions == {"sum"}:
@@ -127,7 +139,7 @@ class ModelObjective:
         if batch_size:
             message = "With a `batch_size`, fit_full_batch needs as many rows in every process."
             engine.replicas.require_same([cast(rows, "int32")], message)
-        (totals,) = engine.replicas.sum([own := self._sizes(data)])
+        (totals,) = engine.replicas.sum([own := self.sizes(data)])
         if self.reductions == {"sum"}:
             totals = ops.stack([own[0], totals[1]])
         self.totals = ops.where(totals == 0, ops.ones_like(totals), totals)
@@ -188,7 +200,7 @@ class ModelObjective:
             return self.with_gradient(self.chunks[0], dy, vector, others, self.totals)[1:]
 
     def _require_loss_free_of_statistics(self) -> None:
-        x = self._near_start()
+        x = self.near_start()
         first, second = (plugin().to_numpy(self._run_from_statistics(x, at)[0]) for at in (1, 9))
         if abs(first - second) > 1e-5 * abs(first) or any(each.renorm for each in self.norms):
             raise NotImplementedError(
@@ -199,15 +211,15 @@ class ModelObjective:
 
     def loss_in_inference(self, x: np.ndarray) -> float:
         others = [plugin().read(variable) for variable in self.others]
-        evaluate = self._compile(lambda *arguments: self._forward(False, *arguments)[:1])
+        evaluate = self.compile(lambda *arguments: self._forward(False, *arguments)[:1])
         (loss,) = evaluate(self.chunks[0], plugin().from_numpy(x), others, self.totals)
         return float(plugin().to_numpy(loss))
 
-    def _near_start(self) -> np.ndarray:
+    def near_start(self) -> np.ndarray:
         """A point for checks. At the start itself, zero weights could hide a term."""
         x = self.packing.join([weight.numpy() for weight in self.weights])
         x += 0.1 * np.random.default_rng(0).normal(size=x.shape) * np.where(x, abs(x), 1)
-        return x
+        return inside(self.box, x)
 
     def _require_same_however_split(
         self, data: Any, batch_size: int | None, replica_count: int
@@ -218,7 +230,7 @@ class ModelObjective:
                 "can't check that the loss is the same however the rows are split. Add it in "
                 "inference too, or use one device and `batch_size=None`."
             )
-        shared = plugin().from_numpy(self._near_start()), self.held, self.totals
+        shared = plugin().from_numpy(self.near_start()), self.held, self.totals
 
         def losses(chunks: Sequence[Any]) -> np.ndarray:
             parts = [self.split_and_joined(chunk, *shared) for chunk in chunks]
@@ -233,8 +245,7 @@ class ModelObjective:
                 raise self._split_error("by `batch_size`", "Pass `batch_size=None`")
 
     def _agree(self, a: float, b: float) -> bool:
-        epsilon = max(_EPSILONS.get(layer.compute_dtype, 0) for layer in all_layers(self.model))
-        return not self.norms and not abs(a - b) > epsilon * max(abs(a), abs(b))
+        return not self.norms and not abs(a - b) > self.epsilon * max(abs(a), abs(b))
 
     def _split_error(self, how: str, remedy: str) -> Exception:
         cause = "a mask, a custom reduction or a summed `add_loss`"

@@ -10,13 +10,17 @@ import numpy as np
 from keras import ops
 from multigrad.engine.plugin import plugin
 from multigrad.engine.tensors import cast, dtype_of
+from multigrad.optimizers.levenberg_marquardt import LevenbergMarquardt, gradient_refusal
+from multigrad.optimizers.methods.box import Box, inside, projected
 from multigrad.optimizers.methods.method import Residual, State, Status
 from multigrad.optimizers.packing import Packing
 from multigrad.optimizers.ready_made import (
     ReadyMade,
+    keep_within,
     method_of,
     read_state,
     refuse_features,
+    takes_bounds,
     write_state,
 )
 from multigrad.variables.models import unwrapped
@@ -33,7 +37,9 @@ class Progress(NamedTuple):
     stepped: bool
     residual: float
     status: int
-    gradient: np.ndarray | None = None  # At the best point, if the residual is its largest entry.
+    gradient: np.ndarray | None = (
+        None  # At the best point, if the residual is its largest free entry.
+    )
 
 
 class Run(Protocol):
@@ -57,7 +63,11 @@ class Run(Protocol):
 
 
 def run_for(
-    optimizer: Any, x: np.ndarray, packing: Packing, weights: Sequence[keras.Variable] = ()
+    optimizer: Any,
+    x: np.ndarray,
+    packing: Packing,
+    box: Box | None,
+    weights: Sequence[keras.Variable] = (),
 ) -> Run:
     """The run that starts at `x`. `weights` are a model's, for which `optimizer` is built already."""
     if not isinstance(optimizer, keras.optimizers.Optimizer):
@@ -65,9 +75,14 @@ def run_for(
             f"`optimizer` must be a Keras optimizer such as LBFGS(), not {optimizer!r}."
         )
     optimizer = unwrapped(optimizer)  # The objective gives gradients that need no unscaling.
+    if isinstance(optimizer, LevenbergMarquardt):
+        raise gradient_refusal()
+    if box is not None and not weights and not takes_bounds(optimizer):
+        raise ValueError(f"{type(optimizer).__name__} takes no `bounds`. Use LBFGS.")
     if isinstance(optimizer, ReadyMade):
+        keep_within(optimizer, box)
         return MethodRun(optimizer, x, weights)
-    return AppliedRun(optimizer, weights or _own_variables(optimizer, x, packing))
+    return AppliedRun(optimizer, weights or _own_variables(optimizer, x, packing), box)
 
 
 def _own_variables(optimizer: Any, x: np.ndarray, packing: Packing) -> list[keras.Variable]:
@@ -151,13 +166,16 @@ class AppliedRun:
     residual_kind = Residual.GRADIENT
     failure_reason = "The loss or its gradient is no longer finite. Try a lower learning rate."
 
-    def __init__(self, optimizer: Any, variables: Sequence[keras.Variable]) -> None:
+    def __init__(
+        self, optimizer: Any, variables: Sequence[keras.Variable], box: Box | None
+    ) -> None:
         if optimizer.use_ema:
             raise ValueError(
                 "The drivers end on the best point, and would ignore the average that `use_ema` "
                 "keeps. Turn it off, or use `fit`."
             )
         self.optimizer, self.variables, self.packing = optimizer, variables, Packing(variables)
+        self.box = box
 
     def refresh(self) -> None:
         """The optimizer reads its own settings at each step."""
@@ -173,8 +191,8 @@ class AppliedRun:
         if not (np.isfinite(loss) and np.isfinite(g).all()):
             return Progress(self.best, self.best_loss, False, self.residual, Status.FAILED)
         if loss <= self.best_loss:
-            self.best, self.best_loss, self.residual = x, loss, float(np.abs(g).max())
-            self.gradient = g.copy()
+            self.best, self.best_loss, self.gradient = x, loss, g.copy()
+            self.residual = float(np.abs(projected(self.box, x, g)).max())
         stepped, self.is_first = not self.is_first, False
         self.evaluation = x, g, loss
         return Progress(
@@ -188,4 +206,6 @@ class AppliedRun:
         with plugin().replicas.alone():  # The gradient is already that of all the data.
             self.optimizer.scale_loss(cast(loss, self.packing.dtype))
             plugin().compile(self.optimizer.apply, eager=True)(gradients, self.variables)
-        return self.packing.join([variable.numpy() for variable in self.variables])
+        return inside(
+            self.box, self.packing.join([variable.numpy() for variable in self.variables])
+        )

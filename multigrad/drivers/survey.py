@@ -5,6 +5,7 @@ from typing import Any
 import keras
 from multigrad.engine.plugin import plugin
 from multigrad.engine.shards import whole_batch
+from multigrad.optimizers.bounds import is_box
 from multigrad.variables.lifting import standing_in
 from multigrad.variables.models import build_on, has_own_step, loss_of_model
 from multigrad.variables.scope import VariableScope
@@ -18,6 +19,8 @@ class LossDependencies:
             belong to the model.
         seed_ids: The identities of its random generators' variables.
         write_counts: By `id`, how many times one call of the model writes each variable.
+        written: Those of the model's own, without its metrics.
+        adds_losses: Whether a layer adds a loss in training.
         hides_losses: Whether some losses are added only along with the random draws, in training.
     """
 
@@ -40,6 +43,8 @@ class LossDependencies:
                     "as `SpectralNormalization` does, and fit_full_batch would undo that. Use `fit`."
                 )
         self.write_counts = run.write_counts
+        self.written = [variable for variable in model.variables if id(variable) in run.writes]
+        self.adds_losses = bool(run.losses)
         moving = {*run.writes, *map(id, model.trainable_variables)}
         self.constants = [each for each in run.reads.values() if id(each) not in moving]
         stored = set(map(id, model.non_trainable_weights))
@@ -51,6 +56,7 @@ class LossDependencies:
 
 def _run(model: keras.Model, sample: Any, training: bool) -> VariableScope:
     values = [(variable, plugin().as_tensor(variable)) for variable in model.variables]
+    values = [(each, each.constraint(x) if is_box(each.constraint) else x) for each, x in values]
     with whole_batch(), standing_in("fit_full_batch", values) as scope:
         plugin().compile(loss_of_model, eager=True)(model, *sample, training=training)
     return scope

@@ -14,26 +14,30 @@ from multigrad.engine.tensors import (
     is_complex,
     is_differentiable,
 )
+from multigrad.optimizers.bounds import box_of_bounds
+from multigrad.optimizers.methods.box import inside
 from multigrad.optimizers.packing import Packing
 
 
 class Unknowns:
     """A complex entry takes two places, for its real and its imaginary part."""
 
-    def __init__(self, x0: Any, driver: str) -> None:
+    def __init__(self, x0: Any, bounds: Any, driver: str) -> None:
         leaves, self.structure = nests.flatten(x0)
-        self.paths = nests.paths(self.structure, "x0")
-        parts = as_tensors(leaves, lambda index: f"{driver}'s {self.paths[index]}")
+        paths = nests.paths(self.structure, "x0")
+        parts = as_tensors(leaves, lambda index: f"{driver}'s {paths[index]}")
         self.dtypes = [dtype_of(part) for part in parts]
         if not parts or not all(map(is_differentiable, self.dtypes)):
             raise TypeError(f"{driver}'s `x0` must hold floats, and is {nests.outline_of(x0)}.")
         parts = [
             ops.stop_gradient(part) for part in parts
         ]  # The minimum doesn't move with the start.
-        self.first = nests.unflatten(self.structure, parts)
         reals = [as_pairs(part) if is_complex(dtype_of(part)) else part for part in parts]
         self.packing = Packing(reals)
-        self.start = np.array(ops.convert_to_numpy(self.packing.join(reals)))
+        if bounds is not None and any(map(is_complex, self.dtypes)):
+            raise TypeError(f"{driver} can't put `bounds` on a complex `x0`. Use real values.")
+        self.box = box_of_bounds(bounds, self.structure, self.packing)
+        self.start = inside(self.box, np.array(ops.convert_to_numpy(self.packing.join(reals))))
 
     def tensors(self, vector: Tensor) -> Any:
         pairs = zip(self.packing.split_and_cast(vector), self.dtypes, strict=True)

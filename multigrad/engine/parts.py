@@ -64,6 +64,10 @@ class Autodiff(abc.ABC):
 
         The function is pure, and may be run more than once. `at_once` bounds the rows in memory.
         """
+        if inputs[0].shape[0] == 0:
+            raise ValueError(
+                "This function can be mapped only by a loop, which needs at least one row."
+            )
         indices = ops.arange(ops.shape(inputs[0])[0], dtype="int32")
         return self.map_rows(lambda index: function(*[x[index] for x in inputs]), indices)
 
@@ -71,8 +75,8 @@ class Autodiff(abc.ABC):
         """A block around a function whose pullback will be differentiated by its cotangent."""
         return contextlib.nullcontext()
 
-    def transposing(self, is_on: bool) -> contextlib.AbstractContextManager[Any]:
-        """A block whose traces of a backward are not mixed up with those of the other setting."""
+    def tracing_for(self, purpose: str) -> contextlib.AbstractContextManager[Any]:
+        """A block whose traces of a backward are not mixed up with those for another purpose."""
         return contextlib.nullcontext()
 
     def traces_backward_early(self) -> bool:

@@ -265,7 +265,7 @@ def _forward_mode_follows_the_rules() -> None:
     _expect(jvp(tripled, (_x(),), (_x(),))[1], [3, 6])
     tripled.jvp(lambda dx: 5 * dx)
     _expect(plugin().compile(lambda x: jvp(tripled, (x,), (x,))[1])(_x()), [5, 10])
-    with plugin().for_forward_mode(), plugin().transposing(False):
+    with plugin().for_forward_mode(), plugin().tracing_for("conformance"):
         assert not plugin().traces_backward_early()
 
 

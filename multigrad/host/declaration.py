@@ -10,7 +10,7 @@ from typing import Any, ParamSpec
 import keras
 import numpy as np
 from multigrad.base import nests
-from multigrad.core.declaration import BACKWARD, JVP, Declaration, DeclaredRule, save
+from multigrad.core.declaration import BACKWARD, JVP, Declaration, DeclaredRule, Linearity, save
 from multigrad.core.first_order import first_order_only
 from multigrad.core.op import Op, declare
 from multigrad.core.plan import NEEDS, OUTPUT
@@ -89,7 +89,7 @@ class HostDeclaration(Declaration):
     kind = "Host op"
     watches_variables = False  # A black box may run a Keras model of its own.
     forward_hint = ""
-    is_linear = False  # Or it may as well not be, since the engine can't transpose it.
+    linearity = Linearity.OPAQUE
     no_transpose_reason = (
         "the engine can't transpose a backward in NumPy. Declare a rule with the op's `jvp` "
         "decorator, or use finite differences or reverse mode"
@@ -296,7 +296,7 @@ class HostDeclaration(Declaration):
             else:
                 tangents = estimate_tangents(self.differences, job, needed, xs, dxs, ys)
             pairs = zip(tangents, specs, strict=True)
-            return [(dy if is_complex(y.dtype) else dy.real).astype(y.dtype) for dy, y in pairs]
+            return [np.array(dy if is_complex(y.dtype) else dy.real, y.dtype) for dy, y in pairs]
 
         tangents = call(push, specs)
         return tangents[0] if len(tangents) == 1 else tuple(tangents)

@@ -1,13 +1,15 @@
 """Gradients of a black box, by differences."""
 
+import contextlib
 import dataclasses
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Literal
 
 import numpy as np
 from multigrad.base import nests
+from multigrad.core.guards import PLAIN
 from multigrad.engine.tensors import Shape
 from multigrad.host.job import Arrays, Job, sum_to
 from multigrad.host.signature import CallShapes
@@ -20,7 +22,7 @@ class FiniteDifference:
     """Pass as a host op's `gradient=` when it has no backward.
 
     For n values in a row of an input, "central" takes 2n further calls per row and "forward" n.
-    A tangent takes 2 and 1, at any n.
+    A tangent takes at most 4 and 2, at any n.
 
     Args:
         method: "central" or "forward".
@@ -46,6 +48,25 @@ class FiniteDifference:
                 )
 
 
+@contextlib.contextmanager
+def sharing_differences(directions: int) -> Iterator[None]:
+    """A block for one Jacobian by so many inputs. Its rows or columns share one set of differences."""
+    _jacobians.append(entry := _Jacobian(directions))
+    try:
+        yield
+    finally:
+        _jacobians.remove(entry)
+
+
+@dataclasses.dataclass(eq=False)
+class _Jacobian:
+    directions: int
+    known: dict[Hashable, list[list[np.ndarray]]] = dataclasses.field(default_factory=dict)
+
+
+_jacobians: list[_Jacobian] = []  # Host code reads it from the engine's threads.
+
+
 def estimate(
     settings: FiniteDifference,
     job: Job,
@@ -54,16 +75,46 @@ def estimate(
     cotangents: Arrays,
     outputs: Arrays,
 ) -> np.ndarray:
-    """The gradient for input `index`. Rows are independent, so one shift serves them all.
-
-    Forward differences start from `outputs`, if given.
-    """
+    """The gradient for input `index`. Forward differences start from `outputs`, if given."""
     shapes, x = job.shapes(inputs), inputs[index]
-    core = shapes.inputs[index]
-    rows = _real_rows(x, core)
+    rows = _real_rows(x, core := shapes.inputs[index])
+    slopes = np.zeros((*shapes.batch, rows.shape[-1]))
+    for column, derivatives in enumerate(_columns(settings, job, index, inputs, outputs)):
+        with np.errstate(all="ignore"):
+            for dy, derivative in zip(cotangents, derivatives, strict=True):
+                if dy.dtype.kind in "fc":
+                    terms = np.where(dy == 0, 0, (dy.conj() * derivative).real)
+                    slopes[..., column] += terms.sum(tuple(range(len(shapes.batch), terms.ndim)))
+    _require_finite(slopes, cotangents, job, index, np.broadcast_to(rows, slopes.shape))
+    slopes = slopes.view(np.result_type(x, np.float64))
+    return sum_to(slopes.reshape(shapes.batch + core), x.shape).astype(x.dtype)
+
+
+def _columns(
+    settings: FiniteDifference, job: Job, index: int, inputs: Arrays, outputs: Arrays
+) -> Iterable[list[np.ndarray]]:
+    """For each place in a row of that input: the outputs' derivatives by it."""
+    columns = _measure_columns(settings, job, index, inputs, outputs)
+    for jacobian in _jacobians[-1:]:
+        point = [(x.shape, x.dtype, x.tobytes()) for x in inputs]
+        options = [x if isinstance(x, PLAIN) else id(x) for x in nests.flatten(job.options)[0]]
+        key = (id(job.declaration), index, *options, *point)
+        if key not in jacobian.known:
+            jacobian.known[key] = list(columns)
+        return jacobian.known[key]
+    return columns
+
+
+def _measure_columns(
+    settings: FiniteDifference, job: Job, index: int, inputs: Arrays, outputs: Arrays
+) -> Iterator[list[np.ndarray]]:
+    """Rows are independent, so one shift serves them all."""
+    shapes, x = job.shapes(inputs), inputs[index]
+    rows = _real_rows(x, shapes.inputs[index])
     width, central, step = rows.shape[-1], settings.method == "central", _steps(settings, rows)
     above = (rows + step).astype(rows.dtype)
     below = (rows - step).astype(rows.dtype) if central else rows
+    lengths = above.astype(np.float64) - below  # The step that rounding left.
     if not central and not outputs:
         outputs = job.evaluate([inputs], shapes)[0][0]
 
@@ -72,7 +123,6 @@ def estimate(
         moved[..., column] = target[..., column]
         return [*inputs[:index], moved.view(x.dtype).reshape(x.shape), *inputs[index + 1 :]]
 
-    changes = np.zeros((*shapes.batch, width))
     chunk = max(1, _ENTRIES_AT_ONCE // max(1, math.prod(shapes.batch) * width))
     for start in range(0, width, chunk):
         columns = range(start, min(start + chunk, width))
@@ -81,12 +131,22 @@ def estimate(
         values = [ys for ys, _ in job.evaluate(points, shapes)]
         for offset, column in enumerate(columns):
             low = values[len(columns) + offset] if central else outputs
-            changes[..., column] = _weighted_change(values[offset], low, cotangents, shapes)
+            yield _quotients(values[offset], low, lengths[..., column], shapes)
+
+
+def _quotients(
+    high: Arrays, low: Arrays, lengths: np.ndarray, shapes: CallShapes
+) -> list[np.ndarray]:
+    """Each output's change, over its row's length."""
     with np.errstate(all="ignore"):
-        slopes = changes / (above.astype(np.float64) - below)  # The step that rounding left.
-    _require_finite(slopes, cotangents, job, index, np.broadcast_to(rows, slopes.shape))
-    slopes = slopes.view(np.result_type(x, np.float64))
-    return sum_to(slopes.reshape(shapes.batch + core), x.shape).astype(x.dtype)
+        return [
+            (a.astype(np.result_type(a, np.float64)) - b) / _per_row(lengths, core)
+            for a, b, core in zip(high, low, shapes.outputs, strict=True)
+        ]
+
+
+def _per_row(values: np.ndarray, core: Shape) -> np.ndarray:
+    return values.reshape(values.shape + (1,) * len(core))
 
 
 def estimate_tangents(
@@ -97,34 +157,60 @@ def estimate_tangents(
     tangents: Arrays,
     outputs: Arrays,
 ) -> list[np.ndarray]:
-    """The outputs' tangents, from one difference along the tangent of each varied input."""
-    shapes, central = job.shapes(inputs), settings.method == "central"
+    """The outputs' tangents, summed over the varied inputs."""
+    shapes = job.shapes(inputs)
     totals = [np.zeros(shapes.batch + core) for core in shapes.outputs]
     for index in (index for index in varied if tangents[index].any()):
-        x, core = inputs[index], shapes.inputs[index]
-        rows, ways = _real_rows(x, core), _real_rows(tangents[index], core).astype(np.float64)
-        # In each row, the entry that moves most for its size takes its usual step.
-        reach = np.max(np.abs(ways) / _steps(settings, rows), axis=-1, keepdims=True)
-        is_usable = np.isfinite(reach) & (reach > 0)
-        shift = np.divide(ways, reach, out=np.zeros_like(ways), where=is_usable)
-        ends = [(rows + side * shift).astype(rows.dtype) for side in (1, -1 if central else 0)]
-        points = [
-            nests.replaced(inputs, [index], [end.view(x.dtype).reshape(x.shape)]) for end in ends
-        ]
-        is_known = bool(outputs) and not central
-        values = [ys for ys, _ in job.evaluate(points[: 2 - is_known], shapes)] + [list(outputs)]
-        with np.errstate(all="ignore"):
-            # How far along the tangent the two ends lie, after rounding.
-            length = np.sum((ends[0].astype(np.float64) - ends[1]) * shift, -1) / np.sum(
-                ways * shift, -1
+        ways = _real_rows(tangents[index], shapes.inputs[index]).astype(np.float64)
+        if any(ways.shape[-1] < jacobian.directions for jacobian in _jacobians[-1:]):
+            parts: Iterable[Arrays] = (
+                [
+                    x * _per_row(ways[..., place], core)
+                    for x, core in zip(column, shapes.outputs, strict=True)
+                ]
+                for place, column in enumerate(_columns(settings, job, index, inputs, outputs))
             )
-            factor = np.where(is_usable[..., 0], 1 / length, 0 * reach[..., 0])
-            for place, (high, low) in enumerate(zip(*values[:2], strict=True)):
-                per_row = factor.reshape(factor.shape + (1,) * len(shapes.outputs[place]))
-                totals[place] = totals[place] + _change(high, low) * per_row
+        else:
+            first, missed = _along(ways, settings, job, index, inputs, outputs)
+            parts = [first]
+            if (np.abs(missed) > 1e-3 * np.abs(ways))[
+                ways != 0
+            ].any():  # Such an entry may be steep.
+                parts = [first, _along(missed, settings, job, index, inputs, outputs)[0]]
+        for part in parts:
+            totals = list(map(np.add, totals, part))
         if np.isfinite(ways).all() and not all(np.isfinite(total).all() for total in totals):
             raise _not_finite(job, index, "along its tangent")
     return totals
+
+
+def _along(
+    ways: np.ndarray,
+    settings: FiniteDifference,
+    job: Job,
+    index: int,
+    inputs: Arrays,
+    outputs: Arrays,
+) -> tuple[list[np.ndarray], np.ndarray]:
+    """One difference along each row's tangent, and the part of that tangent which rounding lost.
+
+    The entry that moves most takes its usual step.
+    """
+    shapes, x, central = job.shapes(inputs), inputs[index], settings.method == "central"
+    rows = _real_rows(x, shapes.inputs[index])
+    reach = np.max(np.abs(ways) / _steps(settings, rows), axis=-1, keepdims=True)
+    shift = np.divide(ways, reach, out=np.zeros_like(ways), where=np.isfinite(reach) & (reach > 0))
+    ends = [(rows + side * shift).astype(rows.dtype) for side in (1, -1 if central else 0)]
+    points = [nests.replaced(inputs, [index], [end.view(x.dtype).reshape(x.shape)]) for end in ends]
+    values = [
+        ys for ys, _ in job.evaluate(points[:1] if outputs and not central else points, shapes)
+    ]
+    high, low = [*values, list(outputs)][:2]
+    moved = ends[0].astype(np.float64) - ends[1]
+    with np.errstate(all="ignore"):  # How far along the tangent the two ends lie, after rounding.
+        lengths = np.sum(moved * shift, -1) / np.sum(ways * shift, -1)
+    lengths = np.where(reach[..., 0] == 0, np.inf, lengths)
+    return _quotients(high, low, lengths, shapes), ways - moved / lengths[..., None]
 
 
 def _real_rows(x: np.ndarray, core: Shape) -> np.ndarray:
@@ -138,22 +224,6 @@ def _steps(settings: FiniteDifference, rows: np.ndarray) -> np.ndarray | float:
     return settings.step or np.finfo(rows.dtype).eps ** power * np.maximum(
         abs(rows), settings.scale
     )
-
-
-def _change(high: np.ndarray, low: np.ndarray) -> np.ndarray:
-    return high.astype(np.result_type(high, np.float64)) - low
-
-
-def _weighted_change(
-    high: Arrays, low: Arrays, cotangents: Arrays, shapes: CallShapes
-) -> np.ndarray:
-    total = np.zeros(shapes.batch)
-    with np.errstate(all="ignore"):
-        for a, b, dy in zip(high, low, cotangents, strict=True):
-            if dy.dtype.kind in "fc":
-                change = np.where(dy == 0, 0, (dy.conj() * _change(a, b)).real)
-                total += change.sum(tuple(range(len(shapes.batch), change.ndim)))
-    return total
 
 
 def _require_finite(

@@ -9,7 +9,7 @@ import keras
 from multigrad.base import saving
 from multigrad.base.keras_internals import Untracked
 from multigrad.core.op import Op, declaration_of
-from multigrad.core.symbolic import layer_name
+from multigrad.core.symbolic import adopt_layers, layer_name, owning_what_is_read
 from multigrad.engine.plugin import plugin
 
 _LAYER_ARGUMENTS = set(inspect.signature(keras.Layer.__init__).parameters)
@@ -114,6 +114,8 @@ class OpLayer(keras.Layer):
                 )
         self.op = op
         self.supports_jit = op.supports_jit
+        adopt_layers(self, op)
+        self._uses_layers = declaration.layer_option is not None
         self._weight_specs = dict(weights)
         self._free_inputs = tuple(name for name in declaration.inputs if name not in weights)
         if not self._free_inputs:
@@ -160,8 +162,9 @@ class OpLayer(keras.Layer):
                 f"The layer for op {self.op.registry_name!r} got {len(values)} inputs, but only "
                 f"({', '.join(free)}) are left to fill."
             )
-        if len(values) < len(free):  # The others have defaults.
-            return self.op(**dict(zip(free, values, strict=False)), **self.op_weights)
+        if len(values) < len(free) or self._uses_layers:  # Any other inputs have defaults.
+            with owning_what_is_read(self):
+                return self.op(**dict(zip(free, values, strict=False)), **self.op_weights)
         as_tensor = plugin().as_tensor
         known = [*values, *[as_tensor(weight) for weight in self.op_weights.values()]]
         return self.op(*[known[place] for place in self._places.value])

@@ -26,7 +26,7 @@ _NO_SECOND_DERIVATIVE = (
 )
 
 
-@op(name=f"multigrad.{_NAME}")
+@op(name=f"multigrad.{_NAME}", linear=True)
 @in_own_dtypes
 def linear_cross_entropy(
     hidden: Tensor,

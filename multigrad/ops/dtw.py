@@ -67,7 +67,7 @@ def soft_dtw(a: Tensor, b: Tensor, *, gamma: float = 1.0) -> Tensor:
 
 
 @soft_dtw.backward
-def _(dy: Tensor, a: Tensor, b: Tensor, shares: Tensor) -> Any:
+def _pull_back(dy: Tensor, a: Tensor, b: Tensor, shares: Tensor) -> Any:
     """Sends dy back from the last cell. Each cell passes what it gets to its sources, by their shares."""
     a, b = widened(a, b)
     zero = ops.zeros_like(dy)[None]
@@ -87,6 +87,15 @@ def _(dy: Tensor, a: Tensor, b: Tensor, shares: Tensor) -> Any:
         das.append(ops.sum(pull, 2))
         dbs.append(ops.sum(pull, 1))
     return 2 * ops.concatenate(das, 2), -2 * ops.concatenate(dbs, 2)
+
+
+@soft_dtw.jvp
+def _(dx: Any, a: Tensor, b: Tensor, shares: Tensor) -> Tensor:
+    """Each pair has one output, so one backward sweep serves. XLA could not transpose the sweep."""
+    gradients = _pull_back(ops.ones_like(shares[0, 0, 0]), a, b, shares)
+    return sum(
+        ops.sum(g * ops.cast(d, g.dtype), (1, 2)) for g, d in zip(gradients, dx, strict=True)
+    )
 
 
 def _gaps(a: Tensor, b: Tensor) -> Iterator[Tensor]:

@@ -39,9 +39,14 @@ class Packing:
         parts = self.split(cast(vector, self.dtype))
         return list(map(cast, parts, self.dtypes)) if self.is_mixed else parts
 
+    def arrays(self, vector: np.ndarray) -> list[np.ndarray]:
+        """New arrays, of the parts' shapes and dtypes."""
+        return [
+            part.astype(dtype) for part, dtype in zip(self.split(vector), self.dtypes, strict=True)
+        ]
+
     def rounded(self, vector: np.ndarray) -> np.ndarray:
         """The vector as it would come back from being stored in the parts."""
         if not self.is_mixed:
             return vector
-        pairs = zip(self.split(vector), self.dtypes, strict=True)
-        return self.join([part.astype(dtype) for part, dtype in pairs])
+        return self.join(self.arrays(vector))

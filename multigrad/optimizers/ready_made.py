@@ -13,8 +13,10 @@ from multigrad.base.arguments import is_count
 from multigrad.base.keras_internals import running_loops, weights_of
 from multigrad.engine.plugin import plugin
 from multigrad.engine.tensors import cast
+from multigrad.optimizers.bounds import box_of_weights, is_box
 from multigrad.optimizers.flat import FlatOptimizer
 from multigrad.optimizers.methods import quasi_newton, shor
+from multigrad.optimizers.methods.box import Box
 from multigrad.optimizers.methods.line_search import Phase
 from multigrad.optimizers.methods.method import Method, State, StateView, Status
 from multigrad.variables.models import unwrapped
@@ -36,6 +38,8 @@ class ReadyMade(FlatOptimizer):
     """A flat optimizer whose state and step are those of a `Method`."""
 
     host = True
+    _takes_bounds = False
+    _multigrad_box: Box | None = None  # From the weights' constraints, or from a driver's `bounds`.
 
     def __init__(self, learning_rate: Any = 1.0, **kwargs: Any) -> None:
         super().__init__(learning_rate, **kwargs)
@@ -62,6 +66,14 @@ def method_of(optimizer: ReadyMade) -> Method:
     return optimizer._make_method()
 
 
+def keep_within(optimizer: ReadyMade, box: Box | None) -> None:
+    optimizer._multigrad_box = box if optimizer._takes_bounds else None
+
+
+def takes_bounds(optimizer: Any) -> bool:
+    return not isinstance(optimizer, ReadyMade) or optimizer._takes_bounds
+
+
 def read_state(optimizer: ReadyMade) -> State:
     """A NumPy copy of what the optimizer's variables hold."""
     return optimizer._form.arrays_in(optimizer._state_variables)
@@ -78,7 +90,11 @@ def refuse_features(
 ) -> None:
     """Refuses each of Keras's ways to change a gradient or a step."""
     used = [f"`{name}`" for name in _FEATURES if getattr(optimizer, name)]
-    used += [f"the constraint on {each.path!r}" for each in variables if each.constraint]
+    used += [
+        f"the constraint on {each.path!r}"
+        for each in variables
+        if each.constraint and not (optimizer._takes_bounds and is_box(each.constraint))
+    ]
     if used:
         raise ValueError(f"{optimizer._label} can't be combined with {used[0]}: {reason}")
 
@@ -115,9 +131,19 @@ class LineSearchOptimizer(ReadyMade):
     def _rounded(self, x: np.ndarray) -> np.ndarray:
         return self._packing.rounded(x) if self.built else x
 
+    def build(self, variables: Sequence[keras.Variable]) -> None:
+        super().build(variables)
+        if not any(running_loops(["fit"])):
+            return
+        with plugin().outside_traces():  # Or `fit` would evaluate a start outside the bounds.
+            for weight in filter(lambda each: each.constraint, variables):
+                if tuple((value := plugin().read(weight)).shape) == tuple(weight.shape):
+                    weight.assign(weight.constraint(value))
+
     def _check_weights(self, variables: Sequence[keras.Variable]) -> None:
         super()._check_weights(variables)
         refuse_features(self, _WHY_NOT, variables)
+        self._multigrad_box = box_of_weights(variables)
 
     def finalize_variable_values(self, var_list: Sequence[keras.Variable]) -> None:
         """`fit` ends on the accepted point, not on a trial."""
@@ -160,7 +186,8 @@ class LBFGS(LineSearchOptimizer):
 
         Hg = γg + SᵀR⁻ᵀ((D + γYYᵀ)u − γYg) − γYᵀu
 
-    An iteration reads the history twice, and costs O(memory·n).
+    An iteration reads the history twice, and costs O(memory·n). With `Bounds` or `NonNeg` it takes
+    the direction of L-BFGS-B, in O(memory²·n).
 
     Args:
         memory: How many steps to remember.
@@ -174,6 +201,8 @@ class LBFGS(LineSearchOptimizer):
         [3.0, 3.0]
     """
 
+    _takes_bounds = True
+
     def __init__(
         self, memory: int = 20, *, max_matrix_bytes: int = MAX_MATRIX_BYTES, **kwargs: Any
     ) -> None:
@@ -183,7 +212,7 @@ class LBFGS(LineSearchOptimizer):
 
     def _make_method(self) -> Method:
         return quasi_newton.LimitedMemory(
-            self._label, self._rounded, self.memory, self.max_matrix_bytes
+            self._label, self._rounded, self.memory, self.max_matrix_bytes, box=self._multigrad_box
         )
 
 

@@ -3,19 +3,27 @@
 import dataclasses
 from typing import Any
 
+SUCCESS, LIMIT, FAILURE, CALLBACK = 0, 1, 2, 99  # The values of `status`.
+
 
 @dataclasses.dataclass
 class Result:
-    """What `minimize` and `fit_full_batch` return, with SciPy's names.
+    """What the drivers return, with SciPy's names. `result["x"]` is `result.x`.
 
     Attributes:
         x: The best point, as NumPy arrays shaped like `x0` or the trainable weights.
         fun: The loss there.
         nit: The number of accepted steps.
-        nfev: The number of evaluations of the loss and its gradient.
+        nfev: The number of evaluations of the loss and its gradient, or of the residuals.
         success: Whether the tolerance or the precision floor was reached.
         message: Why the run stopped.
         history: The loss at the start and after each accepted step. It never rises.
+        jac: The gradient of `fun` at `x`, shaped like `x`.
+        status: 0 for success, 1 for a limit, 2 for a failure and 99 for a stop by a callback.
+        aux: With `has_aux`, what else the function returned at `x`, as NumPy arrays.
+        covariance: From `least_squares`: fun/(m − n)·(JᵀJ)⁻¹ over the flattened `x`, for m residuals
+            and n unknowns. It is infinite if J is rank-deficient, or m ≤ n.
+        njev: The number of Jacobians that Levenberg-Marquardt computed.
     """
 
     x: Any
@@ -25,3 +33,13 @@ class Result:
     success: bool = False
     message: str = "Running."
     history: list[float] = dataclasses.field(default_factory=list, repr=False)
+    jac: Any = dataclasses.field(default=None, repr=False)
+    status: int = LIMIT
+    aux: Any = dataclasses.field(default=None, repr=False)
+    covariance: Any = dataclasses.field(default=None, repr=False)
+    njev: int = dataclasses.field(default=0, repr=False)
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in (names := [field.name for field in dataclasses.fields(self)]):
+            raise KeyError(f"A Result has no {name!r}. It has {', '.join(names)}.")
+        return getattr(self, name)

@@ -66,14 +66,12 @@ def check_op(
     with _checking(op, "forward mode"), contextlib.suppress(NotImplementedError):
         pushed = functools.partial(_tangents, flat)
         wanted = pushed(inputs)
-        found = plugin().compile(pushed, jit=op.supports_jit)(inputs)
+        found = plugin().compile(pushed)(inputs)
         _require_close(found, wanted, 1e-4, "the compiled tangent")
     with _checking(op, "maps"):
         stacks = [ops.stack([x, x]) for x in inputs]
         looped = _results(functools.partial(_on_two_rows, flat), stacks)
-        mapped = plugin().compile(functools.partial(_results, vmap(flat)), jit=op.supports_jit)(
-            stacks
-        )
+        mapped = plugin().compile(functools.partial(_results, vmap(flat)))(stacks)
         _require_close(mapped, looped, 1e-4, "the mapped result")
     with _checking(op, "symbolic shapes"):
         symbols = [keras.Input(batch_shape=tuple(x.shape), dtype=dtype_of(x)) for x in inputs]

@@ -86,7 +86,7 @@ def cotangents_for(
             f"the output, {nests.outline(structure, shapes)}."
         )
     return [
-        None if entry is None else cast_derivative(entry, ops.dtype(output))
+        None if entry is None else cast_derivative(entry, dtype_of(output))
         for entry, output in zip(entries, outputs, strict=True)
     ]
 

@@ -7,6 +7,7 @@ import keras
 from keras import ops
 from multigrad.base import nests
 from multigrad.core.modes import Pull, before_forward_mode, pulling
+from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor
 from multigrad.engine.tensors import (
     as_tensors,
@@ -64,18 +65,31 @@ def jvp(
 
 
 def pushforward(
-    output: Any, pull: Callable[[Any], Any], obstacles: Sequence[Exception]
+    output: Any,
+    pull: Callable[[Any], Any],
+    obstacles: Sequence[Exception],
+    purpose: Pull = Pull.FORWARD_MODE,
 ) -> Callable[[Any], Any]:
     """Transposes `pull`, from `linearize`. The result maps a nest like its gradients to a tangent."""
     for error in obstacles:
         raise error
+    outputs, structure = nests.flatten(output)
+    varied = [index for index, y in enumerate(outputs) if is_differentiable(dtype_of(y))]
+    gradient_structures = []
 
-    def transposing(cotangent: Any) -> Any:
-        with pulling(Pull.TRANSPOSING):
-            return pull(cotangent)
+    def as_output(values: Sequence[Tensor]) -> Any:
+        return nests.unflatten(structure, nests.replaced([None] * len(outputs), varied, values))
 
-    _, push = linearize(transposing, [nests.map_leaves(ops.zeros_like, output)])
-    return for_gradients(lambda tangent: push(tangent)[0])
+    def transposing(*zeros: Tensor) -> list[Tensor]:
+        with pulling(purpose):
+            gradients, gradient_structure = nests.flatten(pull(as_output(zeros)))
+        gradient_structures.append(gradient_structure)
+        return gradients
+
+    _, push = plugin().vjp(transposing, [ops.zeros_like(outputs[index]) for index in varied])
+    return for_gradients(
+        lambda tangent: as_output(push(nests.align(gradient_structures[0], tangent) or []))
+    )
 
 
 def _checked_tangents(

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from keras import ops
 from multigrad.base import nests
-from multigrad.core.modes import before_forward_mode
+from multigrad.core.modes import Pull, before_forward_mode
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor
 from multigrad.engine.shards import shard_of_step
@@ -72,9 +72,12 @@ def jacobian(
             point = nests.unflatten(structure, tensors_of(leaves, structure, "input"))
             require_floats(point, "input", _REAL_ONLY)
             require_floats(value, "output", _REAL_ONLY)
+            purpose = Pull.IN_PLACE_OF_REVERSE if mode == "auto" else Pull.FORWARD_MODE
             ways = {
                 "reverse": lambda: _by_rows(for_gradients(pull), value),
-                "forward": lambda: _by_columns(pushforward(value, pull, found), point, value),
+                "forward": lambda: _by_columns(
+                    pushforward(value, pull, found, purpose), point, value
+                ),
             }
             if mode != "auto":
                 return ways[mode]()

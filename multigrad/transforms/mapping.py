@@ -9,7 +9,7 @@ import numpy as np
 from keras import ops
 from multigrad.base import nests
 from multigrad.base.flags import setting
-from multigrad.base.keras_internals import mask_of, set_mask
+from multigrad.base.keras_internals import mask_of, set_mask, set_masks
 from multigrad.core.modes import row_marker
 from multigrad.engine.host_calls import raising_original_errors
 from multigrad.engine.plugin import plugin
@@ -58,13 +58,12 @@ def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable
         masks = [_mask_with_rows_first(leaves[index], axes[index]) for index in chosen]
 
         def on_one_row(rows: Sequence[Tensor], row_masks: Sequence[Tensor | None]) -> Any:
-            for row, mask in zip(rows, row_masks, strict=True):
-                if mask is not None:
-                    set_mask(row, mask)
+            set_masks(rows, row_masks)
             args, kwargs = nests.unflatten(structure, nests.replaced(leaves, chosen, rows))
-            return f(*args, **kwargs)
+            result = f(*args, **kwargs)
+            return result, list(map(mask_of, nests.flatten(result)[0]))
 
-        return _with_new_axis_at(out_axes, _map(on_one_row, [stacks, masks]))
+        return _with_new_axis_at(out_axes, *_map(on_one_row, [stacks, masks]))
 
     return mapped
 
@@ -160,15 +159,21 @@ def _mask_with_rows_first(x: Tensor, axis: Any) -> Tensor | None:
     return ops.broadcast_to(mask, (ops.shape(x)[axis], *ops.shape(mask)))
 
 
-def _with_new_axis_at(out_axes: Any, result: Any) -> Any:
+def _with_new_axis_at(out_axes: Any, result: Any, masks: Sequence[Tensor | None]) -> Any:
     stacks, structure = nests.flatten(result)
     axes, paths = _axis_of_each_leaf(out_axes, result, "out_axes"), nests.paths(structure, "output")
     moved = []
-    for stack, axis, path in zip(stacks, axes, paths, strict=True):
+    for stack, mask, axis, path in zip(stacks, masks, axes, paths, strict=True):
         if axis is None or not -len(stack.shape) <= axis < len(stack.shape):
             raise ValueError(
                 f"vmap's `out_axes` has {axis} for {path}, which needs an axis from 0 to "
                 f"{len(stack.shape) - 1}. Compute a result that is shared outside the map."
             )
         moved.append(ops.moveaxis(stack, 0, axis) if axis else stack)
+        if mask is not None:
+            if (axis := axis % len(stack.shape)) >= len(mask.shape):
+                raise ValueError(
+                    f"vmap's `out_axes` puts {path}'s new axis beyond its mask. Use 0."
+                )
+            set_mask(moved[-1], ops.moveaxis(mask, 0, axis))
     return nests.unflatten(structure, moved)

@@ -3,13 +3,12 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from keras import ops
 from multigrad.base import nests
-from multigrad.base.keras_internals import mask_of, set_mask
+from multigrad.base.keras_internals import mask_of, set_masks, with_mask_of
 from multigrad.core.modes import Pull, pulling
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor
-from multigrad.engine.tensors import is_differentiable
+from multigrad.engine.tensors import dtype_of, is_differentiable
 from multigrad.transforms.arguments import (
     cotangents_for,
     tensors_of,
@@ -48,24 +47,28 @@ def linearize(f: Callable[..., Any], args: Sequence[Any]) -> tuple[Any, Callable
     """`vjp`, with a pullback that serves gradients and forward mode alike."""
     leaves, structure = nests.flatten(tuple(args))
     inputs = tensors_of(leaves, structure, "args")
-    varied = [index for index, tensor in enumerate(inputs) if is_differentiable(ops.dtype(tensor))]
+    varied = [index for index, tensor in enumerate(inputs) if is_differentiable(dtype_of(tensor))]
     structures = []
 
     def flat(*primals: Tensor) -> list[Tensor]:
         tensors = nests.replaced(inputs, varied, primals)
         for primal, index in zip(primals, varied, strict=True):
-            if (mask := mask_of(inputs[index])) is not None:
-                set_mask(primal, mask)
+            with_mask_of(inputs[index], primal)
         watch = Watch(primals, [leaves[index] for index in varied])
         results, result_structure = nests.flatten(watch.run(f, nests.unflatten(structure, tensors)))
-        structures.append(result_structure)
-        return tensors_of(results, result_structure, "output")
+        masks, mask_structure = nests.flatten(list(map(mask_of, results)))
+        structures.extend([result_structure, mask_structure])
+        return [*tensors_of(results, result_structure, "output"), *masks]
 
-    outputs, pullback = plugin().vjp(flat, [inputs[index] for index in varied])
-    output_structure = structures[0]
+    results, pullback = plugin().vjp(flat, [inputs[index] for index in varied])
+    output_structure, count = structures[0], nests.size(structures[0])
+    outputs, masks = results[:count], results[count:]
+    set_masks(outputs, nests.unflatten(structures[1], masks))
 
     def pull(cotangent: Any) -> tuple[Any, ...]:
-        pulled = pullback(cotangents_for(cotangent, outputs, output_structure))
+        pulled = pullback(
+            cotangents_for(cotangent, outputs, output_structure) + [None] * len(masks)
+        )
         return nests.unflatten(structure, nests.replaced([None] * len(leaves), varied, pulled))
 
     return nests.unflatten(output_structure, outputs), pull

@@ -96,7 +96,8 @@ def current_value(variable: keras.Variable) -> Tensor:
     if current_scope() is None and (value := own_value(variable)) is not None:
         return plugin().as_tensor(value)
     with VariableScope() as scope:
-        return plugin().as_tensor(scope.get_current_value(variable))
+        value = scope.get_current_value(variable)
+    return plugin().as_tensor(variable if value is None else value)  # `None` while Keras builds.
 
 
 def writes_are_held() -> bool:

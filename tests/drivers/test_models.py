@@ -220,7 +220,7 @@ def test_full_batch_with_a_stock_optimizer():
         (lambda: mg.fit_full_batch(linear(LBFGS()), X, Y * np.nan), "not finite"),
         (lambda: linear(LBFGS()).fit(X, Y * np.nan, verbose=0), "not finite"),
         (
-            lambda: linear(LBFGS(), kernel_constraint="non_neg").fit(X, Y, verbose=0),
+            lambda: linear(LBFGS(), kernel_constraint="max_norm").fit(X, Y, verbose=0),
             "constraint on",
         ),
     ],

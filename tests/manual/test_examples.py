@@ -78,3 +78,8 @@ def test_private_training(runs):
 def test_phase_retrieval(runs):
     assert figure("Phase error", runs["phase_retrieval.py"].output) < 0.02  # The phase spans 2.8.
     assert runs["phase_retrieval.py"].files["phase_retrieval.png"].startswith(b"\x89PNG")
+
+
+def test_neural_ode(runs):
+    assert figure("Forecast error", runs["neural_ode.py"].output) < 10
+    assert runs["neural_ode.py"].files["neural_ode.png"].startswith(b"\x89PNG")

@@ -22,7 +22,9 @@ ARGUMENTS = {
     "gan.py": ["--epochs", 10],
     "private_training.py": ["--epochs", 8],
     "phase_retrieval.py": [],
-    "burgers_pinn.py": ["--rounds", 1, "--iterations", 100],  # Last, as it switches to float64.
+    "neural_ode.py": ["--iterations", 150, "--steps", 1],
+    # Last, as it switches to float64.
+    "burgers_pinn.py": ["--rounds", 1, "--iterations", 40, "--points", 1000, "--depth", 3],
 }
 
 

@@ -25,7 +25,7 @@ from support import BACKENDS, numpy, python, reloaded, tensor
 # multigrad's own refusals. Any other exception is a fault.
 REFUSAL = re.compile(
     "can't advance its state|can't draw new numbers|has no second derivative|can't differentiate a"
-    "|depends on moving statistics|vmap` must be pure|forward mode can't reach"
+    "|depends on moving statistics|vmap` must be pure|forward mode can't reach|differentiates each row alone"
 )
 QUIET = {"verbose": 0}
 

@@ -36,11 +36,6 @@ def sine_jvp(dx, x):
 
 
 @register
-def contraction(z, x):
-    return 0.4 * ops.tanh(z) + x
-
-
-@register
 class Leaky(mg.StatefulLayer):
     """Its sublayer averages over time, so it needs the mask."""
 
@@ -100,11 +95,19 @@ def op_layer(op, weights=None):
 
 @register
 class Equilibrium(keras.Layer):
-    def call(self, x):
-        return mg.ops.fixed_point(ops.zeros_like(x), (x,), fn=contraction)
+    def __init__(self, solver, **kwargs):
+        super().__init__(**kwargs)
+        self.solver, self.supports_masking = solver, True
+        self.inner = layers.Dense(WIDTH, kernel_initializer=keras.initializers.Constant(0.4))
 
-    def compute_mask(self, inputs, mask):
-        return mask
+    def build(self, shape):
+        self.inner.build(shape)
+
+    def call(self, x):
+        def contraction(z, x):
+            return 0.4 * ops.tanh(self.inner(z)) + ops.cast(x, self.compute_dtype)
+
+        return mg.ops.fixed_point(ops.zeros_like(x), (x,), fn=contraction, solver=self.solver)
 
 
 def dense_op(start):
@@ -125,7 +128,11 @@ def pretrained_norm(_):
 LAYERS = {
     "dense": lambda start: layers.Dense(WIDTH, "tanh", kernel_initializer=start),
     "op": lambda start: op_layer(softplus),
-    "fixed point": lambda start: Equilibrium(),
+    "fixed point": lambda start: Equilibrium("iterate"),
+    "anderson": lambda start: Equilibrium("anderson"),
+    "bounded": lambda start: layers.Dense(
+        WIDTH, kernel_initializer=start, bias_constraint=mg.Bounds(0, 0.01)
+    ),
     "host op": lambda start: op_layer(sine),
     "state": lambda start: Leaky(streams=ROWS),
     "dropout": lambda start: mg.random.Dropout(0.25, seed=start.seed),
@@ -147,6 +154,7 @@ OPTIMIZERS = {
     "wrapped": lambda: keras.optimizers.LossScaleOptimizer(Momentum(0.05), initial_scale=8.0),
     "accumulating": lambda: Momentum(0.05, gradient_accumulation_steps=2),
     "lbfgs": mg.optimizers.LBFGS,
+    "marquardt": mg.optimizers.LevenbergMarquardt,
 }
 
 
@@ -191,8 +199,10 @@ class Case:
             blocks.append(("host op", "once"))
         is_driven = job in ("fit_full_batch", "minimize")
         optimizer = pick(
-            ["lbfgs", "lbfgs", "sgd", "wrapped"] if is_driven else list(OPTIMIZERS)[:-1]
+            ["lbfgs", "lbfgs", "sgd", "wrapped"] if is_driven else list(OPTIMIZERS)[:-2]
         )
+        if job == "fit_full_batch":
+            optimizer = pick([optimizer, "marquardt"])
         policy = pick(["float32"] * 4 + ["mixed_bfloat16", "mixed_float16"])
         if (job, policy) == ("saving", "mixed_float16"):  # Keras forgets `auto_scale_loss=False`.
             optimizer = "wrapped"

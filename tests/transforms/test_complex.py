@@ -3,21 +3,14 @@ import keras
 import numpy as np
 import pytest
 from keras import ops
-from multigrad.engine.plugin import plugin
 from sample_ops import declare, product
-from support import BACKEND, close, numpy, sgd_step, tensor
+from support import close, numpy, sgd_step, tensor
 
 Z = np.complex64([1 + 2j, 0.5 - 1j])
 
 
 def cube(slope=lambda z: ops.conj(3 * z * z)):
     return declare(lambda z: z * z * z, lambda dy, z: dy * slope(z), "complex cube")
-
-
-@pytest.fixture
-def complex128():
-    with plugin().float64():  # On JAX, Keras's own x64 mode is not enough.
-        yield
 
 
 def power(z):
@@ -28,6 +21,7 @@ def test_the_gradient_points_uphill(run):
     z = tensor(Z, "complex64")
     close(run(mg.grad(power))(z), 2 * Z, 1e-5)
     close(run(mg.grad(lambda z: power(cube()(z))))(z), 6 * abs(Z) ** 4 * Z, 1e-5)
+    close(mg.jvp(ops.conj, (Z,), (Z,))[1], Z.conj())
     close(mg.vjp(ops.exp, Z)[1](Z)[0], Z * np.exp(Z).conj(), 1e-5)
     close(mg.jvp(cube(), (Z,), (np.full(2, 1j),))[1], 3j * Z**2, 1e-5)
 
@@ -62,20 +56,11 @@ def host_cube(**settings):
 @pytest.mark.parametrize("dtype", ["complex64", "complex128"])
 def test_host_ops(run, settings, dtype, request):
     if dtype == "complex128":
-        request.getfixturevalue("complex128")
+        request.getfixturevalue("float64")
     op, tolerance = host_cube(**settings), 1e-3 if dtype == "complex64" else 1e-8
     z = Z.astype(dtype) / 3
     close(run(mg.grad(lambda z: power(op(z))))(tensor(z, dtype)), 6 * abs(z) ** 4 * z, tolerance)
     close(run(lambda z: mg.jvp(op, (z,), (z * 1j,))[1])(tensor(z, dtype)), 3j * z**3, tolerance)
-
-
-def test_complex128_is_right_or_names_the_remedy(float64):
-    gradient = mg.grad(ops.real)
-    if BACKEND == "jax":
-        with pytest.raises(TypeError, match="JAX_ENABLE_X64"):
-            gradient(np.complex128(1j))
-    else:
-        close(gradient(np.complex128(1j)), 1)
 
 
 def test_a_host_op_between_real_and_complex():

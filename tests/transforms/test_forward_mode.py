@@ -195,7 +195,7 @@ def test_host_ops_take_a_rule_in_numpy(run, vectorized):
         push(x)
 
 
-@pytest.mark.parametrize(("method", "calls_per_row"), [("central", 3), ("forward", 2)])
+@pytest.mark.parametrize(("method", "calls_per_row"), [("central", 5), ("forward", 3)])
 def test_finite_differences_follow_the_tangent(run, method, calls_per_row):
     calls = []
 
@@ -208,7 +208,29 @@ def test_finite_differences_follow_the_tangent(run, method, calls_per_row):
     v = x[::-1] * [[1e-12], [0], [1e9]]
     y, dy = run(lambda x: mg.jvp(energy, (x,), (v,)))(tensor(x))
     np.testing.assert_allclose(numpy(dy), np.sum(np.cos(x) * v, 1), rtol=2e-3)
-    assert numpy(y).shape == (3,) and len(calls) == 3 * calls_per_row
+    assert numpy(y).shape == (3,) and len(calls) <= 3 * calls_per_row
+
+
+def test_a_small_entry_of_a_tangent_is_not_lost_in_rounding():
+    steep = mg.host_op("(2)->()", gradient=mg.FiniteDifference())(lambda x: 1e5 * (x[0] - 1) + x[1])
+    close(tangent_of(steep, np.float32([1e-5, 1]))(np.float32([1, 0])), 2, 1e-3)
+
+
+@pytest.mark.slow
+def test_transforms_inside_a_backward_s_own_vjp():
+    def solved(fn):
+        return lambda p: mg.ops.fixed_point(0 * p, (p,), fn=fn)  # 1/(1 − p)
+
+    p = np.float32([0.5, 0.2])
+    close(mg.grad(solved(mg.vmap(lambda z, p: p * z + 1)))(p), (1 - p) ** -2, 1e-4)
+    close(mg.grad(tangent_of(solved(lambda z, p: p * z + 1)))(p), 2 * V * (1 - p) ** -3, 1e-4)
+
+
+def test_the_tangent_of_soft_dtw():
+    a, b, da = np.random.default_rng(0).normal(size=(3, 2, 3, 1)).astype("float32")
+    above, below = (numpy(mg.ops.soft_dtw(a + side * da, b)) for side in (1e-2, -1e-2))
+    push = tangent_of(lambda a: mg.ops.soft_dtw(a, b), da)
+    close(compiled(push, xla=True)(tensor(a)), (above - below) / 2e-2, 1e-3)
 
 
 def attention(x):

@@ -45,6 +45,9 @@ def test_auto_takes_the_cheaper_mode_that_works(run):
     close(entry(lambda x: ops.tile(op(x), 2)), 5)
     close(entry(lambda x: op(x)[:1]), 3)
     close(entry(lambda x: ops.tile(mg.ops.clip_gradient(x, value=0.5), 2)), 0.5)
+    guarded = declare(lambda x: x * 1, lambda dy: ops.clip(dy, -1, 1))
+    guarded.jvp(lambda dx: dx)
+    close(entry(lambda x: ops.tile(5 * guarded(x), 2)), 1)
 
 
 @pytest.mark.parametrize("mode", MODES[:2])

@@ -107,6 +107,33 @@ def test_a_backward_that_closes_over_a_row_is_right_or_refused():
 def test_masks_reach_each_row():
     x = layers.Masking()(np.float32([[[[2], [4], [0]]], [[[6], [0], [0]]]]))
     close(mg.vmap(layers.GlobalAveragePooling1D())(x), [[[3]], [[6]]])
+    rows, pool = np.float32([[[2], [4], [0]]]), layers.GlobalAveragePooling1D()
+    close(pool(mg.vmap(layers.Masking())(rows)), [[3]])
+    close(pool(mg.jvp(layers.Masking(), (rows,), (rows,))[0]), [[3]])
+
+
+def test_a_custom_gradient_of_keras_s_is_kept():
+    @ops.custom_gradient
+    def stepped(x):
+        return ops.round(
+            x
+        ), lambda *args, upstream=None: 3 * (args[0] if upstream is None else upstream)
+
+    close(compiled(mg.grad(mg.vmap(stepped)))(tensor(X)), np.full_like(X, 3))
+
+
+@pytest.mark.slow
+def test_loops_under_xla():
+    def root(a):
+        return mg.ops.fixed_point(1.0, (a,), fn=lambda z, a: (z + a / z) / 2)
+
+    def halved(x):
+        return ops.while_loop(lambda x: x > 1, lambda x: (x / 2,), (x,))[0]
+
+    a = tensor([4, 9])
+    close(compiled(mg.vmap(halved), xla=True)(a), [1, 9 / 16])
+    close(compiled(mg.grad(mg.vmap(root)), xla=True)(a), [1 / 4, 1 / 6], 1e-5)
+    close(compiled(mg.vmap(mg.grad(root)), xla=True)(a), [1 / 4, 1 / 6], 1e-5)
 
 
 def test_a_layer_may_be_built_inside():

@@ -1,1 +1,1 @@
-"""The ready-made algorithms, in NumPy alone. They know nothing of Keras or of a plugin."""
+"""The ready-made algorithms, in NumPy and SciPy. They know nothing of Keras or of a plugin."""

@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
+from multigrad.optimizers.methods.box import Box, projected
 from multigrad.optimizers.methods.method import (
     Method,
     NewState,
@@ -38,6 +39,7 @@ class LineSearchMethod(Method):
     """A subclass supplies the curvature model: `_curvature`, `_learn`, `_forget`, `_direction`."""
 
     rounded: Callable[[np.ndarray], np.ndarray]  # Gives a point as the weights would store it.
+    box: Box | None = dataclasses.field(default=None, kw_only=True)  # `_direction` stays within it.
     residual_kind = Residual.GRADIENT
     failure_reason = (
         "The line search found no lower point, even along the gradient. The gradient may be wrong, "
@@ -107,7 +109,8 @@ class LineSearchMethod(Method):
             )
         state.point = state.trial = x
         state.fallback = False
-        state.gradient, state.loss, state.residual = g, loss, np.abs(g).max()
+        state.gradient, state.loss = g, loss
+        state.residual = np.abs(projected(self.box, x, g)).max()
         state.phase, state.status, state.stalls, state.steps_at_start = (
             Phase.CONFIRM,
             Status.RUNNING,
@@ -150,11 +153,15 @@ class LineSearchMethod(Method):
         if is_modelled and not -math.inf < state.slope < 0:
             self._start_afresh(state)
         if state.fallback or not state.pairs:
-            state.direction = -state.gradient / max(
-                state.residual, np.finfo(state.point.dtype).tiny
-            )
-            state.slope = state.direction @ state.gradient
+            downhill = -projected(self.box, state.point, state.gradient)
+            state.direction = downhill / max(state.residual, np.finfo(state.point.dtype).tiny)
             learning_rate /= max(float(np.linalg.norm(state.direction)), 1.0)
+            if self.box is not None:  # Or the nearest bound would stop all the entries.
+                if np.isfinite(self.box.upper - self.box.lower).all():  # No step can go far wrong.
+                    learning_rate = max(learning_rate, state.residual)
+                gaps = np.abs(self.box.reaches(state.point, state.direction))
+                state.direction *= np.minimum(gaps / learning_rate, 1)
+            state.slope = state.direction @ state.gradient
         if state.slope == 0 or state.stalls >= _MAX_STALLS + state.fallback:
             state.trial, state.phase, state.status = state.point, Phase.DONE, Status.PRECISION_FLOOR
             return
@@ -163,11 +170,19 @@ class LineSearchMethod(Method):
         self._try(state, learning_rate)
 
     def _try(self, state: StateView, length: float) -> None:
-        state.length, state.trials = length, state.trials + 1
+        state.length, state.trials = min(length, self._longest(state)), state.trials + 1
         state.trial = self._point_at(state, state.length)
 
     def _point_at(self, state: StateView, length: float) -> np.ndarray:
-        return self.rounded(state.point + length * state.direction)
+        if self.box is None:
+            return self.rounded(state.point + length * state.direction)
+        return self.rounded(self.box.move(state.point, state.direction, length))
+
+    def _longest(self, state: StateView) -> float:
+        """The length at which the direction meets a bound."""
+        if self.box is None:
+            return math.inf
+        return float(self.box.reaches(state.point, state.direction).min())
 
     def _judge(self, state: StateView, g: np.ndarray, loss: float, learning_rate: float) -> None:
         length, slope = state.length, float(g @ state.direction)
@@ -185,7 +200,10 @@ class LineSearchMethod(Method):
                 state.reach = length * min(1, state.slope / (state.slope - slope))
             if not good:
                 high = [length, loss, slope]
-            elif abs(slope) <= -_CURVATURE * state.slope and loss <= state.loss:
+            elif loss <= state.loss and (
+                abs(slope) <= -_CURVATURE * state.slope
+                or (slope < 0 and length >= self._longest(state))
+            ):
                 return self._accept(state, state.trial, g, loss, length, learning_rate)
             else:
                 high = low if slope * (high[0] - low[0]) >= 0 else high
@@ -238,7 +256,8 @@ class LineSearchMethod(Method):
             state.pairs += 1
         state.stalls = state.stalls + 1 if stalled else 0
         state.point, state.gradient, state.loss = x, g, loss
-        state.residual, state.steps = max(g.max(), -g.min()), state.steps + 1
+        free = projected(self.box, x, g)
+        state.residual, state.steps = max(free.max(), -free.min()), state.steps + 1
         self._search(state, learning_rate, just_learned=curved)
 
 

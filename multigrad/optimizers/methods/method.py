@@ -79,11 +79,7 @@ class Method(abc.ABC):
 
     def _square(self, side: int, x: np.ndarray, limit: float, remedy: str) -> np.ndarray:
         """A matrix of zeros, unless it would take more than `limit` bytes."""
-        if (size := side**2 * x.itemsize) > limit:
-            raise ValueError(
-                f"{self.label} needs a {side:,}-by-{side:,} matrix of {size:,} bytes, and "
-                f"`max_matrix_bytes` is {int(limit):,}. Use {remedy}, or raise that limit."
-            )
+        require_room(self.label, (side, side), x.itemsize, limit, remedy)
         return np.zeros((side, side), x.dtype)
 
     def _identity(self, x: np.ndarray, limit: float, remedy: str) -> np.ndarray:
@@ -100,6 +96,16 @@ class Method(abc.ABC):
                 f"{self.label} has no room for {math.prod(rows) * x.nbytes:,} bytes of history, for "
                 f"{x.size:,} weights. Lower `memory`."
             ) from None
+
+
+def require_room(
+    label: str, shape: tuple[int, int], itemsize: int, limit: float, remedy: str
+) -> None:
+    if (size := math.prod(shape) * itemsize) > limit:
+        raise ValueError(
+            f"{label} needs a {shape[0]:,}-by-{shape[1]:,} matrix of {size:,} bytes, and "
+            f"`max_matrix_bytes` is {int(limit):,}. Use {remedy}, or raise that limit."
+        )
 
 
 def scalars(x: np.ndarray, floats: str, integers: str) -> State:

@@ -4,6 +4,7 @@ import dataclasses
 import math
 
 import numpy as np
+from multigrad.optimizers.methods.bounded_lbfgs import direction_within
 from multigrad.optimizers.methods.line_search import LineSearchMethod
 from multigrad.optimizers.methods.method import State, StateView
 
@@ -48,6 +49,11 @@ class LimitedMemory(LineSearchMethod):
     def _direction(self, state: StateView, just_learned: bool) -> np.ndarray:
         if not just_learned:
             state.projections = self._project(state, state.gradient)
+        if self.box is not None:
+            pairs = state.history[
+                np.arange(max(0, state.pairs - self.memory), state.pairs) % self.memory
+            ]
+            return direction_within(self.box, state.point, state.gradient, pairs[:, 0], pairs[:, 1])
         newest = (state.pairs - 1) % self.memory
         gamma = state.sy[newest] / state.yy[newest, newest]
         sg, yg = state.projections.T

@@ -1,0 +1,205 @@
+"""A compiled model's squared-error loss, as residuals and their Jacobian by its flat weights."""
+
+import math
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+from multigrad.base import nests
+from multigrad.base.keras_internals import data_loss, with_mask_of
+from multigrad.drivers.model_objective import ModelObjective
+from multigrad.drivers.survey import LossDependencies
+from multigrad.engine.plugin import plugin
+from multigrad.engine.rule import Tensor
+from multigrad.engine.tensors import cast
+from multigrad.host.finite_difference import sharing_differences
+from multigrad.transforms.gradients import grad, value_and_grad
+from multigrad.transforms.jacobians import jacobian
+from multigrad.transforms.mapping import vmap
+from multigrad.variables.models import row_count
+from multigrad.variables.scope import VariableScope
+from multigrad.variables.watch import being_trained
+
+_LABEL = "LevenbergMarquardt"
+_ENTRIES_AT_ONCE = 2**20  # Of the Jacobian.
+
+
+def refuse_other_losses(model: keras.Model, dependencies: LossDependencies) -> None:
+    """Refuses what is not a sum of squares over separate rows, as far as the model's parts show it."""
+    problems = [
+        f"the loss {getattr(loss, 'name', getattr(loss, '__name__', loss))!r}"
+        for loss in nests.flatten(model.loss)[0]
+        if not _is_squared_error(loss)
+    ]
+    if type(model).compute_loss is not keras.Model.compute_loss:
+        problems.append("its own `compute_loss`")
+    if dependencies.adds_losses:
+        problems.append("a loss from `add_loss` or an activity regularizer")
+    problems += [
+        f"a regularizer other than L2 on {weight.path!r}"
+        for weight in model.trainable_weights
+        if _ridge_of(weight.regularizer) is None
+    ]
+    if problems:
+        raise ValueError(
+            f"{_LABEL} needs a sum of squares, and this model has {problems[0]}. Return each residual as "
+            'an output, and compile with "mse". Or use LBFGS.'
+        )
+    for variable in dependencies.written:
+        raise NotImplementedError(
+            f"{_LABEL} differentiates each row alone, but this model writes {variable.path!r} when it is "
+            "called, as dropout, batch normalization and stateful layers do. Call that layer with "
+            "`training=False`, or use LBFGS."
+        )
+
+
+def _is_squared_error(loss: Any) -> bool:
+    loss = keras.losses.get(loss) if isinstance(loss, str) else loss
+    return loss is keras.losses.mean_squared_error or type(loss) is keras.losses.MeanSquaredError
+
+
+def _ridge_of(regularizer: Any) -> float | None:
+    """The factor on a weight's squares, or `None` for another kind of penalty."""
+    is_l2 = type(regularizer) in (keras.regularizers.L2, keras.regularizers.L1L2)
+    if is_l2 and not getattr(regularizer, "l1", 0):
+        return float(regularizer.l2)
+    return 0.0 if regularizer is None else None
+
+
+class ModelSquares:
+    """Implements `Squares`, on the data that `objective` has loaded.
+
+    The loss is Σ w·(output − target)², where w blends sample weights, masks, loss weights and the
+    reduction. Keras's own loss is differentiated to find w, so none of that is worked out again here.
+    """
+
+    def __init__(self, objective: ModelObjective) -> None:
+        self.objective, self.model, self.packing = objective, objective.model, objective.packing
+        self.rounded = self.packing.rounded
+        factors = [_ridge_of(weight.regularizer) for weight in objective.weights]
+        self.ridge: np.ndarray | float = np.repeat(
+            np.array(factors, np.float64), self.packing.sizes
+        )
+        self.evaluate = objective.compile(self._weighted)
+        self.differentiate = objective.compile(self._row_jacobians)
+        self.roots: list[np.ndarray] = []  # For each chunk: √w, shaped (rows, outputs per row).
+
+    def _outputs(self, x: Any, vector: Tensor, others: Sequence[Tensor]) -> Any:
+        with self.objective.standing_in(vector, others):
+            outputs = self.model(x, training=True)
+        return nests.map_leaves(lambda y: with_mask_of(y, cast(y, self.packing.dtype)), outputs)
+
+    def _weighted(self, piece: Any, vector: Tensor, others: Any, totals: Tensor) -> list[Tensor]:
+        """Returns w·(output − target) and w, each by rows, and the piece's part of the loss."""
+        x, y, sample_weight = piece
+        outputs = self._outputs(x, vector, others)
+        share = self.objective.sizes(piece)[0] / totals[0]
+
+        def loss(outputs: Any, y: Any) -> Tensor:
+            with VariableScope():  # It drops the updates to each output's loss metric.
+                return share * cast(
+                    data_loss(self.model, y, outputs, sample_weight), self.packing.dtype
+                )
+
+        part, slopes = value_and_grad(loss)(outputs, y)
+        ones = nests.map_leaves(lambda each: with_mask_of(each, ops.ones_like(each)), outputs)
+        weights = grad(loss)(ones, nests.map_leaves(ops.zeros_like, y))
+        return [
+            _by_rows(slopes, row_count(piece)) / 2,
+            _by_rows(weights, row_count(piece)) / 2,
+            part,
+        ]
+
+    def _row_jacobians(self, x: Any, vector: Tensor, others: Any) -> list[Tensor]:
+        def of_row(row: Any) -> Tensor:
+            batch = nests.map_leaves(lambda leaf: leaf[None], row)
+            outputs = lambda vector: _by_rows(self._outputs(batch, vector, others), 1)[0]  # noqa: E731
+            return jacobian(outputs, mode="auto")(vector)
+
+        return [vmap(of_row)(x)]
+
+    def _run(
+        self, function: Callable[..., Any], data: Any, x: np.ndarray, *rest: Any
+    ) -> list[np.ndarray]:
+        engine, objective = plugin(), self.objective
+        with being_trained(objective.ids), sharing_differences(x.size):
+            return list(
+                map(engine.to_numpy, function(data, engine.from_numpy(x), objective.held, *rest))
+            )
+
+    def residuals(self, x: np.ndarray) -> np.ndarray:
+        parts, self.roots, self.loss = [], [], 0.0
+        for chunk in self.objective.chunks:
+            slopes, weights, loss = self._run(self.evaluate, chunk, x, self.objective.totals)
+            if (weights < 0).any():
+                raise ValueError(
+                    f"{_LABEL} needs a sum of squares, so no sample or loss weight below 0."
+                )
+            self.roots.append(root := np.sqrt(weights))
+            parts.append(
+                np.divide(slopes, root, out=np.zeros_like(slopes), where=root != 0).ravel()
+            )
+            self.loss += float(loss)
+        return np.concatenate(parts)
+
+    def jacobian(self, x: np.ndarray) -> Iterator[np.ndarray]:
+        for chunk, root in zip(self.objective.chunks, self.roots, strict=True):
+            for inputs, start, repeated in _groups(chunk[0], root.size * x.size):
+                block = self._run(self.differentiate, inputs, x)[0][repeated:]
+                yield (block * root[start : start + len(block), :, None]).reshape(-1, x.size)
+
+    def require_separate_rows(self) -> None:
+        """Checks the residuals against the loss, and the rows' Jacobians against the batch's gradient."""
+        objective = self.objective
+        x = objective.near_start()
+        residuals = self.residuals(x).astype(np.float64)
+        tolerance = max(10 * objective.epsilon, 1e-5)
+        if abs(residuals @ residuals - self.loss) > tolerance * self.loss:
+            raise ValueError(
+                f"{_LABEL} needs one target for each entry of the outputs, and this loss broadcasts "
+                "them. Give `y` the shape of the outputs."
+            )
+        inputs = next(_groups(objective.chunks[0][0], self.roots[0].size * x.size))[0]
+        (rows,) = self._run(self.differentiate, inputs, x)
+        seeds = np.random.default_rng(0).normal(size=rows.shape[:2]).astype(x.dtype)
+
+        def in_a_batch(vector: Tensor) -> Tensor:
+            outputs = self._outputs(inputs, vector, objective.held)
+            return _by_rows(outputs, len(seeds)) * cast(seeds, self.packing.dtype)
+
+        with plugin().full_precision():
+            together = plugin().to_numpy(grad(in_a_batch)(cast(x, self.packing.dtype)))
+        alone = np.tensordot(seeds, rows, 2)
+        if np.linalg.norm(alone - together) > 10 * tolerance * np.linalg.norm(rows):
+            raise NotImplementedError(
+                f"{_LABEL} differentiates each row alone, which for this model gives another gradient than "
+                "the batch does. Its rows affect each other, or a backward is not linear in dy. Use "
+                "LBFGS, or `multigrad.least_squares`."
+            )
+
+
+def _by_rows(outputs: Any, rows: int) -> Tensor:
+    """Joins all the outputs into one matrix."""
+    leaves = nests.flatten(outputs)[0]
+    if not all(len(y.shape) and y.shape[0] == rows for y in leaves):
+        raise NotImplementedError(
+            f"{_LABEL} needs outputs with one row per row of input. For {rows}, this model gave "
+            f"{nests.outline_of(outputs):.200}. Use `multigrad.least_squares`."
+        )
+    return ops.concatenate([ops.reshape(y, (rows, -1)) for y in leaves], axis=1)
+
+
+def _groups(inputs: Any, entries: int) -> Iterator[tuple[Any, int, int]]:
+    """Cuts rows whose Jacobian has so many entries into groups of one size, which compile once.
+
+    Each comes with its first new row, and how many rows before that it repeats.
+    """
+    rows = row_count(inputs)
+    size = min(rows, max(2, math.ceil(rows / math.ceil(entries / _ENTRIES_AT_ONCE))))
+    for start in range(0, rows, size):
+        first = min(start, rows - size)
+        group = nests.map_leaves(operator.itemgetter(slice(first, first + size)), inputs)
+        yield group, start, start - first

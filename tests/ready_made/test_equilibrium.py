@@ -1,0 +1,181 @@
+"""`fixed_point` with layers, nests, Anderson's acceleration and a budget."""
+
+import multigrad as mg
+import keras
+import numpy as np
+import pytest
+from keras import layers, ops
+from support import close, numpy, reloaded, sgd_step, tensor
+
+register = keras.saving.register_keras_serializable("equilibrium")
+X = np.random.default_rng(0).normal(size=(4, 3)).astype("float32")
+SOLVERS = ["iterate", "anderson"]
+
+
+@register
+class Cell(keras.Layer):
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        start = mg.random.Initializer("random_normal", stddev=0.2, seed=0)
+        self.dense, self.norm = (
+            layers.Dense(3, kernel_initializer=start),
+            layers.BatchNormalization(),
+        )
+
+    def call(self, z, x):
+        return ops.tanh(self.norm(self.dense(z), training=False) + x)
+
+
+@register
+class Equilibrium(keras.Layer):
+    def __init__(self, how, **kwargs):
+        super().__init__(**kwargs)
+        self.how, self.cell = how, Cell()
+
+    def call(self, x):
+        z = ops.zeros_like(x)
+        if self.how == "unrolled":
+            for _ in range(25):
+                z = self.cell(z, x)
+            return z
+        fn = self.cell if self.how == "iterate" else lambda z, x: self.cell(z, x)
+        return mg.ops.fixed_point(z, (x,), fn=fn, solver=self.how)
+
+
+def model_of(how):
+    x = keras.Input((3,))
+    h = layers.Dense(3, kernel_initializer="identity")(x)
+    if how == "symbolic":
+        return keras.Model(x, mg.ops.fixed_point(h * 0, (h,), fn=Cell()))
+    return keras.Model(x, Equilibrium(how)(h))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", [*SOLVERS, "symbolic"])
+def test_sublayers_get_the_unrolled_gradient_and_are_saved(how, tmp_path):
+    model = model_of(how)
+    for found, wanted in zip(sgd_step(model, X), sgd_step(model_of("unrolled"), X), strict=True):
+        close(found, wanted, 1e-4)
+    model = model_of(how)
+    model.set_weights([0.9 * each for each in model.get_weights()])
+    close(reloaded(model, tmp_path).predict(X, batch_size=3, verbose=0), numpy(model(X)), 1e-5)
+
+
+@pytest.mark.slow
+def test_mixed_precision():
+    wanted = sgd_step(model_of("unrolled"), X)
+    keras.config.set_dtype_policy("mixed_bfloat16")
+    for found, exact in zip(sgd_step(model_of("iterate"), X), wanted, strict=True):
+        close(found, exact, 0.1)
+
+
+def test_both_passes_see_training_and_masks():
+    class Solved(keras.Layer):
+        def __init__(self):
+            super().__init__()
+            self.step = Step()
+
+        def call(self, x, training=False):
+            return mg.ops.fixed_point(x[:, 0], (x,), fn=self.step)
+
+    class Step(keras.Layer):
+        def __init__(self):
+            super().__init__()
+            self.w, self.pool = self.add_weight((), "ones"), layers.GlobalAveragePooling1D()
+
+        def call(self, z, x, training=False):
+            return (0.5 if training else 0.0) * z + self.w * self.pool(x)
+
+    model = keras.Sequential([keras.Input((3, 1)), layers.Masking(), Solved()])
+    close(sgd_step(model, [[[2], [4], [0]]])[0], 6, 1e-5)
+
+
+@pytest.mark.parametrize("solver", SOLVERS)
+def test_a_nest(run, solver):
+    def solved(c):  # u = v = 2c, and s = 4Σc.
+        def fn(z, c):
+            return {"v": z["u"] / 2 + c, "rest": [ops.sum(z["u"] + z["v"])], "u": z["v"] / 2 + c}
+
+        return mg.ops.fixed_point(
+            {"u": c * 0, "v": c * 0, "rest": [0.0]}, (c,), fn=fn, solver=solver
+        )
+
+    close(run(solved)(tensor([1, 2]))["u"], [2, 4], 1e-5)
+    close(run(mg.grad(lambda c: solved(c)["rest"][0]))(tensor([1, 2])), [4, 4], 1e-5)
+
+
+@pytest.mark.parametrize("slope", [lambda z: z, ops.tanh], ids=["linear", "tanh"])
+def test_anderson_needs_a_third_of_the_iterations(slope):
+    random = np.random.default_rng(0)
+    q = np.linalg.qr(random.normal(size=(32, 32)))[0]
+    w, b = tensor(q * np.linspace(0, 0.95, 32) @ q.T), tensor(0.003 * random.normal(size=(8, 32)))
+
+    def solve(solver, budget):
+        def fn(z):
+            return slope(z @ w) + b
+
+        return numpy(
+            mg.ops.fixed_point(0 * b, fn=fn, solver=solver, max_iterations=budget, on_limit="last")
+        )
+
+    exact = np.zeros((8, 32))
+    for _ in range(1000):
+        exact = (np.tanh if slope is ops.tanh else slope)(exact @ numpy(w)) + numpy(b)
+    plain, fast = (
+        np.abs(solve(*each) - exact).max() for each in (("iterate", 120), ("anderson", 40))
+    )
+    assert fast < plain
+    close(solve("anderson", 1000), exact, 1e-6)
+
+
+def test_anderson_keeps_rows_of_any_scale():
+    a, x = tensor([0.1, 0.99]), tensor([1e4, 0.01])
+    z = mg.ops.fixed_point(0 * x, (a, x), fn=lambda z, a, x: a * z + x, solver="anderson")
+    np.testing.assert_allclose(numpy(z), [1e5 / 9, 1], 2e-4)
+
+
+@pytest.mark.parametrize("solver", SOLVERS)
+def test_no_solution_is_nan(solver):
+    assert np.isnan(
+        numpy(mg.ops.fixed_point(1.0, fn=lambda z: z * z + 1, solver=solver, max_iterations=60))
+    )
+
+
+def test_a_fixed_budget():
+    def solved(c):
+        return mg.ops.fixed_point(
+            0.0, (c,), fn=lambda z, c: z / 2 + c, max_iterations=3, on_limit="last"
+        )
+
+    value, slope = mg.value_and_grad(solved)(1.0)
+    close(value, 1.75)
+    close(slope, 1.875)  # 1 + ½ + ¼ + ⅛
+
+
+def in_a_model(fn):
+    x = keras.Input((3,))
+    return mg.ops.fixed_point(x, fn=fn)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda d: mg.ops.fixed_point(X, fn=d, solver="newton"), "as `solver`"),
+        (lambda d: mg.ops.fixed_point(X, fn=d, on_limit=0), "as `on_limit`"),
+        (lambda d: mg.ops.fixed_point([X, X], fn=lambda z: z[0]), "keep the shape"),
+        (
+            lambda d: mg.ops.fixed_point(X, fn=layers.ActivityRegularization(1)),
+            "loss that `fn` adds",
+        ),
+        (
+            lambda d: mg.ops.fixed_point(
+                X, fn=lambda z: layers.BatchNormalization()(z, training=True)
+            ),
+            "writes",
+        ),
+        (lambda d: in_a_model(lambda z: d(z)), "its layer doesn't own"),
+    ],
+)
+def test_mistakes_are_named(mistake, message):
+    with pytest.raises((ValueError, RuntimeError), match=message):
+        mistake(layers.Dense(3))
