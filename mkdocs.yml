@@ -11,6 +11,8 @@ nav:
   - transforms.md
   - training-steps.md
   - host-ops.md
+  - foreign-code.md
+  - kernels.md
   - stateful-layers.md
   - optimizers.md
   - solvers.md

@@ -13,6 +13,7 @@ NAMES = [
     "plain_ops",
     "scaling",
     "host_ops",
+    "foreign",
     "stateful",
     "training_steps",
     "transforms",

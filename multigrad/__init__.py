@@ -12,11 +12,14 @@ if not _startup.is_command():
     from multigrad.drivers.full_batch import fit_full_batch
     from multigrad.drivers.function import least_squares, minimize
     from multigrad.engine.plugin import preload as _preload
+    from multigrad.foreign.declaration import foreign_op
+    from multigrad.foreign.torch_layer import TorchLayer
     from multigrad.host.declaration import host_op
     from multigrad.host.finite_difference import FiniteDifference
-    from multigrad.layers.op_layer import OpLayer, Weight
+    from multigrad.layers.op_layer import OpLayer
     from multigrad.layers.resets import preserve_states, reset_states
     from multigrad.layers.stateful import StatefulLayer
+    from multigrad.layers.weights import Weight
     from multigrad.optimizers.bounds import Bounds
     from multigrad.optimizers.flat import FlatOptimizer
     from multigrad.testing.gradcheck import gradcheck
@@ -39,9 +42,11 @@ __all__ = [
     "Op",
     "OpLayer",
     "StatefulLayer",
+    "TorchLayer",
     "Weight",
     "callbacks",
     "fit_full_batch",
+    "foreign_op",
     "grad",
     "gradcheck",
     "hessian",

@@ -6,11 +6,15 @@ import keras
 import pytest
 from hypothesis import HealthCheck, settings
 from multigrad.engine.plugin import plugin
+from multigrad.startup import installed_engines
 from support import BACKEND, compiled
 
 # Leave some of a GPU's memory for the processes that tests start.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+
+# It runs in the environments that have torch, and on each backend in the one that has all engines.
+collect_ignore = [] if "torch" in installed_engines() else ["foreign/test_torch_layer.py"]
 
 settings.register_profile(
     "quick",

@@ -7,11 +7,24 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from multigrad.extend import HostFunction, Plugin, ResultSpec, Tensor, export_refusal, is_building
+from multigrad.extend._bundled import ForeignFunction
 
+from multigrad_jax.bridges import call_tensorflow
 from multigrad_jax.host_primitive import call_python
 
 
 class JaxHostCalls(Plugin):
+    def foreign_call(
+        self, foreign: ForeignFunction, inputs: Sequence[Tensor], results: Sequence[ResultSpec]
+    ) -> Sequence[Tensor] | None:
+        if any(jax.export.is_symbolic_dim(size) for x in inputs for size in x.shape):
+            raise NotImplementedError(export_refusal(foreign.label))
+        return (
+            call_tensorflow(foreign, inputs, results)
+            if foreign.guest.name == "tensorflow"
+            else None
+        )
+
     def host_call(
         self,
         label: str,

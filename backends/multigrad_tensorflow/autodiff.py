@@ -67,6 +67,9 @@ class TensorFlowAutodiff(Plugin):
             return True
         return any(each is not None for each in gradients)
 
+    def expects_gradient(self, tensor: Tensor) -> bool:
+        return tf.executing_eagerly() or should_record_backprop([tensor])
+
     def map_rows(
         self, function: Callable[[Tensor], list[Tensor]], rows: Tensor
     ) -> Sequence[Tensor]:

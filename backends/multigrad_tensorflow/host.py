@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 from multigrad.extend import HostFunction, Plugin, ResultSpec, Tensor, export_refusal
-from multigrad.extend._bundled import Interception
+from multigrad.extend._bundled import ForeignFunction, Interception
 from tensorflow.python.distribute import distribute_lib
 from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction
 from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function
 
+from multigrad_tensorflow.bridges import call_jax
 from multigrad_tensorflow.gaps import FUNCTIONS, real_numpy
 
 _MANY_THREADS = 16
@@ -27,6 +28,14 @@ def under_xla() -> bool:
 
 class TensorFlowHostCalls(Plugin):
     compiles_host_calls = False
+
+    def foreign_call(
+        self, foreign: ForeignFunction, inputs: Sequence[Tensor], results: Sequence[ResultSpec]
+    ) -> Sequence[Tensor] | None:
+        return call_jax(foreign, inputs, results) if foreign.guest.name == "jax" else None
+
+    def compiles_foreign_code(self, engine: str) -> bool:
+        return engine == "jax"
 
     def host_call(
         self,

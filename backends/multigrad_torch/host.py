@@ -1,10 +1,11 @@
 """Host calls: direct when tensors are plain, and otherwise through a `torch.library` operator."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from multigrad.extend import HostFunction, Plugin, ResultSpec, Tensor, export_refusal, is_building
+from multigrad.extend._bundled import ForeignFunction, note_activity
 
 from multigrad_torch.autodiff import in_transform
 
@@ -17,6 +18,23 @@ class TorchHostCalls(Plugin):
         inputs: Sequence[Tensor],
         results: Sequence[ResultSpec],
     ) -> Sequence[Tensor]:
+        return self._call(label, functools.partial(_run, function), inputs, results)
+
+    def foreign_call(
+        self, foreign: ForeignFunction, inputs: Sequence[Tensor], results: Sequence[ResultSpec]
+    ) -> Sequence[Tensor] | None:
+        note_activity()
+        return self._call(
+            foreign.label, functools.partial(_share, foreign, results), inputs, results
+        )
+
+    def _call(
+        self,
+        label: str,
+        run: Callable[[Sequence[Tensor]], list[Tensor]],
+        inputs: Sequence[Tensor],
+        results: Sequence[ResultSpec],
+    ) -> Sequence[Tensor]:
         if torch.compiler.is_exporting() or torch.jit.is_tracing():
             raise NotImplementedError(export_refusal(label))
         dtypes = [getattr(torch, spec.dtype) for spec in results]
@@ -25,11 +43,11 @@ class TorchHostCalls(Plugin):
             return [inputs[0].new_zeros(spec.shape, dtype=dtype) for spec, dtype in pairs]
         traced = torch.compiler.is_compiling() or not all(map(_is_plain, inputs))
         if not traced and not in_transform():
-            return _run(function, inputs)
+            return run(inputs)
         # Registering the operator would double the time that `import multigrad` takes.
         from multigrad_torch.host_operator import call_operator
 
-        return call_operator(functools.partial(_run, function), inputs, results, traced)
+        return call_operator(run, inputs, results, traced)
 
 
 def _is_plain(x: Tensor) -> bool:
@@ -40,3 +58,19 @@ def _run(function: HostFunction, inputs: Sequence[Tensor]) -> list[Tensor]:
     arrays = function([x.numpy(force=True) for x in inputs], False)
     # Compiled code expects the strides of the fake results, which are contiguous.
     return [torch.from_numpy(y).contiguous().to(inputs[0].device) for y in arrays]
+
+
+def _share(
+    foreign: ForeignFunction, results: Sequence[ResultSpec], inputs: Sequence[Tensor]
+) -> list[Tensor]:
+    """Lends the inputs' memory by DLPack. Results are copied, as the other engine may still own them."""
+    lent = [
+        foreign.guest.from_host(x.detach().resolve_conj().resolve_neg().contiguous())
+        for x in inputs
+    ]
+    outputs = map(torch.from_dlpack, foreign.compiled(*lent))
+    like = {"device": inputs[0].device, "copy": True, "memory_format": torch.contiguous_format}
+    return [
+        y.to(dtype=getattr(torch, spec.dtype), **like)
+        for y, spec in zip(outputs, results, strict=True)
+    ]

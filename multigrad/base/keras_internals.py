@@ -153,6 +153,13 @@ def all_layers(root: keras.Layer) -> list[keras.Layer]:
     return root._flatten_layers()
 
 
+def add_dotted_weight(layer: keras.Layer, name: str, **settings: Any) -> keras.Variable:
+    """`add_weight` for a name such as "block.0.bias". On torch, a variable's path may hold no dot."""
+    variable = layer.add_weight(name=name.replace(".", "__").replace("/", "__"), **settings)
+    variable._name = name
+    return variable
+
+
 def weights_of(optimizer: keras.optimizers.Optimizer) -> list[keras.Variable]:
     """The weights that the optimizer was built for."""
     return optimizer._trainable_variables

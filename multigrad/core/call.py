@@ -13,17 +13,19 @@ import functools
 import inspect
 import numbers
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from keras import ops
 from multigrad.base import nests
 from multigrad.base.arguments import add_hint
-from multigrad.base.flags import setting
+from multigrad.base.flags import in_new_thread, setting
 from multigrad.base.keras_internals import is_building
 from multigrad.core import guards
 from multigrad.core.declaration import BACKWARD, JVP, RULE_NAMES, Linearity, Saved
+from multigrad.core.function_rule import engine_jvp_refusal, gradients_of
+from multigrad.core.guards import check_options
 from multigrad.core.linearity import probe, require_transpose
 from multigrad.core.modes import TRANSPOSING, Pull, current_pull, obstacles, pulling, row_marker
 from multigrad.core.plan import Arguments, Layout, plan_for
@@ -49,6 +51,12 @@ _rehearsing = contextvars.ContextVar("rehearsing", default=False)
 
 def run_op(constants: Sequence[Any], inputs: Sequence[Tensor]) -> Any:
     """Applies an op to flat tensors. `constants` hold the rest of the call, also flat."""
+    if (declaration := constants[0]).kernels:
+        constants = (declaration := declaration.kernels.choose(constants, inputs)), *constants[1:]
+    if declaration.is_direct:
+        options = nests.unflatten(constants[2], constants[3:]) or {}
+        check_options(declaration.label, options)
+        return declaration.forward(*nests.unflatten(constants[1], inputs), **options)
     call = Call(constants, inputs)
     if (marker := row_marker.get()) is None:
         results = plugin().custom_vjp(call, inputs)
@@ -79,14 +87,17 @@ class Call:
         self.saved_constants = [] if self.layout.hides_tensors else constants
         return results
 
-    def _evaluate(self, inputs: Sequence[Tensor]) -> _Evaluation:
+    def _evaluate(
+        self, inputs: Sequence[Tensor], forward: Callable[..., Any] | None = None
+    ) -> _Evaluation:
         plan, declaration = self.plan, self.plan.declaration
+        forward = forward or declaration.forward
         arguments = inputs if plan.is_flat else nests.unflatten(plan.structure, inputs)
         try:
             if not self.first_call:
-                return self._split(declaration.forward(*arguments, **self.options), arguments)
+                return self._split(forward(*arguments, **self.options), arguments)
             with self._watching() as scope:
-                found = self._split(declaration.forward(*arguments, **self.options), arguments)
+                found = self._split(forward(*arguments, **self.options), arguments)
         except Exception as error:
             if declaration.forward_hint:
                 add_hint(error, repr(self.name), declaration.forward_hint)
@@ -156,8 +167,9 @@ class Call:
                     self._note_early_backward()
                 gradients = self._pull_through_rule(residuals, of_outputs, needs)
         if any(map(_is_given, of_saved)):
-            for index, extra in self._pull_through_saved(residuals, of_saved, needs):
-                gradients[index] = extra if gradients[index] is None else gradients[index] + extra
+            extras = gradients_of(self._saved_values, residuals[: len(needs)], of_saved, needs)
+            pairs = zip(gradients, extras, strict=True)
+            gradients = [b if a is None else a if b is None else a + b for a, b in pairs]
         if all(needs):
             return gradients
         return [each if needed else None for each, needed in zip(gradients, needs, strict=True)]
@@ -223,8 +235,10 @@ class Call:
         if plan.declaration.linearity is not None:
             return plan.declaration.linearity
         if plan.linearity is None and not is_building():
-            plan.linearity = probe(
-                lambda xs: nests.flatten(run_op(self.constants, xs))[0], plan.inputs
+            op = plan.declaration
+            constants = op.portable() if op.kernels else op, *self.constants[1:]
+            plan.linearity = in_new_thread(
+                probe, lambda xs: nests.flatten(run_op(constants, xs))[0], plan.inputs
             )
         return plan.linearity or Linearity.LINEAR
 
@@ -302,22 +316,11 @@ class Call:
         flags = zip(declaration.inputs, nests.unflatten(self.plan.structure, needs), strict=True)
         return frozenset(name for name, nest in flags if any(nests.flatten(nest)[0]))
 
-    def _pull_through_saved(
-        self,
-        residuals: Sequence[Tensor],
-        cotangents: Sequence[Tensor | None],
-        needs: Sequence[bool],
-    ) -> list[tuple[int, Tensor]]:
-        inputs = residuals[: len(needs)]
-        varied = [index for index, needed in enumerate(needs) if needed]
-        used = [index for index, cotangent in enumerate(cotangents) if cotangent is not None]
-
-        def saved_values(*primals: Tensor) -> list[Tensor]:
-            results = self._evaluate(nests.replaced(inputs, varied, primals))[0]
-            return [results[self.output_count + index] for index in used]
-
-        _, pull = plugin().vjp(saved_values, [inputs[index] for index in varied])
-        return list(zip(varied, pull([cotangents[index] for index in used]), strict=True))
+    def _saved_values(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """For a higher derivative. A kernel may be opaque to the engine, so the op's own forward runs."""
+        return self._evaluate(inputs, self.plan.declaration.portable_forward)[0][
+            self.output_count :
+        ]
 
     def closure_error(self) -> Exception:
         return ValueError(
@@ -326,10 +329,7 @@ class Call:
         )
 
     def forward_mode_error(self) -> Exception:
-        return NotImplementedError(
-            f"{self.plan.declaration.label} has no derivative in the engine's own forward-mode "
-            "differentiation, which would not follow its rules. Use `multigrad.jvp`."
-        )
+        return NotImplementedError(engine_jvp_refusal(self.plan.declaration.label))
 
 
 def _dense(values: Sequence[Tensor | None], specs: Sequence[Spec]) -> list[Tensor]:

@@ -1,5 +1,6 @@
 """What the user wrote: a forward, its rules, and the names in their signatures."""
 
+import copy
 import dataclasses
 import enum
 import inspect
@@ -50,6 +51,9 @@ class Declaration:
 
     kind = "Op"
     watches_variables = True
+    is_direct = False  # Whether the engine differentiates `forward` itself, with no rule.
+    portable_forward: Callable[..., Any] | None = None  # The op's own, where `forward` is a kernel.
+    kernels: Any = None  # A `Kernels`, once one is declared.
     linearity: Linearity | None = None  # `None` leaves it to a probe.
     no_transpose_reason = (
         "its backward is not linear in dy, or hides dy from the engine. Declare a rule with the op's "
@@ -114,6 +118,12 @@ class Declaration:
         names = (name for each in self.rules.values() for name in each.wanted)
         self.wanted = tuple(dict.fromkeys(names))
         self.plans.clear()  # They were made for the previous rules.
+
+    def portable(self) -> "Declaration":
+        """A copy without kernels."""
+        twin = copy.copy(self)
+        twin.kernels, twin.rules, twin.plans = None, dict(self.rules), {}
+        return twin
 
     def names_in(self, kind: str, function: Callable[..., Any]) -> tuple[str, ...]:
         who = f"The {RULE_NAMES[kind]} of {self.kind.lower()} {self.name!r}"

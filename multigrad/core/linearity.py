@@ -7,7 +7,6 @@ verdict, compiled or not.
 import contextlib
 import warnings
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from keras import ops
@@ -31,12 +30,6 @@ _OPEN_SIZE = 2
 _TOLERANCE, _HALF_TOLERANCE = 1e-2, 5e-2  # A backward may round to bfloat16 on the way.
 
 
-def probe(op: Function, inputs: Sequence[Spec]) -> Linearity:
-    """Engines keep their traces and tapes by thread, so a new one is outside them all."""
-    with ThreadPoolExecutor(1) as pool:
-        return pool.submit(_probe, op, inputs).result()
-
-
 def require_transpose(declaration: Declaration, linearity: Linearity) -> None:
     if linearity in (Linearity.NOT_LINEAR, Linearity.OPAQUE):
         raise NotImplementedError(
@@ -51,7 +44,7 @@ def require_transpose(declaration: Declaration, linearity: Linearity) -> None:
         )
 
 
-def _probe(op: Function, inputs: Sequence[Spec]) -> Linearity:
+def probe(op: Function, inputs: Sequence[Spec]) -> Linearity:
     random, verdict = np.random.default_rng(0), Linearity.UNTESTABLE
     for make_up in (_of_both_signs, _in_most_domains):
         with contextlib.suppress(Exception), on_made_up_values(), np.errstate(all="ignore"):

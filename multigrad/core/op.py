@@ -12,6 +12,7 @@ from multigrad.core.call import run_op
 from multigrad.core.declaration import BACKWARD, JVP, RULE_NAMES, Declaration, Linearity
 from multigrad.core.gradients import input_paths
 from multigrad.core.guards import check_options
+from multigrad.core.kernels import Kernel, declare_kernel
 from multigrad.core.registry import find_saved, register, registry
 from multigrad.core.symbolic import call_symbolically
 from multigrad.engine.plugin import plugin
@@ -70,6 +71,33 @@ class Op(Generic[P]):
         mode transposes the backward.
         """
         return self._declare_rule(JVP, function)
+
+    def kernel(
+        self,
+        backend: str,
+        *,
+        when: Callable[..., Any] | None = None,
+        priority: float = 0,
+        gradient: str | None = None,
+    ) -> Callable[[Callable[..., Any]], Kernel]:
+        """Returns a decorator, whose function replaces the forward on one backend.
+
+        The result has a `backward` decorator too. Without one the op's own backward serves, so the
+        kernel must `save` what that names.
+
+        Args:
+            backend: "jax", "tensorflow" or "torch".
+            when: Tells whether the kernel suits a call. It names inputs, of which it sees `shape`,
+                `ndim` and `dtype`, and options.
+            priority: Of two kernels that suit a call, the higher one runs. A tie is an error.
+            gradient: "autodiff" lets the engine differentiate the kernel.
+        """
+        if self._options:
+            raise TypeError(
+                f"{self._declaration.label} has its kernels for all its options. Declare one on the op "
+                "itself, and test the options in `when`."
+            )
+        return declare_kernel(self._declaration, backend, when, priority, gradient)
 
     def _declare_rule(self, kind: str, function: Function) -> Function:
         if self._options:

@@ -59,6 +59,7 @@ class Plan:
         self.is_flat = structure == declaration.flat_structure
         self.forward_is_checked = self.is_rehearsed = False
         self.checked_rules: set[str] = set()
+        self.chosen: Declaration | None = None  # A kernel's or the op's own, if it has kernels.
         self.linearity: Linearity | None = None  # Of the backward, once it has been probed.
         self.watchers: list[weakref.ref[Any]] = []  # They remove the plan when an option dies.
         self._layouts: dict[Hashable, Layout] = {}

@@ -36,10 +36,10 @@ def call_host(
     """Returns `function(*arrays)` as tensors. The arrays may be views, and must not be changed."""
     if _values_are_made_up.get():
         raise NotImplementedError(f"{label} is never called on made-up values.")
-    _note_activity()
+    note_activity()
 
     def run(arrays: Sequence[np.ndarray], compiled: bool) -> Sequence[np.ndarray]:
-        _note_activity()
+        note_activity()
         try:
             try:
                 if not compiled:
@@ -65,7 +65,7 @@ def on_made_up_values() -> contextlib.AbstractContextManager[None]:
     return setting(_values_are_made_up, True)
 
 
-def _note_activity() -> None:
+def note_activity() -> None:
     global _activity
     _activity += 1
 

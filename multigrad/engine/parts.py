@@ -15,6 +15,7 @@ import keras
 import numpy as np
 from keras import ops
 from multigrad.base.interception import Place
+from multigrad.engine.guests import ForeignFunction
 from multigrad.engine.rule import HostFunction, OwnStep, Pullback, ResultSpec, Rule, Tensor
 
 
@@ -47,6 +48,13 @@ class Autodiff(abc.ABC):
         It is asked only to warn or to refuse, so an engine that can't tell says no.
         """
         return False
+
+    def expects_gradient(self, tensor: Tensor) -> bool:
+        """False if `needs` will list this input though its gradient is unlikely to be used.
+
+        A costly backward then computes that gradient apart, where a graph can prune it.
+        """
+        return True
 
     def map_rows(
         self, function: Callable[[Tensor], list[Tensor]], rows: Tensor
@@ -102,6 +110,16 @@ class HostCalls(abc.ABC):
 
         It is pure, leaves its arguments alone, and returns new arrays as `results` describes.
         """
+
+    def foreign_call(
+        self, foreign: ForeignFunction, inputs: Sequence[Tensor], results: Sequence[ResultSpec]
+    ) -> Sequence[Tensor] | None:
+        """Runs another engine's function by a better way than `host_call`, or returns `None`."""
+        return None
+
+    def compiles_foreign_code(self, engine: str) -> bool:
+        """Whether that engine's code runs under `jit_compile=True`."""
+        return self.compiles_host_calls
 
     def hosting(self) -> contextlib.AbstractContextManager[Any]:
         """A block around a user's host code, on its thread, in which it can use the engine itself."""

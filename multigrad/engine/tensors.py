@@ -196,6 +196,10 @@ class Spec(NamedTuple):
         shape = tuple(tensor.shape)
         return cls(shape, dtype_of(tensor), shape)
 
+    @classmethod
+    def at_run_time(cls, tensor: Tensor) -> "Spec":
+        return cls.of(tensor)._replace(sizes=tuple(ops.shape(tensor)))
+
     def with_sizes(self, sizes: Iterator[Tensor]) -> "Spec":
         filled = [next(sizes) if known is None else known for known in self.shape]
         return self._replace(sizes=tuple(filled))

@@ -9,22 +9,42 @@ from multigrad.base.keras_internals import (
     own_value,
     running_loops,
 )
+from multigrad.base.nests import map_leaves
+from multigrad.engine.guests import (
+    SIZE_FROM_DATA,
+    Flat,
+    ForeignFunction,
+    Guest,
+    Traits,
+    Unfit,
+    closure_refusal,
+)
+from multigrad.engine.host_calls import note_activity
 from multigrad.engine.mapped_rule import MappedRule
 from multigrad.engine.rule import OwnStep, draw_refusal, gap_refusal, map_refusal
 from multigrad.variables.scope import VariableScope, current_value, writes_are_held
 
 __all__ = [
+    "SIZE_FROM_DATA",
+    "Flat",
+    "ForeignFunction",
+    "Guest",
     "Interception",
     "MappedRule",
     "OwnStep",
+    "Traits",
+    "Unfit",
     "VariableScope",
     "callers",
+    "closure_refusal",
     "current_value",
     "draw_refusal",
     "gap_refusal",
     "in_rnn_cell",
     "in_stateless_scope",
+    "map_leaves",
     "map_refusal",
+    "note_activity",
     "own_value",
     "running_loops",
     "setting",

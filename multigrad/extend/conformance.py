@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 from keras import ops
 from multigrad.core.declaration import Declaration, save
 from multigrad.core.op import Op
+from multigrad.engine.guests import ForeignFunction
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import ResultSpec
 from multigrad.host.declaration import HostDeclaration
@@ -287,12 +289,23 @@ def _complex_gradients_point_uphill() -> None:
         np.testing.assert_raises(TypeError, slope, 1 + 2j)
 
 
+def _an_unknown_guest_runs_or_is_left_to_the_host() -> None:
+    engine, guest = plugin(), types.SimpleNamespace(name="conformance", from_host=np.asarray)
+    foreign = ForeignFunction("conformance", guest, lambda x: [x * 2])  # type: ignore[arg-type]
+    foreign.compiled = foreign.function
+    if (results := engine.foreign_call(foreign, [_x()], [ResultSpec((2,), "float32")])) is not None:
+        _expect(results[0], [2, 4])
+    assert engine.compiles_foreign_code("conformance") == engine.compiles_host_calls
+    assert engine.expects_gradient(_x())
+
+
 _FORWARD = [
     _results_keep_their_order,
     _variables_are_inputs,
     _host_calls_get_real_arrays_once,
     _a_read_is_a_snapshot,
     _split_undoes_join,
+    _an_unknown_guest_runs_or_is_left_to_the_host,
     _tensors_convert_both_ways,
     _wrappers_run_their_function,
     _values_are_real_outside_traces,

@@ -11,7 +11,7 @@ import keras
 import numpy as np
 from multigrad.base import nests
 from multigrad.core.declaration import BACKWARD, JVP, Declaration, DeclaredRule, Linearity, save
-from multigrad.core.first_order import first_order_only
+from multigrad.core.function_rule import first_order_only
 from multigrad.core.op import Op, declare
 from multigrad.core.plan import NEEDS, OUTPUT
 from multigrad.engine.host_calls import call_host
@@ -164,6 +164,8 @@ class HostDeclaration(Declaration):
             if isinstance(array, np.ndarray | np.generic)
             and (array.dtype, dtype_of(tensor)) == (np.int64, "int32")
         )
+        if self.kernels:
+            return self
         if narrowed and narrowed not in self._twins:
             twin = self._twins[narrowed] = copy.copy(self)
             twin.narrowed, twin.forward, twin.rules, twin.plans = narrowed, twin._forward, {}, {}
@@ -324,7 +326,8 @@ class HostDeclaration(Declaration):
             def run(*arrays: np.ndarray) -> Arrays:
                 xs, seeds, ys, ticket = nests.unflatten(packing, arrays)
                 xs = self._restored(xs)
-                return function(xs, seeds, ys, self._saved(ticket, job, xs))
+                saved = self._saved(ticket, job, xs) if kind in self.host_rules else None
+                return function(xs, seeds, ys, saved)
 
             on_host = functools.partial(call_host, self.label, run, results=specs)
             message = f"{self.label} {_FIRST_ORDER}"
@@ -333,9 +336,14 @@ class HostDeclaration(Declaration):
         return job, inputs, needed, call
 
     def _saved(self, ticket: np.ndarray | None, job: Job, inputs: Sequence[np.ndarray]) -> Any:
-        if ticket is None or ticket == stash.NOTHING:
+        if ticket == stash.NOTHING or (
+            not self._stashed_names() - {"output", "needs"} and ticket is None
+        ):
             return None
-        return self.stash.get(int(ticket)) or job.evaluate([inputs], job.shapes(inputs))[0][1]
+        # There is no ticket if a kernel ran in place of the forward.
+        return (ticket is not None and self.stash.get(int(ticket))) or job.evaluate(
+            [inputs], job.shapes(inputs)
+        )[0][1]
 
 
 def _shared_dtype(inputs: Sequence[Tensor]) -> str | None:

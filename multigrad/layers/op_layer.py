@@ -1,73 +1,19 @@
 """A layer that owns some inputs of an op as weights."""
 
-import dataclasses
 import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
-from multigrad.base import saving
-from multigrad.base.keras_internals import Untracked
+from multigrad.base import nests, saving
+from multigrad.base.keras_internals import Untracked, add_dotted_weight
 from multigrad.core.op import Op, declaration_of
 from multigrad.core.symbolic import adopt_layers, layer_name, owning_what_is_read
 from multigrad.engine.plugin import plugin
+from multigrad.layers.weights import config_of, described, weights_from
+from multigrad.variables.state import constant_initializer
 
 _LAYER_ARGUMENTS = set(inspect.signature(keras.Layer.__init__).parameters)
-_PARTS = {
-    "initializer": keras.initializers,
-    "regularizer": keras.regularizers,
-    "constraint": keras.constraints,
-}
-
-
-@dataclasses.dataclass(frozen=True)
-class Weight:
-    """Describes a weight of an `OpLayer`.
-
-    Args:
-        shape: A negative entry `k` stands for the size of axis `k` of the layer's first input.
-        initializer: As in `keras.Layer.add_weight`, like the other arguments.
-    """
-
-    shape: Sequence[int]
-    initializer: Any = "glorot_uniform"
-    _: dataclasses.KW_ONLY
-    regularizer: Any = None
-    constraint: Any = None
-    trainable: bool = True
-
-    def __post_init__(self) -> None:
-        try:
-            shape = tuple(size.__index__() for size in self.shape)
-        except (TypeError, AttributeError):
-            raise TypeError(
-                f"A Weight's `shape` must be a tuple of integers, not {self.shape!r}. Use -1 for "
-                "the size of the input's last axis."
-            ) from None
-        object.__setattr__(self, "shape", shape)
-
-    def get_config(self) -> dict[str, Any]:
-        config: dict[str, Any] = {"shape": list(self.shape), "trainable": self.trainable}
-        for part, module in _PARTS.items():
-            value = getattr(self, part)
-            if getattr(value, "__name__", None) == "<lambda>":
-                config[part] = saving.encode_unsaved(value, f"A Weight's `{part}`")
-            else:
-                config[part] = value if isinstance(value, str | None) else module.serialize(value)
-        return config
-
-    @classmethod
-    def from_config(cls, config: Mapping[str, Any]) -> "Weight":
-        rest, parts = dict(config), {}
-        for part, module in _PARTS.items():
-            parts[part] = value = saving.entry(rest, part, dict | str | None, "Weight")
-            if isinstance(value, dict):
-                is_ours = saving.is_encoded(value)
-                parts[part] = (
-                    saving.decode(value, f"A Weight's `{part}`") if is_ours else module.get(value)
-                )
-        shape = saving.entry(rest, "shape", list | tuple, "Weight")
-        return cls(shape, trainable=saving.entry(rest, "trainable", object, "Weight"), **parts)
 
 
 @keras.saving.register_keras_serializable("multigrad")
@@ -75,19 +21,20 @@ class OpLayer(keras.Layer):
     """Calls an op, owning the inputs named in `weights`.
 
     The layer's input fills the op's other inputs in order; pass a list for several. Once built,
-    `layer.op_weights` maps each name to its variable.
+    `layer.op_weights` maps each name to its variable, or its nest of them.
 
     Args:
         op: An op, with any options bound by `with_options`.
-        weights: Maps names of the op's inputs to `Weight`s.
+        weights: Maps names of the op's inputs to `Weight`s, to arrays of first values, or to nests
+            of those, such as a JAX model's parameters.
         **layer_kwargs: As for `keras.Layer`, such as `name` and `dtype`.
     """
 
     op: Op[...]
-    op_weights: dict[str, keras.Variable]
+    op_weights: dict[str, Any]
 
     def __init__(
-        self, op: Op[...], weights: Mapping[str, Weight] | None = None, **layer_kwargs: Any
+        self, op: Op[...], weights: Mapping[str, Any] | None = None, **layer_kwargs: Any
     ) -> None:
         if not isinstance(op, Op):
             raise TypeError(f"OpLayer takes an op, not {op!r}. Decorate it with `@multigrad.op`.")
@@ -101,22 +48,26 @@ class OpLayer(keras.Layer):
         weights = {} if weights is None else weights
         if not isinstance(weights, Mapping):
             raise TypeError(f"OpLayer's `weights` must be a dict of Weights, not {weights!r:.60}.")
-        for name, weight in weights.items():
+        for name in weights:
             if name not in declaration.inputs:
                 raise ValueError(
                     f"{declaration.label} has no input {name!r} for OpLayer's `weights` to fill. "
                     f"Its inputs are ({', '.join(declaration.inputs)})."
                 )
-            if not isinstance(weight, Weight):
-                raise TypeError(
-                    f"OpLayer's weights[{name!r}] for op {op.registry_name!r} is {weight!r:.60}. Describe "
-                    "it with `multigrad.Weight(shape, initializer)`."
-                )
         self.op = op
         self.supports_jit = op.supports_jit
         adopt_layers(self, op)
         self._uses_layers = declaration.layer_option is not None
-        self._weight_specs = dict(weights)
+        who = f"For op {op.registry_name!r}, OpLayer's weights"
+        self._weight_specs = Untracked(
+            {
+                name: (nests.flatten(nest)[1], described(nest, f"{who}[{name!r}]"))
+                for name, nest in weights.items()
+            }
+        )
+        self._nests: Untracked[dict[str, Any]] = Untracked(
+            {}
+        )  # As `op_weights`, which Keras rewraps.
         self._free_inputs = tuple(name for name in declaration.inputs if name not in weights)
         if not self._free_inputs:
             raise ValueError(
@@ -132,15 +83,23 @@ class OpLayer(keras.Layer):
         while isinstance(first, dict) or any(isinstance(x, (list, tuple, dict)) for x in first):
             parts = [first[key] for key in sorted(first)] if isinstance(first, dict) else first
             first = next(part for part in parts if part is not None)
-        for name, spec in self._weight_specs.items():
-            self.op_weights[name] = self.add_weight(
-                name=name,
-                shape=[self._size(size, first, name) for size in spec.shape],
-                initializer=spec.initializer,
-                regularizer=spec.regularizer,
-                constraint=spec.constraint,
-                trainable=spec.trainable,
-            )
+        for name, (structure, specs) in self._weight_specs.value.items():
+            variables = [
+                add_dotted_weight(
+                    self,
+                    path.replace("[", ".").replace("]", "").replace("'", ""),
+                    shape=[self._size(size, first, path) for size in spec.shape],
+                    initializer=spec.initializer if array is None else constant_initializer(array),
+                    regularizer=spec.regularizer,
+                    constraint=spec.constraint,
+                    trainable=spec.trainable,
+                )
+                for (spec, array), path in zip(specs, nests.paths(structure, name), strict=True)
+            ]
+            specs[:] = [(spec, None) for spec, _ in specs]  # The arrays need not be held twice.
+            self.op_weights[name] = nests.unflatten(structure, variables)
+            if structure != nests.LEAF:
+                self._nests.value[name] = nests.unflatten(structure, variables)
 
     def _size(self, size: int, input_shape: Sequence[int | None], name: str) -> int:
         if size >= 0:
@@ -162,9 +121,14 @@ class OpLayer(keras.Layer):
                 f"The layer for op {self.op.registry_name!r} got {len(values)} inputs, but only "
                 f"({', '.join(free)}) are left to fill."
             )
-        if len(values) < len(free) or self._uses_layers:  # Any other inputs have defaults.
+        if (
+            len(values) < len(free) or self._uses_layers or self._nests.value
+        ):  # Others have defaults.
             with owning_what_is_read(self):
-                return self.op(**dict(zip(free, values, strict=False)), **self.op_weights)
+                return self.op(
+                    **dict(zip(free, values, strict=False)),
+                    **{**self.op_weights, **self._nests.value},
+                )
         as_tensor = plugin().as_tensor
         known = [*values, *[as_tensor(weight) for weight in self.op_weights.values()]]
         return self.op(*[known[place] for place in self._places.value])
@@ -188,7 +152,10 @@ class OpLayer(keras.Layer):
     def get_config(self) -> dict[str, Any]:
         op = keras.saving.serialize_keras_object(self.op)
         # A list, because the order of the weights is part of the file.
-        weights = [[name, spec.get_config()] for name, spec in self._weight_specs.items()]
+        weights = [
+            [name, config_of(structure, (spec for spec, _ in specs))]
+            for name, (structure, specs) in self._weight_specs.value.items()
+        ]
         config = {**super().get_config(), "op": op, "weights": weights}
         if self.supports_masking:  # Users set it on the layer, and Keras doesn't save it.
             config["multigrad_passes_mask"] = True
@@ -199,7 +166,7 @@ class OpLayer(keras.Layer):
         config = saving.unversioned(config)
         op = keras.saving.deserialize_keras_object(saving.entry(config, "op", dict, "OpLayer"))
         pairs = saving.entry(config, "weights", list | tuple, "OpLayer")
-        weights = {name: Weight.from_config(spec) for name, spec in pairs}
+        weights = {name: weights_from(spec) for name, spec in pairs}
         passes_mask = config.pop("multigrad_passes_mask", False)
         layer = cls(op, weights, **config)
         layer.supports_masking |= bool(passes_mask)

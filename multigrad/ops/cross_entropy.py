@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from keras import ops
 from multigrad.core.declaration import save
-from multigrad.core.first_order import first_order_only
+from multigrad.core.function_rule import first_order_only
 from multigrad.core.op import op
 from multigrad.engine.rule import Tensor
 from multigrad.engine.tensors import may_equal

@@ -11,7 +11,8 @@ import keras
 import numpy as np
 from keras import ops
 from multigrad.base import nests
-from multigrad.core.op import Op
+from multigrad.core.kernels import declaration_with
+from multigrad.core.op import Op, declaration_of
 from multigrad.engine.plugin import plugin
 from multigrad.engine.tensors import as_tensors, cast, dtype_of, is_differentiable, is_float
 from multigrad.testing.gradcheck import gradcheck
@@ -27,8 +28,9 @@ def check_op(
 ) -> None:
     """Raises an `AssertionError` that names the first check that `op` fails at `args`.
 
-    It checks purity, gradients and forward mode, eager against compiled, `vmap` against a loop,
-    symbolic shapes, saving and mixed precision.
+    It checks each kernel that suits `args` against the portable definition. Then purity,
+    gradients and forward mode, eager against compiled, `vmap` against a loop, symbolic shapes,
+    saving and mixed precision.
 
     Args:
         op: An op, with its options bound by `with_options`.
@@ -45,9 +47,15 @@ def check_op(
     inputs = as_tensors(leaves, lambda index: f"check_op's {nests.paths(structure, 'args')[index]}")
     inputs = [cast(x, floatx) if is_float(dtype_of(x)) else x for x in inputs]
 
-    def flat(*tensors: Any) -> list[Any]:
-        return nests.flatten(op(*nests.unflatten(structure, tensors)))[0]
+    flat = functools.partial(_flat, op, structure)
 
+    for kernel, on_kernel, portable in _kernels_for(op, nests.unflatten(structure, inputs)):
+        with _checking(op, f"its kernel {kernel!r}"):
+            found, wanted = (
+                _results(functools.partial(_flat, each, structure), inputs)
+                for each in (on_kernel, portable)
+            )
+            _require_close(found, wanted, 1e-4, "the kernel's result")
     with _checking(op, "purity"):
         before = [_array(x) for x in inputs]
         expected = [_array(each) for each in _results(flat, inputs)]
@@ -92,6 +100,22 @@ def check_op(
         _require_close(
             _results(flat, halves), _results(flat, rounded), half_tolerance, "the float16 result"
         )
+
+
+def _flat(op: Op[...], structure: nests.Structure, *tensors: Any) -> list[Any]:
+    return nests.flatten(op(*nests.unflatten(structure, tensors)))[0]
+
+
+def _kernels_for(op: Op[...], args: Sequence[Any]) -> Iterator[tuple[str, Op[...], Op[...]]]:
+    """For each kernel that suits the call: its name, the op on it alone, and the op on none."""
+    if (declaration := declaration_of(op)).kernels:
+        arguments, given = declaration.bind(tuple(args), {}, op._options)
+        options = {name: declaration.require(name, given) for name in declaration.options}
+        leaves, structure = nests.flatten(arguments)
+        arguments = nests.unflatten(structure, as_tensors(leaves, lambda _: "A default"))
+        for kernel in declaration.kernels.matching(declaration, arguments, options):
+            versions = declaration_with(kernel, declaration), declaration.portable()
+            yield kernel._name, Op(versions[0], given), Op(versions[1], given)
 
 
 @contextlib.contextmanager

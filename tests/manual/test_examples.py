@@ -83,3 +83,9 @@ def test_phase_retrieval(runs):
 def test_neural_ode(runs):
     assert figure("Forecast error", runs["neural_ode.py"].output) < 10
     assert runs["neural_ode.py"].files["neural_ode.png"].startswith(b"\x89PNG")
+
+
+def test_foreign_code(runs):
+    output = runs["foreign_code.py"].output
+    assert figure("gravity", output) == pytest.approx(4, abs=0.01)
+    assert figure("friction", output) == pytest.approx(0.3, abs=0.01)

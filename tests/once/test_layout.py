@@ -18,7 +18,7 @@ LEVELS = [
     ["variables"],
     ["core"],
     ["transforms"],
-    ["host", "layers", "ops", "random", "callbacks", "optimizers", "training"],
+    ["host", "foreign", "layers", "ops", "random", "callbacks", "optimizers", "training"],
     ["drivers", "testing", "extend"],
     [""],
 ]
@@ -71,11 +71,11 @@ def test_one_module_reads_keras_internals_and_frames():
 
 
 def test_each_plugin_names_its_files_after_the_parts():
-    parts = {"autodiff", "host", "variables", "compiler", "sizes", "trainer", "replicas"}
+    parts = {"autodiff", "host", "variables", "compiler", "sizes", "trainer", "replicas", "guest"}
     own = {
-        "multigrad_jax": {"refusals", "host_primitive", "own_steps", "held_state"},
-        "multigrad_torch": {"host_operator", "graph_data", "immutable"},
-        "multigrad_tensorflow": {"gaps", "rules", "maps"},
+        "multigrad_jax": {"refusals", "host_primitive", "own_steps", "held_state", "bridges"},
+        "multigrad_torch": {"host_operator", "graph_data", "modules", "immutable"},
+        "multigrad_tensorflow": {"gaps", "rules", "maps", "bridges"},
     }
     for folder in (ROOT / "backends").glob("multigrad_*"):
         files = {path.stem for path in folder.glob("*.py")} - {"__init__", "plugin"}

@@ -1,3 +1,4 @@
+import collections
 import functools
 import json
 import pickle
@@ -228,3 +229,14 @@ def test_a_supplied_value_is_saved_again_under_the_same_key():
         loaded = mg.Op.from_config(config)
     with pytest.warns(UserWarning, match="elsewhere#7"):
         assert loaded.get_config() == config
+
+
+def test_a_nest_of_weights(tmp_path):
+    pair = collections.namedtuple("Pair", "a b")
+    op = mg.op(lambda x, p: x * p[0].a + p[0].b[3], name="nest of weights")
+    nest = [pair(np.float32([2, 3]), {3: mg.Weight((-1,), "ones")}), None]
+    model = keras.Sequential([keras.Input((2,)), mg.OpLayer(op, {"p": nest})])
+    close(reloaded(model, tmp_path)(np.ones((1, 2))), [[3, 4]])
+    close(model.layers[0].op_weights["p"][0].a, [2, 3])
+    with pytest.raises(TypeError, match=r"weights\['p'\]\[0\] is int64"):
+        mg.OpLayer(op, {"p": [np.int64([1])]})

@@ -23,6 +23,7 @@ ARGUMENTS = {
     "private_training.py": ["--epochs", 8],
     "phase_retrieval.py": [],
     "neural_ode.py": ["--iterations", 150, "--steps", 1],
+    "foreign_code.py": [],
     # Last, as it switches to float64.
     "burgers_pinn.py": ["--rounds", 1, "--iterations", 40, "--points", 1000, "--depth", 3],
 }

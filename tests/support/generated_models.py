@@ -1,13 +1,17 @@
 """Small models that mix multigrad's features with Keras's, each drawn from a seed."""
 
 import dataclasses
+import functools
 
 import multigrad as mg
 import keras
 import numpy as np
+from foreign_cases import library
 from keras import layers, ops
+from multigrad.startup import installed_engines
 from sample_ops import dense, softplus
 from sample_optimizers import HostMomentum, Momentum
+from support import BACKEND
 
 register = keras.saving.register_keras_serializable("generated")
 ROWS, STEPS, WIDTH = 4, 3, 2  # The same in all models, so that engines can reuse what they compile.
@@ -33,6 +37,28 @@ def sine_backward(dy, x):
 @sine.jvp
 def sine_jvp(dx, x):
     return dx * np.cos(x)
+
+
+@functools.cache
+def foreign_sine():
+    """In the code of another engine, if one is installed."""
+    engine = next((each for each in installed_engines() if each != BACKEND), BACKEND)
+    return mg.foreign_op(engine, name="generated.foreign")(lambda x: library(engine).sin(x))
+
+
+@mg.op
+def squashed(x):
+    return ops.tanh(x)
+
+
+@squashed.backward
+def squashed_backward(dy, output):
+    return dy * (1 - output * output)
+
+
+@squashed.kernel(BACKEND)
+def native_squashed(x):
+    return library(BACKEND).tanh(x)
 
 
 @register
@@ -134,6 +160,8 @@ LAYERS = {
         WIDTH, kernel_initializer=start, bias_constraint=mg.Bounds(0, 0.01)
     ),
     "host op": lambda start: op_layer(sine),
+    "foreign": lambda start: op_layer(foreign_sine()),
+    "kernel": lambda start: op_layer(squashed),
     "state": lambda start: Leaky(streams=ROWS),
     "dropout": lambda start: mg.random.Dropout(0.25, seed=start.seed),
     "norm": pretrained_norm,

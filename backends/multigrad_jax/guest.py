@@ -1,0 +1,73 @@
+"""JAX as the author of foreign code."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from multigrad.extend import ResultSpec, Tensor
+from multigrad.extend._bundled import SIZE_FROM_DATA, Flat, Guest, Traits, Unfit
+
+_WIDE = (np.dtype("float64"), np.dtype("complex128"))
+
+
+class JaxGuest(Guest):
+    name = "jax"
+
+    def trace(self, function: Flat, inputs: Sequence[ResultSpec]) -> Traits:
+        with width_for(inputs):
+            shapes = [jax.ShapeDtypeStruct(x.shape, _usable(x.dtype)) for x in inputs]
+            try:
+                results = jax.eval_shape(function, *shapes)
+            except jax.errors.NonConcreteBooleanIndexError:
+                raise Unfit(SIZE_FROM_DATA) from None
+            except jax.errors.ConcretizationTypeError as error:
+                if "size argument" not in str(error) and "`size`" not in str(error):
+                    raise
+                raise Unfit(SIZE_FROM_DATA) from None
+        return Traits([ResultSpec(y.shape, y.dtype.name) for y in results])
+
+    def pull_back(
+        self, function: Flat, primals: Sequence[Tensor], cotangents: Sequence[Tensor]
+    ) -> list[Tensor]:
+        pull = jax.vjp(function, *primals)[1]
+        return [dx.conj() for dx in pull([dy.conj() for dy in cotangents])]
+
+    def compile(self, function: Flat) -> Flat:
+        compiled = jax.jit(function)
+
+        def run(*inputs: Any) -> list[Tensor]:
+            with width_for(inputs):
+                return compiled(*map(_checked_integers, inputs))
+
+        return run
+
+    def from_host(self, value: Any) -> Tensor:
+        if isinstance(value, np.ndarray):  # A compiled function takes it as it is.
+            return value
+        with jax.enable_x64(True):  # Or 64-bit values would be narrowed without a word.
+            return jax.dlpack.from_dlpack(value)
+
+    def run_at_home(self, function: Flat, inputs: Sequence[Tensor]) -> list[Tensor]:
+        with width_for(inputs):
+            return function(*inputs)
+
+
+def width_for(inputs: Sequence[Any]) -> contextlib.AbstractContextManager[Any]:
+    """64-bit floats put JAX in its 64-bit mode, in which Python's floats keep their digits too."""
+    is_wide = any(np.dtype(x.dtype) in _WIDE for x in inputs)
+    return jax.enable_x64(True) if is_wide else contextlib.nullcontext()
+
+
+def _usable(dtype: Any) -> np.dtype:
+    return jax.dtypes.canonicalize_dtype(np.dtype(dtype))
+
+
+def _checked_integers(x: Any) -> Any:
+    if x.dtype.kind not in "iu" or _usable(x.dtype) == x.dtype:
+        return x
+    narrow = (wide := np.asarray(x)).astype(_usable(x.dtype))
+    if not np.array_equal(narrow, wide):
+        raise OverflowError(f"JAX code got integers beyond {narrow.dtype}. Set `JAX_ENABLE_X64=1`.")
+    return narrow

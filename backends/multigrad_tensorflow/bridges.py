@@ -1,0 +1,63 @@
+"""Puts JAX code into TensorFlow's own graph, by `jax2tf.convert`. It then runs under XLA, and exports."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+
+import tensorflow as tf
+from multigrad.extend import ResultSpec, Tensor
+from multigrad.extend._bundled import ForeignFunction
+
+
+def call_jax(
+    foreign: ForeignFunction, inputs: Sequence[Tensor], results: Sequence[ResultSpec]
+) -> Sequence[Tensor] | None:
+    """`None` where only a callback can run it, or eagerly, where that is quicker."""
+    if tf.executing_eagerly():
+        return None
+    import jax
+    from jax.experimental import jax2tf
+
+    is_wide = any(x.dtype in (tf.float64, tf.complex128) for x in inputs)
+    with jax.enable_x64(True) if is_wide else contextlib.nullcontext():
+        narrowed = (
+            inputs if jax.config.jax_enable_x64 else [_narrowed(x, foreign.label) for x in inputs]
+        )
+        for shapes in _namings(inputs):
+            converted = jax2tf.convert(
+                foreign.function, with_gradient=False, polymorphic_shapes=shapes
+            )
+            with contextlib.suppress(
+                Exception
+            ):  # It may need its sizes, or hold a callback of its own.
+                outputs = converted(*narrowed)
+                return [
+                    tf.ensure_shape(y, spec.shape) for y, spec in zip(outputs, results, strict=True)
+                ]
+    return None
+
+
+def _namings(inputs: Sequence[Tensor]) -> list[list[str]]:
+    """Ways to name the unknown sizes: first each by itself, and then one name per axis."""
+
+    def named(name: Callable[[int, int], str]) -> list[str]:
+        return [
+            ", ".join(
+                name(index, axis) if size is None else str(size)
+                for axis, size in enumerate(x.shape)
+            )
+            for index, x in enumerate(inputs)
+        ]
+
+    apart, shared = named(lambda index, axis: f"n{index}_{axis}"), named(lambda _, axis: f"n{axis}")
+    return [apart] if apart == shared else [apart, shared]
+
+
+def _narrowed(x: Tensor, label: str) -> Tensor:
+    if x.dtype != tf.int64:
+        return x
+    narrow = tf.cast(x, tf.int32)
+    message = f"{label} got integers beyond int32. Set `JAX_ENABLE_X64=1`."
+    with tf.control_dependencies(
+        [tf.debugging.assert_equal(tf.cast(narrow, tf.int64), x, message)]
+    ):
+        return tf.identity(narrow)

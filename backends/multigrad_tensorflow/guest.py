@@ -1,0 +1,55 @@
+"""TensorFlow as the author of foreign code."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from multigrad.extend import ResultSpec, Tensor
+from multigrad.extend._bundled import SIZE_FROM_DATA, Flat, Guest, Traits, Unfit, closure_refusal
+
+from multigrad_tensorflow.gaps import with_missing_gradients
+
+_ALIGNMENT = 64  # TensorFlow aborts the process on a tensor whose address is no multiple of it.
+_DRAWING = re.compile(
+    r"Random.*|(Parameterized)?TruncatedNormal|Multinomial|RngReadAndSkip|Stateful.*(Uniform|Normal).*"
+)
+
+
+class TensorFlowGuest(Guest):
+    name = "tensorflow"
+
+    def trace(self, function: Flat, inputs: Sequence[ResultSpec]) -> Traits:
+        specs = [tf.TensorSpec(x.shape, x.dtype) for x in inputs]
+        graph = tf.function(function, autograph=False).get_concrete_function(*specs).graph
+        for variable in graph.trainable_variables:
+            raise closure_refusal(f"the trainable variable {variable.name!r}")
+        if not all(y.shape.is_fully_defined() for y in graph.structured_outputs):
+            raise Unfit(f"{SIZE_FROM_DATA} If it is fixed, say so with `tf.ensure_shape`.")
+        whole = graph.as_graph_def()
+        nodes = [*whole.node, *(node for each in whole.library.function for node in each.node_def)]
+        results = [ResultSpec(tuple(y.shape), y.dtype.name) for y in graph.structured_outputs]
+        return Traits(results, any(_DRAWING.fullmatch(node.op) for node in nodes))
+
+    def pull_back(
+        self, function: Flat, primals: Sequence[Tensor], cotangents: Sequence[Tensor]
+    ) -> list[Tensor]:
+        inputs = list(map(tf.identity, primals))
+        with with_missing_gradients():
+            with tf.GradientTape(watch_accessed_variables=False) as tape:
+                tape.watch(inputs)
+                outputs = list(map(tf.identity, function(*inputs)))
+            gradients = tape.gradient(outputs, inputs, list(cotangents), "zero")
+        return list(map(tf.convert_to_tensor, gradients))
+
+    def compile(self, function: Flat) -> Flat:
+        return tf.function(function, autograph=False)
+
+    def from_host(self, value: Any) -> Tensor:
+        if isinstance(value, np.ndarray):
+            return tf.constant(value)
+        is_aligned = value.data_ptr() % _ALIGNMENT == 0  # Only torch hands its tensors over.
+        return tf.experimental.dlpack.from_dlpack(
+            (value if is_aligned else value.clone()).__dlpack__()
+        )

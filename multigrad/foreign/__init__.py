@@ -1,0 +1,1 @@
+"""Another engine's code as an op or a layer."""

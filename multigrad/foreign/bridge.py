@@ -1,0 +1,78 @@
+"""Runs a flat foreign function on the active backend. Its gradient is another such function."""
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+from multigrad.base import nests
+from multigrad.core.function_rule import FunctionRule, engine_jvp_refusal
+from multigrad.engine.guests import Flat, ForeignFunction, Guest
+from multigrad.engine.host_calls import call_host
+from multigrad.engine.plugin import plugin
+from multigrad.engine.rule import ResultSpec, Tensor
+from multigrad.engine.tensors import dtype_of
+
+
+class Bridged(ForeignFunction):
+    """A pure function whose results are known by shape. It can be differentiated to any order."""
+
+    def __init__(self, label: str, guest: Guest, function: Flat) -> None:
+        super().__init__(label, guest, function)
+        self.pullback = functools.cache(self._pullback)
+
+    def apply(self, inputs: Sequence[Tensor], results: Sequence[ResultSpec]) -> Sequence[Tensor]:
+        forward = functools.partial(self._call, results)
+        is_expected = list(map(plugin().expects_gradient, inputs))
+        backward = functools.partial(self._backward, is_expected)
+        rule = FunctionRule(self.label, forward, backward, engine_jvp_refusal(self.label))
+        return plugin().custom_vjp(rule, inputs)
+
+    def _call(self, results: Sequence[ResultSpec], inputs: Sequence[Tensor]) -> list[Tensor]:
+        if (found := plugin().foreign_call(self, inputs, results)) is not None:
+            return list(found)
+
+        def on_host(*arrays: np.ndarray) -> list[np.ndarray]:
+            with plugin().hosting():
+                outputs = self.compiled(*map(self.guest.from_host, arrays))
+            # Copies, as a result may share memory with an input, or be the engine's own constant.
+            return [
+                np.array(self.guest.to_numpy(y), spec.dtype)
+                for y, spec in zip(outputs, results, strict=True)
+            ]
+
+        return call_host(self.label, on_host, inputs, results)
+
+    def _backward(
+        self,
+        is_expected: Sequence[bool],
+        inputs: Sequence[Tensor],
+        cotangents: Sequence[Tensor | None],
+        needs: Sequence[bool],
+    ) -> list[Tensor | None]:
+        used = tuple(index for index, dy in enumerate(cotangents) if dy is not None)
+        gradients: list[Tensor | None] = [None] * len(inputs)
+        for group in (True, False):
+            varied = tuple(
+                i for i, needed in enumerate(needs) if needed and is_expected[i] == group
+            )
+            if varied and used:
+                specs = [ResultSpec(tuple(inputs[i].shape), dtype_of(inputs[i])) for i in varied]
+                pulled = self.pullback(varied, used).apply(
+                    [*inputs, *(cotangents[i] for i in used)], specs
+                )
+                gradients = nests.replaced(gradients, varied, pulled)
+        return gradients
+
+    def _pullback(self, varied: tuple[int, ...], used: tuple[int, ...]) -> "Bridged":
+        """Maps the inputs, then the used results' cotangents, to the varied inputs' gradients."""
+
+        def pull(*values: Tensor) -> list[Tensor]:
+            inputs, cotangents = values[: -len(used)], values[-len(used) :]
+
+            def of_varied(*primals: Tensor) -> list[Tensor]:
+                results = self.function(*nests.replaced(inputs, varied, primals))
+                return [results[index] for index in used]
+
+            return self.guest.pull_back(of_varied, [inputs[index] for index in varied], cotangents)
+
+        return Bridged(self.label, self.guest, pull)

@@ -1,0 +1,122 @@
+"""Describes the weights of an `OpLayer`: one, or a nest of them for one input."""
+
+import collections
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+from multigrad.base import nests, saving
+from multigrad.engine.tensors import is_float
+
+_PARTS = {
+    "initializer": keras.initializers,
+    "regularizer": keras.regularizers,
+    "constraint": keras.constraints,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Weight:
+    """Describes a weight of an `OpLayer`.
+
+    Args:
+        shape: A negative entry `k` stands for the size of axis `k` of the layer's first input.
+        initializer: As in `keras.Layer.add_weight`, like the other arguments.
+    """
+
+    shape: Sequence[int]
+    initializer: Any = "glorot_uniform"
+    _: dataclasses.KW_ONLY
+    regularizer: Any = None
+    constraint: Any = None
+    trainable: bool = True
+
+    def __post_init__(self) -> None:
+        try:
+            shape = tuple(size.__index__() for size in self.shape)
+        except (TypeError, AttributeError):
+            raise TypeError(
+                f"A Weight's `shape` must be a tuple of integers, not {self.shape!r}. Use -1 for "
+                "the size of the input's last axis."
+            ) from None
+        object.__setattr__(self, "shape", shape)
+
+    def get_config(self) -> dict[str, Any]:
+        config: dict[str, Any] = {"shape": list(self.shape), "trainable": self.trainable}
+        for part, module in _PARTS.items():
+            value = getattr(self, part)
+            if getattr(value, "__name__", None) == "<lambda>":
+                config[part] = saving.encode_unsaved(value, f"A Weight's `{part}`")
+            else:
+                config[part] = value if isinstance(value, str | None) else module.serialize(value)
+        return config
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any]) -> "Weight":
+        rest, parts = dict(config), {}
+        for part, module in _PARTS.items():
+            parts[part] = value = saving.entry(rest, part, dict | str | None, "Weight")
+            if isinstance(value, dict):
+                is_ours = saving.is_encoded(value)
+                parts[part] = (
+                    saving.decode(value, f"A Weight's `{part}`") if is_ours else module.get(value)
+                )
+        shape = saving.entry(rest, "shape", list | tuple, "Weight")
+        return cls(shape, trainable=saving.entry(rest, "trainable", object, "Weight"), **parts)
+
+
+def described(nest: Any, who: str) -> list[tuple[Weight, np.ndarray | None]]:
+    """For each leaf: a `Weight`, and its first value if the leaf is an array."""
+    leaves, structure = nests.flatten(nest)
+    found: list[tuple[Weight, np.ndarray | None]] = []
+    for leaf, path in zip(leaves or [nest], nests.paths(structure, "") or [""], strict=True):
+        if isinstance(leaf, Weight):
+            found.append((leaf, None))
+            continue
+        if isinstance(leaf, keras.Variable) or not hasattr(leaf, "__array__"):
+            raise TypeError(
+                f"{who}{path} is {leaf!r:.60}. Describe it with `multigrad.Weight(shape, initializer)`, or "
+                "give its first value as an array. Dicts, lists and tuples may hold those."
+            )
+        array = np.array(leaf.detach() if hasattr(leaf, "detach") else leaf)
+        if not is_float(array.dtype.name):
+            raise TypeError(
+                f"{who}{path} is {array.dtype}, but a weight holds floats. Pass it as an option."
+            )
+        found.append((Weight(array.shape, "zeros"), array))
+    return found
+
+
+def config_of(structure: nests.Structure, weights: Iterator[Weight]) -> Any:
+    """A lone weight's config is its own."""
+    if structure in (None, nests.LEAF):
+        return structure and next(weights).get_config()
+    kind, keys, children = structure
+    config = {"items": [config_of(child, weights) for child in children], "kind": kind.__name__}
+    if kind is dict:
+        return config | {"keys": saving.encode(list(keys), "A key of a layer's weights")}
+    if kind in (list, tuple):
+        return config
+    return config | {"fields": list(kind._fields)}
+
+
+def weights_from(config: Any) -> Any:
+    if config is None or "items" not in config:
+        return config and Weight.from_config(config)
+    rest = dict(config)
+    items = list(map(weights_from, saving.entry(rest, "items", list | tuple, "nest of weights")))
+    match saving.entry(rest, "kind", str, "nest of weights"):
+        case "dict":
+            keys = saving.entry(rest, "keys", list | tuple, "nest of weights")
+            return dict(zip(saving.decode(keys, "A key of a layer's weights"), items, strict=True))
+        case "tuple":
+            return tuple(items)
+        case "list":
+            return items
+        case name:
+            fields = saving.entry(rest, "fields", list | tuple, "nest of weights")
+            return (
+                keras.saving.get_registered_object(name) or collections.namedtuple(name, fields)
+            )(*items)
