@@ -11,6 +11,7 @@ nav:
   - transforms.md
   - training-steps.md
   - host-ops.md
+  - recipes.md
   - foreign-code.md
   - kernels.md
   - stateful-layers.md

@@ -15,6 +15,7 @@ NAMES = [
     "host_ops",
     "foreign",
     "stateful",
+    "recurrent",
     "training_steps",
     "transforms",
     "optimizers",

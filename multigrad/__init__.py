@@ -14,9 +14,11 @@ if not _startup.is_command():
     from multigrad.engine.plugin import preload as _preload
     from multigrad.foreign.declaration import foreign_op
     from multigrad.foreign.torch_layer import TorchLayer
-    from multigrad.host.declaration import host_op
     from multigrad.host.finite_difference import FiniteDifference
+    from multigrad.host.op import host_op
+    from multigrad.host.spsa import SPSA
     from multigrad.layers.op_layer import OpLayer
+    from multigrad.layers.recurrent import Recurrent
     from multigrad.layers.resets import preserve_states, reset_states
     from multigrad.layers.stateful import StatefulLayer
     from multigrad.layers.weights import Weight
@@ -35,12 +37,14 @@ if not _startup.is_command():
 
 __version__ = "0.1.0"
 __all__ = [
+    "SPSA",
     "Bounds",
     "FiniteDifference",
     "FlatOptimizer",
     "Model",
     "Op",
     "OpLayer",
+    "Recurrent",
     "StatefulLayer",
     "TorchLayer",
     "Weight",

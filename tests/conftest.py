@@ -15,6 +15,7 @@ os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
 
 # It runs in the environments that have torch, and on each backend in the one that has all engines.
 collect_ignore = [] if "torch" in installed_engines() else ["foreign/test_torch_layer.py"]
+collect_ignore.append("recipes")  # Named on the command line, its file runs all the same.
 
 settings.register_profile(
     "quick",

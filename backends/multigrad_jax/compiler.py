@@ -31,4 +31,9 @@ class JaxCompiler(Plugin):
             rescue_weights()
             raise
 
+    def scan(
+        self, body: Callable[..., Any], carry: list[Tensor], xs: Sequence[Tensor]
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        return jax.lax.scan(body, carry, list(xs))
+
     outside_traces = staticmethod(jax.ensure_compile_time_eval)

@@ -11,6 +11,7 @@ from multigrad.extend._bundled import (
     callers,
     draw_refusal,
     in_rnn_cell,
+    is_carried,
     writes_are_held,
 )
 
@@ -37,6 +38,7 @@ class TensorFlowVariables(Plugin):
             )
         if (
             writes_are_held()
+            and not is_carried(seed)
             and getattr(graph, "is_control_flow_graph", False)
             and not is_building()
         ):

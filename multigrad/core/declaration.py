@@ -7,6 +7,7 @@ import inspect
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 from multigrad.base import nests
 from multigrad.base.arguments import wanted_names
 
@@ -79,13 +80,17 @@ class Declaration:
         self.function = forward  # As the user wrote it.
         self.forward = forward  # What runs on tensors. A host op puts its own here.
         qualname = getattr(forward, "__qualname__", f"<{type(forward).__name__}>")
-        self.name = name or f"{getattr(forward, '__module__', None)}.{qualname}"
+        module = getattr(forward, "__module__", None)
+        if isinstance(forward, np.ufunc):  # Only some know where they live.
+            module, qualname = "ufunc", forward.__name__
+        self.name = name or f"{module}.{qualname}"
         self.default_qualname = None if name else qualname
         # Lambdas and local functions share their default name with their siblings.
         self.has_stable_name = name is not None or "<" not in qualname
         self.label = f"{self.kind} {self.name!r}"
 
-        parameters = inspect.signature(forward).parameters.values()
+        self.parameters = self.parameters_of(forward)
+        parameters = self.parameters.parameters.values()
         for each in parameters:
             if each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD):
                 raise TypeError(
@@ -105,6 +110,9 @@ class Declaration:
         self.wanted: tuple[str, ...] = ()  # The names that any of the rules asks for.
         self.layer_option: str | None = None
         self.plans: dict[Hashable, Any] = {}
+
+    def parameters_of(self, forward: Callable[..., Any]) -> inspect.Signature:
+        return inspect.signature(forward)
 
     def accept_layers(self, option: str, lift_call: Callable[..., Any]) -> None:
         """Lets an option use layers. `lift_call(inputs, options)` returns both, with weights as inputs."""

@@ -35,9 +35,9 @@ class Op(Generic[P]):
         self._flat_options = declaration.flat_options(options) if is_complete else None
         forward = declaration.function
         self.__name__ = getattr(forward, "__name__", "op").strip("<>")
-        self.__doc__ = forward.__doc__ or f"The op {declaration.name}{inspect.signature(forward)}."
+        self.__doc__ = forward.__doc__ or f"The op {declaration.name}{declaration.parameters}."
         # Bound options are hidden, since a compiler may fill in defaults, and as tensors.
-        parameters = inspect.signature(forward).parameters
+        parameters = declaration.parameters.parameters
         shown = [each for name, each in parameters.items() if name not in options]
         shown += [inspect.Parameter("_bound", inspect.Parameter.VAR_KEYWORD)] * bool(options)
         self.__signature__ = inspect.Signature(shown)

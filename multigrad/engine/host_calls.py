@@ -22,6 +22,7 @@ from multigrad.engine.rule import ResultSpec, Tensor
 _MARKER = re.compile(r"\[multigrad failure (\d+)\]")
 _NOTE = "Raised on the host, in: "
 _activity = 0
+_last_noisy: list[str] = []
 _values_are_made_up = contextvars.ContextVar("values_are_made_up", default=False)
 _numbers = itertools.count(1)
 _recent: collections.deque[tuple[int, BaseException]] = collections.deque(maxlen=8)
@@ -68,6 +69,23 @@ def on_made_up_values() -> contextlib.AbstractContextManager[None]:
 def note_activity() -> None:
     global _activity
     _activity += 1
+
+
+def note_noisy_gradient(label: str) -> None:
+    global _last_noisy
+    _last_noisy = [label]
+
+
+def last_noisy_gradient() -> list[str]:
+    """Holds the label of the op that last gave a random gradient, if any. Each time gives a new list."""
+    return _last_noisy
+
+
+def noisy_gradient_refusal(label: str, method: str) -> str:
+    return (
+        f"{label} has a random gradient, from SPSA, and {method} needs an exact one. Use SGD or Adam, or "
+        "finite differences."
+    )
 
 
 def host_activity() -> int:

@@ -230,6 +230,22 @@ class Compiler:
         """Like `run_as_written`, for a function that may do anything, at the cost of fusion."""
         return function(*args, **kwargs)
 
+    def scan(
+        self,
+        body: Callable[..., tuple[list[Tensor], list[Tensor]]],
+        carry: list[Tensor],
+        xs: Sequence[Tensor],
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """Runs `carry, ys = body(carry, slices)` along the first axis of `xs`, which is not empty.
+
+        Returns the last carry and the stacked `ys`. The body is pure. A compiler traces it as a loop.
+        """
+        steps = []
+        for slices in zip(*map(ops.unstack, xs), strict=True):
+            carry, ys = body(carry, list(slices))
+            steps.append(ys)
+        return carry, [ops.stack(list(column)) for column in zip(*steps, strict=True)]
+
     def locked(self, lock: Any) -> contextlib.AbstractContextManager[Any]:
         """A block that holds the lock, unless a compiler is interpreting it and can't."""
         return lock

@@ -22,7 +22,7 @@ from multigrad.engine.guests import (
 from multigrad.engine.host_calls import note_activity
 from multigrad.engine.mapped_rule import MappedRule
 from multigrad.engine.rule import OwnStep, draw_refusal, gap_refusal, map_refusal
-from multigrad.variables.scope import VariableScope, current_value, writes_are_held
+from multigrad.variables.scope import VariableScope, current_value, is_carried, writes_are_held
 
 __all__ = [
     "SIZE_FROM_DATA",
@@ -42,6 +42,7 @@ __all__ = [
     "gap_refusal",
     "in_rnn_cell",
     "in_stateless_scope",
+    "is_carried",
     "map_leaves",
     "map_refusal",
     "note_activity",

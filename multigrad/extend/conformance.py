@@ -133,6 +133,14 @@ def _wrappers_run_their_function() -> None:
     assert isinstance(engine.compiles_host_calls, bool) and not engine.in_remat()
 
 
+def _a_scan_carries_and_stacks() -> None:
+    def scanned(x: Any) -> Any:
+        return plugin().scan(lambda total, xs: ([total[0] + xs[0]], [2 * total[0]]), [x[0]], [x])
+
+    (total,), (doubled,) = plugin().compile(scanned)(_x())
+    _expect(ops.append(doubled, total), [2, 4, 4])
+
+
 def _values_are_real_outside_traces() -> None:
     def call(x: Any) -> Any:
         with plugin().outside_traces():
@@ -305,6 +313,7 @@ _FORWARD = [
     _host_calls_get_real_arrays_once,
     _a_read_is_a_snapshot,
     _split_undoes_join,
+    _a_scan_carries_and_stacks,
     _an_unknown_guest_runs_or_is_left_to_the_host,
     _tensors_convert_both_ways,
     _wrappers_run_their_function,

@@ -2,21 +2,22 @@
 
 import copy
 import functools
+import inspect
 import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
-from typing import Any, ParamSpec
+from typing import Any
 
 import keras
 import numpy as np
 from multigrad.base import nests
 from multigrad.core.declaration import BACKWARD, JVP, Declaration, DeclaredRule, Linearity, save
 from multigrad.core.function_rule import first_order_only
-from multigrad.core.op import Op, declare
 from multigrad.core.plan import NEEDS, OUTPUT
 from multigrad.engine.host_calls import call_host
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import ResultSpec, Tensor
+from multigrad.engine.shards import sees_only_some_rows
 from multigrad.engine.tensors import (
     HALF,
     cast,
@@ -33,56 +34,18 @@ from multigrad.host import stash
 from multigrad.host.closures import refuse_weights
 from multigrad.host.finite_difference import FiniteDifference, estimate, estimate_tangents
 from multigrad.host.job import Arrays, Job
-from multigrad.host.signature import parse
+from multigrad.host.parameters import Spreading, named_parameters
+from multigrad.host.signature import check_fit, parse
+from multigrad.host.spsa import SPSA, Sampler
 from multigrad.host.workers import Workers
 from multigrad.variables.failed_steps import guard_all_models
 
-P = ParamSpec("P")
 _TICKET = "<ticket>"  # The name under which a forward saves its place in the stash.
 _SAFE_TO_SQUARE = 46340  # In int32.
 _FIRST_ORDER = (
     "has no second derivative, as its gradient is computed outside the engine. Write it as a plain "
     "op, or pass its gradient through `keras.ops.stop_gradient`."
 )
-
-
-def host_op(
-    signature: str,
-    *,
-    name: str | None = None,
-    gradient: FiniteDifference | None = None,
-    dtype: Any = None,
-    vectorized: bool = False,
-    workers: int | Executor = 1,
-    retries: int = 0,
-) -> Callable[[Callable[P, Any]], Op[P]]:
-    """Declares an op whose forward and backward are plain Python on NumPy arrays.
-
-    Args:
-        signature: The core dimensions of each input and output, as in `"(n),(n,3)->()"`. The
-            function is called once per row of the leading axes, which broadcast.
-        name: As for `op`.
-        gradient: A `FiniteDifference`, for a function without a backward.
-        dtype: The dtype of the outputs, or one per output. Defaults to the inputs' float or complex
-            dtype.
-        vectorized: Whether to hand over all rows in one call.
-        workers: A number of threads, or an executor such as a process pool.
-        retries: How many times to repeat a call that raised, with growing pauses.
-
-    Example:
-        >>> @mg.host_op("(n)->()", gradient=mg.FiniteDifference())
-        ... def length(x):
-        ...     return np.linalg.norm(x)
-        >>> np.allclose(mg.grad(length)(np.float32([3, 4])), [0.6, 0.8], atol=1e-3)
-        True
-    """
-    if not isinstance(signature, str):
-        raise TypeError(
-            f'host_op takes a signature first, as in `@host_op("(n)->(n)")`, not {signature!r}.'
-        )
-    return lambda function: declare(
-        HostDeclaration(function, name, signature, gradient, dtype, vectorized, workers, retries)
-    )
 
 
 class HostDeclaration(Declaration):
@@ -104,17 +67,19 @@ class HostDeclaration(Declaration):
         function: Callable[..., Any],
         name: str | None,
         signature: str,
-        gradient: FiniteDifference | None,
+        gradient: FiniteDifference | SPSA | None,
         dtype: Any,
         vectorized: bool,
         workers: int | Executor,
         retries: int,
+        timeout: float | None = None,
     ) -> None:
+        self._signature_text = signature
         super().__init__(function, name)
-        self.signature = parse(signature, self.label, self.inputs, self.options)
+        check_fit(self.signature, self.label, self.inputs, self.options)
         self.dtypes = self._parse_dtypes(dtype)
         self.vectorized = vectorized
-        self.workers = Workers(workers, retries, self.label)
+        self.workers = Workers(workers, retries, timeout, self.label)
         self.stash = stash.Stash()
         # The input leaves that were int64 when they were passed.
         self.narrowed: tuple[int, ...] = ()
@@ -122,14 +87,22 @@ class HostDeclaration(Declaration):
         guard_all_models()
         self.host_rules: dict[str, DeclaredRule] = {}  # The user's own, on NumPy arrays.
         self.forward = self._forward
-        self.differences = gradient
-        if isinstance(gradient, FiniteDifference):
+        self.differences = gradient if isinstance(gradient, FiniteDifference) else None
+        self.sampler = Sampler(gradient) if isinstance(gradient, SPSA) else None
+        if self.sampler:
+            self.no_transpose_reason = "SPSA gives only a noisy gradient. Use finite differences"
+        if self.differences or self.sampler:
             self._use_rules()
         elif gradient is not None:
             raise TypeError(
-                f"{self.label} has `gradient={gradient!r}`. Pass `multigrad.FiniteDifference()`, or "
-                "declare a backward with the op's `backward` decorator."
+                f"{self.label} has `gradient={gradient!r}`. Pass `multigrad.FiniteDifference()` or "
+                "`multigrad.SPSA()`, or declare a backward with the op's `backward` decorator."
             )
+
+    def parameters_of(self, forward: Callable[..., Any]) -> inspect.Signature:
+        self.signature = parse(self._signature_text, self.label)
+        parameters, self.unnamed = named_parameters(forward, len(self.signature.inputs))
+        return parameters
 
     def _parse_dtypes(self, dtype: Any) -> list[str | None]:
         count = len(self.signature.outputs)
@@ -150,8 +123,10 @@ class HostDeclaration(Declaration):
         return plugin(self.label).compiles_host_calls
 
     def declare_rule(self, kind: str, function: Callable[..., Any]) -> None:
-        if kind == BACKWARD and self.differences is not None:
+        if kind == BACKWARD and (self.differences or self.sampler):
             raise TypeError(f"{self.label} has both `gradient=` and a backward. Keep one of them.")
+        if self.unnamed:
+            function = Spreading(function, self.unnamed, kind == BACKWARD and len(self.inputs) == 1)
         self.host_rules[kind] = DeclaredRule(function, self.names_in(kind, function))
         self._use_rules()
         self._twins.clear()
@@ -195,6 +170,8 @@ class HostDeclaration(Declaration):
                 needs_output = "output" in self.host_rules[kind].wanted
             elif self.differences is not None:
                 needs_output = self.differences.method == "forward"
+            elif self.sampler and kind == BACKWARD:
+                needs_output = False
             else:
                 continue
             wanted = (*self.inputs, *self.options, NEEDS)
@@ -206,10 +183,12 @@ class HostDeclaration(Declaration):
 
     def _stashed_names(self) -> set[str]:
         """What the rules name that the forward may have saved."""
-        return set(self._host_wanted()) - {*self.inputs, *self.options}
+        return set(self._host_wanted()) - {*self.inputs, *self.options, *(self.unnamed or ())[:1]}
 
     def _job(self, structure: nests.Structure, options: dict[str, Any]) -> Job:
-        return Job(self, self.signature, self.vectorized, self.workers, structure, options)
+        return Job(
+            self, self.signature, self.vectorized, self.workers, structure, options, self.unnamed
+        )
 
     def _output_specs(
         self, job: Job, inputs: Sequence[Tensor]
@@ -222,6 +201,11 @@ class HostDeclaration(Declaration):
 
     def _forward(self, /, *arguments: Any, **options: Any) -> Any:
         refuse_weights(self.function, self.label)
+        if self.sampler and sees_only_some_rows():
+            raise NotImplementedError(
+                f"{self.label} uses SPSA, whose directions would differ from one device's on this "
+                "backend's replicas. Use one device."
+            )
         inputs, structure = nests.flatten(arguments)
         job = self._job(structure, options)
         specs, dtypes = self._output_specs(job, inputs)
@@ -271,13 +255,15 @@ class HostDeclaration(Declaration):
         ) -> Arrays:
             if self.differences is not None:
                 return [estimate(self.differences, job, index, xs, dys, ys) for index in group]
+            if self.sampler is not None:
+                return [self.sampler.estimate(job, index, xs, dys) for index in group]
             gradients = job.differentiate(
                 self.host_rules[BACKWARD], xs, dys, ys, saved, known[NEEDS]
             )
             return [gradients[index] for index in group]
 
         # With a call per input, a graph can prune the differences that nothing uses.
-        groups = [[index] for index in needed] if self.differences else [needed]
+        groups = [[index] for index in needed] if BACKWARD not in self.host_rules else [needed]
         gradients: dict[int, Tensor] = {}
         for group in filter(None, groups):
             specs = [

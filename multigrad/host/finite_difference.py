@@ -67,6 +67,10 @@ class _Jacobian:
 _jacobians: list[_Jacobian] = []  # Host code reads it from the engine's threads.
 
 
+def in_jacobian() -> bool:
+    return bool(_jacobians)
+
+
 def estimate(
     settings: FiniteDifference,
     job: Job,
@@ -77,14 +81,30 @@ def estimate(
 ) -> np.ndarray:
     """The gradient for input `index`. Forward differences start from `outputs`, if given."""
     shapes, x = job.shapes(inputs), inputs[index]
-    rows = _real_rows(x, core := shapes.inputs[index])
+    rows = real_rows(x, shapes.inputs[index])
     slopes = np.zeros((*shapes.batch, rows.shape[-1]))
     for column, derivatives in enumerate(_columns(settings, job, index, inputs, outputs)):
-        with np.errstate(all="ignore"):
-            for dy, derivative in zip(cotangents, derivatives, strict=True):
-                if dy.dtype.kind in "fc":
-                    terms = np.where(dy == 0, 0, (dy.conj() * derivative).real)
-                    slopes[..., column] += terms.sum(tuple(range(len(shapes.batch), terms.ndim)))
+        slopes[..., column] = weighted(derivatives, cotangents, shapes)
+    return as_gradient(slopes, job, index, inputs, cotangents)
+
+
+def weighted(derivatives: Arrays, cotangents: Arrays, shapes: CallShapes) -> np.ndarray:
+    """For each row, the sum of its outputs' derivatives times their cotangents."""
+    total = np.zeros(shapes.batch)
+    with np.errstate(all="ignore"):
+        for dy, derivative in zip(cotangents, derivatives, strict=True):
+            if dy.dtype.kind in "fc":
+                terms = np.where(dy == 0, 0, (dy.conj() * derivative).real)
+                total += terms.sum(tuple(range(len(shapes.batch), terms.ndim)))
+    return total
+
+
+def as_gradient(
+    slopes: np.ndarray, job: Job, index: int, inputs: Arrays, cotangents: Arrays
+) -> np.ndarray:
+    """Checks slopes that are laid out like `real_rows`, and gives them that input's shape and dtype."""
+    shapes, x = job.shapes(inputs), inputs[index]
+    rows = real_rows(x, core := shapes.inputs[index])
     _require_finite(slopes, cotangents, job, index, np.broadcast_to(rows, slopes.shape))
     slopes = slopes.view(np.result_type(x, np.float64))
     return sum_to(slopes.reshape(shapes.batch + core), x.shape).astype(x.dtype)
@@ -110,7 +130,7 @@ def _measure_columns(
 ) -> Iterator[list[np.ndarray]]:
     """Rows are independent, so one shift serves them all."""
     shapes, x = job.shapes(inputs), inputs[index]
-    rows = _real_rows(x, shapes.inputs[index])
+    rows = real_rows(x, shapes.inputs[index])
     width, central, step = rows.shape[-1], settings.method == "central", _steps(settings, rows)
     above = (rows + step).astype(rows.dtype)
     below = (rows - step).astype(rows.dtype) if central else rows
@@ -131,10 +151,10 @@ def _measure_columns(
         values = [ys for ys, _ in job.evaluate(points, shapes)]
         for offset, column in enumerate(columns):
             low = values[len(columns) + offset] if central else outputs
-            yield _quotients(values[offset], low, lengths[..., column], shapes)
+            yield quotients(values[offset], low, lengths[..., column], shapes)
 
 
-def _quotients(
+def quotients(
     high: Arrays, low: Arrays, lengths: np.ndarray, shapes: CallShapes
 ) -> list[np.ndarray]:
     """Each output's change, over its row's length."""
@@ -161,7 +181,7 @@ def estimate_tangents(
     shapes = job.shapes(inputs)
     totals = [np.zeros(shapes.batch + core) for core in shapes.outputs]
     for index in (index for index in varied if tangents[index].any()):
-        ways = _real_rows(tangents[index], shapes.inputs[index]).astype(np.float64)
+        ways = real_rows(tangents[index], shapes.inputs[index]).astype(np.float64)
         if any(ways.shape[-1] < jacobian.directions for jacobian in _jacobians[-1:]):
             parts: Iterable[Arrays] = (
                 [
@@ -197,7 +217,7 @@ def _along(
     The entry that moves most takes its usual step.
     """
     shapes, x, central = job.shapes(inputs), inputs[index], settings.method == "central"
-    rows = _real_rows(x, shapes.inputs[index])
+    rows = real_rows(x, shapes.inputs[index])
     reach = np.max(np.abs(ways) / _steps(settings, rows), axis=-1, keepdims=True)
     shift = np.divide(ways, reach, out=np.zeros_like(ways), where=np.isfinite(reach) & (reach > 0))
     ends = [(rows + side * shift).astype(rows.dtype) for side in (1, -1 if central else 0)]
@@ -210,10 +230,10 @@ def _along(
     with np.errstate(all="ignore"):  # How far along the tangent the two ends lie, after rounding.
         lengths = np.sum(moved * shift, -1) / np.sum(ways * shift, -1)
     lengths = np.where(reach[..., 0] == 0, np.inf, lengths)
-    return _quotients(high, low, lengths, shapes), ways - moved / lengths[..., None]
+    return quotients(high, low, lengths, shapes), ways - moved / lengths[..., None]
 
 
-def _real_rows(x: np.ndarray, core: Shape) -> np.ndarray:
+def real_rows(x: np.ndarray, core: Shape) -> np.ndarray:
     """With the core axes as one, along which a complex entry takes two places."""
     rows = np.ascontiguousarray(x).reshape((*x.shape[: x.ndim - len(core)], math.prod(core)))
     return rows.view(np.finfo(x.dtype).dtype)
@@ -241,6 +261,6 @@ def _not_finite(job: Job, index: int, where: str) -> Exception:
     return FloatingPointError(
         f"{job.label} has a non-finite finite difference for {job.paths[index]!r}, {where}. "
         "If a step leaves the function's "
-        "domain, lower FiniteDifference's `scale` or `step`, or use `method='forward'`. If a fixed "
+        "domain, lower the `step`, or FiniteDifference's `scale`, or use `method='forward'`. If a fixed "
         "`step` is lost in rounding, raise it."
     )

@@ -11,6 +11,7 @@ from multigrad.base.arguments import check_names
 from multigrad.core.declaration import Declaration, DeclaredRule, Saved
 from multigrad.core.gradients import input_paths, one_per_leaf
 from multigrad.engine.tensors import Shape
+from multigrad.host.parameters import Unnamed
 from multigrad.host.signature import CallShapes, Signature, match_shapes
 from multigrad.host.workers import Workers
 
@@ -25,6 +26,7 @@ class Job:
     workers: Workers
     structure: nests.Structure
     options: Mapping[str, Any]
+    unnamed: Unnamed | None
 
     def __post_init__(self) -> None:
         self.label = self.declaration.label
@@ -45,7 +47,7 @@ class Job:
 
     def warn_of_crossed_rows(self, inputs: Sequence[Any]) -> None:
         """Keras gives labels a last axis if the predictions are one wide, and not otherwise."""
-        pairs = zip(inputs, self.cores, strict=True)
+        pairs = zip(inputs, self.shapes(inputs).inputs, strict=True)
         leading = [tuple(x.shape)[: len(x.shape) - len(core)] for x, core in pairs]
         if any(len(axes) == 1 and axes != (1,) and (*axes, 1) in leading for axes in leading):
             warnings.warn(
@@ -138,12 +140,14 @@ class Job:
             known.update(
                 zip(self.declaration.inputs, nests.unflatten(self.structure, row), strict=True)
             )
+            if self.unnamed:
+                known[self.unnamed.name] = tuple(known[name] for name in self.unnamed.inputs)
             known.update(saved[index] if saved else {})
             calls.append(([seeds[index]], {name: known[name] for name in rule.wanted}))
         return self.workers.run(rule.function, calls)
 
     def check_saved(self, wanted: Sequence[str], saved: Sequence[Mapping[str, Any]]) -> None:
-        given = [*self.declaration.inputs, *self.options]
+        given = [*self.declaration.inputs, *self.options, *(self.unnamed or ())[:1]]
         for names in {tuple(row) for row in saved}:
             for name in set(names) & set(given):
                 raise ValueError(

@@ -4,12 +4,35 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from multigrad.base.keras_internals import is_building
 from multigrad.engine.tensors import Shape
 
-Core = tuple[int | str, ...]
-_DIMENSION = r"(?:\d+|[A-Za-z_]\w*)"
-_CORE = rf"\((?:{_DIMENSION}(?:,{_DIMENSION})*,?)?\)"
-_SIDE = rf"{_CORE}(?:,{_CORE})*"
+_NAME = r"[A-Za-z_]\w*"
+_DIMENSION = re.compile(
+    rf"(?:(?P<fixed>\d+)|(?:(?P<before>[1-9]\d*)\*)?(?P<name>{_NAME})(?:\*(?P<after>[1-9]\d*))?"
+    r"(?P<offset>[+-]\d+)?)(?P<optional>\?)?"
+)
+_SIDE = r"\([^()]*\)(?:,\([^()]*\))*"
+
+
+class Dimension(NamedTuple):
+    """Its size is `scale`·`name` + `offset`. A fixed one has a scale of 0, and its digits as its name."""
+
+    text: str
+    name: str
+    scale: int
+    offset: int
+    is_optional: bool
+
+    def size_for(self, sizes: Mapping[str, Any]) -> Any:
+        """`None` if that is not known."""
+        if not self.scale:
+            return self.offset
+        value = sizes.get(self.name)
+        return value if value is None or self[2:4] == (1, 0) else self.scale * value + self.offset
+
+
+Core = tuple[Dimension, ...]
 
 
 class Signature(NamedTuple):
@@ -26,39 +49,57 @@ class CallShapes(NamedTuple):
     outputs: list[Shape]
 
 
-def parse(text: str, label: str, inputs: Sequence[str], options: Collection[str]) -> Signature:
-    compact = re.sub(r"\s*([(),]|->)\s*", r"\1", text)
-    if not re.fullmatch(f"{_SIDE}->{_SIDE}", compact):
+def parse(text: str, label: str) -> Signature:
+    compact = re.sub(r"\s*([(),+*?]|->|-)\s*", r"\1", text)
+    sides = [re.findall(r"\((.*?)\)", side) for side in compact.split("->")]
+    found = [
+        [
+            [_DIMENSION.fullmatch(x) for x in core.removesuffix(",").split(",") if core]
+            for core in side
+        ]
+        for side in sides
+    ]
+    matches = [match for side in found for core in side for match in core]
+    if not re.fullmatch(f"{_SIDE}->{_SIDE}", compact) or not all(matches):
         raise ValueError(
             f"{label} has the malformed signature {text!r}. Give the core dimensions of each input "
-            'and output as numbers or names, like "(n),(n,3)->()".'
+            'and output as numbers or names, like "(n),(n,3)->()", or in the forms n+1, 2*n and n?.'
         )
-    signature = Signature(text, *map(_parse_side, compact.split("->")))
-    if any("None" in core for core in signature.inputs + signature.outputs):
+    if any(match and match["name"] == "None" for match in matches):
         raise ValueError(
             f"{label} has None in its signature {text!r}. Leave the batch axis out: a signature "
             "describes one row."
         )
+    return Signature(
+        text, *(tuple(tuple(map(_dimension, core)) for core in side) for side in found)
+    )
+
+
+def _dimension(match: Any) -> Dimension:
+    if match["fixed"]:
+        return Dimension(match[0], match["fixed"], 0, int(match["fixed"]), bool(match["optional"]))
+    scale = int(match["before"] or 1) * int(match["after"] or 1)
+    return Dimension(
+        match[0], match["name"], scale, int(match["offset"] or 0), bool(match["optional"])
+    )
+
+
+def check_fit(
+    signature: Signature, label: str, inputs: Sequence[str], options: Collection[str]
+) -> None:
+    """Checks the signature against the function's parameters."""
     if len(signature.inputs) != len(inputs):
         raise ValueError(
-            f"{label} has the inputs ({', '.join(inputs)}), but its signature {text!r} describes "
+            f"{label} has the inputs ({', '.join(inputs)}), but its signature {signature.text!r} describes "
             f"{len(signature.inputs)}. Describe each input, and put options after a `*`."
         )
-    known = {*options, *(size for core in signature.inputs for size in core)}
-    for size in (size for core in signature.outputs for size in core):
-        if isinstance(size, str) and size not in known:
+    known = {*options, *(each.name for core in signature.inputs for each in core)}
+    for each in (each for core in signature.outputs for each in core):
+        if each.scale and each.name not in known:
             raise ValueError(
-                f"{label} has the output dimension {size!r} in its signature {text!r}. It must be a "
-                "number, a dimension of an input, or an integer option."
+                f"{label} has the output dimension {each.name!r} in its signature {signature.text!r}. It "
+                "must be a number, a dimension of an input, or an integer option."
             )
-    return signature
-
-
-def _parse_side(side: str) -> tuple[Core, ...]:
-    return tuple(
-        tuple(int(size) if size.isdigit() else size for size in core.split(",") if size)
-        for core in re.findall(r"\((.*?)\)", side)
-    )
 
 
 def match_shapes(
@@ -68,16 +109,19 @@ def match_shapes(
     options: Mapping[str, Any],
 ) -> CallShapes:
     """Matches each input leaf, given as (name, core dimensions, shape), to the signature."""
-    sizes = _sizes_from_options(signature, label, options)
+    sizes, missing = _sizes_from_options(signature, label, options), _missing(leaves)
     batch: Shape = ()
     cores = []
-    for name, core, shape in leaves:
+    for name, whole_core, shape in leaves:
+        core = _without(missing, whole_core)
         split = len(shape) - len(core)
-        wanted = tuple(sizes.get(size, size) if isinstance(size, str) else size for size in core)
+        wanted = [
+            each.text if (size := each.size_for(sizes)) is None else str(size) for each in core
+        ]
         if split < 0 or not all(map(_bind, [sizes] * len(core), core, shape[split:])):
             raise ValueError(
                 f"{label} got {name!r} with shape {shape}, but by its signature {signature.text!r} "
-                f"that shape must end in ({', '.join(map(str, wanted))})."
+                f"that shape must end in ({', '.join(wanted)})."
             )
         if (joined := _broadcast(batch, shape[:split])) is None:
             raise ValueError(
@@ -86,23 +130,41 @@ def match_shapes(
             )
         batch = joined
         cores.append(shape[split:])
-    outputs = [
-        tuple(sizes.get(size) if isinstance(size, str) else size for size in core)
-        for core in signature.outputs
-    ]
-    named = {size for _, core, _ in leaves for size in core} | set(sizes)
-    for size in (size for core in signature.outputs for size in core):
-        if isinstance(size, str) and size not in named:
+    named = {each.name for _, core, _ in leaves for each in core} | set(sizes)
+    outputs = [_without(missing, core) for core in signature.outputs]
+    for each in (each for core in outputs for each in core):
+        if each.scale and each.name not in named:
             raise ValueError(
-                f"{label} takes the output dimension {size!r} from an input that is None."
+                f"{label} takes the output dimension {each.name!r} from an input that is None."
             )
-    return CallShapes(batch, cores, outputs)
+        if isinstance(size := each.size_for(sizes), int) and size < 0:
+            raise ValueError(
+                f"{label} has the output dimension {each.text!r}, which comes out as {size}, since "
+                f"{each.name} is {sizes[each.name]}. Pass a longer input."
+            )
+    return CallShapes(
+        batch, cores, [tuple(each.size_for(sizes) for each in core) for core in outputs]
+    )
+
+
+def _missing(leaves: Sequence[tuple[str, Core, Shape]]) -> set[str]:
+    """As in NumPy, an input with too few axes lacks its optional dimensions, and then all do."""
+    missing: set[str] = set()
+    for _, core, shape in leaves:
+        for each in core:
+            if each.is_optional and len(_without(missing, core)) > len(shape):
+                missing.add(each.name)
+    return missing
+
+
+def _without(missing: Collection[str], core: Core) -> Core:
+    return tuple(each for each in core if not (each.is_optional and each.name in missing))
 
 
 def _sizes_from_options(
     signature: Signature, label: str, options: Mapping[str, Any]
 ) -> dict[str, Any]:
-    used = {size for core in signature.inputs + signature.outputs for size in core}
+    used = {each.name for core in signature.inputs + signature.outputs for each in core}
     sizes = {name: value for name, value in options.items() if name in used}
     for name, value in sizes.items():
         if isinstance(value, bool) or not hasattr(value, "__index__") or value < 0:
@@ -113,12 +175,17 @@ def _sizes_from_options(
     return {name: int(value) for name, value in sizes.items()}
 
 
-def _bind(sizes: dict[str, Any], dimension: int | str, size: Any) -> bool:
+def _bind(sizes: dict[str, Any], dimension: Dimension, size: Any) -> bool:
+    """Learns the name's value from the size, or checks the size against it."""
     if size is None:
         return True
-    return bool(
-        size == (sizes.setdefault(dimension, size) if isinstance(dimension, str) else dimension)
-    )
+    if dimension.scale and dimension.name not in sizes:
+        sizes[dimension.name] = value = (size - dimension.offset) // dimension.scale
+        if not isinstance(size, int) or is_building():  # A stand-in for a size may not divide.
+            return True
+        if value < 0:
+            return False
+    return bool(size == dimension.size_for(sizes))
 
 
 def _broadcast(a: Shape, b: Shape) -> Shape | None:

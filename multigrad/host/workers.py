@@ -1,11 +1,13 @@
 """Runs the user's calls: in this thread or on an executor, on copies, and again if they fail."""
 
+import contextvars
+import numbers
 import os
 import queue
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent import futures
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from multigrad.base.arguments import is_count
@@ -19,10 +21,17 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 5.0  # Seconds.
 _this_thread = threading.local()
 
 
+class _Patience(NamedTuple):
+    retries: int
+    timeout: float | None
+
+
 class Workers:
     """Shared by all calls of one op, so that `workers` bounds how many run at once."""
 
-    def __init__(self, workers: int | futures.Executor, retries: int, label: str) -> None:
+    def __init__(
+        self, workers: int | futures.Executor, retries: int, timeout: float | None, label: str
+    ) -> None:
         if not isinstance(workers, futures.Executor) and not is_count(workers):
             raise ValueError(
                 f"{label} has `workers={workers!r}`. Pass a positive number of threads or a "
@@ -30,7 +39,13 @@ class Workers:
             )
         if not is_count(retries, least=0):
             raise ValueError(f"{label} has `retries={retries!r}`. Pass a non-negative integer.")
-        self._workers, self._retries, self._label = workers, retries, label
+        is_number = isinstance(timeout, numbers.Real) and not isinstance(timeout, bool)
+        if timeout is not None and not (is_number and 0 < timeout <= threading.TIMEOUT_MAX):
+            raise ValueError(
+                f"{label} has `timeout={timeout!r}`. Pass a positive number of seconds, or None."
+            )
+        self._workers, self._label = workers, label
+        self._patience = _Patience(retries, timeout and float(timeout))
         self._start(workers)
 
     def _start(self, workers: int | futures.Executor) -> None:
@@ -47,8 +62,10 @@ class Workers:
     def run(self, function: Callable[..., Any], calls: Sequence[Arguments]) -> list[Any]:
         if self._process != os.getpid():  # A fork copies a pool, but none of its threads.
             self._start(1 if isinstance(self._workers, futures.Executor) else self._workers)
-        task = _Task(function, self._retries, self._label, self._executor)
+        task = _Task(function, self._patience, self._label, self._executor)
         with refusing_trained_weights(self._label), plugin().hosting():
+            if getattr(_this_thread, "timed_by", None) is self._patience:  # The op calls itself.
+                return [task.run(*call) for call in calls]
             if self._executor is None:
                 with self._lock:
                     return [task.run(*call) for call in calls]
@@ -84,11 +101,16 @@ class _Task:
     def __init__(
         self,
         function: Callable[..., Any],
-        retries: int,
+        patience: _Patience,
         label: str,
         executor: futures.Executor | None = None,
     ) -> None:
-        self.function, self.retries, self.label, self.executor = function, retries, label, executor
+        self.function, self.patience, self.label, self.executor = (
+            function,
+            patience,
+            label,
+            executor,
+        )
         self.abandoned = threading.Event()
 
     def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -98,7 +120,7 @@ class _Task:
             return self.run(args, kwargs)
 
     def run(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        for attempt in range(self.retries):
+        for attempt in range(self.patience.retries):
             try:
                 return self._attempt(args, kwargs)
             except Exception:
@@ -107,6 +129,29 @@ class _Task:
         return self._attempt(args, kwargs)
 
     def _attempt(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if self.patience.timeout is None:
+            return self._call(args, kwargs)
+        outcome: futures.Future[Any] = futures.Future()
+        # Copied now: after a timeout, the engine reuses the memory that these are views of.
+        arguments = _copied(args), _copied(kwargs)
+
+        def call() -> None:
+            _this_thread.timed_by = self.patience
+            try:
+                with refusing_trained_weights(self.label), plugin().hosting():
+                    outcome.set_result(self._call(*arguments))
+            except BaseException as error:
+                outcome.set_exception(error)
+
+        # A thread can't be killed. As a daemon of its own, it holds up no pool and not the program's exit.
+        threading.Thread(target=contextvars.copy_context().run, args=(call,), daemon=True).start()
+        if not futures.wait([outcome], self.patience.timeout).done:
+            raise TimeoutError(
+                f"{self.label} took more than its `timeout` of {self.patience.timeout} s."
+            )
+        return outcome.result()
+
+    def _call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         result = self.function(*_copied(args), **_copied(kwargs))
         if isinstance(result, Saved):
             return Saved(_copied(result.output, numeric=True), _copied(result.values))
@@ -115,12 +160,12 @@ class _Task:
     def __reduce__(self) -> tuple[Any, ...]:
         # Pickle finds a function by its name, which a decorator has given to the op.
         if (op := op_in_place_of(self.function)) is not None:
-            return _task_of_op, (op, self.retries, self.label)
-        return _Task, (self.function, self.retries, self.label)
+            return _task_of_op, (op, self.patience, self.label)
+        return _Task, (self.function, self.patience, self.label)
 
 
-def _task_of_op(op: Op[...], retries: int, label: str) -> _Task:
-    return _Task(declaration_of(op).function, retries, label)
+def _task_of_op(op: Op[...], patience: _Patience, label: str) -> _Task:
+    return _Task(declaration_of(op).function, patience, label)
 
 
 def _copied(value: Any, numeric: bool = False) -> Any:

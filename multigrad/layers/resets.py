@@ -13,7 +13,10 @@ Snapshot = list[tuple[keras.Variable, Tensor]]
 
 
 def reset_states(model: keras.Layer) -> None:
-    """Resets each `StatefulLayer` and stateful Keras RNN in `model`, however deeply nested."""
+    """Resets each `StatefulLayer` and stateful Keras RNN in `model`, however deeply nested.
+
+    A layer made with `resettable=False` is left alone.
+    """
     for layer in _layers_with_state(model):
         layer.reset_state()
 
@@ -51,6 +54,6 @@ def _layers_with_state(model: keras.Layer) -> list[keras.Layer]:
     return [
         layer
         for layer in all_layers(model)
-        if isinstance(layer, StatefulLayer)
+        if (isinstance(layer, StatefulLayer) and layer._multigrad_is_resettable)
         or (isinstance(layer, keras.layers.RNN) and layer.stateful)
     ]

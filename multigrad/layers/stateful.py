@@ -2,33 +2,28 @@
 
 import functools
 import threading
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import keras
 import numpy as np
-from keras import ops
 from multigrad.base import nests, saving
-from multigrad.base.arguments import add_hint, check_names, is_count, wanted_names
-from multigrad.base.keras_internals import Untracked, all_layers, is_building, mask_of, set_mask
+from multigrad.base.arguments import check_names, is_count, wanted_names
+from multigrad.base.keras_internals import Untracked, all_layers
 from multigrad.engine.plugin import plugin
-from multigrad.engine.rule import Tensor
-from multigrad.engine.shards import Shard, all_have_rows, can_gather_rows, whole_batch
-from multigrad.engine.tensors import cast, is_float, on_keras_device
-from multigrad.layers.streams import first_rows, over_first_rows, refuse_batch_in_state
-from multigrad.variables.state import StateForm, as_stored, constant_initializer, stored
+from multigrad.layers.stepping import advance_once, is_set_in_step, read_state_of, run_on_state
+from multigrad.variables.state import StateForm, constant_initializer, stored
 
-_STREAMS_HINT = (
-    " For one state per row of the batch, pass `streams=` with the batch size. For one state in all, "
-    "reduce over the batch in `step`."
-)
-_BATCH_IN_STATE = f" gave an output with the rows of its state, not of its input.{_STREAMS_HINT}"
-_DRIFT = (
-    "has different states on different replicas. Assign or reset it in every process, and draw any "
-    "random numbers in `initial_state` and `step` from the same seed."
-)
-# Holds the layer whose `step` is running. A context variable would break torch.compile's graph.
-_this_thread = threading.local()
+
+class overridable:
+    """A read-only property that gives way to an attribute, which a subclass may already have by that name."""
+
+    def __init__(self, getter: Callable[[Any], Any]) -> None:
+        self.getter, self.__doc__ = getter, getter.__doc__
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else self.getter(instance)
 
 
 class StatefulLayer(keras.Layer):
@@ -38,6 +33,8 @@ class StatefulLayer(keras.Layer):
         streams: If given, each of up to this many rows of a batch has a state of its own.
             Otherwise the whole batch shares one.
         update: "always", or "training" to advance the state only when `training` is true.
+        resettable: False marks learned state, such as a codebook. Only the layer's own `reset_state`
+            then resets it, and not `reset_states` or `ResetStates`.
         **kwargs: As for `keras.Layer`. `trainable=False` freezes weights, not state.
 
     Example:
@@ -61,6 +58,10 @@ class StatefulLayer(keras.Layer):
         layer = super().__new__(cls, *args, **kwargs)
         given = tuple(name for name in ("streams", "update") if name in kwargs)
         object.__setattr__(layer, "_given", given)
+        object.__setattr__(
+            layer, "_multigrad_was_told_not_to_reset", kwargs.get("resettable") is False
+        )
+        _warn_in_time_distributed()
         return layer
 
     def __init__(
@@ -68,6 +69,7 @@ class StatefulLayer(keras.Layer):
         *,
         streams: int | None = None,
         update: Literal["always", "training"] = "always",
+        resettable: bool = True,
         **kwargs: Any,
     ) -> None:
         super().__init__(**{**kwargs, "autocast": False})
@@ -78,6 +80,9 @@ class StatefulLayer(keras.Layer):
             )
         if update not in ("always", "training"):
             raise ValueError(f"{self._label} has `update={update!r}`. Pass 'always' or 'training'.")
+        if not isinstance(resettable, bool):
+            raise ValueError(f"{self._label} has `resettable={resettable!r}`. Pass True or False.")
+        self._multigrad_is_resettable = resettable
         for method in ("initial_state", "step"):
             if getattr(type(self), method) is getattr(StatefulLayer, method):
                 raise TypeError(f"{self._label} must define `{method}`.")
@@ -136,74 +141,7 @@ class StatefulLayer(keras.Layer):
             self._state_variables.append(variable)
 
     def call(self, inputs: Any, training: bool | None = None, mask: Any = None) -> Any:
-        try:
-            if can_gather_rows():
-                return plugin().run_uncompiled(self._advance_together, inputs, bool(training), mask)
-            if plugin().replicas.position()[1] > 1:  # Their threads take turns, and would deadlock.
-                return self._advance(inputs, bool(training), mask)
-            with plugin().locked(self._multigrad_lock.value):
-                return self._advance(inputs, bool(training), mask)
-        except Exception:
-            plugin().rescue_weights()
-            raise
-
-    def _advance_together(self, inputs: Any, training: bool, mask: Any) -> Any:
-        """A step may combine rows in any way, so each replica runs it on the whole batch."""
-        if not self._has_only_rows:
-            raise ValueError(
-                f"{self._label} runs on several replicas, so the first axis of each input and "
-                "output must be the batch."
-            )
-        shard = Shard(nests.flatten(inputs)[0][0], self._label)
-        inputs, mask = shard.gather((inputs, mask))
-        with whole_batch():
-            outputs = self._advance(inputs, training, mask)
-        state = [plugin().as_tensor(variable) for variable in self.non_trainable_weights]
-        plugin().replicas.require_same(state, f"{self._label} {_DRIFT}")
-        return shard.own_rows(outputs)
-
-    def _advance(self, inputs: Any, training: bool, mask: Any) -> Any:
-        form, engine = self._built_form(), plugin()
-        inputs = _for_step(inputs, mask, self.variable_dtype)
-        whole = [
-            cast(engine.read(each), dtype)
-            for each, dtype in zip(self._state_variables, form.dtypes, strict=True)
-        ]
-        state = whole
-        if self.streams is not None:
-            state = first_rows(whole, self.streams, nests.flatten(inputs)[0][0], self._label)
-        own = [engine.immutable(leaf) for leaf in state]
-        known = {"training": training, "mask": mask}
-        outer, _this_thread.stepping = getattr(_this_thread, "stepping", None), self
-        try:
-            with engine.rebinding([*own, *nests.flatten(inputs)[0]]):
-                result = self.step(
-                    nests.unflatten(form.structure, own),
-                    inputs,
-                    **{name: known[name] for name in self._wanted},
-                )
-        except Exception as error:
-            if self.streams is None:
-                add_hint(error, repr(self.name), _STREAMS_HINT.strip())
-            raise
-        finally:
-            _this_thread.stepping = outer
-        if not (isinstance(result, (tuple, list)) and len(result) == 2):
-            raise TypeError(
-                f"{self._label} returned {nests.outline_of(result)} from `step`. Return the pair "
-                "(output, new_state)."
-            )
-        new = form.check_tensors(result[1], state, _STREAMS_HINT if self.streams is None else "")
-        if self.streams is None:
-            new = refuse_batch_in_state(result[0], new, inputs, self._label + _BATCH_IN_STATE)
-        if is_building():  # Changes nothing, but lets the engine refuse early.
-            self._has_only_rows &= all_have_rows((inputs, result[0]))
-            _write(self, whole)
-        elif training or self.update == "always":
-            if self.streams is not None:
-                new = [over_first_rows(*pair) for pair in zip(new, whole, strict=True)]
-            _write(self, new)
-        return _cast_floats(result[0], self.compute_dtype)
+        return run_on_state(self, advance_once, inputs, bool(training), mask)
 
     @property
     def state(self) -> Any:
@@ -211,6 +149,11 @@ class StatefulLayer(keras.Layer):
         form = self._built_form()
         plugin().sync_variables()
         return form.arrays_in(self._state_variables)
+
+    @overridable
+    def state_tensors(self) -> Any:
+        """The state as constant tensors, for another layer to read in its `call`."""
+        return nests.unflatten(self._built_form().structure, read_state_of(self))
 
     @state.setter
     def state(self, value: Any) -> None:
@@ -220,7 +163,7 @@ class StatefulLayer(keras.Layer):
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "state":  # Engines would track the value as a part of the layer.
             object.__setattr__(self, name, value)
-        elif _is_set_in_step(self, value):
+        elif is_set_in_step(self, value):
             raise TypeError(
                 f"{self._label} sets `self.{name}` in `step`, which a compiled call would not "
                 "repeat. Return that value as part of the new state."
@@ -246,7 +189,9 @@ class StatefulLayer(keras.Layer):
         return self._form
 
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), **{name: getattr(self, name) for name in self._given}}
+        config = {**super().get_config(), **{name: getattr(self, name) for name in self._given}}
+        is_learned = self._multigrad_was_told_not_to_reset and not self._multigrad_is_resettable
+        return config | {"resettable": False} if is_learned else config
 
     # Keras saves a subclass's constructor arguments only if `get_config` bears this mark.
     get_config._is_default = True  # type: ignore[attr-defined]
@@ -269,6 +214,25 @@ class StatefulLayer(keras.Layer):
             ]
 
 
+@functools.cache
+def _warn_in_time_distributed() -> None:
+    """Keras doesn't tell a layer that it is being wrapped, so the wrapper's `build` is made to look."""
+    build = keras.layers.TimeDistributed.build
+
+    @functools.wraps(build)
+    def warning_build(wrapper: keras.Layer, input_shape: Any) -> None:
+        for layer in all_layers(wrapper):
+            if isinstance(layer, StatefulLayer):
+                warnings.warn(
+                    f"{layer._label} is inside `TimeDistributed`, where no gradient passes from one "
+                    "time step to the next. Use `multigrad.Recurrent(layer)`.",
+                    stacklevel=2,
+                )
+        build(wrapper, input_shape)
+
+    keras.layers.TimeDistributed.build = warning_build
+
+
 def _then_add_state(build: Callable[..., None]) -> Callable[..., None]:
     """A subclass's `build` need not call ours."""
 
@@ -281,44 +245,5 @@ def _then_add_state(build: Callable[..., None]) -> Callable[..., None]:
     return wrapper
 
 
-def _is_set_in_step(layer: StatefulLayer, value: Any) -> bool:
-    is_tensor = not isinstance(value, keras.Variable) and ops.is_tensor(value)
-    return is_tensor and getattr(_this_thread, "stepping", None) is layer
-
-
 def _plain_shape(shape: Sequence[Any]) -> tuple[int | None, ...]:
     return tuple(size if isinstance(size, int) else None for size in shape)
-
-
-def _for_step(inputs: Any, mask: Any, dtype: str) -> Any:
-    """The inputs as `step` gets them, each with its mask for the sublayers to find."""
-    leaves, structure = nests.flatten(inputs)
-    masks = nests.align(structure, mask) or [None] * len(leaves)
-    prepared = []
-    for x, given in zip(leaves, masks, strict=True):
-        own = mask_of(x)
-        y = plugin().immutable(on_keras_device(_cast_floats(x, dtype)))
-        if given is not None and given is not own:
-            set_mask(y := ops.copy(y) if y is x else y, given)
-        elif own is not None:
-            set_mask(y, own)
-        prepared.append(y)
-    return nests.unflatten(structure, prepared)
-
-
-def _cast_floats(nest: Any, dtype: str) -> Any:
-    def with_mask(x: Tensor) -> Tensor:
-        found = ops.dtype(x)
-        if found == dtype or not is_float(found):
-            return x
-        y = ops.cast(x, dtype)
-        if (mask := mask_of(x)) is not None:
-            set_mask(y, mask)
-        return y
-
-    return nests.map_leaves(with_mask, nest)
-
-
-def _write(layer: StatefulLayer, state: Sequence[Tensor]) -> None:
-    variables = layer._state_variables
-    plugin().write_state(layer._label, variables, as_stored(state, variables))

@@ -10,7 +10,8 @@ import keras
 import numpy as np
 from multigrad.base import nests
 from multigrad.base.arguments import is_count
-from multigrad.base.keras_internals import running_loops, weights_of
+from multigrad.base.keras_internals import Untracked, running_loops, weights_of
+from multigrad.engine.host_calls import last_noisy_gradient, noisy_gradient_refusal
 from multigrad.engine.plugin import plugin
 from multigrad.engine.tensors import cast
 from multigrad.optimizers.bounds import box_of_weights, is_box
@@ -102,6 +103,8 @@ def refuse_features(
 class LineSearchOptimizer(ReadyMade):
     """In plain `fit`, the weights hold the point being tried, and the state the accepted one."""
 
+    _multigrad_noisy: Untracked[Any] = Untracked(None)
+
     def __init__(self, learning_rate: Any = 1.0, **kwargs: Any) -> None:
         super().__init__(learning_rate, **kwargs)
         refuse_features(self, _WHY_NOT)
@@ -109,7 +112,16 @@ class LineSearchOptimizer(ReadyMade):
     def step(
         self, state: State, x: np.ndarray, g: np.ndarray, loss: float, learning_rate: float = 1.0
     ) -> tuple[np.ndarray, State]:
+        self._refuse_noisy_gradient(state, g)
         return self._make_method().step(state, x, g, loss, learning_rate)
+
+    def _refuse_noisy_gradient(self, state: State, g: np.ndarray) -> None:
+        """The start is evaluated twice, which shows whether an op's random gradient is part of this one."""
+        noisy = last_noisy_gradient()
+        before, self._multigrad_noisy = self._multigrad_noisy.value, Untracked(noisy)
+        is_repeat = state["phase"] == Phase.CONFIRM
+        if noisy and noisy is not before and is_repeat and not np.array_equal(g, state["gradient"]):
+            raise NotImplementedError(noisy_gradient_refusal(noisy[0], "a line search"))
 
     def _call_step(self, *arguments: Any) -> tuple[Any, Any]:
         for fit in running_loops(["fit"], all_threads=True):  # An engine may call from any thread.

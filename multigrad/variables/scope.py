@@ -106,3 +106,14 @@ def writes_are_held() -> bool:
     while scope is not None and getattr(scope, "passes_writes_on", False):
         scope = scope.original_scope
     return scope is not None
+
+
+class CarryScope(VariableScope):
+    """For a loop's body. The loop carries what is written to `values` on to its next round."""
+
+
+def is_carried(variable: keras.Variable) -> bool:
+    scope = current_scope()
+    while scope is not None and not isinstance(scope, CarryScope):
+        scope = scope.original_scope
+    return scope is not None and id(variable) in scope.state_mapping

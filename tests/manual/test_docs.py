@@ -4,32 +4,25 @@ import doctest
 import importlib
 import pkgutil
 import re
-import sys
-import types
 
 import multigrad as mg
 import keras
 import numpy as np
 import pytest
+from pages import BLOCK, run_page
 from support import BACKEND, BACKENDS, ROOT
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
-BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
 @pytest.mark.parametrize(
     "page",
-    [page for page in PAGES if BLOCK.search(page.read_text("utf-8"))],
+    [page for page in PAGES if BLOCK.search(page.read_text("utf-8")) and page.stem != "recipes"],
     ids=lambda page: page.name,
 )
 def test_page(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    module = types.ModuleType(f"page_{page.stem}")
-    monkeypatch.setitem(sys.modules, module.__name__, module)
-    for block in BLOCK.findall(page.read_text("utf-8")):
-        if any(f"import {name}" in block for name in BACKENDS if name != BACKEND):
-            continue  # It runs on that backend.
-        exec(compile(block, page.name, "exec"), vars(module))
+    # A block that imports another engine runs on that backend.
+    run_page(page, tmp_path, monkeypatch, [name for name in BACKENDS if name != BACKEND])
 
 
 def with_op_examples(module):

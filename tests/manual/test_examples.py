@@ -89,3 +89,9 @@ def test_foreign_code(runs):
     output = runs["foreign_code.py"].output
     assert figure("gravity", output) == pytest.approx(4, abs=0.01)
     assert figure("friction", output) == pytest.approx(0.3, abs=0.01)
+
+
+def test_spiking_digits(runs):
+    run = runs["spiking_digits.py"]
+    assert figure("Test accuracy", run.output) > 90 and figure("Spread", run.output) > 0.1
+    assert run.files["spiking_digits.png"].startswith(b"\x89PNG")

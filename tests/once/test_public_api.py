@@ -39,7 +39,8 @@ def describe(path, value):
         yield path + (signature(value.__init__) if is_made_by_users else "")
         for name in members(value):
             member = getattr(value, name, None)
-            yield f"{path}.{name}{signature(member) if inspect.isroutine(member) else ''}"
+            is_method = inspect.isroutine(member) and callable(member)
+            yield f"{path}.{name}{signature(member) if is_method else ''}"
 
 
 def public_api():

@@ -78,6 +78,22 @@ class Leaky(mg.StatefulLayer):
 
 
 @register
+class Cell(mg.StatefulLayer):
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.dense = layers.Dense(
+            WIDTH, softplus, kernel_initializer=keras.initializers.Constant(0.3)
+        )
+
+    def initial_state(self, input_shape):
+        return ops.zeros(WIDTH)
+
+    def step(self, state, x):
+        state = self.dense(state) / 2 + x
+        return state, state
+
+
+@register
 class Around(keras.Layer):
     """Calls a layer in one of the ways that Keras users do."""
 
@@ -163,6 +179,8 @@ LAYERS = {
     "foreign": lambda start: op_layer(foreign_sine()),
     "kernel": lambda start: op_layer(squashed),
     "state": lambda start: Leaky(streams=ROWS),
+    "recurrent": lambda start: mg.Recurrent(Cell(streams=ROWS)),
+    "recurrent from zero": lambda start: mg.Recurrent(Cell()),
     "dropout": lambda start: mg.random.Dropout(0.25, seed=start.seed),
     "norm": pretrained_norm,
     "rnn": lambda start: layers.SimpleRNN(

@@ -1,0 +1,82 @@
+"""Gradients of a noisy black box, from a few random directions."""
+
+import collections
+import dataclasses
+import itertools
+import math
+import numbers
+from collections.abc import Iterator
+
+import numpy as np
+from multigrad.base import nests
+from multigrad.base.arguments import is_count
+from multigrad.engine.host_calls import noisy_gradient_refusal, note_noisy_gradient
+from multigrad.host.finite_difference import (
+    as_gradient,
+    in_jacobian,
+    quotients,
+    real_rows,
+    weighted,
+)
+from multigrad.host.job import Arrays, Job
+
+
+@dataclasses.dataclass(frozen=True)
+class SPSA:
+    """Pass as a host op's `gradient=`, for simultaneous perturbation (Spall, 1992).
+
+    It moves all the entries of a row at once, each by ±`step`, and takes a central difference. That
+    costs 2·`samples` calls per row at any width. The gradient is right only on average, so it suits
+    SGD and Adam. Line searches and forward mode refuse it.
+
+    Args:
+        samples: How many directions to average over.
+        step: How far each entry moves. Make the change that it causes larger than the noise.
+        seed: With the number of earlier backwards, the row and the input, it fixes the directions.
+    """
+
+    samples: int = 1
+    step: float = 0.01
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if not is_count(self.samples):
+            raise ValueError(f"SPSA's `samples` must be a positive integer, not {self.samples!r}.")
+        if not (isinstance(self.step, numbers.Real) and 0 < float(self.step) < math.inf):
+            raise ValueError(f"SPSA's `step` must be a positive number, not {self.step!r}.")
+        if not is_count(self.seed, least=0):
+            raise ValueError(f"SPSA's `seed` must be an integer from 0, not {self.seed!r}.")
+
+
+class Sampler:
+    """Draws one op's directions."""
+
+    def __init__(self, settings: SPSA) -> None:
+        self.settings = settings
+        # Counted by input, since engines differ in which unused gradients they compute.
+        self.backwards: dict[int, Iterator[int]] = collections.defaultdict(itertools.count)
+
+    def estimate(self, job: Job, index: int, inputs: Arrays, cotangents: Arrays) -> np.ndarray:
+        if in_jacobian():
+            raise NotImplementedError(noisy_gradient_refusal(job.label, "Levenberg-Marquardt"))
+        note_noisy_gradient(job.label)
+        samples, step, seed = dataclasses.astuple(self.settings)
+        shapes, x = job.shapes(inputs), inputs[index]
+        rows = real_rows(x, shapes.inputs[index])
+        random = np.random.default_rng([seed, next(self.backwards[index]), index])
+        # Drawn row by row, so that a row's directions don't depend on how many rows follow it.
+        draws = random.random((*rows.shape[:-1], samples, rows.shape[-1]))
+        shifts = np.moveaxis(np.where(draws < 0.5, -step, step), -2, 0)
+        above, below = (np.ascontiguousarray(rows + side * shifts, rows.dtype) for side in (1, -1))
+        points = [
+            nests.replaced(inputs, [index], [end.view(x.dtype).reshape(x.shape)])
+            for end in (*above, *below)
+        ]
+        values = [ys for ys, _ in job.evaluate(points, shapes)]
+        slopes = np.zeros((*shapes.batch, rows.shape[-1]))
+        for sample in range(samples):
+            changes = quotients(values[sample], values[samples + sample], np.ones(()), shapes)
+            with np.errstate(all="ignore"):
+                gaps = above[sample].astype(np.float64) - below[sample]  # What rounding left.
+                slopes += weighted(changes, cotangents, shapes)[..., None] / gaps
+        return as_gradient(slopes / samples, job, index, inputs, cotangents)

@@ -1,0 +1,266 @@
+"""Runs a stateful layer's step along a time axis, with gradients through time."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+from multigrad.base import nests, saving
+from multigrad.base.flags import in_new_thread
+from multigrad.base.keras_internals import all_layers, is_building, set_masks
+from multigrad.engine.host_calls import on_made_up_values
+from multigrad.engine.plugin import plugin
+from multigrad.engine.rule import Tensor
+from multigrad.engine.tensors import Spec, cast, dtype_of, is_differentiable, with_shape
+from multigrad.layers.stateful import StatefulLayer
+from multigrad.layers.stepping import cast_floats, keep_state, run_on_state, state_for, take_step
+from multigrad.variables.models import is_built
+from multigrad.variables.scope import CarryScope, VariableScope, current_value
+
+_ROWS_HINT = " In `Recurrent`, each row has its own state, so `step` may not reduce over the batch."
+
+
+@keras.saving.register_keras_serializable("multigrad")
+class Recurrent(keras.Layer):
+    """Runs the `step` of a `StatefulLayer` along axis 1 of its inputs, as a loop.
+
+    Gradients cross time steps, and never batches. `step` gets one state per row. If the layer has
+    `streams`, the last state is kept for the next batch. Otherwise each row starts from the initial
+    state. A masked step leaves the state alone, and outputs zeros.
+
+    Args:
+        layer: A `StatefulLayer`, whose step treats each row by itself.
+        return_sequences: If false, it returns only each row's last output that is not masked.
+        **kwargs: As for `keras.Layer`.
+
+    Example:
+        >>> class Total(mg.StatefulLayer):
+        ...     def initial_state(self, input_shape):
+        ...         return 0.0
+        ...     def step(self, state, x):
+        ...         return state + x, state + x
+        >>> ops.convert_to_numpy(mg.Recurrent(Total())(np.float32([[1, 2, 3]]))).tolist()
+        [[1.0, 3.0, 6.0]]
+    """
+
+    def __init__(
+        self, layer: StatefulLayer, *, return_sequences: bool = True, **kwargs: Any
+    ) -> None:
+        if not isinstance(layer, StatefulLayer):
+            raise TypeError(
+                f"Recurrent's `layer` must be a `multigrad.StatefulLayer`, not {layer!r:.60}. For a layer "
+                "without state, use `keras.layers.TimeDistributed`, and for a cell, `keras.layers.RNN`."
+            )
+        if not isinstance(return_sequences, bool):
+            raise TypeError(
+                f"Recurrent's `return_sequences` must be True or False, not {return_sequences!r}."
+            )
+        super().__init__(**{**kwargs, "autocast": False})
+        self.layer, self.return_sequences, self.supports_masking = layer, return_sequences, True
+        self.supports_jit = all(each.supports_jit for each in all_layers(layer))
+        self._label = f"The recurrent layer {self.name!r}"
+        self._has_stepped = self._rows_are_checked = False
+
+    def build(self, inputs_shape: Any) -> None:
+        def without_time(shape: Sequence[int | None]) -> tuple[int | None, ...]:
+            if len(shape) < 2 or shape[1] == 0:
+                raise ValueError(
+                    f"{self._label} needs inputs shaped (batch, time, ...), with at least one time "
+                    f"step, and got the shape {tuple(shape)}."
+                )
+            return (shape[0], *shape[2:])
+
+        step_shape = keras.tree.map_shape_structure(without_time, inputs_shape)
+        if not self.layer.built:
+            self.layer.build(step_shape)
+
+    def call(self, inputs: Any, training: bool | None = None, mask: Any = None) -> Any:
+        # A compiler that rewrites Python would unroll the loop.
+        arguments = self.layer, self._advance, inputs, bool(training), _time_mask(mask)
+        return plugin().run_uncompiled(run_on_state, *arguments)
+
+    def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
+        return _time_mask(previous_mask) if self.return_sequences else None
+
+    def _set_mask_metadata(self, inputs: Any, outputs: Any, previous_mask: Any) -> None:
+        """Keras would give the one mask to the first output alone."""
+        leaves = nests.flatten(outputs)[0]
+        set_masks(leaves, [self.compute_mask(inputs, previous_mask)] * len(leaves))
+
+    def _advance(self, layer: StatefulLayer, inputs: Any, training: bool, mask: Any) -> Any:
+        leaves, structure = nests.flatten(cast_floats(inputs, layer.variable_dtype))
+        xs = [ops.swapaxes(x, 0, 1) for x in self._of_one_length(leaves)]
+        if layer.streams is None:
+            form, rows = layer._built_form(), ops.shape(leaves[0])[0]
+            pairs = zip(form.initial, form.dtypes, strict=True)
+            whole = state = [
+                ops.broadcast_to(cast(x, dtype), (rows, *x.shape)) for x, dtype in pairs
+            ]
+        else:
+            whole, state = state_for(layer, leaves)
+
+        def step(
+            state: Sequence[Tensor], slices: Sequence[Tensor], mask: Any, training: bool
+        ) -> Any:
+            x = nests.unflatten(structure, list(map(plugin().immutable, slices)))
+            return take_step(layer, state, x, training, mask, _ROWS_HINT)
+
+        self._prepare(step, state, xs, mask, training)
+        outputs, state = self._loop(functools.partial(step, training=training), state, xs, mask)
+        if layer.streams is not None:
+            keep_state(layer, whole, state, training)
+        if self.return_sequences:
+            outputs = nests.map_leaves(lambda y: ops.swapaxes(y, 0, 1), outputs)
+        else:
+            outputs = nests.map_leaves(functools.partial(_last, mask), outputs)
+        return cast_floats(outputs, layer.compute_dtype)
+
+    def _of_one_length(self, leaves: Sequence[Tensor]) -> list[Tensor]:
+        message = (
+            f"{self._label} needs inputs that share their batch and time axes, with at least one time "
+            f"step, and got the shapes {[tuple(x.shape) for x in leaves]}."
+        )
+        if any(len(x.shape) < 2 or x.shape[1] == 0 for x in leaves):
+            raise ValueError(message)
+        shared = ops.shape(leaves[0])[:2]
+        return [
+            leaves[0],
+            *(with_shape(x, (*shared, *ops.shape(x)[2:]), message) for x in leaves[1:]),
+        ]
+
+    def _prepare(
+        self, step: Callable[..., Any], state: Any, xs: Any, mask: Any, training: bool
+    ) -> None:
+        """Builds the step's sublayers, which a traced loop can't do, and checks it once."""
+        if not self._has_stepped and not is_built(self.layer):
+            with VariableScope():
+                step(state, [x[0] for x in xs], None if mask is None else mask[:, 0], training)
+        self._has_stepped = True
+        if self._rows_are_checked or is_building():
+            return
+        for inner in all_layers(self.layer)[1:]:
+            if isinstance(inner, StatefulLayer) and inner._multigrad_is_resettable:
+                raise ValueError(
+                    f"{self._label} holds a second stateful layer, {inner.name!r}, whose state would get no "
+                    "gradient through time. Give each its own `Recurrent`, or make one state of the two."
+                )
+        specs = [
+            Spec(tuple(x.shape[skip:]), dtype_of(x), ())
+            for each, skip in ((state, 1), (xs, 2))
+            for x in each
+        ]
+        if in_new_thread(_mixes_rows, step, specs, len(state), self.layer.variables):
+            raise ValueError(f"{self.layer._label} lets one row affect another.{_ROWS_HINT}")
+        self._rows_are_checked = True
+
+    def _loop(
+        self, step: Callable[..., Any], state: list[Tensor], xs: list[Tensor], mask: Any
+    ) -> Any:
+        """Returns the outputs, with time first, and the last state."""
+        own = set(map(id, self.layer._state_variables))
+        # Seeds and batch statistics go round the loop beside the state.
+        carried = [each for each in self.layer.non_trainable_variables if id(each) not in own]
+        count, structures, written = len(state), [], set()
+
+        def body(carry: list[Tensor], slices: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+            old, is_on = carry[:count], None if mask is None else slices[-1]
+            with CarryScope(zip(carried, carry[count:], strict=True)) as scope:
+                output, new = step(old, slices[: len(xs)], is_on)
+            if scope.writes or scope.losses:
+                self._refuse_other_effects(scope)
+                written.update(scope.writes)
+            ys, structure = nests.flatten(output)
+            structures.append(structure)
+            if is_on is not None:
+                new = [
+                    ops.where(_by_row(is_on, x), x, kept) for x, kept in zip(new, old, strict=True)
+                ]
+                ys = [ops.where(_by_row(is_on, y), y, ops.zeros_like(y)) for y in ys]
+            return [*new, *map(scope.get_current_value, carried)], ys
+
+        first = [*state, *(ops.stop_gradient(current_value(each)) for each in carried)]
+        last, ys = plugin().scan(body, first, xs if mask is None else [*xs, ops.transpose(mask)])
+        moved = [pair for pair in zip(carried, last[count:], strict=True) if id(pair[0]) in written]
+        if moved and not is_building():
+            plugin().write_state(self._label, *zip(*moved, strict=True))
+        return nests.unflatten(structures[0], ys), last[:count]
+
+    def _refuse_other_effects(self, scope: VariableScope) -> None:
+        if scope.losses:
+            raise ValueError(f"{self._label} can't add a loss in its step. Return it as an output.")
+        for key in scope.writes.keys() - scope.state_mapping.keys():
+            path = scope.writes[key][0].path
+            raise ValueError(
+                f"{self._label} writes the variable {path!r} in its step. It may advance only "
+                "the seeds and statistics that it owns: make a `SeedGenerator` an attribute."
+            )
+
+    def get_config(self) -> dict[str, Any]:
+        layer = keras.saving.serialize_keras_object(self.layer)
+        return saving.versioned(
+            {**super().get_config(), "layer": layer, "return_sequences": self.return_sequences}
+        )
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "Recurrent":
+        config = saving.unversioned(config)
+        layer = keras.saving.deserialize_keras_object(
+            saving.entry(config, "layer", dict, "Recurrent")
+        )
+        return cls(layer, **config)
+
+
+def _time_mask(masks: Any) -> Tensor | None:
+    """A step counts if each masked input has something in it."""
+    by_step = [
+        ops.any(mask, axis=tuple(range(2, len(mask.shape))))
+        if len(mask.shape) > 2
+        else ops.cast(mask, "bool")
+        for mask in nests.flatten(masks)[0]
+    ]
+    return functools.reduce(ops.logical_and, by_step) if by_step else None
+
+
+def _by_row(flags: Tensor, x: Tensor) -> Tensor:
+    return flags[(..., *[None] * (len(x.shape) - len(flags.shape)))]
+
+
+def _last(mask: Tensor | None, ys: Tensor) -> Tensor:
+    if mask is None:
+        return ys[-1]
+    counts = ops.cumsum(ops.cast(ops.transpose(mask), "int32"), axis=0)
+    is_last = ops.equal(counts, counts[-1:])  # So are the masked steps after it, which hold zeros.
+    return ops.cast(
+        ops.sum(ops.where(_by_row(is_last, ys), ys, ops.zeros_like(ys)), axis=0), dtype_of(ys)
+    )
+
+
+def _mixes_rows(
+    step: Callable[..., Any], specs: Sequence[Spec], count: int, variables: Sequence[keras.Variable]
+) -> bool:
+    """Tries two made-up batches with the same first row. A step that fails on them goes unchecked."""
+
+    def made_up(shape: Sequence[Any], dtype: str, seed: int) -> np.ndarray:
+        sizes = [size if isinstance(size, int) else 2 for size in shape]
+        values = np.random.default_rng(seed).uniform(0.25, 0.75 + seed, sizes)
+        return values if is_differentiable(dtype) else np.full(sizes, seed > 1)
+
+    def first_rows(seed: int) -> list[np.ndarray]:
+        batch = [
+            cast(np.stack([made_up(x.shape, x.dtype, s) for s in (0, seed)]), x.dtype)
+            for x in specs
+        ]
+        weights = [
+            (each, cast(made_up(each.shape, each.dtype, 0), each.dtype)) for each in variables
+        ]
+        with VariableScope(weights), on_made_up_values(), plugin().repeatable():
+            results = step(batch[:count], batch[count:], ops.ones((2,), "bool"), False)
+        return [plugin().to_numpy(y)[0] for y in nests.flatten(results)[0]]
+
+    with contextlib.suppress(Exception):
+        pairs = zip(first_rows(1), first_rows(4), strict=True)
+        return not all(np.allclose(a, b, rtol=1e-4, atol=1e-6, equal_nan=True) for a, b in pairs)
+    return False

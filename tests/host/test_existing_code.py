@@ -1,0 +1,117 @@
+"""Ufuncs, `*args`, computed dimensions and time limits."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import multigrad as mg
+import keras
+import numpy as np
+import pytest
+from keras import ops
+from scipy import special
+from support import close, numpy, reloaded, script, sgd_step, tensor
+
+X = np.float32([[0.5, 1, 2], [3, 4, 6]])
+
+
+def test_a_ufunc(run, tmp_path):
+    j0 = mg.host_op("()->()", vectorized=True)(special.j0)
+    j0.backward(lambda dy, x: -dy * special.j1(x))
+    close(run(mg.grad(j0))(tensor(X)), -special.j1(X))
+    close(
+        reloaded(keras.Sequential([keras.Input((3,)), mg.OpLayer(j0)]), tmp_path)(X), special.j0(X)
+    )
+    hypot = mg.host_op("(),()->()", gradient=mg.FiniteDifference())(np.hypot)
+    close(mg.grad(hypot, 1)(3.0, 4.0), 0.8, 1e-4)
+
+
+@pytest.mark.parametrize("count", [1, 3])
+@pytest.mark.parametrize("is_starred", [False, True])
+def test_any_number_of_inputs(run, count, is_starred):
+    @mg.host_op(",".join(["(n)"] * count) + "->()")
+    def squares(*vectors, by=1):
+        return by * sum(each @ each for each in vectors)
+
+    def gradients(dy, vectors, by):
+        return tuple(3 * by * dy * each for each in vectors)
+
+    squares.backward((lambda dy, *args, by: gradients(dy, args, by)) if is_starred else gradients)
+    inputs = [tensor(X + index) for index in range(count)]
+    found = run(mg.grad(squares.with_options(by=2), tuple(range(count))))(*inputs)
+    close(ops.stack(found), [6 * numpy(x) for x in inputs])
+
+
+def test_a_weight_among_the_args():
+    op = mg.host_op("(),(),()->()", gradient=mg.FiniteDifference())(
+        lambda x, *rest: x * rest[0] + rest[1]
+    )
+    layer = mg.OpLayer(op, {"rest_0": mg.Weight((), "ones"), "rest_1": mg.Weight((), "zeros")})
+    close(sgd_step(keras.Sequential([keras.Input((3,)), layer]), X), [X.sum(), 6], 1e-3)
+
+
+def test_computed_dimensions(run):
+    differences = mg.FiniteDifference()
+    nodes = mg.host_op("(n)->(n + 1),(n-1),(2*n)", gradient=differences)(
+        lambda x: (np.append(0, np.cumsum(x)), np.diff(x), np.repeat(x, 2))
+    )
+    assert [y.shape for y in nodes(keras.Input((3,)))] == [(None, 4), (None, 2), (None, 6)]
+    close(run(mg.grad(lambda x: nodes(x)[0]))(tensor(X)), [[3, 2, 1]] * 2, 1e-3)
+    cells = mg.host_op("(n+1),(n)->(n)")(lambda edges, heights: np.diff(edges) * heights)
+    close(cells(X, X[:, :2]), np.diff(X) * X[:, :2])
+    with pytest.raises(ValueError, match=r"'heights'.*must end in \(2\)"):
+        cells(X, X)
+    with pytest.raises(ValueError, match=r"'n-1', which comes out as -1"):
+        nodes(X[:, :0])
+    with pytest.raises(ValueError, match=r"must end in \(2\*n\)"):
+        mg.host_op("(2*n)->(n)")(lambda x: x[::2])(X)
+
+
+@pytest.mark.parametrize(
+    ("a", "b"), [(X, X.T), (X[0], X.T), (X, X[0]), (X[0], X[1]), (np.stack([X, X]), X[0])]
+)
+def test_optional_dimensions_are_numpy_s(a, b):
+    close(mg.host_op(np.matmul.signature)(np.matmul)(a, b), a @ b)
+
+
+@pytest.mark.parametrize(
+    "workers", [1, 2, ThreadPoolExecutor(1)], ids=["alone", "threads", "executor"]
+)
+def test_a_call_that_hangs_fails_and_blocks_nothing(workers):
+    release, hangs = threading.Event(), []
+
+    def simulate(x):
+        if hangs and hangs.pop():
+            release.wait()
+        return 2 * x
+
+    op, patient = (
+        mg.host_op("(n)->(n)", timeout=0.5, retries=n, workers=workers)(simulate) for n in (0, 2)
+    )
+    model = keras.Sequential([keras.Input((3,)), mg.OpLayer(op)])
+    try:
+        hangs[:] = [True]
+        with pytest.raises(TimeoutError, match=r"simulate' took more than its `timeout` of 0\.5 s"):
+            model.predict(X[:1], verbose=0)
+        close(model.predict(X, verbose=0), 2 * X)
+        hangs[:] = [True, True]
+        close(patient(X[0]), 2 * X[0])
+    finally:
+        release.set()
+
+
+@pytest.mark.slow
+def test_a_call_that_hangs_lets_the_program_end():
+    code = """
+    import threading, multigrad as mg
+    try:
+        mg.host_op("()->()", timeout=0.1, workers=2)(lambda x: threading.Event().wait())(1.0)
+    except TimeoutError:
+        print("timed out")
+    """
+    assert "timed out" in script(code, timeout=120).stdout
+
+
+@pytest.mark.parametrize("timeout", [0, -1, "1", True, float("nan")])
+def test_a_bad_timeout(timeout):
+    with pytest.raises(ValueError, match="`timeout="):
+        mg.host_op("()->()", timeout=timeout)(np.sin)

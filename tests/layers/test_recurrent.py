@@ -1,0 +1,194 @@
+import multigrad as mg
+import keras
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from keras import layers, ops
+from sample_layers import Affine, Total
+from sample_ops import tripled_slope
+from support import BACKEND, close, compiled, no_warning, numpy, reloaded, sgd_step, tensor
+
+register = keras.saving.register_keras_serializable("recurrent")
+X = np.random.default_rng(0).normal(size=(3, 5, 2)).astype("float32")
+
+
+def unrolled(x, mask, w, start):
+    """Returns the outputs of y = w·state + x, the last state, and the slope of their sum by w."""
+    state, slope, outputs, total = np.zeros_like(x[:, 0]) + start, 0, [], 0
+    for step, is_on in zip(x.swapaxes(0, 1), mask.T[..., None], strict=True):
+        slope, state = (
+            np.where(is_on, state + w * slope, slope),
+            np.where(is_on, w * state + step, state),
+        )
+        outputs.append(state * is_on)
+        total += np.sum(slope * is_on)
+    return np.stack(outputs, 1), state, total
+
+
+@settings(max_examples=6)
+@given(
+    st.integers(1, 3),
+    st.integers(1, 5),
+    st.sampled_from([None, 3]),
+    st.booleans(),
+    st.integers(0, 99),
+)
+def test_outputs_state_and_gradients_match_numpy(rows, length, streams, is_masked, seed):
+    mask = np.random.default_rng(seed).uniform(size=(rows, length)) < (0.7 if is_masked else 1)
+    x, cell = X[:rows, :length] * mask[..., None], Affine(0.5, 1.0, streams=streams)
+    model = keras.Sequential(
+        [keras.Input((None, 2)), *[layers.Masking()] * is_masked, mg.Recurrent(cell)]
+    )
+    model.add(layers.Lambda(lambda y: y * 1))  # It drops the mask, which would rescale the loss.
+    outputs, state, slope = unrolled(x, mask, 0.5, 1)
+    close(model.predict(x, verbose=0), outputs, 1e-5)
+    close(
+        cell.state, np.concatenate([state, np.ones((3 - rows, 2))]) if streams else np.ones(2), 1e-5
+    )
+    mg.reset_states(model)
+    close(sgd_step(model, x)[0], slope, 1e-4)
+
+
+def test_a_sequence_cut_into_batches():
+    layer = mg.Recurrent(Affine(0.5, 1.0, streams=3))
+    layer.build(X.shape)
+    model = keras.Sequential([keras.Input((None, 2)), layer])
+    parts = [model.predict_on_batch(X[:, start:stop]) for start, stop in ((0, 2), (2, 3), (3, 5))]
+    close(np.concatenate(parts, 1), unrolled(X, np.ones((3, 5), bool), 0.5, 1)[0], 1e-5)
+    before = layer.layer.state
+    close(sgd_step(model, X)[0], unrolled(X, np.ones((3, 5), bool), 0.5, before)[2], 1e-4)
+
+
+def test_update_and_the_last_output():
+    cell, x = Total(streams=2, update="training"), np.float32([[[1], [0], [2], [0]], [[0]] * 4])
+    model = keras.Sequential([layers.Masking(), mg.Recurrent(cell, return_sequences=False)])
+    close(model(x), [[3], [0]])
+    close(cell.state, [[0], [0]])
+    model(x, training=True)
+    close(cell.state, [[3], [0]])
+    close(mg.Recurrent(Total(), return_sequences=False)(x), [[3], [0]])
+
+
+@mg.host_op("(n)->(n)")
+def host_copy(x):
+    return x
+
+
+@host_copy.backward
+def _(dy):
+    return 2 * dy
+
+
+@register
+class Mixed(mg.StatefulLayer):
+    """Nests, a sublayer that is built late, an op and a host op."""
+
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.dense = layers.Dense(1, use_bias=False, kernel_initializer="ones")
+
+    def initial_state(self, input_shape):
+        return {"sum": ops.zeros(1), "steps": 0}
+
+    def step(self, state, x):
+        total = tripled_slope(state["sum"]) + host_copy(self.dense(x["a"])) * x["b"][:, None]
+        return (total, state["steps"]), {"sum": total, "steps": state["steps"] + 1}
+
+
+@pytest.mark.parametrize("policy", ["float32", "mixed_bfloat16"])
+def test_nests_sublayers_and_rules(policy, tmp_path):
+    keras.config.set_dtype_policy(policy)
+    inputs = [keras.Input((None, 1)), keras.Input((None,))]
+    totals, steps = mg.Recurrent(Mixed())({"a": layers.Masking()(inputs[0]), "b": inputs[1]})
+    assert totals._keras_mask is not None and steps._keras_mask is not None
+    x = (np.float32([[[1], [0], [2], [4]]]), np.ones((1, 4), "float32"))
+    found = reloaded(keras.Model(inputs, [totals, steps]), tmp_path).predict(list(x), verbose=0)
+    close(found[0], [[[1], [0], [3], [7]]])
+    assert found[1].tolist() == [[0, 0, 1, 2]]
+    close(
+        sgd_step(keras.Model(inputs, totals[:, -1]), x, jit_compile="auto")[0],
+        [[2 * (9 + 3 * 2 + 4)]],
+    )
+
+
+@register
+class Dropping(mg.StatefulLayer):
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.drop, self.w = mg.random.Dropout(0.5, seed=3), self.add_weight((8,), "ones")
+
+    def initial_state(self, input_shape):
+        return 0.0
+
+    def step(self, state, x, training):
+        return self.drop(self.w * x, training=training), state
+
+
+@pytest.mark.parametrize("jit", [False, True])
+def test_portable_dropout_draws_anew_at_each_step(jit, tmp_path):
+    alone, x = mg.random.Dropout(0.5, seed=3), np.ones((2, 3, 8), "float32")
+    masks = np.stack([numpy(alone(x[:, 0], training=True)) for _ in range(6)], 1)
+    model = keras.Sequential([keras.Input((3, 8)), mg.Recurrent(Dropping())])
+    close(model(x), x)
+    close(sgd_step(model, x, jit_compile=jit)[0], masks[:, :3].sum((0, 1)))
+    loaded = reloaded(model, tmp_path, compile=False)
+    close(mg.grad(lambda: loaded(x, training=True), wrt=loaded)()[0], masks[:, 3:].sum((0, 1)))
+
+
+def test_the_step_is_traced_as_often_at_any_length():
+    class Counted(Total):
+        def step(self, state, x):
+            calls.append(1)
+            return super().step(state, x)
+
+    counts = []
+    for length in (3, 300):
+        calls, layer = [], mg.Recurrent(Counted())
+        close(compiled(layer)(ops.ones((1, length)))[0, -1], length)
+        counts.append(len(calls) - length * (BACKEND == "torch"))  # It runs uncompiled there.
+    assert counts[0] == counts[1]
+
+
+def stepping(step, **parts):
+    cell = type("Cell", (Total,), {"step": lambda self, state, x: step(self, state, x)})()
+    for name, part in parts.items():
+        setattr(cell, name, part)
+    return mg.Recurrent(cell)(X)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda: mg.Recurrent(layers.Dense(1)), "must be a `multigrad.StatefulLayer`"),
+        (lambda: mg.Recurrent(Total(), return_sequences="yes"), "`return_sequences`"),
+        (lambda: mg.Recurrent(Total())(X[:, 0, 0]), r"\(batch, time, ...\)"),
+        (lambda: mg.Recurrent(Mixed())({"a": X, "b": X[:, 1:, 0]}), "share their batch and time"),
+        (lambda: mg.Recurrent(Total(streams=2))(X), "streams=2"),
+        (lambda: stepping(lambda _, state, x: (x, ops.sum(state + x, 0))), "reduce over the batch"),
+        (
+            lambda: stepping(lambda _, state, x: (x, state + ops.mean(x, 0))),
+            "reduce over the batch",
+        ),
+        (
+            lambda: stepping(lambda cell, s, x: (cell.inner(x), s), inner=Total(streams=3)),
+            "second stateful",
+        ),
+        (
+            lambda: stepping(
+                lambda cell, s, x: (cell.cost(x), s), cost=layers.ActivityRegularization(1)
+            ),
+            "add a loss",
+        ),
+    ],
+)
+def test_mistakes_are_named(mistake, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        mistake()
+
+
+def test_time_distributed_warns():
+    with pytest.warns(UserWarning, match=r"multigrad\.Recurrent"):
+        layers.TimeDistributed(Total(streams=3)).build(X.shape)
+    with no_warning():
+        layers.TimeDistributed(layers.Dense(1))(tensor(X))
