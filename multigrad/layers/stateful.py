@@ -150,15 +150,15 @@ class StatefulLayer(keras.Layer):
         plugin().sync_variables()
         return form.arrays_in(self._state_variables)
 
-    @overridable
-    def state_tensors(self) -> Any:
-        """The state as constant tensors, for another layer to read in its `call`."""
-        return nests.unflatten(self._built_form().structure, read_state_of(self))
-
     @state.setter
     def state(self, value: Any) -> None:
         shapes = [tuple(variable.shape) for variable in self._state_variables]
         self._assign(self._built_form().check_arrays(value, shapes))
+
+    @overridable
+    def state_tensors(self) -> Any:
+        """The state as constant tensors, for another layer to read in its `call`."""
+        return nests.unflatten(self._built_form().structure, read_state_of(self))
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "state":  # Engines would track the value as a part of the layer.
@@ -169,6 +169,10 @@ class StatefulLayer(keras.Layer):
                 "repeat. Return that value as part of the new state."
             )
         else:
+            if (
+                name == "state_tensors"
+            ):  # A subclass's own. TensorFlow reads a name before it sets it.
+                vars(self).setdefault(name, None)
             super().__setattr__(name, value)
 
     def reset_state(self) -> None:

@@ -143,7 +143,12 @@ def _on_two_rows(function: Flat, *stacks: Any) -> list[Any]:
 
 
 def _tangents(function: Flat, inputs: Sequence[Any]) -> list[Any]:
-    ways = [ops.ones_like(x) if is_differentiable(dtype_of(x)) else None for x in inputs]
+    """Along a seeded direction. Many ops ignore a shift by ones, which would leave only rounding."""
+    random = np.random.default_rng(0)
+    ways = [
+        random.uniform(-1, 1, tuple(x.shape)) if is_differentiable(dtype_of(x)) else None
+        for x in inputs
+    ]
     return [each for each in jvp(function, inputs, ways)[1] if each is not None]
 
 

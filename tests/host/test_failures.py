@@ -350,7 +350,7 @@ def identity(x):
         (lambda: host("(n)->()", identity)(X), r"returned shape \(2,\).*must be \(\)"),
         (lambda: host("()->()", lambda x: 0, vectorized=True)(X), r"must be \(24, 2\)"),
         (lambda: host("()->()", lambda x: None)(X), "returned None"),
-        (lambda: host("(n)->(n)", lambda x: np.ma.log(x))(X), "not an array of real"),
+        (lambda: host("(n)->(n)", lambda x: np.ma.log(x))(X), "not an array of numbers"),
         (lambda: host("()->(),()", identity)(X), "has 2 outputs"),
         (lambda: host("()->()", identity, dtype="int32")(X), "int32, can't hold"),
         (lambda: host("()->()", identity, lambda dy, z: dy)(X), "asks for 'z'"),
