@@ -35,7 +35,7 @@ if not _startup.is_command():
 
     _preload()
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "SPSA",
     "Bounds",

@@ -5,6 +5,7 @@ import multigrad  # noqa: F401  Picks the engine before Keras starts.
 import keras
 import pytest
 from hypothesis import HealthCheck, settings
+from multigrad.base.x64 import HAS_X64_MODE, keeping_64_bits
 from multigrad.engine.plugin import plugin
 from multigrad.startup import installed_engines
 from support import BACKEND, compiled
@@ -54,17 +55,16 @@ def run(request):
 
 @pytest.fixture
 def float64():
-    mode = keras.config.x64_mode()
-    keras.config.set_x64_mode("explicit_x64")
-    keras.config.set_floatx("float64")
-    keras.config.set_dtype_policy("float64")
-    yield
-    keras.config.set_floatx("float32")
-    if BACKEND == "jax":
-        import jax
+    """The x64 mode, as a user sets it. An older Keras has none, and gets the block of `gradcheck`."""
+    with keeping_64_bits() if HAS_X64_MODE else plugin().float64():
+        keras.config.set_floatx("float64")
+        keras.config.set_dtype_policy("float64")
+        yield
+        keras.config.set_floatx("float32")
+        if BACKEND == "jax" and HAS_X64_MODE:
+            import jax
 
-        jax.config.update("jax_explicit_x64_dtypes", "warn")
-    keras.config.set_x64_mode(mode)
+            jax.config.update("jax_explicit_x64_dtypes", "warn")
 
 
 def pytest_collection_finish():

@@ -16,6 +16,7 @@ from multigrad.extend._bundled import VariableScope
 from multigrad_jax.held_state import rescue_weights
 from multigrad_jax.refusals import refuse_forward_mode
 from multigrad_jax.sizes import is_saving_gradients, require_in_export
+from multigrad_jax.versions import enable_x64
 
 _PURPOSE = jax.make_user_context("")  # It is part of the key of each cached trace.
 _NEEDS_VALUES = (
@@ -163,7 +164,7 @@ def _in_64_bits_if_needed(pull: Callable[..., Any], seeds: Sequence[Any]) -> Any
     except TypeError as error:
         if not re.search("same dtypes?[:,] got float64", str(error)):
             raise
-    with jax.enable_x64(True):
+    with enable_x64(True):
         return pull(seeds)
 
 

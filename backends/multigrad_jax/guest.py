@@ -9,6 +9,8 @@ import numpy as np
 from multigrad.extend import ResultSpec, Tensor
 from multigrad.extend._bundled import SIZE_FROM_DATA, Flat, Guest, Traits, Unfit
 
+from multigrad_jax.versions import enable_x64
+
 _WIDE = (np.dtype("float64"), np.dtype("complex128"))
 
 
@@ -46,7 +48,7 @@ class JaxGuest(Guest):
     def from_host(self, value: Any) -> Tensor:
         if isinstance(value, np.ndarray):  # A compiled function takes it as it is.
             return value
-        with jax.enable_x64(True):  # Or 64-bit values would be narrowed without a word.
+        with enable_x64(True):  # Or 64-bit values would be narrowed without a word.
             return jax.dlpack.from_dlpack(value)
 
     def run_at_home(self, function: Flat, inputs: Sequence[Tensor]) -> list[Tensor]:
@@ -57,7 +59,7 @@ class JaxGuest(Guest):
 def width_for(inputs: Sequence[Any]) -> contextlib.AbstractContextManager[Any]:
     """64-bit floats put JAX in its 64-bit mode, in which Python's floats keep their digits too."""
     is_wide = any(np.dtype(x.dtype) in _WIDE for x in inputs)
-    return jax.enable_x64(True) if is_wide else contextlib.nullcontext()
+    return enable_x64(True) if is_wide else contextlib.nullcontext()
 
 
 def _usable(dtype: Any) -> np.dtype:

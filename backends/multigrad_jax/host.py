@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from multigrad.extend import HostFunction, Plugin, ResultSpec, Tensor, export_refusal, is_building
-from multigrad.extend._bundled import ForeignFunction
+from multigrad.extend._bundled import X64_REMEDY, ForeignFunction
 
 from multigrad_jax.bridges import call_tensorflow
 from multigrad_jax.host_primitive import call_python
@@ -37,9 +37,7 @@ class JaxHostCalls(Plugin):
             spec.dtype in ("float64", "complex128") and spec.dtype != dtype.name
             for spec, dtype in zip(results, dtypes, strict=True)
         ):
-            raise ValueError(
-                f"{label} returns float64, which on JAX needs `keras.config.set_x64_mode('explicit_x64')`."
-            )
+            raise ValueError(f"{label} returns float64, which on JAX needs {X64_REMEDY}.")
 
         def run(arrays: Sequence[np.ndarray], compiled: bool) -> list[np.ndarray]:
             pairs = zip(function(arrays, compiled), dtypes, strict=True)
@@ -109,7 +107,6 @@ def _narrow(array: np.ndarray, dtype: np.dtype, label: str) -> np.ndarray:
     narrowed = array.astype(dtype, copy=False)
     if narrowed is not array and dtype.kind != "f" and not np.array_equal(narrowed, array):
         raise OverflowError(
-            f"{label} returned integers beyond {dtype}. On JAX they need "
-            "`keras.config.set_x64_mode('explicit_x64')`."
+            f"{label} returned integers beyond {dtype}. On JAX they need {X64_REMEDY}."
         )
     return narrowed

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
-import keras
 import numpy as np
 from multigrad.extend import Plugin, Tensor
+from multigrad.extend._bundled import HAS_X64_MODE, keeping_64_bits
 
 from multigrad_jax.autodiff import JaxAutodiff
 from multigrad_jax.compiler import JaxCompiler
@@ -16,6 +16,7 @@ from multigrad_jax.replicas import ShardedArrays
 from multigrad_jax.sizes import JaxSizes
 from multigrad_jax.trainer import JaxTrainer
 from multigrad_jax.variables import JaxVariables
+from multigrad_jax.versions import enable_x64
 
 
 class JaxPlugin(JaxAutodiff, JaxHostCalls, JaxVariables, JaxCompiler, JaxSizes, JaxTrainer, Plugin):
@@ -35,18 +36,14 @@ class JaxPlugin(JaxAutodiff, JaxHostCalls, JaxVariables, JaxCompiler, JaxSizes, 
 
     @contextlib.contextmanager
     def float64(self) -> Iterator[None]:
-        # Keras turns one flag on and never off. The other keeps Python floats in 64 bits.
-        before = jax.config.jax_explicit_x64_dtypes
-        mode = keras.config.x64_mode()
-        try:
-            if not jax.config.jax_enable_x64:
-                keras.config.set_x64_mode("explicit_x64")
-            with jax.enable_x64(True):
-                yield
-        finally:
-            jax.config.update("jax_explicit_x64_dtypes", before)
-            if keras.config.x64_mode() != mode:
-                keras.config.set_x64_mode(mode)
+        explicit = getattr(jax.config, "jax_explicit_x64_dtypes", None)
+        with contextlib.ExitStack() as stack:
+            if not (HAS_X64_MODE and jax.config.jax_enable_x64):  # Keras would warn of a conflict.
+                stack.enter_context(keeping_64_bits())
+            if explicit is not None:  # Keras's x64 mode turns this flag on, and never off.
+                stack.callback(jax.config.update, "jax_explicit_x64_dtypes", explicit)
+            stack.enter_context(enable_x64(True))  # It keeps Python floats in 64 bits.
+            yield
 
     def full_precision(self) -> contextlib.AbstractContextManager[Any]:
         return jax.default_matmul_precision(jax.config.jax_default_matmul_precision or "highest")

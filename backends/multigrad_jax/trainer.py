@@ -13,11 +13,15 @@ from multigrad_jax.held_state import put_back, rescue_weights
 from multigrad_jax.host_primitive import has_host_call
 from multigrad_jax.own_steps import StepFunction
 
+_SYNC = (
+    "state_sync" if hasattr(keras.Model, "state_sync") else "jax_state_sync"
+)  # Before Keras 3.16.
+
 
 class JaxTrainer(Plugin):
     def sync_variables(self) -> None:
         for loop in running_loops():
-            loop.model.state_sync()
+            getattr(loop.model, _SYNC)()
 
     def rescue_weights(self) -> None:
         rescue_weights()

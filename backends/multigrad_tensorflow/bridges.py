@@ -16,9 +16,10 @@ def call_jax(
         return None
     import jax
     from jax.experimental import jax2tf
+    from multigrad_jax.versions import enable_x64
 
     is_wide = any(x.dtype in (tf.float64, tf.complex128) for x in inputs)
-    with jax.enable_x64(True) if is_wide else contextlib.nullcontext():
+    with enable_x64(True) if is_wide else contextlib.nullcontext():
         narrowed = (
             inputs if jax.config.jax_enable_x64 else [_narrowed(x, foreign.label) for x in inputs]
         )

@@ -10,18 +10,15 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from keras.src.backend.torch.ops.core import (
-    get_device,  # `keras.device` sets it. Nothing public reads it.
-)
 from multigrad.extend import Plugin, Pullback, Rule, Tensor
-from multigrad.extend._bundled import MappedRule, gap_refusal, map_refusal, setting
+from multigrad.extend._bundled import BACKEND_OPS, MappedRule, gap_refusal, map_refusal, setting
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from multigrad_torch.replicas import replicas
 
 # torch has no public way to ask whether `vmap`, `jvp` or another `torch.func` transform is running.
 in_transform = torch._C._are_functorch_transforms_active
-
+get_device = BACKEND_OPS.core.get_device  # `keras.device` sets it. Nothing public reads it.
 
 _UNMAPPABLE = re.compile("vmap|[Bb]atching rule|functorch|BatchedTensor|have storage")
 _NO_DERIVATIVE = re.compile(r"derivative for (\S+) is not implemented")

@@ -13,7 +13,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import keras
 from keras.src import backend
-from keras.src.backend.common import global_state, masking, stateless_scope
+from keras.src.backend.common import dtypes, global_state, masking, stateless_scope
 from keras.src.backend.common.autocast_scope import AutocastScope
 from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 from keras.src.backend.common.variables import initialize_all_variables
@@ -21,8 +21,12 @@ from keras.src.models.functional import Functional as _Functional
 
 Value = TypeVar("Value")
 Functional: Any = _Functional  # The class of `keras.Model(inputs, outputs)`.
+# The modules behind `keras.ops`. Before Keras 3.16 they lay in `backend` itself.
+BACKEND_OPS: Any = getattr(backend, "ops", backend)
 # What `keras.ops` calls to convert. On TensorFlow, they hand a variable back as it is.
-CONVERTERS = ((backend.ops.core, "convert_to_tensor"), (backend.ops.numpy, "array"))
+CONVERTERS = ((BACKEND_OPS.core, "convert_to_tensor"), (BACKEND_OPS.numpy, "array"))
+# The 32-bit dtype that a result gets in place of each 64-bit one.
+NARROWED_DTYPES: dict[str, str] = dtypes.BIT64_TO_BIT32_DTYPE
 LOOPS = ("fit", "evaluate", "predict")
 _RNN_FILE = inspect.getfile(keras.layers.RNN)
 _TRAINER_FILE = inspect.unwrap(keras.Model.fit).__code__.co_filename

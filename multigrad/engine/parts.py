@@ -8,13 +8,14 @@ import abc
 import contextlib
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 from keras import ops
 from multigrad.base.interception import Place
+from multigrad.base.x64 import keeping_64_bits
 from multigrad.engine.guests import ForeignFunction
 from multigrad.engine.rule import HostFunction, OwnStep, Pullback, ResultSpec, Rule, Tensor
 
@@ -330,15 +331,9 @@ class Trainer(Variables):
 class Numerics:
     """For an engine with global settings."""
 
-    @contextlib.contextmanager
-    def float64(self) -> Iterator[None]:
+    def float64(self) -> contextlib.AbstractContextManager[Any]:
         """Lets float64 tensors exist inside the block."""
-        mode = keras.config.x64_mode()
-        keras.config.set_x64_mode("explicit_x64")
-        try:
-            yield
-        finally:
-            keras.config.set_x64_mode(mode)
+        return keeping_64_bits()
 
     def full_precision(self) -> contextlib.AbstractContextManager[Any]:
         """A block in which float32 products keep all their digits, even on an accelerator."""

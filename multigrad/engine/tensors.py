@@ -9,12 +9,14 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 from keras import ops
+from multigrad.base.x64 import X64_REMEDY, keeps_64_bits
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor
 
 Shape = tuple[Any, ...]
 HALF = ("float16", "bfloat16")
 _PARTS = {"complex64": "float32", "complex128": "float64"}
+_NARROWED = {"float64": "float32", "int64": "int32"}
 _HOST_VALUES = (bool, int, float, complex, np.ndarray, np.generic)
 form_of = operator.attrgetter("shape", "dtype")  # In the engine's own types, which is quicker.
 _dtype_names: dict[Any, str] = {}
@@ -126,24 +128,25 @@ def _as_in_keras(value: Any, describe: Callable[[int], str], index: int) -> Tens
     if isinstance(value, float) and not isinstance(value, np.generic):
         return cast(value, keras.config.floatx())
     dtype = str(getattr(value, "dtype", ""))
-    if dtype.endswith("64") and keras.config.x64_mode() != "off":
+    if dtype.endswith("64") and keeps_64_bits():
         return cast(value, dtype)
     if dtype == "int64" and not np.array_equal(value.astype("int32"), value):
         raise OverflowError(
-            f"{describe(index)} has integers beyond int32, which need "
-            "`keras.config.set_x64_mode('explicit_x64')`."
+            f"{describe(index)} has integers beyond int32, which need {X64_REMEDY}."
         )
-    return ops.convert_to_tensor(value)
+    # Before Keras 3.16, torch would keep 64 bits here, and lose them at some later operation.
+    return ops.convert_to_tensor(value, _NARROWED.get(dtype))
 
 
 def narrows_64_bits() -> bool:
     """Without the x64 mode, some engines make 32-bit tensors of 64-bit arrays."""
-    return keras.config.x64_mode() == "off" and _narrows_by_default()
+    return not keeps_64_bits() and _narrows_by_default()
 
 
 @functools.cache
 def _narrows_by_default() -> bool:
-    return ops.dtype(ops.convert_to_tensor(np.zeros(1, "float64"))) != "float64"
+    wide = ops.convert_to_tensor(np.zeros(1, "float64"))
+    return ops.dtype(ops.dot(wide, wide)) != "float64"
 
 
 def warn_if_float64_is_narrowed() -> None:
@@ -151,7 +154,7 @@ def warn_if_float64_is_narrowed() -> None:
     if "float64" in wanted and narrows_64_bits():
         warnings.warn(
             "Keras is set to float64, but this backend narrows it to float32. First call "
-            "`keras.config.set_x64_mode('explicit_x64')`.",
+            f"{X64_REMEDY}.",
             stacklevel=2,
         )
 

@@ -3,6 +3,7 @@
 from multigrad.base.flags import setting
 from multigrad.base.interception import Interception
 from multigrad.base.keras_internals import (
+    BACKEND_OPS,
     callers,
     in_rnn_cell,
     in_stateless_scope,
@@ -10,6 +11,7 @@ from multigrad.base.keras_internals import (
     running_loops,
 )
 from multigrad.base.nests import map_leaves
+from multigrad.base.x64 import HAS_X64_MODE, X64_REMEDY, keeping_64_bits, keeps_64_bits
 from multigrad.engine.guests import (
     SIZE_FROM_DATA,
     Flat,
@@ -25,7 +27,10 @@ from multigrad.engine.rule import OwnStep, draw_refusal, gap_refusal, map_refusa
 from multigrad.variables.scope import VariableScope, current_value, is_carried, writes_are_held
 
 __all__ = [
+    "BACKEND_OPS",
+    "HAS_X64_MODE",
     "SIZE_FROM_DATA",
+    "X64_REMEDY",
     "Flat",
     "ForeignFunction",
     "Guest",
@@ -43,6 +48,8 @@ __all__ = [
     "in_rnn_cell",
     "in_stateless_scope",
     "is_carried",
+    "keeping_64_bits",
+    "keeps_64_bits",
     "map_leaves",
     "map_refusal",
     "note_activity",

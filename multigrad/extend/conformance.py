@@ -9,6 +9,7 @@ from typing import Any
 import keras
 import numpy as np
 from keras import ops
+from multigrad.base.x64 import keeps_64_bits
 from multigrad.core.declaration import Declaration, save
 from multigrad.core.op import Op
 from multigrad.engine.guests import ForeignFunction
@@ -173,10 +174,10 @@ def _trainer_verbs_are_harmless_outside_a_loop() -> None:
 
 
 def _settings_hold_in_their_block() -> None:
-    engine, mode = plugin(), keras.config.x64_mode()
+    engine, before = plugin(), keeps_64_bits()
     with engine.float64():
         assert ops.dtype(ops.convert_to_tensor(np.ones(1), "float64") + 1) == "float64"
-    assert keras.config.x64_mode() == mode
+    assert keeps_64_bits() == before
     with engine.full_precision(), engine.repeatable(), engine.own_dtypes():
         matrix = ops.eye(64, dtype="float32") * (1 + 2.0**-16)  # TF32 would round that to 1.
         _expect(ops.matmul(matrix, matrix)[0, 0], 1 + 2.0**-15)

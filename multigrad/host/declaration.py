@@ -11,6 +11,7 @@ from typing import Any
 import keras
 import numpy as np
 from multigrad.base import nests
+from multigrad.base.x64 import X64_REMEDY
 from multigrad.core.declaration import BACKWARD, JVP, Declaration, DeclaredRule, Linearity, save
 from multigrad.core.function_rule import first_order_only
 from multigrad.core.plan import NEEDS, OUTPUT
@@ -158,7 +159,7 @@ class HostDeclaration(Declaration):
             warnings.warn(
                 f"{self.label} got large int32 values, which Keras narrows from int64 on this backend. "
                 "NumPy overflows without a word, so start with `.astype('int64')`, or call "
-                "`keras.config.set_x64_mode('explicit_x64')`.",
+                f"{X64_REMEDY}.",
                 stacklevel=1,
             )
         return arrays

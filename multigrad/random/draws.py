@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import keras
 import numpy as np
 from keras import ops
+from multigrad.base.x64 import X64_REMEDY, keeps_64_bits
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor
 from multigrad.engine.shards import shard_of_step
@@ -145,6 +146,6 @@ def _float_dtype(dtype: Any) -> str:
     name = keras.backend.standardize_dtype(dtype)
     if name not in (*_DIGITS, "float64"):
         raise ValueError(f"`dtype` must be a float dtype, not {dtype!r}.")
-    if name == "float64" and keras.config.x64_mode() == "off":
-        raise ValueError("`dtype='float64'` needs `keras.config.set_x64_mode('explicit_x64')`.")
+    if name == "float64" and not keeps_64_bits():
+        raise ValueError(f"`dtype='float64'` needs {X64_REMEDY}.")
     return name

@@ -73,7 +73,14 @@ def test_one_module_reads_keras_internals_and_frames():
 def test_each_plugin_names_its_files_after_the_parts():
     parts = {"autodiff", "host", "variables", "compiler", "sizes", "trainer", "replicas", "guest"}
     own = {
-        "multigrad_jax": {"refusals", "host_primitive", "own_steps", "held_state", "bridges"},
+        "multigrad_jax": {
+            "refusals",
+            "host_primitive",
+            "own_steps",
+            "held_state",
+            "bridges",
+            "versions",
+        },
         "multigrad_torch": {"host_operator", "graph_data", "modules", "immutable"},
         "multigrad_tensorflow": {"gaps", "rules", "maps", "bridges"},
     }

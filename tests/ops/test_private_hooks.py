@@ -21,8 +21,8 @@ if BACKEND == "tensorflow":  # The only backend on which its replacement matters
 NAMES = {
     "keras": [
         "keras:Layer._flatten_layers",
-        "keras.src.backend:ops.core.convert_to_tensor",
-        "keras.src.backend:ops.numpy.array",
+        "multigrad.base.keras_internals:BACKEND_OPS.core.convert_to_tensor",
+        "multigrad.base.keras_internals:BACKEND_OPS.numpy.array",
         "keras:Layer.get_config._is_default",
         "keras:optimizers.Optimizer._var_key",
         "keras:optimizers.Optimizer._use_weight_decay",
@@ -57,7 +57,7 @@ NAMES = {
         "torch:_C._are_functorch_transforms_active",
         "torch:_C._autograd._top_saved_tensors_default_hooks",
         "torch:_foreach_copy_",
-        "keras.src.backend.torch.ops.core:get_device",
+        "multigrad.base.keras_internals:BACKEND_OPS.core.get_device",
         "torch:_C._storage_Use_Count",
         "torch:Tensor._version",
         "torch:nn.parallel.DistributedDataParallel._active_ddp_module",
