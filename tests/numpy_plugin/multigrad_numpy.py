@@ -12,6 +12,6 @@ class NumpyPlugin(Plugin):
         raise NotImplementedError("Keras's NumPy backend has no gradients.")
 
     def host_call(self, label, function, inputs, results):
-        if is_building():  # This backend infers shapes by running on ones.
+        if is_building():  # This backend finds shapes by running on made-up data.
             return [np.zeros(spec.shape, spec.dtype) for spec in results]
         return function([np.asarray(x) for x in inputs], False)

@@ -11,6 +11,8 @@ def run_page(page, tmp_path, monkeypatch, missing_engines=()):
     monkeypatch.chdir(tmp_path)
     module = types.ModuleType(f"page_{page.stem}")
     monkeypatch.setitem(sys.modules, module.__name__, module)
-    for block in BLOCK.findall(page.read_text("utf-8")):
-        if not any(f"import {name}" in block for name in missing_engines):
-            exec(compile(block, page.name, "exec"), vars(module))
+    text = page.read_text("utf-8")
+    for block in BLOCK.finditer(text):
+        if not any(f"import {name}" in block[1] for name in missing_engines):
+            padding = "\n" * text.count("\n", 0, block.start(1))  # Errors then give the page's line.
+            exec(compile(padding + block[1], str(page), "exec"), vars(module))
