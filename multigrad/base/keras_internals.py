@@ -13,8 +13,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import keras
 from keras.src import backend
-from keras.src.backend.common import dtypes, global_state, masking, stateless_scope
-from keras.src.backend.common.autocast_scope import AutocastScope
+from keras.src.backend.common import AutocastScope, dtypes, global_state, masking, stateless_scope
 from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 from keras.src.backend.common.variables import initialize_all_variables
 from keras.src.models.functional import Functional as _Functional
