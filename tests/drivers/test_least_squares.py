@@ -151,3 +151,21 @@ def test_how_a_run_ends():
 def test_mistakes_are_named(residual, settings, message):
     with pytest.raises((TypeError, ValueError), match=message):
         mg.least_squares(residual, ops.ones(2), **settings)
+
+
+def test_a_large_offset_does_not_hide_the_other_unknowns():
+    result = mg.least_squares(
+        lambda p: p[0] + p[1] * ops.exp(-p[2] * tensor(T)) - tensor(1e5 + 3 * np.exp(-0.8 * T)),
+        np.float32([1e5, 2, 1]),
+    )
+    assert result.success
+    np.testing.assert_allclose(result.x - [1e5, 0, 0], [0, 3, 0.8], atol=0.02)
+
+
+@pytest.mark.parametrize("large", [1e6, 1e12])
+@pytest.mark.parametrize("sign", [1, -1], ids=["right", "wrong Jacobian"])
+def test_each_unknown_is_judged_by_its_own_size(large, sign):
+    same = declare(lambda x: x * 1, lambda dy: sign * dy)
+    result = mg.least_squares(lambda p: [p[0] - large, same(p[1]) - 1], np.float32([large, 0]))
+    assert result.success == (sign == 1)
+    close(result.x[1], max(sign, 0), 1e-5)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple, Protocol
 
 import numpy as np
-from multigrad.optimizers.methods.box import Box, inside, projected
+from multigrad.optimizers.methods.box import Box, inside
 from multigrad.optimizers.methods.linear_systems import System, Triangle, form_for
 from multigrad.optimizers.methods.method import State, StateView, Status, require_room
 
@@ -16,6 +16,7 @@ _SHARPEST_BEND = 1.5  # |a|/|v|, beyond which a step is too long to trust.
 _GOOD_GAIN = 0.75  # The share of its promised decrease with which a step needs no correction.
 _MOST_RELIEF = 0.03
 _MOST_PASSES = 10  # Of pinning entries to the bounds that they would cross.
+_ROUNDING = 10  # In epsilons: the relative error that a computed value may have.
 
 
 class Squares(Protocol):
@@ -71,6 +72,10 @@ class Descent:
     evaluations: int = 0
     jacobians: int = 0
 
+    @property
+    def rounding(self) -> float:
+        return _ROUNDING * self.epsilon
+
     def start(self, x: np.ndarray) -> None:
         self.state, self.epsilon = StateView(self.arrays), float(np.finfo(x.dtype).eps)
         point = self._evaluate(x)
@@ -123,14 +128,18 @@ class Descent:
         return Status.PRECISION_FLOOR if self._is_flat(scale) else Status.FAILED
 
     def is_converged(self) -> bool:
-        """Whether an undamped step would change neither the loss nor the point. No scale affects it."""
-        loss, norms = self.here.loss, self.here.squared_norms
-        small = 100 * self.epsilon
-        if self._best_single_gain(norms) > small * loss + small**2 * self._size():
+        """Whether an undamped step would change the loss, or else each entry, only by rounding.
+
+        Each entry is judged by its own size, so a large one can't hide that a small one is wrong.
+        """
+        x, norms = self.here.x, self.here.squared_norms
+        least_gain = self.rounding * self.here.loss
+        moves, gains = self._single_steps(norms)
+        if gains.max() > least_gain and norms @ moves**2 > x.size**2 * self._squared_noise():
             return False  # One entry alone could do better, so the solve can be spared.
         damping = self._least_damping() * np.where(norms > 0, norms, 1)
         v = self._solve(damping, self.here.is_free, np.zeros_like(norms))[0]
-        return bool(self._promise(v) <= small * loss or norms @ v**2 <= small**2 * self._size())
+        return bool(self._promise(v) <= least_gain or (abs(v) <= self.rounding * abs(x)).all())
 
     def covariance(self) -> np.ndarray:
         rows, unknowns = self.here.residuals.size, self.here.x.size
@@ -138,7 +147,7 @@ class Descent:
         if rows > unknowns:
             if not isinstance(system, Triangle):
                 system = Triangle(system.blocks, self.here.residuals, unknowns)
-            inverse = system.inverse_normal(self.epsilon)
+            inverse = system.inverse_normal(self.rounding)
         if inverse is None:
             return np.broadcast_to(np.inf, (unknowns, unknowns))
         return self.here.loss / (rows - unknowns) * inverse
@@ -212,7 +221,7 @@ class Descent:
         if not math.isfinite(plain.loss):
             return None
         is_good = self.here.loss - plain.loss >= _GOOD_GAIN * promised
-        is_rounding = system.squared_length(v) <= (1e3 * self.epsilon) ** 2 * self._size()
+        is_rounding = system.squared_length(v) <= self._squared_noise()
         if is_rounding or (is_good and not system.is_kept):
             return plain
         bend = system.reduce(plain.residuals - self.here.residuals) - system.image(v)
@@ -239,18 +248,31 @@ class Descent:
     def _least_damping(self) -> float:
         return max(self.form.least_damping, (4 * self.epsilon) ** 2)
 
-    def _size(self) -> float:
-        """The squared size of the terms in the residuals, to which their rounding is proportional."""
-        return float(self.here.squared_norms @ self.here.x.astype(np.float64) ** 2)
+    def _squared_noise(self) -> float:
+        """How far rounding may move the residuals, all together. It grows with the terms in them."""
+        return float(
+            self.here.squared_norms @ (self.rounding * self.here.x.astype(np.float64)) ** 2
+        )
 
-    def _best_single_gain(self, squared_norms: np.ndarray) -> float:
-        slopes = projected(self.box, self.here.x, self.here.gradient) / 2
-        return float(np.max(slopes**2 / np.where(squared_norms > 0, squared_norms, 1)))
+    def _single_steps(self, squared_norms: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For each entry, the best move if the others stay, and how much that should lower the loss."""
+        x, slopes = self.here.x, self.here.gradient / 2
+        moves = -slopes / np.where(squared_norms > 0, squared_norms, 1)
+        if self.box is not None:
+            moves = np.clip(moves, self.box.lower - x, self.box.upper - x)
+        return moves, -moves * (2 * slopes + squared_norms * moves)
 
     def _is_flat(self, scale: np.ndarray) -> bool:
-        """Asked when no step helps. If one entry alone should help clearly, the Jacobian is wrong."""
-        noise = self.epsilon**0.5 * self.here.loss + (100 * self.epsilon) ** 2 * self._size()
-        return self._best_single_gain(scale) <= noise
+        """Asked when no step helps. If one entry alone should help clearly, the Jacobian is wrong.
+
+        An entry is excused by the rounding in the residuals that it affects, and in no others.
+        """
+        moves, gains = self._single_steps(scale)
+        if not (should_help := gains > self.epsilon**0.5 * self.here.loss).any():
+            return True
+        errors = self.rounding * abs(self.here.x.astype(np.float64))
+        noise = self.here.system.gradient_error(errors) + self.problem.ridge * errors
+        return bool((scale * abs(moves) <= noise)[should_help].all())
 
 
 def _relief(gain: float, was_bent: bool) -> float:

@@ -65,6 +65,10 @@ class System(abc.ABC):
         """‖Jv‖²."""
         return float(np.sum(self.image(v) ** 2))
 
+    def gradient_error(self, errors: np.ndarray) -> np.ndarray:
+        """|J|ᵀ|J|·errors: the most that such errors in the unknowns can change each entry of Jᵀr."""
+        return sum((sizes @ errors @ sizes for sizes in map(np.abs, self.blocks())), 0 * errors)
+
     @abc.abstractmethod
     def solver(self, damping: np.ndarray, free: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
         """Maps a reduced u to the free entries of v. The others stay zero."""
@@ -101,15 +105,15 @@ class Triangle(System):
         q, r = linalg.qr(stacked, mode="economic", check_finite=False)
         return lambda u: -linalg.solve_triangular(r, u @ q[: len(u)], check_finite=False)
 
-    def inverse_normal(self, epsilon: float) -> np.ndarray | None:
-        """(JᵀJ)⁻¹, or `None` if J is rank-deficient, given that its entries are good to `epsilon`."""
+    def inverse_normal(self, rounding: float) -> np.ndarray | None:
+        """(JᵀJ)⁻¹, or `None` if J is rank-deficient, given that its entries are good to `rounding`."""
         from scipy import linalg
 
         norms = np.sqrt(self.squared_norms)
         if len(self.r) < self.unknowns or not (np.isfinite(norms) & (norms > 0)).all():
             return None
         _, values, vectors = linalg.svd(self.r / norms)
-        if values[-1] <= 10 * epsilon * self.unknowns**0.5 * values[0]:
+        if values[-1] <= rounding * self.unknowns**0.5 * values[0]:
             return None
         root = vectors / values[:, None] / norms
         return root.T @ root
