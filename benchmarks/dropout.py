@@ -17,7 +17,7 @@ def step_with(dropout):
 def main():
     layers = {"ours": mg.random.Dropout(0.5, seed=0), "stock": keras.layers.Dropout(0.5)}
     seconds = race({name: step_with(layer) for name, layer in layers.items()})
-    report("portable dropout, step / Keras's dropout", *seconds.values())
+    report("portable dropout, step / Keras's dropout", *seconds.values(), at_most=1.3)
 
 
 if __name__ == "__main__":

@@ -36,4 +36,21 @@ class JaxCompiler(Plugin):
     ) -> tuple[list[Tensor], list[Tensor]]:
         return jax.lax.scan(body, carry, list(xs))
 
+    def fold_columns(
+        self, body: Callable[..., Any], carry: Any, matrix: Tensor, size: int
+    ) -> tuple[Any, Tensor | None]:
+        def run(start: Any, size: int, carry: Any, joined: Tensor) -> tuple[Any, Tensor]:
+            nonlocal has_blocks
+            carry, block = body(start, jax.lax.dynamic_slice_in_dim(matrix, start, size, 1), carry)
+            if has_blocks := block is not None:
+                joined = jax.lax.dynamic_update_slice_in_dim(joined, block, start, 1)
+            return carry, joined
+
+        whole, rest = divmod(matrix.shape[1], size)
+        has_blocks, state = False, (carry, jax.numpy.zeros_like(matrix))
+        if whole:
+            state = jax.lax.fori_loop(0, whole, lambda i, now: run(i * size, size, *now), state)
+        carry, joined = run(whole * size, rest, *state) if rest else state
+        return carry, joined if has_blocks else None
+
     outside_traces = staticmethod(jax.ensure_compile_time_eval)

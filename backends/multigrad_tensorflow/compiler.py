@@ -1,5 +1,6 @@
 """Compiles by `tf.function`, and keeps AutoGraph from rewriting what must run as written."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,6 +8,7 @@ import tensorflow as tf
 from multigrad.extend import Plugin, Tensor
 
 _as_written = tf.autograph.experimental.do_not_convert
+_LENGTHS = [2**power for power in range(10, 31)]
 
 
 class TensorFlowCompiler(Plugin):
@@ -31,6 +33,21 @@ class TensorFlowCompiler(Plugin):
     @_as_written
     def run_uncompiled(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
+
+    @_as_written
+    def run_elementwise(
+        self, function: Callable[..., Sequence[Tensor]], vector: Tensor, shared: Tensor
+    ) -> Sequence[Tensor]:
+        # With a GPU, Keras gives the whole step to XLA wherever that works.
+        if tf.executing_eagerly() or tf.config.list_logical_devices("GPU"):
+            return function(vector, shared)
+        if vector.shape[0] is not None:
+            return _fused(function)(vector, shared)
+        # XLA compiles once for each length, so lengths are rounded up to a few.
+        length = tf.size(vector)
+        padded = tf.reduce_min(tf.where(length <= _LENGTHS, _LENGTHS, tf.int32.max))
+        results = _fused(function)(tf.pad(vector, [(0, padded - length)]), shared)
+        return [result[:length] for result in results]
 
     @_as_written
     def scan(
@@ -63,4 +80,38 @@ class TensorFlowCompiler(Plugin):
             result.set_shape(xs[0].shape[:1] + result.shape[1:])
         return carry, results
 
+    @_as_written
+    def fold_columns(
+        self, body: Callable[..., Any], carry: Any, matrix: Tensor, size: int
+    ) -> tuple[Any, Tensor | None]:
+        (height, width), has_blocks = matrix.shape, False
+        if tf.executing_eagerly() or width < 2 * size:
+            return super().fold_columns(body, carry, matrix, size)
+        whole, rest = divmod(width, size)
+
+        def advance(index: Tensor, carry: Any, stack: tf.TensorArray) -> Any:
+            nonlocal has_blocks
+            columns = tf.slice(matrix, (0, index * size), (height, size))
+            carry, block = body(index * size, columns, carry)
+            has_blocks = block is not None
+            return index + 1, carry, stack.write(index, block) if has_blocks else stack
+
+        _, carry, stack = tf.while_loop(
+            lambda index, *_: index < whole,
+            advance,
+            (0, carry, tf.TensorArray(matrix.dtype, whole, element_shape=(height, size))),
+            parallel_iterations=1,
+            maximum_iterations=whole,
+        )
+        blocks = [stack.read(index) for index in range(whole) if has_blocks]  # These copy nothing.
+        if rest:
+            carry, block = body(whole * size, matrix[:, whole * size :], carry)
+            blocks.append(block)
+        return carry, tf.concat(blocks, axis=1) if has_blocks else None
+
     outside_traces = staticmethod(tf.init_scope)
+
+
+@functools.cache
+def _fused(function: Callable[..., Any]) -> Callable[..., Any]:
+    return tf.function(function, jit_compile=True, autograph=False, reduce_retracing=True)

@@ -231,6 +231,12 @@ class Compiler:
         """Like `run_as_written`, for a function that may do anything, at the cost of fusion."""
         return function(*args, **kwargs)
 
+    def run_elementwise(
+        self, function: Callable[..., Sequence[Tensor]], vector: Tensor, shared: Tensor
+    ) -> Sequence[Tensor]:
+        """Returns `function(vector, shared)`: many cheap steps on each entry, which pay for fusing."""
+        return function(vector, shared)
+
     def scan(
         self,
         body: Callable[..., tuple[list[Tensor], list[Tensor]]],
@@ -246,6 +252,20 @@ class Compiler:
             carry, ys = body(carry, list(slices))
             steps.append(ys)
         return carry, [ops.stack(list(column)) for column in zip(*steps, strict=True)]
+
+    def fold_columns(
+        self, body: Callable[..., tuple[Any, Tensor | None]], carry: Any, matrix: Tensor, size: int
+    ) -> tuple[Any, Tensor | None]:
+        """Runs `carry, block = body(start, columns, carry)` on each `size` columns of the matrix.
+
+        Returns the last carry, and the blocks side by side. A block is shaped like its columns, or
+        is always `None`. The runs follow one another, so that only one holds memory at a time.
+        """
+        blocks = []
+        for start in range(0, matrix.shape[1], size):
+            carry, block = body(start, matrix[:, start : start + size], carry)
+            blocks.append(block)
+        return carry, None if block is None else ops.concatenate(blocks, axis=1)
 
     def locked(self, lock: Any) -> contextlib.AbstractContextManager[Any]:
         """A block that holds the lock, unless a compiler is interpreting it and can't."""

@@ -142,6 +142,24 @@ def _a_scan_carries_and_stacks() -> None:
     _expect(ops.append(doubled, total), [2, 4, 4])
 
 
+def _a_fold_visits_each_column_in_order() -> None:
+    def body(start: Any, columns: Any, carry: Any) -> Any:
+        return 2 * carry + ops.sum(columns), columns + ops.cast(start, "float32")
+
+    def folded(x: Any) -> Any:
+        return plugin().fold_columns(body, x[0, 0], x, 2)
+
+    carry, joined = plugin().compile(folded)(ops.ones((1, 5), "float32"))
+    _expect(ops.append(joined, carry), [1, 1, 3, 3, 5, 21])
+
+
+def _elementwise_code_keeps_its_values() -> None:
+    def scaled(x: Any) -> Any:
+        return plugin().run_elementwise(lambda vector, by: [vector * by], x, x[1])
+
+    _expect(plugin().compile(scaled)(_x())[0], [2, 4])
+
+
 def _values_are_real_outside_traces() -> None:
     def call(x: Any) -> Any:
         with plugin().outside_traces():
@@ -315,6 +333,8 @@ _FORWARD = [
     _a_read_is_a_snapshot,
     _split_undoes_join,
     _a_scan_carries_and_stacks,
+    _a_fold_visits_each_column_in_order,
+    _elementwise_code_keeps_its_values,
     _an_unknown_guest_runs_or_is_left_to_the_host,
     _tensors_convert_both_ways,
     _wrappers_run_their_function,

@@ -1,7 +1,8 @@
 """An output projection and its softmax loss, a few classes at a time."""
 
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from keras import ops
 from multigrad.core.declaration import save
 from multigrad.core.function_rule import first_order_only
 from multigrad.core.op import op
+from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor
 from multigrad.engine.tensors import may_equal
 from multigrad.ops.common import (
@@ -21,6 +23,9 @@ from multigrad.ops.common import (
 )
 
 _NAME = "linear_cross_entropy"
+_USUAL_CHUNK = 512
+_USUAL_LOGITS = 2**20  # A chunk with fewer spends its time on starting operations.
+_FEW_ROWS = 256  # Up to here, cutting the kernel apart costs more than the logits do.
 _NO_SECOND_DERIVATIVE = (
     f"Op 'multigrad.{_NAME}' has no second derivative. For that, compute the logits in full."
 )
@@ -33,10 +38,10 @@ def linear_cross_entropy(
     kernel: Tensor,
     labels: Tensor,
     *,
-    chunk_size: int = 512,
+    chunk_size: int = _USUAL_CHUNK,
     ignore_class: int | None = None,
 ) -> Tensor:
-    """The cross-entropy of the logits z = hidden·kernel, which neither pass ever holds whole.
+    """The cross-entropy of the logits z = hidden·kernel, without the memory for all of them.
 
         loss = log Σ exp(z) − z[label],   dz = dy·(softmax(z) − onehot(label))
 
@@ -46,7 +51,8 @@ def linear_cross_entropy(
         hidden: Shaped (..., width).
         kernel: Shaped (width, classes).
         labels: Class numbers shaped (...), like the result. One out of range gives NaN for its row.
-        chunk_size: How many classes to handle at once.
+        chunk_size: How many classes to handle at once. The default widens for speed where logits
+            are few: to all classes for up to 256 rows, and to 2**20 logits beyond that.
         ignore_class: A label whose rows get no loss and no gradient, such as padding.
 
     Example:
@@ -63,19 +69,22 @@ def linear_cross_entropy(
         top, total, labelled = carry
         logits = rows @ columns
         new_top = ops.stop_gradient(ops.maximum(top, _row_maxima(logits)))
-        total = total * ops.exp(top - new_top) + ops.sum(ops.exp(logits - new_top[:, None]), 1)
         # A product of its own would round the label's logit differently, and allow a negative loss.
         places, is_here = _places(classes, start, columns)
         here = ops.take_along_axis(logits, places[:, None], axis=1)[:, 0]
-        return new_top, total, ops.where(is_here, here, labelled)
+        powers = ops.exp(logits - new_top[:, None])
+        total = total * ops.exp(top - new_top) + ops.sum(powers, 1)
+        carry = new_top, total, ops.where(is_here, here, labelled)
+        return carry, powers if _has_few(rows, chunk_size) is True else None
 
     zeros = ops.zeros_like(rows[:, 0])
     # From -inf, a first chunk of classes that are ruled out would give NaN.
     empty = zeros + constant(np.finfo(ops.dtype(rows)).min, rows), zeros, zeros
-    top, total, labelled = _over_chunks(add_chunk, kernel, chunk_size, empty)
+    (top, total, labelled), powers = _over_chunks(add_chunk, empty, rows, kernel, chunk_size)
     loss = top - labelled + ops.log(total)
     loss = ops.where(ignored, zeros, ops.where(valid, loss, zeros + math.nan))
-    return save(ops.reshape(loss, ops.shape(labels)), top=top, total=total, labelled=labelled)
+    loss = ops.reshape(loss, ops.shape(labels))
+    return save(loss, top=top, total=total, labelled=labelled, powers=powers)
 
 
 @linear_cross_entropy.backward
@@ -88,6 +97,7 @@ def _(
     top: Tensor,
     total: Tensor,
     labelled: Tensor,
+    powers: Tensor | None,
     chunk_size: int,
     ignore_class: int | None,
 ) -> Any:
@@ -97,27 +107,21 @@ def _(
     dy = ops.reshape(dy, (-1,))
     dy = ops.where(ignored, ops.zeros_like(dy), ops.where(valid, dy, dy + math.nan))[:, None]
     dy = dy / total[:, None]  # Once here, and not for every logit.
-    weighted, row_numbers = rows * dy, ops.arange(ops.shape(rows)[0], dtype="int32")
+    weighted, row_numbers = ops.transpose(rows * dy), ops.arange(ops.shape(rows)[0], dtype="int32")
     # From the forward's own logit: one rounded differently would not cancel for a certain prediction.
     at_label = ops.exp(labelled - top) - total
 
-    def add_chunk(start: Any, columns: Tensor, carry: Any) -> Any:
-        d_rows, d_classes = carry
-        numbers = start + ops.arange(columns.shape[1], dtype="int32")
-        error = ops.exp(rows @ columns - top[:, None])
+    def add_chunk(start: Any, columns: Tensor, d_rows: Tensor) -> Any:
+        error = ops.exp(rows @ columns - top[:, None]) if powers is None else powers
         places, is_here = _places(classes, start, columns)
         here = ops.take_along_axis(error, places[:, None], axis=1)[:, 0]
         cells = ops.stack([row_numbers, places], axis=1)
         error = ops.scatter_update(error, cells, ops.where(is_here, at_label, here))
-        # Unlike `slice_update`, this does not start XLA on TensorFlow.
-        d_classes = ops.scatter_update(d_classes, numbers[:, None], ops.transpose(error) @ weighted)
-        return d_rows + error @ ops.transpose(columns), d_classes
+        return d_rows + error @ ops.transpose(columns), weighted @ error
 
-    zeros = ops.zeros_like(rows), ops.zeros(kernel.shape[::-1], ops.dtype(kernel))
-    d_rows, d_classes = _over_chunks(add_chunk, kernel, chunk_size, zeros)
-    gradients = ops.reshape(d_rows * dy, ops.shape(hidden)), ops.transpose(d_classes)
-    # Differentiating the loop would hold all the logits.
-    return *first_order_only(f"multigrad.{_NAME}", _NO_SECOND_DERIVATIVE, list, gradients), None
+    d_rows, d_kernel = _over_chunks(add_chunk, ops.zeros_like(rows), rows, kernel, chunk_size)
+    gradients = ops.reshape(d_rows * dy, ops.shape(hidden)), d_kernel
+    return *_final(gradients), None
 
 
 @linear_cross_entropy.jvp
@@ -136,31 +140,47 @@ def _(
     (rows, kernel), (d_rows, d_kernel) = _as_rows(hidden, kernel), _as_rows(dx[0], dx[1])
     classes, ignored, valid = _sort_labels(labels, kernel, ignore_class)
 
-    def add_chunk(start: Any, columns: Tensor, tangent: Tensor) -> Tensor:
+    def add_chunk(start: Any, columns: Tensor, tangent: Tensor) -> Any:
         d_logits = d_rows @ columns + rows @ ops.slice(d_kernel, (0, start), columns.shape)
         is_label = ops.equal(classes[:, None], start + ops.arange(columns.shape[1], dtype="int32"))
         error = ops.exp(rows @ columns - top[:, None]) / total[:, None]
-        return tangent + ops.sum((error - ops.cast(is_label, error.dtype)) * d_logits, axis=1)
+        return tangent + ops.sum((error - ops.cast(is_label, error.dtype)) * d_logits, axis=1), None
 
     zeros = ops.zeros_like(top)
-    tangent = _over_chunks(add_chunk, kernel, chunk_size, zeros)
+    tangent, _ = _over_chunks(add_chunk, zeros, rows, kernel, chunk_size)
     tangent = ops.where(ignored, zeros, ops.where(valid, tangent, zeros + math.nan))
     tangent = ops.reshape(tangent, ops.shape(labels))
-    return first_order_only(f"multigrad.{_NAME}", _NO_SECOND_DERIVATIVE, list, [tangent])[0]
+    return _final([tangent])[0]
 
 
-def _over_chunks(add: Callable[..., Any], kernel: Tensor, size: int, carry: Any) -> Any:
-    """A real loop, as a compiler may run the chunks of an unrolled one all at once."""
-    width, classes = kernel.shape
-    whole = classes // size
+def _final(derivatives: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Refuses to be differentiated again, which would hold all the logits."""
 
-    def add_next(index: Any, carry: Any) -> Any:
-        columns = ops.slice(kernel, (0, index * size), (width, size))
-        return add(index * size, columns, carry)
+    def aliases(tensors: Sequence[Tensor]) -> list[Tensor]:
+        return list(map(ops.stop_gradient, tensors))  # An input returned as it is would be copied.
 
-    if whole:
-        carry = ops.fori_loop(0, whole, add_next, carry)
-    return add(whole * size, kernel[:, whole * size :], carry) if classes % size else carry
+    return first_order_only(f"multigrad.{_NAME}", _NO_SECOND_DERIVATIVE, aliases, derivatives)
+
+
+def _over_chunks(
+    add: Callable[..., Any], carry: Any, rows: Tensor, kernel: Tensor, size: int
+) -> tuple[Any, Tensor | None]:
+    """Runs `carry, block = add(start, columns, carry)` on chunks of the kernel, and joins the blocks."""
+    has_few = _has_few(rows, size)
+    if size == _USUAL_CHUNK and has_few is False and isinstance(rows.shape[0], int):
+        size = max(size, _USUAL_LOGITS // rows.shape[0])
+    at_once = functools.partial(add, 0, kernel, carry)
+    in_chunks = functools.partial(plugin().fold_columns, add, carry, kernel, size)
+    if has_few is True or kernel.shape[1] <= size:
+        return at_once()
+    return in_chunks() if has_few is False else ops.cond(has_few, at_once, in_chunks)
+
+
+def _has_few(rows: Tensor, chunk_size: int) -> Any:
+    """Whether to take all classes at once. It is a tensor if the rows are counted only at run time."""
+    count = ops.shape(rows)[0]
+    is_countable = isinstance(count, int) or ops.is_tensor(count)  # In an export, it is a symbol.
+    return chunk_size == _USUAL_CHUNK and is_countable and count <= _FEW_ROWS
 
 
 def _row_maxima(logits: Tensor) -> Tensor:

@@ -115,6 +115,10 @@ def _words(count: Any, seed: Seed, start: Any = 0) -> tuple[Tensor, Tensor]:
         "int32",
     )
     positions = ops.arange(start, start + count, dtype="int32")
+    return plugin().run_elementwise(_words_at, positions, key)
+
+
+def _words_at(positions: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
     return threefry((key[0], key[1]), (positions, ops.zeros_like(positions)))
 
 

@@ -8,18 +8,22 @@ _PARITY = 0x1BD11BDA
 
 
 def threefry(key: tuple[Tensor, Tensor], counter: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
-    keys = (*key, ops.bitwise_xor(ops.bitwise_xor(*key), _PARITY))
+    """Operators cost an eager engine less than `keras.ops`, and let it work in place."""
+    keys = (*key, key[0] ^ key[1] ^ _PARITY)
     a, b = counter[0] + keys[0], counter[1] + keys[1]
     for group in range(1, 6):
         for distance in _ROTATIONS[(group - 1) % 2]:
-            a = a + b
-            b = ops.bitwise_xor(
-                a, ops.bitwise_or(ops.left_shift(b, distance), top_bits(b, distance))
-            )
-        a, b = a + keys[group % 3], b + (keys[(group + 1) % 3] + group)
+            a += b
+            wrapped = top_bits(b, distance)
+            b *= 2**distance  # A left shift, for which TensorFlow has no operator.
+            b |= wrapped
+            b ^= a
+        a += keys[group % 3]
+        b += keys[(group + 1) % 3] + group
     return a, b
 
 
 def top_bits(word: Tensor, count: int) -> Tensor:
-    """The mask undoes the sign extension of a signed shift."""
-    return ops.bitwise_and(ops.right_shift(word, 32 - count), 2**count - 1)
+    bits = ops.right_shift(word, 32 - count)
+    bits &= 2**count - 1  # This undoes the sign extension of a signed shift.
+    return bits

@@ -56,7 +56,7 @@ def test_check_op_names_a_planted_fault(make, check):
 
 
 def test_the_plugin_conforms_and_a_broken_one_does_not(monkeypatch):
-    assert len(check_plugin()) == 25
+    assert len(check_plugin()) == 27
     monkeypatch.setattr(plugin(), "custom_vjp", lambda rule, inputs: rule.forward(inputs))
     with pytest.raises(AssertionError, match="the_rule_replaces_the_slope"):
         check_plugin()

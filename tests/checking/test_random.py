@@ -100,6 +100,20 @@ def test_mistakes_are_named(mistake, message):
         mistake()
 
 
+def test_dropout_draws_alike_for_a_known_and_an_unknown_size():
+    x = np.ones((700, 3), "float32")
+    kept = numpy(mg.random.uniform(x.shape, seed=5)) >= 0.5
+
+    class Always(mg.random.Dropout):
+        def call(self, x):
+            return super().call(x, training=True)
+
+    model = keras.Sequential([keras.Input((3,)), Always(0.5, seed=5)])
+    for rows in (1, 2, 700):  # After two sizes, TensorFlow traces for any.
+        model.layers[0].generator.state.assign([5, 0])
+        close(model.predict_on_batch(x[:rows]), 2.0 * kept[:rows])
+
+
 def test_the_fans_of_an_attention_layer_are_keras_s():
     start = mg.random.Initializer("glorot_uniform", seed=keras.random.SeedGenerator(0))
     attention = keras.layers.MultiHeadAttention(8, 64, kernel_initializer=start)

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from keras import ops
 from scipy import special
-from support import close, compiled, numpy, sgd_step, tensor
+from support import BACKEND, close, compiled, numpy, sgd_step, tensor
 
 X = np.float32([[-1.6, -0.3, 0.4, 1.2], [2.7, -0.8, -0.1, -2.2]])
 DY = np.float32([[1, -2, 3, 0.5], [4, 1, -1, 2]])
@@ -117,6 +117,38 @@ def test_linear_cross_entropy(chunk_size):
     close(pull(dy)[1], np.einsum("abw,abc->wc", hidden, dz), 2e-5)
     bad = numpy(op(hidden, kernel, np.int32([[0, 7, -2], [1, 1, 1]])))
     assert np.isnan(bad).tolist() == [[False, True, True], [False] * 3]
+
+
+@pytest.mark.parametrize("rows", [3, 1100])
+def test_the_default_chunk_for_few_and_many_rows(rows):
+    """The 1,100 rows take two whole chunks and a rest. TensorFlow counts them only at run time."""
+    hidden, kernel = random(rows, 2), random(2, 2000, seed=1)
+    labels = np.random.default_rng(0).integers(0, 2000, rows, "int32")
+    logits = np.float64(hidden) @ kernel
+    dz = special.softmax(logits, -1) - np.eye(2000)[labels]
+
+    class Head(keras.Layer):
+        def call(self, inputs):
+            hidden, labels = inputs
+            both = mg.value_and_grad(mg.ops.linear_cross_entropy, (0, 1))
+            loss, (d_hidden, d_kernel) = both(hidden, tensor(kernel), labels)
+            return loss, d_hidden, d_kernel[None]
+
+        def compute_output_shape(self, shapes):
+            return shapes[1], shapes[0], (None, *kernel.shape)
+
+    inputs = keras.Input((2,)), keras.Input((), dtype="int32")
+    model = keras.Model(inputs, Head()(inputs))
+    found = [model((hidden, labels))]
+    for jit_compile in {BACKEND != "torch", False}:
+        model.compile(jit_compile=jit_compile)
+        for count in (1, 2, rows):  # After two sizes, TensorFlow traces for any.
+            outputs = model.predict_on_batch((hidden[:count], labels[:count]))
+        found.append(outputs)
+    for loss, d_hidden, d_kernel in found:
+        close(loss, -special.log_softmax(logits, -1)[np.arange(rows), labels], 1e-5)
+        close(d_hidden, dz @ kernel.T, 1e-5)
+        close(d_kernel[0], hidden.T @ dz, 1e-5)
 
 
 def test_a_certain_prediction_has_no_loss():
