@@ -23,7 +23,7 @@ UNEQUAL = (
 _CLASSES = (
     optimizers.Optimizer,
     optimizers.LossScaleOptimizer,
-    optimizers.MultiOptimizer,
+    *filter(None, [getattr(optimizers, "MultiOptimizer", None)]),  # An older Keras has none.
     FlatOptimizer,
 )
 _APPLY = Interception(*[(cls, "apply") for cls in _CLASSES[::-1]])
