@@ -6,27 +6,37 @@ validation:
   omitted_files: warn
   anchors: warn
 nav:
-  - index.md
-  - ops.md
-  - transforms.md
-  - training-steps.md
-  - host-ops.md
-  - recipes.md
-  - foreign-code.md
-  - kernels.md
-  - stateful-layers.md
-  - optimizers.md
-  - solvers.md
-  - ready-made-ops.md
-  - checking.md
-  - distributed.md
-  - export.md
-  - migrating.md
-  - backends.md
-  - performance.md
-  - api.md
-  - plugins.md
-  - architecture.md
+  - Start:
+      - Where to start: index.md
+      - tutorial.md
+      - gallery.md
+      - Migrating: migrating.md
+  - Gradients:
+      - ops.md
+      - ready-made-ops.md
+      - transforms.md
+  - Other code:
+      - host-ops.md
+      - recipes.md
+      - foreign-code.md
+      - kernels.md
+  - Training:
+      - training-steps.md
+      - stateful-layers.md
+      - optimizers.md
+      - solvers.md
+      - distributed.md
+      - checking.md
+      - export.md
+  - Reference:
+      - glossary.md
+      - api.md
+      - backends.md
+      - performance.md
+      - release-notes.md
+  - Extending:
+      - plugins.md
+      - architecture.md
 markdown_extensions: [md_in_html]
 plugins:
   - search

@@ -63,7 +63,7 @@ def main():
     parser.add_argument("--plot", default="black_box_arm.png")
     args = parser.parse_args()
 
-    figure = Figure(figsize=(10, 4), layout="constrained")
+    figure = Figure(figsize=(8, 3.2), layout="constrained")
     losses, errors = figure.subplots(1, 2)
     forms = {"Simulator inside a loss": distance_to_target, "Black-box loss": black_box_loss}
     with simulator:
@@ -71,14 +71,16 @@ def main():
             reachable_targets(args.targets, seed=0),
             reachable_targets(200, seed=1),
         )
-        for form, loss in forms.items():
+        # The two forms give the same run, so one is drawn wide and the other dashed on top of it.
+        styles = {"linewidth": 5, "color": "lightskyblue"}, {"linestyle": "--", "color": "black"}
+        for (form, loss), style in zip(forms.items(), styles, strict=True):
             model = train(loss, targets, args.epochs)
             reached = ops.convert_to_numpy(arm(model.predict(test_targets, verbose=0)))
             error = 100 * np.linalg.norm(reached - test_targets, axis=1) / REACH
             mg.testing.record(form, reached)
             print(f"{form}, mean error: {error.mean():.2f}% of the arm's reach")
-            losses.semilogy(model.history.history["loss"], label=form)
-            errors.hist(error, bins=30, alpha=0.5)
+            losses.semilogy(model.history.history["loss"], label=form, **style)
+            errors.hist(error, bins=30, histtype="step", **style)
     losses.set(xlabel="Epoch", ylabel="Squared distance")
     errors.set(xlabel="Error on new targets (% of reach)", ylabel="Targets")
     losses.legend()

@@ -10,6 +10,7 @@ import multigrad as mg
 import keras
 import numpy as np
 from keras import ops
+from matplotlib.colors import CenteredNorm
 from matplotlib.figure import Figure
 
 NU = 0.01 / np.pi
@@ -65,15 +66,15 @@ def draw_points(model, count, random):
 
 
 def plot(u, truth, errors, path):
-    figure = Figure(figsize=(13, 3.6), layout="constrained")
+    figure = Figure(figsize=(10, 3), layout="constrained")
     left, middle, right = figure.subplots(1, 3)
     for axes, values, title in ((left, u, "Solution"), (middle, u - truth, "Error")):
         image = axes.imshow(
-            values, "RdBu_r", origin="lower", extent=(0, 0.99, -1, 1), aspect="auto"
+            values, "RdBu_r", CenteredNorm(), origin="lower", extent=(0, 0.99, -1, 1), aspect="auto"
         )
         axes.set(title=title, xlabel="t", ylabel="x")
         figure.colorbar(image)
-    right.semilogy(list(errors), list(errors.values()))
+    right.semilogy(list(errors), list(errors.values()), "o-")
     right.set(title="Relative L2 error", xlabel="Iteration")
     figure.savefig(path)
 

@@ -77,7 +77,7 @@ def adam():
 
 
 def save_sheet(real, fake, path):
-    figure = Figure(figsize=(10, 5.4), layout="constrained")
+    figure = Figure(figsize=(8, 4.3), layout="constrained")
     for axes, title, images in zip(
         figure.subplots(1, 2), ("Real", "Generated"), (real, fake), strict=True
     ):

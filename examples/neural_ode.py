@@ -83,13 +83,14 @@ def lotka_volterra(start, times):
 
 
 def plot(times, truth, forecast, counts, path):
-    figure = Figure(figsize=(12, 3.8), layout="constrained")
+    figure = Figure(figsize=(10, 3.4), layout="constrained")
     left, right = figure.subplots(1, 2, width_ratios=[2, 1])
     for index, name in enumerate(["Prey", "Predators"]):
         left.plot(times, truth[:, index], "o", color=f"C{index}", markersize=3, label=name)
         left.plot(times, forecast[:, index], color=f"C{index}")
     left.set(title="From a new start: the truth (dots) and the model (lines)", xlabel="Time")
-    left.legend()
+    left.set(ylabel="Population", ylim=(0, 3.8))
+    left.legend(loc="upper right", ncols=2)
     right.plot(*counts.reshape(-1, 2).T, ".", color="gray", markersize=3)
     right.plot(*forecast.T, color="C2")
     right.set(title="Training counts, and that forecast", xlabel="Prey", ylabel="Predators")

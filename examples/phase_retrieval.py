@@ -47,7 +47,7 @@ def specimen():
 
 
 def plot(truth, seen, found, path):
-    figure = Figure(figsize=(14, 3.2), layout="constrained")
+    figure = Figure(figsize=(10, 2.9), layout="constrained")
     panels = {
         "True phase": (truth, "viridis"),
         "A measured intensity": (seen, "gray"),
@@ -55,7 +55,7 @@ def plot(truth, seen, found, path):
         "Error": (found - truth, "RdBu_r"),
     }
     for axes, (title, (image, colors)) in zip(figure.subplots(1, 4), panels.items(), strict=True):
-        figure.colorbar(axes.imshow(image, colors))
+        figure.colorbar(axes.imshow(image, colors), location="bottom")
         axes.set(title=title, xticks=[], yticks=[])
     figure.savefig(path)
 

@@ -17,7 +17,7 @@ STEPS = 20
 
 @keras.saving.register_keras_serializable("examples")
 class LeakyNeurons(mg.StatefulLayer):
-    """Each sums its input, leaks, and fires on passing its threshold, which that takes off again."""
+    """Each neuron sums its input and leaks. Above its threshold it fires, and loses that much."""
 
     def __init__(self, decay=0.9, **kwargs):
         super().__init__(**kwargs)
@@ -43,15 +43,28 @@ def spike_trains(images):
     return np.float32(draws < images[:, None])
 
 
-def plot(images, trains, spikes, guesses, path):
-    figure = Figure(figsize=(11, 7), layout="constrained")
-    grid = figure.subplots(3, len(images), height_ratios=[1, 2, 2])
-    for column, image, guess, *rasters in zip(grid.T, images, guesses, trains, spikes, strict=True):
-        column[0].imshow(image.reshape(8, 8), cmap="gray_r")
-        column[0].set(title=f"Read as {guess}", xticks=[], yticks=[])
-        for axes, raster, name in zip(column[1:], rasters, ("Pixel", "Neuron"), strict=True):
-            axes.scatter(*np.nonzero(raster), s=4, marker="|", color="black")
-            axes.set(xlabel="Time step", ylabel=name)
+def plot(images, labels, trains, spikes, chances, path):
+    """One row per image: its spikes, the neurons' spikes, and the verdict as those come in."""
+    figure = Figure(figsize=(10, 6), layout="constrained")
+    grid = figure.subplots(len(images), 4, width_ratios=[1, 2, 2, 2], sharex="col")
+    steps = np.arange(1, STEPS + 1)
+    for row, (picture, pixels, neurons, verdict) in enumerate(grid):
+        picture.imshow(images[row].reshape(8, 8), cmap="gray_r")
+        picture.set(xticks=[], yticks=[], ylabel=f"Label {labels[row]}")
+        for axes, raster, name in (
+            (pixels, trains[row], "Pixel"),
+            (neurons, spikes[row], "Neuron"),
+        ):
+            axes.pcolormesh(steps, np.arange(raster.shape[1]), raster.T, cmap="gray_r")
+            axes.set(ylabel=name)
+        verdict.plot(steps, chances[row], color="lightgray")
+        verdict.plot(steps, chances[row, :, labels[row]], color="C0", linewidth=2)
+        verdict.set(ylabel="Probability", ylim=(-0.05, 1.05))
+    titles = "Test image", "Input spikes", "The neurons' spikes", "The label (blue), other digits"
+    for axes, title in zip(grid[0], titles, strict=True):
+        axes.set(title=title)
+    for axes in grid[-1, 1:]:
+        axes.set(xlabel="Time step", xticks=[1, 5, 10, 15, 20])
     figure.savefig(path)
 
 
@@ -76,8 +89,10 @@ def main():
     guesses = model.predict(x_test, verbose=0).argmax(1)
     print(f"Test accuracy: {100 * (guesses == y_test).mean():.1f}%")
     print(f"Spread of the learned thresholds: {np.ptp(neurons.threshold.numpy()):.2f}")
-    fired = keras.Model(trains, spikes).predict(x_test[:4], verbose=0)
-    plot(test_images[:4], x_test[:4], fired, guesses[:4], args.plot)
+    fired = keras.Model(trains, spikes).predict(x_test[:3], verbose=0)
+    rates_so_far = fired.cumsum(axis=1) / np.arange(1, STEPS + 1, dtype="float32")[:, None]
+    chances = ops.convert_to_numpy(model.layers[-1](rates_so_far))
+    plot(test_images[:3], y_test[:3], x_test[:3], fired, chances, args.plot)
     print(f"Saved {args.plot}")
 
 

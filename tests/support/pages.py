@@ -14,5 +14,6 @@ def run_page(page, tmp_path, monkeypatch, missing_engines=()):
     text = page.read_text("utf-8")
     for block in BLOCK.finditer(text):
         if not any(f"import {name}" in block[1] for name in missing_engines):
-            padding = "\n" * text.count("\n", 0, block.start(1))  # Errors then give the page's line.
+            # With this, an error gives the line of the page.
+            padding = "\n" * text.count("\n", 0, block.start(1))
             exec(compile(padding + block[1], str(page), "exec"), vars(module))
