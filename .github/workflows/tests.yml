@@ -5,7 +5,7 @@ on:
     branches: [main]
   pull_request:
   schedule:
-    - cron: "0 5 * * 1" # New releases of JAX and Keras arrive without a commit.
+    - cron: "0 5 * * 1" # New releases of Keras and the engines arrive without a commit.
 
 permissions:
   contents: read
@@ -18,10 +18,11 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        env: [jax, tensorflow, torch, cross, lint, docs, newest]
+        env: [jax, tensorflow, torch, cross, recipes, lint, docs,
+          oldest-jax, oldest-tensorflow, oldest-torch, newest-jax, newest-tensorflow, newest-torch]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: ${{ matrix.env == 'newest' && '3.12' || '3.11' }}
+          python-version: ${{ startsWith(matrix.env, 'newest') && '3.12' || '3.11' }}
       - run: pip install tox && tox run -e ${{ matrix.env }}

@@ -1,4 +1,4 @@
-"""Pins the public names and signatures. A released line of public_api.txt may only gain options."""
+"""Pins the public names and signatures. A released line may only gain options."""
 
 import inspect
 import re
@@ -53,6 +53,10 @@ def pinned(name):
     return (ROOT / "tests" / name).read_text("utf-8").splitlines()
 
 
+def released():
+    return pinned("public_api.txt") + pinned("public_api_0.2.txt")
+
+
 def keeps(released, now):
     """Whether `now` is the released line, but for optional arguments at the end."""
     for ending in (", **kwargs)", ")"):
@@ -64,12 +68,12 @@ def keeps(released, now):
 
 def test_released_names_and_signatures_stay():
     now = public_api()
-    assert not [line for line in pinned("public_api.txt") if not any(keeps(line, x) for x in now)]
+    assert not [line for line in released() if not any(keeps(line, x) for x in now)]
 
 
 def test_what_is_new_is_pinned():
-    released = pinned("public_api.txt")
-    assert [line for line in public_api() if line not in released] == pinned("public_api_added.txt")
+    added = set(public_api()).difference(released())
+    assert added == set(pinned("public_api_added.txt"))
 
 
 def test_reprs():
