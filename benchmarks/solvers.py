@@ -1,6 +1,7 @@
 """The memory of the adjoint in `examples/neural_ode.py`, and of Levenberg-Marquardt, as they grow."""
 
 import functools
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -39,6 +40,8 @@ CASES = {
     "ODE gradient by autodiff, steps": (functools.partial(ode_gradient, False), 10, 100),
     "Levenberg-Marquardt on 501 weights, rows": (levenberg_marquardt, 20_000, 200_000),
 }
+# By default the C allocator keeps some freed blocks. With this setting it returns them.
+ALLOCATORS = {"held": {}, "in use": {"MALLOC_MMAP_THRESHOLD_": "65536"}}
 
 if __name__ == "__main__":
     if sys.argv[1:]:  # Each peak is taken in a new process.
@@ -46,5 +49,7 @@ if __name__ == "__main__":
         sys.exit()
     for title, (_, *sizes) in CASES.items():
         commands = [[sys.executable, __file__, title, str(size)] for size in sizes]
-        peaks = [subprocess.check_output(each, text=True).strip() for each in commands]
-        print(f"{BACKEND:<11}{title} {sizes}: {' and '.join(peaks)} MB", flush=True)
+        for name, settings in ALLOCATORS.items():
+            run = functools.partial(subprocess.check_output, env=os.environ | settings, text=True)
+            peaks = " and ".join(run(each).strip() for each in commands)
+            print(f"{BACKEND:<11}{title} {sizes}, {name}: {peaks} MB", flush=True)
