@@ -1,5 +1,7 @@
 import gc
 import os
+import re
+from importlib import metadata
 
 import multigrad  # noqa: F401  Picks the engine before Keras starts.
 import keras
@@ -8,6 +10,7 @@ from hypothesis import HealthCheck, settings
 from multigrad.base.x64 import HAS_X64_MODE, keeping_64_bits
 from multigrad.engine.plugin import plugin
 from multigrad.startup import installed_engines
+from packaging.version import Version
 from support import BACKEND, compiled
 
 # Leave some of a GPU's memory for the processes that tests start.
@@ -65,6 +68,18 @@ def float64():
             import jax
 
             jax.config.update("jax_explicit_x64_dtypes", "warn")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """On an older version, a test may end in the error that names the version that it needs."""
+    try:
+        return (yield)
+    except Exception as error:
+        asked = re.search(r"needs? (Keras|JAX|TensorFlow|torch) ([\d.]+) or later", str(error))
+        if asked and Version(metadata.version(asked[1].lower())) < Version(asked[2]):
+            pytest.skip(f"Refused: it {asked[0]}.")
+        raise
 
 
 def pytest_collection_finish():

@@ -18,6 +18,9 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, g
 
 from multigrad_torch.graph_data import Entry, look_up
 
+# An older Dynamo can't hand an object such as an op to `_store`.
+HOLDS_OPS = bool(torch.__version__ >= "2.13")
+
 
 class TorchCompiler(Plugin):
     def compile(
@@ -42,6 +45,8 @@ class TorchCompiler(Plugin):
                 raise NotImplementedError(
                     f"{label} branches or loops on its data, which torch.export can't trace."
                 ) from error
+        if not HOLDS_OPS:
+            return _between_graphs(function, constants, tensors)
         if any(isinstance(value, np.ndarray) for value in constants):  # Dynamo makes it a tensor.
             return self.run_uncompiled(function, constants, tensors)
         return _as_one_node(label, function, constants, tensors)
@@ -56,6 +61,11 @@ class TorchCompiler(Plugin):
     def outside_traces(self) -> contextlib.AbstractContextManager[Any]:
         is_meta = keras.ops.zeros(()).is_meta  # As it is while Keras infers shapes.
         return keras.device("cpu") if is_meta else contextlib.nullcontext()
+
+
+@torch.compiler.disable(reason="A multigrad op inside a compiled graph needs torch 2.13 or later.")
+def _between_graphs(function: Callable[..., Any], *args: Any) -> Any:
+    return function(*args)
 
 
 def _as_one_node(
