@@ -32,10 +32,8 @@ def _bridge(
     specs = [tf.TensorSpec(x.shape, x.dtype) for x in inputs]
     function = tf.function(foreign.function, jit_compile=True, autograph=False)
     try:
-        if function.get_concrete_function(
-            *specs
-        ).variables:  # They would be frozen at their values.
-            return None
+        if function.get_concrete_function(*specs).variables:
+            return None  # They would be frozen at their values.
         function.experimental_get_compiler_ir(*specs)("hlo")
     except (ValueError, tf.errors.OpError):  # XLA can't compile it.
         return None

@@ -12,16 +12,25 @@ from multigrad.extend._bundled import SIZE_FROM_DATA, Flat, Guest, Traits, Unfit
 from multigrad_jax.versions import enable_x64
 
 _WIDE = (np.dtype("float64"), np.dtype("complex128"))
+_NEED_VALUES = (
+    jax.errors.ConcretizationTypeError,
+    jax.errors.TracerArrayConversionError,
+    jax.errors.TracerIntegerConversionError,
+)
 
 
 class JaxGuest(Guest):
     name = "jax"
 
+    def is_tensor(self, value: Any) -> bool:
+        return isinstance(value, jax.Array)
+
     def trace(self, function: Flat, inputs: Sequence[ResultSpec]) -> Traits:
         with width_for(inputs):
             shapes = [jax.ShapeDtypeStruct(x.shape, _usable(x.dtype)) for x in inputs]
             try:
-                results = jax.eval_shape(function, *shapes)
+                # A new function, as JAX would not run one that it has traced before.
+                results = jax.eval_shape(lambda *xs: function(*xs), *shapes)
             except jax.errors.NonConcreteBooleanIndexError:
                 raise Unfit(SIZE_FROM_DATA) from None
             except jax.errors.ConcretizationTypeError as error:
@@ -29,6 +38,17 @@ class JaxGuest(Guest):
                     raise
                 raise Unfit(SIZE_FROM_DATA) from None
         return Traits([ResultSpec(y.shape, y.dtype.name) for y in results])
+
+    def needs_values(self, error: Exception) -> bool:
+        return isinstance(error, _NEED_VALUES)
+
+    def plain_copies(self, inputs: Sequence[Tensor]) -> list[Tensor] | None:
+        values = [jax.lax.stop_gradient(x) for x in inputs]
+        return None if any(isinstance(x, jax.core.Tracer) for x in values) else values
+
+    def watch(self, function: Flat, inputs: Sequence[Tensor]) -> Traits:
+        self.run_at_home(function, inputs)
+        return Traits([])
 
     def pull_back(
         self, function: Flat, primals: Sequence[Tensor], cotangents: Sequence[Tensor]

@@ -27,13 +27,18 @@ def call_jax(
             converted = jax2tf.convert(
                 foreign.function, with_gradient=False, polymorphic_shapes=shapes
             )
-            with contextlib.suppress(
-                Exception
-            ):  # It may need its sizes, or hold a callback of its own.
-                outputs = converted(*narrowed)
-                return [
-                    tf.ensure_shape(y, spec.shape) for y, spec in zip(outputs, results, strict=True)
-                ]
+            try:
+                return converted(*narrowed)
+            except Exception as error:
+                # The code has run on known sizes, so the fault is the converter's: the code needs a size,
+                # or holds a callback. JAX reports those in exceptions of many types.
+                failure = f"{type(error).__name__}: {error}"
+    if tf.__internal__.get_enclosing_xla_context() is not None:
+        raise NotImplementedError(
+            f"{foreign.label} can't run under XLA, as `jax2tf` can't convert it. If it needs a size that "
+            "is not known yet, give that in `keras.Input`. Or pass `jit_compile=False` to `compile`. "
+            f"The converter raised {failure}"
+        )
     return None
 
 

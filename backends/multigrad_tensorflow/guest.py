@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 from multigrad.extend import ResultSpec, Tensor
 from multigrad.extend._bundled import SIZE_FROM_DATA, Flat, Guest, Traits, Unfit, closure_refusal
+from tensorflow.python.framework import op_callbacks
 
 from multigrad_tensorflow.gaps import with_missing_gradients
 
@@ -19,6 +20,13 @@ _DRAWING = re.compile(
 
 class TensorFlowGuest(Guest):
     name = "tensorflow"
+    unknown_size_hint = (
+        "In a graph, `x.shape` has `None` for a size that is not known yet, such as the batch size. Use "
+        "`tf.shape(x)[0]` in place of `x.shape[0]`."
+    )
+
+    def is_tensor(self, value: Any) -> bool:
+        return isinstance(value, (tf.Tensor, tf.Variable))
 
     def trace(self, function: Flat, inputs: Sequence[ResultSpec]) -> Traits:
         specs = [tf.TensorSpec(x.shape, x.dtype) for x in inputs]
@@ -31,6 +39,29 @@ class TensorFlowGuest(Guest):
         nodes = [*whole.node, *(node for each in whole.library.function for node in each.node_def)]
         results = [ResultSpec(tuple(y.shape), y.dtype.name) for y in graph.structured_outputs]
         return Traits(results, any(_DRAWING.fullmatch(node.op) for node in nodes))
+
+    def needs_values(self, error: Exception) -> bool:
+        is_for_numpy = "symbolic tf.Tensor" in str(error) or "attribute 'numpy'" in str(error)
+        return is_for_numpy or isinstance(error, tf.errors.OperatorNotAllowedInGraphError)
+
+    def plain_copies(self, inputs: Sequence[Tensor]) -> list[Tensor] | None:
+        return list(inputs) if tf.executing_eagerly() else None  # Tapes stay in their own thread.
+
+    def watch(self, function: Flat, inputs: Sequence[Tensor]) -> Traits:
+        kinds: set[str] = set()
+
+        def note(kind: str, *_: Any, **__: Any) -> None:
+            kinds.add(kind)
+
+        op_callbacks.add_op_callback(note)
+        try:
+            with tf.GradientTape() as tape:
+                function(*inputs)
+        finally:
+            op_callbacks.remove_op_callback(note)
+        for variable in tape.watched_variables():
+            raise closure_refusal(f"the trainable variable {variable.name!r}")
+        return Traits([], any(map(_DRAWING.fullmatch, kinds)))
 
     def pull_back(
         self, function: Flat, primals: Sequence[Tensor], cotangents: Sequence[Tensor]

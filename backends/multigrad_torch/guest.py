@@ -1,39 +1,79 @@
 """torch as the author of foreign code."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from multigrad.extend import ResultSpec, Tensor
-from multigrad.extend._bundled import SIZE_FROM_DATA, Flat, Guest, Traits, Unfit, closure_refusal
+from multigrad.extend._bundled import (
+    SIZE_FROM_DATA,
+    Flat,
+    Guest,
+    Interception,
+    Traits,
+    Unfit,
+    closure_refusal,
+    setting,
+)
 
 # Tensors that have shapes and no values, and a view of each operator. Neither has a public name.
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch._subclasses import fake_tensor
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from multigrad_torch.modules import ModuleAdapter
+from multigrad_torch.modules import ModuleAdapter, is_examining, tensors_in
+
+# A transformer reads its mask only to choose between kernels that give the same shapes.
+_MASK_TEST = Interception(
+    (torch.nn.modules.transformer, "_detect_is_causal_mask", lambda *_: False)
+)
+_NEED_VALUES = (
+    GuardOnDataDependentSymNode,
+    fake_tensor.DataDependentOutputException,
+    fake_tensor.DynamicOutputShapeException,
+)
+# These come as plain errors, which only their text tells from a fault in the code.
+_NEED_MEMORY = (
+    "numpy() is not supported",
+    "data pointer",
+    "data is not allocated",
+    "got FakeTensor",
+)
 
 
 class TorchGuest(Guest):
     name = "torch"
 
+    def is_tensor(self, value: Any) -> bool:
+        return isinstance(value, torch.Tensor)
+
     def trace(self, function: Flat, inputs: Sequence[ResultSpec]) -> Traits:
-        with FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True):
+        mode = fake_tensor.FakeTensorMode(
+            allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True
+        )
+        with mode:
             fakes = _widened([torch.empty(x.shape, dtype=getattr(torch, x.dtype)) for x in inputs])
-            with _Draws() as draws:
-                outputs = function(*fakes)
-        if any(y.requires_grad for y in outputs):
-            raise closure_refusal("a trainable parameter")
+        with _MASK_TEST.by(lambda proceed, mask, *args, **kwargs: proceed(None, *args, **kwargs)):
+            outputs, traits = _examine(function, fakes, mode)
         if not all(isinstance(size, int) for y in outputs for size in y.shape):
             raise Unfit(SIZE_FROM_DATA)
-        if any(x._version for x in fakes):
-            raise Unfit("changes an input in place. Write `x = x * 2` in place of `x *= 2`.")
         results = [ResultSpec(tuple(y.shape), str(y.dtype).removeprefix("torch.")) for y in outputs]
-        return Traits(results, draws.were_seen)
+        return traits._replace(results=results)
+
+    def needs_values(self, error: Exception) -> bool:
+        return isinstance(error, _NEED_VALUES) or any(text in str(error) for text in _NEED_MEMORY)
+
+    def plain_copies(self, inputs: Sequence[Tensor]) -> list[Tensor] | None:
+        is_traced = torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
+        if is_traced or any(fake_tensor.is_fake(x) or x.is_meta for x in inputs):
+            return None
+        return [x.detach().clone() for x in _widened(inputs)]
+
+    def watch(self, function: Flat, inputs: Sequence[Tensor]) -> Traits:
+        return _examine(function, inputs, None)[1]
 
     def pull_back(
         self, function: Flat, primals: Sequence[Tensor], cotangents: Sequence[Tensor]
@@ -54,7 +94,7 @@ class TorchGuest(Guest):
             ]
             if not seeds:
                 return list(map(torch.zeros_like, primals))
-            ys, dys = zip(*seeds, strict=True)
+            ys, dys = [y for y, _ in seeds], [dy for _, dy in seeds]
             gradients = torch.autograd.grad(
                 ys, inputs, dys, create_graph=is_nested, materialize_grads=True
             )
@@ -71,7 +111,7 @@ class TorchGuest(Guest):
         if value.dtype.name == "bfloat16":  # torch doesn't know NumPy's.
             return self.from_host(value.view(np.int16)).view(torch.bfloat16)
         # `from_numpy` warns of a read-only array. The code is known not to write to it.
-        return torch.from_dlpack(np.require(value, requirements="CA"))
+        return torch.from_dlpack(np.require(value, requirements=["C", "A"]))
 
     def to_numpy(self, tensor: Tensor) -> np.ndarray:
         return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
@@ -88,21 +128,82 @@ def _widened(inputs: Sequence[Tensor]) -> list[Tensor]:
     return [x.long() if x.dtype == torch.int32 else x for x in inputs]
 
 
-class _Draws(TorchDispatchMode):
-    were_seen = False
+def _examine(
+    function: Flat, inputs: Sequence[Tensor], fake_mode: Any
+) -> tuple[list[Tensor], Traits]:
+    with setting(is_examining, True), _Examiner(inputs, fake_mode) as examiner:
+        outputs = function(*inputs)
+    if any(y.requires_grad for y in outputs):
+        raise closure_refusal("a trainable parameter")
+    return outputs, Traits([], examiner.draws, examiner.changed_input)
+
+
+class _Examiner(TorchDispatchMode):
+    """Notes draws and edits in place.
+
+    With a fake mode, an operator runs without values if it draws, or depends on an input. Constants are
+    really computed, so the code may read them, and a cache that it fills is valid afterwards.
+    """
+
+    def __init__(self, inputs: Sequence[Tensor], fake_mode: Any) -> None:
+        super().__init__()
+        self.fake_mode, self.draws = fake_mode, False
+        self.changed_input: int | None = None
+        self._inputs = {_memory(x): index for index, x in enumerate(inputs)}
+        self._made: set[int] = set()  # The memory that the code has allocated.
+        self._valueless: set[int] = set()  # Real memory to which it has written a fake tensor.
 
     def __torch_dispatch__(
         self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if torch.Tag.nondeterministic_seeded in operator.tags:
-            # Attention and recurrent kernels carry that tag even without dropout.
-            given = dict(
-                zip((each.name for each in operator._schema.arguments), args, strict=False)
+        kwargs, parameters = kwargs or {}, operator._schema.arguments
+        given = dict(zip((each.name for each in parameters), args, strict=False)) | kwargs
+        read = tensors_in(given)
+        written = tensors_in(
+            [given.get(p.name) for p in parameters if p.alias_info and p.alias_info.is_write]
+        )
+        for x in written:
+            self._note_write(x)
+        self.draws |= (draws := _draws(operator, given))
+        valueless = [self._has_no_values(x) for x in read] if self.fake_mode else []
+        is_fake = self.fake_mode is not None and (any(valueless) or draws)
+        with self.fake_mode if is_fake else contextlib.nullcontext():
+            result = operator(*args, **kwargs)
+        if is_fake:
+            self._valueless.update(map(_memory, written))
+        new = set(map(_memory, tensors_in(result)))
+        if operator is not torch.ops.aten.lift_fresh.default:  # That is how `torch.tensor` shows.
+            new.difference_update(map(_memory, read))
+        self._made |= new
+        self._valueless -= new  # Freed memory may come back under the same number.
+        return result
+
+    def _note_write(self, x: Tensor) -> None:
+        if (memory := _memory(x)) in self._inputs:
+            self.changed_input = self._inputs[memory]
+        elif memory not in self._made and not fake_tensor.is_fake(x):
+            raise Unfit(
+                "changes a tensor that it was not given, but it must be pure, as its gradient runs it "
+                "again. Keep state in a module's buffer, and use `multigrad.TorchLayer`."
             )
-            rates = [
-                each.name for each in operator._schema.arguments if each.name.startswith("dropout")
-            ]
-            self.were_seen |= not rates or any(
-                {**given, **(kwargs or {})}.get(name) for name in rates
+
+    def _has_no_values(self, x: Tensor) -> bool:
+        if getattr(x, "fake_mode", self.fake_mode) is not self.fake_mode:
+            raise Unfit(
+                "keeps a tensor from one call for the next, but it must be pure, as its gradient runs "
+                "it again. Keep state in a module's buffer, and use `multigrad.TorchLayer`."
             )
-        return operator(*args, **(kwargs or {}))
+        return fake_tensor.is_fake(x) or _memory(x) in self._valueless
+
+
+def _memory(x: Tensor) -> int:
+    """A number that a tensor shares with its views."""
+    return x.untyped_storage()._cdata if x.layout == torch.strided else id(x)
+
+
+def _draws(operator: Any, given: Mapping[str, Any]) -> bool:
+    if torch.Tag.nondeterministic_seeded not in operator.tags:
+        return False
+    # Attention and recurrent kernels carry that tag even without dropout.
+    rates = [each.name for each in operator._schema.arguments if each.name.startswith("dropout")]
+    return not rates or any(given.get(name) for name in rates)

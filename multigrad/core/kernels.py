@@ -1,11 +1,12 @@
 """Kernels: one backend's own code in place of an op's portable forward and backward."""
 
+import contextlib
 import functools
 import inspect
 import numbers
 from collections.abc import Callable, Mapping, Sequence
 from importlib import metadata
-from typing import Any, NamedTuple, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 from keras import ops
@@ -13,9 +14,11 @@ from multigrad.base import nests
 from multigrad.base.arguments import check_names, wanted_names
 from multigrad.base.keras_internals import is_building
 from multigrad.core.call import run_op
+from multigrad.core.conditions import holds
 from multigrad.core.declaration import BACKWARD, JVP, Declaration, DeclaredRule, Saved
 from multigrad.core.function_rule import FunctionRule, engine_jvp_refusal, gradients_of
 from multigrad.core.gradients import check_gradients
+from multigrad.core.guards import PLAIN
 from multigrad.core.modes import obstacles
 from multigrad.core.plan import plan_for
 from multigrad.engine.plugin import GROUP, plugin, plugin_name
@@ -23,17 +26,6 @@ from multigrad.engine.rule import Tensor
 from multigrad.engine.tensors import Spec, dtype_of, is_differentiable, may_equal
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-
-
-class Form(NamedTuple):
-    """What `when` sees of a tensor. `dtype` is the engine's own, and an unknown size is `None`."""
-
-    shape: tuple[int | None, ...]
-    dtype: Any
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
 
 
 class Kernel:
@@ -48,63 +40,115 @@ class Kernel:
         is_autodiff: bool,
     ) -> None:
         functools.update_wrapper(self, function)
-        self._op, self._function, self._when, self._priority = op, function, when, priority
-        self._is_autodiff, self._backward = is_autodiff, None
+        self.op, self.function, self.when, self.priority = op, function, when, priority
+        self.is_autodiff = is_autodiff
+        self.own_backward: DeclaredRule | None = None
         name = getattr(function, "__qualname__", type(function).__name__)
-        self._name = f"{getattr(function, '__module__', None)}.{name}"
-        self._label = f"The kernel {self._name!r} of op {op.name!r}"
-        self._asked = wanted_names(when, [], f"{self._label} has a `when` that") if when else ()
-        check_names(self._asked, [*op.inputs, *op.options], f"{self._label} has a `when` that")
+        self.name = f"{getattr(function, '__module__', None)}.{name}"
+        self.label = f"The kernel {self.name!r} of op {op.name!r}"
+        self.asked = wanted_names(when, [], f"{self.label} has a `when` that") if when else ()
+        check_names(self.asked, [*op.inputs, *op.options], f"{self.label} has a `when` that")
         signature = inspect.signature(function)
         takes_all = any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values())
-        self._options = [name for name in op.options if takes_all or name in signature.parameters]
+        self.options = [name for name in op.options if takes_all or name in signature.parameters]
         try:
-            signature.bind(*op.inputs, **dict.fromkeys(self._options))
+            signature.bind(*op.inputs, **dict.fromkeys(self.options))
         except TypeError as error:
             raise TypeError(
-                f"{self._label} must take the inputs ({', '.join(op.inputs)}): {error}."
+                f"{self.label} must take the inputs ({', '.join(op.inputs)}): {error}."
             ) from None
-        self._ignored = set(op.options) - {*self._options, *self._asked}
-        for name in sorted(self._ignored - set(op.defaults)):
+        self.ignored = set(op.options) - {*self.options, *self.asked}
+        for name in sorted(self.ignored - set(op.defaults)):
             raise TypeError(
-                f"{self._label} ignores the option {name!r}. Take it, or test it in `when`."
+                f"{self.label} ignores the option {name!r}. Take it, or test it in `when`."
             )
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._function(*args, **kwargs)
+        return self.function(*args, **kwargs)
 
     def backward(self, function: Function) -> Function:
         """Declares `function(dy, ...)` as this kernel's backward, and returns it unchanged."""
-        if self._is_autodiff:
+        if self.is_autodiff:
             raise TypeError(
-                f"{self._label} has both `gradient='autodiff'` and a backward. Keep one."
+                f"{self.label} has both `gradient='autodiff'` and a backward. Keep one."
             )
-        self._backward = DeclaredRule(function, self._op.names_in(BACKWARD, function))  # type: ignore[assignment]
-        self._op.plans.clear()
+        self.own_backward = DeclaredRule(function, self.op.names_in(BACKWARD, function))
+        self.op.plans.clear()
         return function
 
+    def suits(self, inputs: Mapping[str, Any], options: Mapping[str, Any]) -> bool:
+        defaults = self.op.defaults
+        if not all(np.array_equal(options[name], defaults[name]) for name in self.ignored):
+            return False
+        return self.when is None or holds(
+            self.when,
+            {name: inputs[name] for name in self.asked if name in inputs},
+            {name: options[name] for name in self.asked if name in options},
+        )
+
+    def replaces(self, older: "Kernel") -> bool:
+        """Whether this declares the same kernel again, as when a notebook's cell runs twice."""
+        new, old = inspect.unwrap(self.function), inspect.unwrap(older.function)
+        if new == old:
+            return True
+        if not (inspect.isfunction(new) and inspect.isfunction(old)) or self.name != older.name:
+            return False
+        if new.__code__ is not old.__code__:  # The source ran again. But all lambdas share a name.
+            return new.__name__ != "<lambda>"
+        # One `def` ran twice. In a factory, other arguments make another kernel.
+        return _is_alike(new, old) and _is_alike(self.when, older.when)
+
+    @property
+    def _name(self) -> str:
+        return self.name  # `check_op` reads it.
+
     def __repr__(self) -> str:
-        return f"<kernel {self._name} of {self._op.name}>"
+        return f"<kernel {self.name} of {self.op.name}>"
+
+
+def _is_alike(a: Any, b: Any, depth: int = 4) -> bool:
+    """Whether two values are one, or equal constants, or one code with such values in its closure."""
+    if a is b or (isinstance(a, PLAIN) and type(a) is type(b) and a == b):
+        return True
+    if not depth or type(a) is not type(b):
+        return False
+    if inspect.isfunction(a) and a.__code__ is b.__code__:
+        a, b = _captured_by(a), _captured_by(b)
+    elif not isinstance(a, tuple):
+        return False
+    return len(a) == len(b) and all(_is_alike(m, n, depth - 1) for m, n in zip(a, b, strict=True))
+
+
+def _captured_by(function: Any) -> list[Any]:
+    values = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # Not assigned yet.
+            values.append(cell.cell_contents)
+    return values
 
 
 class Kernels:
     """An op's kernels for the active backend."""
 
     def __init__(self) -> None:
-        self.by_key: dict[Any, Kernel] = {}
+        self.declared: list[Kernel] = []
+
+    def add(self, kernel: Kernel) -> None:
+        self.declared = [*(old for old in self.declared if not kernel.replaces(old)), kernel]
 
     def choose(self, constants: Sequence[Any], inputs: Sequence[Tensor]) -> Declaration:
         """The declaration that runs this call. Forward mode and Keras's shape inference get the op's own."""
-        op = constants[0]
+        op, *_ = constants
         if is_building() or obstacles.get():
             return op
         plan = plan_for(constants, inputs)
         if plan.chosen is None:
-            options = nests.unflatten(constants[2], constants[3:]) or {}
-            found = self.matching(op, nests.unflatten(constants[1], inputs), options)
-            if len(found) > 1 and found[0]._priority == found[1]._priority:
+            _, structure, option_structure, *option_leaves = constants
+            options = nests.unflatten(option_structure, option_leaves) or {}
+            found = self.matching(op, nests.unflatten(structure, inputs), options)
+            if len(found) > 1 and found[0].priority == found[1].priority:
                 raise ValueError(
-                    f"{op.label} has two kernels for this call, {found[0]._name!r} and {found[1]._name!r}. "
+                    f"{op.label} has two kernels for this call, {found[0].name!r} and {found[1].name!r}. "
                     "Give one a higher `priority=`, or narrow its `when`."
                 )
             plan.chosen = declaration_with(found[0], op) if found else op
@@ -114,54 +158,32 @@ class Kernels:
         self, op: Declaration, arguments: Sequence[Any], options: Mapping[str, Any]
     ) -> list[Kernel]:
         """Those that suit the call, from the highest priority down."""
-        forms = nests.map_leaves(_form_of, tuple(arguments))
-        known = {**dict(zip(op.inputs, forms, strict=True)), **options}
-        is_open = any(not isinstance(n, int) for x in nests.flatten(arguments)[0] for n in x.shape)
-
-        def suits(kernel: Kernel) -> bool:
-            if not all(
-                np.array_equal(options[name], op.defaults[name]) for name in kernel._ignored
-            ):
-                return False
-            try:
-                return kernel._when is None or bool(
-                    kernel._when(**{k: known[k] for k in kernel._asked})
-                )
-            except TypeError as error:
-                if is_open and "NoneType" in str(
-                    error
-                ):  # It asks about a size that is not known yet.
-                    return False
-                raise
-
-        return sorted(filter(suits, self.by_key.values()), key=lambda kernel: -kernel._priority)
-
-
-def _form_of(x: Tensor) -> Form:
-    return Form(tuple(size if isinstance(size, int) else None for size in x.shape), x.dtype)
+        inputs = dict(zip(op.inputs, arguments, strict=True))
+        found = [kernel for kernel in self.declared if kernel.suits(inputs, options)]
+        return sorted(found, key=lambda kernel: -kernel.priority)
 
 
 def declare_kernel(
     op: Declaration, backend: str, when: Any, priority: Any, gradient: Any
 ) -> Callable[[Callable[..., Any]], Kernel]:
     backends = sorted(metadata.entry_points(group=GROUP).names)
-    problems = {
-        f"the name of a backend first, one of {backends}, not {backend!r:.60}": backend
-        not in backends,
-        f"a function as `when`, not {when!r:.60}": not (when is None or callable(when)),
-        f"a number as `priority`, not {priority!r:.60}": not isinstance(priority, numbers.Real),
-        f"None or 'autodiff' as `gradient`, not {gradient!r:.60}": gradient
-        not in (None, "autodiff"),
-    }
-    for problem in filter(problems.__getitem__, problems):
-        raise ValueError(f"A kernel of op {op.name!r} takes {problem}.")
+    takes = f"A kernel of op {op.name!r} takes"
+    if backend not in backends:
+        raise ValueError(
+            f"{takes} the name of a backend first, one of {backends}, not {backend!r:.60}."
+        )
+    if when is not None and not callable(when):
+        raise ValueError(f"{takes} a function as `when`, not {when!r:.60}.")
+    if not isinstance(priority, numbers.Real):
+        raise ValueError(f"{takes} a number as `priority`, not {priority!r:.60}.")
+    if gradient not in (None, "autodiff"):
+        raise ValueError(f"{takes} None or 'autodiff' as `gradient`, not {gradient!r:.60}.")
 
     def declare(function: Callable[..., Any]) -> Kernel:
-        kernel = Kernel(op, function, when, priority, gradient == "autodiff")
+        kernel = Kernel(op, function, when, float(priority), gradient == "autodiff")
         if backend == plugin_name():
             op.kernels = op.kernels or Kernels()
-            # Lambdas share a name, so each counts as a function of its own.
-            op.kernels.by_key[function if "<lambda>" in kernel._name else kernel._name] = kernel
+            op.kernels.add(kernel)
             op.plans.clear()
         return kernel
 
@@ -175,18 +197,22 @@ def declaration_with(kernel: Kernel, op: Declaration) -> Declaration:
 
     def forward(*arguments: Any, **options: Any) -> Any:
         nonlocal is_checked
-        returned = kernel(*arguments, **{name: options[name] for name in kernel._options})
+        returned = kernel(*arguments, **{name: options[name] for name in kernel.options})
         if not is_checked:
             _require_same_form(kernel, returned, portable, arguments, options)
             is_checked = True
-        return _output_of(returned) if kernel._is_autodiff else returned
+        return _output_of(returned) if kernel.is_autodiff else returned
 
-    declaration.forward, declaration.is_direct = forward, kernel._is_autodiff
+    declaration.forward, declaration.is_direct = forward, kernel.is_autodiff
     declaration.forward_hint, declaration.rules, declaration.wanted = "", {}, ()
-    declaration.portable_forward = None if kernel._backward else op.forward
-    if kernel._backward or op.is_direct:
-        wanted = (*op.inputs, *op.options, *(kernel._backward.wanted if kernel._backward else ()))
-        backward = functools.partial(_backward, kernel._backward, portable)
+    declaration.portable_forward = None if kernel.own_backward else op.forward
+    if kernel.own_backward or op.is_direct:
+        wanted = (
+            *op.inputs,
+            *op.options,
+            *(kernel.own_backward.wanted if kernel.own_backward else ()),
+        )
+        backward = functools.partial(_backward, kernel.own_backward, portable)
         declaration.set_rule(BACKWARD, DeclaredRule(backward, tuple(dict.fromkeys(wanted))))
     elif BACKWARD in op.rules:
         declaration.set_rule(BACKWARD, op.rules[BACKWARD])
@@ -221,17 +247,17 @@ def _require_same_form(
     )
     if not fits:
         raise ValueError(
-            f"{kernel._label} returned {describe(found)}, and the op gives {describe(own)}. Return the "
+            f"{kernel.label} returned {describe(found)}, and the op gives {describe(own)}. Return the "
             "same shapes and dtypes, or leave these inputs out with `when=`."
         )
-    if kernel._backward is None and not kernel._is_autodiff and op.watches_variables:
+    if kernel.own_backward is None and not kernel.is_autodiff and op.watches_variables:
         saved = returned.values if isinstance(returned, Saved) else {}
         wanted_by_backward = op.rules[BACKWARD].wanted if BACKWARD in op.rules else ()
         for name in sorted(
             set(wanted_by_backward) - {*op.inputs, *op.options, *saved, "output", "needs"}
         ):
             raise TypeError(
-                f"{kernel._label} doesn't save {name!r}, which the op's backward names. Return "
+                f"{kernel.label} doesn't save {name!r}, which the op's backward names. Return "
                 f"`multigrad.save(output, {name}=...)`, give the kernel a backward, or pass "
                 "`gradient='autodiff'`."
             )
@@ -255,7 +281,7 @@ def _backward(rule: DeclaredRule | None, op: Declaration, dy: Any, /, **known: A
         [dy, {name: known[name] for name in (rule.wanted if rule else ())}]
     )
     tensors = [index for index, leaf in enumerate(given) if ops.is_tensor(leaf)]
-    dy_count = nests.size(packing[2][0])
+    dy_count = len(nests.flatten(dy)[0])
 
     def portable(values: Sequence[Tensor]) -> list[Tensor]:
         dys = values[count:][:dy_count]

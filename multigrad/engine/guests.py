@@ -25,6 +25,7 @@ class Traits(NamedTuple):
 
     results: list[ResultSpec]
     draws: bool = False  # From the engine's own random generator.
+    changed_input: int | None = None  # The index of one that it edits in place.
 
 
 class Unfit(ValueError):
@@ -32,8 +33,8 @@ class Unfit(ValueError):
 
 
 SIZE_FROM_DATA = (
-    "has an output whose size depends on the data. Return a fixed size, with a mask for the entries "
-    "that count."
+    "makes a tensor whose size depends on the data, as `x[x > 0]` does. Keep the size fixed, and use "
+    "`where` or a mask for the entries that count."
 )
 
 
@@ -48,10 +49,26 @@ class Guest(abc.ABC):
     """One engine, as the author of foreign code."""
 
     name: str
+    unknown_size_hint = "One of its inputs has a size that is not known yet."
+
+    @abc.abstractmethod
+    def is_tensor(self, value: Any) -> bool: ...
 
     @abc.abstractmethod
     def trace(self, function: Flat, inputs: Sequence[ResultSpec]) -> Traits:
         """Runs the function on tensors that have no values. The shapes are all known."""
+
+    @abc.abstractmethod
+    def needs_values(self, error: Exception) -> bool:
+        """Whether `trace` raised this because the function asked for the values of a tensor."""
+
+    @abc.abstractmethod
+    def plain_copies(self, inputs: Sequence[Tensor]) -> list[Tensor] | None:
+        """The inputs' values, outside any derivative. `None` if they are being traced."""
+
+    @abc.abstractmethod
+    def watch(self, function: Flat, inputs: Sequence[Tensor]) -> Traits:
+        """As `trace`, but on tensors from `plain_copies`. It leaves `results` empty."""
 
     @abc.abstractmethod
     def pull_back(

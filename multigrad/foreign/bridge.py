@@ -1,23 +1,31 @@
 """Runs a flat foreign function on the active backend. Its gradient is another such function."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
+from keras import ops
 from multigrad.base import nests
 from multigrad.core.function_rule import FunctionRule, engine_jvp_refusal
 from multigrad.engine.guests import Flat, ForeignFunction, Guest
 from multigrad.engine.host_calls import call_host
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import ResultSpec, Tensor
-from multigrad.engine.tensors import dtype_of
+from multigrad.engine.tensors import dtype_of, may_equal, with_shape
 
 
 class Bridged(ForeignFunction):
-    """A pure function whose results are known by shape. It can be differentiated to any order."""
+    """A pure function whose results are known by shape. It can be differentiated to any order.
 
-    def __init__(self, label: str, guest: Guest, function: Flat) -> None:
+    Args:
+        require_unchanged: Raises if the function no longer computes what it did.
+    """
+
+    def __init__(
+        self, label: str, guest: Guest, function: Flat, require_unchanged: Callable[[], None]
+    ) -> None:
         super().__init__(label, guest, function)
+        self.require_unchanged = require_unchanged
         self.pullback = functools.cache(self._pullback)
 
     def apply(self, inputs: Sequence[Tensor], results: Sequence[ResultSpec]) -> Sequence[Tensor]:
@@ -29,11 +37,14 @@ class Bridged(ForeignFunction):
 
     def _call(self, results: Sequence[ResultSpec], inputs: Sequence[Tensor]) -> list[Tensor]:
         if (found := plugin().foreign_call(self, inputs, results)) is not None:
-            return list(found)
+            return [self._fitted(y, spec) for y, spec in zip(found, results, strict=True)]
 
         def on_host(*arrays: np.ndarray) -> list[np.ndarray]:
             with plugin().hosting():
                 outputs = self.compiled(*map(self.guest.from_host, arrays))
+            for y, spec in zip(outputs, results, strict=True):
+                if not may_equal(tuple(y.shape), spec.shape):
+                    raise ValueError(self._misfit(spec))
             # Copies, as a result may share memory with an input, or be the engine's own constant.
             return [
                 np.array(self.guest.to_numpy(y), spec.dtype)
@@ -42,6 +53,22 @@ class Bridged(ForeignFunction):
 
         return call_host(self.label, on_host, inputs, results)
 
+    def _fitted(self, y: Tensor, spec: ResultSpec) -> Tensor:
+        """Checks, when the graph runs, each size that looked fixed and that the bridge left open."""
+        if len(y.shape) != len(spec.shape):
+            raise ValueError(self._misfit(spec))
+        if tuple(y.shape) == spec.shape:
+            return y
+        pairs = zip(ops.shape(y), spec.shape, strict=True)
+        return with_shape(y, [real if n is None else n for real, n in pairs], self._misfit(spec))
+
+    def _misfit(self, spec: ResultSpec) -> str:
+        return (
+            f"{self.label} gave an output of another shape than {spec.shape}, which was found on "
+            "stand-ins for its inputs. Give the inputs' sizes in `keras.Input`, or pad the output to a "
+            "fixed size."
+        )
+
     def _backward(
         self,
         is_expected: Sequence[bool],
@@ -49,12 +76,14 @@ class Bridged(ForeignFunction):
         cotangents: Sequence[Tensor | None],
         needs: Sequence[bool],
     ) -> list[Tensor | None]:
+        self.require_unchanged()
         used = tuple(index for index, dy in enumerate(cotangents) if dy is not None)
         gradients: list[Tensor | None] = [None] * len(inputs)
-        for group in (True, False):
-            varied = tuple(
-                i for i, needed in enumerate(needs) if needed and is_expected[i] == group
-            )
+        # A graph asks for every gradient, even the data's. Those that are unlikely to be used get a call
+        # of their own, which the graph can then drop.
+        likely = tuple(i for i, needed in enumerate(needs) if needed and is_expected[i])
+        unlikely = tuple(i for i, needed in enumerate(needs) if needed and not is_expected[i])
+        for varied in (likely, unlikely):
             if varied and used:
                 specs = [ResultSpec(tuple(inputs[i].shape), dtype_of(inputs[i])) for i in varied]
                 pulled = self.pullback(varied, used).apply(
@@ -75,4 +104,4 @@ class Bridged(ForeignFunction):
 
             return self.guest.pull_back(of_varied, [inputs[index] for index in varied], cotangents)
 
-        return Bridged(self.label, self.guest, pull)
+        return Bridged(self.label, self.guest, pull, self.require_unchanged)

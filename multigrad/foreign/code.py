@@ -1,35 +1,50 @@
 """A user's foreign function on nests, and what is learned about it for each kind of input."""
 
-import types
+import contextlib
+import functools
+import pathlib
+import traceback
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
-import keras
-import numpy as np
 from keras import ops
 from multigrad.base import nests
 from multigrad.base.arguments import add_hint
 from multigrad.base.flags import in_new_thread
 from multigrad.base.keras_internals import is_building
-from multigrad.core.guards import PLAIN
-from multigrad.engine.guests import Traits, Unfit, closure_refusal, guest_for
-from multigrad.engine.host_calls import on_made_up_values
+from multigrad.engine.guests import Traits, Unfit, guest_for
 from multigrad.engine.plugin import plugin, plugin_name
 from multigrad.engine.rule import ResultSpec, Tensor
 from multigrad.engine.tensors import dtype_of, has_unknown
 from multigrad.foreign.bridge import Bridged
+from multigrad.foreign.purity import run_if_pure
+from multigrad.foreign.snapshots import Named, Snapshot, differences, read_by, snapshot
 from multigrad.variables.failed_steps import guard_all_models
-from multigrad.variables.scope import VariableScope
 
-_STAND_IN_SIZES = (48, 96)  # For a size that is not known yet. Two tell which outputs follow it.
+# For a size that is not known yet. The first two that the code accepts tell which outputs follow that
+# size. One is small, so that `x[:, :16]` is seen to follow it.
+_STAND_IN_SIZES = (96, 2, 48, 32, 16, 8, 4, 3, 128, 256, 512)
 _MOST_KEPT = 64
+_BUILDING_HINT = (
+    "To build a model, Keras may put a stand-in, such as 83, for a size that is not known yet. If the "
+    "code can't take that, give the size in `keras.Input`."
+)
 
 
 class ForeignCode:
-    """`function` takes and returns nests of its engine's tensors, and options by keyword."""
+    """`function` takes and returns nests of its engine's tensors, and options by keyword.
 
-    def __init__(self, engine: str, function: Callable[..., Any], label: str) -> None:
+    Args:
+        input_names: Of the function's positional parameters, for messages.
+    """
+
+    def __init__(
+        self, engine: str, function: Callable[..., Any], label: str, input_names: Sequence[str]
+    ) -> None:
         self.engine, self.function, self.label = engine, function, label
+        self.input_names = input_names
+        self.needs_host_call = False  # Set when a converter turns out not to take the code.
+        self.caches: set[str] = set()  # The paths, in a snapshot, that the code fills by itself.
         self._kinds: dict[Hashable, CallKind] = {}
         if not self.is_at_home:
             guard_all_models()
@@ -39,38 +54,54 @@ class ForeignCode:
         return self.engine == plugin_name()
 
     def supports_jit(self) -> bool:
-        return self.is_at_home or plugin(self.label).compiles_foreign_code(self.engine)
+        if self.is_at_home:
+            return True
+        return not self.needs_host_call and plugin(self.label).compiles_foreign_code(self.engine)
 
     def kind_of(
         self, inputs: Sequence[Tensor], structure: nests.Structure, options: Mapping[str, Any]
     ) -> "CallKind":
-        leaves, option_structure = nests.flatten(options)
+        """Compiled code holds the Python values that it read, so other values make another kind."""
         specs = [
             ResultSpec(tuple(n if isinstance(n, int) else None for n in x.shape), dtype_of(x))
             for x in inputs
         ]
-        key = (structure, *specs, option_structure, *map(_identity, leaves))
-        if (kind := self._kinds.get(key)) is None:
+        form = (structure, nests.flatten(options)[1], *specs)
+        if (kind := self._kinds.get((form, self.stamp(options)))) is None:
             if len(self._kinds) >= _MOST_KEPT:
                 self._kinds.clear()
-            kind = self._kinds[key] = CallKind(self, specs, structure, nests.copied(options))
+            kind = CallKind(self, specs, structure, nests.copied(options))
+            # A new stamp, which leaves out the caches that the code has just filled.
+            self._kinds[form, self.stamp(options)] = kind
         return kind
 
+    def stamp(self, options: Mapping[str, Any]) -> Hashable:
+        """Changes when what was learned about the code may no longer hold."""
+        # At home the code runs as it is, so what it reads matters only for shapes.
+        runs_as_it_is = self.is_at_home and not is_building()
+        found = snapshot(options.items()) if runs_as_it_is else self.settings(options)
+        return tuple(found.items())
 
-def _identity(option: Any) -> Hashable:
-    """Compiled code holds an option's value. A `CallKind` keeps the option, so its `id` stays its own."""
-    if isinstance(option, (np.ndarray, np.generic)):
-        return option.shape, option.dtype, option.tobytes()
-    if isinstance(option, types.MethodType):
-        return id(option.__self__), option.__func__
-    return (type(option), option) if isinstance(option, PLAIN) else id(option)
+    def snapshot(self, options: Mapping[str, Any], with_generators: bool = False) -> Snapshot:
+        with self.surroundings() as named:
+            return snapshot([*options.items(), *named], with_generators=with_generators)
+
+    def surroundings(self) -> contextlib.AbstractContextManager[Named]:
+        """A block that gives what the code can read besides its arguments."""
+        return contextlib.nullcontext(read_by(self.function))
+
+    def settings(self, options: Mapping[str, Any]) -> Snapshot:
+        """The part of a snapshot that only the user changes."""
+        found = self.snapshot(options)
+        return {path: found[path] for path in found if path not in self.caches}
 
 
 class CallKind:
-    """The calls that have these shapes, dtypes and options.
+    """The calls that have these shapes, dtypes, options and surroundings.
 
     Attributes:
-        draws: Whether they use the engine's own random generator. `None` if that is unknown.
+        traces: One, or two if a size is unknown. At home there are none if the code can't be traced.
+        draws: Whether the calls use the engine's own random generator. `None` if that is unknown.
     """
 
     def __init__(
@@ -78,63 +109,153 @@ class CallKind:
         code: ForeignCode,
         specs: Sequence[ResultSpec],
         structure: nests.Structure,
-        options: Any,
+        options: Mapping[str, Any],
     ) -> None:
-        self.label, self.is_at_home, self.guest = (
-            code.label,
-            code.is_at_home,
-            guest_for(code.engine),
-        )
+        self.code, self.specs, self.structure, self.options = code, specs, structure, options
+        self.label, self.guest = code.label, guest_for(code.engine)
+        self.is_open = any(has_unknown(spec.shape) for spec in specs)
+        self.bridged = Bridged(self.label, self.guest, self._flat, self._require_same_settings)
+        self.traces = self._find_traces()
+        self.is_examined = bool(self.traces)
+        self.draws = any(trace.draws for trace in self.traces) if self.traces else None
+        self.settings = {} if code.is_at_home else code.settings(options)
 
-        def flat(*inputs: Tensor) -> list[Tensor]:
-            returned = code.function(*nests.unflatten(structure, inputs), **options)
-            outputs, self.output_structure = nests.flatten(returned)
-            if not outputs or not all(hasattr(y, "dtype") for y in outputs):
-                raise Unfit(
-                    f"returned {nests.outline_of(returned):.200}. Return its engine's tensors."
-                )
-            return outputs
-
-        self.bridged = Bridged(code.label, self.guest, flat)
-        self.traces: list[Traits] = []
-        try:
-            is_open = any(has_unknown(spec.shape) for spec in specs)
-            self.traces = [
-                in_new_thread(self._trace, specs, size) for size in _STAND_IN_SIZES[: 1 + is_open]
-            ]
-        except Unfit as error:
-            raise ValueError(f"{self.label} {error}") from None
-        except Exception as error:
-            if (
-                not self.is_at_home
-            ):  # At home it needs no shapes, and a real fault shows when it runs.
-                hint = "Shapes are found without values. For code that needs them, use `multigrad.host_op`."
-                add_hint(error, self.label[0].lower() + self.label[1:], hint)
-                raise
-        self.draws = self.traces[0].draws if self.traces else None
-
-    def _trace(self, specs: Sequence[ResultSpec], size: int) -> Traits:
-        known = [
-            spec._replace(shape=tuple(size if n is None else n for n in spec.shape))
-            for spec in specs
-        ]
-
-        def refuse(variable: keras.Variable, _: bool) -> None:
-            raise closure_refusal(f"the variable {variable.path!r}")
-
-        with VariableScope((), refuse), on_made_up_values():
-            return self.guest.trace(self.bridged.function, known)
-
-    def __call__(self, inputs: Sequence[Tensor]) -> Any:
+    def __call__(self, inputs: Sequence[Tensor], draw_refusal: str | None) -> Any:
+        """Runs the code. If it draws random numbers, `draw_refusal` is raised, unless it is `None`."""
+        if not self.is_examined and not is_building():
+            self._examine_on_values(inputs)
+        if self.draws and draw_refusal:
+            raise ValueError(f"{self.label} {draw_refusal}")
         if is_building() and self.traces:
             outputs: Sequence[Tensor] = self._placeholders(inputs)
-        elif self.is_at_home:
-            outputs = self.guest.run_at_home(self.bridged.function, inputs)
+        elif self.code.is_at_home:
+            outputs = self._run_at_home(inputs)
         else:
             outputs = self.bridged.apply(inputs, self._results(None))
         return nests.unflatten(self.output_structure, outputs)
 
+    def _flat(self, *inputs: Tensor) -> list[Tensor]:
+        returned = self.code.function(*nests.unflatten(self.structure, inputs), **self.options)
+        outputs, self.output_structure = nests.flatten(returned)
+        for y in outputs or [returned]:
+            if not self.guest.is_tensor(y):
+                raise Unfit(
+                    f"returned a value of type `{type(y).__name__}`, which has no gradient. Return "
+                    f"its engine's tensors, and compute them with {self.guest.name}."
+                )
+        return outputs
+
+    def _require_same_settings(self) -> None:
+        for path in differences(self.settings, self.code.settings(self.options)):
+            if path not in self.code.caches:
+                raise ValueError(
+                    f"{self.label} reads `{' '.join(path.split())}`, which changed between its forward "
+                    "and its gradient. Pass that value as an input, or as a plain option."
+                )
+
+    # Learning what the code does.
+
+    def _examine(self, run: Callable[[], Traits]) -> Traits:
+        take_snapshot = functools.partial(self.code.snapshot, self.options, with_generators=True)
+        traits, filled = in_new_thread(run_if_pure, run, take_snapshot)
+        self.code.caches.update(filled)
+        if traits.changed_input is not None:
+            parts = zip(self.structure[2], self.code.input_names, strict=True)
+            paths = [path for part, name in parts for path in nests.paths(part, name)]
+            raise Unfit(
+                f"changes `{paths[traits.changed_input]}` in place. Make a new tensor, as "
+                "with `x = x * 2` for `x *= 2`. To bound a weight, as `max_norm` does, set its Keras "
+                "variable's `constraint`."
+            )
+        return traits
+
+    def _find_traces(self) -> list[Traits]:
+        traces: list[Traits] = []
+        errors: list[Exception] = []
+        for size in _STAND_IN_SIZES if self.is_open else _STAND_IN_SIZES[:1]:
+            known = [
+                spec._replace(shape=tuple(size if n is None else n for n in spec.shape))
+                for spec in self.specs
+            ]
+            try:
+                trace = self._examine(functools.partial(self.guest.trace, self._flat, known))
+            except Unfit as error:
+                raise ValueError(f"{self.label} {error}") from None
+            except Exception as error:
+                errors.append(error)
+                if self.guest.needs_values(error):
+                    break
+                continue
+            if not traces or _outline(trace) == _outline(traces[0]):
+                traces.append(trace)
+            if len(traces) == (2 if self.is_open else 1):
+                return traces
+        if self.code.is_at_home:  # There it needs no shapes, and a real fault shows when it runs.
+            return []
+        raise self._explained(errors)
+
+    def _explained(self, errors: Sequence[Exception]) -> Exception:
+        """The error for code that could not be traced."""
+        remedy = "For code that needs them, use `multigrad.host_op`."
+        explained: Exception
+        if errors and self.guest.needs_values(errors[-1]):
+            explained = RuntimeError(
+                f"{self.label} reads the values of a tensor{_place_of(errors[-1], self.guest.name)}, "
+                "but on another backend its shapes are found without values. Use `where` or a mask in "
+                f"place of a branch or of lengths. {remedy}"
+            )
+            explained.__cause__ = errors[-1]
+        elif self.is_open:
+            cause = errors[0] if errors else None
+            explained = ValueError(
+                f"{self.label} got a size that is not known yet. Its output shapes are then found by "
+                f"trying stand-in sizes, {sorted(_STAND_IN_SIZES)}, and no two of them worked alike. If "
+                "the code needs a certain size, give it in `keras.Input`, as `shape` or `batch_size`."
+                + (f" The first error was {type(cause).__name__}: {cause}" if cause else "")
+            )
+            explained.__cause__ = cause
+        else:
+            explained = errors[0]
+            hint = f"Shapes are found without values. {remedy}"
+            add_hint(explained, self._owner, f"{_BUILDING_HINT} {hint}" if is_building() else hint)
+        return explained
+
+    def _examine_on_values(self, inputs: Sequence[Tensor]) -> None:
+        """Code that can't be traced meets the guards in an extra run, on its first real inputs."""
+        if (values := self.guest.plain_copies(inputs)) is None:
+            return
+        try:
+            traits = self._examine(functools.partial(self.guest.watch, self._flat, values))
+        except Unfit as error:
+            raise ValueError(f"{self.label} {error}") from None
+        except Exception:  # The call itself raises it again, in the caller's thread.
+            return
+        self.is_examined, self.draws = True, traits.draws or None  # Another branch may yet draw.
+
+    # Running it.
+
+    @property
+    def _owner(self) -> str:
+        return self.label[0].lower() + self.label[1:]
+
+    def _run_at_home(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        try:
+            return self.guest.run_at_home(self._flat, inputs)
+        except Unfit as error:
+            raise ValueError(f"{self.label} {error}") from None
+        except Exception as error:
+            if is_building():
+                add_hint(error, self._owner, _BUILDING_HINT)
+            elif self.is_open and self.traces:  # It did run on known sizes.
+                add_hint(error, self._owner, self.guest.unknown_size_hint)
+            raise
+
     def _placeholders(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        code, engine = self.code, plugin()
+        if not code.is_at_home and code.supports_jit() and not engine.compiles_host_calls:
+            # Only a converter can compile it, and `compile` will ask whether it can.
+            converted = engine.foreign_call(self.bridged, inputs, self._results(None))
+            code.needs_host_call = converted is None
         sizes = (
             n
             for x in inputs
@@ -144,13 +265,31 @@ class CallKind:
         return [ops.zeros(spec.shape, spec.dtype) for spec in self._results(next(sizes, None))]
 
     def _results(self, open_size: Any) -> list[ResultSpec]:
-        """A size that differed between the two traces is `open_size`. It only needs to be unknown."""
+        """A size that may follow an unknown one is `open_size`. It only needs to be unknown."""
+
+        def size(first: int | None, last: int | None) -> Any:
+            # A graph would drop a result that looks empty, and with it the check of its real size.
+            is_fixed = first == last and (first or not self.is_open)
+            return first if is_fixed else open_size
+
         return [
-            ResultSpec(
-                tuple(
-                    m if m == n else open_size for m, n in zip(first.shape, last.shape, strict=True)
-                ),
-                first.dtype,
-            )
+            ResultSpec(tuple(map(size, first.shape, last.shape)), first.dtype)
             for first, last in zip(self.traces[0].results, self.traces[-1].results, strict=True)
         ]
+
+
+def _outline(trace: Traits) -> list[tuple[int, str]]:
+    return [(len(spec.shape), spec.dtype) for spec in trace.results]
+
+
+def _place_of(error: Exception, engine: str) -> str:
+    """The last line that ran outside the engine and multigrad."""
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        path = pathlib.Path(frame.filename)
+        is_ours = any(part.startswith("multigrad") for part in path.parts[-3:-1])
+        is_python_s = path.is_relative_to(pathlib.Path(traceback.__file__).parent) and (
+            "site-packages" not in path.parts
+        )
+        if frame.line and not (is_ours or is_python_s or engine in path.parts):
+            return f", in `{frame.line}` ({path.name}, line {frame.lineno})"
+    return ""

@@ -10,6 +10,10 @@ from multigrad.engine.guests import require_guest
 from multigrad.foreign.code import ForeignCode
 
 P = ParamSpec("P")
+_DRAW_REFUSAL = (
+    "draws random numbers, but it must be pure, as its gradient may run it again. Pass them in as an "
+    "input. For dropout in a module, use `multigrad.TorchLayer`."
+)
 
 
 def foreign_op(engine: str, *, name: str | None = None) -> Callable[[Callable[P, Any]], Op[P]]:
@@ -33,7 +37,7 @@ class ForeignDeclaration(Declaration):
 
     def __init__(self, function: Callable[..., Any], name: str | None, engine: str) -> None:
         super().__init__(function, name)
-        self.code = ForeignCode(engine, function, self.label)
+        self.code = ForeignCode(engine, function, self.label, self.inputs)
         self.forward = self._forward
 
     def supports_jit(self) -> bool:
@@ -46,10 +50,4 @@ class ForeignDeclaration(Declaration):
 
     def _forward(self, /, *arguments: Any, **options: Any) -> Any:
         inputs, structure = nests.flatten(arguments)
-        kind = self.code.kind_of(inputs, structure, options)
-        if kind.draws:
-            raise ValueError(
-                f"{self.label} draws random numbers, but it must be pure, as its gradient may run it "
-                "again. Pass them in as an input. For dropout in a module, use `multigrad.TorchLayer`."
-            )
-        return kind(inputs)
+        return self.code.kind_of(inputs, structure, options)(inputs, _DRAW_REFUSAL)

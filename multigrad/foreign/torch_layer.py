@@ -1,22 +1,58 @@
 """A torch module as a Keras layer, on any backend."""
 
+import contextlib
 import inspect
-from typing import Any
+import warnings
+import weakref
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 from keras import ops
 from multigrad.base import nests, saving
-from multigrad.base.keras_internals import Untracked, add_dotted_weight, is_building
+from multigrad.base.keras_internals import (
+    Untracked,
+    add_dotted_weight,
+    all_layers,
+    call_context,
+    in_stateless_scope,
+    is_building,
+)
+from multigrad.base.x64 import X64_REMEDY, keeps_64_bits
 from multigrad.engine.guests import guest_for, require_guest
 from multigrad.engine.plugin import plugin
 from multigrad.engine.shards import sees_only_some_rows
 from multigrad.engine.tensors import cast, dtype_of, is_float, is_tensor
 from multigrad.foreign.code import ForeignCode
+from multigrad.foreign.snapshots import Named
 from multigrad.random.draws import check_draw, check_seed
 from multigrad.variables.state import as_stored, constant_initializer, stored
 
 _OWN = ("training", "module_constants")
+_NARROW = {"int64": "int32", "float64": "float32", "complex128": "complex64"}
+_alive: "weakref.WeakSet[TorchLayer]" = weakref.WeakSet()
+
+
+class _ModuleCode(ForeignCode):
+    def __init__(self, adapter: Any, label: str) -> None:
+        super().__init__("torch", adapter.run, label, ("parameters", "inputs", "seed"))
+        self.adapter = adapter
+
+    def stamp(self, options: Mapping[str, Any]) -> Hashable:
+        """Even at home, dropout that was switched on means that the seed must now advance."""
+        return super().stamp(options), self.adapter.rates_in_use()
+
+    def surroundings(self) -> contextlib.AbstractContextManager[Named]:
+        return self.adapter.attributes()
+
+
+class _Parts(NamedTuple):
+    factory: Callable[[], Any] | None
+    adapter: Any
+    code: ForeignCode
+    variables: dict[str, keras.Variable]
+    ties: "weakref.WeakKeyDictionary[TorchLayer, str]"  # A parameter that another layer also took.
 
 
 @keras.saving.register_keras_serializable("multigrad")
@@ -44,27 +80,75 @@ class TorchLayer(keras.Layer):
         self.seed = int(np.random.randint(2**31)) if seed is None else seed
         check_seed(self.seed)
         self.generator = keras.random.SeedGenerator(self.seed)
-        code = ForeignCode("torch", adapter.run, f"The torch layer {self.name!r}")
+        code = _ModuleCode(adapter, f"The torch layer {self.name!r}")
         self.supports_jit = code.supports_jit()
-        variables = {name: self._hold(name, array, flag) for name, array, flag in adapter.entries()}
-        self._parts = Untracked((factory, adapter, code, variables))
+        variables = {
+            name: self._hold(name, array, is_trained, name in adapter.fixed_dtypes)
+            for name, array, is_trained in adapter.entries()
+        }
+        self._parts = Untracked(
+            _Parts(factory, adapter, code, variables, weakref.WeakKeyDictionary())
+        )
+        self._note_ties()
         self.built = True
 
-    def _hold(self, name: str, array: np.ndarray, is_trained: bool) -> keras.Variable:
+    def _hold(
+        self, name: str, array: np.ndarray, is_trained: bool, keeps_dtype: bool
+    ) -> keras.Variable:
+        """A variable that loses none of the values. The module gets them in the dtype that it had."""
         dtype = array.dtype.name
-        dtype = (
-            self.variable_dtype if is_float(dtype) else stored("int32") if "int" in dtype else dtype
-        )
-        first = constant_initializer(array)
-        return add_dotted_weight(
+        if "int" in dtype:
+            dtype = stored("int32") if np.can_cast(dtype, "int32") else "int64"
+        elif is_float(dtype) and not (keeps_dtype and dtype == "float64"):
+            dtype = self.variable_dtype
+        is_exact = keeps_dtype or array.dtype == dtype  # Otherwise the user chose the precision.
+        if dtype in _NARROW and not _backend_holds(dtype):
+            dtype = _NARROW[dtype]
+        if is_exact:
+            self._require_fit(name, array, dtype)
+        variable = add_dotted_weight(
             self,
             name,
             shape=array.shape,
-            initializer=first,
+            initializer=constant_initializer(array if is_float(dtype) else array.astype(dtype)),
             dtype=dtype,
             trainable=is_trained,
             autocast=False,
         )
+        if dtype in _NARROW and not keeps_64_bits():
+            # Keras then narrows what an initializer gives, but not what is assigned.
+            if not in_stateless_scope():
+                variable.assign(cast(array, dtype))
+            elif is_exact:
+                self._require_fit(name, array, _NARROW[dtype])
+        return variable
+
+    def _require_fit(self, name: str, array: np.ndarray, dtype: str) -> None:
+        if not np.array_equal(array.astype(dtype), array, equal_nan=array.dtype.kind in "fc"):
+            raise ValueError(
+                f"The torch layer {self.name!r} has {array.dtype} values in {name!r} that its variable "
+                f"would lose as {dtype}. Convert that tensor, or for 64 bits first call {X64_REMEDY}."
+            )
+
+    def _note_ties(self) -> None:
+        own = self._parts.value.adapter.trained_ids()
+        for other in list(_alive):
+            theirs = other._parts.value.adapter.trained_ids()
+            if (key := next((key for key in own if key in theirs), None)) is not None:
+                self._parts.value.ties[other], other._parts.value.ties[self] = own[key], theirs[key]
+        _alive.add(self)
+
+    def _refuse_ties(self) -> None:
+        """Layers of separate models may start from one module. In one model, the copies would drift."""
+        outermost = getattr(call_context(), "entry_layer", self)
+        for other in all_layers(outermost):
+            name = self._parts.value.ties.get(other)
+            if name and (self.trainable or other.trainable):
+                raise ValueError(
+                    f"The torch layers {self.name!r} and {other.name!r} share the parameter {name!r}, "
+                    "but each would train a copy of its own. Wrap one module that holds both, or call "
+                    "one layer twice. To train them apart, give one a `copy.deepcopy` of its module."
+                )
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Keras lets `**kwargs` hold only tensors or none, so the rest go in an argument of their own."""
@@ -83,7 +167,9 @@ class TorchLayer(keras.Layer):
         )
 
     def _call(self, args: Any, kwargs: Any, training: bool) -> Any:
-        _, _, code, variables = self._parts.value
+        code, variables = self._parts.value.code, self._parts.value.variables
+        if self._parts.value.ties:
+            self._refuse_ties()
         leaves, call_structure = nests.flatten([args, kwargs])
         places = [index for index, leaf in enumerate(leaves) if is_tensor(leaf)]
         values = {name: plugin().as_tensor(variable) for name, variable in variables.items()}
@@ -100,10 +186,6 @@ class TorchLayer(keras.Layer):
             "dtype": self.compute_dtype,
         }
         kind = code.kind_of(inputs, structure, options)
-        if kind.draws and not training:
-            raise ValueError(
-                f"{code.label} draws random numbers outside training. Pass them as an input."
-            )
         if training and kind.draws is not False:
             if sees_only_some_rows():
                 raise NotImplementedError(
@@ -111,7 +193,8 @@ class TorchLayer(keras.Layer):
                 )
             check_draw(code.label, self.generator)
             self.generator.next()
-        output, moved = kind(inputs)
+        refusal = "draws random numbers outside training. Pass them as an input."
+        output, moved = kind(inputs, None if training else refusal)
         if moved and not is_building():
             targets = [variables[name] for name in moved]
             plugin().write_state(code.label, targets, as_stored(list(moved.values()), targets))
@@ -120,11 +203,11 @@ class TorchLayer(keras.Layer):
     def to_module(self) -> Any:
         """Returns a copy of the module, with the layer's present weights and buffers."""
         plugin().sync_variables()
-        _, adapter, _, variables = self._parts.value
+        adapter, variables = self._parts.value.adapter, self._parts.value.variables
         return adapter.copy_with({name: variable.numpy() for name, variable in variables.items()})
 
     def get_config(self) -> dict[str, Any]:
-        factory = saving.encode(self._parts.value[0], f"The function that makes {self.name!r}")
+        factory = saving.encode(self._parts.value.factory, f"The function that makes {self.name!r}")
         return saving.versioned({**super().get_config(), "module": factory, "seed": self.seed})
 
     @classmethod
@@ -145,10 +228,21 @@ class TorchLayer(keras.Layer):
 
     def load_own_variables(self, store: Any) -> None:
         own, extra = saving.split_store(store)
+        # The file may come from a backend that holds 64 bits.
+        for index, variable in enumerate(
+            (*self._trainable_variables, *self._non_trainable_variables)
+        ):
+            if variable.dtype == "int32" and str(index) in own:
+                self._require_fit(variable.name, np.asarray(own[str(index)]), "int32")
         super().load_own_variables(own)
         if "multigrad_stream" in extra:
             state = self.generator.state
             state.assign(np.asarray(extra["multigrad_stream"]).astype(dtype_of(state)))
+
+
+def _backend_holds(dtype: str) -> bool:
+    with warnings.catch_warnings(action="ignore"):  # An engine may warn as it narrows.
+        return dtype_of(cast(np.zeros(1, dtype), dtype)) == dtype
 
 
 def _holds_tensors(nest: Any) -> bool:

@@ -10,8 +10,7 @@ from multigrad.base.keras_internals import Untracked, add_dotted_weight
 from multigrad.core.op import Op, declaration_of
 from multigrad.core.symbolic import adopt_layers, layer_name, owning_what_is_read
 from multigrad.engine.plugin import plugin
-from multigrad.layers.weights import config_of, described, weights_from
-from multigrad.variables.state import constant_initializer
+from multigrad.layers.weights import config_of, described, initializer_of, weights_from
 
 _LAYER_ARGUMENTS = set(inspect.signature(keras.Layer.__init__).parameters)
 
@@ -65,9 +64,9 @@ class OpLayer(keras.Layer):
                 for name, nest in weights.items()
             }
         )
-        self._nests: Untracked[dict[str, Any]] = Untracked(
-            {}
-        )  # As `op_weights`, which Keras rewraps.
+        self._has_nests = any(
+            structure != nests.LEAF for structure, _ in self._weight_specs.value.values()
+        )
         self._free_inputs = tuple(name for name in declaration.inputs if name not in weights)
         if not self._free_inputs:
             raise ValueError(
@@ -89,17 +88,14 @@ class OpLayer(keras.Layer):
                     self,
                     path.replace("[", ".").replace("]", "").replace("'", ""),
                     shape=[self._size(size, first, path) for size in spec.shape],
-                    initializer=spec.initializer if array is None else constant_initializer(array),
+                    initializer=initializer_of(spec),
                     regularizer=spec.regularizer,
                     constraint=spec.constraint,
                     trainable=spec.trainable,
                 )
-                for (spec, array), path in zip(specs, nests.paths(structure, name), strict=True)
+                for spec, path in zip(specs, nests.paths(structure, name), strict=True)
             ]
-            specs[:] = [(spec, None) for spec, _ in specs]  # The arrays need not be held twice.
             self.op_weights[name] = nests.unflatten(structure, variables)
-            if structure != nests.LEAF:
-                self._nests.value[name] = nests.unflatten(structure, variables)
 
     def _size(self, size: int, input_shape: Sequence[int | None], name: str) -> int:
         if size >= 0:
@@ -121,17 +117,20 @@ class OpLayer(keras.Layer):
                 f"The layer for op {self.op.registry_name!r} got {len(values)} inputs, but only "
                 f"({', '.join(free)}) are left to fill."
             )
-        if (
-            len(values) < len(free) or self._uses_layers or self._nests.value
-        ):  # Others have defaults.
+        uses_defaults = len(values) < len(free)
+        if uses_defaults or self._uses_layers or self._has_nests:
             with owning_what_is_read(self):
-                return self.op(
-                    **dict(zip(free, values, strict=False)),
-                    **{**self.op_weights, **self._nests.value},
-                )
+                return self.op(**dict(zip(free, values, strict=False)), **self._plain_weights())
         as_tensor = plugin().as_tensor
         known = [*values, *[as_tensor(weight) for weight in self.op_weights.values()]]
         return self.op(*[known[place] for place in self._places.value])
+
+    def _plain_weights(self) -> dict[str, Any]:
+        """`op_weights` in the containers that the user gave. Keras wraps them in its own."""
+        return {
+            name: nests.unflatten(structure, nests.flatten(self.op_weights[name])[0])
+            for name, (structure, _) in self._weight_specs.value.items()
+        }
 
     def compute_output_shape(self, input_shape: Any) -> Any:
         """Wrappers such as `TimeDistributed` ask for this."""
@@ -144,7 +143,9 @@ class OpLayer(keras.Layer):
         """Traces the op, since a layer with `compute_output_shape` would only guess at dtypes."""
         is_overridden = type(self).compute_output_shape is not OpLayer.compute_output_shape
         base = keras.Layer if is_overridden else keras.Operation
-        return base.compute_output_spec(self, *args, **kwargs)
+        spec = base.compute_output_spec(self, *args, **kwargs)
+        self.supports_jit &= self.op.supports_jit  # A trace may show that XLA can't take the op.
+        return spec
 
     def __repr__(self) -> str:
         return f"<OpLayer name={self.name}, op={self.op!r}, built={self.built}>"
@@ -153,7 +154,7 @@ class OpLayer(keras.Layer):
         op = keras.saving.serialize_keras_object(self.op)
         # A list, because the order of the weights is part of the file.
         weights = [
-            [name, config_of(structure, (spec for spec, _ in specs))]
+            [name, config_of(structure, iter(specs))]
             for name, (structure, specs) in self._weight_specs.value.items()
         ]
         config = {**super().get_config(), "op": op, "weights": weights}

@@ -2,6 +2,8 @@
 
 import collections
 import dataclasses
+import hashlib
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -9,12 +11,15 @@ import keras
 import numpy as np
 from multigrad.base import nests, saving
 from multigrad.engine.tensors import is_float
+from multigrad.variables.state import constant_initializer
 
 _PARTS = {
     "initializer": keras.initializers,
     "regularizer": keras.regularizers,
     "constraint": keras.constraints,
 }
+_MOST_IN_CONFIG = 1024
+_large_arrays: "weakref.WeakValueDictionary[str, np.ndarray]" = weakref.WeakValueDictionary()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,13 +72,54 @@ class Weight:
         return cls(shape, trainable=saving.entry(rest, "trainable", object, "Weight"), **parts)
 
 
-def described(nest: Any, who: str) -> list[tuple[Weight, np.ndarray | None]]:
-    """For each leaf: a `Weight`, and its first value if the leaf is an array."""
+@dataclasses.dataclass(frozen=True, eq=False)
+class ArrayWeight(Weight):
+    """A weight that was given as an array of first values.
+
+    A copy of the layer is made from its config, so the config holds a small array. Of a large one it
+    holds a digest, by which this process finds it for as long as a layer has it.
+
+    Attributes:
+        first: `None` if the array was not found. The weight then starts as NaN, until it is loaded.
+    """
+
+    first: np.ndarray | None = dataclasses.field(default=None, kw_only=True)
+    digest: str | None = dataclasses.field(default=None, kw_only=True)
+
+    def get_config(self) -> dict[str, Any]:
+        if self.first is None:
+            first: Any = self.digest
+        elif self.first.size <= _MOST_IN_CONFIG:
+            first = saving.encode(self.first, "A weight's first values")
+        else:
+            digest = hashlib.sha256(f"{self.first.shape} {self.first.dtype}".encode())
+            digest.update(self.first.data)
+            first = digest.hexdigest()
+            _large_arrays[first] = self.first
+        return {**super().get_config(), "first": first}
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any]) -> "ArrayWeight":
+        shape = Weight.from_config(config).shape
+        first = saving.entry(dict(config), "first", dict | str, "Weight")
+        if isinstance(first, dict):
+            return cls(shape, "zeros", first=saving.decode(first, "A weight's first values"))
+        return cls(shape, "zeros", first=_large_arrays.get(first), digest=first)
+
+
+def initializer_of(weight: Weight) -> Any:
+    if not isinstance(weight, ArrayWeight):
+        return weight.initializer
+    return constant_initializer(np.array(np.nan) if weight.first is None else weight.first)
+
+
+def described(nest: Any, who: str) -> list[Weight]:
+    """A `Weight` for each leaf."""
     leaves, structure = nests.flatten(nest)
-    found: list[tuple[Weight, np.ndarray | None]] = []
+    found = []
     for leaf, path in zip(leaves or [nest], nests.paths(structure, "") or [""], strict=True):
         if isinstance(leaf, Weight):
-            found.append((leaf, None))
+            found.append(leaf)
             continue
         if isinstance(leaf, keras.Variable) or not hasattr(leaf, "__array__"):
             raise TypeError(
@@ -85,7 +131,8 @@ def described(nest: Any, who: str) -> list[tuple[Weight, np.ndarray | None]]:
             raise TypeError(
                 f"{who}{path} is {array.dtype}, but a weight holds floats. Pass it as an option."
             )
-        found.append((Weight(array.shape, "zeros"), array))
+        first = np.asarray(array, "float64" if array.dtype == "float64" else "float32", order="C")
+        found.append(ArrayWeight(array.shape, "zeros", first=first))
     return found
 
 
@@ -103,8 +150,10 @@ def config_of(structure: nests.Structure, weights: Iterator[Weight]) -> Any:
 
 
 def weights_from(config: Any) -> Any:
-    if config is None or "items" not in config:
-        return config and Weight.from_config(config)
+    if config is None:
+        return None
+    if "items" not in config:
+        return (ArrayWeight if "first" in config else Weight).from_config(config)
     rest = dict(config)
     items = list(map(weights_from, saving.entry(rest, "items", list | tuple, "nest of weights")))
     match saving.entry(rest, "kind", str, "nest of weights"):

@@ -1,5 +1,7 @@
 """Needs torch. `tests/cross/test_foreign.py` runs it on each backend."""
 
+import functools
+
 import multigrad as mg
 import keras
 import numpy as np
@@ -147,3 +149,200 @@ def test_mistakes_are_named():
     else:
         with pytest.raises(RuntimeError, match=r"without values.*host_op"):
             branching(-1.0)
+
+
+class Custom(nn.Module):
+    """A module from a function of it and its input. Tensors among the attributes are buffers."""
+
+    def __init__(self, function, **attributes):
+        super().__init__()
+        self.function = function
+        for name, value in attributes.items():
+            is_buffer = type(value) is torch.Tensor
+            self.register_buffer(name, value) if is_buffer else setattr(self, name, value)
+
+    def forward(self, x):
+        return self.function(self, x)
+
+
+def test_complex_parameters_are_refused_and_buffers_are_not():
+    with pytest.raises(TypeError, match=r"'weight' is complex.*view_as_complex"):
+        mg.TorchLayer(nn.Linear(2, 2, dtype=torch.complex64))
+    turned = Custom(lambda self, x: (x * self.turn).imag, turn=torch.tensor(2j))
+    close(mg.TorchLayer(turned)(X), 2 * X)
+
+
+def test_buffers_keep_their_dtypes():
+    def wrapping(self, x):
+        assert (self.small.dtype, self.half_.dtype) == (torch.uint8, torch.float16)
+        self.small += 100
+        return x * self.small
+
+    small, half = torch.tensor(200, dtype=torch.uint8), torch.ones(1).half()
+    layer = mg.TorchLayer(Custom(wrapping, small=small, half_=half))
+    for factor in (44, 144):
+        close(layer(X), factor * X)
+
+
+@pytest.mark.parametrize("value", [np.int64(2**40 + 1), np.float64(1 + 2**-40)])
+def test_64_bit_buffers_are_kept_or_refused(value):
+    def last_bit(self, x):
+        return x * ((self.wide - 2**40) if value > 2 else (self.wide - 1) * 2**40).float()
+
+    module = Custom(last_bit, wide=torch.tensor(value))
+    if BACKEND == "jax":
+        with pytest.raises(ValueError, match=r"values in 'wide'.*x64_mode"):
+            mg.TorchLayer(module)
+    else:
+        close(model_of(module).predict(X, verbose=0), X)
+
+
+def test_a_count_that_outgrows_32_bits_is_kept_or_refused():
+    layer = mg.TorchLayer(Custom(lambda self, x: x + 0 * self.n.mul_(2**30), n=torch.tensor(8)))
+    if BACKEND == "jax":
+        with pytest.raises(OverflowError, match="beyond int32"):
+            layer(X)
+        with pytest.raises(ValueError, match="values in 'n'"):
+            layer.load_own_variables({"0": np.int64(2**33)})
+    else:
+        layer(X)
+        assert int(layer.to_module().n) == 2**33
+
+
+def test_a_frozen_module_with_a_buffer_keeps_its_dropout():
+    module = Custom(lambda self, x: nn.functional.dropout(x, 0.5, self.training), b=torch.ones(1))
+    layer = mg.TorchLayer(module, trainable=False, seed=0)
+    assert set(numpy(layer(ops.ones(64), training=True))) == {0, 2}
+
+
+def test_a_new_dropout_rate_gets_new_masks():
+    layer = mg.TorchLayer(module := nn.Dropout(0.0), seed=0)
+    layer(ops.ones(64), training=True)
+    module.p = 0.5
+    first, second = (numpy(layer(ops.ones(64), training=True)) for _ in range(2))
+    assert (first != second).any()
+
+
+def test_a_parameter_tied_across_layers_is_refused():
+    first, second = nn.Linear(4, 4), nn.Linear(4, 4)
+    second.weight = first.weight
+    layers = [mg.TorchLayer(first, name="first"), mg.TorchLayer(second, name="second")]
+    with pytest.raises(ValueError, match="'first' and 'second' share the parameter 'weight'"):
+        keras.Sequential([keras.Input((3, 4)), *layers])(X)
+    close(layers[1](X), second(torch.tensor(X)).detach().numpy())
+
+
+def counting(self, x):
+    self.n += 1
+    return x * self.n
+
+
+def remembering(self, x):
+    self.h = x if self.h is None else self.h.detach() + x
+    return self.h
+
+
+def calibrating(self, x):
+    self.h = x.detach().std() if self.h is None else self.h
+    return x / self.h
+
+
+def starting(self, x):
+    is_first, self.n = self.n == 0, 1
+    return x * 0 if is_first else x
+
+
+def collecting(self, x):
+    self.past.append(x.detach())
+    return x * len(self.past)
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (counting, r"state in `module\.n`"),
+        (remembering, r"state in `module\.h`"),
+        (calibrating, r"state in `module\.h`"),
+        (starting, r"state in `module\.n`"),
+        (collecting, r"state in `module\.past"),
+        (lambda self, x: x * self.generator.random(), r"changes `module\.generator\.state"),
+        (lambda self, x: x * np.random.rand(), "from Python or NumPy"),
+        (lambda self, x: x * self.held[0].add_(1), "changes a tensor that it was not given"),
+    ],
+)
+def test_state_outside_buffers_is_refused(function, message):
+    generator, held = np.random.default_rng(0), [torch.zeros(1)]
+    module = Custom(function, n=0, h=None, past=[], generator=generator, held=held)
+    with pytest.raises(ValueError, match=message):
+        mg.TorchLayer(module)(X, training=True)
+    assert (module.n, module.h, module.past, float(held[0])) == (0, None, [], 0)
+
+
+@functools.cache
+def ramp(size):
+    return torch.arange(size)
+
+
+def caching(self, x):
+    if self.table is None or len(self.table) < x.shape[1]:
+        self.table = torch.arange(x.shape[1])[:, None] * self.rates
+    self.seen, self.seen_shape = x, x.shape
+    return x * self.table[: x.shape[1]] + ramp(x.shape[2])
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm.*deprecated")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: Custom(caching, table=None, rates=torch.rand(4)),
+        lambda: nn.utils.weight_norm(nn.Linear(4, 4)),
+        lambda: nn.utils.spectral_norm(nn.Linear(4, 4)),
+        lambda: Custom(lambda self, x: self.rnn(x)[0], rnn=nn.LSTM(4, 4, batch_first=True)),
+        lambda: nn.BatchNorm1d(3, momentum=None),
+    ],
+    ids=["caches", "weight_norm", "spectral_norm", "lstm", "cumulative statistics"],
+)
+def test_modules_that_keep_or_read_tensors_train_and_stay_usable(make):
+    model = model_of(module := make())
+    model.compile(keras.optimizers.SGD(0.1), "mse")
+    model.fit(X, Y, batch_size=5, shuffle=False, verbose=0)
+    trained = model.layers[0].to_module().eval()
+    for x, y in zip(torch.tensor(X).split(5), torch.tensor(Y).split(5), strict=True):
+        if parameters := list(module.parameters()):
+            loss = nn.functional.mse_loss(module(x), y)
+            for each, slope in zip(parameters, torch.autograd.grad(loss, parameters), strict=True):
+                each.data -= 0.1 * slope
+    wanted = module.eval()(torch.tensor(X)).detach().numpy()
+    close(trained(torch.tensor(X)).detach().numpy(), wanted, 1e-5)
+    close(model.predict(X, verbose=0), wanted, 1e-5)
+
+
+def test_a_transformer_takes_masks():
+    block = nn.TransformerEncoderLayer(4, 2, 8, 0.0, batch_first=True)
+    module = nn.TransformerEncoder(block, 1).eval()
+    masks = {"mask": np.triu(np.ones((3, 3), bool), 1), "src_key_padding_mask": X[..., 0] > 9}
+    masks["src_key_padding_mask"][::2, -1] = True
+    layer = mg.TorchLayer(module)
+    for names in (["mask"], ["src_key_padding_mask"], list(masks)):
+        x = torch.tensor(X, requires_grad=True)
+        y = module(x, **{name: torch.tensor(masks[name]) for name in names})[..., 0]
+        call = functools.partial(layer, **{name: masks[name] for name in names})
+        found, dx = mg.value_and_grad(lambda x, call=call: call(x)[..., 0])(X)
+        close(found, y.detach().numpy(), 1e-5)
+        close(dx, torch.autograd.grad(y.sum(), x)[0].numpy(), 1e-5)
+
+
+def test_errors_name_the_parameter_or_the_line():
+    with pytest.raises(ValueError, match=r"changes `parameters\['weight'\]` in place.*max_norm"):
+        mg.TorchLayer(nn.Embedding(3, 2, max_norm=1))(np.int32([1]))
+
+    def packed(self, x):
+        lengths = (x[..., 0] < 9).sum(1)
+        return self.rnn(nn.utils.rnn.pack_padded_sequence(x, lengths, True, False))[1][0]
+
+    layer = mg.TorchLayer(module := Custom(packed, rnn=nn.GRU(4, 2)))
+    if BACKEND == "torch":
+        close(layer(X), module(torch.tensor(X)).detach().numpy())
+    else:
+        with pytest.raises(RuntimeError, match=r"reads the values.*pack_padded_sequence.*mask"):
+            layer(X)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from keras import ops
 from sample_ops import declare
-from support import BACKEND, BACKENDS, close, script, sgd_step, tensor
+from support import BACKEND, BACKENDS, close, numpy, script, sgd_step, tensor
 
 X = np.float32([1, 2])
 
@@ -28,9 +28,11 @@ def test_when_priority_and_replacement(run):
     op.kernel(next(each for each in BACKENDS if each != BACKEND))(lambda x: 1 / 0)
 
     def declare_kernel(value):
-        @op.kernel(BACKEND, when=lambda x, by: x.shape == (2,) and x.dtype == dtype and by < 5)
-        def constant(x, *, by):
-            return mg.save(0 * x + value * by, square=x)
+        cell = f"def constant(x, *, by): return mg.save(0 * x + {value} * by, square=x)"
+        exec(cell, names := {"mg": mg, "__name__": "notebook"})
+        op.kernel(BACKEND, when=lambda x, by: x.shape == (2,) and x.dtype == dtype and by < 5)(
+            names["constant"]
+        )
 
     declare_kernel(5)
     close(op(X), [5, 5])
@@ -44,6 +46,55 @@ def test_when_priority_and_replacement(run):
     op.kernel(BACKEND, priority=1, gradient="autodiff")(lambda x: x)
     with pytest.raises(ValueError, match=r"two kernels.*`priority=`"):
         op(X)
+
+
+def test_a_factory_s_kernels_stand_side_by_side():
+    op = cube()
+
+    def add_kernel(size, value):
+        @op.kernel(BACKEND, when=lambda x: x.shape == (size,), gradient="autodiff")
+        def constant(x):
+            return 0 * x + value
+
+    for size, value in ((1, 5), (2, 5), (2, 5)):  # The third is the second again.
+        add_kernel(size, value)
+    close(op(X[:1]), [5])
+    close(op(X), [5, 5])
+    add_kernel(2, 7)
+    with pytest.raises(ValueError, match="two kernels"):
+        op(X)
+
+
+def is_chosen(when, is_open=False):
+    (op := cube()).kernel(BACKEND, when=when, gradient="autodiff")(lambda x: -x)
+    if is_open:
+        import tensorflow as tf
+
+        op = tf.function(op, [tf.TensorSpec([None])])
+    return numpy(op(tensor(X)))[0] < 0
+
+
+def test_when_takes_a_dtype_or_its_name():
+    own = tensor(0).dtype
+    assert is_chosen(lambda x: x.dtype == "float32") and is_chosen(lambda x: x.dtype in {"float32"})
+    assert is_chosen(lambda x: x.dtype is own) and is_chosen(lambda x: x.dtype in {own})
+    assert is_chosen(lambda x: x.dtype in ("float16", own))
+    assert not is_chosen(lambda x: x.dtype != "float32")
+    assert not is_chosen(lambda x: x.dtype == "float16")
+
+
+def test_a_test_of_an_unknown_size_is_false():
+    is_open = BACKEND == "tensorflow"  # The other engines compile for each size.
+    for when in (
+        lambda x: x.shape[0] != 1,
+        lambda x: x.shape != (1,),
+        lambda x: x.shape[0] % 2 < 1,
+    ):
+        assert is_chosen(when) and is_chosen(when, is_open) != is_open
+    assert is_chosen(lambda x: None in x.shape, is_open) == is_open
+    assert is_chosen(lambda x: x.shape[0] is None, is_open) == is_open
+    with pytest.raises(TypeError, match="NoneType"):
+        is_chosen(lambda x: x.ndim > None, is_open)
 
 
 def test_each_source_of_a_gradient(run):
