@@ -10,11 +10,11 @@ import numpy as np
 from keras import ops
 from multigrad.base import nests, saving
 from multigrad.base.flags import in_new_thread
-from multigrad.base.keras_internals import all_layers, is_building, set_masks
+from multigrad.base.keras_internals import all_layers, is_building, set_mask, set_masks
 from multigrad.engine.host_calls import on_made_up_values
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor
-from multigrad.engine.tensors import Spec, cast, dtype_of, is_differentiable, with_shape
+from multigrad.engine.tensors import Spec, cast, dtype_of, is_differentiable, may_equal, with_shape
 from multigrad.layers.stateful import StatefulLayer
 from multigrad.layers.stepping import cast_floats, keep_state, run_on_state, state_for, take_step
 from multigrad.variables.models import is_built
@@ -34,7 +34,7 @@ class Recurrent(keras.Layer):
     Args:
         layer: A `StatefulLayer`, whose step treats each row by itself.
         return_sequences: If false, it returns only each row's last output that is not masked.
-        **kwargs: As for `keras.Layer`.
+        **kwargs: As for `keras.Layer`. `dtype` is that of the outputs, and defaults to the layer's.
 
     Example:
         >>> class Total(mg.StatefulLayer):
@@ -58,11 +58,18 @@ class Recurrent(keras.Layer):
             raise TypeError(
                 f"Recurrent's `return_sequences` must be True or False, not {return_sequences!r}."
             )
-        super().__init__(**{**kwargs, "autocast": False})
+        if layer.activity_regularizer is not None:
+            raise ValueError(
+                f"{layer._label} has an `activity_regularizer`, which a step would skip. Pass it to "
+                "`Recurrent`."
+            )
+        super().__init__(**{"dtype": layer.dtype_policy, **kwargs, "autocast": False})
         self.layer, self.return_sequences, self.supports_masking = layer, return_sequences, True
+        if not self.trainable:  # Keras passes this on only to the layers that it already holds.
+            layer.trainable = False
         self.supports_jit = all(each.supports_jit for each in all_layers(layer))
         self._label = f"The recurrent layer {self.name!r}"
-        self._has_stepped = self._rows_are_checked = False
+        self._has_stepped = self._is_checked = False
 
     def build(self, inputs_shape: Any) -> None:
         def without_time(shape: Sequence[int | None]) -> tuple[int | None, ...]:
@@ -79,7 +86,7 @@ class Recurrent(keras.Layer):
 
     def call(self, inputs: Any, training: bool | None = None, mask: Any = None) -> Any:
         # A compiler that rewrites Python would unroll the loop.
-        arguments = self.layer, self._advance, inputs, bool(training), _time_mask(mask)
+        arguments = self.layer, self._advance, inputs, bool(training), mask
         return plugin().run_uncompiled(run_on_state, *arguments)
 
     def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
@@ -91,8 +98,11 @@ class Recurrent(keras.Layer):
         set_masks(leaves, [self.compute_mask(inputs, previous_mask)] * len(leaves))
 
     def _advance(self, layer: StatefulLayer, inputs: Any, training: bool, mask: Any) -> Any:
-        leaves, structure = nests.flatten(cast_floats(inputs, layer.variable_dtype))
-        xs = [ops.swapaxes(x, 0, 1) for x in self._of_one_length(leaves)]
+        # Masks go through the loop as further inputs.
+        leaves, structure = nests.flatten((cast_floats(inputs, layer.variable_dtype), mask))
+        leaves = self._of_one_length(leaves)
+        xs = [ops.swapaxes(x, 0, 1) for x in leaves]
+        time_mask = _time_mask(nests.unflatten(structure, leaves)[1])
         if layer.streams is None:
             form, rows = layer._built_form(), ops.shape(leaves[0])[0]
             pairs = zip(form.initial, form.dtypes, strict=True)
@@ -101,27 +111,35 @@ class Recurrent(keras.Layer):
             ]
         else:
             whole, state = state_for(layer, leaves)
+        cells = [each for each in all_layers(layer) if hasattr(each, "reset_dropout_mask")]
 
-        def step(
-            state: Sequence[Tensor], slices: Sequence[Tensor], mask: Any, training: bool
-        ) -> Any:
-            x = nests.unflatten(structure, list(map(plugin().immutable, slices)))
-            return take_step(layer, state, x, training, mask, _ROWS_HINT)
+        def step(state: Sequence[Tensor], slices: Sequence[Tensor], training: bool) -> Any:
+            x, mask = nests.unflatten(structure, list(map(plugin().immutable, slices)))
+            _attach_masks(x, mask)
+            try:
+                return take_step(layer, state, x, training, mask, _ROWS_HINT)
+            finally:  # A Keras cell keeps its dropout masks until an `RNN` clears them.
+                for cell in cells:
+                    cell.reset_dropout_mask()
+                    cell.reset_recurrent_dropout_mask()
 
-        self._prepare(step, state, xs, mask, training)
-        outputs, state = self._loop(functools.partial(step, training=training), state, xs, mask)
+        self._build_sublayers(step, state, xs, training)
+        self._check_once(step, state, xs)
+        outputs, state = self._loop(
+            functools.partial(step, training=training), state, xs, time_mask
+        )
         if layer.streams is not None:
             keep_state(layer, whole, state, training)
         if self.return_sequences:
             outputs = nests.map_leaves(lambda y: ops.swapaxes(y, 0, 1), outputs)
         else:
-            outputs = nests.map_leaves(functools.partial(_last, mask), outputs)
-        return cast_floats(outputs, layer.compute_dtype)
+            outputs = nests.map_leaves(functools.partial(_last, time_mask), outputs)
+        return cast_floats(outputs, self.compute_dtype)
 
     def _of_one_length(self, leaves: Sequence[Tensor]) -> list[Tensor]:
         message = (
-            f"{self._label} needs inputs that share their batch and time axes, with at least one time "
-            f"step, and got the shapes {[tuple(x.shape) for x in leaves]}."
+            f"{self._label} needs inputs and masks that share their batch and time axes, with at least "
+            f"one time step, and got the shapes {[tuple(x.shape) for x in leaves]}."
         )
         if any(len(x.shape) < 2 or x.shape[1] == 0 for x in leaves):
             raise ValueError(message)
@@ -131,18 +149,24 @@ class Recurrent(keras.Layer):
             *(with_shape(x, (*shared, *ops.shape(x)[2:]), message) for x in leaves[1:]),
         ]
 
-    def _prepare(
-        self, step: Callable[..., Any], state: Any, xs: Any, mask: Any, training: bool
+    def _build_sublayers(
+        self, step: Callable[..., Any], state: list[Tensor], xs: list[Tensor], training: bool
     ) -> None:
-        """Builds the step's sublayers, which a traced loop can't do, and checks it once."""
+        """A traced loop can't make variables, so the first step runs once before it."""
         if not self._has_stepped and not is_built(self.layer):
             with VariableScope():
-                step(state, [x[0] for x in xs], None if mask is None else mask[:, 0], training)
+                step(state, [x[0] for x in xs], training)
         self._has_stepped = True
-        if self._rows_are_checked or is_building():
+
+    def _check_once(self, step: Callable[..., Any], state: list[Tensor], xs: list[Tensor]) -> None:
+        if self._is_checked or is_building():
             return
-        for inner in all_layers(self.layer)[1:]:
-            if isinstance(inner, StatefulLayer) and inner._multigrad_is_resettable:
+        inside = all_layers(self.layer)[1:]
+        looped = [each.layer for each in inside if isinstance(each, Recurrent)]
+        for inner in inside:
+            if not (isinstance(inner, StatefulLayer) and inner._multigrad_is_resettable):
+                continue
+            if inner.streams is not None or inner not in looped:  # Otherwise it keeps no state.
                 raise ValueError(
                     f"{self._label} holds a second stateful layer, {inner.name!r}, whose state would get no "
                     "gradient through time. Give each its own `Recurrent`, or make one state of the two."
@@ -154,39 +178,57 @@ class Recurrent(keras.Layer):
         ]
         if in_new_thread(_mixes_rows, step, specs, len(state), self.layer.variables):
             raise ValueError(f"{self.layer._label} lets one row affect another.{_ROWS_HINT}")
-        self._rows_are_checked = True
+        self._is_checked = True
 
     def _loop(
         self, step: Callable[..., Any], state: list[Tensor], xs: list[Tensor], mask: Any
     ) -> Any:
         """Returns the outputs, with time first, and the last state."""
         own = set(map(id, self.layer._state_variables))
-        # Seeds and batch statistics go round the loop beside the state.
-        carried = [each for each in self.layer.non_trainable_variables if id(each) not in own]
-        count, structures, written = len(state), [], set()
+        # Seeds and batch statistics go round the loop beside the state. A frozen layer's
+        # `non_trainable_variables` would also list the weights of a sublayer that is not frozen.
+        carried = [
+            each for each in self.layer.variables if not each.trainable and id(each) not in own
+        ]
+        count, written = len(state), set()
+        structures: list[nests.Structure] = []
 
         def body(carry: list[Tensor], slices: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-            old, is_on = carry[:count], None if mask is None else slices[-1]
             with CarryScope(zip(carried, carry[count:], strict=True)) as scope:
-                output, new = step(old, slices[: len(xs)], is_on)
+                output, new = step(carry[:count], slices[: len(xs)])
             if scope.writes or scope.losses:
                 self._refuse_other_effects(scope)
                 written.update(scope.writes)
             ys, structure = nests.flatten(output)
-            structures.append(structure)
-            if is_on is not None:
-                new = [
-                    ops.where(_by_row(is_on, x), x, kept) for x, kept in zip(new, old, strict=True)
-                ]
-                ys = [ops.where(_by_row(is_on, y), y, ops.zeros_like(y)) for y in ys]
-            return [*new, *map(scope.get_current_value, carried)], ys
+            if not structures:
+                self._require_rows(ys, slices[0].shape[0])
+                structures.append(structure)
+            new = [*new, *map(scope.get_current_value, carried)]
+            if mask is None:
+                return new, ys
+            is_on = slices[-1]
+            for index, kept in enumerate(carry):
+                if index < count:
+                    new[index] = ops.where(_by_row(is_on, kept), new[index], kept)
+                elif id(carried[index - count]) in scope.writes:  # Pure padding moves nothing.
+                    new[index] = ops.where(ops.any(is_on), new[index], kept)
+            return new, [ops.where(_by_row(is_on, y), y, ops.zeros_like(y)) for y in ys]
 
-        first = [*state, *(ops.stop_gradient(current_value(each)) for each in carried)]
-        last, ys = plugin().scan(body, first, xs if mask is None else [*xs, ops.transpose(mask)])
+        first = [*state, *map(current_value, carried)]
+        scan = _scan_for_shapes if is_building() else plugin().scan
+        last, ys = scan(body, first, xs if mask is None else [*xs, ops.transpose(mask)])
         moved = [pair for pair in zip(carried, last[count:], strict=True) if id(pair[0]) in written]
         if moved and not is_building():
             plugin().write_state(self._label, *zip(*moved, strict=True))
         return nests.unflatten(structures[0], ys), last[:count]
+
+    def _require_rows(self, outputs: Sequence[Any], rows: Any) -> None:
+        for y in outputs:
+            if not may_equal((shape := tuple(getattr(y, "shape", ())))[:1], (rows,)):
+                raise ValueError(
+                    f"{self.layer._label} gave an output of shape {shape}, whose first axis is not "
+                    f"the batch.{_ROWS_HINT}"
+                )
 
     def _refuse_other_effects(self, scope: VariableScope) -> None:
         if scope.losses:
@@ -211,6 +253,23 @@ class Recurrent(keras.Layer):
             saving.entry(config, "layer", dict, "Recurrent")
         )
         return cls(layer, **config)
+
+
+def _scan_for_shapes(
+    body: Callable[..., Any], carry: list[Tensor], xs: Sequence[Tensor]
+) -> tuple[list[Tensor], list[Tensor]]:
+    """One step is enough while Keras builds. JAX would then refuse learned state inside a loop."""
+    carry, ys = body(carry, [x[0] for x in xs])
+    return carry, [ops.broadcast_to(y[None], (ops.shape(xs[0])[0], *ops.shape(y))) for y in ys]
+
+
+def _attach_masks(inputs: Any, masks: Any) -> None:
+    """Gives each input of a step its mask, for sublayers to find."""
+    leaves, structure = nests.flatten(inputs)
+    for x, mask in zip(leaves, nests.align(structure, masks) or (), strict=False):
+        # A sublayer would take one flag per row of a larger input for flags along its second axis.
+        if mask is not None and (len(mask.shape) > 1 or len(x.shape) <= 2):
+            set_mask(x, mask)
 
 
 def _time_mask(masks: Any) -> Tensor | None:
@@ -241,26 +300,32 @@ def _last(mask: Tensor | None, ys: Tensor) -> Tensor:
 def _mixes_rows(
     step: Callable[..., Any], specs: Sequence[Spec], count: int, variables: Sequence[keras.Variable]
 ) -> bool:
-    """Tries two made-up batches with the same first row. A step that fails on them goes unchecked."""
+    """Puts one made-up row between smaller ones, then larger ones. A step that fails goes unchecked.
 
-    def made_up(shape: Sequence[Any], dtype: str, seed: int) -> np.ndarray:
+    The first `count` of `specs` describe a row of the state, and the rest a row of the inputs.
+    """
+
+    def made_up(shape: Sequence[Any], dtype: str, scale: float) -> np.ndarray:
         sizes = [size if isinstance(size, int) else 2 for size in shape]
-        values = np.random.default_rng(seed).uniform(0.25, 0.75 + seed, sizes)
-        return values if is_differentiable(dtype) else np.full(sizes, seed > 1)
+        if not is_differentiable(dtype):  # A mask must keep something, and an index be in range.
+            return np.full(sizes, scale >= 1 if dtype == "bool" else scale > 1)
+        return scale * np.random.default_rng(0).uniform(0.25, 0.75, sizes)
 
-    def first_rows(seed: int) -> list[np.ndarray]:
+    def results_between(scale: float) -> list[np.ndarray]:
         batch = [
-            cast(np.stack([made_up(x.shape, x.dtype, s) for s in (0, seed)]), x.dtype)
+            cast(np.stack([made_up(x.shape, x.dtype, s) for s in (scale, 1, scale)]), x.dtype)
             for x in specs
         ]
         weights = [
-            (each, cast(made_up(each.shape, each.dtype, 0), each.dtype)) for each in variables
+            (each, cast(made_up(each.shape, each.dtype, 1), each.dtype)) for each in variables
         ]
         with VariableScope(weights), on_made_up_values(), plugin().repeatable():
-            results = step(batch[:count], batch[count:], ops.ones((2,), "bool"), False)
-        return [plugin().to_numpy(y)[0] for y in nests.flatten(results)[0]]
+            results = step(batch[:count], batch[count:], False)
+        return [plugin().to_numpy(y) for y in nests.flatten(results)[0]]
 
     with contextlib.suppress(Exception):
-        pairs = zip(first_rows(1), first_rows(4), strict=True)
-        return not all(np.allclose(a, b, rtol=1e-4, atol=1e-6, equal_nan=True) for a, b in pairs)
+        return not all(
+            a.shape[:1] == (3,) and np.allclose(a[1], b[1], rtol=1e-4, atol=1e-6, equal_nan=True)
+            for a, b in zip(results_between(0.2), results_between(5), strict=True)
+        )
     return False

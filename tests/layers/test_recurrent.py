@@ -150,11 +150,86 @@ def test_the_step_is_traced_as_often_at_any_length():
     assert counts[0] == counts[1]
 
 
-def stepping(step, **parts):
+def cell_of(step, **parts):
     cell = type("Cell", (Total,), {"step": lambda self, state, x: step(self, state, x)})()
     for name, part in parts.items():
         setattr(cell, name, part)
-    return mg.Recurrent(cell)(X)
+    return cell
+
+
+def stepping(step, **parts):
+    return mg.Recurrent(cell_of(step, **parts))(X)
+
+
+def around(sublayer):
+    return cell_of(lambda cell, state, x: (cell.inner(x), state), inner=sublayer)
+
+
+def summing():
+    return layers.Dense(1, use_bias=False, kernel_initializer="ones")
+
+
+def test_the_step_and_its_sublayers_see_the_mask_within_a_time_step():
+    class Counting(Total):
+        def step(self, state, x, mask):
+            return ops.sum(ops.cast(mask, "float32"), 1), state
+
+    words, x = keras.Input((None, 2, 1)), np.float32([[[2, 0], [0, 0], [4, 6]]])[..., None]
+    inner = mg.Recurrent(Total(), return_sequences=False)
+    cells = Counting(), around(inner)
+    model = keras.Model(words, [mg.Recurrent(cell)(layers.Masking()(words)) for cell in cells])
+    counts, totals = model.predict(x, verbose=0)
+    close(counts, [[1, 0, 2]])
+    close(totals, [[[2], [0], [10]]])
+    means = mg.Recurrent(around(layers.GlobalAveragePooling1D()))(layers.Masking()(x))
+    close(means, [[[2], [0], [5]]])
+
+
+def test_padding_does_not_move_batch_statistics():
+    norm = layers.BatchNormalization(momentum=0.5)
+    x = np.float32([[1, 2, 0], [3, 0, 0]])[..., None].repeat(2, -1)
+    model = keras.Sequential([keras.Input((None, 2)), layers.Masking(), mg.Recurrent(around(norm))])
+    sgd_step(model, x)
+    close(norm.moving_mean, [0.5 * (0.5 * 2) + 0.5 * 2] * 2, 1e-5)
+
+
+def test_freezing():
+    cell = around(summing())
+    cell.inner.build((None, 2))  # On TensorFlow, a weight that is made frozen can't be thawed.
+    model = keras.Sequential([keras.Input((5, 2)), mg.Recurrent(cell, trainable=False)])
+    assert not model.trainable_weights
+    close(mg.grad(lambda: model(X), wrt=[cell.inner.kernel])()[0], X.sum((0, 1))[:, None], 1e-5)
+    cell.inner.trainable = True
+    close(sgd_step(model, X)[0], X.sum((0, 1))[:, None], 1e-5)
+
+
+def test_a_keras_cell_does_not_keep_its_dropout_mask():
+    inner = layers.SimpleRNNCell(64, None, False, "identity", "zeros", dropout=0.5, seed=1)
+    cell = cell_of(lambda cell, state, x: (cell.inner(x, [state])[0], state), inner=inner)
+    layer, x = mg.Recurrent(cell), ops.ones((1, 2, 64))
+    masks = np.concatenate([numpy(layer(x, training=True))[0] for _ in range(2)])
+    assert len(np.unique(masks, axis=0)) == 4
+
+
+def test_learned_state_in_a_step():
+    class Offset(mg.StatefulLayer):
+        def initial_state(self, input_shape):
+            return 0.0
+
+        def step(self, state, x):
+            return x + state, state + ops.sum(x)
+
+    offset = Offset(update="training", resettable=False)
+    cell = cell_of(lambda cell, s, x: (cell.sum(cell.offset(x)), s), offset=offset, sum=summing())
+    model = keras.Sequential([keras.Input((None, 1)), mg.Recurrent(cell)])
+    close(sgd_step(model, np.float32([[[1], [2], [4]]]))[0], [[1 + 3 + 7]])
+    close(offset.state, 7)
+
+
+def test_the_dtype_of_the_outputs():
+    half = Total(dtype="mixed_float16")
+    assert ops.dtype(mg.Recurrent(half)(X)) == "float16"
+    close(mg.Recurrent(half, dtype="float32")(X), X.cumsum(1), 1e-6)
 
 
 @pytest.mark.parametrize(
@@ -164,6 +239,15 @@ def stepping(step, **parts):
         (lambda: mg.Recurrent(Total(), return_sequences="yes"), "`return_sequences`"),
         (lambda: mg.Recurrent(Total())(X[:, 0, 0]), r"\(batch, time, ...\)"),
         (lambda: mg.Recurrent(Mixed())({"a": X, "b": X[:, 1:, 0]}), "share their batch and time"),
+        (lambda: mg.Recurrent(Total())(X[:, :3], mask=ops.ones(3, "bool")), "masks that share"),
+        (lambda: mg.Recurrent(Total())(X, mask=ops.ones((3, 4), "bool")), "masks that share"),
+        (lambda: mg.Recurrent(Total(activity_regularizer="l2")), "Pass it to `Recurrent`"),
+        (lambda: stepping(lambda _, state, x: (ops.ones(4), state)), "reduce over the batch"),
+        (lambda: stepping(lambda _, state, x: (1.0, state)), "reduce over the batch"),
+        (lambda: stepping(lambda _, state, x: (x - x[0], state)), "affect another"),
+        (lambda: stepping(lambda _, state, x: (x - ops.min(x), state)), "affect another"),
+        (lambda: stepping(lambda _, state, x: (x > ops.mean(x), state)), "affect another"),
+        (lambda: stepping(lambda _, s, x: (ops.sum(host_copy(x), 0), s)), "is not the batch"),
         (lambda: mg.Recurrent(Total(streams=2))(X), "streams=2"),
         (lambda: stepping(lambda _, state, x: (x, ops.sum(state + x, 0))), "reduce over the batch"),
         (

@@ -47,6 +47,15 @@ class CountsKept(mg.StatefulLayer):
         return x + state, state + 0.01 * ops.sum(ops.cast(mask, "float32"))
 
 
+class Leaky(Total):
+    def __init__(self):
+        super().__init__()
+        self.dense, self.drop = dense_layer(1, "tanh"), mg.random.Dropout(0.25, seed=2)
+
+    def step(self, state, x):
+        return super().step(0.5 * state, self.drop(self.dense(x)))
+
+
 class Scaled(mg.StatefulLayer):
     def initial_state(self, input_shape):
         return 0
@@ -139,6 +148,13 @@ def masked():
     return keras.Sequential([*shape, CountsKept(), keras.layers.Flatten()])
 
 
+def through_time():
+    """Masked sequences, through a state that is kept and then through one that is not."""
+    shape = keras.layers.Reshape((4, 1)), keras.layers.ReLU(), keras.layers.Masking()
+    kept = mg.Recurrent(Affine(start=1.0, streams=10))
+    return keras.Sequential([*shape, kept, mg.Recurrent(Leaky(), return_sequences=False)])
+
+
 def no_weight_gradient():
     op = declare(lambda x, w: x + w, lambda dy: (dy, None))
     return mg.OpLayer(op, {"w": mg.Weight((4,))})
@@ -156,6 +172,7 @@ CASES = {
     ),
     "host ops": fitted(shared_host_weight),
     "state": fitted(Peak, lambda: Affine(start=1.0, streams=10), masked),
+    "state through time": fitted(through_time, batch_size=6),
     "dropout": fitted(
         lambda: keras.layers.Dense(5), lambda: mg.random.Dropout(0.5, seed=1), batch_size=6
     ),
