@@ -35,7 +35,7 @@ from multigrad.host import stash
 from multigrad.host.closures import refuse_weights
 from multigrad.host.finite_difference import FiniteDifference, estimate, estimate_tangents
 from multigrad.host.job import Arrays, Job
-from multigrad.host.parameters import Spreading, named_parameters
+from multigrad.host.parameters import RuleOverArgs, asks_for_all, named_parameters
 from multigrad.host.signature import check_fit, parse
 from multigrad.host.spsa import SPSA, Sampler
 from multigrad.host.workers import Workers
@@ -126,8 +126,8 @@ class HostDeclaration(Declaration):
     def declare_rule(self, kind: str, function: Callable[..., Any]) -> None:
         if kind == BACKWARD and (self.differences or self.sampler):
             raise TypeError(f"{self.label} has both `gradient=` and a backward. Keep one of them.")
-        if self.unnamed:
-            function = Spreading(function, self.unnamed, kind == BACKWARD and len(self.inputs) == 1)
+        if self.unnamed and callable(function) and asks_for_all(function, self.unnamed):
+            function = RuleOverArgs(function, self.unnamed.name, kind, len(self.inputs))
         self.host_rules[kind] = DeclaredRule(function, self.names_in(kind, function))
         self._use_rules()
         self._twins.clear()

@@ -1,4 +1,4 @@
-"""Names the inputs of a host function that doesn't: a ufunc, or one that takes `*args`."""
+"""Finds the inputs of a function that was not written as an op: a ufunc, or one with `*args` or settings."""
 
 import inspect
 from collections.abc import Callable
@@ -6,6 +6,7 @@ from inspect import Parameter
 from typing import Any, NamedTuple
 
 import numpy as np
+from multigrad.core.declaration import BACKWARD, JVP
 
 
 class Unnamed(NamedTuple):
@@ -26,6 +27,13 @@ def named_parameters(
         parameters = list(inspect.signature(function).parameters.values())
     except ValueError:  # Compiled code may have none.
         parameters = [Parameter("args", Parameter.VAR_POSITIONAL)]
+    # What has a default and is not in the op's signature is never passed.
+    parameters = [
+        each
+        for place, each in enumerate(parameters)
+        if each.kind is not each.VAR_KEYWORD
+        and (place < count or each.default is each.empty or each.kind is each.KEYWORD_ONLY)
+    ]
     for place, parameter in enumerate(parameters):
         if parameter.kind is parameter.VAR_POSITIONAL:
             names = [f"{parameter.name}_{index}" for index in range(count - place)]
@@ -39,11 +47,17 @@ def _positional(name: str) -> Parameter:
     return Parameter(name, Parameter.POSITIONAL_OR_KEYWORD)
 
 
-class Spreading:
-    """Lets a rule take the unnamed inputs as `*args`, and return a tuple even for one input."""
+class RuleOverArgs:
+    """A rule that asks for the unnamed inputs together, as `args` or `*args`.
 
-    def __init__(self, function: Callable[..., Any], unnamed: Unnamed, unwraps: bool) -> None:
-        self.function, self.name, self.unwraps = function, unnamed.name, unwraps
+    It may serve any number of inputs, so it gets and gives one derivative per input even if there is one.
+    """
+
+    def __init__(self, function: Callable[..., Any], name: str, kind: str, count: int) -> None:
+        self.function, self.name = function, name
+        self.wraps_tangent, self.unwraps_gradient = (
+            count == 1 and kind == k for k in (JVP, BACKWARD)
+        )
         parameters = list(inspect.signature(function).parameters.values())
         starred = [
             place for place, each in enumerate(parameters) if each.kind is each.VAR_POSITIONAL
@@ -51,14 +65,19 @@ class Spreading:
         # The parameters between the first and `*args`, which must then be passed by position.
         self.leading = [each.name for each in parameters[1 : starred[0]]] if starred else None
         if starred:
-            parameters[starred[0]] = _positional(unnamed.name)
+            parameters[starred[0]] = _positional(name)
         self.__signature__ = inspect.Signature(parameters)
 
     def __call__(self, seed: Any, /, **known: Any) -> Any:
         args = (
             [] if self.leading is None else [*map(known.pop, self.leading), *known.pop(self.name)]
         )
-        result = self.function(seed, *args, **known)
-        return (
-            result[0] if self.unwraps and isinstance(result, tuple) and len(result) == 1 else result
-        )
+        result = self.function((seed,) if self.wraps_tangent else seed, *args, **known)
+        if self.unwraps_gradient and isinstance(result, tuple | list) and len(result) == 1:
+            return result[0]
+        return result
+
+
+def asks_for_all(rule: Callable[..., Any], unnamed: Unnamed) -> bool:
+    parameters = inspect.signature(rule).parameters.values()
+    return any(each.name == unnamed.name or each.kind is each.VAR_POSITIONAL for each in parameters)

@@ -24,12 +24,16 @@ class Dimension(NamedTuple):
     offset: int
     is_optional: bool
 
+    @property
+    def is_computed(self) -> bool:
+        return self.scale != 0 and (self.scale, self.offset) != (1, 0)
+
     def size_for(self, sizes: Mapping[str, Any]) -> Any:
         """`None` if that is not known."""
         if not self.scale:
             return self.offset
         value = sizes.get(self.name)
-        return value if value is None or self[2:4] == (1, 0) else self.scale * value + self.offset
+        return self.scale * value + self.offset if self.is_computed and value is not None else value
 
 
 Core = tuple[Dimension, ...]
@@ -112,13 +116,17 @@ def match_shapes(
     sizes, missing = _sizes_from_options(signature, label, options), _missing(leaves)
     batch: Shape = ()
     cores = []
+    # While Keras builds, all unknown sizes may have one stand-in, which can't be both n and n+1.
+    computed = {each.name for _, core, _ in leaves for each in core if each.is_computed}
+    unchecked = computed if computed and is_building() else ()
     for name, whole_core, shape in leaves:
         core = _without(missing, whole_core)
         split = len(shape) - len(core)
         wanted = [
             each.text if (size := each.size_for(sizes)) is None else str(size) for each in core
         ]
-        if split < 0 or not all(map(_bind, [sizes] * len(core), core, shape[split:])):
+        pairs = zip(core, shape[split:], strict=False)
+        if split < 0 or not all(_bind(sizes, x, size) or x.name in unchecked for x, size in pairs):
             raise ValueError(
                 f"{label} got {name!r} with shape {shape}, but by its signature {signature.text!r} "
                 f"that shape must end in ({', '.join(wanted)})."
@@ -181,7 +189,7 @@ def _bind(sizes: dict[str, Any], dimension: Dimension, size: Any) -> bool:
         return True
     if dimension.scale and dimension.name not in sizes:
         sizes[dimension.name] = value = (size - dimension.offset) // dimension.scale
-        if not isinstance(size, int) or is_building():  # A stand-in for a size may not divide.
+        if not isinstance(size, int):  # A symbol may not divide.
             return True
         if value < 0:
             return False

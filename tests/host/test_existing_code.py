@@ -1,5 +1,6 @@
 """Ufuncs, `*args`, computed dimensions and time limits."""
 
+import functools
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -41,6 +42,28 @@ def test_any_number_of_inputs(run, count, is_starred):
     close(ops.stack(found), [6 * numpy(x) for x in inputs])
 
 
+@pytest.mark.parametrize("count", [1, 2])
+def test_one_rule_serves_any_number_of_inputs(count):
+    squares = mg.host_op(",".join(["(n)"] * count) + "->(n)")(lambda *xs: sum(x * x for x in xs))
+    squares.jvp(lambda dxs, *xs: sum(2 * x * dx for x, dx in zip(xs, dxs, strict=False)))
+    squares.backward(lambda dy, xs: [2 * x * dy for x in xs])
+    inputs = (tensor(X),) * count
+    close(mg.jvp(squares, inputs, inputs)[1], 2 * count * X * X)
+    close(mg.grad(squares)(*inputs), 2 * X)
+
+
+def test_settings_that_the_signature_leaves_out_keep_their_defaults():
+    for function, expected in (
+        (np.linalg.norm, np.linalg.norm(X, axis=1)),
+        (functools.partial(np.linalg.norm, ord=1), X.sum(1)),
+        (lambda x, **settings: x.max(**settings), X.max(1)),
+    ):
+        close(mg.host_op("(n)->()")(function)(X), expected)
+    close(mg.host_op("(n)->(n-1)")(np.diff)(X), np.diff(X))
+    with pytest.raises(TypeError, match="no option 'ord'"):
+        mg.host_op("(n)->()")(np.linalg.norm)(X, ord=1)
+
+
 def test_a_weight_among_the_args():
     op = mg.host_op("(),(),()->()", gradient=mg.FiniteDifference())(
         lambda x, *rest: x * rest[0] + rest[1]
@@ -58,6 +81,9 @@ def test_computed_dimensions(run):
     close(run(mg.grad(lambda x: nodes(x)[0]))(tensor(X)), [[3, 2, 1]] * 2, 1e-3)
     cells = mg.host_op("(n+1),(n)->(n)")(lambda edges, heights: np.diff(edges) * heights)
     close(cells(X, X[:, :2]), np.diff(X) * X[:, :2])
+    unknown = [keras.Input((None,)), keras.Input((None,))]
+    model = keras.Model(unknown, cells(*unknown))
+    close(model.predict([X, X[:, :2]], verbose=0), np.diff(X) * X[:, :2])
     with pytest.raises(ValueError, match=r"'heights'.*must end in \(2\)"):
         cells(X, X)
     with pytest.raises(ValueError, match=r"'n-1', which comes out as -1"):
