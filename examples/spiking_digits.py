@@ -60,7 +60,7 @@ def plot(images, labels, trains, spikes, chances, path):
         verdict.plot(steps, chances[row], color="lightgray")
         verdict.plot(steps, chances[row, :, labels[row]], color="C0", linewidth=2)
         verdict.set(ylabel="Probability", ylim=(-0.05, 1.05))
-    titles = "Test image", "Input spikes", "The neurons' spikes", "The label (blue), other digits"
+    titles = "Test image", "Input spikes", "The neurons' spikes", "Verdict (label in blue)"
     for axes, title in zip(grid[0], titles, strict=True):
         axes.set(title=title)
     for axes in grid[-1, 1:]:

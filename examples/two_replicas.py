@@ -70,6 +70,8 @@ def _two_processes():
     """Starts this script a second time, as `torchrun` would. Keras then uses DDP by itself."""
     from torch import distributed
 
+    if tuple(map(int, keras.version().split(".")[:2])) < (3, 16):
+        sys.exit("On torch, replicas need Keras 3.16 or later.")
     other, rank = None, int(os.environ.get("RANK", 0))
     if "RANK" not in os.environ:
         with socket.create_server(("127.0.0.1", 0)) as free:

@@ -78,8 +78,11 @@ def pytest_runtest_call():
     except Exception as error:
         asked = re.search(r"needs? (Keras|JAX|TensorFlow|torch) ([\d.]+) or later", str(error))
         if asked and Version(metadata.version(asked[1].lower())) < Version(asked[2]):
-            pytest.skip(f"Refused: it {asked[0]}.")
+            pytest.skip(f"Refused before {asked[1]} {asked[2]}.")
         raise
+
+
+pytest_runtest_setup = pytest_runtest_call
 
 
 def pytest_collection_finish():

@@ -10,8 +10,10 @@ from multigrad.extend import Replicas, Tensor
 from multigrad.extend._bundled import running_loops
 from torch import distributed
 from torch.nn.parallel import DistributedDataParallel
+from torch.torch_version import TorchVersion
 
 _has_group = distributed.is_initialized if distributed.is_available() else lambda: False
+_FIT_USES_DDP = TorchVersion(keras.version()) >= "3.16"
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -24,7 +26,15 @@ class ProcessReplicas(Replicas):
         """How many processes Keras would train a model on. It uses DDP whenever it can."""
         if not _has_group():
             return 1
-        return 1 if self._together is False or is_model_parallel() else distributed.get_world_size()
+        count = (
+            1 if self._together is False or is_model_parallel() else distributed.get_world_size()
+        )
+        if count > 1 and not _FIT_USES_DDP and _model_in_trainer() is not None:
+            raise NotImplementedError(
+                "On torch, `fit`, `evaluate` and `predict` in several processes need Keras 3.16 or "
+                "later. This Keras would leave each process on its own."
+            )
+        return count
 
     def averaged_over(self) -> int:
         """Over how many processes DDP will average the gradient of the code that is running."""

@@ -1,11 +1,14 @@
 """Each case runs on two replicas in new processes, and on one device in this one."""
 
+import contextlib
 import json
 
+import keras
 import numpy as np
 import pytest
 from replica_cases import CASES, RANDOM_CASES, WHOLE_BATCH_CASES, copies, sharded_case, summed_case
-from support import BACKEND, SUPPORT, python
+from sample_ops import product, scale_layer
+from support import BACKEND, SUPPORT, close, python
 from two_replicas import Replica
 
 pytestmark = pytest.mark.slow
@@ -80,3 +83,17 @@ def test_a_summed_loss(on_two):
         assert all("`reduction='sum'`" in error for error in on_two("a summed loss"))
     else:
         expect_as_on_one_device(on_two("a summed loss"), summed_case)
+
+
+def test_on_torch_a_keras_without_ddp_is_refused(monkeypatch):
+    model = keras.Sequential([keras.Input((1,)), scale_layer(product, 2.0)])
+    model.compile(keras.optimizers.SGD(0.25), "mae")
+    one, outcome = np.ones((1, 1)), contextlib.nullcontext()
+    if BACKEND == "torch":
+        monkeypatch.setattr("multigrad_torch.replicas._FIT_USES_DDP", False)
+        monkeypatch.setattr("multigrad_torch.replicas._has_group", lambda: True)
+        monkeypatch.setattr("torch.distributed.get_world_size", lambda: 2)
+        outcome = pytest.raises(RuntimeError, match=r"need Keras 3\.16 or later")
+    with outcome:
+        model.train_on_batch(one, 0 * one)
+    close(model.get_weights()[0], 2.0 if BACKEND == "torch" else 1.75)
