@@ -1,6 +1,6 @@
 """A fixed point, differentiated by the implicit function theorem."""
 
-import functools
+import dataclasses
 import itertools
 import math
 import operator
@@ -67,11 +67,13 @@ def fixed_point(
     Args:
         z0: A tensor or a nest of them. Half precision is iterated in float32.
         params: A tuple or list of all the tensors that `fn` needs gradients for.
-        fn: A contraction in `z`. It may be a layer, or call layers, whose weights then get gradients.
+        fn: A contraction in `z`, for either solver: otherwise Anderson's may return a point that repels.
+            It may be a layer, or call layers, whose weights then get gradients.
         tolerance: Stops when each entry moves by at most this share of its own size, or only by
-            rounding. With a contraction factor ρ, the error is up to ρ/(1 − ρ) times that. It has
-            failed only if an entry still moves by more than this times max(1, the largest entry).
-        max_iterations: The limit for each pass.
+            rounding. With a contraction factor ρ, the error is up to ρ/(1 − ρ) times that. At the limit,
+            it has failed if an entry still moves by more than this times max(1, the largest entry), or
+            if a small entry is still drifting and far from its end.
+        max_iterations: The limit for each pass. The test for failure may take up to eight more.
         solver: "iterate", or "anderson", which blends the last eight steps and often needs far fewer.
         on_limit: What a pass that has not converged gives: "nan" for its whole result, or its "last"
             iterate, which makes `max_iterations` a fixed budget.
@@ -97,9 +99,14 @@ def fixed_point(
         z = nests.unflatten(structure, _split(joined, parts))
         return _join(nests.flatten(_step(fn, z, params))[0])
 
-    z, converged = iterate(apply, _join(parts), tolerance, max_iterations, solver == "anderson")
-    if on_limit == "nan":
-        z = ops.where(converged, z, z + math.nan)
+    z = iterate(
+        apply,
+        _join(parts),
+        tolerance,
+        max_iterations,
+        accelerated=solver == "anderson",
+        checked=on_limit == "nan",
+    )
     return nests.unflatten(structure, _split(z, nests.flatten(z0)[0]))
 
 
@@ -116,7 +123,9 @@ def _(
     on_limit: str,
 ) -> Any:
     dy, z, params = nests.map_leaves(widen_half, (dy, output, params))
-    u = _solve_linear(_adjoint, fn, dy, z, params, tolerance, max_iterations, solver, on_limit)
+    u = _solve_linear(
+        _Linearized(_adjoint, fn), dy, z, params, tolerance, max_iterations, solver, on_limit
+    )
     return None, vjp(lambda *params: _step(fn, z, params), *params)[1](u)
 
 
@@ -137,7 +146,7 @@ def _(
     d_params = nests.map_leaves(lambda x: x if is_differentiable(dtype_of(x)) else None, d_params)
     _, drive = jvp(lambda *params: _step(fn, z, params), params, d_params)
     return _solve_linear(
-        _tangent, fn, drive, z, params, tolerance, max_iterations, solver, on_limit
+        _Linearized(_tangent, fn), drive, z, params, tolerance, max_iterations, solver, on_limit
     )
 
 
@@ -182,16 +191,40 @@ def _split(joined: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
     return [_like(joined[start:stop], x) for (start, stop), x in zip(ends, like, strict=True)]
 
 
+@dataclasses.dataclass(frozen=True)
+class _Linearized:
+    """The `fn` of a derivative's own fixed point. Unlike a closure, it is one option at every call."""
+
+    step: Callable[..., Any]
+    fn: Callable[..., Any]
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self.step(self.fn, *arguments)
+
+
 def _solve_linear(
-    step: Callable[..., Any], fn: Any, drive: Any, z: Any, params: Any, *settings: Any
+    fn: _Linearized,
+    drive: Any,
+    z: Any,
+    params: Any,
+    tolerance: float,
+    max_iterations: int,
+    solver: str,
+    on_limit: str,
 ) -> Any:
     """The tolerance is relative to `drive`, however small. Solving by this op gives higher derivatives."""
     size = ops.stop_gradient(largest(_join(nests.flatten(drive)[0])))
     size = ops.where(size > 0, size, ops.ones_like(size))
     unit = nests.map_leaves(lambda x: x / cast(size, dtype_of(x)), drive)
-    options = dict(zip(("tolerance", "max_iterations", *_CHOICES), settings, strict=True))
-    linear = functools.partial(step, fn)  # Unlike a closure, it is one option at every call.
-    solution = fixed_point(unit, (unit, z, params), fn=linear, **options)  # type: ignore[arg-type]
+    solution = fixed_point(
+        unit,
+        (unit, z, params),
+        fn=fn,
+        tolerance=tolerance,
+        max_iterations=max_iterations,
+        solver=solver,
+        on_limit=on_limit,
+    )
     solution = nests.map_leaves(lambda x: x * cast(size, dtype_of(x)), solution)
     return _sum(solution, nests.map_leaves(lambda x: 0 * x, z))  # NaN, if the forward failed.
 
@@ -214,10 +247,11 @@ def _with_weights_as_params(
 ) -> tuple[tuple[Any, ...], Mapping[str, Any]]:
     """Rewrites a call whose `fn` reads variables as one that gets their values in `params`."""
     (z0, params), fn, context = inputs, options["fn"], call_context()
-    if getattr(fn, "func", None) in (_adjoint, _tangent):  # These are pure already.
+    if isinstance(fn, _Linearized):  # It is pure already.
         return inputs, options
     _check(z0, params, fn)
-    masks, dtypes = [mask_of(x) for x in nests.flatten(params)[0]], set()
+    masks = [mask_of(x) for x in nests.flatten(params)[0]]
+    dtypes: set[str] = set()
 
     def with_layers(z: Any, params: Any, masks: Any) -> Any:
         """Each pass shows the layers the same `training` and masks, though one runs outside their call."""
@@ -227,8 +261,11 @@ def _with_weights_as_params(
             set_mask(leaves[index], masks[index])
         with in_call_context(context):
             new = fn(z, *nests.unflatten(structure, leaves))
+        scope = current_scope()
         require(
-            not current_scope().losses, _NAME, "can't keep a loss that `fn` adds. Add it outside"
+            scope is None or not scope.losses,
+            _NAME,
+            "can't keep a loss that `fn` adds. Add it outside",
         )
         dtypes.update(dtype_of(x) for x in nests.flatten(new)[0] if is_tensor(x))
         return new

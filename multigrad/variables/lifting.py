@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import keras
-from multigrad.base import nests
+from multigrad.base import keras_internals, nests
 from multigrad.base.interception import Interception
 from multigrad.base.keras_internals import current_scope
 from multigrad.engine.plugin import plugin
@@ -17,6 +17,24 @@ from multigrad.engine.rule import Pullback, Tensor
 from multigrad.variables.scope import VariableScope
 
 _TORCH_MODULES = Interception((keras.layers.TorchModuleWrapper, "call"))
+_DROPOUT = Interception((keras_internals.backend.random, "dropout"))
+
+
+def noticing_dropout(on_draw: Callable[[], None]) -> contextlib.AbstractContextManager[None]:
+    """Calls `on_draw` before dropout draws a new mask.
+
+    A scope sees other draws as writes to a seed. On torch, unseeded dropout writes no variable.
+    """
+
+    def notice(
+        proceed: Callable[..., Any], x: Any, rate: Any, noise_shape: Any = None, seed: Any = None
+    ) -> Any:
+        is_off = isinstance(rate, (int, float)) and not rate
+        if not is_off and (seed is None or isinstance(seed, keras.random.SeedGenerator)):
+            on_draw()
+        return proceed(x, rate, noise_shape=noise_shape, seed=seed)
+
+    return _DROPOUT.by(notice)
 
 
 @contextlib.contextmanager
@@ -103,7 +121,10 @@ def lift(
 
     def pure(values: Sequence[Tensor], /, *args: Any, **kwargs: Any) -> Any:
         _require_one_value_each(values, variables)
-        with standing_in("a lifted function", zip(variables, values, strict=True)) as scope:
+        with (
+            standing_in("a lifted function", zip(variables, values, strict=True)) as scope,
+            noticing_dropout(_refuse_dropout),
+        ):
             result = f(*args, **kwargs)
         _refuse_writes(scope)
         for key in scope.reads.keys() - map(id, variables):
@@ -123,7 +144,11 @@ def _variables_read(f: Callable[..., Any], args: Sequence[Any]) -> list[keras.Va
             "Keras's back. Write it with Keras layers."
         )
 
-    with _TORCH_MODULES.by(refuse_module), VariableScope() as scope:
+    with (
+        _TORCH_MODULES.by(refuse_module),
+        noticing_dropout(_refuse_dropout),
+        VariableScope() as scope,
+    ):
         f(*args)
     _refuse_writes(scope)
     return list(scope.reads.values())
@@ -131,10 +156,18 @@ def _variables_read(f: Callable[..., Any], args: Sequence[Any]) -> list[keras.Va
 
 def _refuse_writes(scope: VariableScope) -> None:
     for variable, _ in scope.writes.values():
-        raise ValueError(
-            f"A lifted function must be pure, but this one writes the variable {variable.path!r}. "
-            "Call its layers with `training=False`, and pass random numbers in as an argument."
-        )
+        raise _impurity(f"writes the variable {variable.path!r}")
+
+
+def _refuse_dropout() -> None:
+    raise _impurity("uses dropout, which writes the state of a random generator")
+
+
+def _impurity(what: str) -> Exception:
+    return ValueError(
+        f"A lifted function must be pure, but this one {what}. Call its layers with "
+        "`training=False`, and pass random numbers in as an argument."
+    )
 
 
 def _require_one_value_each(values: Any, variables: Sequence[keras.Variable]) -> None:

@@ -141,6 +141,38 @@ def test_no_solution_is_nan(solver):
     )
 
 
+def two_rows(rate, size, **options):
+    """The solution is [2000, size]."""
+    a, x = tensor([0.5, rate]), tensor([1000, size * (1 - rate)])
+    return numpy(mg.ops.fixed_point(0 * x, (a, x), fn=lambda z, a, x: a * z + x, **options))
+
+
+@pytest.mark.parametrize(("size", "limit"), [(0.1, 1000), (1e-4, 1000), (0.1, 20), (0.1, 23)])
+def test_a_small_entry_that_is_still_far_off_at_the_limit_is_nan(size, limit):
+    assert np.isnan(two_rows(0.999, size, max_iterations=limit)).all()
+    last = two_rows(0.999, size, max_iterations=limit, on_limit="last")
+    close(last[1] / size, 1 - 0.999**limit, 1e-3)
+
+
+def test_a_small_entry_that_is_nearly_there_at_the_limit_is_kept():
+    np.testing.assert_allclose(two_rows(0.993, 0.1), [2000, 0.1], 2e-3)
+
+
+def test_anderson_sees_a_small_entry_improve_beside_one_that_jitters():
+    def fn(z):  # The first entry hops between two neighbouring floats.
+        large = ops.where(z[0] > 2048, 2048.0, 2048 + 2.0**-12)
+        return ops.stack([large, 0.999 * z[1] + 1e-4])
+
+    z = mg.ops.fixed_point(tensor([2048, 0]), fn=fn, solver="anderson", max_iterations=40)
+    np.testing.assert_allclose(numpy(z), [2048, 0.1], 1e-2)
+
+
+@pytest.mark.parametrize("start", [0.1, -1e-3, [0.1, -0.2, 0.3]])
+def test_anderson_leaves_a_point_that_repels(start):
+    z = mg.ops.fixed_point(tensor(start), fn=lambda z: ops.tanh(2 * z), solver="anderson")
+    close(z, 0.957504024 * np.sign(start), 1e-5)
+
+
 def test_a_fixed_budget():
     def solved(c):
         return mg.ops.fixed_point(
@@ -173,6 +205,12 @@ def in_a_model(fn):
             ),
             "writes",
         ),
+        (
+            lambda d: mg.ops.fixed_point(X, fn=lambda z: layers.Dropout(0.5)(z, training=True)),
+            "uses dropout",
+        ),
+        (lambda d: mg.lift(lambda x: keras.random.dropout(x, 0.5), X), "uses dropout"),
+        (lambda d: mg.lift(layers.Dropout(0.5), X)[0]([], X, training=True), "uses dropout"),
         (lambda d: in_a_model(lambda z: d(z)), "its layer doesn't own"),
     ],
 )
