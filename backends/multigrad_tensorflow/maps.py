@@ -19,7 +19,6 @@ from multigrad_tensorflow.gaps import (
     is_builtin,
     without_remat,
 )
-from multigrad_tensorflow.host import under_xla
 from multigrad_tensorflow.rules import makes_copies, marked_by, row_indices, untracked, with_rule
 
 _FEW_ROWS = 32  # Eagerly, a loop over so many is done before a trace would be.
@@ -67,9 +66,7 @@ def _in_graph(
         _refuse_rows_of_ended_maps(traced_rows[-1][1])
         is_traced = True
         own = set(traced_rows[-1][1])
-        if has_own_gradient or (
-            under_xla() and _reaches_loop(results, lambda node: node not in own)
-        ):
+        if has_own_gradient or _reaches_loop(results, lambda node: node not in own):
             raise NotImplementedError
         return results
 
@@ -100,7 +97,10 @@ def _in_graph(
 
 
 def _reaches_loop(outputs: Sequence[Tensor], is_outside: Callable[[tf.Operation], bool]) -> bool:
-    """XLA can't compile what `pfor` makes of a loop. One inside an op's forward is left to that op."""
+    """What `pfor` makes of a loop may fail when it runs, and XLA can't compile it.
+
+    A loop inside an op's forward is left to that op.
+    """
     pending, seen = [y.op for y in outputs], set()
     while pending:
         if (node := pending.pop()) in seen or is_outside(node):
@@ -158,7 +158,7 @@ def _with_mapped_rule(node: Any, rule: Rule, result_count: int, input_count: int
         node.stack_inputs(range(result_count))
         rule = MappedRule(rule, [x.is_stacked for x in inputs])
     results = [tf.stop_gradient(y.t) for y in node.inputs[:result_count]]
-    if is_mapped and under_xla() and _reaches_loop(node.op.inputs[:result_count], makes_copies):
+    if is_mapped and _reaches_loop(node.op.inputs[:result_count], makes_copies):
         results = rule.forward(untracked([x.t for x in inputs]))  # Only this op becomes a loop.
     results = with_rule(rule, [x.t for x in inputs], results)
     return [*(pfor.wrap(y, is_mapped) for y in results), *node.inputs[result_count:]]
