@@ -64,9 +64,8 @@ def jacobian(
                 "replica's rows. Use `grad` of a mean over rows, or one device."
             )
         with contextlib.ExitStack() as blocks:
-            with (
-                contextlib.nullcontext([]) if mode == "reverse" else before_forward_mode() as found
-            ):
+            with contextlib.ExitStack() as watch:
+                found = [] if mode == "reverse" else watch.enter_context(before_forward_mode())
                 value, pull, given = blocks.enter_context(linearized(f, argnums, wrt, args, kwargs))
             leaves, structure = nests.flatten(given)
             point = nests.unflatten(structure, tensors_of(leaves, structure, "input"))

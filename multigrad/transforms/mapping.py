@@ -54,7 +54,7 @@ def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable
         chosen = [index for index, axis in enumerate(axes) if axis is not None]
         if not chosen:
             raise ValueError(f"With `in_axes={in_axes!r}`, vmap has no argument to map over.")
-        stacks = _with_rows_first(*([each[i] for i in chosen] for each in (leaves, axes, paths)))
+        stacks = _with_rows_first([(leaves[i], axes[i], paths[i]) for i in chosen])
         masks = [_mask_with_rows_first(leaves[index], axes[index]) for index in chosen]
 
         def on_one_row(rows: Sequence[Tensor], row_masks: Sequence[Tensor | None]) -> Any:
@@ -129,11 +129,11 @@ def _converted(leaves: Sequence[Any], axes: Sequence[Any], paths: Sequence[str])
     return nests.replaced(leaves, wanted, tensors)
 
 
-def _with_rows_first(
-    tensors: Sequence[Tensor], axes: Sequence[int], paths: Sequence[str]
-) -> list[Tensor]:
+def _with_rows_first(inputs: Sequence[tuple[Tensor, Any, str]]) -> list[Tensor]:
+    """Each input comes with its mapped axis and its path."""
     stacks: list[Tensor] = []
-    for x, axis, path in zip(tensors, axes, paths, strict=True):
+    first_path = inputs[0][2]
+    for x, axis, path in inputs:
         if not -len(x.shape) <= axis < len(x.shape):
             raise ValueError(
                 f"vmap's `in_axes` has the axis {axis} for {path}, whose shape is {tuple(x.shape)}. "
@@ -142,7 +142,7 @@ def _with_rows_first(
         stack = ops.moveaxis(x, axis, 0) if axis else x
         if stacks:
             message = (
-                f"vmap needs mapped axes of one size, but {paths[0]} has {stacks[0].shape[0]} slices "
+                f"vmap needs mapped axes of one size, but {first_path} has {stacks[0].shape[0]} slices "
                 f"and {path} has {stack.shape[0]}. Check `in_axes`."
             )
             stack = with_shape(stack, (ops.shape(stacks[0])[0], *ops.shape(stack)[1:]), message)
