@@ -21,7 +21,7 @@ from multigrad.engine.plugin import plugin
 from multigrad.engine.tensors import refuse_complex_weight
 from multigrad.optimizers.levenberg_marquardt import LevenbergMarquardt
 from multigrad.optimizers.methods.gauss_newton import Descent
-from multigrad.optimizers.ready_made import read_state, write_state
+from multigrad.optimizers.ready_made import ReadyMade, read_state, write_state
 from multigrad.optimizers.result import CALLBACK, FAILURE, Result
 from multigrad.variables.models import to_tensors, unwrapped
 
@@ -103,9 +103,13 @@ def fit_full_batch(
         run = run_for(optimizer, result.x, packing, objective.box, weights)
         search = GradientSearch(run, objective, tolerance, objective.box)
 
+    earlier_steps = int(optimizer.iterations.numpy()) if isinstance(optimizer, ReadyMade) else None
+
     def put_best_in_model() -> None:
         plugin().assign(weights, packing.split_and_cast(result.x.copy()))
         run.store(result.x)
+        if earlier_steps is not None:  # Other optimizers count for themselves, in `apply`.
+            optimizer.iterations.assign(earlier_steps + result.nit)
         if result.nit or result.success:
             objective.update_batch_statistics(result.x)
 

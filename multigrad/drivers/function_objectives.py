@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 from multigrad.base import nests
+from multigrad.base.arguments import add_hint
 from multigrad.drivers.loop import refuse_gradient_through
-from multigrad.drivers.unknowns import Unknowns
+from multigrad.drivers.unknowns import Unknowns, epsilon_for_squares
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor
 from multigrad.engine.tensors import (
@@ -26,6 +27,11 @@ from multigrad.transforms.watch import Watch, in_transform
 from multigrad.variables.lifting import standing_in
 from multigrad.variables.scope import VariableScope
 
+_HINT = (
+    "It gets tensors, which may be traced. For NumPy, use `multigrad.host_op`. For `if` and `for` on "
+    "values, pass `run_eagerly=True`."
+)
+
 
 class _Compiled:
     """What the function writes to variables is dropped, so the objective stays the same."""
@@ -42,8 +48,12 @@ class _Compiled:
                 )
 
     def _call(self, vector: Tensor, run: Callable[..., Any] = lambda f, args: f(*args)) -> Any:
-        with standing_in(self.driver, ()):
-            return run(self.fun, [self.unknowns.tensors(vector)])
+        try:
+            with standing_in(self.driver, ()):
+                return run(self.fun, [self.unknowns.tensors(vector)])
+        except Exception as error:
+            add_hint(error, f"the function that {self.driver} was given", _HINT)
+            raise
 
     def _compile(self, function: Callable[[Tensor], Any]) -> Callable[[np.ndarray], Any]:
         engine = plugin()
@@ -108,8 +118,13 @@ class FunctionSquares(_Compiled):
     ) -> None:
         super().__init__(fun, unknowns, "least_squares", eager)
         self.limit, self.rounded = limit, unknowns.packing.rounded
+        self.epsilon = self._epsilon_with([])
         self.evaluate = self._compile(self._flat)
         self.differentiate = self._compile(jacobian(self._flat, mode="auto"))
+
+    def _epsilon_with(self, residuals: list[Tensor]) -> float:
+        users = dict.fromkeys(map(dtype_of, residuals), "a residual")
+        return epsilon_for_squares(self.driver, users | dict.fromkeys(self.unknowns.dtypes, "`x0`"))
 
     def _flat(self, vector: Tensor) -> Tensor:
         leaves = nests.flatten(value := self._call(vector))[0]
@@ -118,6 +133,7 @@ class FunctionSquares(_Compiled):
                 f"least_squares's `residual` returned {nests.outline_of(value):.200}. Return floats made "
                 "with `keras.ops`: a tensor or a nest of them. For NumPy, use `multigrad.host_op`."
             )
+        self.epsilon = self._epsilon_with(leaves)
         reals = [as_pairs(x) if is_complex(dtype_of(x)) else x for x in leaves]
         return plugin().join([cast(x, self.dtype) for x in reals])
 

@@ -9,16 +9,19 @@ import keras
 import numpy as np
 from keras import ops
 from multigrad.base import nests
-from multigrad.base.keras_internals import data_loss, with_mask_of
+from multigrad.base.keras_internals import all_layers, data_loss, with_mask_of
 from multigrad.drivers.model_objective import ModelObjective
 from multigrad.drivers.survey import LossDependencies
+from multigrad.drivers.unknowns import epsilon_for_squares
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor
-from multigrad.engine.tensors import cast
+from multigrad.engine.tensors import cast, is_float
 from multigrad.host.finite_difference import sharing_differences
+from multigrad.optimizers.methods.box import inside
 from multigrad.transforms.gradients import grad, value_and_grad
 from multigrad.transforms.jacobians import jacobian
 from multigrad.transforms.mapping import vmap
+from multigrad.transforms.reverse import vjp
 from multigrad.variables.models import row_count
 from multigrad.variables.scope import VariableScope
 from multigrad.variables.watch import being_trained
@@ -48,12 +51,37 @@ def refuse_other_losses(model: keras.Model, dependencies: LossDependencies) -> N
             f"{_LABEL} needs a sum of squares, and this model has {problems[0]}. Return each residual as "
             'an output, and compile with "mse". Or use LBFGS.'
         )
+    if dependencies.uses_dropout:
+        raise NotImplementedError(
+            f"{_LABEL} needs residuals that stay the same, but this model draws random numbers, as dropout "
+            "does in training. Call that layer with `training=False`, or use LBFGS."
+        )
     for variable in dependencies.written:
         raise NotImplementedError(
             f"{_LABEL} differentiates each row alone, but this model writes {variable.path!r} when it is "
             "called, as dropout, batch normalization and stateful layers do. Call that layer with "
             "`training=False`, or use LBFGS."
         )
+
+
+def _epsilon_of(model: keras.Model) -> float:
+    """A layer that only holds other layers computes nothing in its own dtype."""
+    users = {
+        layer.compute_dtype: f"the layer {layer.name!r}"
+        for layer in reversed(all_layers(model))
+        if not isinstance(layer, keras.layers.InputLayer)
+        and (len(all_layers(layer)) == 1 or _has_own_weights(layer))
+        and is_float(layer.compute_dtype)
+    }
+    weights = {weight.dtype: f"the weight {weight.path!r}" for weight in model.trainable_weights}
+    return epsilon_for_squares(_LABEL, weights | users)
+
+
+def _has_own_weights(layer: keras.Layer) -> bool:
+    inner = {
+        id(weight) for each in all_layers(layer) if each is not layer for weight in each.weights
+    }
+    return any(id(weight) not in inner for weight in layer.weights)
 
 
 def _is_squared_error(loss: Any) -> bool:
@@ -78,14 +106,15 @@ class ModelSquares:
 
     def __init__(self, objective: ModelObjective) -> None:
         self.objective, self.model, self.packing = objective, objective.model, objective.packing
-        self.rounded = self.packing.rounded
+        self.rounded, self.epsilon = self.packing.rounded, _epsilon_of(self.model)
         factors = [_ridge_of(weight.regularizer) for weight in objective.weights]
         self.ridge: np.ndarray | float = np.repeat(
             np.array(factors, np.float64), self.packing.sizes
         )
         self.evaluate = objective.compile(self._weighted)
         self.differentiate = objective.compile(self._row_jacobians)
-        self.roots: list[np.ndarray] = []  # For each chunk: √w, shaped (rows, outputs per row).
+        self.compare = objective.compile(self._alone_and_together)
+        self.roots: list[np.ndarray] = []  # Each chunk's √w, by rows. `residuals` sets them.
 
     def _outputs(self, x: Any, vector: Tensor, others: Sequence[Tensor]) -> Any:
         with self.objective.standing_in(vector, others):
@@ -113,13 +142,22 @@ class ModelSquares:
             part,
         ]
 
+    def _outputs_of_row(self, row: Any, vector: Tensor, others: Any) -> Tensor:
+        batch = nests.map_leaves(lambda leaf: leaf[None], row)
+        return _by_rows(self._outputs(batch, vector, others), 1)[0]
+
     def _row_jacobians(self, x: Any, vector: Tensor, others: Any) -> list[Tensor]:
         def of_row(row: Any) -> Tensor:
-            batch = nests.map_leaves(lambda leaf: leaf[None], row)
-            outputs = lambda vector: _by_rows(self._outputs(batch, vector, others), 1)[0]  # noqa: E731
-            return jacobian(outputs, mode="auto")(vector)
+            return jacobian(lambda at: self._outputs_of_row(row, at, others), mode="auto")(vector)
 
         return [vmap(of_row)(x)]
+
+    def _alone_and_together(
+        self, x: Any, vector: Tensor, others: Any, seeds: Tensor
+    ) -> list[Tensor]:
+        """The outputs row by row and as a batch, and the gradient of the batch's, blended by `seeds`."""
+        batch, pull = vjp(lambda at: _by_rows(self._outputs(x, at, others), row_count(x)), vector)
+        return [vmap(lambda row: self._outputs_of_row(row, vector, others))(x), batch, *pull(seeds)]
 
     def _run(
         self, function: Callable[..., Any], data: Any, x: np.ndarray, *rest: Any
@@ -131,54 +169,72 @@ class ModelSquares:
             )
 
     def residuals(self, x: np.ndarray) -> np.ndarray:
-        parts, self.roots, self.loss = [], [], 0.0
+        residuals, self.roots, _ = self._evaluate(x)
+        return residuals
+
+    def _evaluate(self, x: np.ndarray) -> tuple[np.ndarray, list[np.ndarray], float]:
+        """The residuals, each chunk's √w, and the loss as Keras has it."""
+        parts, roots, total = [], [], 0.0
         for chunk in self.objective.chunks:
             slopes, weights, loss = self._run(self.evaluate, chunk, x, self.objective.totals)
             if (weights < 0).any():
                 raise ValueError(
                     f"{_LABEL} needs a sum of squares, so no sample or loss weight below 0."
                 )
-            self.roots.append(root := np.sqrt(weights))
+            roots.append(root := np.sqrt(weights))
             parts.append(
                 np.divide(slopes, root, out=np.zeros_like(slopes), where=root != 0).ravel()
             )
-            self.loss += float(loss)
-        return np.concatenate(parts)
+            total += float(loss)
+        return np.concatenate(parts), roots, total
 
     def jacobian(self, x: np.ndarray) -> Iterator[np.ndarray]:
         for chunk, root in zip(self.objective.chunks, self.roots, strict=True):
-            for inputs, start, repeated in _groups(chunk[0], root.size * x.size):
-                block = self._run(self.differentiate, inputs, x)[0][repeated:]
-                yield (block * root[start : start + len(block), :, None]).reshape(-1, x.size)
+            for rows, block in self._blocks(chunk[0], root.size, x):
+                yield (block * root[rows, :, None]).reshape(-1, x.size)
+
+    def _blocks(
+        self, inputs: Any, outputs: int, x: np.ndarray
+    ) -> Iterator[tuple[slice, np.ndarray]]:
+        """Each group of rows, with the Jacobians of their outputs."""
+        for group, start, repeated in _groups(inputs, outputs * x.size):
+            block = self._run(self.differentiate, group, x)[0][repeated:]
+            yield slice(start, start + len(block)), block
 
     def require_separate_rows(self) -> None:
-        """Checks the residuals against the loss, and the rows' Jacobians against the batch's gradient."""
-        objective = self.objective
-        x = objective.near_start()
-        residuals = self.residuals(x).astype(np.float64)
-        tolerance = max(10 * objective.epsilon, 1e-5)
-        if abs(residuals @ residuals - self.loss) > tolerance * self.loss:
+        """Checks the residuals against the loss, and each row alone against its chunk."""
+        x = self.objective.near_start()
+        residuals, roots, loss = self._evaluate(x)
+        tolerance = max(1e3 * self.epsilon, 1e-5)
+        if abs(np.sum(residuals.astype(np.float64) ** 2) - loss) > tolerance * loss:
             raise ValueError(
                 f"{_LABEL} needs one target for each entry of the outputs, and this loss broadcasts "
                 "them. Give `y` the shape of the outputs."
             )
-        inputs = next(_groups(objective.chunks[0][0], self.roots[0].size * x.size))[0]
-        (rows,) = self._run(self.differentiate, inputs, x)
-        seeds = np.random.default_rng(0).normal(size=rows.shape[:2]).astype(x.dtype)
+        # Among many rows, rounding may put one on the other side of a kink. Twice is no chance.
+        points = x, inside(self.objective.box, x * x.dtype.type(1.001))
+        for chunk, root in zip(self.objective.chunks, roots, strict=True):
+            if all(self._rows_interact(chunk[0], root.shape, at, 10 * tolerance) for at in points):
+                raise NotImplementedError(
+                    f"{_LABEL} differentiates each row alone, which for this model gives another result "
+                    "than the batch does. Its rows affect each other, or a backward is not linear in dy. "
+                    "Use LBFGS, or `multigrad.least_squares`."
+                )
 
-        def in_a_batch(vector: Tensor) -> Tensor:
-            outputs = self._outputs(inputs, vector, objective.held)
-            return _by_rows(outputs, len(seeds)) * cast(seeds, self.packing.dtype)
-
-        with plugin().full_precision():
-            together = plugin().to_numpy(grad(in_a_batch)(cast(x, self.packing.dtype)))
-        alone = np.tensordot(seeds, rows, 2)
-        if np.linalg.norm(alone - together) > 10 * tolerance * np.linalg.norm(rows):
-            raise NotImplementedError(
-                f"{_LABEL} differentiates each row alone, which for this model gives another gradient than "
-                "the batch does. Its rows affect each other, or a backward is not linear in dy. Use "
-                "LBFGS, or `multigrad.least_squares`."
-            )
+    def _rows_interact(
+        self, inputs: Any, shape: tuple[int, ...], x: np.ndarray, tolerance: float
+    ) -> bool:
+        """Compares the outputs one by one, and then the gradient of a random blend of them."""
+        seeds = np.random.default_rng(0).normal(size=shape).astype(x.dtype)
+        alone, batch, gradient = self._run(self.compare, inputs, x, plugin().from_numpy(seeds))
+        typical = np.abs(np.where(np.isfinite(batch), batch, 0)).mean()
+        if not np.isclose(alone, batch, tolerance, tolerance * typical, equal_nan=True).all():
+            return True
+        gap, squared_size = gradient.astype(np.float64), 0.0
+        for rows, block in self._blocks(inputs, seeds.size, x):
+            gap -= np.tensordot(seeds[rows], block, 2)
+            squared_size += float(np.linalg.norm(block)) ** 2
+        return bool(gap @ gap > tolerance**2 * squared_size)
 
 
 def _by_rows(outputs: Any, rows: int) -> Tensor:

@@ -6,7 +6,7 @@ import numpy as np
 from multigrad.drivers.convergence import Convergence, Objective
 from multigrad.drivers.runs import Run
 from multigrad.optimizers.methods.box import Box, projected
-from multigrad.optimizers.methods.gauss_newton import Descent
+from multigrad.optimizers.methods.gauss_newton import Descent, start_advice
 from multigrad.optimizers.methods.method import Residual, Status
 from multigrad.optimizers.result import FAILURE, SUCCESS, Result
 
@@ -46,8 +46,8 @@ class GradientSearch:
         loss, g = evaluate(x)
         if not (np.isfinite(loss) and np.isfinite(g).all()):
             raise ValueError(
-                f"At the starting point the objective ({loss}) or its gradient is not finite. Check the "
-                "data and the starting point."
+                f"At the starting point the objective ({loss}) or its gradient is not finite. "
+                f"{start_advice(self.box, x)}"
             )
         result.fun, result.jac = loss, g.copy()
         first = self.run.begin(x, loss)

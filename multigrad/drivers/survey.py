@@ -6,7 +6,7 @@ import keras
 from multigrad.engine.plugin import plugin
 from multigrad.engine.shards import whole_batch
 from multigrad.optimizers.bounds import is_box
-from multigrad.variables.lifting import standing_in
+from multigrad.variables.lifting import noticing_dropout, standing_in
 from multigrad.variables.models import build_on, has_own_step, loss_of_model
 from multigrad.variables.scope import VariableScope
 
@@ -20,6 +20,7 @@ class LossDependencies:
         seed_ids: The identities of its random generators' variables.
         write_counts: By `id`, how many times one call of the model writes each variable.
         written: Those of the model's own, without its metrics.
+        uses_dropout: Whether Keras's dropout draws a mask in training.
         adds_losses: Whether a layer adds a loss in training.
         hides_losses: Whether some losses are added only along with the random draws, in training.
     """
@@ -35,7 +36,9 @@ class LossDependencies:
         if not model.trainable_variables:
             raise ValueError("The model has no trainable weights to fit. Unfreeze some.")
 
-        run = _run(model, sample, training=True)
+        self.uses_dropout = False
+        with noticing_dropout(lambda: setattr(self, "uses_dropout", True)):
+            run = _run(model, sample, training=True)
         for weight in model.trainable_variables:
             if id(weight) in run.writes:
                 raise NotImplementedError(

@@ -1,5 +1,7 @@
 """What a plain function is minimized over: a nest of real or complex values, seen as one real vector."""
 
+import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -7,12 +9,15 @@ from keras import ops
 from multigrad.base import nests
 from multigrad.engine.rule import Tensor
 from multigrad.engine.tensors import (
+    HALF,
     as_pairs,
     as_tensors,
     dtype_of,
     from_pairs,
     is_complex,
     is_differentiable,
+    narrows_64_bits,
+    real_dtype,
 )
 from multigrad.optimizers.bounds import box_of_bounds
 from multigrad.optimizers.methods.box import inside
@@ -29,9 +34,14 @@ class Unknowns:
         self.dtypes = [dtype_of(part) for part in parts]
         if not parts or not all(map(is_differentiable, self.dtypes)):
             raise TypeError(f"{driver}'s `x0` must hold floats, and is {nests.outline_of(x0)}.")
-        parts = [
-            ops.stop_gradient(part) for part in parts
-        ]  # The minimum doesn't move with the start.
+        wide = (real_dtype(str(getattr(leaf, "dtype", ""))) == "float64" for leaf in leaves)
+        if any(wide) and narrows_64_bits():
+            warnings.warn(
+                f"{driver}'s `x0` has 64-bit floats, but this backend narrows them to 32 bits. First call "
+                "`keras.config.set_x64_mode('explicit_x64')`, or pass float32.",
+                stacklevel=3,
+            )
+        parts = list(map(ops.stop_gradient, parts))  # The minimum doesn't move with the start.
         reals = [as_pairs(part) if is_complex(dtype_of(part)) else part for part in parts]
         self.packing = Packing(reals)
         if bounds is not None and any(map(is_complex, self.dtypes)):
@@ -51,3 +61,13 @@ class Unknowns:
             for part, dtype in pairs
         ]
         return nests.unflatten(self.structure, parts)
+
+
+def epsilon_for_squares(label: str, users: Mapping[str, str]) -> float:
+    """That of the coarsest dtype. `users` maps each dtype to the name of something that has it."""
+    for dtype in filter(users.__contains__, HALF):
+        raise ValueError(
+            f"{label} can't tell a minimum from rounding in half precision, and {users[dtype]} uses "
+            f"{dtype}. Use float32 or float64."
+        )
+    return max(float(np.finfo(real_dtype(dtype)).eps) for dtype in users)

@@ -1,6 +1,5 @@
 """`Bounds`, and the box that it or a model's constraints put around a flat vector."""
 
-import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -21,7 +20,8 @@ class Bounds(keras.constraints.Constraint):
 
     Args:
         lower: A number, `None` for no bound, or an array that broadcasts to the values. For a nest of
-            values, it may be a nest of those.
+            values, it may be a nest of those, in which a list has one entry for each entry of the values'
+            list.
         upper: Likewise.
 
     Example:
@@ -32,8 +32,12 @@ class Bounds(keras.constraints.Constraint):
 
     def __init__(self, lower: Any = None, upper: Any = None) -> None:
         self.lower, self.upper = _on_host(lower, "lower"), _on_host(upper, "upper")
-        with contextlib.suppress(_Misfit):  # Nests can be compared only once the values are known.
-            _require_order(_array(self.lower, -np.inf), _array(self.upper, np.inf), "")
+        try:
+            low, high = _array(self.lower, -np.inf), _array(self.upper, np.inf)
+        except ValueError:
+            return  # Nests can be compared only once the values are known.
+        if low.shape == high.shape or not (low.ndim and high.ndim):
+            _require_order(low, high, "")
 
     def __call__(self, w: Tensor) -> Tensor:
         w = plugin().as_tensor(w)
@@ -54,10 +58,6 @@ class Bounds(keras.constraints.Constraint):
         return cls(*saving.decode(sides, "A bound"))
 
 
-class _Misfit(ValueError):
-    """A bound's form doesn't match the values'."""
-
-
 def box_of_bounds(bounds: Any, structure: nests.Structure, packing: Packing) -> Box | None:
     """For the nest `x0`."""
     if bounds is None:
@@ -67,7 +67,8 @@ def box_of_bounds(bounds: Any, structure: nests.Structure, packing: Packing) -> 
             f"`bounds` must be a `multigrad.Bounds(lower, upper)`, not {bounds!r:.60}. Plain pairs are "
             "refused, since SciPy reads them in two ways."
         )
-    sides = [_per_leaf(side, structure) for side in (bounds.lower, bounds.upper)]
+    are_numbers = not any(packing.shapes)
+    sides = [_per_leaf(side, structure, are_numbers) for side in (bounds.lower, bounds.upper)]
     return _joined(list(zip(*sides, strict=True)), packing, nests.paths(structure, "x0"))
 
 
@@ -101,20 +102,27 @@ def _joined(sides: Sequence[tuple[Any, Any]], packing: Packing, paths: Sequence[
     return Box(lower, upper) if np.isfinite([lower, upper]).any() else None
 
 
-def _per_leaf(bound: Any, structure: nests.Structure) -> list[Any]:
+def _per_leaf(bound: Any, structure: nests.Structure, are_numbers: bool) -> list[Any]:
     if structure in (None, nests.LEAF) or not (
         isinstance(bound, (list, tuple, Mapping)) or np.ndim(bound)
     ):
         return [bound] * nests.size(structure)
     kind, keys, children = structure
+    if isinstance(bound, np.ndarray) and kind is not dict and not are_numbers:
+        raise ValueError(
+            f"`bounds` has an array of shape {bound.shape} for a list of values, which could mean one entry "
+            "for each value, or the whole array for each. Give a list with one bound for each value."
+        )
     if kind is dict and isinstance(bound, Mapping) and set(bound) <= set(keys):
         bound = [bound.get(key) for key in keys]
     elif kind is dict or isinstance(bound, Mapping) or len(bound) != len(children):
         shown = nests.unflatten(structure, ["…"] * nests.size(structure))
-        raise _Misfit(
+        raise ValueError(
             f"`bounds` has {bound!r:.80} for {shown!r:.80}. Give one number, or such a nest."
         )
-    return [each for pair in zip(bound, children, strict=True) for each in _per_leaf(*pair)]
+    return [
+        each for pair in zip(bound, children, strict=True) for each in _per_leaf(*pair, are_numbers)
+    ]
 
 
 def _for_values(
@@ -125,7 +133,9 @@ def _for_values(
     for side in (low, high):
         sizes = zip(side.shape[::-1], tuple(shape)[::-1], strict=False)
         if side.ndim > len(shape) or not all(own in (1, size) for own, size in sizes):
-            raise _Misfit(f"A bound has shape {side.shape}, and {path} has shape {tuple(shape)}.")
+            raise ValueError(
+                f"A bound has shape {side.shape}, and {path} has shape {tuple(shape)}."
+            )
     _require_order(low, high, f" of {path}")
     with np.errstate(over="ignore"):
         near_low, near_high = low.astype(dtype), high.astype(dtype)
@@ -144,16 +154,13 @@ def _array(bound: Any, default: float) -> np.ndarray:
     try:
         return np.array(filled(bound), np.float64)
     except (TypeError, ValueError):
-        raise _Misfit(f"The bound {bound!r:.80} is not an array, as these values need.") from None
+        raise ValueError(
+            f"The bound {bound!r:.80} is not an array, as these values need."
+        ) from None
 
 
 def _require_order(lower: np.ndarray, upper: np.ndarray, whose: str) -> None:
-    try:
-        lower, upper = np.broadcast_arrays(lower, upper)
-    except ValueError:
-        raise _Misfit(
-            f"The bounds{whose} have the shapes {lower.shape} and {upper.shape}."
-        ) from None
+    lower, upper = np.broadcast_arrays(lower, upper)
     for entry in np.argwhere((lower > upper) | (lower == np.inf) | (upper == -np.inf)):
         place = f" at {entry.tolist()}" if entry.size else ""
         raise ValueError(

@@ -1,6 +1,7 @@
 """The outcome of a driver's run."""
 
 import dataclasses
+from collections.abc import Iterator
 from typing import Any
 
 SUCCESS, LIMIT, FAILURE, CALLBACK = 0, 1, 2, 99  # The values of `status`.
@@ -39,7 +40,17 @@ class Result:
     covariance: Any = dataclasses.field(default=None, repr=False)
     njev: int = dataclasses.field(default=0, repr=False)
 
+    def keys(self) -> list[str]:
+        """The names of the fields, so that `dict(result)` works."""
+        return [field.name for field in dataclasses.fields(self)]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.keys())
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.keys()
+
     def __getitem__(self, name: str) -> Any:
-        if name not in (names := [field.name for field in dataclasses.fields(self)]):
-            raise KeyError(f"A Result has no {name!r}. It has {', '.join(names)}.")
+        if name not in self:
+            raise KeyError(f"A Result has no {name!r}. It has {', '.join(self)}.")
         return getattr(self, name)

@@ -150,11 +150,22 @@ def minimize(x0, bounds, optimizer=None):
         (lambda: minimize({"a": 1.0}, mg.Bounds({"a": 1}, 0)), r"x0\['a'\] are crossed"),
         (lambda: minimize({"a": 1.0}, mg.Bounds({"b": 1})), "`bounds` has {'b'"),
         (lambda: minimize(np.ones(2), mg.Bounds([0, 0, 0])), r"shape \(3,\), and x0"),
+        (lambda: minimize({"a": 1.0}, mg.Bounds(np.zeros(1))), "one number, or such a nest"),
+        (lambda: minimize([X[0, :2], X[1, :2]], mg.Bounds(np.zeros(2))), "Give a list"),
         (lambda: minimize(1.0, [(0, 1)]), "SciPy reads them in two ways"),
         (lambda: minimize(1j, mg.Bounds(0)), "complex"),
         (lambda: minimize(1.0, mg.Bounds(0), mg.optimizers.BFGS()), "BFGS takes no `bounds`"),
     ],
 )
 def test_mistakes_are_named(mistake, message):
-    with pytest.raises((TypeError, ValueError), match=message):
+    with pytest.raises((TypeError, ValueError), match=message) as caught:
         mistake()
+    assert caught.type in (TypeError, ValueError)
+
+
+def test_a_list_of_bounds_follows_a_list_of_values():
+    def lowest(x0, *bounds):
+        return mg.least_squares(lambda x: x, x0, bounds=mg.Bounds(*bounds)).x
+
+    close(np.array(lowest([X[0, :2], X[1, :2]], [1, 5], [[2, 2], [9, 9]])), [[1, 1], [5, 5]], 0)
+    close(np.array(lowest([9.0, 9.0], np.array([1, 5]))), [1, 5], 0)

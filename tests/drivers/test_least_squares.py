@@ -1,3 +1,5 @@
+import warnings
+
 import multigrad as mg
 import numpy as np
 import pytest
@@ -169,3 +171,65 @@ def test_each_unknown_is_judged_by_its_own_size(large, sign):
     result = mg.least_squares(lambda p: [p[0] - large, same(p[1]) - 1], np.float32([large, 0]))
     assert result.success == (sign == 1)
     close(result.x[1], max(sign, 0), 1e-5)
+
+
+@pytest.mark.parametrize("edge", [0, 1])
+def test_a_minimum_on_a_bound_where_the_slope_is_infinite(edge):
+    def residual(p):
+        return [ops.sqrt(p[0] - edge) + 1, ops.exp(p[1]) - 20]
+
+    result = mg.least_squares(residual, np.float32([edge + 1, 2]), bounds=mg.Bounds(edge))
+    assert result.success, result.message
+    close(result.x, [edge, np.log(20)], 1e-3)
+
+
+def test_a_step_onto_such_a_bound_does_not_stay_there():
+    def residual(p):
+        return [ops.sqrt(p[0]) - p[1], 10 * (ops.exp(0.5 - p[1]) - 1)]
+
+    for start in ([4, 0.5], [1, -4], [9, -0.3]):
+        result = mg.least_squares(residual, np.float32(start), bounds=mg.Bounds([0, None]))
+        assert result.success, result.message
+        close(result.x, [0.25, 0.5], 1e-4)
+
+
+@pytest.mark.parametrize("driver", [mg.least_squares, mg.minimize])
+def test_a_start_that_was_moved_onto_a_bound_is_named(driver):
+    with pytest.raises(
+        ValueError, match=r"not finite.*on its bound, 0,.*outside the bounds is moved"
+    ):
+        driver(lambda p: ops.sqrt(p) + 1, -1.0, bounds=mg.Bounds(0))
+
+
+def test_the_coarsest_dtype_sets_the_precision(float64):
+    y = tensor(3 * np.exp(-0.8 * T) + 0.5 + 1e-7 * np.sin(9 * T))
+    result = mg.least_squares(
+        lambda p: ops.cast(p[0] * ops.exp(-p[1] * c(T)) + p[2], "float32") - ops.cast(y, "float32"),
+        np.float64([1, 1, 0]),
+    )
+    assert result.success, result.message
+    close(result.x, [3, 0.8, 0.5], 1e-5)
+    with pytest.raises(ValueError, match="half precision, and a residual uses bfloat16"):
+        mg.least_squares(lambda p: ops.cast(p, "bfloat16"), np.ones(2))
+
+
+@pytest.mark.parametrize("driver", [mg.least_squares, mg.minimize])
+def test_a_float64_start_is_kept_or_warned_of(driver):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        result = driver(ops.square, np.array(1.0), max_iterations=0)
+    is_warned = any("set_x64_mode" in str(each.message) for each in caught)
+    assert is_warned == (result.x.dtype != np.float64)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("driver", [mg.least_squares, mg.minimize])
+def test_numpy_in_the_function_points_to_host_ops(driver):
+    with pytest.raises((TypeError, RuntimeError), match=r"For NumPy, use `multigrad\.host_op`"):
+        driver(lambda p: np.exp(p) - 2, 1.0)
+
+
+def test_a_result_reads_like_a_dict():
+    result = mg.optimizers.Result(1.0, fun=2.0)
+    assert "fun" in result and "hess" not in result and 0 not in result
+    assert dict(result)["fun"] == 2 and list(result)[:2] == ["x", "fun"]

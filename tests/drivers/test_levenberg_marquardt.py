@@ -130,6 +130,8 @@ def centered(y):
         (lambda: after_dense(layers.ActivityRegularization(0, 1)), fit, "activity regularizer"),
         (lambda: after_dense(layers.BatchNormalization()), fit, "writes.*moving_mean"),
         (lambda: after_dense(mg.random.Dropout(0.5, seed=0)), fit, "as dropout"),
+        (lambda: after_dense(layers.Dropout(0.5)), fit, "LevenbergMarquardt.*as dropout"),
+        (lambda: compiled(layers.Dense(2, dtype="mixed_bfloat16")), fit, "half precision.*layer"),
         (lambda: after_dense(layers.Lambda(centered)), fit, "rows affect each other"),
         (lambda: compiled(layers.Dense(2, kernel_constraint="max_norm")), fit, "only `Bounds`"),
         (lambda: after_dense(max_matrix_bytes=100), fit, "8-by-8 matrix"),
@@ -151,3 +153,42 @@ def test_a_refusal_changes_no_weight(make, run, message):
         run(model)
     for old, new in zip(before, model.get_weights(), strict=True):
         close(new, old, 0)
+
+
+def in_late_rows(y):
+    return ops.concatenate([y[:23], y[23:] + ops.sum(y[22:23], axis=0)])
+
+
+def between_distant_rows(y):
+    return y + ops.pad(y, [(12, 0), (0, 0)])[: y.shape[0]]
+
+
+def in_the_gradient_alone(y):
+    return in_late_rows(y) + ops.stop_gradient(y - in_late_rows(y))
+
+
+@pytest.mark.parametrize("mix", [in_late_rows, between_distant_rows, in_the_gradient_alone])
+def test_rows_that_interact_anywhere_are_refused(mix, monkeypatch):
+    monkeypatch.setattr("multigrad.drivers.model_squares._ENTRIES_AT_ONCE", 64)
+    with pytest.raises(NotImplementedError, match="rows affect each other"):
+        fit(compiled(layers.Dense(2), layers.Lambda(mix, output_shape=(2,))))
+
+
+@pytest.mark.parametrize("optimizer", [LevenbergMarquardt, mg.optimizers.LBFGS])
+def test_the_optimizer_counts_the_accepted_steps(optimizer):
+    model = network()
+    model.compile(optimizer(), "mse")
+    fit(model, max_iterations=2)
+    fit(model, max_iterations=3)
+    assert int(model.optimizer.iterations) == 5
+
+
+@pytest.mark.slow
+def test_a_model_with_a_fixed_point():
+    class Solved(keras.Layer):
+        def call(self, x):
+            return mg.ops.fixed_point(0 * x, (x,), fn=lambda z, x: z / 4 + x)  # 4x/3
+
+    model = compiled(layers.Dense(1, use_bias=False), Solved())
+    assert fit(model, y=Y[:, :1]).success
+    close(model.weights[0], 0.75 * ridge(X, Y[:, :1], 1, 0), 1e-3)

@@ -23,6 +23,7 @@ class Squares(Protocol):
     """The objective Σ residuals² + Σ ridge·x²."""
 
     ridge: np.ndarray | float
+    epsilon: float  # Of the coarsest dtype in use, which is known after the first evaluation.
 
     def residuals(self, x: np.ndarray) -> np.ndarray: ...
 
@@ -74,10 +75,10 @@ class Descent:
 
     @property
     def rounding(self) -> float:
-        return _ROUNDING * self.epsilon
+        return _ROUNDING * self.problem.epsilon
 
     def start(self, x: np.ndarray) -> None:
-        self.state, self.epsilon = StateView(self.arrays), float(np.finfo(x.dtype).eps)
+        self.state = StateView(self.arrays)
         point = self._evaluate(x)
         if not math.isfinite(point.loss):
             bad = np.flatnonzero(~np.isfinite(point.residuals))
@@ -87,14 +88,16 @@ class Descent:
                 else "the sum overflows"
             )
             raise ValueError(
-                f"At the starting point the sum of squares is not finite: {which}. Check the data and "
-                "the starting point."
+                f"At the starting point the sum of squares is not finite: {which}. "
+                f"{start_advice(self.box, x)}"
             )
         self.form, shape = form_for(point.residuals.size, x.size)
         require_room(self.label, shape, 8, self.max_matrix_bytes, "LBFGS")
         self.here = self._linearize(point)
         if not self.here.is_finite():
-            raise ValueError("At the starting point the Jacobian is not finite. Start elsewhere.")
+            raise ValueError(
+                f"At the starting point the Jacobian is not finite. {start_advice(self.box, x)}"
+            )
 
     def step(self) -> Status:
         """Raises the damping until a step lowers the loss, and takes that step."""
@@ -106,7 +109,7 @@ class Descent:
         while damping < math.inf:
             v, solve = self._damped_step(damping * metric)
             promised = self._promise(v)
-            is_lost = 0 <= promised <= self.epsilon * self.here.loss or np.array_equal(
+            is_lost = 0 <= promised <= self.problem.epsilon * self.here.loss or np.array_equal(
                 self._shifted(v), self.here.x
             )
             if is_lost and may_be_too_damped and damping > 10 * self._least_damping() * unit:
@@ -118,11 +121,15 @@ class Descent:
             trial = self._try(v, solve, promised, metric) if promised > 0 else None
             if trial is not None and trial.loss < self.here.loss:
                 new = self._linearize(trial)
+                if not new.is_finite():
+                    new = self._just_inside(new)
                 if new.is_finite() and not self._loses_an_unknown(new):
                     self.state.damping = damping * _relief(
                         (self.here.loss - new.loss) / promised, self.evaluations > evaluations + 1
                     )
-                    self.state.scale, self.here = np.sqrt(scale), new
+                    # A column on a bound may be far larger than it will be once it has left.
+                    kept = np.where(_on_bound(self.box, self.here.x), self.state.scale, scale**0.5)
+                    self.state.scale, self.here = kept, new
                     return Status.RUNNING
             damping, growth, may_be_too_damped = damping * growth, growth * 2, False
         return Status.PRECISION_FLOOR if self._is_flat(scale) else Status.FAILED
@@ -172,12 +179,33 @@ class Descent:
         )
         return _Linear(*point, system, gradient, system.squared_norms + ridge, is_free)
 
+    def _just_inside(self, new: _Linear) -> _Linear:
+        """The Jacobian may be infinite on a bound, as that of √x is at 0, and finite just inside it.
+
+        If the descent presses on the bounds that `new` has just reached, they are moved in that far.
+        """
+        x, box = self.here.x, self.box
+        arrived = _on_bound(box, new.x) & (new.x != x)
+        if box is None or not arrived.any():
+            return new
+        epsilon = self.problem.epsilon
+        gap = epsilon * np.maximum(abs(new.x), epsilon * abs(x - new.x))
+        inner = self.problem.rounded((new.x + arrived * np.sign(x - new.x) * gap).astype(x.dtype))
+        near = self._linearize(self._evaluate(inner))
+        tighter = Box(
+            np.where(arrived & (new.x < x), inner, box.lower),
+            np.where(arrived & (new.x > x), inner, box.upper),
+        )
+        is_held = tighter.holds_back(inner, near.gradient)
+        if not (near.is_finite() and near.loss < self.here.loss and is_held[arrived].all()):
+            return new
+        self.box = tighter
+        return near._replace(is_free=~is_held)
+
     def _loses_an_unknown(self, new: _Linear) -> bool:
         """A long step can leave an unknown where it no longer matters, as in exp(−kt) with a huge k."""
         here = self.here
-        if self.form is not Triangle or (
-            self.box and ((new.x == self.box.lower) | (new.x == self.box.upper)).any()
-        ):
+        if self.form is not Triangle or any(_on_bound(self.box, x).any() for x in (here.x, new.x)):
             return False  # A network can spare a weight, and an unknown on a bound may silence another.
         return bool(
             (
@@ -246,7 +274,7 @@ class Descent:
         )
 
     def _least_damping(self) -> float:
-        return max(self.form.least_damping, (4 * self.epsilon) ** 2)
+        return max(self.form.least_damping, (4 * self.problem.epsilon) ** 2)
 
     def _squared_noise(self) -> float:
         """How far rounding may move the residuals, all together. It grows with the terms in them."""
@@ -268,11 +296,25 @@ class Descent:
         An entry is excused by the rounding in the residuals that it affects, and in no others.
         """
         moves, gains = self._single_steps(scale)
-        if not (should_help := gains > self.epsilon**0.5 * self.here.loss).any():
+        if not (should_help := gains > self.problem.epsilon**0.5 * self.here.loss).any():
             return True
         errors = self.rounding * abs(self.here.x.astype(np.float64))
         noise = self.here.system.gradient_error(errors) + self.problem.ridge * errors
         return bool((scale * abs(moves) <= noise)[should_help].all())
+
+
+def start_advice(box: Box | None, x: np.ndarray) -> str:
+    """What to do about a value that is not finite at the start."""
+    for entry in np.flatnonzero(_on_bound(box, x)):
+        return (
+            f"Entry {entry} starts on its bound, {x[entry]:g}, which is also where a start outside the "
+            "bounds is moved. Start strictly inside them, or check the data."
+        )
+    return "Check the data and the starting point."
+
+
+def _on_bound(box: Box | None, x: np.ndarray) -> np.ndarray:
+    return np.zeros(x.shape, bool) if box is None else (x == box.lower) | (x == box.upper)
 
 
 def _relief(gain: float, was_bent: bool) -> float:
