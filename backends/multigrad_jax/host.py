@@ -10,6 +10,7 @@ from multigrad.extend import HostFunction, Plugin, ResultSpec, Tensor, export_re
 from multigrad.extend._bundled import X64_REMEDY, ForeignFunction
 
 from multigrad_jax.bridges import call_tensorflow
+from multigrad_jax.exports import frozen_file
 from multigrad_jax.host_primitive import call_python
 
 
@@ -17,7 +18,8 @@ class JaxHostCalls(Plugin):
     def foreign_call(
         self, foreign: ForeignFunction, inputs: Sequence[Tensor], results: Sequence[ResultSpec]
     ) -> Sequence[Tensor] | None:
-        if any(jax.export.is_symbolic_dim(size) for x in inputs for size in x.shape):
+        is_open = any(jax.export.is_symbolic_dim(size) for x in inputs for size in x.shape)
+        if is_open or (any(isinstance(x, jax.core.Tracer) for x in inputs) and frozen_file()):
             raise NotImplementedError(export_refusal(foreign.label))
         return (
             call_tensorflow(foreign, inputs, results)
@@ -47,6 +49,8 @@ class JaxHostCalls(Plugin):
             arrays = run([np.asarray(x) for x in inputs], False)
             return [jnp.asarray(y, y.dtype) for y in arrays]
 
+        if frozen_file():  # jax2onnx would name only the primitive.
+            raise NotImplementedError(export_refusal(label))
         input_dtypes = [x.dtype for x in inputs]
 
         def callback(*words: Any) -> list[np.ndarray]:

@@ -11,6 +11,7 @@ from multigrad.extend._bundled import HAS_X64_MODE, keeping_64_bits
 
 from multigrad_jax.autodiff import JaxAutodiff
 from multigrad_jax.compiler import JaxCompiler
+from multigrad_jax.exports import JaxExports
 from multigrad_jax.host import JaxHostCalls
 from multigrad_jax.replicas import ShardedArrays
 from multigrad_jax.sizes import JaxSizes
@@ -19,7 +20,9 @@ from multigrad_jax.variables import JaxVariables
 from multigrad_jax.versions import enable_x64
 
 
-class JaxPlugin(JaxAutodiff, JaxHostCalls, JaxVariables, JaxCompiler, JaxSizes, JaxTrainer, Plugin):
+class JaxPlugin(
+    JaxExports, JaxAutodiff, JaxHostCalls, JaxVariables, JaxCompiler, JaxSizes, JaxTrainer, Plugin
+):
     tensor_type = jax.Array
     replicas = ShardedArrays()
 

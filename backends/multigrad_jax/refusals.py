@@ -3,8 +3,10 @@
 JAX notices forward mode only when it compiles, and does not say which function is at fault.
 """
 
+import functools
 from typing import Any
 
+import jax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from multigrad.extend import Tensor
@@ -12,24 +14,25 @@ from multigrad.extend import Tensor
 _refuse = Primitive("multigrad_refuse")
 
 
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def refuse_forward_mode(x: Tensor, message: str) -> Tensor:
-    return _refuse.bind(x, message=message, is_tangent=False)
-
-
-def _run(x: Any, *, message: str, is_tangent: bool) -> Any:
-    if is_tangent:
-        raise NotImplementedError(message)
+    """Only its tangent holds our primitive, which a converter such as jax2onnx would not know."""
     return x
 
 
-def _tangent(tangent: Tensor, _: Tensor, *, message: str, is_tangent: bool) -> Tensor:
-    """Reverse mode transposes this away. Forward mode runs it."""
-    return _refuse.bind(tangent, message=message, is_tangent=True)
+@refuse_forward_mode.defjvp
+def _with_tangent(message: str, primals: Any, tangents: Any) -> tuple[Tensor, Tensor]:
+    """Reverse mode transposes the primitive away. Forward mode runs it."""
+    return refuse_forward_mode(*primals, message), _refuse.bind(*tangents, message=message)
+
+
+def _run(*_: Any, message: str) -> Any:
+    raise NotImplementedError(message)
 
 
 _refuse.def_impl(_run)
 _refuse.def_abstract_eval(lambda x, **_: x)
-mlir.register_lowering(_refuse, lambda _, x, **parameters: [_run(x, **parameters)])
+mlir.register_lowering(_refuse, _run)
 batching.defvectorized(_refuse)
-ad.defjvp(_refuse, _tangent)
+ad.defjvp(_refuse, lambda tangent, _, **parameters: _refuse.bind(tangent, **parameters))
 ad.primitive_transposes[_refuse] = lambda cotangent, _, **__: [cotangent]

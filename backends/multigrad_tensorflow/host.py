@@ -14,6 +14,7 @@ from tensorflow.python.eager.polymorphic_function.concrete_function import Concr
 from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function
 
 from multigrad_tensorflow.bridges import call_jax
+from multigrad_tensorflow.exports import frozen_file
 from multigrad_tensorflow.gaps import FUNCTIONS, real_numpy
 
 _MANY_THREADS = 16
@@ -32,7 +33,9 @@ class TensorFlowHostCalls(Plugin):
     def foreign_call(
         self, foreign: ForeignFunction, inputs: Sequence[Tensor], results: Sequence[ResultSpec]
     ) -> Sequence[Tensor] | None:
-        return call_jax(foreign, inputs, results) if foreign.guest.name == "jax" else None
+        # JAX code enters the graph as one XLA program, which a converter can't read.
+        has_bridge = foreign.guest.name == "jax" and not frozen_file()
+        return call_jax(foreign, inputs, results) if has_bridge else None
 
     def compiles_foreign_code(self, engine: str) -> bool:
         return engine == "jax"
@@ -47,6 +50,8 @@ class TensorFlowHostCalls(Plugin):
         if tf.executing_eagerly():
             with real_numpy(), _outside_replicas():
                 return [tf.constant(y) for y in function([np.asarray(x) for x in inputs], False)]
+        if frozen_file():
+            raise NotImplementedError(export_refusal(label))
         if under_xla():
             raise NotImplementedError(
                 f"{label} calls Python, which TensorFlow can't do under XLA. Pass `jit_compile=False` "

@@ -9,6 +9,7 @@ from multigrad.extend import Plugin, Tensor
 
 from multigrad_tensorflow.autodiff import TensorFlowAutodiff
 from multigrad_tensorflow.compiler import TensorFlowCompiler
+from multigrad_tensorflow.exports import TensorFlowExports
 from multigrad_tensorflow.host import TensorFlowHostCalls
 from multigrad_tensorflow.replicas import StrategyReplicas
 from multigrad_tensorflow.sizes import TensorFlowSizes
@@ -17,6 +18,7 @@ from multigrad_tensorflow.variables import TensorFlowVariables
 
 
 class TensorFlowPlugin(
+    TensorFlowExports,
     TensorFlowAutodiff,
     TensorFlowHostCalls,
     TensorFlowVariables,

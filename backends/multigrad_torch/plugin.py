@@ -13,6 +13,7 @@ from multigrad.extend._bundled import Interception
 
 from multigrad_torch.autodiff import TorchAutodiff
 from multigrad_torch.compiler import TorchCompiler
+from multigrad_torch.exports import TorchExports
 from multigrad_torch.host import TorchHostCalls
 from multigrad_torch.immutable import immutable, rebinding
 from multigrad_torch.replicas import replicas
@@ -22,7 +23,9 @@ from multigrad_torch.variables import TorchVariables
 _OLD_TF32_FLAG = Interception((torch._C, "_get_cudnn_allow_tf32"))
 
 
-class TorchPlugin(TorchAutodiff, TorchHostCalls, TorchVariables, TorchCompiler, Plugin):
+class TorchPlugin(
+    TorchExports, TorchAutodiff, TorchHostCalls, TorchVariables, TorchCompiler, Plugin
+):
     tensor_type = torch.Tensor
     replicas = replicas
 

@@ -1,0 +1,118 @@
+"""Exports through a converter that turns each variable into a constant, such as tf2onnx.
+
+A converter drops an assignment without a word, so that is refused here, while the model is traced.
+"""
+
+# mypy: disable-error-code="safe-super"
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+from multigrad.extend import Plugin, Pullback, Rule, Tensor, is_building, state_refusal
+from multigrad.extend._bundled import BACKEND_OPS, Interception, callers, draw_refusal
+
+from multigrad_tensorflow.converter import converting
+
+_ONNX, _OPENVINO = "an ONNX file", "an OpenVINO file"
+_FILES = {
+    "keras.src.export.onnx": _ONNX,
+    "tf2onnx.convert": _ONNX,
+    "keras.src.export.openvino": _OPENVINO,
+}
+_REMEDY = " Or export a SavedModel, which keeps its variables."
+_KERAS_SCAN = Interception((BACKEND_OPS.core, "scan"))
+
+
+def frozen_file() -> str | None:
+    """The kind of file that the graph is being traced for. Only the call stack tells."""
+    if tf.executing_eagerly() or is_building():
+        return None
+    modules = (frame.f_globals.get("__name__") for frame in callers())
+    return next((_FILES[name] for name in modules if name in _FILES), None)
+
+
+class TensorFlowExports(Plugin):
+    """It comes first among the plugin's parts, and passes on what it doesn't refuse."""
+
+    def write_state(
+        self, label: str, variables: Sequence[keras.Variable], values: Sequence[Tensor]
+    ) -> None:
+        if file := frozen_file():
+            raise NotImplementedError(state_refusal(label, file) + _REMEDY)
+        super().write_state(label, variables, values)
+
+    def check_draw(self, label: str, seed: keras.Variable) -> None:
+        if file := frozen_file():
+            raise NotImplementedError(draw_refusal(label, file) + _REMEDY)
+        super().check_draw(label, seed)
+
+    def custom_vjp(self, rule: Rule, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        if frozen_file() != _ONNX:
+            return super().custom_vjp(rule, inputs)
+        with converting(f"Op {rule.name!r}"), _KERAS_SCAN.by(self._convertible_scan):
+            return super().custom_vjp(rule, inputs)
+
+    def vjp(
+        self, function: Callable[..., list[Tensor]], primals: Sequence[Tensor]
+    ) -> tuple[list[Tensor], Pullback]:
+        with _part("A derivative inside the model"):
+            return super().vjp(function, primals)
+
+    def vmap(
+        self,
+        function: Callable[..., list[Tensor]],
+        inputs: Sequence[Tensor],
+        at_once: int | None = None,
+    ) -> Sequence[Tensor]:
+        with _part("`multigrad.vmap`"):
+            return super().vmap(function, inputs, at_once)
+
+    def scan(
+        self, body: Callable[..., Any], carry: list[Tensor], xs: Sequence[Tensor]
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        with _part("`multigrad.Recurrent`"):
+            return super().scan(body, carry, xs)
+
+    def fold_columns(
+        self, body: Callable[..., Any], carry: Any, matrix: Tensor, size: int
+    ) -> tuple[Any, Tensor | None]:
+        if (
+            frozen_file()
+        ):  # Unrolled, as tf2onnx fails on a loop with a `TensorArray` that stays empty.
+            return Plugin.fold_columns(self, body, carry, matrix, size)
+        return super().fold_columns(body, carry, matrix, size)
+
+    def ensure_shapes(
+        self, tensors: Sequence[Tensor], shapes: Sequence[Sequence[Any]], message: str
+    ) -> list[Tensor]:
+        checked = super().ensure_shapes(tensors, shapes, message)
+        return list(map(_fails_unless_shaped, tensors, shapes)) if frozen_file() else checked
+
+    def _convertible_scan(
+        self, proceed: Callable[..., Any], f: Any, init: Any, xs: Any, length: Any, **options: Any
+    ) -> Any:
+        """`keras.ops.scan` keeps its carry in a `TensorArray`, on which tf2onnx fails."""
+        if not (tf.is_tensor(init) and tf.is_tensor(xs)) or options["reverse"]:
+            return proceed(f, init, xs, length, **options)
+
+        def body(carry: list[Tensor], slices: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+            new, y = f(*carry, *slices)
+            return [new], [tf.zeros_like(new) if y is None else y]
+
+        (last,), (ys,) = self.scan(body, [init], [xs])
+        return last, ys
+
+
+def _part(label: str) -> contextlib.AbstractContextManager[Any]:
+    return converting(label) if frozen_file() == _ONNX else contextlib.nullcontext()
+
+
+def _fails_unless_shaped(x: Tensor, shape: Sequence[Any]) -> Tensor:
+    """A converter drops assertions, but keeps a bad reshape."""
+    wanted = tf.convert_to_tensor(list(shape), tf.int32)
+    checked = tf.reshape(x, tf.where(tf.shape(x) == wanted, wanted, -2))
+    checked.set_shape([size if isinstance(size, int) else None for size in shape])
+    return checked

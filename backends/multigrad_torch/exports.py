@@ -1,0 +1,186 @@
+"""Exports that turn each variable into a constant, such as that of `torch.onnx`.
+
+For a batch of unknown size, Keras exports by `torch.jit.trace`. That really runs the model, on
+made-up inputs, and records only the path that those take.
+"""
+
+# mypy: disable-error-code="safe-super"
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+import torch
+from multigrad.extend import Plugin, Pullback, Rule, Tensor, is_building, state_refusal
+from multigrad.extend._bundled import Interception, callers, draw_refusal
+
+_FILES = {
+    "torch.onnx": "an ONNX file",
+    "keras.src.export.openvino": "an OpenVINO file",
+    "keras.src.export.litert": "a LiteRT file",
+    "torch.jit._trace": "a trace of `torch.jit`",
+}
+_REMEDY = " Or export with `format='torch'`, which keeps the variables."
+_VALUE_READS = Interception(
+    *(
+        (torch.Tensor, name)
+        for name in ("__bool__", "__float__", "__index__", "__int__", "item", "numpy", "tolist")
+    )
+)
+_TAKE = Interception((torch, "take_along_dim"))
+
+
+class TorchExports(Plugin):
+    """It comes first among the plugin's parts, and passes on what it doesn't refuse."""
+
+    def write_state(
+        self, label: str, variables: Sequence[keras.Variable], values: Sequence[Tensor]
+    ) -> None:
+        if _is_recording() and (file := _frozen_file()):
+            raise NotImplementedError(state_refusal(label, file) + _REMEDY)
+        super().write_state(label, variables, values)
+
+    def check_draw(self, label: str, seed: keras.Variable) -> None:
+        if _is_recording() and (file := _frozen_file()):
+            raise NotImplementedError(draw_refusal(label, file))
+        super().check_draw(label, seed)
+
+    def run_as_written(
+        self,
+        label: str,
+        function: Callable[..., Any],
+        constants: Sequence[Any],
+        tensors: Sequence[Tensor],
+    ) -> Any:
+        if not torch.jit.is_tracing():
+            return super().run_as_written(label, function, constants, tensors)
+        with _VALUE_READS.by(functools.partial(_refuse_data, label)), _TAKE.by(_gather):
+            return function(constants, tensors)
+
+    def custom_vjp(self, rule: Rule, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        if not torch.jit.is_tracing():
+            return super().custom_vjp(rule, inputs)
+        # Inside an `autograd.Function`, the tracer loses sight of sizes that were read outside it.
+        results = rule.forward([x.detach() for x in inputs])
+        if any(y.requires_grad for y in results):
+            raise rule.closure_error()
+        return super().custom_vjp(_Finished(rule, len(inputs)), [*inputs, *results])
+
+    def vjp(
+        self, function: Callable[..., list[Tensor]], primals: Sequence[Tensor]
+    ) -> tuple[list[Tensor], Pullback]:
+        _refuse_tracer("A derivative inside the model")  # Autograd's sizes would become constants.
+        return super().vjp(function, primals)
+
+    def vmap(
+        self,
+        function: Callable[..., list[Tensor]],
+        inputs: Sequence[Tensor],
+        at_once: int | None = None,
+    ) -> Sequence[Tensor]:
+        _refuse_tracer("`multigrad.vmap`")
+        if (
+            _is_recording() and _frozen_file()
+        ):  # It can't hold an op under `torch.vmap`, so it loops.
+            return Plugin.vmap(self, function, inputs)
+        return super().vmap(function, inputs, at_once)
+
+    def scan(
+        self, body: Callable[..., Any], carry: list[Tensor], xs: Sequence[Tensor]
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        if torch.jit.is_tracing() and xs[0].shape[0] == 1:  # Keras puts 1 for an unknown size.
+            raise NotImplementedError(
+                "An export from torch unrolls `multigrad.Recurrent`, so it must know the number of time "
+                "steps. Give that in `input_signature`. If it is 1, give the batch size too."
+            )
+        return super().scan(body, carry, xs)
+
+    def ensure_shapes(
+        self, tensors: Sequence[Tensor], shapes: Sequence[Sequence[Any]], message: str
+    ) -> list[Tensor]:
+        """Only in a trace are sizes unknown. It drops assertions, but keeps a `stack` that fails."""
+        pairs = list(zip(tensors, shapes, strict=True))
+        if any(tuple(x.shape) != tuple(shape) for x, shape in pairs):
+            raise ValueError(message)
+        return [torch.stack([x, x.new_zeros(shape)])[0] for x, shape in pairs]
+
+
+def _refuse_tracer(label: str) -> None:
+    if torch.jit.is_tracing():
+        raise NotImplementedError(
+            f"{label} can't be exported through `torch.jit.trace`, which Keras uses for a batch of "
+            "unknown size. Give every size in `input_signature`, or export from another backend."
+        )
+
+
+def _is_recording() -> bool:
+    return torch.jit.is_tracing() or torch.compiler.is_exporting()
+
+
+@torch.compiler.assume_constant_result
+def _frozen_file() -> str | None:
+    """The kind of file that the model is being traced for. Only the call stack tells."""
+    modules = () if is_building() else _running_modules()
+    return next((_FILES[name] for name in _FILES if name in modules), None)
+
+
+def _running_modules() -> set[str]:
+    return {frame.f_globals.get("__name__", "") for frame in callers()}
+
+
+class _Finished:
+    """A rule whose forward has run. It takes that rule's `count` inputs, and then its results."""
+
+    def __init__(self, rule: Rule, count: int) -> None:
+        self.rule, self.count = rule, count
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.rule, name)
+
+    def forward(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        return list(inputs[self.count :])
+
+    def residuals(self, inputs: Sequence[Tensor], results: Sequence[Tensor]) -> list[Tensor]:
+        return self.rule.residuals(inputs[: self.count], results)
+
+    def backward(self, residuals: Any, cotangents: Any, needs: Sequence[bool]) -> list[Any]:
+        gradients = self.rule.backward(residuals, cotangents, needs[: self.count])
+        return [*gradients, *[None] * len(needs[self.count :])]
+
+
+def _gather(
+    proceed: Callable[..., Any], x: Tensor, indices: Tensor, dim: int | None = None
+) -> Tensor:
+    """`take_along_dim` has no ONNX form in a trace. It is a `gather` that broadcasts."""
+    if dim is None:
+        return x.flatten()[indices.flatten()]
+    wide = x + torch.zeros_like(indices.narrow(dim, 0, 1), dtype=x.dtype)
+    return wide.gather(dim, indices + torch.zeros_like(x.narrow(dim, 0, 1), dtype=indices.dtype))
+
+
+def _refuse_data(
+    label: str, proceed: Callable[..., Any], x: Tensor, *args: Any, **kwargs: Any
+) -> Any:
+    if (
+        _depends_on_data(x) and "torch._tensor_str" not in _running_modules()
+    ):  # Printing is harmless.
+        raise NotImplementedError(
+            f"{label} branches or loops on its data, and an export from torch would hold only "
+            "the path of one made-up input. Export it from TensorFlow."
+        )
+    return proceed(x, *args, **kwargs)
+
+
+def _depends_on_data(x: Tensor) -> bool:
+    """Sizes and constants are tensors in a trace too. Only its private graph tells them apart."""
+    pending, seen = [torch._C._get_value_trace(x)], set()
+    while pending:
+        value = pending.pop()
+        if value.unique() in seen or (node := value.node()).kind() in ("aten::size", "aten::numel"):
+            continue
+        if node.kind() == "prim::Param":
+            return True
+        seen.add(value.unique())
+        pending += node.inputs()
+    return False
