@@ -1,5 +1,6 @@
 """Host calls: direct on concrete arrays, and otherwise through a primitive."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -96,11 +97,12 @@ def _from_words(words: Tensor, dtype: np.dtype) -> Tensor:
 
 def _available(dtype: str) -> np.dtype:
     """Unless 64-bit types are on, JAX narrows them."""
-    return (
-        jax.eval_shape(lambda: jnp.zeros((), dtype)).dtype
-        if _is_wide(np.dtype(dtype))
-        else np.dtype(dtype)
-    )
+    if not _is_wide(np.dtype(dtype)):
+        return np.dtype(dtype)
+    with warnings.catch_warnings(
+        action="ignore"
+    ):  # JAX warns of the narrowing that this asks about.
+        return jax.eval_shape(lambda: jnp.zeros((), dtype)).dtype
 
 
 def _is_wide(dtype: np.dtype) -> bool:

@@ -12,9 +12,11 @@ import numpy as np
 
 # What `pure_callback` lowers to, and its rule that one device alone makes the call.
 from jax._src.callback import _callback_op_sharding, emit_python_callback
-from jax.extend.core import Primitive, jaxprs_in_params
+from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 from multigrad.extend import Tensor
+
+from multigrad_jax.versions import jaxprs_in_params
 
 _call = Primitive("multigrad_host_call")
 _call.multiple_results = True

@@ -6,11 +6,11 @@ from typing import Any
 import jax
 import keras
 from jax._src.interpreters.batching import BatchTrace
-from jax.extend.core import find_top_trace
 from multigrad.extend import Plugin, Tensor, is_building, state_refusal
 from multigrad.extend._bundled import draw_refusal, in_rnn_cell
 
 from multigrad_jax.held_state import rescue_weights
+from multigrad_jax.versions import find_top_trace
 
 _WHERE = (
     "`keras.remat`, a traced loop, branch or map, or a `jax.jit` that does not pass the state to "

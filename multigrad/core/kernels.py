@@ -98,10 +98,6 @@ class Kernel:
         # One `def` ran twice. In a factory, other arguments make another kernel.
         return _is_alike(new, old) and _is_alike(self.when, older.when)
 
-    @property
-    def _name(self) -> str:
-        return self.name  # `check_op` reads it.
-
     def __repr__(self) -> str:
         return f"<kernel {self.name} of {self.op.name}>"
 

@@ -19,7 +19,7 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
-from multigrad.host.closures import _named_by
+from multigrad.host.closures import named_by
 
 Named = Iterable[tuple[str, Any]]
 Snapshot = dict[str, Any]
@@ -50,7 +50,7 @@ def read_by(function: Any) -> Iterator[tuple[str, Any]]:
     if not inspect.isfunction(function):
         yield "self", function
         return
-    for name, value in _named_by(function):
+    for name, value in named_by(function):
         if inspect.ismodule(value) and not _is_installed(value.__name__):
             for attribute in _names_in(function.__code__):
                 yield f"{name}.{attribute}", vars(value).get(attribute)

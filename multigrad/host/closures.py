@@ -16,7 +16,7 @@ import keras
 
 
 def refuse_weights(function: Callable[..., Any], label: str) -> None:
-    for name, value in _named_by(function):
+    for name, value in named_by(function):
         is_weight = isinstance(value, keras.Variable) and value.trainable
         if is_weight or (isinstance(value, keras.Layer) and value.trainable_weights):
             raise ValueError(
@@ -25,14 +25,14 @@ def refuse_weights(function: Callable[..., Any], label: str) -> None:
             )
 
 
-def _named_by(function: Callable[..., Any]) -> Iterator[tuple[str, Any]]:
+def named_by(function: Callable[..., Any]) -> Iterator[tuple[str, Any]]:
     if isinstance(function, functools.partial):
         yield from (("argument", value) for value in function.args)
         yield from function.keywords.items()
-        yield from _named_by(function.func)
+        yield from named_by(function.func)
     elif inspect.ismethod(function):
         yield "self", function.__self__
-        yield from _named_by(function.__func__)
+        yield from named_by(function.__func__)
     elif inspect.isfunction(function):
         code = function.__code__
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):

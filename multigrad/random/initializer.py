@@ -62,8 +62,9 @@ class Initializer(initializers.VarianceScaling):  # Keras tells the fan axes to 
         self.name, self.seed, self.arguments = name, seed, arguments
         self._stock = kind(seed=0, **arguments)
         # Where these are None, an `EinsumDense` makes a copy that has them.
-        self.input_axes = getattr(self._stock, "input_axes", ())
-        self.output_axes = getattr(self._stock, "output_axes", ())
+        absent = None if issubclass(kind, initializers.VarianceScaling) else ()
+        self.input_axes = getattr(self._stock, "input_axes", absent)
+        self.output_axes = getattr(self._stock, "output_axes", absent)
 
     def __call__(self, shape: Sequence[int], dtype: Any = None) -> Tensor:
         return cast(self._values(tuple(shape)), keras.backend.standardize_dtype(dtype))
@@ -131,17 +132,18 @@ class Initializer(initializers.VarianceScaling):  # Keras tells the fan axes to 
         name = saving.entry(config, "name", str, "Initializer")
         seed = saving.entry(config, "seed", dict | int | keras.random.SeedGenerator, "Initializer")
         if isinstance(seed, dict):
-            seed = _branch_of(keras.saving.deserialize_keras_object(seed))
+            seed = _branch_of(seed)
         return cls(name, seed=seed, **config)
 
 
-def _branch_of(restarted: Any) -> Any:
+def _branch_of(saved: dict[str, Any]) -> Any:
     """Keras copies a generator by starting it again, so all copied layers would start equal."""
+    restarted = keras.saving.deserialize_keras_object(saved)
     if not isinstance(restarted, keras.random.SeedGenerator):
         return restarted
-    config = restarted.get_config()
+    config = saved["config"]
     if (seed := config["seed"]) is None:
         return restarted  # It has picked a new seed already.
-    _copies[stream := (config["name"], seed)] += 1
+    _copies[stream := (config.get("name"), seed)] += 1
     entropy = np.random.SeedSequence([seed % 2**32, _copies[stream]])
     return keras.random.SeedGenerator(int(entropy.generate_state(1)[0] >> 1))

@@ -115,7 +115,7 @@ def _kernels_for(op: Op[...], args: Sequence[Any]) -> Iterator[tuple[str, Op[...
         arguments = nests.unflatten(structure, as_tensors(leaves, lambda _: "A default"))
         for kernel in declaration.kernels.matching(declaration, arguments, options):
             versions = declaration_with(kernel, declaration), declaration.portable()
-            yield kernel._name, Op(versions[0], given), Op(versions[1], given)
+            yield kernel.name, Op(versions[0], given), Op(versions[1], given)
 
 
 @contextlib.contextmanager

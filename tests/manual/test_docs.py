@@ -21,8 +21,8 @@ PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
     ids=lambda page: page.name,
 )
 def test_page(page, tmp_path, monkeypatch):
-    # A block that imports another engine runs on that backend.
-    run_page(page, tmp_path, monkeypatch, [name for name in BACKENDS if name != BACKEND])
+    # A block that imports another engine runs on that backend, and one for ONNX with those tests.
+    run_page(page, tmp_path, monkeypatch, {*BACKENDS, "onnxruntime"} - {BACKEND})
 
 
 def with_op_examples(module):

@@ -71,7 +71,8 @@ def test_one_module_reads_keras_internals_and_frames():
 
 
 def test_each_plugin_names_its_files_after_the_parts():
-    parts = {"autodiff", "host", "variables", "compiler", "sizes", "trainer", "replicas", "guest"}
+    parts = {"autodiff", "host", "variables", "compiler", "sizes", "trainer", "replicas"}
+    parts |= {"guest", "exports"}
     own = {
         "multigrad_jax": {
             "refusals",
@@ -82,7 +83,7 @@ def test_each_plugin_names_its_files_after_the_parts():
             "versions",
         },
         "multigrad_torch": {"host_operator", "graph_data", "modules", "immutable"},
-        "multigrad_tensorflow": {"gaps", "rules", "maps", "bridges"},
+        "multigrad_tensorflow": {"gaps", "rules", "maps", "bridges", "converter"},
     }
     for folder in (ROOT / "backends").glob("multigrad_*"):
         files = {path.stem for path in folder.glob("*.py")} - {"__init__", "plugin"}
