@@ -39,6 +39,8 @@ class JaxCompiler(Plugin):
     def fold_columns(
         self, body: Callable[..., Any], carry: Any, matrix: Tensor, size: int
     ) -> tuple[Any, Tensor | None]:
+        has_blocks = False
+
         def run(start: Any, size: int, carry: Any, joined: Tensor) -> tuple[Any, Tensor]:
             nonlocal has_blocks
             carry, block = body(start, jax.lax.dynamic_slice_in_dim(matrix, start, size, 1), carry)
@@ -47,7 +49,7 @@ class JaxCompiler(Plugin):
             return carry, joined
 
         whole, rest = divmod(matrix.shape[1], size)
-        has_blocks, state = False, (carry, jax.numpy.zeros_like(matrix))
+        state = carry, jax.numpy.zeros_like(matrix)
         if whole:
             state = jax.lax.fori_loop(0, whole, lambda i, now: run(i * size, size, *now), state)
         carry, joined = run(whole * size, rest, *state) if rest else state

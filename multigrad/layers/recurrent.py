@@ -111,17 +111,11 @@ class Recurrent(keras.Layer):
             ]
         else:
             whole, state = state_for(layer, leaves)
-        cells = [each for each in all_layers(layer) if hasattr(each, "reset_dropout_mask")]
 
         def step(state: Sequence[Tensor], slices: Sequence[Tensor], training: bool) -> Any:
             x, mask = nests.unflatten(structure, list(map(plugin().immutable, slices)))
             _attach_masks(x, mask)
-            try:
-                return take_step(layer, state, x, training, mask, _ROWS_HINT)
-            finally:  # A Keras cell keeps its dropout masks until an `RNN` clears them.
-                for cell in cells:
-                    cell.reset_dropout_mask()
-                    cell.reset_recurrent_dropout_mask()
+            return take_step(layer, state, x, training, mask, _ROWS_HINT)
 
         self._build_sublayers(step, state, xs, training)
         self._check_once(step, state, xs)

@@ -117,6 +117,8 @@ class StatefulLayer(keras.Layer):
         for layer in all_layers(self):
             if layer is not self and layer.compute_dtype != layer.variable_dtype:
                 layer.dtype_policy = layer.variable_dtype
+        cells = [layer for layer in all_layers(self) if hasattr(layer, "reset_dropout_mask")]
+        self._multigrad_keras_cells = Untracked(cells)
         input_shape = keras.tree.map_shape_structure(_plain_shape, input_shape)
         with plugin(self._label).outside_traces():
             try:
@@ -169,10 +171,9 @@ class StatefulLayer(keras.Layer):
                 "repeat. Return that value as part of the new state."
             )
         else:
-            if (
-                name == "state_tensors"
-            ):  # A subclass's own. TensorFlow reads a name before it sets it.
-                vars(self).setdefault(name, None)
+            # A subclass's own. TensorFlow reads a name before it sets it.
+            if name == "state_tensors":
+                self.__dict__.setdefault(name, None)
             super().__setattr__(name, value)
 
     def reset_state(self) -> None:

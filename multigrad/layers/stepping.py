@@ -111,6 +111,9 @@ def take_step(
         raise
     finally:
         _this_thread.stepping = outer
+        for cell in layer._multigrad_keras_cells.value:  # Each keeps its masks until it is told.
+            cell.reset_dropout_mask()
+            cell.reset_recurrent_dropout_mask()
     if not (isinstance(result, (tuple, list)) and len(result) == 2):
         raise TypeError(
             f"{layer._label} returned {nests.outline_of(result)} from `step`. Return the pair "

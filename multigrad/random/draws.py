@@ -115,7 +115,8 @@ def _words(count: Any, seed: Seed, start: Any = 0) -> tuple[Tensor, Tensor]:
         "int32",
     )
     positions = ops.arange(start, start + count, dtype="int32")
-    return plugin().run_elementwise(_words_at, positions, key)
+    first, second = plugin().run_elementwise(_words_at, positions, key)
+    return first, second
 
 
 def _words_at(positions: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,3 +1,5 @@
+import gc
+
 import multigrad as mg
 import keras
 import numpy as np
@@ -172,6 +174,7 @@ def test_a_repeated_draw_is_new_and_the_same_in_both_passes_or_refused(name):
         )
         assert len({step.tobytes() for step in y}) == 3
         close(slope, y)
+    gc.collect()  # Until then, an older torch stays in the remat that failed.
     assert np.isfinite(numpy(cell.drop(x, training=True))).all()
 
 

@@ -208,7 +208,8 @@ def test_a_keras_cell_does_not_keep_its_dropout_mask():
     cell = cell_of(lambda cell, state, x: (cell.inner(x, [state])[0], state), inner=inner)
     layer, x = mg.Recurrent(cell), ops.ones((1, 2, 64))
     masks = np.concatenate([numpy(layer(x, training=True))[0] for _ in range(2)])
-    assert len(np.unique(masks, axis=0)) == 4
+    alone = np.concatenate([numpy(cell(x[:, 0], training=True)) for _ in range(2)])
+    assert len(np.unique([*masks, *alone], axis=0)) == 6
 
 
 def test_learned_state_in_a_step():
