@@ -21,6 +21,13 @@ os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
 collect_ignore = [] if "torch" in installed_engines() else ["foreign/test_torch_layer.py"]
 collect_ignore.append("recipes")  # Named on the command line, its file runs all the same.
 
+# What an older Keras says of its own features, and the version that has each.
+KERAS_REFUSALS = {
+    "BatchNormalization: {'renorm'": "3.14",
+    "Unrecognized format=torch": "3.15",
+    "`steps_per_execution` must be 1": "3.16",
+}
+
 settings.register_profile(
     "quick",
     derandomize=True,
@@ -72,13 +79,15 @@ def float64():
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call():
-    """On an older version, a test may end in the error that names the version that it needs."""
+    """On an older version, a test may end in a refusal of something that came later."""
     try:
         return (yield)
     except Exception as error:
         asked = re.search(r"needs? (Keras|JAX|TensorFlow|torch) ([\d.]+) or later", str(error))
-        if asked and Version(metadata.version(asked[1].lower())) < Version(asked[2]):
-            pytest.skip(f"Refused before {asked[1]} {asked[2]}.")
+        needs = [("Keras", since) for text, since in KERAS_REFUSALS.items() if text in str(error)]
+        for package, since in [asked.groups()] if asked else needs:
+            if Version(metadata.version(package.lower())) < Version(since):
+                pytest.skip(f"Refused before {package} {since}.")
         raise
 
 

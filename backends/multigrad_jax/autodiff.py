@@ -16,7 +16,7 @@ from multigrad.extend._bundled import VariableScope
 from multigrad_jax.held_state import rescue_weights
 from multigrad_jax.refusals import refuse_forward_mode
 from multigrad_jax.sizes import is_saving_gradients, require_in_export
-from multigrad_jax.versions import enable_x64
+from multigrad_jax.versions import enable_x64, taking_zeros
 
 _PURPOSE = jax.make_user_context("")  # It is part of the key of each cached trace.
 _NEEDS_VALUES = (
@@ -73,7 +73,7 @@ class JaxAutodiff(Plugin):
         def pullback(cotangents: Sequence[Tensor | None]) -> list[Tensor]:
             seeds = list(map(_as_cotangent, outputs, _conjugated(cotangents)))
             with _naming_gaps():
-                return _conjugated(_in_64_bits_if_needed(pull, seeds))
+                return _conjugated(_in_64_bits_if_needed(taking_zeros(pull), seeds))
 
         return outputs, pullback
 

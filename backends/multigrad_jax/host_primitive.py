@@ -16,8 +16,9 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 from multigrad.extend import Tensor
 
-from multigrad_jax.versions import jaxprs_in_params
+from multigrad_jax.versions import jaxprs_in_params, takes
 
+_NO_TOKEN = {"returns_token": False} if takes(emit_python_callback, "returns_token") else {}
 _call = Primitive("multigrad_host_call")
 _call.multiple_results = True
 
@@ -61,8 +62,8 @@ def _lower(context: Any, *inputs: Any, function: Callable[..., Any], refusal: st
         context.avals_in,
         context.avals_out,
         has_side_effect=False,
-        returns_token=False,
         sharding=_callback_op_sharding(module.axis_context, None, context.avals_out),
+        **_NO_TOKEN,
     )[0]
 
 

@@ -12,6 +12,7 @@ from multigrad.extend import Tensor
 from multigrad.extend._bundled import Interception, OwnStep, VariableScope, current_value
 
 from multigrad_jax.held_state import put_back
+from multigrad_jax.versions import trainer_function
 
 _CONDITIONALS = Interception((jax.lax, "cond"))
 _ASSIGNED_IN_LOOP = (
@@ -58,7 +59,7 @@ class StepFunction:
         model._jax_state = None
         batch = next(batches)
         if model.jit_compile and not model.run_eagerly:
-            jax.eval_shape(lambda: model._make_function(self._rehearse)((), iter([batch])))
+            jax.eval_shape(lambda: trainer_function(model, self._rehearse)((), iter([batch])))
             known = {id(variable) for group in self._groups() for variable in group}
             self.others = [each for each in self.step.variables() if id(each) not in known]
             self.function = self.step.guarded(self._compiled(self._pure, self._shardings()))
@@ -74,7 +75,7 @@ class StepFunction:
         return result, self._values()
 
     def _compiled(self, function: Callable[..., Any], shardings: Any = None) -> Any:
-        return self.model._make_function(function, shardings, self.step.kind == "predict")
+        return trainer_function(self.model, function, shardings, self.step.kind == "predict")
 
     def _rehearse(self, _: Any, data: Any) -> tuple[Any, Any]:
         self.step.build(data)

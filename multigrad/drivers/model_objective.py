@@ -202,7 +202,8 @@ class ModelObjective:
     def _require_loss_free_of_statistics(self) -> None:
         x = self.near_start()
         first, second = (plugin().to_numpy(self._run_from_statistics(x, at)[0]) for at in (1, 9))
-        if abs(first - second) > 1e-5 * abs(first) or any(each.renorm for each in self.norms):
+        has_renorm = any(getattr(each, "renorm", False) for each in self.norms)
+        if abs(first - second) > 1e-5 * abs(first) or has_renorm:
             raise NotImplementedError(
                 "The loss depends on moving statistics that training also updates, so it has no fixed "
                 "minimum. A batch normalization with `renorm` does that, or one that is called both "

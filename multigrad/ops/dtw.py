@@ -47,7 +47,7 @@ def soft_dtw(a: Tensor, b: Tensor, *, gamma: float = 1.0) -> Tensor:
     costs = functools.reduce(ops.add, (ops.sum(gap * gap, 3) for gap in _gaps(a, b)))
     costs, softness = _skew(costs), constant(gamma, a)
     floor = constant(_FLOOR, a)
-    edge = ops.full_like(costs[0, :1], _FAR)
+    edge = ops.zeros_like(costs[0, :1]) + _FAR
 
     # The carry holds what the next cell sees diagonally behind it, the last anti-diagonal, and the
     # share that each of its cells took from its three sources.
@@ -60,7 +60,7 @@ def soft_dtw(a: Tensor, b: Tensor, *, gamma: float = 1.0) -> Tensor:
         carry = ops.concatenate([above, cost + least - softness * ops.log(total), near / total])
         return carry, carry
 
-    far = ops.full_like(costs[0], _FAR)
+    far = ops.zeros_like(costs[0]) + _FAR
     start = ops.stack([ops.concatenate([0 * edge, far[1:]]), *[far] * 4])
     last, steps = ops.scan(advance, start, costs)
     return save(last[1, -1], shares=steps[:, 2:])

@@ -51,6 +51,8 @@ def differs_when_traced(x):
     ],
 )
 def test_check_op_names_a_planted_fault(make, check):
+    if (BACKEND, check) == ("torch", "compiling"):
+        pytest.importorskip("torch", "2.13")  # Before that, an op is never traced.
     with pytest.raises(AssertionError, match=f"fails the check of {check}"):
         mg.testing.check_op(make(), X)
 

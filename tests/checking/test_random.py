@@ -117,6 +117,9 @@ def test_dropout_draws_alike_for_a_known_and_an_unknown_size():
 
 
 def test_the_fans_of_an_attention_layer_are_keras_s():
+    pytest.importorskip(
+        "keras", "3.15"
+    )  # Before that, Keras treats such a kernel as a convolution's.
     start = mg.random.Initializer("glorot_uniform", seed=keras.random.SeedGenerator(0))
     attention = keras.layers.MultiHeadAttention(8, 64, kernel_initializer=start)
     attention.build((1, 1, 512), (1, 1, 512))

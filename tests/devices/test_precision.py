@@ -76,9 +76,12 @@ def test_checks_pass_a_right_op_that_has_only_float32(check):
 
 LATER_CHOICE = """
 import multigrad as mg, keras, torch
+torch.backends.fp32_precision = "ieee"
+without_us = torch.backends.cudnn.conv.fp32_precision  # torch 2.11 ignores the choice here.
+torch.backends.fp32_precision = "none"
 mg.minimize(keras.ops.square, 1.0)
 torch.backends.fp32_precision = "ieee"
-assert torch.backends.cudnn.conv.fp32_precision == "ieee"
+assert torch.backends.cudnn.conv.fp32_precision == without_us
 """
 
 

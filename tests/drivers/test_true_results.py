@@ -60,7 +60,7 @@ def test_a_normalization_that_is_called_twice(shift):
 
 @pytest.mark.parametrize("both_modes", [False, True])
 def test_a_loss_that_reads_the_moving_statistics_is_refused(both_modes):
-    x, norm = keras.Input((1,)), Norm(renorm=not both_modes)
+    x, norm = keras.Input((1,)), Norm() if both_modes else Norm(renorm=True)
     with pytest.raises(NotImplementedError, match="depends on moving statistics"):
         fitted(x, norm(x) + (InInference(norm)(x) if both_modes else 0), X, X)
     close(norm.moving_mean, [0], 0)

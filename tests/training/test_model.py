@@ -367,3 +367,13 @@ def test_a_step_differentiates_by_weights_inside_remat():
         return {"slope": ops.sum(mg.grad(squared, wrt=self.net)(x)[0])}
 
     close(stepping(step).train_on_batch(X, return_dict=True)["slope"], 2 * np.sum(X**2))
+
+
+def test_a_step_may_log_nothing():
+    def step(model, x):
+        descend(model, model.optimizer, x)
+        return {}
+
+    model = stepping(step, steps_per_execution=2)
+    assert model.fit(X, shuffle=False, **RUN).history == {}
+    close(model.net.get_weights()[0], [[1 - 1.5 - 3.5]])
