@@ -107,7 +107,8 @@ def _(
     dy = ops.reshape(dy, (-1,))
     dy = ops.where(ignored, ops.zeros_like(dy), ops.where(valid, dy, dy + math.nan))[:, None]
     dy = dy / total[:, None]  # Once here, and not for every logit.
-    weighted, row_numbers = ops.transpose(rows * dy), ops.arange(ops.shape(rows)[0], dtype="int32")
+    weighted = ops.transpose(rows * dy)
+    row_numbers = ops.arange(0, ops.shape(rows)[0], dtype="int32")  # jax2onnx needs both ends.
     # From the forward's own logit: one rounded differently would not cancel for a certain prediction.
     at_label = ops.exp(labelled - top) - total
 
@@ -142,7 +143,8 @@ def _(
 
     def add_chunk(start: Any, columns: Tensor, tangent: Tensor) -> Any:
         d_logits = d_rows @ columns + rows @ ops.slice(d_kernel, (0, start), columns.shape)
-        is_label = ops.equal(classes[:, None], start + ops.arange(columns.shape[1], dtype="int32"))
+        numbers = start + ops.arange(0, columns.shape[1], dtype="int32")
+        is_label = ops.equal(classes[:, None], numbers)
         error = ops.exp(rows @ columns - top[:, None]) / total[:, None]
         return tangent + ops.sum((error - ops.cast(is_label, error.dtype)) * d_logits, axis=1), None
 
@@ -185,8 +187,8 @@ def _has_few(rows: Tensor, chunk_size: int) -> Any:
 
 def _row_maxima(logits: Tensor) -> Tensor:
     """Keras refuses the maximum of an empty batch, unless it is given a value to start from."""
-    is_never_empty = isinstance(logits.shape[0], int) and logits.shape[0] > 0
-    return ops.max(logits, axis=1, initial=None if is_never_empty else -math.inf)
+    may_be_empty = logits.shape[0] in (None, 0)  # The symbol in an export is never 0.
+    return ops.max(logits, axis=1, initial=-math.inf if may_be_empty else None)
 
 
 def _places(classes: Tensor, start: Any, columns: Tensor) -> tuple[Tensor, Tensor]:

@@ -19,8 +19,8 @@ from support import BACKEND, BACKENDS, ROOT, close, numpy
 
 X = np.random.default_rng(0).normal(size=(5, 4)).astype("float32")
 SERIES = np.random.default_rng(1).normal(size=(5, 3, 2)).astype("float32")
-# torch has one exporter for a batch of any size, and another for a fixed one.
-each_batch = pytest.mark.parametrize("rows", [None, 3] if BACKEND == "torch" else [None])
+# torch has an exporter for each kind of batch. On JAX, a size is a symbol or a number.
+each_batch = pytest.mark.parametrize("rows", [None] if BACKEND == "tensorflow" else [None, 3])
 
 
 class Apply(keras.Layer):
@@ -147,14 +147,15 @@ def test_soft_dtw(check, rows):
         check(model, reference, rows, SERIES)
 
 
+@each_batch
 @pytest.mark.parametrize("solver", ["iterate", "anderson"])
-def test_fixed_point(check, solver):
+def test_fixed_point(check, solver, rows):
     root = mg.ops.fixed_point.with_options(fn=lambda z, a: (z + a / z) / 2, solver=solver)
     model = model_of(Apply(lambda x: root(ops.ones_like(x), (1 + 50 * x * x,))))
     # A trace holds no loop, and ONNX has no linear solver.
-    is_refused = BACKEND == "torch" or (BACKEND, solver) == ("tensorflow", "anderson")
+    is_refused = BACKEND == "torch" or solver == "anderson"
     with refused("fixed_point' (branches|can't be exported)", when=is_refused):
-        check(model, lambda x: np.sqrt(1 + 50 * x * x))
+        check(model, lambda x: np.sqrt(1 + 50 * x * x), rows)
 
 
 @pytest.mark.parametrize("rows", [None, 3])
@@ -180,6 +181,28 @@ def test_a_transform_inside_a_layer(check, transform, rows):
         "(derivative|vmap).* can't be exported.* every size", when=needs_sizes and not rows
     ):
         check(model_of(Apply(function)), reference, rows)
+
+
+@each_batch
+def test_rules_hold_after_an_export(export, rows):
+    """The op is new and the shapes recur, so whatever the export caches is used again."""
+
+    @mg.op
+    def squared(x):
+        return x * x
+
+    @squared.backward
+    def _(dy, x):
+        return dy * ops.cos(x)
+
+    scale = keras.layers.Dense(4, use_bias=False, kernel_initializer="identity")
+    model, x = model_of(scale, Apply(squared)), X[:3]
+    close(export(model, rows)(x), x * x, 1e-5)
+    close(mg.jvp(squared, (x,), (x,))[1], x * np.cos(x), 1e-5)
+    close(mg.vmap(mg.grad(lambda row: ops.sum(squared(row))))(x), np.cos(x), 1e-5)
+    model.compile(keras.optimizers.SGD(1.0), lambda _, y: ops.sum(y))
+    model.train_on_batch(x, x)
+    close(scale.kernel, np.eye(4) - x.T @ np.cos(x), 1e-5)
 
 
 @each_batch
