@@ -1,6 +1,8 @@
 """A physics-informed network for Burgers' equation, trained by Levenberg-Marquardt.
 
 u_t + u·u_x = ν·u_xx,   u(x, 0) = −sin πx,   u(±1, t) = 0,   ν = 0.01/π
+
+It computes in float64, for which it needs Keras 3.16 or later.
 """
 
 import argparse
@@ -90,6 +92,8 @@ def main():
     parser.add_argument("--plot", default="burgers_pinn.png")
     args = parser.parse_args()
 
+    if not hasattr(keras.config, "set_x64_mode"):
+        parser.error("This example needs Keras 3.16 or later, for float64.")
     keras.config.set_x64_mode("explicit_x64")
     keras.config.set_floatx("float64")
     keras.config.set_dtype_policy("float64")

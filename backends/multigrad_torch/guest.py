@@ -44,6 +44,12 @@ _NEED_MEMORY = (
 )
 
 
+class _ShapesOnly(fake_tensor.FakeTensorMode):
+    # Otherwise a CUDA build that finds no GPU registers a stand-in for one, which belongs to the
+    # tracing thread. Once that thread has ended, the next trace crashes the process.
+    avoid_device_init = False
+
+
 class TorchGuest(Guest):
     name = "torch"
 
@@ -51,9 +57,7 @@ class TorchGuest(Guest):
         return isinstance(value, torch.Tensor)
 
     def trace(self, function: Flat, inputs: Sequence[ResultSpec]) -> Traits:
-        mode = fake_tensor.FakeTensorMode(
-            allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True
-        )
+        mode = _ShapesOnly(allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True)
         with mode:
             fakes = _widened([torch.empty(x.shape, dtype=getattr(torch, x.dtype)) for x in inputs])
         with _MASK_TEST.by(lambda proceed, mask, *args, **kwargs: proceed(None, *args, **kwargs)):
