@@ -4,17 +4,26 @@ import io
 import zipfile
 
 import multigrad as mg
+import codebook
 import h5py
 import keras
 import numpy as np
 import pytest
+from multigrad.startup import installed_engines
 from saved_models import FOLDER, METHODS, ONE, SOLUTION, iterate, linear
 from support import close
 
 
-@pytest.fixture(params=sorted(FOLDER.iterdir()), ids=lambda folder: folder.name)
-def load(request):
-    return lambda name: keras.models.load_model(request.param / f"{name}.keras")
+def loader(folders):
+    @pytest.fixture(params=sorted(folders), ids=lambda folder: folder.name)
+    def fixture(request):
+        return lambda name: keras.models.load_model(request.param / f"{name}.keras")
+
+    return fixture
+
+
+load = loader(FOLDER.iterdir())
+load_since_0_2 = loader(FOLDER.glob("release_*"))
 
 
 def test_ops_as_a_layer_an_activation_a_call_and_a_loss(load):
@@ -67,6 +76,44 @@ def test_a_method_goes_on_as_if_unbroken_to_the_solution(load, name):
     model = load(name)
     close(iterate(model, 2), iterate(linear(METHODS[name](), 3), 4), 1e-4)
     close(iterate(model, 1000), SOLUTION, 5e-3)
+
+
+def test_recurrent_goes_on_from_its_state(load_since_0_2):
+    model = load_since_0_2("recurrent")  # y = 2·state + 1 has gone from 1 to 3 and 7.
+    close(model.predict(np.ones((1, 2, 1)), verbose=0), [[[15], [31]]])
+
+
+def test_learned_state(load_since_0_2):
+    codebook.check(load_since_0_2("learned_state"))
+
+
+def test_an_own_step_keeps_the_momentum_of_both_optimizers(load_since_0_2):
+    model = load_since_0_2("own_step")  # One step has left the weights at -1 and -2.
+    model.fit(ONE, verbose=0)
+    close(model.get_weights(), [-1 - 1.5, -2 - 2.5])
+
+
+def test_bounds(load_since_0_2):
+    close(mg.fit_full_batch(load_since_0_2("bounded"), ONE, ONE, verbose=0).x[0], [[0.5]])
+
+
+def test_levenberg_marquardt_keeps_its_damping(load_since_0_2):
+    model = load_since_0_2("marquardt")
+    close(iterate(model, 1), iterate(linear(mg.optimizers.LevenbergMarquardt(), 3), 2))
+    close(iterate(model, 100), SOLUTION, 1e-4)
+
+
+def test_a_foreign_op_with_a_nest_of_weights(load_since_0_2):
+    close(load_since_0_2("foreign")(3 * ONE), [[2 * 3 + 1]])
+
+
+def test_a_torch_layer_or_the_missing_engine(load_since_0_2):
+    if "torch" in installed_engines():
+        # Its buffers are half-way to a mean of 3 and a variance of 10.
+        close(load_since_0_2("torch_layer")(4 * ONE), [[3 * (4 - 1.5) / np.sqrt(5.5 + 1)]])
+    else:
+        with pytest.raises(Exception, match="torch"):
+            load_since_0_2("torch_layer")
 
 
 @pytest.mark.parametrize("path", sorted(FOLDER.glob("format_1/*")), ids=lambda path: path.stem)

@@ -1,13 +1,16 @@
-"""The models in tests/saved. Run this to write them for a new format; never rewrite old ones."""
+"""The models in tests/saved. Run this with a name to write a new folder; never rewrite an old one."""
+
+import sys
 
 import multigrad as mg
+import codebook
 import keras
 import numpy as np
 import sample_host_ops
-from sample_layers import Affine, Counter
+from sample_layers import Affine, Counter, register
 from sample_ops import rounded, rounded_product, scale_layer, signed_loss, tripled_slope
 from sample_optimizers import Momentum
-from support import ROOT
+from support import BACKEND, ROOT
 
 FOLDER = ROOT / "tests" / "saved"
 ONE = np.ones((1, 1), "float32")
@@ -72,11 +75,88 @@ def in_mid_run(name):
     return model
 
 
-if __name__ == "__main__":
-    from multigrad.base.saving import FORMAT
+def recurrent():
+    model = keras.Sequential([keras.Input((None, 1)), mg.Recurrent(Affine(2.0, 1.0, streams=1))])
+    model.predict(np.ones((1, 2, 1)), verbose=0)
+    return model
 
-    (folder := FOLDER / f"format_{FORMAT}").mkdir()
-    for make in (op_layer, host_op, stateful, dropout, flat_optimizer):
+
+def learned_state():
+    return codebook.trained()[0]
+
+
+@register
+class TwoPlayers(mg.Model):
+    """Each weight has an optimizer of its own, and a constant gradient."""
+
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.first, self.second = (self.add_weight((), "zeros") for _ in range(2))
+
+    def compile(self, optimizer, other):
+        super().compile(optimizer)
+        self.other = other
+
+    def train_step(self, x):
+        self.optimizer.apply(mg.grad(lambda: 1 * self.first, wrt=[self.first])(), [self.first])
+        self.other.apply(mg.grad(lambda: 2 * self.second, wrt=[self.second])(), [self.second])
+        return {"loss": self.first + self.second}
+
+
+def own_step():
+    model = TwoPlayers()
+    model.compile(keras.optimizers.SGD(1.0, 0.5), other=Momentum(1.0, momentum=0.25))
+    model.fit(ONE, verbose=0)
+    return model
+
+
+def bounded():
+    dense = keras.layers.Dense(1, None, False, "zeros", kernel_constraint=mg.Bounds(upper=0.5))
+    model = keras.Sequential([keras.Input((1,)), dense])
+    model.compile(mg.optimizers.LBFGS(), "mse")
+    mg.fit_full_batch(model, ONE, ONE / 4, verbose=0)
+    return model
+
+
+def marquardt():
+    iterate(model := linear(mg.optimizers.LevenbergMarquardt(), 3), 1)
+    return model
+
+
+@mg.foreign_op(BACKEND, name="saved.foreign")
+def foreign_line(x, params):
+    """These operators are valid code of every engine."""
+    return params["slope"] * x + params["rest"][0]
+
+
+def foreign():
+    weights = {"params": {"slope": np.float32([2]), "rest": (mg.Weight((), "ones"),)}}
+    return keras.Sequential([keras.Input((1,)), mg.OpLayer(foreign_line, weights)])
+
+
+@register
+def torch_norm():
+    import torch
+
+    return torch.nn.BatchNorm1d(1, eps=1, momentum=0.5)
+
+
+def torch_layer():
+    model = keras.Sequential([keras.Input((1,)), mg.TorchLayer(torch_norm)])
+    model(np.float32([[0], [2], [4], [6], [8]]) - 1, training=True)  # Mean 3, variance 10.
+    model.trainable_weights[0].assign([3.0])
+    return model
+
+
+def main(name):
+    """Run it on JAX, with torch installed: Keras's optimizers saved on torch load only there."""
+    (folder := FOLDER / name).mkdir()
+    makers = (op_layer, host_op, stateful, dropout, flat_optimizer, recurrent, learned_state)
+    for make in (*makers, own_step, bounded, marquardt, foreign, torch_layer):
         make().save(folder / f"{make.__name__}.keras")
     for name in METHODS:
         in_mid_run(name).save(folder / f"{name}.keras")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
