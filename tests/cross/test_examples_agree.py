@@ -25,8 +25,9 @@ def test_each_example_agrees_across_backends(name):
     assert rows and not [row for row in rows if row.problem]
 
 
-def test_the_readme_shows_what_the_first_example_records():
-    table = (ROOT / "README.md").read_text("utf-8").split("```text\n")[1].split("\n\n")[0]
+def test_the_manual_shows_what_the_first_example_records():
+    page = (ROOT / "docs/checking.md").read_text("utf-8")
+    table = page.split("```text\n")[1].split("\n\n")[0]
     shown = [re.split(r"  +", line)[:2] for line in table.splitlines()[1:]]
     values = runs_on("jax")["custom_dense.py"].values
     assert shown == [[name, str(value.shape)] for name, value in values.items()]
