@@ -26,6 +26,7 @@ from support import BACKENDS, numpy, python, reloaded, tensor
 REFUSAL = re.compile(
     "can't advance its state|can't draw new numbers|has no second derivative|can't differentiate a"
     "|depends on moving statistics|vmap` must be pure|forward mode can't reach|differentiates each row alone"
+    "|needs an exact one|gives only a noisy gradient|needs residuals that stay the same"
 )
 QUIET = {"verbose": 0}
 

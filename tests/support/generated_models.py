@@ -39,6 +39,21 @@ def sine_jvp(dx, x):
     return dx * np.cos(x)
 
 
+@mg.host_op("()->()", vectorized=True, gradient=mg.SPSA(step=0.01))
+def sampled_sine(x):
+    """With one value in a row, SPSA's estimate is a central difference."""
+    return np.sin(x)
+
+
+@register
+def torch_block():
+    import torch
+
+    linear = torch.nn.Linear(WIDTH, WIDTH, bias=False)
+    linear.weight.data = torch.linspace(-0.5, 0.8, WIDTH * WIDTH).reshape(WIDTH, WIDTH)
+    return torch.nn.Sequential(linear, torch.nn.Tanh())
+
+
 @functools.cache
 def foreign_sine():
     """In the code of another engine, if one is installed."""
@@ -75,6 +90,17 @@ class Leaky(mg.StatefulLayer):
     def step(self, state, x):
         mean = self.pool(x)
         return x + mean + state, (state + mean) / 2
+
+
+@register
+class Offset(mg.StatefulLayer):
+    """Its state is learned: it belongs to no stream, and only training moves it."""
+
+    def initial_state(self, input_shape):
+        return ops.ones(WIDTH) / 4
+
+    def step(self, state, x):
+        return x - state, (state + ops.mean(ops.stop_gradient(x), (0, 1))) / 2
 
 
 @register
@@ -177,6 +203,9 @@ LAYERS = {
     ),
     "host op": lambda start: op_layer(sine),
     "foreign": lambda start: op_layer(foreign_sine()),
+    "spsa": lambda start: op_layer(sampled_sine),
+    "torch layer": lambda start: mg.TorchLayer(torch_block, seed=0),
+    "learned state": lambda start: Offset(update="training", resettable=False),
     "kernel": lambda start: op_layer(squashed),
     "state": lambda start: Leaky(streams=ROWS),
     "recurrent": lambda start: mg.Recurrent(Cell(streams=ROWS)),
