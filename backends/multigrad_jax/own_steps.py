@@ -12,7 +12,7 @@ from multigrad.extend import Tensor
 from multigrad.extend._bundled import Interception, OwnStep, VariableScope, current_value
 
 from multigrad_jax.held_state import put_back
-from multigrad_jax.versions import trainer_function
+from multigrad_jax.versions import take_execution, trainer_function
 
 _CONDITIONALS = Interception((jax.lax, "cond"))
 _ASSIGNED_IN_LOOP = (
@@ -57,16 +57,16 @@ class StepFunction:
         model = self.model
         put_back(model, state)
         model._jax_state = None
-        batch = next(batches)
+        execution = take_execution(model, batches)
         if model.jit_compile and not model.run_eagerly:
-            jax.eval_shape(lambda: trainer_function(model, self._rehearse)((), iter([batch])))
+            jax.eval_shape(lambda: trainer_function(model, self._rehearse)((), iter(execution)))
             known = {id(variable) for group in self._groups() for variable in group}
             self.others = [each for each in self.step.variables() if id(each) not in known]
             self.function = self.step.guarded(self._compiled(self._pure, self._shardings()))
-            return self._run(self._values(), iter([batch]))
+            return self._run(self._values(), iter(execution))
         with VariableScope() as scope:
             result, _ = self._compiled(lambda _, data: (self._with_branches(data), ()))(
-                (), iter([batch])
+                (), iter(execution)
             )
         if any(isinstance(value, jax.core.Tracer) for _, value in scope.writes.values()):
             raise NotImplementedError(_ASSIGNED_IN_LOOP)

@@ -21,8 +21,11 @@ class ShardedArrays(Replicas):
         if (distribution := keras.distribution.distribution()) is None:
             return function(rows)
 
+        mesh = distribution.device_mesh
+        replicas = mesh.shape[list(mesh.axis_names).index(distribution.batch_dim_name)]
+
         def lay_out(x: Tensor) -> Tensor:
-            if x.shape[0] % distribution.num_model_replicas:
+            if x.shape[0] % replicas:
                 return x
             layout = distribution.get_data_layout(x.shape).backend_layout
             return jax.lax.with_sharding_constraint(x, layout)

@@ -12,6 +12,7 @@ from multigrad.extend._bundled import OwnStep, running_loops
 from multigrad_jax.held_state import put_back, rescue_weights
 from multigrad_jax.host_primitive import has_host_call
 from multigrad_jax.own_steps import StepFunction
+from multigrad_jax.versions import take_execution
 
 _SYNC = (
     "state_sync" if hasattr(keras.Model, "state_sync") else "jax_state_sync"
@@ -34,24 +35,24 @@ class JaxTrainer(Plugin):
     ) -> Callable[..., Any]:
         """Keras donates the state to a compiled step, which is what loses it in a failure."""
 
-        def on_batch(state: Any, batch: Any) -> Any:
-            return step(state, iter([batch]))
+        def execute(state: Any, data: list[Any]) -> Any:
+            return step(state, iter(data))
 
-        undonated = jax.jit(on_batch)  # Only the outermost `jit` can donate.
+        undonated = jax.jit(execute)  # Only the outermost `jit` can donate.
         calls_host = False
 
-        def run(state: Any, batch: Any) -> Any:
+        def run(state: Any, data: list[Any]) -> Any:
             nonlocal calls_host
             if model.run_eagerly or not model.jit_compile:
-                return on_batch(state, batch)
+                return execute(state, data)
             if model.steps_per_execution > 1:  # Its last batches come in a list that `jit` refuses.
-                return on_batch(_copy(state), batch)
-            calls_host = calls_host or has_host_call(undonated.trace(state, batch).jaxpr)
-            return (undonated if calls_host else on_batch)(state, batch)
+                return execute(_copy(state), data)
+            calls_host = calls_host or has_host_call(undonated.trace(state, data).jaxpr)
+            return (undonated if calls_host else execute)(state, data)
 
         def guarded(state: Any, batches: Iterator[Any]) -> Any:
             try:
-                return self.wait(run(state, next(batches)))
+                return self.wait(run(state, take_execution(model, batches)))
             except BaseException as error:
                 if not self.is_end_of_data(error):
                     put_back(model, state)

@@ -1,7 +1,9 @@
 """What differs between the versions of JAX and Keras that multigrad supports."""
 
+import functools
 import inspect
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax.experimental
@@ -26,12 +28,24 @@ def taking_zeros(pull: Any) -> Callable[[Sequence[Any]], Any]:
     return pull
 
 
+@functools.cache
+def _stacks_batches() -> bool:
+    """From Keras 3.16, the trainer stacks the batches of one execution, and compiles the step itself."""
+    return takes(keras.Model._make_function, "out_shardings")
+
+
 def trainer_function(
     model: keras.Model, step: Callable[..., Any], shardings: Any = None, concatenate: bool = False
 ) -> Callable[..., Any]:
-    """What Keras's trainer makes of a step. Before Keras 3.16, its caller did the compiling."""
-    if takes(model._make_function, "out_shardings"):
+    """What Keras's trainer makes of a step."""
+    if _stacks_batches():
         return model._make_function(step, shardings, concatenate)
     if model.jit_compile and not model.run_eagerly:
         step = jax.jit(step, donate_argnums=0, out_shardings=shardings)
     return model._make_function(step, concatenate)
+
+
+def take_execution(model: keras.Model, batches: Iterator[Any]) -> list[Any]:
+    """Takes what one call of the trainer's function would take from its iterator."""
+    further = 0 if _stacks_batches() else model.steps_per_execution - 1
+    return [next(batches), *itertools.islice(batches, further)]

@@ -31,6 +31,6 @@ def test_training_survives_the_death_of_a_real_server():
             close(actual, expected, 0)
 
         example.simulator.start()
-        model.fit(targets, targets, 8, epochs=5, callbacks=[roll_back], verbose=0)
-        assert int(model.optimizer.iterations) == 33
+        model.fit(targets, targets, 8, epochs=8, callbacks=[roll_back], verbose=0)
+        assert int(model.optimizer.iterations) == 51
         assert np.less(model.evaluate(targets, targets, verbose=0), before / 4)
