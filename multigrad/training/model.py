@@ -140,6 +140,18 @@ class Model(keras.Model, metaclass=_StaysSubclassable):
             for k, v in (x if isinstance(x, dict) else {name: x}).items()
         }
 
+    def _get_metrics_result_or_logs(self, logs: Any) -> Any:
+        """For a "loss" that a step only returns, Keras would report the 0 of its idle tracker."""
+        results = super()._get_metrics_result_or_logs(logs)
+        named = [each for each in self.metrics if each.name == "loss"]
+        if results is logs or len(named) != 1 or named[0] is not loss_tracker(self):
+            return results
+        return (
+            results
+            if float(plugin().as_tensor(named[0].count))
+            else {**results, "loss": logs["loss"]}
+        )
+
     def fit(self, *args: Any, **kwargs: Any) -> keras.callbacks.History:
         history = super().fit(*args, **kwargs)
         # Keras does this for the compiled one.

@@ -369,6 +369,40 @@ def test_a_step_differentiates_by_weights_inside_remat():
     close(stepping(step).train_on_batch(X, return_dict=True)["slope"], 2 * np.sum(X**2))
 
 
+@pytest.mark.parametrize("eager", [False, True])
+def test_several_steps_at_once_skip_no_batch(eager):
+    class Summing(mg.Model):
+        def __init__(self):
+            super().__init__()
+            self.total = self.add_weight((), "zeros", trainable=False)
+
+        def call(self, x):
+            return x
+
+        def train_step(self, x):
+            self.total.assign_add(ops.sum(x))
+            return {}
+
+    model = Summing()
+    model.compile(steps_per_execution=3, run_eagerly=eager)
+    model.fit(2 ** np.arange(7, dtype="float32"), batch_size=1, verbose=0)
+    close(model.total, 127)
+
+
+def test_a_loss_that_is_only_returned_is_reported():
+    class Reporting(mg.Model):
+        def train_step(self, x):
+            return {"loss": ops.mean(x)}
+
+        test_step = train_step
+
+    model, x = Reporting(), np.float32([[1], [3], [5], [7]])
+    model.compile()
+    history = model.fit(x, batch_size=2, shuffle=False, validation_data=(x[:1],), verbose=0).history
+    assert history == {"loss": [6], "val_loss": [1]}
+    assert model.evaluate(x, verbose=0) == 4
+
+
 def test_a_step_may_log_nothing():
     def step(model, x):
         descend(model, model.optimizer, x)
