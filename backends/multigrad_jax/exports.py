@@ -9,8 +9,15 @@ from typing import Any
 
 import jax
 import keras
-from multigrad.extend import Plugin, Rule, Tensor, is_building, state_refusal
-from multigrad.extend._bundled import BACKEND_OPS, Interception, callers, draw_refusal
+from multigrad.extend import Plugin, Rule, Tensor, is_building
+from multigrad.extend._bundled import (
+    BACKEND_OPS,
+    RANDOM_IN_ONNX,
+    Interception,
+    callers,
+    draw_refusal,
+    frozen_state_refusal,
+)
 
 _ONNX = "an ONNX file"
 _FILES = {
@@ -38,13 +45,20 @@ class JaxExports(Plugin):
         self, label: str, variables: Sequence[keras.Variable], values: Sequence[Tensor]
     ) -> None:
         if file := frozen_file():
-            raise NotImplementedError(state_refusal(label, file) + _REMEDY)
+            raise NotImplementedError(frozen_state_refusal(label, file) + _REMEDY)
         super().write_state(label, variables, values)
 
     def check_draw(self, label: str, seed: keras.Variable) -> None:
         if file := frozen_file():
             raise NotImplementedError(draw_refusal(label, file) + _REMEDY)
         super().check_draw(label, seed)
+
+    def run_elementwise(
+        self, function: Callable[..., Sequence[Tensor]], vector: Tensor, shared: Tensor
+    ) -> Sequence[Tensor]:
+        if _is_converting():
+            raise NotImplementedError(RANDOM_IN_ONNX)
+        return super().run_elementwise(function, vector, shared)
 
     def custom_vjp(self, rule: Rule, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         if not _is_converting():

@@ -11,8 +11,15 @@ from typing import Any
 
 import keras
 import tensorflow as tf
-from multigrad.extend import Plugin, Pullback, Rule, Tensor, is_building, state_refusal
-from multigrad.extend._bundled import BACKEND_OPS, Interception, callers, draw_refusal
+from multigrad.extend import Plugin, Pullback, Rule, Tensor, is_building
+from multigrad.extend._bundled import (
+    BACKEND_OPS,
+    RANDOM_IN_ONNX,
+    Interception,
+    callers,
+    draw_refusal,
+    frozen_state_refusal,
+)
 
 from multigrad_tensorflow.converter import converting
 
@@ -41,13 +48,23 @@ class TensorFlowExports(Plugin):
         self, label: str, variables: Sequence[keras.Variable], values: Sequence[Tensor]
     ) -> None:
         if file := frozen_file():
-            raise NotImplementedError(state_refusal(label, file) + _REMEDY)
+            raise NotImplementedError(frozen_state_refusal(label, file) + _REMEDY)
         super().write_state(label, variables, values)
 
     def check_draw(self, label: str, seed: keras.Variable) -> None:
         if file := frozen_file():
             raise NotImplementedError(draw_refusal(label, file) + _REMEDY)
         super().check_draw(label, seed)
+
+    def run_elementwise(
+        self, function: Callable[..., Sequence[Tensor]], vector: Tensor, shared: Tensor
+    ) -> Sequence[Tensor]:
+        if frozen_file() == _ONNX:
+            raise NotImplementedError(RANDOM_IN_ONNX)
+        return super().run_elementwise(function, vector, shared)
+
+    def exportable(self, label: str) -> contextlib.AbstractContextManager[Any]:
+        return converting(label) if frozen_file() == _ONNX else super().exportable(label)
 
     def custom_vjp(self, rule: Rule, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         if frozen_file() != _ONNX:
@@ -58,7 +75,7 @@ class TensorFlowExports(Plugin):
     def vjp(
         self, function: Callable[..., list[Tensor]], primals: Sequence[Tensor]
     ) -> tuple[list[Tensor], Pullback]:
-        with _part("A derivative inside the model"):
+        with self.exportable("A derivative inside the model"):
             return super().vjp(function, primals)
 
     def vmap(
@@ -67,13 +84,13 @@ class TensorFlowExports(Plugin):
         inputs: Sequence[Tensor],
         at_once: int | None = None,
     ) -> Sequence[Tensor]:
-        with _part("`multigrad.vmap`"):
+        with self.exportable("`multigrad.vmap`"):
             return super().vmap(function, inputs, at_once)
 
     def scan(
         self, body: Callable[..., Any], carry: list[Tensor], xs: Sequence[Tensor]
     ) -> tuple[list[Tensor], list[Tensor]]:
-        with _part("`multigrad.Recurrent`"):
+        with self.exportable("`multigrad.Recurrent`"):
             return super().scan(body, carry, xs)
 
     def fold_columns(
@@ -104,10 +121,6 @@ class TensorFlowExports(Plugin):
 
         (last,), (ys,) = self.scan(body, [init], [xs])
         return last, ys
-
-
-def _part(label: str) -> contextlib.AbstractContextManager[Any]:
-    return converting(label) if frozen_file() == _ONNX else contextlib.nullcontext()
 
 
 def _fails_unless_shaped(x: Tensor, shape: Sequence[Any]) -> Tensor:

@@ -6,28 +6,31 @@ made-up inputs, and records only the path that those take.
 
 # mypy: disable-error-code="safe-super"
 
-import functools
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
 import torch
-from multigrad.extend import Plugin, Pullback, Rule, Tensor, is_building, state_refusal
-from multigrad.extend._bundled import Interception, callers, draw_refusal
+from multigrad.extend import Plugin, Pullback, Rule, Tensor, is_building
+from multigrad.extend._bundled import (
+    RANDOM_IN_ONNX,
+    Interception,
+    callers,
+    draw_refusal,
+    frozen_state_refusal,
+)
 
+from multigrad_torch.traced_reads import refusing_frozen_reads
+
+_ONNX = "an ONNX file"
 _FILES = {
-    "torch.onnx": "an ONNX file",
+    "torch.onnx": _ONNX,
     "keras.src.export.openvino": "an OpenVINO file",
     "keras.src.export.litert": "a LiteRT file",
     "torch.jit._trace": "a trace of `torch.jit`",
 }
 _REMEDY = " Or export with `format='torch'`, which keeps the variables."
-_VALUE_READS = Interception(
-    *(
-        (torch.Tensor, name)
-        for name in ("__bool__", "__float__", "__index__", "__int__", "item", "numpy", "tolist")
-    )
-)
 _TAKE = Interception((torch, "take_along_dim"))
 
 
@@ -38,7 +41,7 @@ class TorchExports(Plugin):
         self, label: str, variables: Sequence[keras.Variable], values: Sequence[Tensor]
     ) -> None:
         if _is_recording() and (file := _frozen_file()):
-            raise NotImplementedError(state_refusal(label, file) + _REMEDY)
+            raise NotImplementedError(frozen_state_refusal(label, file) + _REMEDY)
         super().write_state(label, variables, values)
 
     def check_draw(self, label: str, seed: keras.Variable) -> None:
@@ -55,8 +58,18 @@ class TorchExports(Plugin):
     ) -> Any:
         if not torch.jit.is_tracing():
             return super().run_as_written(label, function, constants, tensors)
-        with _VALUE_READS.by(functools.partial(_refuse_data, label)), _TAKE.by(_gather):
+        with _traced(label):
             return function(constants, tensors)
+
+    def exportable(self, label: str) -> contextlib.AbstractContextManager[Any]:
+        return _traced(label) if torch.jit.is_tracing() else super().exportable(label)
+
+    def run_elementwise(
+        self, function: Callable[..., Sequence[Tensor]], vector: Tensor, shared: Tensor
+    ) -> Sequence[Tensor]:
+        if _is_recording() and _frozen_file() == _ONNX:
+            raise NotImplementedError(RANDOM_IN_ONNX)
+        return super().run_elementwise(function, vector, shared)
 
     def custom_vjp(self, rule: Rule, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         if not torch.jit.is_tracing():
@@ -106,11 +119,18 @@ class TorchExports(Plugin):
         return [torch.stack([x, x.new_zeros(shape)])[0] for x, shape in pairs]
 
 
+@contextlib.contextmanager
+def _traced(label: str) -> Iterator[None]:
+    with refusing_frozen_reads(label), _TAKE.by(_gather):
+        yield
+
+
 def _refuse_tracer(label: str) -> None:
     if torch.jit.is_tracing():
         raise NotImplementedError(
             f"{label} can't be exported through `torch.jit.trace`, which Keras uses for a batch of "
-            "unknown size. Give every size in `input_signature`, or export from another backend."
+            "unknown size, and where `torch.export` fails. Give every size in `input_signature`, or "
+            "export from another backend."
         )
 
 
@@ -121,12 +141,8 @@ def _is_recording() -> bool:
 @torch.compiler.assume_constant_result
 def _frozen_file() -> str | None:
     """The kind of file that the model is being traced for. Only the call stack tells."""
-    modules = () if is_building() else _running_modules()
+    modules = () if is_building() else {frame.f_globals.get("__name__") for frame in callers()}
     return next((_FILES[name] for name in _FILES if name in modules), None)
-
-
-def _running_modules() -> set[str]:
-    return {frame.f_globals.get("__name__", "") for frame in callers()}
 
 
 class _Finished:
@@ -157,30 +173,3 @@ def _gather(
         return x.flatten()[indices.flatten()]
     wide = x + torch.zeros_like(indices.narrow(dim, 0, 1), dtype=x.dtype)
     return wide.gather(dim, indices + torch.zeros_like(x.narrow(dim, 0, 1), dtype=indices.dtype))
-
-
-def _refuse_data(
-    label: str, proceed: Callable[..., Any], x: Tensor, *args: Any, **kwargs: Any
-) -> Any:
-    if (
-        _depends_on_data(x) and "torch._tensor_str" not in _running_modules()
-    ):  # Printing is harmless.
-        raise NotImplementedError(
-            f"{label} branches or loops on its data, and an export from torch would hold only "
-            "the path of one made-up input. Export it from TensorFlow."
-        )
-    return proceed(x, *args, **kwargs)
-
-
-def _depends_on_data(x: Tensor) -> bool:
-    """Sizes and constants are tensors in a trace too. Only its private graph tells them apart."""
-    pending, seen = [torch._C._get_value_trace(x)], set()
-    while pending:
-        value = pending.pop()
-        if value.unique() in seen or (node := value.node()).kind() in ("aten::size", "aten::numel"):
-            continue
-        if node.kind() == "prim::Param":
-            return True
-        seen.add(value.unique())
-        pending += node.inputs()
-    return False

@@ -227,6 +227,10 @@ class Compiler:
         """
         return function(constants, tensors)
 
+    def exportable(self, label: str) -> contextlib.AbstractContextManager[Any]:
+        """A block that an exported file holds faithfully, or else refuses under this label."""
+        return contextlib.nullcontext()
+
     def run_uncompiled(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Like `run_as_written`, for a function that may do anything, at the cost of fusion."""
         return function(*args, **kwargs)

@@ -23,12 +23,20 @@ from multigrad.engine.guests import (
 )
 from multigrad.engine.host_calls import note_activity
 from multigrad.engine.mapped_rule import MappedRule
-from multigrad.engine.rule import OwnStep, draw_refusal, gap_refusal, map_refusal
+from multigrad.engine.rule import (
+    RANDOM_IN_ONNX,
+    OwnStep,
+    draw_refusal,
+    frozen_state_refusal,
+    gap_refusal,
+    map_refusal,
+)
 from multigrad.variables.scope import VariableScope, current_value, is_carried, writes_are_held
 
 __all__ = [
     "BACKEND_OPS",
     "HAS_X64_MODE",
+    "RANDOM_IN_ONNX",
     "SIZE_FROM_DATA",
     "X64_REMEDY",
     "Flat",
@@ -44,6 +52,7 @@ __all__ = [
     "closure_refusal",
     "current_value",
     "draw_refusal",
+    "frozen_state_refusal",
     "gap_refusal",
     "in_rnn_cell",
     "in_stateless_scope",

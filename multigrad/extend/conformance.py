@@ -128,7 +128,7 @@ def _wrappers_run_their_function() -> None:
     _expect(scaled, [3, 6])
     _expect(engine.run_uncompiled(ops.multiply, _x(), x2=2.0), [2, 4])
     _expect(engine.compile(ops.square, eager=True)(_x()), [1, 4])
-    with engine.locked(lock := threading.Lock()):
+    with engine.exportable("conformance"), engine.locked(lock := threading.Lock()):
         assert lock.locked()
     _expect(engine.map_rows(lambda row: [2 * row], _x())[0], [2, 4])
     assert isinstance(engine.compiles_host_calls, bool) and not engine.in_remat()

@@ -99,7 +99,7 @@ def take_step(
     known = {"training": training, "mask": mask}
     outer, _this_thread.stepping = getattr(_this_thread, "stepping", None), layer
     try:
-        with engine.rebinding([*own, *nests.flatten(inputs)[0]]):
+        with engine.rebinding([*own, *nests.flatten(inputs)[0]]), engine.exportable(layer._label):
             result = layer.step(
                 nests.unflatten(form.structure, own),
                 inputs,

@@ -60,7 +60,7 @@ def linear_cross_entropy(
         >>> round(float(loss[0]), 4)
         0.6931
     """
-    _check(hidden, kernel, labels, chunk_size)
+    _check(hidden, kernel, labels, chunk_size, ignore_class)
     rows, kernel = _as_rows(hidden, kernel)
     classes, ignored, valid = _sort_labels(labels, kernel, ignore_class)
     rows = ops.where(ignored[:, None], ops.zeros_like(rows), rows)  # Padding may hold NaN.
@@ -108,7 +108,7 @@ def _(
     dy = ops.where(ignored, ops.zeros_like(dy), ops.where(valid, dy, dy + math.nan))[:, None]
     dy = dy / total[:, None]  # Once here, and not for every logit.
     weighted = ops.transpose(rows * dy)
-    row_numbers = ops.arange(0, ops.shape(rows)[0], dtype="int32")  # jax2onnx needs both ends.
+    row_numbers = ops.cumsum(ops.ones_like(classes)) - 1  # jax2onnx can't stack an `arange`.
     # From the forward's own logit: one rounded differently would not cancel for a certain prediction.
     at_label = ops.exp(labelled - top) - total
 
@@ -212,9 +212,15 @@ def _sort_labels(labels: Tensor, kernel: Tensor, ignore_class: int | None) -> tu
     return classes, ignored, valid
 
 
-def _check(hidden: Tensor, kernel: Tensor, labels: Tensor, chunk_size: int) -> None:
+def _check(
+    hidden: Tensor, kernel: Tensor, labels: Tensor, chunk_size: int, ignore_class: Any
+) -> None:
     require_floats(_NAME, hidden=hidden, kernel=kernel)
     require_count(_NAME, chunk_size=chunk_size)
+    is_class = isinstance(ignore_class, int | np.integer | None) and not isinstance(
+        ignore_class, bool
+    )
+    require(is_class, _NAME, f"needs one integer or None as `ignore_class`, not {ignore_class!r}")
     exact = ops.is_tensor(labels) and ops.dtype(labels) not in ("float16", "bfloat16", "bool")
     require(exact, _NAME, "needs one integer tensor or array as `labels`")
     shapes = [tuple(x.shape) for x in (hidden, kernel, labels)]

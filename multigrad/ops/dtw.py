@@ -41,7 +41,8 @@ def soft_dtw(a: Tensor, b: Tensor, *, gamma: float = 1.0) -> Tensor:
     require(
         fits,
         "soft_dtw",
-        f"needs (batch, n, features) and (batch, m, features), with n and m known, not {shapes}",
+        f"needs (batch, n, features) and (batch, m, features), with n and m known, not {shapes}. In an "
+        "export, give every size in `input_signature`",
     )
     a, b = widened(a, b)
     costs = functools.reduce(ops.add, (ops.sum(gap * gap, 3) for gap in _gaps(a, b)))

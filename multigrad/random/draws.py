@@ -11,7 +11,7 @@ from multigrad.base.x64 import X64_REMEDY, keeps_64_bits
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor
 from multigrad.engine.shards import shard_of_step
-from multigrad.engine.tensors import cast, is_tensor
+from multigrad.engine.tensors import cast
 from multigrad.random.threefry import threefry, top_bits
 
 Seed: TypeAlias = int | keras.random.SeedGenerator
@@ -138,7 +138,7 @@ def _unit64(a: Tensor, b: Tensor) -> Tensor:
 
 def _count(shape: Sequence[Any]) -> Any:
     if not hasattr(shape, "__iter__") or any(
-        size is None or isinstance(size, float) or (not is_tensor(size) and size < 0)
+        size is None or isinstance(size, float) or (isinstance(size, int | np.integer) and size < 0)
         for size in shape
     ):
         raise ValueError(

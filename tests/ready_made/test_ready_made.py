@@ -252,6 +252,7 @@ def test_the_three_large_ops_train_in_fit(policy):
         ("soft_dtw", [X, X], {}, r"\(batch, n, features\)"),
         ("soft_dtw", [X[None], X[None]], {"gamma": 0}, "`gamma`"),
         ("linear_cross_entropy", [X, X, np.int32([0, 1])], {}, "needs the shapes"),
+        ("linear_cross_entropy", [X, X, np.int32([0])], {"ignore_class": (0, 1)}, "`ignore_class`"),
         ("fixed_point", [X, X], {"fn": ops.add}, "tuple as `params`"),
         ("fixed_point", [X], {"fn": ops.sum}, "keep the shape"),
     ],

@@ -14,7 +14,7 @@ from pages import run_page
 from sample_host_ops import product
 from sample_layers import Affine, Counter, Total
 from sample_ops import dense_layer, rounded, tripled_slope
-from scipy.special import logsumexp
+from scipy.special import erf, logsumexp, softmax
 from support import BACKEND, BACKENDS, ROOT, close, numpy
 
 X = np.random.default_rng(0).normal(size=(5, 4)).astype("float32")
@@ -143,7 +143,9 @@ def test_soft_dtw(check, rows):
         return r[-1, -1]
 
     model = model_of(Apply(lambda a: mg.ops.soft_dtw(a, 2 * a[:, :2])), like=SERIES)
-    with refused("soft_dtw' needs", when=BACKEND == "torch" and not rows, kind=ValueError):
+    with refused(
+        "soft_dtw' needs.*input_signature", when=BACKEND == "torch" and not rows, kind=ValueError
+    ):
         check(model, reference, rows, SERIES)
 
 
@@ -265,6 +267,93 @@ def test_a_draw_is_refused(export, rows):
 
     with refused("'noise' can't draw new numbers.* ONNX"):
         export(model_of(Noisy()), rows)
+
+
+@each_batch
+@pytest.mark.parametrize("draw", [mg.random.normal, mg.random.uniform])
+def test_a_draw_from_a_fixed_seed_is_refused(export, draw, rows):
+    with refused("multigrad.random` can't be exported"):
+        export(model_of(Apply(lambda x: x + draw(ops.shape(x), seed=3))), rows)
+
+
+def stepping(function):
+    class Stepping(mg.StatefulLayer):
+        def initial_state(self, _):
+            return ops.zeros(())
+
+        def step(self, state, x):
+            return function(x), state
+
+    return Stepping(update="training", name="part")
+
+
+def as_op(function):
+    return mg.OpLayer(mg.op(name="part")(lambda x: function(x)))
+
+
+@each_batch
+@pytest.mark.parametrize("make", [as_op, stepping])
+def test_a_branch_on_data(check, make, rows):
+    layer = make(lambda x: ops.cond(ops.sum(x) > 0, lambda: 2 * x, lambda: -x))
+    with refused("'part' branches or loops on its data", when=BACKEND == "torch"):
+        check(model_of(layer), lambda x: 2 * x if x.sum() > 0 else -x, rows)
+
+
+@pytest.mark.parametrize("rows", [None, 3])
+@pytest.mark.parametrize("make", [as_op, stepping])
+def test_a_branch_on_the_batch_size(check, make, rows):
+    def function(x):
+        is_many = ops.convert_to_tensor(ops.shape(x)[0]) > 1
+        return ops.cond(is_many, lambda: 2 * x, lambda: -x)
+
+    with refused("'part' branches", when=BACKEND == "torch" and not rows):
+        check(model_of(make(function)), lambda x: 2 * x if len(x) > 1 else -x, rows)
+
+
+def test_known_sizes_may_be_python_numbers(check):
+    def function(x):
+        rows = ops.reshape(x, (ops.shape(x)[0], 2, 2))
+        return sum(rows[:, column] for column in range(rows.shape[1])) / int(x.shape[-1])
+
+    check(model_of(as_op(function)), lambda x: (x[:, :2] + x[:, 2:]) / 4)
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda torch, x: len(x),
+        lambda torch, x: int(x.reshape(-1, 2).shape[0]),
+        lambda torch, x: 1 if x.shape[0] > 1 else 2,
+        lambda torch, x: 1 if torch.allclose(x, x * x) else 2,
+        lambda torch, x: 1 if x.equal(x * x) else 2,
+        lambda torch, x: 1 if torch.is_nonzero(x.sum()) else 2,
+    ],
+)
+def test_torch_code_that_would_freeze_a_value_is_refused(export, read):
+    import torch
+
+    frozen = mg.foreign_op("torch", name="part")(lambda x: x * read(torch, x))
+    with refused("'part' (branches|can't be exported|reads the values)", kind=RuntimeError):
+        export(model_of(mg.OpLayer(frozen)))
+
+
+def test_a_step_that_the_converter_does_not_know(check):
+    with refused("'part' can't be exported.*Erfinv", when=BACKEND == "tensorflow"):
+        function = ops.erfinv if BACKEND == "tensorflow" else ops.erf
+        check(model_of(stepping(lambda x: function(x / 9))), lambda x: erf(x / 9))
+
+
+def test_the_gradient_of_linear_cross_entropy(check):
+    kernel = np.random.default_rng(2).normal(size=(4, 7)).astype("float32")
+
+    def loss(x):
+        return ops.sum(mg.ops.linear_cross_entropy(x, kernel, ops.cast(x[:, 0] > 0, "int32")))
+
+    def reference(x):
+        return (softmax(x @ kernel, axis=1) - np.eye(7)[np.int32(x[:, 0] > 0)]) @ kernel.T
+
+    with refused("A derivative.*`torch.export` fails", when=BACKEND == "torch"):
+        check(model_of(Apply(mg.grad(loss))), reference, None if BACKEND == "jax" else 3)
 
 
 @each_batch

@@ -1,0 +1,88 @@
+"""Refuses to turn a tensor into a Python value where `torch.jit.trace` would keep that value for good.
+
+Sizes and constants are tensors in a trace too. Only its private graph tells them from data.
+"""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from multigrad.extend._bundled import Interception, callers
+
+_COMPARISONS = ("allclose", "equal", "is_nonzero")
+_CONVERSIONS = ("__bool__", "__float__", "__index__", "__int__", "item", "numpy", "tolist")
+_READS = Interception(
+    *((torch.Tensor, name) for name in _COMPARISONS + _CONVERSIONS),
+    *((torch, name) for name in _COMPARISONS),
+)
+_SIZES = ("aten::size", "aten::numel")
+_WATCHERS = (__name__, Interception.__module__, callers.__module__)
+_KERAS_CONTROL_FLOW = ("cond", "fori_loop", "switch", "while_loop")
+
+
+def refusing_frozen_reads(label: str) -> contextlib.AbstractContextManager[Any]:
+    return _READS.by(functools.partial(_checked_read, label))
+
+
+def _checked_read(label: str, proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if any(frame.f_globals.get("__name__") == "torch._tensor_str" for frame in callers()):
+        return proceed(*args, **kwargs)  # Printing is harmless.
+    tensors = filter(torch.is_tensor, [*args, *kwargs.values()])
+    sources = list(_ancestors(map(torch._C._get_value_trace, tensors), stop_at=_SIZES))
+    if any(map(_is_input, sources)):
+        raise NotImplementedError(
+            f"{label} branches or loops on its data, and an export from torch would hold only "
+            "the path of one made-up input. Export it from TensorFlow."
+        )
+    if any(map(_is_open_size, sources)) and _is_read_by_user():
+        raise NotImplementedError(
+            f"{label} branches on a size that is unknown, or makes a Python number of it, and an export "
+            "from torch would fix it at 1. Give every size in `input_signature`."
+        )
+    return proceed(*args, **kwargs)
+
+
+def _ancestors(values: Any, stop_at: tuple[str, ...] = ()) -> Iterator[Any]:
+    pending, seen = list(values), set()
+    while pending:
+        if (value := pending.pop()).unique() not in seen:
+            seen.add(value.unique())
+            yield value
+            if value.node().kind() not in stop_at:
+                pending += value.node().inputs()
+
+
+def _is_input(value: Any) -> bool:
+    """Weights are inputs of the graph too."""
+    return bool(value.node().kind() == "prim::Param")
+
+
+def _is_open_size(value: Any) -> bool:
+    """Keras traces with 1 for an unknown size. A first axis may be a multiple of that."""
+    if value.node().kind() not in _SIZES:
+        return False
+    tensor, *axis = value.node().inputs()
+    if axis and (number := axis[0].toIValue()) is not None:
+        sizes = tensor.type().sizes()
+        if number % len(sizes) and sizes[number] != 1:
+            return False
+    inputs = filter(_is_input, _ancestors([tensor]))
+    return any(1 in each.type().sizes() and not each.requires_grad() for each in inputs)
+
+
+def _is_read_by_user() -> bool:
+    """Keras and multigrad read sizes only to check them, or to choose between equal ways."""
+    frames = ((each.f_globals.get("__name__", ""), each.f_code.co_name) for each in callers())
+    outside = itertools.dropwhile(lambda frame: frame[0] in _WATCHERS, frames)
+    in_keras = set()
+    for module, function in outside:
+        package = module.partition(".")[0]
+        if package == "keras":
+            in_keras.add(function)
+        elif package != "torch":
+            is_check = in_keras and in_keras.isdisjoint(_KERAS_CONTROL_FLOW)
+            return not is_check and package not in ("multigrad", __package__)
+    return False
