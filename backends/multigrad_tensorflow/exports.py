@@ -1,7 +1,4 @@
-"""Exports through a converter that turns each variable into a constant, such as tf2onnx.
-
-A converter drops an assignment without a word, so that is refused here, while the model is traced.
-"""
+"""Exports through a converter that turns each variable into a constant, such as tf2onnx."""
 
 # mypy: disable-error-code="safe-super"
 
@@ -9,65 +6,39 @@ import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import keras
 import tensorflow as tf
-from multigrad.extend import Plugin, Pullback, Rule, Tensor, is_building
+from multigrad.extend import Plugin, Pullback, Rule, Tensor
 from multigrad.extend._bundled import (
     BACKEND_OPS,
-    RANDOM_IN_ONNX,
+    ONNX,
+    FrozenFiles,
     Interception,
-    callers,
-    draw_refusal,
-    frozen_state_refusal,
+    file_being_written,
 )
 
 from multigrad_tensorflow.converter import converting
 
-_ONNX, _OPENVINO = "an ONNX file", "an OpenVINO file"
 _FILES = {
-    "keras.src.export.onnx": _ONNX,
-    "tf2onnx.convert": _ONNX,
-    "keras.src.export.openvino": _OPENVINO,
+    "keras.src.export.onnx": ONNX,
+    "tf2onnx.convert": ONNX,
+    "keras.src.export.openvino": "an OpenVINO file",
 }
-_REMEDY = " Or export a SavedModel, which keeps its variables."
 _KERAS_SCAN = Interception((BACKEND_OPS.core, "scan"))
 
 
 def frozen_file() -> str | None:
-    """The kind of file that the graph is being traced for. Only the call stack tells."""
-    if tf.executing_eagerly() or is_building():
-        return None
-    modules = (frame.f_globals.get("__name__") for frame in callers())
-    return next((_FILES[name] for name in modules if name in _FILES), None)
+    return None if tf.executing_eagerly() else file_being_written(_FILES)
 
 
-class TensorFlowExports(Plugin):
-    """It comes first among the plugin's parts, and passes on what it doesn't refuse."""
-
-    def write_state(
-        self, label: str, variables: Sequence[keras.Variable], values: Sequence[Tensor]
-    ) -> None:
-        if file := frozen_file():
-            raise NotImplementedError(frozen_state_refusal(label, file) + _REMEDY)
-        super().write_state(label, variables, values)
-
-    def check_draw(self, label: str, seed: keras.Variable) -> None:
-        if file := frozen_file():
-            raise NotImplementedError(draw_refusal(label, file) + _REMEDY)
-        super().check_draw(label, seed)
-
-    def run_elementwise(
-        self, function: Callable[..., Sequence[Tensor]], vector: Tensor, shared: Tensor
-    ) -> Sequence[Tensor]:
-        if frozen_file() == _ONNX:
-            raise NotImplementedError(RANDOM_IN_ONNX)
-        return super().run_elementwise(function, vector, shared)
+class TensorFlowExports(FrozenFiles):
+    _format_with_variables = "tf_saved_model"
+    _frozen_file = staticmethod(frozen_file)
 
     def exportable(self, label: str) -> contextlib.AbstractContextManager[Any]:
-        return converting(label) if frozen_file() == _ONNX else super().exportable(label)
+        return converting(label) if frozen_file() == ONNX else super().exportable(label)
 
     def custom_vjp(self, rule: Rule, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        if frozen_file() != _ONNX:
+        if frozen_file() != ONNX:
             return super().custom_vjp(rule, inputs)
         with converting(f"Op {rule.name!r}"), _KERAS_SCAN.by(self._convertible_scan):
             return super().custom_vjp(rule, inputs)

@@ -10,44 +10,26 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import keras
 import torch
-from multigrad.extend import Plugin, Pullback, Rule, Tensor, is_building
-from multigrad.extend._bundled import (
-    RANDOM_IN_ONNX,
-    Interception,
-    callers,
-    draw_refusal,
-    frozen_state_refusal,
-)
+from multigrad.extend import Plugin, Pullback, Rule, Tensor
+from multigrad.extend._bundled import ONNX, FrozenFiles, Interception, file_being_written
 
 from multigrad_torch.traced_reads import refusing_frozen_reads
 
-_ONNX = "an ONNX file"
 _FILES = {
-    "torch.onnx": _ONNX,
+    "torch.onnx": ONNX,
     "keras.src.export.openvino": "an OpenVINO file",
     "keras.src.export.litert": "a LiteRT file",
     "torch.jit._trace": "a trace of `torch.jit`",
 }
-_REMEDY = " Or export with `format='torch'`, which keeps the variables."
 _TAKE = Interception((torch, "take_along_dim"))
 
 
-class TorchExports(Plugin):
-    """It comes first among the plugin's parts, and passes on what it doesn't refuse."""
+class TorchExports(FrozenFiles):
+    _format_with_variables = "torch"
 
-    def write_state(
-        self, label: str, variables: Sequence[keras.Variable], values: Sequence[Tensor]
-    ) -> None:
-        if _is_recording() and (file := _frozen_file()):
-            raise NotImplementedError(frozen_state_refusal(label, file) + _REMEDY)
-        super().write_state(label, variables, values)
-
-    def check_draw(self, label: str, seed: keras.Variable) -> None:
-        if _is_recording() and (file := _frozen_file()):
-            raise NotImplementedError(draw_refusal(label, file))
-        super().check_draw(label, seed)
+    def _frozen_file(self) -> str | None:
+        return _file_being_written() if _is_recording() else None
 
     def run_as_written(
         self,
@@ -63,13 +45,6 @@ class TorchExports(Plugin):
 
     def exportable(self, label: str) -> contextlib.AbstractContextManager[Any]:
         return _traced(label) if torch.jit.is_tracing() else super().exportable(label)
-
-    def run_elementwise(
-        self, function: Callable[..., Sequence[Tensor]], vector: Tensor, shared: Tensor
-    ) -> Sequence[Tensor]:
-        if _is_recording() and _frozen_file() == _ONNX:
-            raise NotImplementedError(RANDOM_IN_ONNX)
-        return super().run_elementwise(function, vector, shared)
 
     def custom_vjp(self, rule: Rule, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         if not torch.jit.is_tracing():
@@ -93,9 +68,7 @@ class TorchExports(Plugin):
         at_once: int | None = None,
     ) -> Sequence[Tensor]:
         _refuse_tracer("`multigrad.vmap`")
-        if (
-            _is_recording() and _frozen_file()
-        ):  # It can't hold an op under `torch.vmap`, so it loops.
+        if self._frozen_file():  # It can't hold an op under `torch.vmap`, so it loops.
             return Plugin.vmap(self, function, inputs)
         return super().vmap(function, inputs, at_once)
 
@@ -139,10 +112,8 @@ def _is_recording() -> bool:
 
 
 @torch.compiler.assume_constant_result
-def _frozen_file() -> str | None:
-    """The kind of file that the model is being traced for. Only the call stack tells."""
-    modules = () if is_building() else {frame.f_globals.get("__name__") for frame in callers()}
-    return next((_FILES[name] for name in _FILES if name in modules), None)
+def _file_being_written() -> str | None:
+    return file_being_written(_FILES)
 
 
 class _Finished:

@@ -30,24 +30,11 @@ def state_refusal(label: str, where: str) -> str:
     return f"{label} can't advance its state exactly once inside {where}. Call the layer outside of it."
 
 
-def frozen_state_refusal(label: str, file: str) -> str:
-    return (
-        f"{label} can't advance its state inside {file}, which holds only constants. To export the "
-        "state as it is now, give the layer `update='training'`."
-    )
-
-
 def draw_refusal(label: str, where: str) -> str:
     return (
         f"{label} can't draw new numbers exactly once inside {where}. Draw them outside, and pass "
         "them in."
     )
-
-
-RANDOM_IN_ONNX = (
-    "`multigrad.random` can't be exported to ONNX, whose converters don't keep its integer arithmetic. "
-    "Draw the numbers in `build`, or pass them in."
-)
 
 
 def map_refusal(what: str) -> str:

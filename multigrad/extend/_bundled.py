@@ -12,6 +12,7 @@ from multigrad.base.keras_internals import (
 )
 from multigrad.base.nests import map_leaves
 from multigrad.base.x64 import HAS_X64_MODE, X64_REMEDY, keeping_64_bits, keeps_64_bits
+from multigrad.engine.frozen_files import ONNX, FrozenFiles, file_being_written
 from multigrad.engine.guests import (
     SIZE_FROM_DATA,
     Flat,
@@ -24,10 +25,8 @@ from multigrad.engine.guests import (
 from multigrad.engine.host_calls import note_activity
 from multigrad.engine.mapped_rule import MappedRule
 from multigrad.engine.rule import (
-    RANDOM_IN_ONNX,
     OwnStep,
     draw_refusal,
-    frozen_state_refusal,
     gap_refusal,
     map_refusal,
 )
@@ -36,11 +35,12 @@ from multigrad.variables.scope import VariableScope, current_value, is_carried, 
 __all__ = [
     "BACKEND_OPS",
     "HAS_X64_MODE",
-    "RANDOM_IN_ONNX",
+    "ONNX",
     "SIZE_FROM_DATA",
     "X64_REMEDY",
     "Flat",
     "ForeignFunction",
+    "FrozenFiles",
     "Guest",
     "Interception",
     "MappedRule",
@@ -52,7 +52,7 @@ __all__ = [
     "closure_refusal",
     "current_value",
     "draw_refusal",
-    "frozen_state_refusal",
+    "file_being_written",
     "gap_refusal",
     "in_rnn_cell",
     "in_stateless_scope",
