@@ -138,7 +138,12 @@ def _backward(rule: Rule, kept: Any, cotangents: Sequence[Any]) -> tuple[Tensor 
     ]
     try:
         needs = [each is not None for each in wanted.types]
-        return tuple(_conjugated(rule.backward(residuals, _conjugated(dense), needs)))
+        gradients = _conjugated(rule.backward(residuals, _conjugated(dense), needs))
+        # JAX 0.7 fails if two pulls through one call have `None` in different places.
+        return tuple(
+            kind and (SymbolicZero(kind.to_tangent_aval()) if dx is None else dx)
+            for dx, kind in zip(gradients, wanted.types, strict=True)
+        )
     except Exception as error:
         if isinstance(error, NotImplementedError) and is_saving_gradients():
             require_in_export(False, str(error))  # For whoever does ask for this gradient.

@@ -83,7 +83,7 @@ def test_an_empty_batch_gives_a_learned_step_no_gradient():
     close(mg.grad(mg.ops.learned_step_quantize, 1)(ops.zeros((0, 2)), 0.5), 0)
 
 
-@pytest.mark.parametrize("constraint", [None, lambda step: ops.maximum(step, 1e-4)])
+@pytest.mark.parametrize("constraint", [None, mg.Bounds(lower=1e-4)])
 def test_a_constraint_keeps_a_learned_step_positive(constraint):
     step = mg.Weight((), keras.initializers.Constant(0.002), constraint=constraint)
     model = keras.Sequential(

@@ -55,8 +55,11 @@ def test_what_the_function_writes_is_written_once():
 def test_regularizers_and_added_losses_count():
     model = line(2.0, kernel_regularizer=keras.regularizers.L2(0.5), activity_regularizer=ops.sum)
     model.compile(loss="mse")
-    dw, _ = mg.grad(lambda: model.compute_loss(X, tensor(X), model(X)), wrt=model)()
-    close(dw, [[10 + 2 + 2]])  # From the error, the regularizer and the mean activity.
+    x = tensor(
+        [[3]]
+    )  # One row, as only later versions of Keras average the activity over the batch.
+    dw, _ = mg.grad(lambda: model.compute_loss(x, x, model(x)), wrt=model)()
+    close(dw, [[18 + 2 + 3]])  # From the error, the regularizer and the activity.
 
 
 def test_nesting_in_any_order(run):
