@@ -25,6 +25,7 @@ collect_ignore.append("recipes")  # Named on the command line, its file runs all
 KERAS_REFUSALS = {
     "BatchNormalization: {'renorm'": "3.14",
     "Unrecognized format=torch": "3.15",
+    "keras/src/tree/torchtree_impl.py": "3.15",  # Its own ops break a graph of `torch.compile`.
     "`steps_per_execution` must be 1": "3.16",
 }
 

@@ -17,9 +17,11 @@ from keras.src.backend.common import AutocastScope, dtypes, global_state, maskin
 from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 from keras.src.backend.common.variables import initialize_all_variables
 from keras.src.models.functional import Functional as _Functional
+from keras.src.utils import python_utils
 
 Value = TypeVar("Value")
 Functional: Any = _Functional  # The class of `keras.Model(inputs, outputs)`.
+pythonify_logs = python_utils.pythonify_logs
 # The modules behind `keras.ops`. Before Keras 3.16 they lay in `backend` itself.
 BACKEND_OPS: Any = getattr(backend, "ops", backend)
 # What `keras.ops` calls to convert. On TensorFlow, they hand a variable back as it is.

@@ -8,11 +8,13 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
-from multigrad.base import saving
+from keras import ops
+from multigrad.base import nests, saving
 from multigrad.base.keras_internals import (
     Functional,
     Untracked,
     loss_tracker,
+    pythonify_logs,
     running_loops,
     weights_of,
     with_portable_optimizers,
@@ -132,7 +134,11 @@ class Model(keras.Model, metaclass=_StaysSubclassable):
         """Leaves out the compiled metrics for as long as no step has used them."""
         compiled = getattr(self, "_compile_metrics", None)
         if compiled is None or compiled.built or not has_own_step(self):
-            return super().get_metrics_result()
+            # An older Keras gives floats where it can, and a step's logs must be tensors.
+            return nests.map_leaves(
+                lambda x: ops.convert_to_tensor(x) if isinstance(x, float) else x,
+                super().get_metrics_result(),
+            )
         results = [(each.name, each.result()) for each in self.metrics if each is not compiled]
         return {
             k: v
@@ -144,13 +150,10 @@ class Model(keras.Model, metaclass=_StaysSubclassable):
         """For a "loss" that a step only returns, Keras would report the 0 of its idle tracker."""
         results = super()._get_metrics_result_or_logs(logs)
         named = [each for each in self.metrics if each.name == "loss"]
-        if results is logs or len(named) != 1 or named[0] is not loss_tracker(self):
-            return results
-        return (
-            results
-            if float(plugin().as_tensor(named[0].count))
-            else {**results, "loss": logs["loss"]}
-        )
+        is_tracked = results is not logs and len(named) == 1 and named[0] is loss_tracker(self)
+        if is_tracked and not float(plugin().as_tensor(named[0].count)):
+            results = {**results, "loss": logs["loss"]}
+        return pythonify_logs(results)
 
     def fit(self, *args: Any, **kwargs: Any) -> keras.callbacks.History:
         history = super().fit(*args, **kwargs)
@@ -211,14 +214,12 @@ def _make_function(model: Any, kind: str, make_as_keras: Callable[..., Any], for
         with _attribute(model, name, method):
             make_as_keras(force=True)
         function = getattr(model, attribute)
-        if kind != "predict":
-            return function
 
-        def predict(*args: Any) -> Any:  # Keras looks this step up only when it runs.
+        def run(*args: Any) -> Any:  # Some of Keras's trainers look the step up only when it runs.
             with _attribute(model, name, method):
                 return function(*args)
 
-        return predict
+        return run
 
     is_own, made_for = has_own_step(model, kind), f"_multigrad_{kind}_made_for"
     # A compiled step would go on with an optimizer that was replaced, or a frozen layer.

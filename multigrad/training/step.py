@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import keras
+import numpy as np
 from keras import ops
 from multigrad.base import nests
 from multigrad.base.keras_internals import all_layers, outside_scopes
@@ -153,9 +154,11 @@ def has_call(model: keras.Model) -> bool:
 
 
 def _as_in_fit(data: Any, model: keras.Model) -> Any:
-    """The `_on_batch` methods pad their data with `None`, and on TensorFlow leave it float64."""
+    """The `_on_batch` methods pad their data with `None`, and may leave it float64 or in NumPy."""
     if isinstance(data, tuple) and (len(data) == 1 or (len(data) == 3 and data[2] is None)):
         data = keras.utils.pack_x_y_sample_weight(*data)
+    if any(isinstance(x, np.ndarray) for x in nests.flatten(data)[0]):
+        data = nests.map_leaves(lambda x: x if x is None else ops.convert_to_tensor(x), data)
 
     def is_wide(x: Any) -> bool:
         return bool(ops.is_tensor(x)) and dtype_of(x) == "float64"

@@ -1,3 +1,4 @@
+import contextlib
 import functools
 
 import multigrad as mg
@@ -80,8 +81,14 @@ def test_a_frozen_variable_is_read_until_it_thaws():
     w.assign(5.0)
     close(scaled(B), [5, 5])
     if BACKEND == "torch":
-        with pytest.raises(Exception, match=r"torch\.compile would freeze"):
-            compiled(scaled)(tensor(B))
+        from multigrad_torch.compiler import HOLDS_OPS
+
+        refusal = pytest.raises(Exception, match=r"torch\.compile would freeze")
+        with refusal if HOLDS_OPS else contextlib.nullcontext():  # Between graphs, it is read anew.
+            function = compiled(scaled)
+            close(function(tensor(B)), [5, 5])
+            w.assign(6.0)
+            close(function(tensor(B)), [6, 6])
     w.trainable = True
     with pytest.raises(ValueError, match="closes over"):
         scaled(B)

@@ -220,7 +220,7 @@ def test_per_example_gradients_in_a_step(jit):
         (lambda: mg.vmap(ops.sin, 0, 2)(X), "`out_axes` has 2"),
         (lambda: mg.vmap(ops.sin, 0, None)(X), "`out_axes` has None"),
         (lambda: mg.vmap(lambda x: None)(X), "must return a tensor"),
-        (lambda: mg.vmap(layers.ActivityRegularization(1.0))(X), "can't add a loss"),
+        (lambda: mg.vmap(layers.Identity(activity_regularizer=ops.sum))(X), "can't add a loss"),
     ],
 )
 def test_mistakes_are_named(mistake, message):
