@@ -21,12 +21,13 @@ os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
 collect_ignore = [] if "torch" in installed_engines() else ["foreign/test_torch_layer.py"]
 collect_ignore.append("recipes")  # Named on the command line, its file runs all the same.
 
-# What an older Keras says of its own features, and the version that has each.
-KERAS_REFUSALS = {
-    "BatchNormalization: {'renorm'": "3.14",
-    "Unrecognized format=torch": "3.15",
-    "keras/src/tree/torchtree_impl.py": "3.15",  # Its own ops break a graph of `torch.compile`.
-    "`steps_per_execution` must be 1": "3.16",
+# What an older Keras or engine says of its own features, and the version that has each.
+OLDER_REFUSALS = {
+    "BatchNormalization: {'renorm'": ("Keras", "3.14"),
+    "Unrecognized format=torch": ("Keras", "3.15"),
+    "keras/src/tree/torchtree_impl.py": ("Keras", "3.15"),  # A break in a compiled graph.
+    "`steps_per_execution` must be 1": ("Keras", "3.16"),
+    "No registered 'TensorListScatterIntoExistingList'": ("TensorFlow", "2.22"),
 }
 
 settings.register_profile(
@@ -85,7 +86,7 @@ def pytest_runtest_call():
         return (yield)
     except Exception as error:
         asked = re.search(r"needs? (Keras|JAX|TensorFlow|torch) ([\d.]+) or later", str(error))
-        needs = [("Keras", since) for text, since in KERAS_REFUSALS.items() if text in str(error)]
+        needs = [need for text, need in OLDER_REFUSALS.items() if text in str(error)]
         for package, since in [asked.groups()] if asked else needs:
             if Version(metadata.version(package.lower())) < Version(since):
                 pytest.skip(f"Refused before {package} {since}.")

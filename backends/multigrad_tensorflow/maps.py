@@ -134,6 +134,7 @@ def _refuse_rows_of_ended_maps(nodes: Sequence[tf.Operation]) -> None:
 @functools.cache
 def _teach_pfor() -> None:
     stock = pfor._pfor_converter_registry["IdentityN"]
+    stock_matmul = pfor._pfor_converter_registry["BatchMatMulV2"]
 
     def convert(node: Any) -> Any:
         if _is_mapping.get() and makes_copies(node.op):
@@ -148,7 +149,19 @@ def _teach_pfor() -> None:
             tf.raw_ops.PreventGradient(input=node.stacked_input(0), message=message), True
         )
 
-    pfor._pfor_converter_registry.update(IdentityN=convert, PreventGradient=prevent_gradient)
+    def matmul(node: Any) -> Any:
+        """Before TensorFlow 2.22, oneDNN corrupts memory in (n, 1, i, j) @ (j, k). A fifth axis avoids it."""
+        x, y = node.inputs
+        if y.is_stacked or not x.t.shape.is_compatible_with([None, 1, None, None]):
+            return stock_matmul(node)
+        node.expanddim_inputs_for_broadcast()
+        flags = node.get_attr("adj_x"), node.get_attr("adj_y")
+        product = tf.matmul(node.input(0).t[None], y.t, adjoint_a=flags[0], adjoint_b=flags[1])
+        return pfor.wrap(product[0], True)
+
+    pfor._pfor_converter_registry.update(
+        IdentityN=convert, PreventGradient=prevent_gradient, BatchMatMulV2=matmul
+    )
 
 
 def _with_mapped_rule(node: Any, rule: Rule, result_count: int, input_count: int) -> list[Any]:

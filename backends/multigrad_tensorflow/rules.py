@@ -127,7 +127,10 @@ def _attach(
 
     if not tf.executing_eagerly():
         backward = tf.autograph.experimental.do_not_convert(backward)
-    return list(tf.custom_gradient(lambda *_: (values, backward))(*inputs))
+    lent: list[Tensor | None] = list(values)
+    attached = list(tf.custom_gradient(lambda *_: (lent, backward))(*inputs))
+    lent[:] = [None] * len(lent)  # TensorFlow 2.20 keeps this list, and in a graph for ever.
+    return attached
 
 
 def _fails_when_run(dtype: tf.DType, error: Exception) -> Tensor | None:

@@ -136,12 +136,13 @@ def test_roll_back_outside_training(method):
 
 
 def test_roll_back_keeps_the_last_step_when_a_generator_ends():
-    model = fragile_model(lambda *_: None)
-    batches = ((X[:4], X[:4, 0]) for _ in range(5))
-    model.fit(
-        batches, callbacks=[mg.callbacks.RollBackOnError(every=100)], verbose=0, shuffle=False
-    )
-    assert int(model.optimizer.iterations) == 5
+    def steps(*callbacks):
+        model = fragile_model(lambda *_: None)
+        batches = ((X[:4], X[:4, 0]) for _ in range(5))
+        model.fit(batches, callbacks=list(callbacks), verbose=0, shuffle=False)
+        return int(model.optimizer.iterations)
+
+    assert steps(mg.callbacks.RollBackOnError(every=100)) == steps() >= 5
 
 
 def snapshot(model):

@@ -46,7 +46,7 @@ def model_of(how):
     x = keras.Input((3,))
     h = layers.Dense(3, kernel_initializer="identity")(x)
     if how == "symbolic":
-        return keras.Model(x, mg.ops.fixed_point(h * 0, (h,), fn=Cell()))
+        return keras.Model(x, mg.ops.fixed_point(ops.zeros_like(h), (h,), fn=Cell()))
     return keras.Model(x, Equilibrium(how)(h))
 
 

@@ -122,6 +122,15 @@ def test_a_custom_gradient_of_keras_s_is_kept():
     close(compiled(mg.grad(mg.vmap(stepped)))(tensor(X)), np.full_like(X, 3))
 
 
+def test_a_batch_of_one_sequence_times_a_shared_matrix():
+    x, w = (np.float32(np.random.default_rng(0).normal(size=s)) for s in [(8, 3, 3), (3, 2)])
+    mapped = mg.vmap(lambda row, w: ops.matmul(row[None], w)[0], (0, None))
+    close(compiled(mapped)(tensor(x), tensor(w)), x @ w, 1e-5)
+    dx, dw = compiled(mg.grad(mapped, (0, 1)))(tensor(x), tensor(w))
+    close(dx, np.broadcast_to(w.sum(1), x.shape), 1e-5)
+    close(dw, np.outer(x.sum((0, 1)), [1, 1]), 1e-5)
+
+
 @pytest.mark.slow
 def test_loops_under_xla():
     def root(a):
