@@ -30,7 +30,7 @@ class TorchVariables(Plugin):
         for variable, value in zip(variables, values, strict=True):
             if torch.compiler.is_exporting():  # An export can't trace `assign`.
                 variable.value.copy_(value.detach())
-            else:
+            elif not value.is_meta:  # Keras may build again with real values, in the same scope.
                 variable.assign(value.detach())
 
     def read(self, variable: keras.Variable) -> Tensor:

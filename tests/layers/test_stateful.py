@@ -261,3 +261,19 @@ def test_a_step_adds_no_graph_break():
     if BACKEND == "jax":  # Its compiled code takes the state as an argument.
         step = compiled(lambda x: layer.stateless_call([], [ops.zeros((2, 1))], x)[0])
     close(step(ops.ones((2, 1))), [[1], [1]])
+
+
+def test_state_comes_before_a_layer_that_needs_values_to_be_built():
+    class Shifted(mg.StatefulLayer):
+        def initial_state(self, _):
+            return ops.ones(1)
+
+        def step(self, state, x):
+            return x + state, 2 * state
+
+    def settle(x):
+        return mg.ops.fixed_point(x, (x,), fn=lambda z, x: z / 2 + x)
+
+    model = keras.Sequential([keras.Input((1,)), Shifted(), keras.layers.Lambda(settle, (1,))])
+    model.compile(loss="mae")
+    close(model.evaluate(np.ones((2, 1)), np.zeros((2, 1)), batch_size=1, verbose=0), 5, 1e-5)

@@ -109,7 +109,12 @@ def rows(case, model, x, y):
     with mg.preserve_states(model):
         together = numpy(model(x))
     other = np.concatenate([x[:1], 1e3 * x[1:]])
-    require_close(numpy(model(other))[0], together[0], 1e-5, "A row ignores the rest of its batch.")
+    # A settled row iterates on with the others, which in half precision can change its rounding.
+    iterates = case.policy != "float32" and (case.has("fixed point") or case.has("anderson"))
+    tolerance = tolerance_of(case) if iterates else 1e-5
+    require_close(
+        numpy(model(other))[0], together[0], tolerance, "A row ignores the rest of its batch."
+    )
     return {"outputs": together}
 
 
