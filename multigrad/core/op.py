@@ -239,7 +239,7 @@ def op(
         linear: Whether the backward is linear in `dy`, which forward mode needs. By default a probe
             finds out.
 
-    Example:
+    Examples:
         >>> @mg.op
         ... def rounded(x):
         ...     return ops.round(x)

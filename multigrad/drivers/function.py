@@ -51,7 +51,7 @@ def minimize(
             tolerance then ignores the entries that a bound holds back.
         has_aux: If true, `fun` returns `(loss, aux)`, and the result's `aux` is that at its `x`.
 
-    Example:
+    Examples:
         >>> rosenbrock = lambda p: (1 - p["a"]) ** 2 + 100 * (p["b"] - p["a"] ** 2) ** 2
         >>> result = mg.minimize(rosenbrock, {"a": -1.2, "b": 1.0})
         >>> result.success, round(float(result.x["a"]), 3)
@@ -92,7 +92,7 @@ def least_squares(
             it stops when an undamped step would change neither `fun` nor `x` beyond rounding.
         max_matrix_bytes: A larger Jacobian is refused.
 
-    Example:
+    Examples:
         >>> t, y = ops.array([0.0, 1.0, 2.0]), ops.array([4.0, 2.0, 1.0])
         >>> result = mg.least_squares(lambda p: p[0] * p[1] ** t - y, np.float32([1, 1]))
         >>> [round(float(each), 3) for each in result.x]

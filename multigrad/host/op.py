@@ -39,7 +39,7 @@ def host_op(
         timeout: The most seconds to wait for each call. One that takes longer fails with a
             `TimeoutError`, and is left running on a thread that nothing waits for.
 
-    Example:
+    Examples:
         >>> @mg.host_op("(n)->()", gradient=mg.FiniteDifference())
         ... def length(x):
         ...     return np.linalg.norm(x)

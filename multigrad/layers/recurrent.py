@@ -36,7 +36,7 @@ class Recurrent(keras.Layer):
         return_sequences: If false, it returns only each row's last output that is not masked.
         **kwargs: As for `keras.Layer`. `dtype` is that of the outputs, and defaults to the layer's.
 
-    Example:
+    Examples:
         >>> class Total(mg.StatefulLayer):
         ...     def initial_state(self, input_shape):
         ...         return 0.0

@@ -37,7 +37,7 @@ class StatefulLayer(keras.Layer):
             then resets it, and not `reset_states` or `ResetStates`.
         **kwargs: As for `keras.Layer`. `trainable=False` freezes weights, not state.
 
-    Example:
+    Examples:
         >>> class Total(mg.StatefulLayer):
         ...     def initial_state(self, input_shape):
         ...         return ops.zeros(input_shape[1:])

@@ -55,7 +55,7 @@ def linear_cross_entropy(
             are few: to all classes for up to 256 rows, and to 2**20 logits beyond that.
         ignore_class: A label whose rows get no loss and no gradient, such as padding.
 
-    Example:
+    Examples:
         >>> loss = mg.ops.linear_cross_entropy(ops.ones((1, 3)), ops.zeros((3, 2)), np.int32([1]))
         >>> round(float(loss[0]), 4)
         0.6931

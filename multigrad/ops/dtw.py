@@ -28,7 +28,7 @@ def soft_dtw(a: Tensor, b: Tensor, *, gamma: float = 1.0) -> Tensor:
 
     `a` is (batch, n, features) and `b` is (batch, m, features). The result is R[n, m], in at least float32.
 
-    Example:
+    Examples:
         >>> series = np.float32([[[0], [1]]])
         >>> round(float(mg.ops.soft_dtw(series, series)[0]), 4)
         -0.5514

@@ -78,7 +78,7 @@ def fixed_point(
         on_limit: What a pass that has not converged gives: "nan" for its whole result, or its "last"
             iterate, which makes `max_iterations` a fixed budget.
 
-    Example:
+    Examples:
         >>> root = mg.ops.fixed_point.with_options(fn=lambda z, a: (z + a / z) / 2)
         >>> float(root(1.0, (4.0,))), float(mg.grad(lambda a: root(1.0, (a,)))(4.0))
         (2.0, 0.25)

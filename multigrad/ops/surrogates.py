@@ -34,7 +34,7 @@ def straight_through(x: Tensor, *, fn: str | Callable[[Tensor], Tensor] = "round
 
     `fn` is "round" (halves go to the even side), "floor", "sign", or a function that keeps the shape.
 
-    Example:
+    Examples:
         >>> float(mg.ops.straight_through(1.7)), float(mg.grad(mg.ops.straight_through)(1.7))
         (2.0, 1.0)
     """
@@ -63,7 +63,7 @@ def reverse_gradient(x: Tensor, scale: Tensor = 1.0) -> Tensor:
 
     `scale` is a scalar input, so it can be a non-trainable variable that a callback changes.
 
-    Example:
+    Examples:
         >>> float(mg.grad(mg.ops.reverse_gradient)(3.0, 0.5))
         -0.5
     """
@@ -85,7 +85,7 @@ def clip_gradient(x: Tensor, *, value: float | None = None, norm: float | None =
 
     Give one of the two. The norm is over the whole tensor. Under loss scaling, dy is the scaled one.
 
-    Example:
+    Examples:
         >>> float(mg.grad(lambda x: 100 * mg.ops.clip_gradient(x, value=2))(3.0))
         2.0
     """
@@ -123,7 +123,7 @@ def spike(
     With u = (v − threshold)/width, dv = dy·f(u)/width. f is max(0, 1 − |u|) for "triangle",
     σ(u)σ(−u) for "sigmoid" and 1/(π(1 + u²)) for "arctan".
 
-    Example:
+    Examples:
         >>> float(mg.ops.spike(0.75)), float(mg.grad(mg.ops.spike)(0.75))
         (0.0, 0.75)
     """
@@ -171,7 +171,7 @@ def learned_step_quantize(
     For activations, N counts the batch axis. An optimizer can carry a small step past zero, so give
     that weight a constraint, or learn its logarithm.
 
-    Example:
+    Examples:
         >>> float(mg.ops.learned_step_quantize(0.8, 0.25, bits=4))
         0.75
     """
@@ -219,7 +219,7 @@ def block_relu(x: Tensor, *, block_size: int) -> Tensor:
 
     y = m·x and dx = m·dy for that mask m, which is the true gradient.
 
-    Example:
+    Examples:
         >>> ops.convert_to_numpy(mg.ops.block_relu(np.float32([-3, 1, -1, -2]), block_size=2)).tolist()
         [-3.0, 1.0, 0.0, 0.0]
     """

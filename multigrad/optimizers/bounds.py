@@ -24,7 +24,7 @@ class Bounds(keras.constraints.Constraint):
             list.
         upper: Likewise.
 
-    Example:
+    Examples:
         >>> result = mg.minimize(lambda x: ops.sum((x - 3) ** 2), ops.zeros(2), bounds=mg.Bounds(0, [1, 5]))
         >>> result.x.round(4).tolist()
         [1.0, 3.0]

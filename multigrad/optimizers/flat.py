@@ -33,7 +33,7 @@ class FlatOptimizer(SelfConfiguring):
         learning_rate: A number or a schedule, for a `step` that names it.
         **kwargs: Keras's standard arguments, such as `clipnorm` and `weight_decay`.
 
-    Example:
+    Examples:
         >>> class Descent(mg.FlatOptimizer):
         ...     def step(self, state, x, g, learning_rate):
         ...         return x - learning_rate * g, state

@@ -207,7 +207,7 @@ class LBFGS(LineSearchOptimizer):
         **kwargs: `learning_rate` scales the first trial of each search. Clipping, decay, averaging
             and accumulation are refused.
 
-    Example:
+    Examples:
         >>> result = mg.minimize(lambda x: ops.sum((x - 3) ** 2), ops.zeros(2), mg.optimizers.LBFGS())
         >>> result.x.round(4).tolist()
         [3.0, 3.0]
@@ -288,7 +288,7 @@ class Ellipsoid(DilationOptimizer):
         max_matrix_bytes: A larger dense B is refused.
         **kwargs: Keras's standard arguments. `learning_rate` scales each move.
 
-    Example:
+    Examples:
         >>> kinked = lambda x: ops.sum(ops.abs(x - 1))
         >>> mg.minimize(kinked, ops.zeros(2), mg.optimizers.Ellipsoid(radius=3)).fun < 1e-4
         True

@@ -28,7 +28,7 @@ def uniform(
         dtype: A float dtype. Defaults to `keras.config.floatx()`.
         seed: An integer gives the same draw each time. A `SeedGenerator` moves on after each.
 
-    Example:
+    Examples:
         >>> tuple(mg.random.uniform((2, 3), seed=7).shape)
         (2, 3)
     """

@@ -44,7 +44,7 @@ class Initializer(initializers.VarianceScaling):  # Keras tells the fan axes to 
             and gives each copy of the initializer a stream of its own.
         **arguments: For the Keras initializer, such as `stddev`.
 
-    Example:
+    Examples:
         >>> layer = keras.layers.Dense(4, kernel_initializer=mg.random.Initializer("he_normal", seed=1))
     """
 

@@ -45,7 +45,7 @@ def gradcheck(
         seed: Seeds the random weights on the outputs, and the directions for large inputs.
         atol: An error in a slope that is always allowed, such as what a solver's tolerance leaves.
 
-    Example:
+    Examples:
         >>> mg.gradcheck(ops.softplus, np.array([-1.0, 0.5]), order=2)
     """
     if not isinstance(order, int) or order < 1:

@@ -51,7 +51,7 @@ class Model(keras.Model, metaclass=_StaysSubclassable):
     `wrt=`, and returns its logs. Optimizers that are attributes are built at their first use, and
     saved with the model.
 
-    Example:
+    Examples:
         >>> class Descending(mg.Model):
         ...     def train_step(self, x):
         ...         loss, grads = mg.value_and_grad(lambda: ops.mean(self(x)), wrt=self)()

@@ -34,7 +34,7 @@ def jvp(
             integer output's tangent is `None` too.
         has_aux: If true, `f` returns `(output, aux)` and the result is `(output, tangent, aux)`.
 
-    Example:
+    Examples:
         >>> y, dy = mg.jvp(ops.square, (3.0,), (0.5,))
         >>> float(y), float(dy)
         (9.0, 3.0)

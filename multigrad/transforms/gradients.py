@@ -63,7 +63,7 @@ def grad(
         wrt: In place of `argnums`: a variable that `f` reads, a nest of them, or a layer, which
             means the list of its trainable weights. The gradient is shaped like it.
 
-    Example:
+    Examples:
         >>> float(mg.grad(mg.grad(lambda x: x**3))(1.5))
         9.0
         >>> w = keras.Variable(3.0)

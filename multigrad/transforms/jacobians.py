@@ -47,7 +47,7 @@ def jacobian(
         mode: "reverse" costs a backward pass per output entry, and "forward" about as much per input
             entry. "auto" takes the cheaper one, or the other if that is refused.
 
-    Example:
+    Examples:
         >>> tuple(mg.jacobian(lambda p: p * ops.ones((500, 1)), mode="auto")(ops.ones(2)).shape)
         (500, 2, 2)
     """
@@ -95,7 +95,7 @@ def hessian(f: Callable[..., Any], argnums: Argnums = 0, *, wrt: Any = None) -> 
 
     It is the Jacobian of the gradient, with `argnums` and `wrt` as for `grad`.
 
-    Example:
+    Examples:
         >>> float(mg.hessian(lambda x: x**3)(2.0))
         12.0
     """

@@ -33,7 +33,7 @@ def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable
             first axis if they are arrays or tensors, and are otherwise shared.
         out_axes: Where the new axis goes: one for all results, or a nest like them.
 
-    Example:
+    Examples:
         >>> slopes = mg.vmap(mg.grad(lambda w, x: w * x * x), in_axes=(None, 0))
         >>> ops.convert_to_numpy(slopes(1.0, np.float32([1, 2, 3]))).tolist()
         [1.0, 4.0, 9.0]

@@ -24,7 +24,7 @@ def vjp(f: Callable[..., Any], *args: Any) -> tuple[Any, Callable[[Any], tuple[A
     The cotangent is shaped like the output, with `None` for zeros. Integer and boolean arguments
     get `None`. `pull` can be called many times, and differentiated.
 
-    Example:
+    Examples:
         >>> y, pull = mg.vjp(ops.square, 3.0)
         >>> float(y), float(pull(0.5)[0])
         (9.0, 3.0)

@@ -104,7 +104,7 @@ def lift(
         f: A function that uses layers or variables, and writes none.
         *example_args: `f` runs once on these, which also builds its layers.
 
-    Example:
+    Examples:
         >>> dense, x = keras.layers.Dense(1, use_bias=False), ops.ones((1, 1))
         >>> pure, variables = mg.lift(dense, x)
         >>> len(variables), float(pure([ops.full((1, 1), 3.0)], x)[0, 0])

@@ -27,6 +27,7 @@ REFUSAL = re.compile(
     "can't advance its state|can't draw new numbers|has no second derivative|can't differentiate a"
     "|depends on moving statistics|vmap` must be pure|forward mode can't reach|differentiates each row alone"
     "|needs an exact one|gives only a noisy gradient|needs residuals that stay the same"
+    "|can't tell a minimum from rounding in half precision"
 )
 QUIET = {"verbose": 0}
 
