@@ -17,9 +17,13 @@ from multigrad.engine.shards import sees_only_some_rows
 Function = typing.TypeVar("Function", bound=Callable[..., Any])
 
 
+def refuse(op: str, problem: str) -> typing.NoReturn:
+    raise ValueError(f"Op 'multigrad.{op}' {problem}.")
+
+
 def require(condition: Any, op: str, problem: str) -> None:
     if not condition:
-        raise ValueError(f"Op 'multigrad.{op}' {problem}.")
+        refuse(op, problem)
 
 
 def require_positive(op: str, **options: Any) -> None:
@@ -35,8 +39,8 @@ def require_count(op: str, **options: Any) -> None:
 
 def require_floats(op: str, **inputs: Any) -> None:
     for name, x in inputs.items():
-        valid = ops.is_tensor(x) and "float" in ops.dtype(x)
-        require(valid, op, f"needs one float tensor or array as `{name}`, not {x!r:.60}")
+        if not (ops.is_tensor(x) and "float" in ops.dtype(x)):  # Only then, as printing it is slow.
+            refuse(op, f"needs one float tensor or array as `{name}`, not {x!r:.60}")
 
 
 def require_whole_batch(op: str, part: str, remedy: str) -> None:

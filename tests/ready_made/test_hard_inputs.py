@@ -101,3 +101,9 @@ def test_a_change_that_travels_through_a_small_row_is_not_taken_for_rounding():
         ops.zeros(21), (tensor(a), tensor(x)), fn=lambda z, a, x: ops.sum(a * z, 1) + x
     )
     close(numpy(z) / np.linalg.solve(np.eye(21) - a, x), np.ones(21), 1e-4)
+
+
+def test_a_good_input_is_not_printed_for_an_error_that_never_comes(monkeypatch):
+    x = ops.ones((1, 2))
+    monkeypatch.setattr(type(x), "__repr__", lambda *_, **__: pytest.fail("It was printed."))
+    close(mg.ops.reverse_gradient(x), [[1, 1]])
