@@ -26,28 +26,29 @@ class Plain(keras.Layer):
         return self.function(x, [ops.convert_to_tensor(each.value) for each in self.w])
 
 
-def steps(layer, rows):
+def steps(layer, rows, jit_compile):
     model = keras.Sequential([keras.Input((784,)), layer])
-    model.compile("adam", "mse")
+    model.compile("adam", "mse", jit_compile=jit_compile)
     x, y = (np.random.default_rng(0).normal(size=(rows, n)).astype("float32") for n in (784, 10))
     return training_steps(model, x, y)
 
 
-def main():
-    def tanh_of(engine):
-        return importlib.import_module(LIBRARIES[engine]).tanh
+def compare(engine, rows, jit_compile="auto"):
+    own, native = (importlib.import_module(LIBRARIES[name]).tanh for name in (engine, BACKEND))
+    op = mg.foreign_op(engine)(network(own))
+    layers = mg.OpLayer(op, {"w": list(map(mg.Weight, SHAPES))}), Plain(network(native))
+    seconds = race({each.name: steps(each, rows, jit_compile) for each in layers}, seconds=4)
+    target = 1.02 if engine == BACKEND else 1.5 if "torch" in (engine, BACKEND) else 1.15
+    title = f"step in {engine} code{' under XLA' * (jit_compile is True)}, batch {rows} / native"
+    report(title, *seconds.values(), at_most=target)
 
+
+def main():
     for rows in (128, 2048):
-        contenders = {"native": steps(Plain(network(tanh_of(BACKEND))), rows)}
         for engine in installed_engines():
-            op = mg.foreign_op(engine)(network(tanh_of(engine)))
-            contenders[engine] = steps(mg.OpLayer(op, {"w": list(map(mg.Weight, SHAPES))}), rows)
-        for engine in installed_engines():  # One at a time, as idle thread pools take cores.
-            seconds = race({name: contenders[name] for name in (engine, "native")}, seconds=4)
-            target = 1.02 if engine == BACKEND else 1.5 if "torch" in (engine, BACKEND) else 1.15
-            report(
-                f"step in {engine} code, batch {rows} / native", *seconds.values(), at_most=target
-            )
+            compare(engine, rows)
+            if (BACKEND, engine) == ("tensorflow", "jax"):
+                compare(engine, rows, jit_compile=True)
 
 
 if __name__ == "__main__":
