@@ -1,5 +1,6 @@
 """An op against the same op written on the engine's own mechanism: steps, calls and start-up."""
 
+import os
 import subprocess
 import sys
 import time
@@ -72,7 +73,9 @@ def first_step(peer, name):
 
 def import_milliseconds():
     code = "import keras, time; t = time.perf_counter(); import multigrad; print(time.perf_counter() - t)"
-    runs = [subprocess.run([sys.executable, "-c", code], capture_output=True) for _ in range(3)]
+    # An installed package has its bytecode cached, so let the first run write it.
+    settings = {"env": os.environ | {"PYTHONDONTWRITEBYTECODE": ""}, "capture_output": True}
+    _, *runs = [subprocess.run([sys.executable, "-c", code], **settings) for _ in range(8)]
     return 1e3 * np.median([float(run.stdout) for run in runs])
 
 
