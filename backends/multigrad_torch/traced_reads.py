@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from multigrad.extend._bundled import Interception, callers
+from multigrad.extend._bundled import Interception, callers, calling_modules
 
 _COMPARISONS = ("allclose", "equal", "is_nonzero")
 _CONVERSIONS = ("__bool__", "__float__", "__index__", "__int__", "item", "numpy", "tolist")
@@ -28,7 +28,7 @@ def refusing_frozen_reads(label: str) -> contextlib.AbstractContextManager[Any]:
 
 
 def _checked_read(label: str, proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if any(frame.f_globals.get("__name__") == "torch._tensor_str" for frame in callers()):
+    if "torch._tensor_str" in calling_modules():
         return proceed(*args, **kwargs)  # Printing is harmless.
     tensors = filter(torch.is_tensor, [*args, *kwargs.values()])
     sources = list(_ancestors(map(torch._C._get_value_trace, tensors), stop_at=_SIZES))

@@ -178,6 +178,11 @@ def callers(frame: FrameType | None = None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def calling_modules() -> set[str | None]:
+    """The names of the modules on the call stack."""
+    return {frame.f_globals.get("__name__") for frame in callers()}
+
+
 class Loop(NamedTuple):
     """One running call of a method of Keras's trainer, such as `fit`."""
 

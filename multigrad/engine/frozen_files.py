@@ -9,7 +9,7 @@ import abc
 from collections.abc import Callable, Mapping, Sequence
 
 import keras
-from multigrad.base.keras_internals import callers, is_building
+from multigrad.base.keras_internals import calling_modules, is_building
 from multigrad.engine.plugin import Plugin
 from multigrad.engine.rule import Tensor, draw_refusal
 
@@ -18,7 +18,7 @@ ONNX = "an ONNX file"
 
 def file_being_written(files_by_module: Mapping[str, str]) -> str | None:
     """The first of these files whose exporter is tracing the model. Only the call stack tells."""
-    modules = () if is_building() else {frame.f_globals.get("__name__") for frame in callers()}
+    modules = () if is_building() else calling_modules()
     return next((file for module, file in files_by_module.items() if module in modules), None)
 
 

@@ -5,6 +5,7 @@ from multigrad.base.interception import Interception
 from multigrad.base.keras_internals import (
     BACKEND_OPS,
     callers,
+    calling_modules,
     in_rnn_cell,
     in_stateless_scope,
     own_value,
@@ -49,6 +50,7 @@ __all__ = [
     "Unfit",
     "VariableScope",
     "callers",
+    "calling_modules",
     "closure_refusal",
     "current_value",
     "draw_refusal",

@@ -82,7 +82,7 @@ def test_each_plugin_names_its_files_after_the_parts():
             "bridges",
             "versions",
         },
-        "multigrad_torch": {"host_operator", "graph_data", "modules", "immutable"},
+        "multigrad_torch": {"host_operator", "graph_data", "modules", "immutable", "traced_reads"},
         "multigrad_tensorflow": {"gaps", "rules", "maps", "bridges", "converter"},
     }
     for folder in (ROOT / "backends").glob("multigrad_*"):
