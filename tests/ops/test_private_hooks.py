@@ -12,6 +12,7 @@ from keras import ops
 from multigrad.base import keras_internals
 from multigrad.engine.plugin import plugin
 from multigrad.variables.scope import VariableScope
+from packaging.version import Version
 from support import BACKEND, native_grad
 
 X = np.ones((1, 1), "float32")
@@ -65,11 +66,21 @@ NAMES = {
         "torch._dynamo.symbolic_convert:InstructionTranslator.current_tx",
     ],
 }
+EXPORTERS = ["onnx:export_onnx", "openvino:export_openvino", "litert:export_litert"]
+if Version(keras.__version__) >= Version("3.16"):
+    EXPORTERS.append("xla_saved_model_archive:XLASavedModelArchive")
 
 
 @pytest.mark.parametrize("name", NAMES["keras"] + NAMES[BACKEND])
 def test_the_name_exists(name):
     pkgutil.resolve_name(name)
+
+
+@pytest.mark.parametrize("exporter", EXPORTERS)
+def test_the_exporter_is_defined_in_its_module(exporter):
+    """The plugins look for that module on the call stack, so a re-export would not do."""
+    name = f"keras.src.export.{exporter}"
+    assert pkgutil.resolve_name(name).__module__ == name.partition(":")[0]
 
 
 @pytest.mark.parametrize("hook", OPTIMIZER_HOOKS)
