@@ -34,6 +34,7 @@ def steps(layer, rows, jit_compile):
 
 
 def compare(engine, rows, jit_compile="auto"):
+    """Races one engine at a time, as idle thread pools take cores."""
     own, native = (importlib.import_module(LIBRARIES[name]).tanh for name in (engine, BACKEND))
     op = mg.foreign_op(engine)(network(own))
     layers = mg.OpLayer(op, {"w": list(map(mg.Weight, SHAPES))}), Plain(network(native))
