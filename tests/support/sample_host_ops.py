@@ -38,3 +38,18 @@ def product(x, w):
 @product.backward
 def product_backward(dy, x):
     return None, 3 * dy * x
+
+
+class Refused(Exception):
+    def __init__(self, code, text):
+        super().__init__(f"{text} ({code})")
+
+
+def checked_sqrt(x):
+    if x < 0:
+        raise Refused(7, "no root of a negative")
+    return np.sqrt(x)
+
+
+def identity(x):
+    return x
