@@ -163,11 +163,11 @@ def _conjugated(values: Sequence[Tensor | None]) -> list[Any]:
 
 
 def _in_64_bits_if_needed(pull: Callable[..., Any], seeds: Sequence[Any]) -> Any:
-    """In Keras's x64 mode, JAX transposes `pad` and `real` with a float32 zero, and then refuses it."""
+    """In Keras's x64 mode, JAX transposes `pad`, `real` and `imag` with a float32 zero, and refuses it."""
     try:
         return pull(seeds)
     except TypeError as error:
-        if not re.search("same dtypes?[:,] got float64", str(error)):
+        if not re.search("same dtypes?[:,] got .*float64", str(error)):
             raise
     with enable_x64(True):
         return pull(seeds)

@@ -38,6 +38,16 @@ def test_a_real_input_gets_the_real_part(run):
     close(dz, [3j, 3j])
 
 
+@pytest.mark.parametrize(
+    ("part", "expected"),
+    [(ops.real, np.real), (ops.imag, lambda z: 1j * z.imag), (ops.abs, np.copy)],
+)
+def test_the_parts_of_a_complex128_keep_64_bits(run, float64, part, expected):
+    z = np.array([1 + 2j, 0.1 - 0.3j])
+    gradient = mg.grad(lambda z: ops.sum(part(z) ** 2) / 2)
+    close(run(gradient)(tensor(z, "complex128")), expected(z), 1e-13)
+
+
 def test_numbers_take_the_precision_of_tensors(float64):
     assert ops.dtype(declare(lambda x, z: z * 1)(tensor(1, "float32"), 1j)) == "complex64"
     y = declare(lambda x, z: z * 1)(tensor(1, "float64"), 0.1j)
