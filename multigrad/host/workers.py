@@ -80,10 +80,16 @@ class Workers:
         jobs = []
         # `futures.wait` would not wake for a job that a dying pool cancels, but its callback does.
         ended: queue.SimpleQueue[futures.Future[Any]] = queue.SimpleQueue()
+
+        def report(job: futures.Future[Any]) -> None:
+            ended.put(job)  # First, so that the caller meets a failure before the jobs it stops.
+            if job.cancelled() or job.exception() is not None:
+                task.abandoned.set()
+
         try:
             for call in calls:
                 jobs.append(executor.submit(task, *call))
-                jobs[-1].add_done_callback(ended.put)
+                jobs[-1].add_done_callback(report)
             for _ in jobs:
                 if (job := ended.get()).cancelled():
                     raise RuntimeError(f"{self._label} lost its `workers`: the pool was shut down.")
@@ -115,6 +121,8 @@ class _Task:
 
     def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Runs on a worker."""
+        if self.abandoned.is_set():  # The caller may be too busy to have cancelled this yet.
+            raise futures.CancelledError
         _this_thread.executor = self.executor
         with refusing_trained_weights(self.label), plugin().hosting():
             return self.run(args, kwargs)

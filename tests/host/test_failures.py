@@ -1,6 +1,7 @@
 """Errors in a host function reach the user, and are retried on request."""
 
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import multigrad as mg
 import pytest
@@ -58,3 +59,18 @@ def test_retries_give_up_on_a_dead_server_together():
     with pytest.raises(Refused):
         dead(-ops.ones(200))
     assert len(calls) < 30
+
+
+def test_a_failure_stops_the_queue_even_while_the_caller_is_busy():
+    class KeepsTheCaller(ThreadPoolExecutor):
+        def submit(self, *args):
+            job = super().submit(*args)
+            job.exception()
+            return job
+
+    calls = []
+    with KeepsTheCaller(1) as pool, pytest.raises(Refused):
+        host("()->()", lambda x: calls.append(x) or checked_sqrt(x), workers=pool)(
+            tensor([1, -1, 4])
+        )
+    assert calls == [1, -1]
