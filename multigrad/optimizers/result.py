@@ -13,7 +13,7 @@ class Result:
 
     Attributes:
         x: The best point, as NumPy arrays shaped like `x0` or the trainable weights.
-        fun: The loss there.
+        fun: The loss there, up to rounding.
         nit: The number of accepted steps.
         nfev: The number of evaluations of the loss and its gradient, or of the residuals.
         success: Whether the tolerance or the precision floor was reached.

@@ -46,6 +46,17 @@ def test_lbfgs_needs_about_as_few_evaluations_as_scipy(float64):
     assert ours <= 1.2 * theirs
 
 
+@pytest.mark.parametrize("method", QUASI_NEWTON)
+def test_a_loss_that_was_rounded_down_does_not_hold_the_search(method, float64):
+    # The loss is 1 + 1e-20 (x - 3)², whose rounding happens to be lowest at the start.
+    op = declare(
+        lambda x: 1 + 2.0**-51 * ops.cast(ops.any(x != 0), "float64"),
+        lambda dy, x: dy * 2e-20 * (x - 3),
+    )
+    result = mg.minimize(op, c([0]), method(), tolerance=1e-28)
+    close(result.x, [3], 1e-2)  # It stops after a few steps that leave the loss as it was.
+
+
 def test_the_precision_floor(float64):
     def fun(x):
         return 1 + (x - ops.cast(c(1e-4), x.dtype)) ** 2

@@ -23,6 +23,7 @@ from multigrad.optimizers.methods.method import (
 
 _DECREASE, _CURVATURE = 1e-4, 0.9  # Wolfe's c₁ and c₂.
 _MAX_TRIALS = 30
+_TRIALS_IN_ROUNDING = 8  # With only one, float32 runs end on plateaus more often.
 _MAX_STALLS = 5  # Accepted steps in a row that leave the loss as it was.
 
 
@@ -213,6 +214,11 @@ class LineSearchMethod(Method):
         # With a lower point in hand, a bracket that can only hold rounding is not worth searching.
         is_spent = low[1] < state.loss and -width * state.slope <= blur
         collapsed = is_spent or width <= 4 * _epsilon(state) * low[0]
+        is_flat = abs(low[2]) <= -_CURVATURE * state.slope
+        if is_flat and 0 <= low[1] - state.loss <= 4 * blur and state.trials >= _TRIALS_IN_ROUNDING:
+            # Higher only by rounding, so the slope decides, and the loss counts as unchanged.
+            point = self._point_at(state, low[0])
+            return self._accept(state, point, state.low_gradient, state.loss, low[0], learning_rate)
         if state.trials < _MAX_TRIALS and not collapsed:
             self._try(state, _next_length(before, low, high))
             if math.isinf(high[0]) or not np.array_equal(state.trial, state.point):
