@@ -41,8 +41,7 @@ def test_it_is_right_on_average_at_a_cost_that_ignores_the_width():
 def test_it_needs_a_fifth_of_the_calls_of_finite_differences():
     target = np.random.default_rng(0).normal(size=200)
 
-    def error_and_calls(gradient, steps, delay):
-        """The rate 1/(2t) averages the noise, and is the best for this bowl. SPSA must start lower."""
+    def error_and_calls(gradient, steps, rate):
         noise, calls = np.random.default_rng(1), []
 
         @mg.host_op("(),(n)->()", gradient=gradient)
@@ -51,13 +50,15 @@ def test_it_needs_a_fifth_of_the_calls_of_finite_differences():
             return np.sum((x - target) ** 2) + noise.normal(0, 0.5)
 
         model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(200, None, False, "zeros")])
-        rate = keras.optimizers.schedules.InverseTimeDecay(0.5 / delay, delay, 1)
         model.compile(keras.optimizers.SGD(rate), simulator)
         model.fit(np.ones((steps, 1)), np.zeros(steps), batch_size=1, verbose=0)
         return np.mean((numpy(model.weights[0]) - target) ** 2), len(calls)
 
-    theirs = error_and_calls(mg.FiniteDifference(step=0.1), steps=30, delay=1)
-    ours = error_and_calls(mg.SPSA(step=0.1), steps=750, delay=200)
+    # The rate 1/(2t) averages the noise, and is the best for differences: they expect an error of 0.10.
+    # SPSA shrinks its error fastest at 1/(2n), and expects 0.04.
+    averaging = keras.optimizers.schedules.InverseTimeDecay(0.5, 1, 1)
+    theirs = error_and_calls(mg.FiniteDifference(step=0.1), steps=30, rate=averaging)
+    ours = error_and_calls(mg.SPSA(step=0.1), steps=750, rate=1 / 400)
     assert ours[0] <= theirs[0] < 0.2 and ours[1] < theirs[1] / 5
 
 
