@@ -67,8 +67,7 @@ def test_roll_back_in_fit(stage, at, every, good_steps):
     callbacks = [mg.callbacks.RollBackOnError(every)]
     with pytest.raises(Refused, match="simulator died"):
         model.fit(X, X[:, 0], shuffle=False, callbacks=callbacks, **RUN)
-    for actual, expected in zip(snapshot(model), snapshot(reference), strict=True):
-        close(actual, expected)
+    same(model, reference)
     model.fit(X, X[:, 0], callbacks=callbacks, validation_data=(X, X[:, 0]), **RUN)
     assert int(model.optimizer.iterations) == good_steps + 6
 

@@ -202,8 +202,7 @@ class LineSearchMethod(Method):
             if not good:
                 high = [length, loss, slope]
             elif loss <= state.loss and (
-                abs(slope) <= -_CURVATURE * state.slope
-                or (slope < 0 and length >= self._longest(state))
+                _is_flat(state, slope) or (slope < 0 and length >= self._longest(state))
             ):
                 return self._accept(state, state.trial, g, loss, length, learning_rate)
             else:
@@ -214,18 +213,19 @@ class LineSearchMethod(Method):
         # With a lower point in hand, a bracket that can only hold rounding is not worth searching.
         is_spent = low[1] < state.loss and -width * state.slope <= blur
         collapsed = is_spent or width <= 4 * _epsilon(state) * low[0]
-        is_flat = abs(low[2]) <= -_CURVATURE * state.slope
-        if is_flat and 0 <= low[1] - state.loss <= 4 * blur and state.trials >= _TRIALS_IN_ROUNDING:
-            # Higher only by rounding, so the slope decides, and the loss counts as unchanged.
-            point = self._point_at(state, low[0])
-            return self._accept(state, point, state.low_gradient, state.loss, low[0], learning_rate)
-        if state.trials < _MAX_TRIALS and not collapsed:
+        # Where `low` is higher only by rounding, its slope decides, and the loss counts as unchanged.
+        is_level = (
+            state.trials >= _TRIALS_IN_ROUNDING
+            and 0 <= low[1] - state.loss <= 4 * blur
+            and _is_flat(state, low[2])
+        )
+        if state.trials < _MAX_TRIALS and not (collapsed or is_level):
             self._try(state, _next_length(before, low, high))
             if math.isinf(high[0]) or not np.array_equal(state.trial, state.point):
                 return None
-        if low[1] < state.loss:  # Not flat enough, but lower.
-            point = self._point_at(state, low[0])
-            return self._accept(state, point, state.low_gradient, low[1], low[0], learning_rate)
+        if low[1] < state.loss or is_level:  # One of Wolfe's two conditions has to do.
+            point, loss = self._point_at(state, low[0]), min(low[1], state.loss)
+            return self._accept(state, point, state.low_gradient, loss, low[0], learning_rate)
         state.trial, state.phase = state.point, Phase.RECHECK
         return None
 
@@ -265,6 +265,10 @@ class LineSearchMethod(Method):
         free = projected(self.box, x, g)
         state.residual, state.steps = max(free.max(), -free.min()), state.steps + 1
         self._search(state, learning_rate, just_learned=curved)
+
+
+def _is_flat(state: StateView, slope: float) -> bool:
+    return abs(slope) <= -_CURVATURE * state.slope
 
 
 def _epsilon(state: StateView) -> float:
