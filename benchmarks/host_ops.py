@@ -56,7 +56,7 @@ def step_with(activation, optimizer="sgd", guarded=False):
     model = keras.Sequential([keras.Input((784,)), hidden, keras.layers.Dense(10)])
     model.compile(optimizer, "mse")
     if not guarded:  # The step as Keras makes it, without the guard that keeps the weights.
-        keras.Model.make_train_function.__wrapped__(model)
+        model.make_train_function = lambda: keras.Model.make_train_function.__wrapped__(model)
     x = np.random.default_rng(0).normal(size=(128, 784)).astype("float32")
     return training_steps(model, x, x[:, :10])
 

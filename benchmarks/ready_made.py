@@ -121,7 +121,7 @@ def elementwise(name, rows):
 def contenders(inputs, *functions):
     def timed(function):
         both = plugin().compile(mg.value_and_grad(function, (0, 1)))
-        return lambda: [plugin().to_numpy(each) for each in both(*inputs)[1]]
+        return lambda: [ops.convert_to_numpy(each) for each in both(*inputs)[1]]
 
     return dict(zip(("ours", "peer"), map(timed, functions), strict=True))
 

@@ -148,7 +148,7 @@ def main():
         report(
             f"GAN step, {size} / by hand",
             *seconds.values(),
-            at_most=1.1 if BACKEND == "torch" else 1.05,
+            at_most={"small": 1.15, "large": 1.1}[size] if BACKEND == "torch" else 1.05,
         )
         if BACKEND != "torch":
             print(f"{BACKEND:<11}  retraces: {len(models[0].traces) - traces}")

@@ -6,11 +6,11 @@ if not _startup.is_command():
     _startup.choose_engine()
 
     from multigrad import callbacks, ops, optimizers, random, testing
+    from multigrad.base.errors import Refusal
     from multigrad.core.declaration import save
     from multigrad.core.op import Op, op
     from multigrad.core.registry import registry
-    from multigrad.drivers.full_batch import fit_full_batch
-    from multigrad.drivers.function import least_squares, minimize
+    from multigrad.drivers.api import fit_full_batch, least_squares, minimize
     from multigrad.engine.plugin import preload as _preload
     from multigrad.foreign.declaration import foreign_op
     from multigrad.foreign.torch_layer import TorchLayer
@@ -29,9 +29,9 @@ if not _startup.is_command():
     from multigrad.transforms.forward import jvp
     from multigrad.transforms.gradients import grad, value_and_grad
     from multigrad.transforms.jacobians import hessian, jacobian
+    from multigrad.transforms.lifting import lift
     from multigrad.transforms.mapping import vmap
     from multigrad.transforms.reverse import vjp
-    from multigrad.variables.lifting import lift
 
     _preload()
 
@@ -45,6 +45,7 @@ __all__ = [
     "Op",
     "OpLayer",
     "Recurrent",
+    "Refusal",
     "StatefulLayer",
     "TorchLayer",
     "Weight",

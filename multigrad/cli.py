@@ -16,7 +16,7 @@ _DESCRIBE = """
 import importlib, keras
 from multigrad.engine.plugin import plugin
 version = importlib.import_module(keras.config.backend()).__version__
-print(f"\\n>>>{version:<16}{', '.join(plugin().devices()):<16}{type(plugin()).__module__}")
+print(f"\\n>>>{version:<16}{', '.join(plugin().replicas.devices()):<16}{type(plugin()).__module__}")
 """
 _ADVICE = (
     "Keras's own initializers, dropout and shuffling differ between backends: use multigrad.random, "

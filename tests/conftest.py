@@ -2,23 +2,33 @@ import gc
 import os
 import re
 from importlib import metadata
+from importlib.util import find_spec
 
 import multigrad  # noqa: F401  Picks the engine before Keras starts.
 import keras
 import pytest
 from hypothesis import HealthCheck, settings
-from multigrad.base.x64 import HAS_X64_MODE, keeping_64_bits
+from multigrad.base.keras_internals import KERAS_STATE
+from multigrad.base.versions import HAS_X64_MODE, keeping_64_bits
 from multigrad.engine.plugin import plugin
-from multigrad.startup import installed_engines
 from packaging.version import Version
 from support import BACKEND, compiled
+
+# At Python's default of 700, looking for cycles among the engines' objects takes a tenth of the time.
+gc.set_threshold(50_000)
 
 # Leave some of a GPU's memory for the processes that tests start.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
 
-# It runs in the environments that have torch, and on each backend in the one that has all engines.
-collect_ignore = [] if "torch" in installed_engines() else ["foreign/test_torch_layer.py"]
+# `tox -e extras` has all of these packages, and runs these files on each backend.
+NEEDS = {
+    "export/test_onnx.py": ["onnxruntime"],
+    "foreign/test_torch_layer.py": ["torch"],
+    "host/test_simulator.py": ["grpc", "matplotlib"],
+    "training/test_gan.py": ["matplotlib", "sklearn"],
+}
+collect_ignore = [path for path, packages in NEEDS.items() if not all(map(find_spec, packages))]
 collect_ignore.append("recipes")  # Named on the command line, its file runs all the same.
 
 # What an older Keras or engine says of its own features, and the version that has each.
@@ -45,17 +55,24 @@ settings.load_profile("quick")
 def clean_keras():
     keras.utils.set_random_seed(0)
     yield
+    keras.config.set_floatx("float32")
     keras.config.set_dtype_policy("float32")
+    # Keras files a JAX tracer's mask under its `id`, and keeps it if another thread frees the tracer.
+    KERAS_STATE.set_global_attribute("_keras_mask_dict", None)
     if BACKEND == "torch":
         import torch
 
         torch.compiler.reset()  # Past its limit of variants, Dynamo quietly stops compiling.
+        if plugin().repeats(
+            "weight", []
+        ):  # In torch 2.11, a failed remat ends only once it is freed.
+            gc.collect()
 
 
 @pytest.fixture(autouse=True)
 def full_precision():
     """Expected values are good to float32, which a GPU's products are not by default."""
-    with plugin().full_precision():
+    with plugin().setting("full precision"):
         yield
 
 
@@ -65,10 +82,18 @@ def run(request):
     return compiled if request.param == "compiled" else lambda function: function
 
 
+@pytest.fixture(
+    params=[False, pytest.param(True, marks=pytest.mark.slow if BACKEND == "torch" else ())]
+)
+def jit(request):
+    """A value for Keras's `jit_compile`."""
+    return request.param
+
+
 @pytest.fixture
 def float64():
     """The x64 mode, as a user sets it. An older Keras has none, and gets the block of `gradcheck`."""
-    with keeping_64_bits() if HAS_X64_MODE else plugin().float64():
+    with keeping_64_bits() if HAS_X64_MODE else plugin().setting("float64"):
         keras.config.set_floatx("float64")
         keras.config.set_dtype_policy("float64")
         yield

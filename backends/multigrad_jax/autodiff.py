@@ -10,15 +10,24 @@ from typing import Any
 import jax
 from jax.custom_derivatives import SymbolicZero
 from jax.interpreters import ad
-from multigrad.extend import Plugin, Pullback, Rule, Tensor
-from multigrad.extend._bundled import VariableScope
+from multigrad.extend import (
+    Plugin,
+    Pullback,
+    Refusal,
+    Rule,
+    Scope,
+    Tensor,
+    Unsupported,
+    missing_derivative,
+    mode,
+)
 
-from multigrad_jax.held_state import rescue_weights
+from multigrad_jax.exports import convertible, is_converting, is_saving_gradients, require_in_export
 from multigrad_jax.refusals import refuse_forward_mode
-from multigrad_jax.sizes import is_saving_gradients, require_in_export
 from multigrad_jax.versions import enable_x64, taking_zeros
 
 _PURPOSE = jax.make_user_context("")  # It is part of the key of each cached trace.
+_NO_RULE = re.compile(r"(?:Differentiation|Transpose) rule .*for ('\S+') not implemented")
 _NEEDS_VALUES = (
     jax.errors.ConcretizationTypeError,
     jax.errors.TracerArrayConversionError,
@@ -28,11 +37,11 @@ _NEEDS_VALUES = (
 
 
 class JaxAutodiff(Plugin):
-    escapes = ((jax.core.Tracer, "__array__"), (jax.core.Tracer, "__float__"))
     differentiates_complex = True
-    tracing_for = _PURPOSE
 
     def custom_vjp(self, rule: Rule, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        if is_converting(self):
+            rule = convertible(rule)
         try:
             results = _apply_named(rule, inputs)
         except jax.errors.UnexpectedTracerError as error:
@@ -52,27 +61,26 @@ class JaxAutodiff(Plugin):
     def vjp(
         self, function: Callable[..., list[Tensor]], primals: Sequence[Tensor]
     ) -> tuple[list[Tensor], Pullback]:
-        scope = VariableScope(is_differentiated=True)
+        scope = Scope(is_differentiated=True)
 
         # Values written to variables must leave the trace as results, or they leak as tracers.
         def pure(*args: Tensor) -> tuple[list[Tensor], list[Tensor]]:
-            with scope:
-                outputs = function(*args)
-            return outputs, [value for _, value in scope.writes.values()]
+            return scope.run(function, *args), scope.new_values()
 
         with _naming_gaps():
             outputs, pull, written = jax.vjp(pure, *primals, has_aux=True)
         if scope.would_lose_losses():
-            raise NotImplementedError(
+            raise Unsupported.of(
+                "derivative",
                 "On JAX, a loss can't be added from inside a multigrad transform, by `add_loss` or "
-                "an activity regularizer. Return it from the function and add it outside."
+                "an activity regularizer. Return it from the function and add it outside.",
             )
-        for (variable, _), value in zip(scope.writes.values(), written, strict=True):
-            scope.pass_on(variable, value)
+        scope.pass_on(written)
 
         def pullback(cotangents: Sequence[Tensor | None]) -> list[Tensor]:
             seeds = list(map(_as_cotangent, outputs, _conjugated(cotangents)))
-            with _naming_gaps():
+            purpose = mode().pull
+            with _naming_gaps(), _traced_for(purpose.name if purpose.is_transposing else ""):
                 return _conjugated(_in_64_bits_if_needed(taking_zeros(pull), seeds))
 
         return outputs, pullback
@@ -138,23 +146,28 @@ def _backward(rule: Rule, kept: Any, cotangents: Sequence[Any]) -> tuple[Tensor 
     ]
     try:
         needs = [each is not None for each in wanted.types]
-        gradients = _conjugated(rule.backward(residuals, _conjugated(dense), needs))
+        with _traced_for(""):  # Any gradients that the backward takes are its own.
+            gradients = _conjugated(rule.backward(residuals, _conjugated(dense), needs))
         # JAX 0.7 fails if two pulls through one call have `None` in different places.
         return tuple(
             kind and (SymbolicZero(kind.to_tangent_aval()) if dx is None else dx)
             for dx, kind in zip(gradients, wanted.types, strict=True)
         )
     except Exception as error:
-        if isinstance(error, NotImplementedError) and is_saving_gradients():
+        if isinstance(error, Refusal) and is_saving_gradients():
             require_in_export(False, str(error))  # For whoever does ask for this gradient.
             return tuple(each and jax.numpy.zeros(each.shape, each.dtype) for each in wanted.types)
-        rescue_weights()
         if isinstance(error, jax.errors.UnexpectedTracerError):
             raise rule.closure_error() from error
         raise
 
 
 _apply.defvjp(_forward, _backward, symbolic_zeros=True)
+
+
+def _traced_for(purpose: str) -> contextlib.AbstractContextManager[Any]:
+    """A block whose traces of a backward are not mixed up with those for another purpose."""
+    return contextlib.nullcontext() if _PURPOSE.value == purpose else _PURPOSE(purpose)
 
 
 def _conjugated(values: Sequence[Tensor | None]) -> list[Any]:
@@ -177,16 +190,21 @@ def _in_64_bits_if_needed(pull: Callable[..., Any], seeds: Sequence[Any]) -> Any
 def _naming_gaps() -> Iterator[None]:
     try:
         yield
+    except NotImplementedError as error:
+        if gap := _NO_RULE.search(str(error)):
+            raise missing_derivative("JAX", gap[1]) from error
+        raise
     except ValueError as error:
         if "Reverse-mode differentiation does not work for lax.while_loop" not in str(error):
             raise
-        raise _WhileLoopError(
+        raise _WhileLoopError.of(
+            "derivative",
             "On JAX, multigrad's transforms can't go through a `while_loop`, in forward mode either. "
-            "Use `ops.scan`, `multigrad.ops.fixed_point`, or an op with rules of your own."
+            "Use `ops.scan`, `multigrad.ops.fixed_point`, or an op with rules of your own.",
         ) from error
 
 
-class _WhileLoopError(NotImplementedError, ValueError):
+class _WhileLoopError(Unsupported, ValueError):
     """A refusal that is also what JAX raised."""
 
 

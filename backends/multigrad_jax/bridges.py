@@ -5,8 +5,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from multigrad.extend import ResultSpec, Tensor
-from multigrad.extend._bundled import ForeignFunction
+from multigrad.extend import ForeignFunction, ResultSpec, Tensor
 
 
 def call_tensorflow(

@@ -1,35 +1,22 @@
-"""Compiles by `jax.jit`."""
+"""Compiles by `jax.jit`, and loops by `jax.lax`."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 from multigrad.extend import Plugin, Tensor
 
-from multigrad_jax.held_state import rescue_weights
+from multigrad_jax.exports import is_converting
 
 
 class JaxCompiler(Plugin):
     def compile(
-        self, function: Callable[..., Any], *, eager: bool = False, jit: bool = False
+        self, function: Callable[..., Any], purpose: str = "many calls"
     ) -> Callable[..., Any]:
-        return function if eager else jax.jit(function)
-
-    def differentiable_jit(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        return jax.jit(function)
-
-    def run_as_written(
-        self,
-        label: str,
-        function: Callable[..., Any],
-        constants: Sequence[Any],
-        tensors: Sequence[Tensor],
-    ) -> Any:
-        try:
-            return function(constants, tensors)
-        except Exception:
-            rescue_weights()
-            raise
+        if purpose == "shapes":
+            return functools.partial(jax.eval_shape, function)
+        return function if purpose in ("eager", "elementwise") else jax.jit(function)
 
     def scan(
         self, body: Callable[..., Any], carry: list[Tensor], xs: Sequence[Tensor]
@@ -39,6 +26,10 @@ class JaxCompiler(Plugin):
     def fold_columns(
         self, body: Callable[..., Any], carry: Any, matrix: Tensor, size: int
     ) -> tuple[Any, Tensor | None]:
+        if is_converting(
+            self
+        ):  # Unrolled, as the body of jax2onnx's `fori_loop` can't be a closure.
+            return super().fold_columns(body, carry, matrix, size)
         has_blocks = False
 
         def run(start: Any, size: int, carry: Any, joined: Tensor) -> tuple[Any, Tensor]:
@@ -54,5 +45,3 @@ class JaxCompiler(Plugin):
             state = jax.lax.fori_loop(0, whole, lambda i, now: run(i * size, size, *now), state)
         carry, joined = run(whole * size, rest, *state) if rest else state
         return carry, joined if has_blocks else None
-
-    outside_traces = staticmethod(jax.ensure_compile_time_eval)

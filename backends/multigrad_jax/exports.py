@@ -1,74 +1,84 @@
-"""Exports that turn each variable into a constant, such as Keras's to ONNX, by jax2onnx."""
-
-# mypy: disable-error-code="safe-super"
+"""Exports: sizes that are symbols, and files that turn each variable into a constant, such as ONNX."""
 
 import functools
+import operator
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
-from multigrad.extend import Plugin, Rule, Tensor
-from multigrad.extend._bundled import (
-    BACKEND_OPS,
-    ONNX,
-    FrozenFiles,
-    Interception,
-    file_being_written,
-)
+import jax.numpy as jnp
+
+# Only this private check is carried into an export.
+from jax._src.export.shape_poly import shape_assertion
+from multigrad.extend import FrozenFile, Plugin, Rule, Tensor, Unsupported
+
+from multigrad_jax.hooks import COUNTED_LOOPS, SOLVES
 
 _FILES = {
-    "keras.src.export.onnx": ONNX,
-    "jax2onnx.user_interface": ONNX,
+    "keras.src.export.onnx": "an ONNX file",
+    "jax2onnx.user_interface": "an ONNX file",
     "keras.src.export.xla_saved_model_archive": "an XLA SavedModel",
 }
-_KERAS_FORI_LOOP = Interception((BACKEND_OPS.core, "fori_loop"))
-_KERAS_SOLVE = Interception((BACKEND_OPS.linalg, "solve"))
 
 
-def frozen_file() -> str | None:
-    return file_being_written(_FILES)
+class JaxExports(Plugin):
+    def frozen_file(self) -> FrozenFile | None:
+        return FrozenFile.being_written(_FILES, "tf_saved_model")
+
+    def ensure_shapes(
+        self,
+        tensors: Sequence[Tensor],
+        shapes: Sequence[Sequence[Any]],
+        message: str,
+        compare: Callable[[Any, Any], Any] = operator.eq,
+    ) -> list[Tensor]:
+        for x, shape in zip(tensors, shapes, strict=True):
+            if not any(map(jax.export.is_symbolic_dim, x.shape)):
+                super().ensure_shapes([x], [shape], message, compare)
+            elif not is_converting(self):  # jax2onnx has no assertions.
+                pairs = zip(x.shape, shape, strict=True)
+                fits = [compare(jnp.asarray(size), jnp.asarray(wanted)) for size, wanted in pairs]
+                require_in_export(functools.reduce(jnp.logical_and, fits), message)
+        return list(tensors)
 
 
-class JaxExports(FrozenFiles):
-    _format_with_variables = "tf_saved_model"
-    _frozen_file = staticmethod(frozen_file)
-
-    def custom_vjp(self, rule: Rule, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        if not _is_converting():
-            return super().custom_vjp(rule, inputs)
-        refuse = functools.partial(_refuse_solve, rule.name)
-        with _KERAS_FORI_LOOP.by(_as_while_loop), _KERAS_SOLVE.by(refuse):
-            return super().custom_vjp(rule, inputs)
-
-    def fold_columns(
-        self, body: Callable[..., Any], carry: Any, matrix: Tensor, size: int
-    ) -> tuple[Any, Tensor | None]:
-        if _is_converting():  # Unrolled, as the body of jax2onnx's `fori_loop` can't be a closure.
-            return Plugin.fold_columns(self, body, carry, matrix, size)
-        return super().fold_columns(body, carry, matrix, size)
-
-    def require_at_most(self, size: Any, limit: int, message: str) -> None:
-        # jax2onnx has no assertions. The rows that the caller then gathers are out of range there.
-        if not jax.export.is_symbolic_dim(size) or frozen_file() != ONNX:
-            super().require_at_most(size, limit, message)
+def require_in_export(condition: Any, message: str) -> None:
+    """`condition` may depend on symbolic sizes, but not on values."""
+    template = message.replace("{", "(").replace("}", ")")
+    shape_assertion(jnp.asarray(condition), error_message=template)
 
 
-def _is_converting() -> bool:
+def is_saving_gradients() -> bool:
+    """Writing a SavedModel traces every gradient, though no one has asked for it yet."""
+    context = sys.modules.get("tensorflow.python.saved_model.save_context")
+    return context is not None and context.in_save_context()
+
+
+def is_converting(plugin: Plugin) -> bool:
     """Every call of an op asks, so the stack is read only once the converter has been imported."""
-    return "jax2onnx" in sys.modules and frozen_file() == ONNX
+    file = plugin.frozen_file() if "jax2onnx" in sys.modules else None
+    return file is not None and file.is_onnx
 
 
-def _as_while_loop(_: Any, lower: Any, upper: Any, body: Callable[..., Any], start: Any) -> Any:
-    """jax2onnx's `fori_loop` takes only constant bounds."""
+def convertible(rule: Rule) -> Rule:
+    """The rule, with a forward that jax2onnx can convert, or else refuses by name."""
+
+    def refuse_solve(*_: object) -> NoReturn:
+        raise Unsupported.of(
+            "export",
+            f"Op {rule.name!r} can't be exported to ONNX from JAX, because jax2onnx can't convert its "
+            "`ops.solve`. Export with `format='tf_saved_model'`.",
+        )
+
+    def forward(inputs: Sequence[Tensor]) -> list[Tensor]:
+        with COUNTED_LOOPS.by(_as_while_loop), SOLVES.by(refuse_solve):
+            return rule.forward(inputs)
+
+    return rule.but(forward=forward)
+
+
+def _as_while_loop(_: object, lower: Any, upper: Any, body: Callable[..., Any], start: Any) -> Any:
     return jax.lax.while_loop(
         lambda now: now[0] < upper, lambda now: (now[0] + 1, body(*now)), (lower, start)
     )[1]
-
-
-def _refuse_solve(name: str, *_: Any) -> None:
-    """jax2onnx would fail once the trace is over, and name only a primitive."""
-    raise NotImplementedError(
-        f"Op {name!r} can't be exported to ONNX from JAX, because jax2onnx can't convert its "
-        "`ops.solve`. Export with `format='tf_saved_model'`."
-    )

@@ -6,11 +6,11 @@ from typing import Any
 
 import jax
 import numpy as np
-from multigrad.extend import ResultSpec, Tensor
-from multigrad.extend._bundled import SIZE_FROM_DATA, Flat, Guest, Traits, Unfit
+from multigrad.extend import Flat, Guest, ResultSpec, Tensor, Traits, Unfit
 
 from multigrad_jax.versions import enable_x64
 
+_ALIGNMENT = 16  # In bytes. XLA on a GPU takes no buffer that starts elsewhere.
 _WIDE = (np.dtype("float64"), np.dtype("complex128"))
 _NEED_VALUES = (
     jax.errors.ConcretizationTypeError,
@@ -32,11 +32,11 @@ class JaxGuest(Guest):
                 # A new function, as JAX would not run one that it has traced before.
                 results = jax.eval_shape(lambda *xs: function(*xs), *shapes)
             except jax.errors.NonConcreteBooleanIndexError:
-                raise Unfit(SIZE_FROM_DATA) from None
+                raise Unfit.size_from_data() from None
             except jax.errors.ConcretizationTypeError as error:
                 if "size argument" not in str(error) and "`size`" not in str(error):
                     raise
-                raise Unfit(SIZE_FROM_DATA) from None
+                raise Unfit.size_from_data() from None
         return Traits([ResultSpec(y.shape, y.dtype.name) for y in results])
 
     def needs_values(self, error: Exception) -> bool:
@@ -68,8 +68,9 @@ class JaxGuest(Guest):
     def from_host(self, value: Any) -> Tensor:
         if isinstance(value, np.ndarray):  # A compiled function takes it as it is.
             return value
+        is_aligned = value.data_ptr() % _ALIGNMENT == 0  # Only torch hands its tensors over.
         with enable_x64(True):  # Or 64-bit values would be narrowed without a word.
-            return jax.dlpack.from_dlpack(value)
+            return jax.dlpack.from_dlpack(value if is_aligned else value.clone())
 
     def run_at_home(self, function: Flat, inputs: Sequence[Tensor]) -> list[Tensor]:
         with width_for(inputs):

@@ -7,11 +7,19 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from multigrad.extend import HostFunction, Plugin, ResultSpec, Tensor, export_refusal, is_building
-from multigrad.extend._bundled import X64_REMEDY, ForeignFunction
+from multigrad.extend import (
+    X64_REMEDY,
+    ForeignFunction,
+    HostFunction,
+    Plugin,
+    ResultSpec,
+    Tensor,
+    Unsupported,
+    export_refusal,
+    is_building,
+)
 
 from multigrad_jax.bridges import call_tensorflow
-from multigrad_jax.exports import frozen_file
 from multigrad_jax.host_primitive import call_python
 
 
@@ -20,8 +28,8 @@ class JaxHostCalls(Plugin):
         self, foreign: ForeignFunction, inputs: Sequence[Tensor], results: Sequence[ResultSpec]
     ) -> Sequence[Tensor] | None:
         is_open = any(jax.export.is_symbolic_dim(size) for x in inputs for size in x.shape)
-        if is_open or (any(isinstance(x, jax.core.Tracer) for x in inputs) and frozen_file()):
-            raise NotImplementedError(export_refusal(foreign.label))
+        if is_open or (any(isinstance(x, jax.core.Tracer) for x in inputs) and self.frozen_file()):
+            raise Unsupported.of("export", export_refusal(foreign.label))
         return (
             call_tensorflow(foreign, inputs, results)
             if foreign.guest.name == "tensorflow"
@@ -50,8 +58,8 @@ class JaxHostCalls(Plugin):
             arrays = run([np.asarray(x) for x in inputs], False)
             return [jnp.asarray(y, y.dtype) for y in arrays]
 
-        if frozen_file():  # jax2onnx would name only the primitive.
-            raise NotImplementedError(export_refusal(label))
+        if self.frozen_file():  # jax2onnx would name only the primitive.
+            raise Unsupported.of("export", export_refusal(label))
         input_dtypes = [x.dtype for x in inputs]
 
         def callback(*words: Any) -> list[np.ndarray]:

@@ -14,7 +14,7 @@ import numpy as np
 from jax._src.callback import _callback_op_sharding, emit_python_callback
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
-from multigrad.extend import Tensor
+from multigrad.extend import Tensor, Unsupported
 
 from multigrad_jax.versions import jaxprs_in_params, takes
 
@@ -47,7 +47,7 @@ def _run(*inputs: Tensor, function: Callable[..., Any], **_: Any) -> list[Tensor
 def _lower(context: Any, *inputs: Any, function: Callable[..., Any], refusal: str, **_: Any) -> Any:
     module = context.module_context
     if module.lowering_parameters.for_export:
-        raise NotImplementedError(refusal)
+        raise Unsupported.of("export", refusal)
 
     def on_cpu(*arrays: np.ndarray) -> Any:
         # The accelerator is busy with the step, so any JAX code in the function must avoid it.

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
-from multigrad.extend import Tensor
+from multigrad.extend import Tensor, Unsupported
 
 _refuse = Primitive("multigrad_refuse")
 
@@ -27,7 +27,7 @@ def _with_tangent(message: str, primals: Any, tangents: Any) -> tuple[Tensor, Te
 
 
 def _run(*_: Any, message: str) -> Any:
-    raise NotImplementedError(message)
+    raise Unsupported(message)
 
 
 _refuse.def_impl(_run)

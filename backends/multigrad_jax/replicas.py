@@ -6,14 +6,17 @@ from typing import Any
 
 import jax
 import keras
-from multigrad.extend import Replicas, Tensor
+from multigrad.extend import Replicas, Tensor, Unsupported
 
 
 class ShardedArrays(Replicas):
+    def devices(self) -> list[str]:
+        return [f"{device.platform}:{device.id}" for device in jax.devices()]
+
     def of_model(self, model: keras.Model) -> contextlib.AbstractContextManager[int]:
         if jax.process_count() > 1:
-            raise NotImplementedError(
-                "On JAX, fit_full_batch runs in one process. With several, use `fit`."
+            raise Unsupported.of(
+                "replicas", "On JAX, fit_full_batch runs in one process. With several, use `fit`."
             )
         return super().of_model(model)
 

@@ -1,16 +1,18 @@
 """Compiles a rule to `tf.custom_gradient`, and differentiates by a `tf.GradientTape`."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
+import keras
 import tensorflow as tf
-from multigrad.extend import Plugin, Pullback, Rule, Tensor
+from multigrad.extend import Plugin, Pullback, Refusal, Rule, Tensor, mode, noting
 
 # Only private functions tell whether a tape tracks a tensor, and pause all tapes.
 from tensorflow.python.eager.record import should_record_backprop, stop_recording
 
+from multigrad_tensorflow.converter import convertible
+from multigrad_tensorflow.exports import exportable, is_converting
 from multigrad_tensorflow.gaps import (
-    ESCAPES,
     inlining_functions,
     with_missing_gradients,
     without_remat,
@@ -18,14 +20,14 @@ from multigrad_tensorflow.gaps import (
 from multigrad_tensorflow.maps import vectorized
 from multigrad_tensorflow.rules import is_inexact, untracked, with_rule
 
-_tapes: dict[int, tf.GradientTape] = {}  # Of each running `vjp`, by the `id`s of its arguments.
-
 
 class TensorFlowAutodiff(Plugin):
-    escapes = ESCAPES
     differentiates_complex = True
 
     def custom_vjp(self, rule: Rule, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        if not tf.executing_eagerly():
+            rule = _in_two_parts(rule, inputs) if rule.is_costly else rule
+            rule = convertible(rule, self.scan) if is_converting() else rule
         results = rule.forward(untracked(inputs))
         if should_record_backprop(results):
             raise rule.closure_error()
@@ -37,7 +39,15 @@ class TensorFlowAutodiff(Plugin):
         # A copy is a node of its own, so uses of the same tensor by closure don't count.
         inputs = [tf.identity(x) for x in primals]
         tape = tf.GradientTape(persistent=True, watch_accessed_variables=False)
-        with tape, without_remat(), with_missing_gradients(), _known_by_its_inputs(tape, inputs):
+        tapes = {**mode().notes.get("tapes", {}), **dict.fromkeys(map(id, inputs), tape)}
+        with (
+            exportable("A derivative inside the model"),
+            tape,
+            without_remat(),
+            with_missing_gradients(),
+            inlining_functions() if mode().forward_mode_errors else contextlib.nullcontext(),
+            noting(tapes=tapes),
+        ):
             tape.watch(inputs)
             # A tape seeds each tensor once, even if it is returned twice.
             outputs = [tf.identity(y) for y in function(*inputs)]
@@ -62,21 +72,10 @@ class TensorFlowAutodiff(Plugin):
             return False
         try:  # A tape tells which of its sources a tensor depends on in no other way.
             with stop_recording():
-                gradients = _tapes[id(primals[0])].gradient(tensor, list(primals))
-        except NotImplementedError:  # It met an op without a backward, on the way to one of them.
+                gradients = mode().notes["tapes"][id(primals[0])].gradient(tensor, list(primals))
+        except Refusal:  # It met an op without a backward, on the way to one of them.
             return True
         return any(each is not None for each in gradients)
-
-    def expects_gradient(self, tensor: Tensor) -> bool:
-        return tf.executing_eagerly() or should_record_backprop([tensor])
-
-    def map_rows(
-        self, function: Callable[[Tensor], list[Tensor]], rows: Tensor
-    ) -> Sequence[Tensor]:
-        if tf.executing_eagerly():
-            return super().map_rows(function, rows)
-        dtypes = [y.dtype for y in function(rows[0])]  # The graph prunes this call.
-        return tf.map_fn(function, rows, fn_output_signature=dtypes)
 
     def vmap(
         self,
@@ -84,21 +83,30 @@ class TensorFlowAutodiff(Plugin):
         inputs: Sequence[Tensor],
         at_once: int | None = None,
     ) -> Sequence[Tensor]:
-        results = vectorized(function, inputs, at_once)
-        return super().vmap(function, inputs) if results is None else results
+        with exportable("`multigrad.vmap`"):
+            if (results := vectorized(function, inputs, at_once)) is not None:
+                return results
+            if tf.executing_eagerly() or inputs[0].shape[0] == 0:
+                return super().vmap(function, inputs)
 
-    for_forward_mode = staticmethod(inlining_functions)
+            def on_row(index: Tensor) -> list[Tensor]:
+                return function(*[x[index] for x in inputs])
 
-    def traces_backward_early(self) -> bool:
-        """Under a tape, a graph's loops and branches get their gradients as soon as they are made."""
-        return not tf.executing_eagerly()
+            indices = keras.ops.arange(keras.ops.shape(inputs[0])[0], dtype="int32")
+            dtypes = [y.dtype for y in on_row(indices[0])]  # The graph prunes this call.
+            return tf.map_fn(on_row, indices, fn_output_signature=dtypes)
 
 
-@contextlib.contextmanager
-def _known_by_its_inputs(tape: tf.GradientTape, inputs: Sequence[Tensor]) -> Iterator[None]:
-    _tapes.update(dict.fromkeys(map(id, inputs), tape))
-    try:
-        yield
-    finally:
-        for x in inputs:
-            del _tapes[id(x)]
+def _in_two_parts(rule: Rule, inputs: Sequence[Tensor]) -> Rule:
+    """A graph asks for every gradient, even the data's. Those that no tape tracks get a call to drop."""
+    is_tracked = [should_record_backprop([x]) for x in inputs]
+
+    def backward(
+        residuals: Sequence[Tensor], cotangents: Sequence[Tensor | None], needs: Sequence[bool]
+    ) -> list[Tensor | None]:
+        pairs = list(zip(needs, is_tracked, strict=True))
+        likely = rule.backward(residuals, cotangents, [need and flag for need, flag in pairs])
+        others = rule.backward(residuals, cotangents, [need and not flag for need, flag in pairs])
+        return [a if flag else b for a, b, flag in zip(likely, others, is_tracked, strict=True)]
+
+    return rule.but(backward=backward)

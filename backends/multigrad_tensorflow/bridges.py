@@ -4,8 +4,7 @@ import contextlib
 from collections.abc import Callable, Sequence
 
 import tensorflow as tf
-from multigrad.extend import ResultSpec, Tensor
-from multigrad.extend._bundled import ForeignFunction
+from multigrad.extend import ForeignFunction, ResultSpec, Tensor, Unsupported
 
 
 def call_jax(
@@ -34,10 +33,11 @@ def call_jax(
                 # or holds a callback. JAX reports those in exceptions of many types.
                 failure = f"{type(error).__name__}: {error}"
     if tf.__internal__.get_enclosing_xla_context() is not None:
-        raise NotImplementedError(
+        raise Unsupported.of(
+            "compile",
             f"{foreign.label} can't run under XLA, as `jax2tf` can't convert it. If it needs a size that "
             "is not known yet, give that in `keras.Input`. Or pass `jit_compile=False` to `compile`. "
-            f"The converter raised {failure}"
+            f"The converter raised {failure}",
         )
     return None
 

@@ -7,47 +7,28 @@ from typing import Any
 import tensorflow as tf
 from multigrad.extend import Plugin, Tensor
 
+from multigrad_tensorflow.exports import exportable
+
 _as_written = tf.autograph.experimental.do_not_convert
 _LENGTHS = [2**power for power in range(10, 31)]
 
 
 class TensorFlowCompiler(Plugin):
+    @_as_written
     def compile(
-        self, function: Callable[..., Any], *, eager: bool = False, jit: bool = False
+        self, function: Callable[..., Any], purpose: str = "many calls"
     ) -> Callable[..., Any]:
-        return function if eager else tf.function(function, jit_compile=jit, autograph=False)
-
-    def differentiable_jit(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        return self.compile(function)
+        if purpose == "elementwise":
+            return functools.partial(_run_elementwise, function)
+        if purpose in ("eager", "shapes"):
+            return function
+        return tf.function(function, jit_compile=purpose == "xla", autograph=False)
 
     @_as_written
     def run_as_written(
-        self,
-        label: str,
-        function: Callable[..., Any],
-        constants: Sequence[Any],
-        tensors: Sequence[Tensor],
+        self, function: Callable[..., Any], args: Sequence[Any], op_label: str | None = None
     ) -> Any:
-        return function(constants, tensors)
-
-    @_as_written
-    def run_uncompiled(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        return function(*args, **kwargs)
-
-    @_as_written
-    def run_elementwise(
-        self, function: Callable[..., Sequence[Tensor]], vector: Tensor, shared: Tensor
-    ) -> Sequence[Tensor]:
-        # With a GPU, Keras gives the whole step to XLA wherever that works.
-        if tf.executing_eagerly() or tf.config.list_logical_devices("GPU"):
-            return function(vector, shared)
-        if vector.shape[0] is not None:
-            return _fused(function)(vector, shared)
-        # XLA compiles once for each length, so lengths are rounded up to a few.
-        length = tf.size(vector)
-        padded = tf.reduce_min(tf.where(length <= _LENGTHS, _LENGTHS, tf.int32.max))
-        results = _fused(function)(tf.pad(vector, [(0, padded - length)]), shared)
-        return [result[:length] for result in results]
+        return function(*args)
 
     @_as_written
     def scan(
@@ -55,6 +36,12 @@ class TensorFlowCompiler(Plugin):
     ) -> tuple[list[Tensor], list[Tensor]]:
         if tf.executing_eagerly():
             return super().scan(body, carry, xs)
+        with exportable("`multigrad.Recurrent`"):
+            return self._scan_in_graph(body, carry, xs)
+
+    def _scan_in_graph(
+        self, body: Callable[..., Any], carry: list[Tensor], xs: Sequence[Tensor]
+    ) -> tuple[list[Tensor], list[Tensor]]:
         length = tf.shape(xs[0])[0]
         sources = [
             tf.TensorArray(x.dtype, length, element_shape=x.shape[1:]).unstack(x) for x in xs
@@ -85,7 +72,8 @@ class TensorFlowCompiler(Plugin):
         self, body: Callable[..., Any], carry: Any, matrix: Tensor, size: int
     ) -> tuple[Any, Tensor | None]:
         (height, width), has_blocks = matrix.shape, False
-        if tf.executing_eagerly() or width < 2 * size:
+        # tf2onnx fails on a loop with a `TensorArray` that stays empty.
+        if tf.executing_eagerly() or width < 2 * size or self.frozen_file():
             return super().fold_columns(body, carry, matrix, size)
         whole, rest = divmod(width, size)
 
@@ -109,7 +97,21 @@ class TensorFlowCompiler(Plugin):
             blocks.append(block)
         return carry, tf.concat(blocks, axis=1) if has_blocks else None
 
-    outside_traces = staticmethod(tf.init_scope)
+
+@_as_written
+def _run_elementwise(
+    function: Callable[..., Sequence[Tensor]], vector: Tensor, shared: Tensor
+) -> Sequence[Tensor]:
+    # With a GPU, Keras gives the whole step to XLA wherever that works.
+    if tf.executing_eagerly() or tf.config.list_logical_devices("GPU"):
+        return function(vector, shared)
+    if vector.shape[0] is not None:
+        return _fused(function)(vector, shared)
+    # XLA compiles once for each length, so lengths are rounded up to a few.
+    length = tf.size(vector)
+    padded = tf.reduce_min(tf.where(length <= _LENGTHS, _LENGTHS, tf.int32.max))
+    results = _fused(function)(tf.pad(vector, [(0, padded - length)]), shared)
+    return [result[:length] for result in results]
 
 
 @functools.cache

@@ -1,102 +1,68 @@
-"""Exports through a converter that turns each variable into a constant, such as tf2onnx."""
-
-# mypy: disable-error-code="safe-super"
+"""Sizes that a graph knows only when it runs, and files that turn each variable into a constant."""
 
 import contextlib
+import operator
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
-from multigrad.extend import Plugin, Pullback, Rule, Tensor
-from multigrad.extend._bundled import (
-    BACKEND_OPS,
-    ONNX,
-    FrozenFiles,
-    Interception,
-    file_being_written,
-)
+from multigrad.extend import FrozenFile, Plugin, Tensor
 
 from multigrad_tensorflow.converter import converting
 
 _FILES = {
-    "keras.src.export.onnx": ONNX,
-    "tf2onnx.convert": ONNX,
+    "keras.src.export.onnx": "an ONNX file",
+    "tf2onnx.convert": "an ONNX file",
     "keras.src.export.openvino": "an OpenVINO file",
 }
-_KERAS_SCAN = Interception((BACKEND_OPS.core, "scan"))
 
 
-def frozen_file() -> str | None:
-    return None if tf.executing_eagerly() else file_being_written(_FILES)
+def frozen_file() -> FrozenFile | None:
+    return None if tf.executing_eagerly() else FrozenFile.being_written(_FILES, "tf_saved_model")
 
 
-class TensorFlowExports(FrozenFiles):
-    _format_with_variables = "tf_saved_model"
-    _frozen_file = staticmethod(frozen_file)
+def is_converting() -> bool:
+    return (file := frozen_file()) is not None and file.is_onnx
 
-    def exportable(self, label: str) -> contextlib.AbstractContextManager[Any]:
-        return converting(label) if frozen_file() == ONNX else super().exportable(label)
 
-    def custom_vjp(self, rule: Rule, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        if frozen_file() != ONNX:
-            return super().custom_vjp(rule, inputs)
-        with converting(f"Op {rule.name!r}"), _KERAS_SCAN.by(self._convertible_scan):
-            return super().custom_vjp(rule, inputs)
+def exportable(label: str) -> contextlib.AbstractContextManager[Any]:
+    """A block that an ONNX file holds faithfully, or else refuses under this label."""
+    return converting(label) if is_converting() else contextlib.nullcontext()
 
-    def vjp(
-        self, function: Callable[..., list[Tensor]], primals: Sequence[Tensor]
-    ) -> tuple[list[Tensor], Pullback]:
-        with self.exportable("A derivative inside the model"):
-            return super().vjp(function, primals)
 
-    def vmap(
-        self,
-        function: Callable[..., list[Tensor]],
-        inputs: Sequence[Tensor],
-        at_once: int | None = None,
-    ) -> Sequence[Tensor]:
-        with self.exportable("`multigrad.vmap`"):
-            return super().vmap(function, inputs, at_once)
+def under_xla() -> bool:
+    return tf.__internal__.get_enclosing_xla_context() is not None
 
-    def scan(
-        self, body: Callable[..., Any], carry: list[Tensor], xs: Sequence[Tensor]
-    ) -> tuple[list[Tensor], list[Tensor]]:
-        with self.exportable("`multigrad.Recurrent`"):
-            return super().scan(body, carry, xs)
 
-    def fold_columns(
-        self, body: Callable[..., Any], carry: Any, matrix: Tensor, size: int
-    ) -> tuple[Any, Tensor | None]:
-        if (
-            frozen_file()
-        ):  # Unrolled, as tf2onnx fails on a loop with a `TensorArray` that stays empty.
-            return Plugin.fold_columns(self, body, carry, matrix, size)
-        return super().fold_columns(body, carry, matrix, size)
+class TensorFlowExports(Plugin):
+    frozen_file = staticmethod(frozen_file)
 
     def ensure_shapes(
-        self, tensors: Sequence[Tensor], shapes: Sequence[Sequence[Any]], message: str
+        self,
+        tensors: Sequence[Tensor],
+        shapes: Sequence[Sequence[Any]],
+        message: str,
+        compare: Callable[[Any, Any], Any] = operator.eq,
     ) -> list[Tensor]:
-        checked = super().ensure_shapes(tensors, shapes, message)
-        return list(map(_fails_unless_shaped, tensors, shapes)) if frozen_file() else checked
-
-    def _convertible_scan(
-        self, proceed: Callable[..., Any], f: Any, init: Any, xs: Any, length: Any, **options: Any
-    ) -> Any:
-        """`keras.ops.scan` keeps its carry in a `TensorArray`, on which tf2onnx fails."""
-        if not (tf.is_tensor(init) and tf.is_tensor(xs)) or options["reverse"]:
-            return proceed(f, init, xs, length, **options)
-
-        def body(carry: list[Tensor], slices: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-            new, y = f(*carry, *slices)
-            return [new], [tf.zeros_like(new) if y is None else y]
-
-        (last,), (ys,) = self.scan(body, [init], [xs])
-        return last, ys
-
-
-def _fails_unless_shaped(x: Tensor, shape: Sequence[Any]) -> Tensor:
-    """A converter drops assertions, but keeps a bad reshape."""
-    wanted = tf.convert_to_tensor(list(shape), tf.int32)
-    checked = tf.reshape(x, tf.where(tf.shape(x) == wanted, wanted, -2))
-    checked.set_shape([size if isinstance(size, int) else None for size in shape])
-    return checked
+        """XLA and converters drop assertions, but a bad reshape fails everywhere, and quotes its name."""
+        found = [tf.shape(x) for x in tensors]
+        wanted = [tf.convert_to_tensor(list(shape), tf.int32) for shape in shapes]
+        fits = tf.reduce_all(compare(tf.concat(found, 0), tf.concat(wanted, 0)))
+        if frozen_file():
+            triples = zip(tensors, found, wanted, strict=True)
+            checked = [tf.reshape(x, tf.where(compare(a, b), a, -2)) for x, a, b in triples]
+        elif under_xla():
+            name, pairs = re.sub("[^A-Za-z0-9]+", "_", message), zip(tensors, found, strict=True)
+            checked = [tf.reshape(x, tf.where(fits, shape, -2), name) for x, shape in pairs]
+        else:
+            # The raw op, as the wrapper adds a costly branch.
+            check = tf.raw_ops.Assert(
+                condition=fits, data=[message, "Shapes:", *found, "against", *wanted]
+            )
+            with tf.control_dependencies([check]):
+                checked = [tf.identity(x) for x in tensors]
+        for x, shape in zip(checked, shapes, strict=True):
+            if compare is operator.eq:
+                x.set_shape([size if isinstance(size, int) else None for size in shape])
+        return checked

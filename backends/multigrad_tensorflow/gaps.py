@@ -4,33 +4,23 @@ import contextlib
 import functools
 import inspect
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
-from multigrad.extend import Tensor
-from multigrad.extend._bundled import Interception, gap_refusal
-
-# A tape offers no public hook for the functions that it differentiates.
+from multigrad.extend import Tensor, missing_derivative
 from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function
-from tensorflow.python.framework.ops import EagerTensor, _gradient_registry
-from tensorflow.python.ops import custom_gradient
+from tensorflow.python.framework.ops import _gradient_registry
 
-CUSTOM_GRADIENTS = Interception(
-    (custom_gradient, "_eager_mode_decorator"), (custom_gradient, "_graph_mode_decorator")
-)
+from multigrad_tensorflow.hooks import CUSTOM_GRADIENTS, FUNCTIONS, GRADIENT_FUNCTIONS
 
-
-FUNCTIONS = Interception((Function, "__call__"))
 _GRADIENT_KERNEL = re.compile(r"(?!Stop|TensorArray).*(Grad(ient|Image|Boxes)?|Backprop.*)(V\d)?")
-_GRADIENT_FUNCTIONS = Interception((type(_gradient_registry), "lookup"))
 
 
 def with_missing_gradients() -> contextlib.AbstractContextManager[None]:
     """A block in which no gradient kernel counts as constant, and a bilinear resize has a derivative."""
-    return _GRADIENT_FUNCTIONS.by(_look_up)
+    return GRADIENT_FUNCTIONS.by(_look_up)
 
 
 def without_remat() -> contextlib.AbstractContextManager[None]:
@@ -95,38 +85,4 @@ def _resize_gradient(stock: Callable[..., Any], op: tf.Operation, dy: Tensor) ->
 
 
 def _refuse(kernel: str, *_: Any) -> None:
-    raise NotImplementedError(gap_refusal("TensorFlow", f"its gradient kernel {kernel}"))
-
-
-def _unwrapped(_: Tensor, array: np.ndarray, context: Any = None, is_scalar: bool = False) -> Any:
-    return array[()] if is_scalar else array
-
-
-def _as_numpy_would(_: Tensor, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-    return function.__wrapped__(*args, **kwargs)
-
-
-# NumPy reads an eager tensor's memory directly. It calls the tensor only if these hooks exist.
-ESCAPES = (
-    (EagerTensor, "__array_wrap__", _unwrapped),
-    (EagerTensor, "__array_function__", _as_numpy_would),
-    (EagerTensor, "__float__"),
-    (EagerTensor, "numpy"),
-    (tf.Tensor, "__array__"),
-    (np, "array"),
-    (np, "asarray"),
-)
-
-
-_REAL_NUMPY = {"array": np.array, "asarray": np.asarray}
-
-
-@contextlib.contextmanager
-def real_numpy() -> Iterator[None]:
-    """Lifts the watch on NumPy for host code. Numba and pickle know its functions by identity."""
-    watched = {name: vars(np)[name] for name in _REAL_NUMPY}
-    vars(np).update(_REAL_NUMPY)
-    try:
-        yield
-    finally:
-        vars(np).update(watched)
+    raise missing_derivative("TensorFlow", f"its gradient kernel {kernel}")

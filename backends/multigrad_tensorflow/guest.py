@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from multigrad.extend import ResultSpec, Tensor
-from multigrad.extend._bundled import SIZE_FROM_DATA, Flat, Guest, Traits, Unfit, closure_refusal
+from multigrad.extend import Flat, Guest, ResultSpec, Tensor, Traits, Unfit
 from tensorflow.python.framework import op_callbacks
 
 from multigrad_tensorflow.gaps import with_missing_gradients
@@ -32,9 +31,9 @@ class TensorFlowGuest(Guest):
         specs = [tf.TensorSpec(x.shape, x.dtype) for x in inputs]
         graph = tf.function(function, autograph=False).get_concrete_function(*specs).graph
         for variable in graph.trainable_variables:
-            raise closure_refusal(f"the trainable variable {variable.name!r}")
+            raise Unfit.closure(f"the trainable variable {variable.name!r}")
         if not all(y.shape.is_fully_defined() for y in graph.structured_outputs):
-            raise Unfit(f"{SIZE_FROM_DATA} If it is fixed, say so with `tf.ensure_shape`.")
+            raise Unfit.size_from_data(" If it is fixed, say so with `tf.ensure_shape`.")
         whole = graph.as_graph_def()
         nodes = [*whole.node, *(node for each in whole.library.function for node in each.node_def)]
         results = [ResultSpec(tuple(y.shape), y.dtype.name) for y in graph.structured_outputs]
@@ -60,7 +59,7 @@ class TensorFlowGuest(Guest):
         finally:
             op_callbacks.remove_op_callback(note)
         for variable in tape.watched_variables():
-            raise closure_refusal(f"the trainable variable {variable.name!r}")
+            raise Unfit.closure(f"the trainable variable {variable.name!r}")
         return Traits([], any(map(_DRAWING.fullmatch, kinds)))
 
     def pull_back(

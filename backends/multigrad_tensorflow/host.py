@@ -7,29 +7,27 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from multigrad.extend import HostFunction, Plugin, ResultSpec, Tensor, export_refusal
-from multigrad.extend._bundled import ForeignFunction, Interception
+from multigrad.extend import (
+    ForeignFunction,
+    HostFunction,
+    Plugin,
+    ResultSpec,
+    Tensor,
+    Unsupported,
+    export_refusal,
+)
 from tensorflow.python.distribute import distribute_lib
-from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction
 from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function
 
 from multigrad_tensorflow.bridges import call_jax
-from multigrad_tensorflow.exports import frozen_file
-from multigrad_tensorflow.gaps import FUNCTIONS, real_numpy
+from multigrad_tensorflow.exports import frozen_file, under_xla
+from multigrad_tensorflow.hooks import DATASETS, FUNCTIONS, GRAPHS
 
 _MANY_THREADS = 16
-_GRAPHS = Interception((ConcreteFunction, "_call_flat"))
-_DATASETS = Interception((tf.data.Dataset, "__iter__"))
 _from_graphs: list[str] = []  # The host calls that a graph is waiting for.
 
 
-def under_xla() -> bool:
-    return tf.__internal__.get_enclosing_xla_context() is not None
-
-
 class TensorFlowHostCalls(Plugin):
-    compiles_host_calls = False
-
     def foreign_call(
         self, foreign: ForeignFunction, inputs: Sequence[Tensor], results: Sequence[ResultSpec]
     ) -> Sequence[Tensor] | None:
@@ -37,8 +35,8 @@ class TensorFlowHostCalls(Plugin):
         has_bridge = foreign.guest.name == "jax" and not frozen_file()
         return call_jax(foreign, inputs, results) if has_bridge else None
 
-    def compiles_foreign_code(self, engine: str) -> bool:
-        return engine == "jax"
+    def compiles_calls_to(self, callee: str) -> bool:
+        return callee == "jax"
 
     def host_call(
         self,
@@ -48,14 +46,15 @@ class TensorFlowHostCalls(Plugin):
         results: Sequence[ResultSpec],
     ) -> Sequence[Tensor]:
         if tf.executing_eagerly():
-            with real_numpy(), _outside_replicas():
+            with _hosting(), _outside_replicas():
                 return [tf.constant(y) for y in function([np.asarray(x) for x in inputs], False)]
         if frozen_file():
-            raise NotImplementedError(export_refusal(label))
+            raise Unsupported.of("export", export_refusal(label))
         if under_xla():
-            raise NotImplementedError(
+            raise Unsupported.of(
+                "compile",
                 f"{label} calls Python, which TensorFlow can't do under XLA. Pass `jit_compile=False` "
-                "to `compile`."
+                "to `compile`.",
             )
         # Exported, the call would look up whatever function had the same number in the new process.
         tf.compat.v1.get_default_graph().mark_as_unsaveable(export_refusal(label))
@@ -63,7 +62,8 @@ class TensorFlowHostCalls(Plugin):
         def callback(*arrays: np.ndarray) -> Sequence[np.ndarray]:
             _from_graphs.append(label)
             try:
-                return function([np.asarray(x) for x in arrays], True)
+                with _hosting():
+                    return function([np.asarray(x) for x in arrays], True)
             finally:
                 _from_graphs.remove(label)
 
@@ -77,14 +77,15 @@ class TensorFlowHostCalls(Plugin):
             y.set_shape(spec.shape)
         return outputs
 
-    @contextlib.contextmanager
-    def hosting(self) -> Iterator[None]:
-        """Each host call of a graph holds a thread of the pool that a nested graph would need."""
-        if not _from_graphs or _pool_size() > max(_MANY_THREADS, 2 * len(_from_graphs)):
-            yield
-            return
-        with FUNCTIONS.by(_call_eagerly), _GRAPHS.by(_require_a_thread), _DATASETS.by(_iterate):
-            yield
+
+@contextlib.contextmanager
+def _hosting() -> Iterator[None]:
+    """Each host call of a graph holds a thread of the pool that a graph inside it would need."""
+    if not _from_graphs or _pool_size() > max(_MANY_THREADS, 2 * len(_from_graphs)):
+        yield
+        return
+    with FUNCTIONS.by(_call_eagerly), GRAPHS.by(_require_a_thread), DATASETS.by(_iterate):
+        yield
 
 
 @contextlib.contextmanager

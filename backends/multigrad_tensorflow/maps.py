@@ -1,28 +1,25 @@
 """Vectorizes by TensorFlow's `pfor`, and attaches each op's rule again, as `pfor` drops them."""
 
-import contextvars
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
-from multigrad.extend import Rule, Tensor
-from multigrad.extend._bundled import MappedRule, setting
+from multigrad.extend import RefusedValue, Rule, Tensor, mapped, noting
 
 # `tf.vectorized_map` has no hook for a node, and under XLA hides its work in a function.
 from tensorflow.python.eager.record import could_possibly_record
 from tensorflow.python.ops.parallel_for import control_flow_ops, pfor
 
 from multigrad_tensorflow.gaps import (
-    CUSTOM_GRADIENTS,
     inlining_functions,
     is_builtin,
     without_remat,
 )
+from multigrad_tensorflow.hooks import CUSTOM_GRADIENTS, PFOR_CONVERTERS
 from multigrad_tensorflow.rules import makes_copies, marked_by, row_indices, untracked, with_rule
 
 _FEW_ROWS = 32  # Eagerly, a loop over so many is done before a trace would be.
-_is_mapping = contextvars.ContextVar("is_mapping", default=False)
 
 
 def vectorized(
@@ -47,7 +44,6 @@ def vectorized(
 def _in_graph(
     function: Callable[..., list[Tensor]], inputs: Sequence[Tensor], at_once: int | None
 ) -> Sequence[Tensor] | None:
-    _teach_pfor()
     is_traced = has_own_gradient = False
 
     @tf.autograph.experimental.do_not_convert
@@ -56,7 +52,7 @@ def _in_graph(
         graph = tf.compat.v1.get_default_graph()
         start = len(graph.get_operations())
         with (
-            setting(row_indices, (*row_indices.get(), index)),
+            noting(row_indices=(*row_indices(), index)),
             inlining_functions(),
             without_remat(),
             CUSTOM_GRADIENTS.by(note_custom_gradient),
@@ -67,7 +63,7 @@ def _in_graph(
         is_traced = True
         own = set(traced_rows[-1][1])
         if has_own_gradient or _reaches_loop(results, lambda node: node not in own):
-            raise NotImplementedError
+            raise NotImplementedError  # It is caught below.
         return results
 
     def note_custom_gradient(proceed: Callable[..., Any], function: Any, *arguments: Any) -> Any:
@@ -79,7 +75,7 @@ def _in_graph(
     traced_rows: list[tuple[Tensor, list[tf.Operation]]] = []
     count = inputs[0].shape[0]
     try:
-        with setting(_is_mapping, True):
+        with PFOR_CONVERTERS.by(_converter):
             results = control_flow_ops._pfor_impl(
                 on_row,
                 tf.shape(inputs[0])[0] if count is None else count,
@@ -125,43 +121,47 @@ def _refuse_rows_of_ended_maps(nodes: Sequence[tf.Operation]) -> None:
     for node in nodes:
         is_stale = any(hasattr(x.op, "multigrad_is_of_ended_map") for x in node.inputs)
         if is_stale and not hasattr(node, "multigrad_is_of_ended_map"):
-            raise ValueError(
+            raise RefusedValue.of(
+                "closure",
                 "The backward of an op closes over a value from inside `multigrad.vmap`, which is gone "
-                "when the map is differentiated. Pass it in as an input."
+                "when the map is differentiated. Pass it in as an input.",
             )
 
 
-@functools.cache
-def _teach_pfor() -> None:
-    stock = pfor._pfor_converter_registry["IdentityN"]
-    stock_matmul = pfor._pfor_converter_registry["BatchMatMulV2"]
+def _converter(get: Callable[..., Any], registry: Any, kind: str, default: Any = None) -> Any:
+    stock = get(registry, kind, default)
+    return functools.partial(_REPAIRS[kind], stock) if kind in _REPAIRS else stock
 
-    def convert(node: Any) -> Any:
-        if _is_mapping.get() and makes_copies(node.op):
-            copies = untracked([x.t for x in node.inputs])
-            return [pfor.wrap(t, x.is_stacked) for t, x in zip(copies, node.inputs, strict=True)]
-        marked = marked_by(node.op) if _is_mapping.get() else None
-        return stock(node) if marked is None else _with_mapped_rule(node, *marked)
 
-    def prevent_gradient(node: Any) -> Any:
-        message = node.get_attr("message")
-        return pfor.wrap(
-            tf.raw_ops.PreventGradient(input=node.stacked_input(0), message=message), True
-        )
+def _identity_n(stock: Callable[..., Any], node: Any) -> Any:
+    if makes_copies(node.op):
+        copies = untracked([x.t for x in node.inputs])
+        return [pfor.wrap(t, x.is_stacked) for t, x in zip(copies, node.inputs, strict=True)]
+    marked = marked_by(node.op)
+    return stock(node) if marked is None else _with_mapped_rule(node, *marked)
 
-    def matmul(node: Any) -> Any:
-        """Before TensorFlow 2.22, oneDNN corrupts memory in (n, 1, i, j) @ (j, k). A fifth axis avoids it."""
-        x, y = node.inputs
-        if y.is_stacked or not x.t.shape.is_compatible_with([None, 1, None, None]):
-            return stock_matmul(node)
-        node.expanddim_inputs_for_broadcast()
-        flags = node.get_attr("adj_x"), node.get_attr("adj_y")
-        product = tf.matmul(node.input(0).t[None], y.t, adjoint_a=flags[0], adjoint_b=flags[1])
-        return pfor.wrap(product[0], True)
 
-    pfor._pfor_converter_registry.update(
-        IdentityN=convert, PreventGradient=prevent_gradient, BatchMatMulV2=matmul
-    )
+def _prevent_gradient(_: None, node: Any) -> Any:
+    message = node.get_attr("message")
+    return pfor.wrap(tf.raw_ops.PreventGradient(input=node.stacked_input(0), message=message), True)
+
+
+def _matmul(stock: Callable[..., Any], node: Any) -> Any:
+    """Before TensorFlow 2.22, oneDNN corrupts memory in (n, 1, i, j) @ (j, k). A fifth axis avoids it."""
+    x, y = node.inputs
+    if y.is_stacked or not x.t.shape.is_compatible_with([None, 1, None, None]):
+        return stock(node)
+    node.expanddim_inputs_for_broadcast()
+    flags = node.get_attr("adj_x"), node.get_attr("adj_y")
+    product = tf.matmul(node.input(0).t[None], y.t, adjoint_a=flags[0], adjoint_b=flags[1])
+    return pfor.wrap(product[0], True)
+
+
+_REPAIRS: dict[str, Callable[..., Any]] = {
+    "IdentityN": _identity_n,
+    "PreventGradient": _prevent_gradient,
+    "BatchMatMulV2": _matmul,
+}
 
 
 def _with_mapped_rule(node: Any, rule: Rule, result_count: int, input_count: int) -> list[Any]:
@@ -169,7 +169,7 @@ def _with_mapped_rule(node: Any, rule: Rule, result_count: int, input_count: int
     inputs = node.inputs[result_count:][:input_count]
     if is_mapped := any(x.is_stacked for x in node.inputs[: result_count + input_count]):
         node.stack_inputs(range(result_count))
-        rule = MappedRule(rule, [x.is_stacked for x in inputs])
+        rule = mapped(rule, [x.is_stacked for x in inputs])
     results = [tf.stop_gradient(y.t) for y in node.inputs[:result_count]]
     if is_mapped and _reaches_loop(node.op.inputs[:result_count], makes_copies):
         results = rule.forward(untracked([x.t for x in inputs]))  # Only this op becomes a loop.

@@ -1,39 +1,28 @@
-"""Joins the parts of the plugin contract, and holds the short verbs, for TensorFlow."""
+"""multigrad's plugin for TensorFlow: it joins the parts, and holds the short methods."""
 
 import contextlib
 from collections.abc import Iterator
 from typing import Any
 
 import tensorflow as tf
-from multigrad.extend import Plugin, Tensor
+from multigrad.extend import ESCAPES, Tensor
 
 from multigrad_tensorflow.autodiff import TensorFlowAutodiff
 from multigrad_tensorflow.compiler import TensorFlowCompiler
-from multigrad_tensorflow.exports import TensorFlowExports
+from multigrad_tensorflow.exports import TensorFlowExports, exportable
+from multigrad_tensorflow.hooks import ESCAPE_PLACES
 from multigrad_tensorflow.host import TensorFlowHostCalls
 from multigrad_tensorflow.replicas import StrategyReplicas
-from multigrad_tensorflow.sizes import TensorFlowSizes
-from multigrad_tensorflow.trainer import TensorFlowTrainer
-from multigrad_tensorflow.variables import TensorFlowVariables
+from multigrad_tensorflow.state import TensorFlowState
+
+ESCAPES.add(*ESCAPE_PLACES)  # Not in `hooks`, which TensorFlow imports as a guest too.
 
 
 class TensorFlowPlugin(
-    TensorFlowExports,
-    TensorFlowAutodiff,
-    TensorFlowHostCalls,
-    TensorFlowVariables,
-    TensorFlowCompiler,
-    TensorFlowSizes,
-    TensorFlowTrainer,
-    Plugin,
+    TensorFlowAutodiff, TensorFlowHostCalls, TensorFlowState, TensorFlowCompiler, TensorFlowExports
 ):
     tensor_type = tf.Tensor
     replicas = StrategyReplicas()
-
-    def devices(self) -> list[str]:
-        return [
-            each.name.removeprefix("/device:").lower() for each in tf.config.list_logical_devices()
-        ]
 
     def as_tensor(self, value: Any) -> Tensor:
         if isinstance(value, tf.Tensor):
@@ -42,11 +31,22 @@ class TensorFlowPlugin(
             return tf.sparse.to_dense(value)
         return tf.convert_to_tensor(super().as_tensor(value))
 
+    def setting(self, name: Any) -> contextlib.AbstractContextManager[Any]:
+        if name == "full precision":
+            return _without_tf32()
+        return tf.init_scope() if name == "outside traces" else super().setting(name)
+
     @contextlib.contextmanager
-    def full_precision(self) -> Iterator[None]:
-        before = tf.config.experimental.tensor_float_32_execution_enabled()
-        tf.config.experimental.enable_tensor_float_32_execution(False)
-        try:
+    def stepping(self, label: str, lock: Any = None) -> Iterator[None]:
+        with super().stepping(label, lock), exportable(label):
             yield
-        finally:
-            tf.config.experimental.enable_tensor_float_32_execution(before)
+
+
+@contextlib.contextmanager
+def _without_tf32() -> Iterator[None]:
+    before = tf.config.experimental.tensor_float_32_execution_enabled()
+    tf.config.experimental.enable_tensor_float_32_execution(False)
+    try:
+        yield
+    finally:
+        tf.config.experimental.enable_tensor_float_32_execution(before)

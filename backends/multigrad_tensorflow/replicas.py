@@ -1,22 +1,21 @@
 """Replicas under `tf.distribute`: one thread each, on mirrored variables."""
 
 import contextlib
-import contextvars
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
-from keras.src.losses import loss as loss_module  # Keras has no switch for its scaling.
-from multigrad.extend import Replicas, Tensor
-from multigrad.extend._bundled import Interception, setting
+from multigrad.extend import Replicas, Tensor, mode, noting
 
-_are_whole = contextvars.ContextVar("are_whole", default=False)  # Said of the gradients to apply.
-_LOSS_SCALING = Interception((loss_module, "scale_loss_for_distribution"))
-_GRADIENT_SUMS = Interception((keras.optimizers.Optimizer, "_all_reduce_sum_gradients"))
+from multigrad_tensorflow.hooks import GRADIENT_SUMS, LOSS_SCALING
 
 
 class StrategyReplicas(Replicas):
+    def devices(self) -> list[str]:
+        found = tf.config.list_logical_devices()
+        return [each.name.removeprefix("/device:").lower() for each in found]
+
     def position(self) -> tuple[int, int]:
         context = tf.distribute.get_replica_context()
         if context is None or context.num_replicas_in_sync == 1:
@@ -34,7 +33,7 @@ class StrategyReplicas(Replicas):
         if not tf.distribute.has_strategy() or tf.distribute.in_cross_replica_context():
             return apply(gradients, loss)
         values = [*gradients, loss]  # Keras has divided them by the number of replicas.
-        if _are_whole.get():
+        if mode().notes.get("gradients_are_whole"):
             values = [None if x is None else x / self.position()[1] for x in values]
         sums = self.sum([x for x in values if x is not None])
 
@@ -45,21 +44,6 @@ class StrategyReplicas(Replicas):
             apply(gradients, loss)
 
         return tf.distribute.get_replica_context().merge_call(once, args=(sums,))
-
-    @contextlib.contextmanager
-    def in_own_step(self) -> Iterator[None]:
-        count = self.position()[1]
-
-        def average(proceed: Callable[..., Any], optimizer: Any, pairs: Any) -> Any:
-            """An update needs mirrored values, so equal gradients must be summed all the same."""
-            return proceed(optimizer, [(gradient / count, weight) for gradient, weight in pairs])
-
-        with (
-            setting(_are_whole, True),
-            _LOSS_SCALING.by(lambda _, loss: loss),
-            _GRADIENT_SUMS.by(average),
-        ):
-            yield
 
     def checked_same(self, tensors: Sequence[Tensor], message: str) -> list[Tensor]:
         if not tensors or (count := self.position()[1]) == 1:
@@ -101,6 +85,25 @@ class StrategyReplicas(Replicas):
             yield
         finally:
             graph._distribution_strategy_stack = stack
+
+
+@contextlib.contextmanager
+def with_whole_gradients(count: int) -> Iterator[None]:
+    """A block on one of `count` replicas, in which a loss is a plain mean, and a gradient the batch's."""
+
+    def average(proceed: Callable[..., Any], optimizer: Any, pairs: Any) -> Any:
+        """An update needs mirrored values, so equal gradients must be summed all the same."""
+        return proceed(optimizer, [(gradient / count, weight) for gradient, weight in pairs])
+
+    if count == 1:
+        yield
+        return
+    with (
+        noting(gradients_are_whole=True),
+        LOSS_SCALING.by(lambda _, loss: loss),
+        GRADIENT_SUMS.by(average),
+    ):
+        yield
 
 
 def _row_count(rows: Any) -> int:

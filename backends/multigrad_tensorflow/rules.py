@@ -1,6 +1,5 @@
 """Makes a rule the gradient of some results, by `tf.custom_gradient`."""
 
-import contextvars
 import dataclasses
 import itertools
 import math
@@ -10,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
-from multigrad.extend import Rule, Tensor
+from multigrad.extend import Refusal, Rule, Tensor, mode
 from tensorflow.python.eager.record import stop_recording
 from tensorflow.python.saved_model.save_context import in_save_context  # Only it sees an export.
 
@@ -22,8 +21,6 @@ _MARK = re.compile(r"multigrad_rule_(\d+)_")
 _COPIES = "multigrad_copies"
 _numbers = itertools.count()
 _marked: "weakref.WeakValueDictionary[int, _Pending]" = weakref.WeakValueDictionary()
-# The row's index, for each map whose function is being traced.
-row_indices: contextvars.ContextVar[tuple[Tensor, ...]] = contextvars.ContextVar("rows", default=())
 
 
 @dataclasses.dataclass
@@ -37,11 +34,16 @@ class _Pending:
     in_body: bool = False  # Of a branch or a loop.
 
 
+def row_indices() -> tuple[Tensor, ...]:
+    """The row's index, for each map whose function is being traced."""
+    return mode().notes.get("row_indices", ())
+
+
 def untracked(inputs: Sequence[Tensor]) -> Sequence[Tensor]:
     """Copies that no tape knows, so that tapes skip whatever is computed from them."""
     with stop_recording():
-        if inputs and row_indices.get():  # A map must make its own copies in the same way.
-            return tf.identity_n([*inputs, *row_indices.get()], name=_COPIES)[: len(inputs)]
+        if inputs and row_indices():  # A map must make its own copies in the same way.
+            return tf.identity_n([*inputs, *row_indices()], name=_COPIES)[: len(inputs)]
         # `identity_n` is quicker eagerly, but a graph can optimize away only a plain `identity`.
         in_one = inputs and tf.executing_eagerly()
         return tf.identity_n(inputs) if in_one else list(map(tf.identity, inputs))
@@ -59,11 +61,11 @@ def with_rule(rule: Rule, inputs: Sequence[Tensor], results: list[Tensor]) -> li
         _keep_while_graph_lives(pending)
         find = weakref.ref(pending)  # type: ignore[assignment]
         results = _refuse_if_rule_is_dropped(rule, results, inputs)
-        if row_indices.get():
+        if row_indices():
             results = _mark(pending, results, inputs)
     # Outputs and saved values are attached separately. Together, a first derivative would hand
     # the saved values a cotangent of zeros, and so run the forward again.
-    count = rule.output_count
+    count = len(results) - rule.count_saved()
     results = _attach(results[:count], 0, inputs, find) + _attach(
         results[count:], count, inputs, find
     )
@@ -76,7 +78,7 @@ def with_rule(rule: Rule, inputs: Sequence[Tensor], results: list[Tensor]) -> li
 def _mark(pending: _Pending, results: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
     """Adds the node at which a map attaches the rule again. A map looks only at what depends on a row."""
     _marked[number := next(_numbers)] = pending
-    tied = [*results, *inputs, *row_indices.get()]
+    tied = [*results, *inputs, *row_indices()]
     return tf.identity_n(tied, name=f"multigrad_rule_{number}_")[: len(results)]
 
 
@@ -118,9 +120,12 @@ def _attach(
         if pending.in_body:
             residuals = _in_graph_being_differentiated(residuals)
         needs = [dtype.is_floating or dtype.is_complex for dtype in pending.dtypes]
+        # Under a tape, a graph's loops and branches get their gradients as soon as they are made.
+        if pending.rule.on_early_backward and not tf.executing_eagerly():
+            pending.rule.on_early_backward()
         try:
             return pending.rule.backward(residuals, full, needs)
-        except NotImplementedError as error:
+        except Refusal as error:
             if not in_save_context():
                 raise
             return [_fails_when_run(dtype, error) for dtype in pending.dtypes]

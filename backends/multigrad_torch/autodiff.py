@@ -1,79 +1,93 @@
-"""Compiles a rule to `torch.autograd.Function`, and differentiates by `torch.autograd.grad`."""
+"""Compiles a rule to `torch.autograd.Function`, and differentiates by `torch.autograd.grad`.
+
+An eager call runs `_Function` every time. Its plain loops cost less there than `map` or a comprehension.
+"""
 
 import contextlib
-import contextvars
+import dataclasses
 import functools
 import itertools
-import operator
 import re
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from multigrad.extend import Plugin, Pullback, Rule, Tensor
-from multigrad.extend._bundled import BACKEND_OPS, MappedRule, gap_refusal, map_refusal, setting
+from multigrad.extend import (
+    BACKEND_OPS,
+    Plugin,
+    Pullback,
+    RefusedValue,
+    Rule,
+    Tensor,
+    impure_map,
+    mapped,
+    missing_derivative,
+    mode,
+    noting,
+)
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from multigrad_torch.replicas import replicas
+from multigrad_torch.exports import already_run, refuse_tracer
+from multigrad_torch.replicas import has_group, replicas
 
 # torch has no public way to ask whether `vmap`, `jvp` or another `torch.func` transform is running.
-in_transform = torch._C._are_functorch_transforms_active
+in_torch_func = torch._C._are_functorch_transforms_active
 get_device = BACKEND_OPS.core.get_device  # `keras.device` sets it. Nothing public reads it.
 
 _UNMAPPABLE = re.compile("vmap|[Bb]atching rule|functorch|BatchedTensor|have storage")
 _NO_DERIVATIVE = re.compile(r"derivative for (\S+) is not implemented")
 _AS_IT_IS = contextlib.nullcontext()
-_pull_count = 0  # Tells whether a function has taken a gradient.
-# The nodes of the arguments of each running `vjp`, where those are not leaves.
-_live_views: contextvars.ContextVar[tuple[Any, ...]] = contextvars.ContextVar("views", default=())
+_any_autocast = torch._C._is_any_autocast_enabled
+_unwrap_if_dead = torch._C._functorch.unwrap_if_dead
 _as_device = functools.cache(torch.device)
-_version = operator.attrgetter("_version")  # Counts a tensor's edits in place. It is private.
+
+
+@dataclasses.dataclass
+class _Running:
+    """A `vjp` whose function is running."""
+
+    views: list[Any]  # The nodes of its arguments, where those are not leaves.
+    has_pulled: bool = False  # Whether the function has taken a gradient.
+
+
+def _running() -> tuple[_Running, ...]:
+    return mode().notes.get("vjps", ())
 
 
 class TorchAutodiff(Plugin):
-    escapes = tuple((torch.Tensor, name) for name in ("__array__", "__float__", "item", "tolist"))
     differentiates_complex = True
 
-    def custom_vjp(self, rule: Rule, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        device = _as_device(get_device())
+    @staticmethod
+    def custom_vjp(rule: Rule, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        device = get_device()
         for x in inputs:
-            if x.device != device:  # Each of Keras's ops would move it, but not an operator.
+            # Each of Keras's ops would move it, but not an operator.
+            if not (x.is_cpu if device == "cpu" else x.device == _as_device(device)):
                 inputs = [each if each.is_meta else each.to(device) for each in inputs]
                 break
-        return _apply(rule, inputs)
+        if torch._C._is_tracing():
+            rule, inputs = already_run(rule, inputs)
+        if in_torch_func():
+            return _Transformable.apply(rule, *inputs)
+        if torch.is_inference_mode_enabled():
+            return _Transformable.forward(rule, *inputs)
+        arguments = [rule]
+        for x in inputs:  # As `Function.apply` would.
+            arguments.append(_unwrap_if_dead(x))
+        return _apply_in_c(*arguments)
 
     def vjp(
         self, function: Callable[..., list[Tensor]], primals: Sequence[Tensor]
     ) -> tuple[list[Tensor], Pullback]:
-        """Results keep their graph only if something outside can use it, or it would pile up."""
         if torch.is_inference_mode_enabled():
             raise RuntimeError(
                 "multigrad's transforms can't differentiate under `torch.inference_mode()`. "
                 "Use `torch.no_grad()`."
             )
-        if in_transform():
-            return _functional_vjp(function, primals)
-        recording, pulls_before = torch.is_grad_enabled(), _pull_count
-        with torch.enable_grad():
-            # A view is a node of its own, so uses of the same tensor by closure don't count.
-            inputs = [
-                x.view_as(x) if recording and x.requires_grad else x.detach().requires_grad_()
-                for x in primals
-            ]
-            with setting(
-                _live_views, (*_live_views.get(), *(x.grad_fn for x in inputs if x.grad_fn))
-            ):
-                outputs = function(*inputs)
-        if _pull_count != pulls_before:
-            _refuse_single_use_backwards(outputs)
-        for x in inputs:  # From here on, no graph needs to be kept for their sake.
-            x._multigrad_is_spent = True
-        connected = recording and _reaches_other_leaves(outputs, inputs)
-
-        def pull(cotangents: Sequence[Tensor | None]) -> list[Tensor]:
-            return _released(_gradients(outputs, inputs, cotangents), inputs)
-
-        return outputs if connected else [y.detach() for y in outputs], pull
+        refuse_tracer("A derivative inside the model")  # Autograd's sizes would become constants.
+        # The backwards of the fused attention kernels have no derivative.
+        with sdpa_kernel(SDPBackend.MATH) if mode().forward_mode_errors else _AS_IT_IS:
+            return (_functional_vjp if in_torch_func() else _recorded_vjp)(function, primals)
 
     def vmap(
         self,
@@ -81,6 +95,9 @@ class TorchAutodiff(Plugin):
         inputs: Sequence[Tensor],
         at_once: int | None = None,
     ) -> Sequence[Tensor]:
+        refuse_tracer("`multigrad.vmap`")
+        if self.frozen_file():  # It can't hold an op under `torch.vmap`, so it loops.
+            return super().vmap(function, inputs)
         try:
             results = torch.func.vmap(function, chunk_size=at_once)(*inputs)
         except RuntimeError as error:
@@ -89,11 +106,8 @@ class TorchAutodiff(Plugin):
             before = _random_state()
             results = super().vmap(function, inputs)
             if not torch.equal(before, _random_state()):  # Unseeded Keras dropout draws from it.
-                raise ValueError(map_refusal("draws random numbers")) from None
+                raise impure_map("draws random numbers") from None
         return _released(results, [])
-
-    def for_forward_mode(self) -> contextlib.AbstractContextManager[Any]:
-        return sdpa_kernel(SDPBackend.MATH)  # The fused kernels' backwards have no derivative.
 
     def depends_on(self, tensor: Tensor, primals: Sequence[Tensor]) -> bool:
         ends = [x if x.is_leaf else x.grad_fn for x in primals]  # Held, so that their ids stay.
@@ -103,25 +117,58 @@ class TorchAutodiff(Plugin):
 
 
 def _edits(tensors: Sequence[Tensor | None]) -> int:
-    try:
-        return sum(map(_version, tensors))
-    except (AttributeError, RuntimeError):  # Inference tensors have no count, and allow no edits.
-        return _edits([x for x in tensors if x is not None and not x.is_inference()])
+    """How often the tensors were edited in place. Only a private count tells."""
+    count = 0
+    for x in tensors:
+        try:
+            count += 0 if x is None else x._version
+        except RuntimeError:  # An inference tensor has no count, and allows no edits.
+            continue
+    return count
 
 
 def _edit_error(rule: Rule, part: str) -> Exception:
-    return ValueError(
+    return RefusedValue.of(
+        "impure",
         f"The {part} of op {rule.name!r} changes an argument in place, which on torch changes it "
-        "for everyone. Write `x = x * 2` in place of `x *= 2`."
+        "for everyone. Write `x = x * 2` in place of `x *= 2`.",
     )
 
 
 def _remember(ctx: Any, rule: Rule, inputs: Sequence[Tensor], results: Sequence[Tensor]) -> None:
-    ctx.rule, ctx.averaged_over = rule, replicas.averaged_over()
-    ctx.device_type = kind = inputs[0].device.type if inputs else "cpu"
-    ctx.autocast = _autocast_dtype(kind)
+    ctx.rule, ctx.surroundings = rule, _PLAIN
+    if _any_autocast() or has_group():
+        kind = inputs[0].device.type if inputs else "cpu"
+        ctx.surroundings = _Surroundings(kind, _autocast_dtype(kind), replicas.averaged_over())
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(*rule.residuals(inputs, results))
+
+
+class _Surroundings(NamedTuple):
+    """What a forward ran in, as far as its backward must follow that."""
+
+    device_type: str | None = None
+    autocast: torch.dtype | None = None
+    averaged_over: int = 1  # So many processes of DDP.
+
+
+_PLAIN = _Surroundings()
+
+
+def _backward_as_in_forward(
+    ctx: Any, residuals: Sequence[Tensor], cotangents: Sequence[Tensor | None]
+) -> list[Tensor | None]:
+    kind, dtype, count = ctx.surroundings
+    kind = kind or next((dy.device.type for dy in cotangents if dy is not None), "cpu")
+    # DDP averages gradients only at the end. A rule that clips must see dy as on one device.
+    if count > 1 and not mode().notes.get("has_own_cotangents"):
+        cotangents = [None if dy is None else dy / count for dy in cotangents]
+    else:
+        count = 1
+    is_set = _autocast_dtype(kind) == dtype  # What the forward kept has the dtypes that it gave.
+    with _AS_IT_IS if is_set else torch.autocast(kind, dtype, enabled=dtype is not None):
+        gradients = ctx.rule.backward(residuals, cotangents, ctx.needs_input_grad[1:])
+    return gradients if count == 1 else [None if dx is None else dx * count for dx in gradients]
 
 
 def _autocast_dtype(kind: str) -> torch.dtype | None:
@@ -129,48 +176,41 @@ def _autocast_dtype(kind: str) -> torch.dtype | None:
     return torch.get_autocast_dtype(kind) if is_on else None
 
 
-def _autocast_as_in_forward(ctx: Any) -> contextlib.AbstractContextManager[Any]:
-    """What the forward kept has the dtypes that autocast gave it."""
-    if _autocast_dtype(ctx.device_type) == ctx.autocast:
-        return _AS_IT_IS
-    return torch.autocast(ctx.device_type, ctx.autocast, enabled=ctx.autocast is not None)
-
-
 class _Function(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rule: Rule, *inputs: Tensor) -> tuple[Tensor, ...]:
-        own = list(map(torch.Tensor.detach, inputs))
-        if rule.first_call:  # An edit in place is then caught before it harms a weight.
-            own = [x.clone() for x in own]
+        own = []
+        for x in inputs:  # With a copy, an edit in place is caught before it harms a weight.
+            own.append(x.detach().clone() if rule.first_call else x.detach())
         edits = _edits(own)
         # With the inputs detached, only a closure can start a graph. `apply` restores the mode.
-        torch.set_grad_enabled(True)
+        torch._C._set_grad_enabled(True)
         results = rule.forward(own)
         if edits != _edits(own):
             raise _edit_error(rule, "forward")
-        for index, y in enumerate(results):
+        apart = []  # Each result needs its own identity, and an edit to it must not reach an input.
+        for y in results:
             if y.requires_grad:
                 raise rule.closure_error()
-            # Each result needs its own identity, and an edit to it must not reach an input.
-            results[index] = y.clone() if id(y) in map(id, own) else y.detach()
-        _remember(ctx, rule, inputs, results)
-        return tuple(results)
+            for x in own:
+                if y is x:
+                    y = y.clone()
+            apart.append(y.detach())
+        _remember(ctx, rule, inputs, apart)
+        return tuple(apart)
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        dense, residuals = list(cotangents), ctx.saved_tensors
-        # DDP averages gradients only at the end. A rule that clips must see dy as on one device.
-        count = 1 if replicas.is_pulling else ctx.averaged_over
-        for index, dy in enumerate(dense):
-            if dy is not None and (dy.is_sparse or count > 1):
-                dense[index] = dy.to_dense() / count
+        residuals, dense = ctx.saved_tensors, []
+        for dy in cotangents:
+            dense.append(dy.to_dense() if dy is not None and dy.is_sparse else dy)
         edits = _edits(watched := [*residuals, *dense])
-        with _autocast_as_in_forward(ctx):
+        if ctx.surroundings is _PLAIN and not _any_autocast():
             gradients = ctx.rule.backward(residuals, dense, ctx.needs_input_grad[1:])
+        else:
+            gradients = _backward_as_in_forward(ctx, residuals, dense)
         if edits != _edits(watched):
             raise _edit_error(ctx.rule, "backward")
-        if count > 1:
-            gradients = [None if dx is None else dx * count for dx in gradients]
         return None, *gradients
 
     @staticmethod
@@ -195,27 +235,24 @@ class _Transformable(_Function):
         """Unlike the one that torch generates, this falls back on a loop, in either pass."""
         pairs = list(zip(inputs, axes[1:], strict=True))
         stacks = [x if axis is None else x.movedim(axis, 0) for x, axis in pairs]
-        results = _apply(MappedRule(rule, [axis is not None for _, axis in pairs]), stacks)
+        rule = mapped(rule, [axis is not None for _, axis in pairs])
+        results = TorchAutodiff.custom_vjp(rule, stacks)
         return tuple(results), (0,) * len(results)
 
 
-def _apply(rule: Rule, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-    if in_transform():
-        return _Transformable.apply(rule, *inputs)
-    if torch.is_inference_mode_enabled():
-        return _Transformable.forward(rule, *inputs)
-    return _Function.apply(rule, *inputs)
+# `Function.apply` without its Python, which would add a twentieth to a small call.
+_apply_in_c = super(torch.autograd.Function, _Function).apply
 
 
 @contextlib.contextmanager
 def _pulling() -> Iterator[None]:
     """A GPU's backward would otherwise run on a thread of its own, outside Keras's scopes."""
     try:
-        with replicas.pulling(), torch.autograd.set_multithreading_enabled(False):
+        with noting(has_own_cotangents=True), torch.autograd.set_multithreading_enabled(False):
             yield
     except RuntimeError as error:
         if gap := _NO_DERIVATIVE.search(str(error)):
-            raise NotImplementedError(gap_refusal("torch", gap[1])) from error
+            raise missing_derivative("torch", gap[1]) from error
         raise
 
 
@@ -223,21 +260,50 @@ def _reaches_other_leaves(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -
     """Whether the outputs depend on weights or on the argument of an enclosing derivative."""
     if any(not x.is_leaf for x in inputs):
         return True
-    if (live := _live_views.get()) and not set(live).isdisjoint(_nodes(outputs)):
+    live = {view for run in _running() for view in run.views}
+    if live and not live.isdisjoint(_nodes(outputs)):
         return True
     leaves = [y for y in outputs if y.requires_grad and y.is_leaf]
     ends = (getattr(node, "variable", None) for node in _nodes(outputs) if not node.next_functions)
     return not all(hasattr(x, "_multigrad_is_spent") for x in itertools.chain(leaves, ends))
 
 
-def _nodes(outputs: Sequence[Tensor]) -> Iterator[Any]:
+def _nodes(outputs: Sequence[Tensor]) -> list[Any]:
     """Each node of the graph behind the outputs."""
-    pending, seen = [y.grad_fn for y in outputs], set()
-    while pending:
-        if (node := pending.pop()) is not None and node not in seen:
-            seen.add(node)
-            yield node
-            pending += [parent for parent, _ in node.next_functions]
+    nodes = list({y.grad_fn for y in outputs} - {None})
+    seen = {None, *nodes}
+    for node in nodes:
+        for parent, _ in node.next_functions:
+            if parent not in seen:
+                seen.add(parent)
+                nodes.append(parent)
+    return nodes
+
+
+def _recorded_vjp(
+    function: Callable[..., list[Tensor]], primals: Sequence[Tensor]
+) -> tuple[list[Tensor], Pullback]:
+    """Results keep their graph only if something outside can use it, or it would pile up."""
+    recording = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # A view is a node of its own, so uses of the same tensor by closure don't count.
+        inputs = [
+            x.view_as(x) if recording and x.requires_grad else x.detach().requires_grad_()
+            for x in primals
+        ]
+        run = _Running([x.grad_fn for x in inputs if x.grad_fn] if recording else [])
+        with noting(vjps=(*_running(), run)):
+            outputs = function(*inputs)
+    if run.has_pulled:
+        _refuse_single_use_backwards(outputs)
+    for x in inputs:  # From here on, no graph needs to be kept for their sake.
+        x._multigrad_is_spent = True
+    connected = recording and _reaches_other_leaves(outputs, inputs)
+
+    def pull(cotangents: Sequence[Tensor | None]) -> list[Tensor]:
+        return _released(_gradients(outputs, inputs, cotangents), inputs)
+
+    return outputs if connected else [y.detach() for y in outputs], pull
 
 
 def _functional_vjp(
@@ -259,8 +325,8 @@ def _functional_vjp(
 def _gradients(
     outputs: Sequence[Tensor], inputs: Sequence[Tensor], cotangents: Sequence[Tensor | None]
 ) -> list[Tensor]:
-    global _pull_count
-    _pull_count += 1
+    for run in _running():
+        run.has_pulled = True
     pairs = zip(outputs, cotangents, strict=True)
     seeds = [(y, dy) for y, dy in pairs if dy is not None and y.requires_grad]
     found: Sequence[Tensor | None] = [None] * len(inputs)
@@ -279,15 +345,15 @@ def _gradients(
 
 def _released(results: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
     """Drops a graph that nothing outside could use."""
-    if in_transform() or (torch.is_grad_enabled() and _reaches_other_leaves(results, inputs)):
+    if in_torch_func() or (torch.is_grad_enabled() and _reaches_other_leaves(results, inputs)):
         return list(results)
     return [y.detach() for y in results]
 
 
 def _refuse_single_use_backwards(outputs: Sequence[Tensor]) -> None:
     """`once_differentiable` cuts the graph, and its error node then lies on no path to the inputs."""
-    if any(node.name() == "torch::autograd::Error" for node in _nodes(outputs)):
-        raise NotImplementedError(gap_refusal("torch", "a backward that is `once_differentiable`"))
+    if any(kind.__name__ == "Error" for kind in set(map(type, _nodes(outputs)))):
+        raise missing_derivative("torch", "a backward that is `once_differentiable`")
 
 
 def _random_state() -> Tensor:

@@ -3,20 +3,18 @@
 Dynamo would otherwise interpret its bytecode, and break the graph at anything it does not model.
 """
 
-import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import keras
 import numpy as np
 import torch
-from multigrad.extend import Plugin, Tensor
-from multigrad.extend._bundled import VariableScope, in_rnn_cell
+from multigrad.extend import Plugin, RefusedValue, Scope, Tensor, Unsupported, in_rnn_cell
 from torch._dynamo import nonstrict_trace  # Documented, but exported from no public module.
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, guard_scalar
 
 from multigrad_torch.graph_data import Entry, look_up
+from multigrad_torch.traced_reads import RefusingFrozenReads
 
 # An older Dynamo can't hand an object such as an op to `_store`.
 HOLDS_OPS = bool(torch.__version__ >= "2.13")
@@ -24,43 +22,42 @@ HOLDS_OPS = bool(torch.__version__ >= "2.13")
 
 class TorchCompiler(Plugin):
     def compile(
-        self, function: Callable[..., Any], *, eager: bool = False, jit: bool = False
+        self, function: Callable[..., Any], purpose: str = "many calls"
     ) -> Callable[..., Any]:
+        if purpose == "elementwise":
+            return function
+        if purpose == "differentiable":
+            return torch.compile(
+                _own_code(function), backend="aot_eager"
+            )  # It needs no C++ compiler.
         return torch.no_grad()(function)  # A compiled graph could not be differentiated twice.
 
-    def differentiable_jit(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        return torch.compile(_own_code(function), backend="aot_eager")  # It needs no C++ compiler.
-
     def run_as_written(
-        self,
-        label: str,
-        function: Callable[..., Any],
-        constants: Sequence[Any],
-        tensors: Sequence[Tensor],
+        self, function: Callable[..., Any], args: Sequence[Any], op_label: str | None = None
     ) -> Any:
-        if not torch.compiler.is_dynamo_compiling():
-            try:
-                return function(constants, tensors)
-            except GuardOnDataDependentSymNode as error:  # Keras would drop this one's message.
-                raise NotImplementedError(
-                    f"{label} branches or loops on its data, which torch.export can't trace."
-                ) from error
-        if not HOLDS_OPS:
-            return _between_graphs(function, constants, tensors)
-        if any(isinstance(value, np.ndarray) for value in constants):  # Dynamo makes it a tensor.
-            return self.run_uncompiled(function, constants, tensors)
-        return _as_one_node(label, function, constants, tensors)
+        if op_label is None:
+            return _uncompiled(function, args)
+        if torch.compiler.is_dynamo_compiling():
+            if not HOLDS_OPS:
+                return _between_graphs(function, *args)
+            if any(isinstance(value, np.ndarray) for value in args[0]):  # Dynamo makes it a tensor.
+                return _uncompiled(function, args)
+            return _as_one_node(op_label, function, *args)
+        if torch._C._is_tracing():
+            with RefusingFrozenReads(op_label):
+                return function(*args)
+        try:
+            return function(*args)
+        except GuardOnDataDependentSymNode as error:  # Keras would drop this one's message.
+            raise Unsupported.of(
+                "export",
+                f"{op_label} branches or loops on its data, which torch.export can't trace.",
+            ) from error
 
-    @torch.compiler.disable
-    def run_uncompiled(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        return function(*args, **kwargs)
 
-    def locked(self, lock: Any) -> contextlib.AbstractContextManager[Any]:
-        return contextlib.nullcontext() if torch.compiler.is_dynamo_compiling() else lock
-
-    def outside_traces(self) -> contextlib.AbstractContextManager[Any]:
-        is_meta = keras.ops.zeros(()).is_meta  # As it is while Keras infers shapes.
-        return keras.device("cpu") if is_meta else contextlib.nullcontext()
+@torch.compiler.disable
+def _uncompiled(function: Callable[..., Any], args: Sequence[Any]) -> Any:
+    return function(*args)
 
 
 @torch.compiler.disable(reason="A multigrad op inside a compiled graph needs torch 2.13 or later.")
@@ -92,12 +89,14 @@ def _store(label: str, function: Callable[..., Any], *constants: Any) -> int:
 @nonstrict_trace
 def _run(number: int, tensors: Sequence[Tensor]) -> Any:
     label, function, constants = look_up(number)
-    with VariableScope() as scope:
-        result = function(constants, tensors)
-    for variable in scope.reads.values():
-        raise ValueError(
+    scope = Scope()
+    result = scope.run(function, constants, tensors)
+    if scope.reads:
+        variable = next(iter(scope.reads.values()))
+        raise RefusedValue.of(
+            "closure",
             f"{label} closes over the variable {variable.path!r}, which torch.compile would freeze "
-            "at its present value. Pass it in as an input."
+            "at its present value. Pass it in as an input.",
         )
     return result
 

@@ -6,16 +6,15 @@ from typing import Any
 
 import numpy as np
 import torch
-from multigrad.extend import ResultSpec, Tensor
-from multigrad.extend._bundled import (
-    SIZE_FROM_DATA,
+from multigrad.extend import (
     Flat,
     Guest,
-    Interception,
+    ResultSpec,
+    Tensor,
     Traits,
     Unfit,
-    closure_refusal,
-    setting,
+    call_stack,
+    noting,
 )
 
 # Tensors that have shapes and no values, and a view of each operator. Neither has a public name.
@@ -24,12 +23,9 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, S
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from multigrad_torch.modules import ModuleAdapter, is_examining, tensors_in
+from multigrad_torch.modules import ModuleAdapter, tensors_in
 
-# A transformer reads its mask only to choose between kernels that give the same shapes.
-_MASK_TEST = Interception(
-    (torch.nn.modules.transformer, "_detect_is_causal_mask", lambda *_: False)
-)
+_READS = (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.is_nonzero.default)
 _NEED_VALUES = (
     GuardOnDataDependentSymNode,
     fake_tensor.DataDependentOutputException,
@@ -60,10 +56,9 @@ class TorchGuest(Guest):
         mode = _ShapesOnly(allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True)
         with mode:
             fakes = _widened([torch.empty(x.shape, dtype=getattr(torch, x.dtype)) for x in inputs])
-        with _MASK_TEST.by(lambda proceed, mask, *args, **kwargs: proceed(None, *args, **kwargs)):
-            outputs, traits = _examine(function, fakes, mode)
+        outputs, traits = _examine(function, fakes, mode)
         if not all(isinstance(size, int) for y in outputs for size in y.shape):
-            raise Unfit(SIZE_FROM_DATA)
+            raise Unfit.size_from_data()
         results = [ResultSpec(tuple(y.shape), str(y.dtype).removeprefix("torch.")) for y in outputs]
         return traits._replace(results=results)
 
@@ -135,10 +130,10 @@ def _widened(inputs: Sequence[Tensor]) -> list[Tensor]:
 def _examine(
     function: Flat, inputs: Sequence[Tensor], fake_mode: Any
 ) -> tuple[list[Tensor], Traits]:
-    with setting(is_examining, True), _Examiner(inputs, fake_mode) as examiner:
+    with noting(is_examining=True), _Examiner(inputs, fake_mode) as examiner:
         outputs = function(*inputs)
     if any(y.requires_grad for y in outputs):
-        raise closure_refusal("a trainable parameter")
+        raise Unfit.closure("a trainable parameter")
     return outputs, Traits([], examiner.draws, examiner.changed_input)
 
 
@@ -171,6 +166,8 @@ class _Examiner(TorchDispatchMode):
         self.draws |= (draws := _draws(operator, given))
         valueless = [self._has_no_values(x) for x in read] if self.fake_mode else []
         is_fake = self.fake_mode is not None and (any(valueless) or draws)
+        if is_fake and operator in _READS and _is_testing_a_mask():
+            return False
         with self.fake_mode if is_fake else contextlib.nullcontext():
             result = operator(*args, **kwargs)
         if is_fake:
@@ -198,6 +195,11 @@ class _Examiner(TorchDispatchMode):
                 "it again. Keep state in a module's buffer, and use `multigrad.TorchLayer`."
             )
         return fake_tensor.is_fake(x) or _memory(x) in self._valueless
+
+
+def _is_testing_a_mask() -> bool:
+    """A transformer reads its mask only to choose between kernels that give the same shapes."""
+    return any(frame.f_code.co_name == "_detect_is_causal_mask" for frame in call_stack())
 
 
 def _memory(x: Tensor) -> int:

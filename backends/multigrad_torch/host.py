@@ -4,10 +4,18 @@ import functools
 from collections.abc import Callable, Sequence
 
 import torch
-from multigrad.extend import HostFunction, Plugin, ResultSpec, Tensor, export_refusal, is_building
-from multigrad.extend._bundled import ForeignFunction, note_activity
+from multigrad.extend import (
+    ForeignFunction,
+    HostFunction,
+    Plugin,
+    ResultSpec,
+    Tensor,
+    Unsupported,
+    export_refusal,
+    is_building,
+)
 
-from multigrad_torch.autodiff import in_transform
+from multigrad_torch.autodiff import in_torch_func
 
 
 class TorchHostCalls(Plugin):
@@ -23,7 +31,6 @@ class TorchHostCalls(Plugin):
     def foreign_call(
         self, foreign: ForeignFunction, inputs: Sequence[Tensor], results: Sequence[ResultSpec]
     ) -> Sequence[Tensor] | None:
-        note_activity()
         return self._call(
             foreign.label, functools.partial(_share, foreign, results), inputs, results
         )
@@ -36,13 +43,13 @@ class TorchHostCalls(Plugin):
         results: Sequence[ResultSpec],
     ) -> Sequence[Tensor]:
         if torch.compiler.is_exporting() or torch.jit.is_tracing():
-            raise NotImplementedError(export_refusal(label))
+            raise Unsupported.of("export", export_refusal(label))
         dtypes = [getattr(torch, spec.dtype) for spec in results]
         if is_building():  # When the meta device fails, Keras builds with made-up batches of ones.
             pairs = zip(results, dtypes, strict=True)
             return [inputs[0].new_zeros(spec.shape, dtype=dtype) for spec, dtype in pairs]
         traced = torch.compiler.is_compiling() or not all(map(_is_plain, inputs))
-        if not traced and not in_transform():
+        if not traced and not in_torch_func():
             return run(inputs)
         # Registering the operator would double the time that `import multigrad` takes.
         from multigrad_torch.host_operator import call_operator

@@ -1,8 +1,6 @@
 """Tensors on which `x += y` rebinds `x`, as it does on the other engines."""
 
-import contextlib
 import operator
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,11 +8,9 @@ from multigrad.extend import Tensor
 
 
 def immutable(tensor: Tensor) -> Tensor:
+    if torch.compiler.is_dynamo_compiling():
+        return torch.alias_copy(tensor)  # `Rebinding` knows this copy by its operator.
     return tensor.clone() if torch.compiler.is_compiling() else tensor.as_subclass(_Immutable)
-
-
-def rebinding(tensors: Sequence[Tensor]) -> contextlib.AbstractContextManager[Any]:
-    return _Rebinding(tensors) if torch.compiler.is_dynamo_compiling() else contextlib.nullcontext()
 
 
 class _Immutable(torch.Tensor):
@@ -23,17 +19,20 @@ class _Immutable(torch.Tensor):
     __torch_function__ = torch.nn.Parameter.__torch_function__
 
 
-class _Rebinding(torch.overrides.TorchFunctionMode):
+class Rebinding(torch.overrides.TorchFunctionMode):
     """The same for Dynamo, which ignores a subclass's operators, and honours this slower hook."""
 
-    def __init__(self, tensors: Sequence[Tensor]) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.tensors = tensors
+        self.tensors: list[Tensor] = []
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         name = getattr(function, "__name__", "")
+        if name == "alias_copy":
+            self.tensors.append(copy := args[0].clone())
+            return copy
         if name in _OUT_OF_PLACE and not kwargs and any(args[0] is x for x in self.tensors):
             return _OUT_OF_PLACE[name](*args)
         return function(*args, **(kwargs or {}))

@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import contextvars
 import copy
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -10,13 +9,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from multigrad.extend import Tensor
-from multigrad.extend._bundled import Unfit, map_leaves
+from multigrad.extend import Tensor, Unfit, map_leaves, mode
 from torch._subclasses.fake_tensor import is_fake
 from torch.utils._python_dispatch import TorchDispatchMode
-
-is_examining = contextvars.ContextVar("is_examining", default=False)
-"""Whether a run is only for learning what the code does."""
 
 # A call swaps the module's tensors and seeds torch's one generator, and engines call from many threads.
 _lock = threading.RLock()
@@ -24,6 +19,11 @@ _TORCH_S_OWN = frozenset(vars(torch.nn.Module()))
 _HOOKS = _TORCH_S_OWN - {"_parameters", "_buffers", "_modules"}
 _CONTAINERS = (dict, list, set, collections.deque)
 _PLAIN = (int, float, str, np.generic, np.ndarray)
+
+
+def _is_examining() -> bool:
+    """Whether a run is only for learning what the code does."""
+    return "is_examining" in mode().notes
 
 
 class ModuleAdapter:
@@ -121,7 +121,7 @@ class ModuleAdapter:
             if is_mixed
             else contextlib.nullcontext(),
         ):
-            if is_examining.get():
+            if _is_examining():
                 (output, moved), edits = _run_and_refuse_memory(self.module, run_once, tensors)
                 self.edits_itself |= edits
             else:
@@ -134,7 +134,7 @@ class ModuleAdapter:
         return output, moved
 
     def _as_in_module(self, name: str, x: Tensor) -> Tensor:
-        if name.endswith("num_batches_tracked") and is_examining.get() and is_fake(x):
+        if name.endswith("num_batches_tracked") and _is_examining() and is_fake(x):
             # With `momentum=None`, batch normalization reads this count. No shape depends on it.
             return torch.zeros(x.shape, dtype=x.dtype)
         return x.to(self.fixed_dtypes[name]) if name in self.fixed_dtypes else x
@@ -182,8 +182,8 @@ class ModuleAdapter:
             yield
         finally:
             torch.backends.mha.set_fastpath_enabled(was_fast)
-            for each, mode in modes:
-                each.training = mode
+            for each, was_training in modes:
+                each.training = was_training
 
 
 @contextlib.contextmanager

@@ -6,56 +6,49 @@ from typing import Any
 
 import keras
 import torch
-from multigrad.extend import Replicas, Tensor
-from multigrad.extend._bundled import running_loops
+from multigrad.extend import Replicas, Tensor, Unsupported, mode, noting, running_loops
 from torch import distributed
 from torch.nn.parallel import DistributedDataParallel
 from torch.torch_version import TorchVersion
 
-_has_group = distributed.is_initialized if distributed.is_available() else lambda: False
+has_group = distributed.is_initialized if distributed.is_available() else lambda: False
 _FIT_USES_DDP = TorchVersion(keras.version()) >= "3.16"
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class ProcessReplicas(Replicas):
-    def __init__(self) -> None:
-        self._together: bool | None = None  # Unless set, only inside DDP's forward.
-        self.is_pulling = False
+    def devices(self) -> list[str]:
+        kind = torch.accelerator.current_accelerator(check_available=True)
+        count = torch.accelerator.device_count() if kind else 0
+        return ["cpu", *(f"{kind}:{index}" for index in range(count))]
 
     def in_training(self) -> int:
         """How many processes Keras would train a model on. It uses DDP whenever it can."""
-        if not _has_group():
+        if not has_group():
             return 1
         count = (
-            1 if self._together is False or is_model_parallel() else distributed.get_world_size()
+            1 if _are_together() is False or is_model_parallel() else distributed.get_world_size()
         )
         if count > 1 and not _FIT_USES_DDP and _model_in_trainer() is not None:
-            raise NotImplementedError(
+            raise Unsupported.of(
+                "version",
                 "On torch, `fit`, `evaluate` and `predict` in several processes need Keras 3.16 or "
-                "later. This Keras would leave each process on its own."
+                "later. This Keras would leave each process on its own.",
             )
         return count
 
     def averaged_over(self) -> int:
         """Over how many processes DDP will average the gradient of the code that is running."""
-        if not _has_group():
+        if not has_group():
             return 1
         return self.in_training() if _in_ddp_forward() or _model_in_trainer() is not None else 1
 
     def splits_batch(self) -> bool:
         return super().splits_batch() or self.averaged_over() > 1
 
-    @contextlib.contextmanager
-    def pulling(self) -> Iterator[None]:
-        """A block whose cotangents are the user's own, and never averaged."""
-        before, self.is_pulling = self.is_pulling, True
-        try:
-            yield
-        finally:
-            self.is_pulling = before
-
     def position(self) -> tuple[int, int]:
-        if (self._together or _in_ddp_forward()) and (count := self.in_training()) > 1:
+        is_joint = has_group() and (_are_together() or _in_ddp_forward())
+        if is_joint and (count := self.in_training()) > 1:
             return distributed.get_rank(), count
         return 0, 1
 
@@ -68,9 +61,10 @@ class ProcessReplicas(Replicas):
 
     def update(self, apply: Callable[..., None], gradients: Sequence[Any], loss: Any) -> None:
         if is_model_parallel():
-            raise NotImplementedError(
+            raise Unsupported.of(
+                "replicas",
                 "On torch, a flat optimizer can't join weights that `ModelParallel` has sharded. "
-                "Use `DataParallel`."
+                "Use `DataParallel`.",
             )
         if self.in_training() == 1:
             return apply(gradients, loss)
@@ -80,16 +74,17 @@ class ProcessReplicas(Replicas):
     def _update_together(self, apply: Callable[..., None], gradients: Any, loss: Any) -> None:
         losses = keras.tree.flatten(getattr(_model_in_trainer(), "loss", None))
         if any(getattr(each, "reduction", None) == "sum" for each in losses):
-            raise NotImplementedError(
+            raise Unsupported.of(
+                "replicas",
                 "DDP averages the processes' gradients, which is wrong for a loss with "
-                "`reduction='sum'`. Use a mean, or `multigrad.fit_full_batch`."
+                "`reduction='sum'`. Use a mean, or `multigrad.fit_full_batch`.",
             )
-        with self._being(together=True):  # DDP has averaged the gradients, but not the loss.
+        with noting(together=True):  # DDP has averaged the gradients, but not the loss.
             apply(gradients, None if loss is None else _Sum.apply(loss) / self.in_training())
 
     @contextlib.contextmanager
     def of_model(self, model: keras.Model) -> Iterator[int]:
-        with self._being(together=True):
+        with noting(together=True):
             yield self.in_training()
 
     def start_equal(self, model: keras.Model) -> None:
@@ -98,15 +93,12 @@ class ProcessReplicas(Replicas):
                 distributed.broadcast(variable.value.detach(), 0)
 
     def alone(self) -> contextlib.AbstractContextManager[Any]:
-        return self._being(together=False)
+        return noting(together=False)
 
-    @contextlib.contextmanager
-    def _being(self, together: bool) -> Iterator[None]:
-        before, self._together = self._together, together
-        try:
-            yield
-        finally:
-            self._together = before
+
+def _are_together() -> bool | None:
+    """Whether the processes work together. Unless a block says, they do only inside DDP's forward."""
+    return mode().notes.get("together")
 
 
 def _model_in_trainer() -> keras.Model | None:

@@ -3,46 +3,59 @@
 Sizes and constants are tensors in a trace too. Only its private graph tells them from data.
 """
 
-import contextlib
-import functools
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from multigrad.extend._bundled import Interception, callers, calling_modules
+from multigrad.extend import Hook, Tensor, Unsupported, call_stack
 
 _COMPARISONS = ("allclose", "equal", "is_nonzero")
 _CONVERSIONS = ("__bool__", "__float__", "__index__", "__int__", "item", "numpy", "tolist")
-_READS = Interception(
-    *((torch.Tensor, name) for name in _COMPARISONS + _CONVERSIONS),
-    *((torch, name) for name in _COMPARISONS),
-)
 _SIZES = ("aten::size", "aten::numel")
-_WATCHERS = (__name__, Interception.__module__, callers.__module__)
 _KERAS_CONTROL_FLOW = ("cond", "fori_loop", "switch", "while_loop")
 
 
-def refusing_frozen_reads(label: str) -> contextlib.AbstractContextManager[Any]:
-    return _READS.by(functools.partial(_checked_read, label))
+class RefusingFrozenReads(torch.overrides.TorchFunctionMode):
+    """A block that a trace holds faithfully, or else refuses under this label."""
+
+    def __init__(self, label: str) -> None:
+        super().__init__()
+        self.label = label
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        name, kwargs = getattr(function, "__name__", ""), kwargs or {}
+        if name == "take_along_dim":
+            return _gather(*args, **kwargs)
+        if name in _COMPARISONS + _CONVERSIONS:
+            _check_read(self.label, filter(torch.is_tensor, [*args, *kwargs.values()]))
+        return function(*args, **kwargs)
 
 
-def _checked_read(label: str, proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if "torch._tensor_str" in calling_modules():
-        return proceed(*args, **kwargs)  # Printing is harmless.
-    tensors = filter(torch.is_tensor, [*args, *kwargs.values()])
+def _gather(x: Tensor, indices: Tensor, dim: int | None = None) -> Tensor:
+    """`take_along_dim` has no ONNX form in a trace. It is a `gather` that broadcasts."""
+    if dim is None:
+        return x.flatten()[indices.flatten()]
+    wide = x + torch.zeros_like(indices.narrow(dim, 0, 1), dtype=x.dtype)
+    return wide.gather(dim, indices + torch.zeros_like(x.narrow(dim, 0, 1), dtype=indices.dtype))
+
+
+def _check_read(label: str, tensors: Iterator[Tensor]) -> None:
     sources = list(_ancestors(map(torch._C._get_value_trace, tensors), stop_at=_SIZES))
     if any(map(_is_input, sources)):
-        raise NotImplementedError(
+        raise Unsupported.of(
+            "export",
             f"{label} branches or loops on its data, and an export from torch would hold only "
-            "the path of one made-up input. Export it from TensorFlow."
+            "the path of one made-up input. Export it from TensorFlow.",
         )
     if any(map(_is_open_size, sources)) and _is_read_by_user():
-        raise NotImplementedError(
+        raise Unsupported.of(
+            "export",
             f"{label} branches on a size that is unknown, or makes a Python number of it, and an export "
-            "from torch would fix it at 1. Give every size in `input_signature`."
+            "from torch would fix it at 1. Give every size in `input_signature`.",
         )
-    return proceed(*args, **kwargs)
 
 
 def _ancestors(values: Any, stop_at: tuple[str, ...] = ()) -> Iterator[Any]:
@@ -75,8 +88,14 @@ def _is_open_size(value: Any) -> bool:
 
 def _is_read_by_user() -> bool:
     """Keras and multigrad read sizes only to check them, or to choose between equal ways."""
-    frames = ((each.f_globals.get("__name__", ""), each.f_code.co_name) for each in callers())
-    outside = itertools.dropwhile(lambda frame: frame[0] in _WATCHERS, frames)
+    frames = (
+        (each.f_globals.get("__name__", ""), each.f_code.co_name)
+        for each in call_stack()
+        if each.f_globals.get("__name__") != Hook.__module__
+    )
+    outside = itertools.dropwhile(
+        lambda frame: frame[0] in (__name__, call_stack.__module__), frames
+    )
     in_keras = set()
     for module, function in outside:
         package = module.partition(".")[0]

@@ -1,1 +1,1 @@
-"""What needs no plugin: nests, argument checks, saved values, and the private side of Keras."""
+"""What needs no plugin: nests, errors, the mode, hooks, and the private side of Keras."""

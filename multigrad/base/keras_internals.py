@@ -1,20 +1,19 @@
 """The one module of `multigrad/` that imports `keras.src` or reads the call stack.
 
-`tests/ops/test_private_hooks.py` names each hook that a new Keras has moved.
+`tests/extend/test_private_names.py` names each one that a new Keras has moved.
 """
 
 import contextlib
 import copy
 import inspect
 import sys
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from types import CodeType, FrameType
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import keras
 from keras.src import backend
-from keras.src.backend.common import AutocastScope, dtypes, global_state, masking, stateless_scope
-from keras.src.backend.common.symbolic_scope import in_symbolic_scope
+from keras.src.backend.common import AutocastScope, dtypes, global_state, masking
 from keras.src.backend.common.variables import initialize_all_variables
 from keras.src.models.functional import Functional as _Functional
 from keras.src.utils import python_utils
@@ -24,8 +23,10 @@ Functional: Any = _Functional  # The class of `keras.Model(inputs, outputs)`.
 pythonify_logs = python_utils.pythonify_logs
 # The modules behind `keras.ops`. Before Keras 3.16 they lay in `backend` itself.
 BACKEND_OPS: Any = getattr(backend, "ops", backend)
-# What `keras.ops` calls to convert. On TensorFlow, they hand a variable back as it is.
-CONVERTERS = ((BACKEND_OPS.core, "convert_to_tensor"), (BACKEND_OPS.numpy, "array"))
+# The module in which `keras.ops.convert_to_numpy` looks up the backend's.
+NUMPY_CONVERTER: Any = BACKEND_OPS if BACKEND_OPS is backend else BACKEND_OPS.core
+# Its `GLOBAL_STATE_TRACKER` holds a thread's open scopes. `clear_session` replaces that, so never keep it.
+KERAS_STATE: Any = global_state
 # The 32-bit dtype that a result gets in place of each 64-bit one.
 NARROWED_DTYPES: dict[str, str] = dtypes.BIT64_TO_BIT32_DTYPE
 LOOPS = ("fit", "evaluate", "predict")
@@ -35,21 +36,26 @@ _TRAINER_FILE = inspect.unwrap(keras.Model.fit).__code__.co_filename
 
 def is_building() -> bool:
     """Whether Keras is only inferring shapes, from placeholders or made-up values."""
-    return in_symbolic_scope()
+    return getattr(global_state.GLOBAL_STATE_TRACKER, "symbolic_scope", None) is not None
 
 
 def in_stateless_scope() -> bool:
     """Whether a scope is holding back assignments to variables."""
-    return stateless_scope.in_stateless_scope()
+    return current_scope() is not None
 
 
 def current_scope() -> keras.StatelessScope | None:
-    return stateless_scope.get_stateless_scope()
+    return getattr(global_state.GLOBAL_STATE_TRACKER, "stateless_scope", None)
 
 
 def own_value(variable: keras.Variable) -> Any:
-    """What the variable itself holds, whatever the scope. JAX's trainer leaves `None` there."""
+    """What the variable itself holds, whatever the scope. A stateless trainer leaves `None` there."""
     return variable._value
+
+
+def set_own_value(variable: keras.Variable, value: Any) -> None:
+    """Does what a stateless trainer's `assign` does, whatever the scope, and without its checks."""
+    variable._value = value
 
 
 def awaits_initializer(variable: keras.Variable) -> bool:
@@ -57,21 +63,24 @@ def awaits_initializer(variable: keras.Variable) -> bool:
     return variable._value is None and variable._initializer is not None
 
 
-@contextlib.contextmanager
-def outside_scopes() -> Iterator[None]:
-    """A block in which variables are really made and assigned, whatever scope is open."""
-    scope = current_scope()
-    global_state.set_global_attribute("stateless_scope", None)
+def in_scope(
+    scope: keras.StatelessScope | None, function: Callable[..., Value], /, *args: Any, **kwargs: Any
+) -> Value:
+    """Calls the function with this as Keras's scope. In `None`, variables are really made and assigned.
+
+    It is no `with` block, since Ctrl-C can skip an `__exit__`, and every later write would be lost.
+    """
+    outer = current_scope()
     try:
-        yield
+        global_state.GLOBAL_STATE_TRACKER.stateless_scope = scope
+        return function(*args, **kwargs)
     finally:
-        global_state.set_global_attribute("stateless_scope", scope)
+        global_state.GLOBAL_STATE_TRACKER.stateless_scope = outer
 
 
 def initialize_new_variables() -> None:
     """Does now what Keras would do on leaving the outermost scope."""
-    with outside_scopes():
-        initialize_all_variables()
+    in_scope(None, initialize_all_variables)
 
 
 def in_layer_call() -> bool:
@@ -153,6 +162,19 @@ class Untracked(Generic[Value]):
         self.value = value
 
 
+@contextlib.contextmanager
+def with_attribute(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Sets an attribute for the length of a block, unseen by Keras's tracking."""
+    own: Any = vars(owner)
+    before = {name: own[name]} if name in own else {}
+    own[name] = value
+    try:
+        yield
+    finally:
+        own.pop(name, None)
+        own.update(before)
+
+
 def all_layers(root: keras.Layer) -> list[keras.Layer]:
     """`root` and each layer within it, once. Keras lists sublayers publicly only for models."""
     return root._flatten_layers()
@@ -170,7 +192,7 @@ def weights_of(optimizer: keras.optimizers.Optimizer) -> list[keras.Variable]:
     return optimizer._trainable_variables
 
 
-def callers(frame: FrameType | None = None) -> Iterator[FrameType]:
+def call_stack(frame: FrameType | None = None) -> Iterator[FrameType]:
     """The call stack from `frame`, or from here, outwards."""
     frame = frame or inspect.currentframe()
     while frame is not None:
@@ -180,7 +202,22 @@ def callers(frame: FrameType | None = None) -> Iterator[FrameType]:
 
 def calling_modules() -> set[str | None]:
     """The names of the modules on the call stack."""
-    return {frame.f_globals.get("__name__") for frame in callers()}
+    return {frame.f_globals.get("__name__") for frame in call_stack()}
+
+
+def noting_code(function: Callable[..., Value], *args: Any) -> tuple[Value, dict[CodeType, str]]:
+    """Calls the function. Returns its result, and the module of each Python function that it ran."""
+    modules: dict[CodeType, str] = {}
+
+    def note(frame: FrameType, *_: object) -> None:
+        modules[frame.f_code] = frame.f_globals.get("__name__") or ""
+
+    outer = sys.gettrace()
+    sys.settrace(note)
+    try:
+        return function(*args), modules
+    finally:
+        sys.settrace(outer)
 
 
 class Loop(NamedTuple):
@@ -206,7 +243,7 @@ def running_loops(
     Keras tells neither a layer nor an optimizer which model is running it.
     """
     for top in sys._current_frames().values() if all_threads else [None]:
-        for frame in callers(top):
+        for frame in call_stack(top):
             code = frame.f_code
             is_wanted = methods is None or code.co_name in methods
             if is_wanted and code.co_filename == _TRAINER_FILE and "self" in frame.f_locals:
@@ -218,5 +255,5 @@ def in_rnn_cell(running: Iterable[CodeType] | None = None) -> bool:
 
     A compiler that interprets the callers passes their code as `running`.
     """
-    codes = (frame.f_code for frame in callers()) if running is None else running
+    codes = (frame.f_code for frame in call_stack()) if running is None else running
     return any(code.co_filename == _RNN_FILE and "call" in code.co_name for code in codes)

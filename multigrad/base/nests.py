@@ -32,14 +32,20 @@ def flatten(nest: Any) -> tuple[list[Any], Structure]:
 def _collect(nest: Any, leaves: list[Any]) -> Structure:
     if nest is None:
         return None
-    if isinstance(nest, (list, tuple)):
-        kind = list if isinstance(nest, list) else type(nest) if is_named(nest) else tuple
-        return kind, (), tuple([_collect(child, leaves) for child in nest])
+    kind: type
     if isinstance(nest, dict):
-        keys = tuple(nest)
-        return dict, keys, tuple([_collect(nest[key], leaves) for key in keys])
-    leaves.append(nest)
-    return LEAF
+        kind, keys = dict, tuple(nest)
+        nest = [nest[key] for key in keys]
+    else:
+        kind, keys = list if isinstance(nest, list) else type(nest) if is_named(nest) else tuple, ()
+    children = []
+    for child in nest:
+        if isinstance(child, _NESTS):
+            children.append(_collect(child, leaves))
+        else:
+            children.append(LEAF)
+            leaves.append(child)
+    return kind, keys, tuple(children)
 
 
 def unflatten(structure: Structure, leaves: Sequence[Any]) -> Any:
@@ -47,12 +53,10 @@ def unflatten(structure: Structure, leaves: Sequence[Any]) -> Any:
 
 
 def _build(structure: Structure, leaves: Iterator[Any]) -> Any:
-    if structure is None:
-        return None
-    if structure == LEAF:
-        return next(leaves)
     kind, keys, children = structure
-    values = [_build(child, leaves) for child in children]
+    values = []
+    for child in children:
+        values.append(next(leaves) if child == LEAF else child and _build(child, leaves))
     if kind is dict:
         return dict(zip(keys, values, strict=True))
     return kind(values) if kind in (list, tuple) else kind(*values)
@@ -69,8 +73,10 @@ def map_leaves(function: Callable[[Any], Any], nest: Any) -> Any:
 
 def replaced(leaves: Sequence[Any], indices: Sequence[int], values: Sequence[Any]) -> list[Any]:
     """A copy of `leaves` with `values` at these indices. It varies some and holds the rest fixed."""
-    given = dict(zip(indices, values, strict=True))
-    return [given.get(index, leaf) for index, leaf in enumerate(leaves)]
+    copy = list(leaves)
+    for index, value in zip(indices, values, strict=True):
+        copy[index] = value
+    return copy
 
 
 def paths(structure: Structure, root: str) -> list[str]:

@@ -4,12 +4,13 @@ import copy
 import dataclasses
 import enum
 import inspect
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from multigrad.base import nests
 from multigrad.base.arguments import wanted_names
+from multigrad.base.cache import Cache
 
 BACKWARD, JVP = "backward", "jvp"  # The kinds of rule.
 RULE_NAMES = {BACKWARD: "backward", JVP: "jvp rule"}  # For messages.
@@ -109,7 +110,7 @@ class Declaration:
         self.rules: dict[str, DeclaredRule] = {}  # By kind.
         self.wanted: tuple[str, ...] = ()  # The names that any of the rules asks for.
         self.layer_option: str | None = None
-        self.plans: dict[Hashable, Any] = {}
+        self.plans: Cache[Any] = Cache()
 
     def parameters_of(self, forward: Callable[..., Any]) -> inspect.Signature:
         return inspect.signature(forward)
@@ -130,7 +131,7 @@ class Declaration:
     def portable(self) -> "Declaration":
         """A copy without kernels."""
         twin = copy.copy(self)
-        twin.kernels, twin.rules, twin.plans = None, dict(self.rules), {}
+        twin.kernels, twin.rules, twin.plans = None, dict(self.rules), Cache()
         return twin
 
     def names_in(self, kind: str, function: Callable[..., Any]) -> tuple[str, ...]:

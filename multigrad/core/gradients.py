@@ -1,13 +1,14 @@
 """Checks what a backward returned, and fits each gradient to its input."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
+import keras
 from keras import ops
 from multigrad.base import nests
 from multigrad.base.keras_internals import is_building
 from multigrad.core.declaration import Declaration
-from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor
 from multigrad.engine.tensors import (
     Shape,
@@ -110,4 +111,40 @@ def _fit(
     alone = shape == spec.shape and sum(has_unknown(each.shape) for each in inputs) == 1
     summable = [] if alone else [output.sizes for output in like_outputs]
     label = f"the backward of op {name} returned a gradient of the wrong shape for {path}"
-    return plugin().reshape_gradient(gradient, spec.sizes, summable, label)
+    return _fit_when_run(gradient, spec, summable, label)
+
+
+def _fit_when_run(gradient: Tensor, spec: Spec, summable: Sequence[Shape], label: str) -> Tensor:
+    """`_fit` for sizes that only a running graph knows. It may sum a gradient shaped as in `summable`.
+
+    Any other mismatch fails in a reshape, which quotes its name. Some compilers drop an assertion.
+    """
+    actual, target = tuple(ops.shape(gradient)), spec.sizes
+    if summable:
+        gradient = _summed_when_run(gradient, spec)
+    if summable or spec.shape.count(None) > 1:
+        allowed = ops.stack(
+            [ops.stack(list(x)) for x in (target, *summable) if len(x) == len(actual)]
+        )
+        fits = ops.any(ops.all(ops.equal(allowed, ops.stack(list(actual))), axis=1))
+        first, *rest = target or (1,)
+        target = (ops.where(fits, first, -2), *rest)
+    with keras.name_scope(re.sub("[^A-Za-z0-9]+", "_", label)):
+        fitted = ops.reshape(gradient, target)
+    return fitted if target is spec.sizes else ops.reshape(fitted, spec.sizes)
+
+
+def _summed_when_run(gradient: Tensor, spec: Spec) -> Tensor:
+    if extra := len(gradient.shape) - len(spec.shape):
+        gradient = ops.sum(gradient, axis=tuple(range(extra)))
+    for axis, (known, size) in enumerate(zip(spec.shape, spec.sizes, strict=True)):
+        if known == 1:
+            gradient = ops.sum(gradient, axis=axis, keepdims=True)
+        elif (
+            known is None
+        ):  # The axis becomes (1, all) if the input's size is 1, and else (all, 1).
+            sizes, is_one = tuple(ops.shape(gradient)), ops.equal(size, 1)
+            pair = ops.where(is_one, 1, sizes[axis]), ops.where(is_one, sizes[axis], 1)
+            parted = ops.reshape(gradient, (*sizes[:axis], *pair, *sizes[axis + 1 :]))
+            gradient = ops.sum(parted, axis=axis + 1)
+    return gradient

@@ -12,17 +12,15 @@ import numpy as np
 from keras import ops
 from multigrad.base import nests
 from multigrad.base.arguments import check_names, wanted_names
-from multigrad.base.keras_internals import is_building
-from multigrad.core.call import run_op
+from multigrad.base.errors import Unsupported
+from multigrad.core.checks import PLAIN
 from multigrad.core.conditions import holds
 from multigrad.core.declaration import BACKWARD, JVP, Declaration, DeclaredRule, Saved
-from multigrad.core.function_rule import FunctionRule, engine_jvp_refusal, gradients_of
 from multigrad.core.gradients import check_gradients
-from multigrad.core.guards import PLAIN
-from multigrad.core.modes import obstacles
-from multigrad.core.plan import plan_for
+from multigrad.core.plan import run_op
 from multigrad.engine.plugin import GROUP, plugin, plugin_name
-from multigrad.engine.rule import Tensor
+from multigrad.engine.rule import Rule, Tensor
+from multigrad.engine.rules import gradients_of
 from multigrad.engine.tensors import Spec, dtype_of, is_differentiable, may_equal
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -132,23 +130,17 @@ class Kernels:
     def add(self, kernel: Kernel) -> None:
         self.declared = [*(old for old in self.declared if not kernel.replaces(old)), kernel]
 
-    def choose(self, constants: Sequence[Any], inputs: Sequence[Tensor]) -> Declaration:
-        """The declaration that runs this call. Forward mode and Keras's shape inference get the op's own."""
-        op, *_ = constants
-        if is_building() or obstacles.get():
-            return op
-        plan = plan_for(constants, inputs)
-        if plan.chosen is None:
-            _, structure, option_structure, *option_leaves = constants
-            options = nests.unflatten(option_structure, option_leaves) or {}
-            found = self.matching(op, nests.unflatten(structure, inputs), options)
-            if len(found) > 1 and found[0].priority == found[1].priority:
-                raise ValueError(
-                    f"{op.label} has two kernels for this call, {found[0].name!r} and {found[1].name!r}. "
-                    "Give one a higher `priority=`, or narrow its `when`."
-                )
-            plan.chosen = declaration_with(found[0], op) if found else op
-        return plan.chosen
+    def choose(
+        self, op: Declaration, arguments: Sequence[Any], options: Mapping[str, Any]
+    ) -> Declaration:
+        """The op, as it runs on the kernel that suits this call, or else as it is."""
+        found = self.matching(op, arguments, options)
+        if len(found) > 1 and found[0].priority == found[1].priority:
+            raise ValueError(
+                f"{op.label} has two kernels for this call, {found[0].name!r} and {found[1].name!r}. "
+                "Give one a higher `priority=`, or narrow its `when`."
+            )
+        return declaration_with(found[0], op) if found else op
 
     def matching(
         self, op: Declaration, arguments: Sequence[Any], options: Mapping[str, Any]
@@ -297,20 +289,16 @@ def _backward(rule: DeclaredRule | None, op: Declaration, dy: Any, /, **known: A
 
     values = [*inputs, *(given[index] for index in tensors)]
     second = functools.partial(gradients_of, portable)
-    results = (
-        plugin().custom_vjp(
-            FunctionRule(op.name, native, second, engine_jvp_refusal(op.label)), values
-        )
-        if rule
-        else portable(values)
-    )
+    own = Rule(op.name, op.label, native, second)
+    results = plugin().custom_vjp(own, values) if rule else portable(values)
     nested = nests.unflatten(structure, nests.replaced([None] * count, varied, results))
     return nested[0] if len(op.inputs) == 1 else nested
 
 
 def _jvp(op: Declaration, dx: Any) -> NoReturn:
     """Reached only through a trace that the engine made outside forward mode, and kept."""
-    raise NotImplementedError(
+    raise Unsupported.of(
+        "forward-mode",
         f"{op.label} has a jvp rule, which forward mode can't reach in a kernel that was compiled "
-        "earlier. Compile around `multigrad.jvp`, not inside it."
+        "earlier. Compile around `multigrad.jvp`, not inside it.",
     )

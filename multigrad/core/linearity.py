@@ -11,8 +11,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from keras import ops
 from multigrad.base import nests
+from multigrad.base.errors import Unsupported
 from multigrad.core.declaration import Declaration, Linearity
-from multigrad.engine.host_calls import on_made_up_values
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Pullback, Tensor
 from multigrad.engine.tensors import (
@@ -22,8 +22,10 @@ from multigrad.engine.tensors import (
     dtype_of,
     is_complex,
     is_differentiable,
+    to_numpy,
     widen_half,
 )
+from multigrad.variables.functional import probe
 
 Function = Callable[[Sequence[Tensor]], list[Tensor]]
 _OPEN_SIZE = 2
@@ -32,8 +34,9 @@ _TOLERANCE, _HALF_TOLERANCE = 1e-2, 5e-2  # A backward may round to bfloat16 on 
 
 def require_transpose(declaration: Declaration, linearity: Linearity) -> None:
     if linearity in (Linearity.NOT_LINEAR, Linearity.OPAQUE):
-        raise NotImplementedError(
-            f"{declaration.label} has no forward mode: {declaration.no_transpose_reason}."
+        raise Unsupported.of(
+            "forward-mode",
+            f"{declaration.label} has no forward mode: {declaration.no_transpose_reason}.",
         )
     if linearity is Linearity.UNTESTABLE:
         warnings.warn(
@@ -44,10 +47,15 @@ def require_transpose(declaration: Declaration, linearity: Linearity) -> None:
         )
 
 
-def probe(op: Function, inputs: Sequence[Spec]) -> Linearity:
+def linearity_of(op: Function, inputs: Sequence[Spec]) -> Linearity:
+    """The verdict on the op's backward, for inputs of this form."""
+    return probe(_verdict, op, inputs)
+
+
+def _verdict(op: Function, inputs: Sequence[Spec]) -> Linearity:
     random, verdict = np.random.default_rng(0), Linearity.UNTESTABLE
     for make_up in (_of_both_signs, _in_most_domains):
-        with contextlib.suppress(Exception), on_made_up_values(), np.errstate(all="ignore"):
+        with contextlib.suppress(Exception), np.errstate(all="ignore"):
             point = [cast(make_up(spec, random), spec.dtype) for spec in inputs]
             found = _verdict_at(op, point, random)
             if found is Linearity.NOT_LINEAR:
@@ -133,5 +141,5 @@ def _has_transpose(
 
 
 def _array(tensor: Tensor) -> np.ndarray:
-    array = plugin().to_numpy(widen_half(tensor))
+    array = to_numpy(widen_half(tensor))
     return array.astype(np.result_type(array, np.float64))

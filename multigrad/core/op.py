@@ -8,15 +8,15 @@ from typing import Any, Generic, ParamSpec, TypeVar, overload
 
 import keras
 from multigrad.base import nests, saving
-from multigrad.core.call import run_op
+from multigrad.core.checks import check_options
 from multigrad.core.declaration import BACKWARD, JVP, RULE_NAMES, Declaration, Linearity
 from multigrad.core.gradients import input_paths
-from multigrad.core.guards import check_options
 from multigrad.core.kernels import Kernel, declare_kernel
+from multigrad.core.plan import run_op
 from multigrad.core.registry import find_saved, register, registry
 from multigrad.core.symbolic import call_symbolically
-from multigrad.engine.plugin import plugin
-from multigrad.engine.tensors import are_tensors, as_tensors
+from multigrad.engine.plugin import plugin, run_as_written
+from multigrad.engine.tensors import as_tensors
 
 P = ParamSpec("P")
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -123,17 +123,18 @@ class Op(Generic[P]):
         if kwargs or len(args) != len(declaration.inputs):
             (inputs, given), options = declaration.bind(args, kwargs, given), None
         tensors, structure = inputs, declaration.flat_structure
-        if not are_tensors(inputs):
-            leaves, structure = nests.flatten(inputs)
-            for leaf in leaves:
-                if isinstance(leaf, keras.KerasTensor):
+        for x in inputs:
+            if not isinstance(x, engine.tensor_type):
+                leaves, structure = nests.flatten(inputs)
+                if any(isinstance(leaf, keras.KerasTensor) for leaf in leaves):
                     return call_symbolically(self.with_options(**given), leaves, structure)
-            tensors = tuple(as_tensors(leaves, lambda index: self._describe(structure, index)))
-            declaration = declaration.for_inputs(leaves, tensors)
+                tensors = self._as_tensors(leaves, structure)
+                declaration = declaration.for_inputs(leaves, tensors)
+                break
         if declaration.layer_option is not None:
-            return engine.run_uncompiled(self._call_with_layers, structure, tensors, given)
+            return run_as_written(self._call_with_layers, structure, tensors, given)
         constants = (declaration, structure, *(options or declaration.flat_options(given)))
-        return engine.run_as_written(declaration.label, run_op, constants, tensors)
+        return engine.run_as_written(run_op, (constants, tensors), declaration.label)
 
     def _call_with_layers(
         self, structure: nests.Structure, tensors: Sequence[Any], given: Mapping[str, Any]
@@ -143,11 +144,14 @@ class Op(Generic[P]):
         inputs, options = declaration.lift_call(nests.unflatten(structure, tensors), options)
         tensors, structure = nests.flatten(inputs)
         constants = (declaration, structure, *declaration.flat_options(options))
-        return plugin().run_as_written(declaration.label, run_op, constants, tensors)
+        return plugin().run_as_written(run_op, (constants, tensors), declaration.label)
 
-    def _describe(self, structure: nests.Structure, index: int) -> str:
-        path = input_paths(self._declaration, structure)[index]
-        return f"The input {path!r} of op {self.registry_name!r}"
+    def _as_tensors(self, leaves: Sequence[Any], structure: nests.Structure) -> tuple[Any, ...]:
+        def describe(index: int) -> str:
+            path = input_paths(self._declaration, structure)[index]
+            return f"The input {path!r} of op {self.registry_name!r}"
+
+        return tuple(as_tensors(leaves, describe))
 
     def get_config(self) -> dict[str, Any]:
         declaration, name = self._declaration, self.registry_name

@@ -1,214 +1,189 @@
-"""What all calls of an op with one kind of input have in common, worked out at the first.
+"""The plan: all that calls of one kind have in common, prepared at the first and then only run.
 
-Plans are kept for as long as the op, so they hold shapes and positions, never tensors or options.
+A call makes a key, looks its plan up, and runs it. The plan builds the plain `Rule`, and passes it through
+its wrappers: functions from a rule to a rule. A plain call that has passed its checks has none.
+
+Whatever a plan depends on must be in the key, or a later call gets a wrong answer without a word. So the
+engine's own settings, such as the device and autocast, are left to the plugin, which reads them each time.
 """
 
 import contextlib
 import functools
 import types
 import weakref
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from keras import ops
 from multigrad.base import nests
-from multigrad.core import guards
-from multigrad.core.declaration import Declaration, DeclaredRule, Linearity
-from multigrad.core.gradients import check_gradients, input_paths
-from multigrad.core.guards import check_options
-from multigrad.engine.rule import Tensor
-from multigrad.engine.tensors import (
-    Spec,
-    are_tensors,
-    form_of,
-    has_unknown,
-    is_differentiable,
-    warn_if_float64_is_narrowed,
-)
+from multigrad.base.errors import RefusedValue
+from multigrad.base.keras_internals import is_building
+from multigrad.base.mode import changed, thread
+from multigrad.base.stateless_trainer import refill_variables
+from multigrad.core.call import Call, InputForm
+from multigrad.core.checks import PLAIN, check_options, checking
+from multigrad.core.declaration import BACKWARD, Declaration, Linearity
+from multigrad.core.forward_mode import before_forward_mode, to_be_transposed
+from multigrad.core.gradients import check_gradients
+from multigrad.core.linearity import linearity_of
+from multigrad.engine.plugin import plugin
+from multigrad.engine.rule import Backward, Rule, Tensor, Tensors
+from multigrad.engine.rules import ignoring_last
+from multigrad.engine.tensors import dtype_of, is_differentiable
 
-# A host op's own backward asks for the built-in values by these names, which no user's can hide.
-OUTPUT, NEEDS = "<output>", "<needs>"
-_DISCRETE = ("int", "uint", "bool")
-_MOST_KEPT = 1024
+Options = Mapping[str, Any]
+_NO_OPTIONS: Options = {}
 _UNHASHABLE: Any = []
 
 
-def plan_for(constants: Sequence[Any], inputs: Sequence[Tensor]) -> "Plan":
-    """`constants` are the declaration, the inputs' structure, and the options' structure and leaves."""
-    declaration, structure, option_structure, *option_leaves = constants
-    key = (structure, *map(form_of, inputs))
+def run_op(constants: Sequence[Any], inputs: Tensors) -> Any:
+    """Applies an op to flat tensors.
+
+    `constants` hold the rest of the call, flat so that a compiler can keep them: the declaration, the
+    inputs' structure, and the options' structure and leaves.
+    """
+    declaration, structure, option_structure = constants[:3]
+    mode, options = thread.mode, _NO_OPTIONS
+    key: tuple[Any, ...]
+    key = structure, is_building(), not mode.forward_mode_errors, mode.row_marker is None
+    for x in inputs:
+        key += x.shape, x.dtype
     if option_structure:
-        key += (option_structure, *map(_fingerprint, option_leaves))
-    if (plan := _find(declaration.plans, key)) is None:
-        check_options(declaration.label, nests.unflatten(option_structure, option_leaves) or {})
-        plan = _keep(declaration.plans, key, Plan(declaration, structure, inputs))
-        plan.watchers = _forget_with_options(declaration.plans, key)
-    return plan
+        options = nests.unflatten(option_structure, constants[3:])
+        key += (option_structure, *map(_fingerprint, constants[3:]))
+    try:
+        if (plan := declaration.plans.find(key)) is None:
+            plan = declaration.plans.keep(key, _prepare(declaration, structure, inputs, options))
+            plan.watchers = _forget_with_options(declaration.plans, key)
+        return plan.run(inputs, options)
+    except BaseException:
+        refill_variables()
+        raise
+
+
+def _prepare(
+    op: Declaration, structure: nests.Structure, inputs: Tensors, options: Options
+) -> "Plan | _DirectPlan":
+    check_options(op.label, options)
+    # Forward mode and Keras's shape inference get the op's own code.
+    if op.kernels and not is_building() and not thread.mode.forward_mode_errors:
+        op = op.kernels.choose(op, nests.unflatten(structure, inputs), options)
+    return _DirectPlan(op, structure) if op.is_direct else Plan(op, structure, inputs)
+
+
+class _DirectPlan:
+    """For a forward that the engine differentiates itself, with no rule."""
+
+    def __init__(self, declaration: Declaration, structure: nests.Structure) -> None:
+        self.forward, self.structure = declaration.forward, structure
+
+    def run(self, inputs: Tensors, options: Options) -> Any:
+        return self.forward(*nests.unflatten(self.structure, inputs), **options)
 
 
 class Plan:
-    """The inputs' form, and which of the one-time checks have been made for it."""
+    """Kept for as long as the op, so it holds no tensors and no options."""
+
+    watchers: list["weakref.ref[Any]"]  # They remove the plan when an option dies.
 
     def __init__(
-        self, declaration: Declaration, structure: nests.Structure, inputs: Sequence[Tensor]
+        self, declaration: Declaration, structure: nests.Structure, inputs: Tensors
     ) -> None:
-        self.declaration, self.structure = declaration, structure
-        self.inputs = [Spec.of(x) for x in inputs]
-        warn_if_float64_is_narrowed()
-        guards.check_complex(declaration, self.inputs, input_paths(declaration, structure))
-        self.is_flat = structure == declaration.flat_structure
-        self.forward_is_checked = self.is_rehearsed = False
-        self.checked_rules: set[str] = set()
-        self.chosen: Declaration | None = None  # A kernel's or the op's own, if it has kernels.
-        self.linearity: Linearity | None = None  # Of the backward, once it has been probed.
-        self.watchers: list[weakref.ref[Any]] = []  # They remove the plan when an option dies.
-        self._layouts: dict[Hashable, Layout] = {}
-        is_plain = all(is_differentiable(x.dtype) and not has_unknown(x.shape) for x in self.inputs)
-        # A backward that returns tensors of these forms leaves nothing to check or convert.
-        self._exact = list(map(form_of, inputs)) if self.is_flat and is_plain else None
+        self.declaration, self.form = declaration, InputForm(declaration, structure, inputs)
+        self.form.in_forward_mode = self._in_forward_mode
+        self.linearity = declaration.linearity  # Of the backward. `None` until it has been probed.
+        self.apply: Callable[[Rule, Tensors], Tensors] = plugin().custom_vjp
+        self.wrappers: tuple[Callable[[Rule, Call], Rule], ...] = (self._checking,)
+        if thread.mode.forward_mode_errors:
+            self.wrappers += (self._before_forward_mode,)
+        if thread.mode.row_marker is not None:
+            self.apply = functools.partial(_apply_to_each_row, self.linearity)
+        self.needs_rehearsal = is_building() and BACKWARD in declaration.rules
 
-    def gradients_from(
-        self, returned: Any, inputs: Sequence[Spec], outputs: Sequence[Spec]
-    ) -> list[Tensor | None]:
-        """One gradient per input leaf, from what the backward returned."""
-        flat = [returned] if len(self.declaration.inputs) == 1 else returned
-        is_dense = isinstance(flat, (list, tuple)) and are_tensors(flat)
-        if is_dense and list(map(form_of, flat)) == self._exact:
-            return list(flat)
-        return check_gradients(returned, self.declaration, self.structure, inputs, outputs)
+    def run(self, inputs: Tensors, options: Options) -> Any:
+        rule: Rule
+        rule = call = Call(self.form, options)
+        for wrap in self.wrappers:
+            rule = wrap(rule, call)
+        results = self.apply(rule, inputs)
+        if self.needs_rehearsal and not thread.mode.is_probing:
+            self._rehearse(call, inputs, results)
+        if (structure := call.layout.output_structure) is nests.LEAF:
+            return results[0]
+        return nests.unflatten(structure, results[: call.layout.output_count])
 
-    def layout_for(
-        self, output: nests.Structure, saved: Any, results: Sequence[Tensor]
-    ) -> "Layout":
-        """Eager code can return another form for other values, so a plan may have several.
+    def _in_forward_mode(self, call: Call) -> Backward:
+        return to_be_transposed(call, functools.partial(self._find_linearity, call.options))
 
-        `saved` is the structure of the saved values that are wanted, which leaves are tensors, and
-        whether another leaf might hold some.
-        """
-        key = (output, saved, *map(form_of, results))
-        layout = _find(self._layouts, key)
-        return layout or _keep(
-            self._layouts, key, Layout(self, output, saved[0], saved[1], saved[2], results)
-        )
+    def _checking(self, rule: Rule, call: Call) -> Rule:
+        return checking(rule, self.declaration, self._stop_checking)
+
+    def _stop_checking(self) -> None:
+        self.wrappers = tuple(each for each in self.wrappers if each != self._checking)
+
+    def _before_forward_mode(self, rule: Rule, call: Call) -> Rule:
+        linearity = functools.partial(self._find_linearity, call.options)
+        return before_forward_mode(rule, call, linearity)
+
+    def _find_linearity(self, options: Options) -> Linearity:
+        if self.linearity is None and not is_building():
+            op = self.declaration.portable() if self.declaration.kernels else self.declaration
+            constants = op, self.form.structure, *op.flat_options(options)
+            self.linearity = linearity_of(
+                lambda xs: nests.flatten(run_op(constants, xs))[0], self.form.specs
+            )
+        return self.linearity or Linearity.LINEAR
+
+    def _rehearse(self, call: Call, inputs: Tensors, results: Tensors) -> None:
+        """Runs the backward on placeholders, so that its mistakes show when a model is built."""
+        needs = [is_differentiable(spec.dtype) for spec in self.form.specs]
+        residuals, outputs = call.residuals(inputs, results), results[: call.layout.output_count]
+        arguments = call.layout.arguments[BACKWARD]
+        dy = nests.unflatten(call.layout.output_structure, outputs)
+        # As a probe, so that a backward that calls its own op starts no other rehearsal.
+        probing = thread.mode._replace(is_probing=True)
+        try:
+            known = call.named_by(arguments, residuals, needs)
+            returned = [probing.run(arguments.function, dy, **known)] if any(needs) else []
+        except RefusedValue:
+            raise
+        except Exception:  # The backward may need real values. A true fault shows when it runs.
+            returned = []
+        for gradients in returned:
+            check_gradients(
+                gradients, self.declaration, self.form.structure, *call.specs(residuals)
+            )
+        self.needs_rehearsal = False
 
 
-class Layout:
-    """The form of a call's results, and where each value that a rule may name is found.
+def _apply_to_each_row(linearity: Linearity | None, rule: Rule, inputs: Tensors) -> Tensors:
+    """Makes an op under `vmap` run its backward once per row, as it would in a loop.
 
-    Positions count through the inputs, the outputs, the saved tensors, and then the saved values
-    that are not tensors.
+    An engine keeps a result that doesn't depend on the row as one shared value, and sums the rows'
+    cotangents before the backward sees them. That is the same only if the backward is linear. So any
+    other op also gets the row's marker, on which all its results then depend.
     """
 
-    def __init__(
-        self,
-        plan: Plan,
-        output_structure: nests.Structure,
-        saved_structure: nests.Structure,
-        is_tensor: Sequence[bool],
-        hides_tensors: bool,
-        results: Sequence[Tensor],
-    ) -> None:
-        declaration = plan.declaration
-        self.hides_tensors = hides_tensors
-        self.output_structure, self.output_count = output_structure, nests.size(output_structure)
-        specs = [Spec.of(y) for y in results]
-        self.outputs, saved = specs[: self.output_count], specs[self.output_count :]
-        guards.check_complex(declaration, self.outputs, nests.paths(output_structure, "output"))
-        # The (position, axis) of each size that is known only at run time.
-        self.open_axes = [
-            (position, axis)
-            for position, spec in enumerate([*plan.inputs, *self.outputs])
-            for axis, size in enumerate(spec.shape)
-            if size is None
+    def tied_to_row(inputs: Tensors) -> list[Tensor]:
+        results = rule.forward(inputs[:-1])
+        return [
+            ops.where(inputs[-1], y, y) if is_differentiable(dtype_of(y)) else y for y in results
         ]
 
-        inputs = range(len(plan.inputs))
-        outputs = range(inputs.stop, inputs.stop + self.output_count)
-        saved_tensors = range(outputs.stop, outputs.stop + len(saved))
-        constants = range(saved_tensors.stop, saved_tensors.stop + is_tensor.count(False))
-        following = {True: iter(saved_tensors), False: iter(constants)}
-        saved_positions = [next(following[flag]) for flag in is_tensor]
-
-        # A later entry hides an earlier one, so the user's own names hide the built-in ones.
-        output = nests.unflatten(output_structure, outputs)
-        places = {name: output for name in ("output", OUTPUT) if name not in declaration.options}
-        places.update(zip(declaration.inputs, nests.unflatten(plan.structure, inputs), strict=True))
-        places.update(nests.unflatten(saved_structure, saved_positions) or {})
-
-        # A higher derivative through a saved float runs the forward again, on all the inputs.
-        may_rerun = hides_tensors or any(not spec.dtype.startswith(_DISCRETE) for spec in saved)
-        named = nests.flatten([places[name] for name in declaration.wanted if name in places])[0]
-        # The positions of the tensors to keep for the rules, in order.
-        self.kept = sorted({*named, *(inputs if may_rerun else ())}.difference(constants))
-        self.arguments = {
-            kind: Arguments(declaration, rule, places, [*self.kept, *constants])
-            for kind, rule in declaration.rules.items()
-        }
+    marker = thread.mode.row_marker
+    with changed(row_marker=None):
+        if linearity is Linearity.LINEAR:
+            return plugin().custom_vjp(rule, inputs)
+        return plugin().custom_vjp(ignoring_last(rule, 1, tied_to_row), [*inputs, marker])
 
 
-class Arguments:
-    """How to fill the names that one rule asks for.
-
-    Attributes:
-        names_of_needs: The names under which it asks which inputs need a gradient.
-    """
-
-    def __init__(
-        self,
-        declaration: Declaration,
-        rule: DeclaredRule,
-        places: Mapping[str, Any],
-        available: Sequence[int],
-    ) -> None:
-        """`places` maps each name to its nest of positions. `fill` gets the values at `available`."""
-        self.function = rule.function
-        found = {name: nests.flatten(places[name]) for name in rule.wanted if name in places}
-        index_of = {position: index for index, position in enumerate(available)}
-        self._sources = [
-            (name, structure, [index_of[position] for position in positions])
-            for name, (positions, structure) in found.items()
-        ]
-        rest = [name for name in rule.wanted if name not in places]
-        self._options = [name for name in rest if name in declaration.options]
-        self.names_of_needs = {"needs", NEEDS}.intersection(rest).difference(declaration.options)
-
-    def fill(self, values: Sequence[Any], options: Mapping[str, Any]) -> dict[str, Any]:
-        """`values` are the kept tensors, and then the saved values that are not tensors."""
-        known = {}
-        for name, structure, indices in self._sources:
-            if structure == nests.LEAF:
-                known[name] = values[indices[0]]
-            else:
-                known[name] = nests.unflatten(structure, [values[index] for index in indices])
-        for name in self._options:
-            known[name] = options[name]
-        return known
-
-
-def _find(cache: dict[Hashable, Any], key: Hashable) -> Any:
-    try:
-        return cache.get(key)
-    except TypeError:  # A compiler's symbolic sizes may have no hash.
-        return None
-
-
-def _keep(cache: dict[Hashable, Any], key: Hashable, value: Any) -> Any:
-    if len(cache) >= _MOST_KEPT:
-        cache.clear()
-    try:
-        return cache.setdefault(key, value)
-    except TypeError:
-        return value
-
-
-def _fingerprint(value: Any) -> Hashable:
+def _fingerprint(value: Any) -> Any:
     """Identifies one leaf of an option without keeping it, or a model behind it, alive."""
-    if isinstance(value, guards.PLAIN):
-        return value
-    if isinstance(value, np.generic):
-        return value.item()
-    if isinstance(value, np.ndarray):  # Its values change neither what is kept nor what is checked.
-        return value.shape, value.dtype
+    if isinstance(value, PLAIN):
+        return type(value), value
+    if isinstance(value, np.ndarray | np.generic):  # A kernel's `when` sees its values.
+        return type(value), value.shape, value.dtype, hash(value.tobytes())
     if isinstance(value, types.MethodType):  # Like a partial, it is a new object at each mention.
         return _fingerprint(value.__self__), _fingerprint(value.__func__)
     if isinstance(value, functools.partial):
@@ -221,8 +196,8 @@ def _fingerprint(value: Any) -> Hashable:
     return _UNHASHABLE  # No plan is kept, so such a call is checked every time.
 
 
-def _forget_with_options(plans: dict[Hashable, Any], key: Any) -> list["weakref.ref[Any]"]:
+def _forget_with_options(plans: Any, key: Any) -> list["weakref.ref[Any]"]:
     """An option made anew for each call, such as a lambda, would otherwise leave a plan each time."""
     options = [each() for each in nests.flatten(key)[0] if isinstance(each, weakref.ref)]
-    is_kept = _find(plans, key) is not None
+    is_kept = plans.find(key) is not None
     return [weakref.ref(each, lambda _: plans.pop(key, None)) for each in options if is_kept]

@@ -1,16 +1,17 @@
 """An op called on `KerasTensor`s becomes a layer of the functional model."""
 
-import contextlib
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import keras
 from multigrad.base import nests, saving
+from multigrad.base.errors import RefusedValue
 from multigrad.base.keras_internals import Untracked
+from multigrad.engine.plugin import run_as_written
 from multigrad.engine.rule import Tensor
 from multigrad.engine.tensors import is_tensor
-from multigrad.variables.watch import READS
+from multigrad.variables.scope import Scope
 
 _PLACE = "<layer input>"
 # Where a word starts in CamelCase. It must split names as Keras does.
@@ -47,18 +48,22 @@ def adopt_layers(holder: keras.Layer, op: Any) -> None:
         holder.op_sublayer = layer
 
 
-def owning_what_is_read(holder: keras.Layer) -> contextlib.AbstractContextManager[None]:
-    """A block that refuses a weight which the holder's op reaches by closure, as nothing would train it."""
+def call_owned(holder: keras.Layer, /, *args: Any, **kwargs: Any) -> Any:
+    """Calls the holder's op, and refuses a weight that it reaches by closure, as nothing would train it."""
 
-    def read(proceed: Callable[..., Any], variable: keras.Variable) -> Any:
+    def require_owned(variable: keras.Variable, value: Tensor) -> Tensor:
         if variable.trainable and not any(variable is own for own in holder.variables):
-            raise ValueError(
+            raise RefusedValue.of(
+                "closure",
                 f"Op {holder.op.registry_name!r} uses the weight {variable.path!r}, which its layer "
-                "doesn't own. Pass a layer as the option, or call the op inside a layer of your own."
+                "doesn't own. Pass a layer as the option, or call the op inside a layer of your own.",
             )
-        return proceed(variable)
+        return value
 
-    return READS.by(read) if holder.op._declaration.layer_option else contextlib.nullcontext()
+    if holder.op._declaration.layer_option is None:
+        return holder.op(*args, **kwargs)
+    watch = Scope(writes="pass", on_read=require_owned)
+    return run_as_written(watch.run, holder.op, *args, **kwargs)
 
 
 @keras.saving.register_keras_serializable("multigrad")
@@ -79,8 +84,7 @@ class OpCall(keras.Layer):
         leaves, structure = self._arguments.value
         given = iter(inputs)
         filled = [next(given) if _is_place(leaf) else leaf for leaf in leaves]
-        with owning_what_is_read(self):
-            return self.op(*nests.unflatten(structure, filled))
+        return call_owned(self, *nests.unflatten(structure, filled))
 
     def get_config(self) -> dict[str, Any]:
         leaves, structure = self._arguments.value

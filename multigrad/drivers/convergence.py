@@ -1,33 +1,64 @@
-"""Decides when a run has met its tolerance."""
+"""Decides when a run has converged or failed. No other module declares a success.
 
-from collections.abc import Callable
+A run succeeds in one of two ways: it meets its tolerance, or it reaches the precision floor, where
+its dtype can resolve no lower point. A method can be wrong about either, since it sees only its own
+steps. So `Convergence` spends a few evaluations of its own to check the claim.
+"""
+
+from typing import NamedTuple
 
 import numpy as np
-from multigrad.drivers.runs import Progress
-from multigrad.optimizers.methods.box import Box, inside, projected
-from multigrad.optimizers.methods.method import Residual
+from multigrad.drivers.objective import Objective
+from multigrad.optimizers.methods.box import inside, projected
+from multigrad.optimizers.methods.gauss_newton import Descent
+from multigrad.optimizers.methods.method import Residual, Status
+from multigrad.optimizers.result import FAILURE, SUCCESS
 
-Objective = Callable[[np.ndarray], tuple[float, np.ndarray]]
+
+class Verdict(NamedTuple):
+    """Why a run ends, as a `Result` reports it."""
+
+    status: int
+    message: str
+
+
+class Progress(NamedTuple):
+    """Where a gradient method stands after an evaluation."""
+
+    best: np.ndarray
+    best_loss: float
+    stepped: bool
+    residual: float  # What the tolerance bounds.
+    status: int
+    gradient: np.ndarray | None  # At `best`, if the residual is its largest free entry.
 
 
 class Convergence:
-    """A given tolerance bounds the run's residual, and that is all.
+    """Judges a gradient method. A given tolerance bounds the method's residual, and that is all.
 
     The default one can't be a plain bound, because any bound is met at once by a loss that is small
     enough. So a gradient must also be small beside the curvature, and an excess loss beside the first.
     """
 
     def __init__(
-        self, tolerance: float | None, dtype: np.dtype, objective: Objective, box: Box | None
+        self, objective: Objective, tolerance: float | None, kind: Residual, failure_reason: str
     ) -> None:
-        self.is_default = tolerance is None
-        self.default = 1e-9 if dtype == np.float64 else 1e-5
+        self.objective, self.box = objective, objective.box
+        self.kind, self.failure_reason = kind, failure_reason
+        self.is_default, self.is_first = tolerance is None, True
+        self.default = 1e-9 if objective.start.dtype == np.float64 else 1e-5
         self.bound = self.default if tolerance is None else tolerance
-        self.objective, self.box = objective, box
-        self.is_first = True
 
-    def is_met(self, progress: Progress, residual_kind: Residual) -> bool:
-        if self.is_default and self.is_first and residual_kind is Residual.EXCESS_LOSS:
+    def judge(self, progress: Progress) -> Verdict | None:
+        """`None` means that the run goes on."""
+        if progress.status == Status.FAILED:
+            return Verdict(FAILURE, self.failure_reason)
+        if self._is_met(progress):
+            return _within(self.kind, progress.residual, self.bound)
+        return _at_floor(progress.best) if progress.status == Status.PRECISION_FLOOR else None
+
+    def _is_met(self, progress: Progress) -> bool:
+        if self.is_default and self.is_first and self.kind is Residual.EXCESS_LOSS:
             self.bound *= min(1, progress.residual)
         self.is_first = False
         if not self.bound or not progress.residual <= self.bound:
@@ -39,14 +70,14 @@ class Convergence:
             self.bound = progress.residual / min(max(excess, 2), 1e3)
         return excess <= 1
 
-    def way_down(self, progress: Progress) -> np.ndarray | None:
+    def way_off_floor(self, progress: Progress) -> np.ndarray | None:
         """A point that is clearly lower than a supposed precision floor, if one is easy to find.
 
         A search along the gradient also fails where the rounding in one steep entry hides the others,
         or where it crosses a kink. So this moves each entry by its own curvature, and then follows
         the kink, whose direction is the shortest blend of the gradients on its two sides.
         """
-        if progress.gradient is None:
+        if progress.status != Status.PRECISION_FLOOR or progress.gradient is None:
             return None
         if not (g := projected(self.box, progress.best, progress.gradient)).any():
             return None
@@ -64,10 +95,8 @@ class Convergence:
             for _ in range(4):
                 if not g @ step > clearly:
                     break
-                if (
-                    self.objective(point := inside(self.box, x - step))[0]
-                    < progress.best_loss - clearly
-                ):
+                point = inside(self.box, x - step)
+                if self.objective(point)[0] < progress.best_loss - clearly:
                     return point
                 step /= 4
         return None
@@ -92,3 +121,29 @@ class Convergence:
         if self.box is not None:
             change[g == 0] = 0  # `g` leaves out the entries that bounds hold back.
         return change, np.abs(change) / shift
+
+
+def judge_squares(descent: Descent, status: Status, tolerance: float | None) -> Verdict | None:
+    """Judges Levenberg-Marquardt. Its Jacobian shows the curvature, so this costs no evaluation."""
+    if status == Status.FAILED:
+        return Verdict(
+            FAILURE,
+            "No step lowered the sum of squares. The Jacobian may be wrong or not finite, or the "
+            "residuals not smooth.",
+        )
+    largest = np.abs(projected(descent.box, descent.here.x, descent.here.gradient)).max()
+    if tolerance and largest <= tolerance:
+        return _within(Residual.GRADIENT, largest, tolerance)
+    with np.errstate(all="ignore"):
+        if not largest or (tolerance is None and descent.is_converged()):
+            return Verdict(SUCCESS, "Converged: an undamped step would change nothing.")
+    return _at_floor(descent.here.x) if status == Status.PRECISION_FLOOR else None
+
+
+def _within(kind: Residual, residual: float, bound: float) -> Verdict:
+    return Verdict(SUCCESS, f"Converged: the {kind.value} is {residual:.2g}, within {bound:.2g}.")
+
+
+def _at_floor(x: np.ndarray) -> Verdict:
+    message = f"Reached the precision floor: {x.dtype} can resolve no further decrease."
+    return Verdict(SUCCESS, message)

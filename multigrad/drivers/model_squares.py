@@ -1,4 +1,11 @@
-"""A compiled model's squared-error loss, as residuals and their Jacobian by its flat weights."""
+"""Gives a model's objective the residuals and the Jacobian that Levenberg-Marquardt needs.
+
+The loss is Σ w·(output − target)², where w blends sample weights, masks, loss weights and the
+reduction. Keras's own loss is differentiated to find w, so none of that is worked out again here.
+
+The Jacobian is made of each row's own gradient, a group of rows at a time. So a model whose rows
+affect each other is refused.
+"""
 
 import math
 import operator
@@ -9,28 +16,28 @@ import keras
 import numpy as np
 from keras import ops
 from multigrad.base import nests
+from multigrad.base.errors import Unsupported
 from multigrad.base.keras_internals import all_layers, data_loss, with_mask_of
 from multigrad.drivers.model_objective import ModelObjective
-from multigrad.drivers.survey import LossDependencies
-from multigrad.drivers.unknowns import epsilon_for_squares
+from multigrad.drivers.objective import coarsest_epsilon
+from multigrad.drivers.survey import Survey
+from multigrad.engine.host_calls import waiting_as
 from multigrad.engine.plugin import plugin
-from multigrad.engine.rule import Tensor
-from multigrad.engine.tensors import cast, is_float
-from multigrad.host.finite_difference import sharing_differences
+from multigrad.engine.rule import Caller, Tensor
+from multigrad.engine.tensors import cast, is_float, to_numpy
 from multigrad.optimizers.methods.box import inside
 from multigrad.transforms.gradients import grad, value_and_grad
 from multigrad.transforms.jacobians import jacobian
 from multigrad.transforms.mapping import vmap
 from multigrad.transforms.reverse import vjp
 from multigrad.variables.models import row_count
-from multigrad.variables.scope import VariableScope
-from multigrad.variables.watch import being_trained
+from multigrad.variables.scope import Scope
 
 _LABEL = "LevenbergMarquardt"
 _ENTRIES_AT_ONCE = 2**20  # Of the Jacobian.
 
 
-def refuse_other_losses(model: keras.Model, dependencies: LossDependencies) -> None:
+def refuse_other_losses(model: keras.Model, survey: Survey, replica_count: int) -> None:
     """Refuses what is not a sum of squares over separate rows, as far as the model's parts show it."""
     problems = [
         f"the loss {getattr(loss, 'name', getattr(loss, '__name__', loss))!r}"
@@ -39,7 +46,7 @@ def refuse_other_losses(model: keras.Model, dependencies: LossDependencies) -> N
     ]
     if type(model).compute_loss is not keras.Model.compute_loss:
         problems.append("its own `compute_loss`")
-    if dependencies.adds_losses:
+    if survey.adds_losses:
         problems.append("a loss from `add_loss` or an activity regularizer")
     problems += [
         f"a regularizer other than L2 on {weight.path!r}"
@@ -51,17 +58,21 @@ def refuse_other_losses(model: keras.Model, dependencies: LossDependencies) -> N
             f"{_LABEL} needs a sum of squares, and this model has {problems[0]}. Return each residual as "
             'an output, and compile with "mse". Or use LBFGS.'
         )
-    if dependencies.uses_dropout:
-        raise NotImplementedError(
+    if survey.uses_dropout:
+        raise Unsupported.of(
+            "solver",
             f"{_LABEL} needs residuals that stay the same, but this model draws random numbers, as dropout "
-            "does in training. Call that layer with `training=False`, or use LBFGS."
+            "does in training. Call that layer with `training=False`, or use LBFGS.",
         )
-    for variable in dependencies.written:
-        raise NotImplementedError(
-            f"{_LABEL} differentiates each row alone, but this model writes {variable.path!r} when it is "
-            "called, as dropout, batch normalization and stateful layers do. Call that layer with "
-            "`training=False`, or use LBFGS."
+    if survey.written:
+        raise Unsupported.of(
+            "solver",
+            f"{_LABEL} differentiates each row alone, but this model writes {survey.written[0].path!r} "
+            "when it is called, as dropout, batch normalization and stateful layers do. Call that layer "
+            "with `training=False`, or use LBFGS.",
         )
+    if replica_count > 1:
+        raise Unsupported.of("replicas", f"{_LABEL} runs on one replica. On several, use LBFGS.")
 
 
 def _epsilon_of(model: keras.Model) -> float:
@@ -74,7 +85,7 @@ def _epsilon_of(model: keras.Model) -> float:
         and is_float(layer.compute_dtype)
     }
     weights = {weight.dtype: f"the weight {weight.path!r}" for weight in model.trainable_weights}
-    return epsilon_for_squares(_LABEL, weights | users)
+    return coarsest_epsilon(_LABEL, weights | users)
 
 
 def _has_own_weights(layer: keras.Layer) -> bool:
@@ -97,41 +108,36 @@ def _ridge_of(regularizer: Any) -> float | None:
     return 0.0 if regularizer is None else None
 
 
-class ModelSquares:
-    """Implements `Squares`, on the data that `objective` has loaded.
+class ModelSquares(ModelObjective):
+    """The objective of a model that `refuse_other_losses` has passed."""
 
-    The loss is Σ w·(output − target)², where w blends sample weights, masks, loss weights and the
-    reduction. Keras's own loss is differentiated to find w, so none of that is worked out again here.
-    """
-
-    def __init__(self, objective: ModelObjective) -> None:
-        self.objective, self.model, self.packing = objective, objective.model, objective.packing
-        self.rounded, self.epsilon = self.packing.rounded, _epsilon_of(self.model)
-        factors = [_ridge_of(weight.regularizer) for weight in objective.weights]
-        self.ridge: np.ndarray | float = np.repeat(
-            np.array(factors, np.float64), self.packing.sizes
-        )
-        self.evaluate = objective.compile(self._weighted)
-        self.differentiate = objective.compile(self._row_jacobians)
-        self.compare = objective.compile(self._alone_and_together)
+    def __init__(
+        self, model: keras.Model, survey: Survey, data: Any, batch_size: int | None
+    ) -> None:
+        super().__init__(model, survey, data, batch_size)
+        factors = [_ridge_of(weight.regularizer) for weight in self.weights]
+        self.ridge = np.repeat(np.array(factors, np.float64), self.packing.sizes)
+        self.epsilon = _epsilon_of(model)
+        self.weighted = self._compile(self._weighted)
+        self.row_jacobians = self._compile(self._row_jacobians)
+        self.alone_and_together = self._compile(self._alone_and_together)
         self.roots: list[np.ndarray] = []  # Each chunk's √w, by rows. `residuals` sets them.
+        self._require_separate_rows()
 
     def _outputs(self, x: Any, vector: Tensor, others: Sequence[Tensor]) -> Any:
-        with self.objective.standing_in(vector, others):
-            outputs = self.model(x, training=True)
+        outputs, _ = self._at(vector, others, lambda: self.model(x, training=True))
         return nests.map_leaves(lambda y: with_mask_of(y, cast(y, self.packing.dtype)), outputs)
 
     def _weighted(self, piece: Any, vector: Tensor, others: Any, totals: Tensor) -> list[Tensor]:
         """Returns w·(output − target) and w, each by rows, and the piece's part of the loss."""
         x, y, sample_weight = piece
         outputs = self._outputs(x, vector, others)
-        share = self.objective.sizes(piece)[0] / totals[0]
+        share = self._sizes(piece)[0] / totals[0]
 
         def loss(outputs: Any, y: Any) -> Tensor:
-            with VariableScope():  # It drops the updates to each output's loss metric.
-                return share * cast(
-                    data_loss(self.model, y, outputs, sample_weight), self.packing.dtype
-                )
+            # The scope drops the updates to each output's loss metric.
+            value = Scope().run(data_loss, self.model, y, outputs, sample_weight)
+            return share * cast(value, self.packing.dtype)
 
         part, slopes = value_and_grad(loss)(outputs, y)
         ones = nests.map_leaves(lambda each: with_mask_of(each, ops.ones_like(each)), outputs)
@@ -162,21 +168,19 @@ class ModelSquares:
     def _run(
         self, function: Callable[..., Any], data: Any, x: np.ndarray, *rest: Any
     ) -> list[np.ndarray]:
-        engine, objective = plugin(), self.objective
-        with being_trained(objective.ids), sharing_differences(x.size):
-            return list(
-                map(engine.to_numpy, function(data, engine.from_numpy(x), objective.held, *rest))
-            )
+        caller = Caller(trained=self.ids, directions=x.size)
+        results = waiting_as(caller, function, data, plugin().as_tensor(x), self.held, *rest)
+        return list(map(to_numpy, results))
 
     def residuals(self, x: np.ndarray) -> np.ndarray:
-        residuals, self.roots, _ = self._evaluate(x)
+        residuals, self.roots, _ = self._weigh(x)
         return residuals
 
-    def _evaluate(self, x: np.ndarray) -> tuple[np.ndarray, list[np.ndarray], float]:
+    def _weigh(self, x: np.ndarray) -> tuple[np.ndarray, list[np.ndarray], float]:
         """The residuals, each chunk's √w, and the loss as Keras has it."""
         parts, roots, total = [], [], 0.0
-        for chunk in self.objective.chunks:
-            slopes, weights, loss = self._run(self.evaluate, chunk, x, self.objective.totals)
+        for chunk in self.chunks:
+            slopes, weights, loss = self._run(self.weighted, chunk, x, self.totals)
             if (weights < 0).any():
                 raise ValueError(
                     f"{_LABEL} needs a sum of squares, so no sample or loss weight below 0."
@@ -189,7 +193,7 @@ class ModelSquares:
         return np.concatenate(parts), roots, total
 
     def jacobian(self, x: np.ndarray) -> Iterator[np.ndarray]:
-        for chunk, root in zip(self.objective.chunks, self.roots, strict=True):
+        for chunk, root in zip(self.chunks, self.roots, strict=True):
             for rows, block in self._blocks(chunk[0], root.size, x):
                 yield (block * root[rows, :, None]).reshape(-1, x.size)
 
@@ -198,13 +202,13 @@ class ModelSquares:
     ) -> Iterator[tuple[slice, np.ndarray]]:
         """Each group of rows, with the Jacobians of their outputs."""
         for group, start, repeated in _groups(inputs, outputs * x.size):
-            block = self._run(self.differentiate, group, x)[0][repeated:]
+            block = self._run(self.row_jacobians, group, x)[0][repeated:]
             yield slice(start, start + len(block)), block
 
-    def require_separate_rows(self) -> None:
+    def _require_separate_rows(self) -> None:
         """Checks the residuals against the loss, and each row alone against its chunk."""
-        x = self.objective.near_start()
-        residuals, roots, loss = self._evaluate(x)
+        x = self._near_start()
+        residuals, roots, loss = self._weigh(x)
         tolerance = max(1e3 * self.epsilon, 1e-5)
         if abs(np.sum(residuals.astype(np.float64) ** 2) - loss) > tolerance * loss:
             raise ValueError(
@@ -212,13 +216,14 @@ class ModelSquares:
                 "them. Give `y` the shape of the outputs."
             )
         # Among many rows, rounding may put one on the other side of a kink. Twice is no chance.
-        points = x, inside(self.objective.box, x * x.dtype.type(1.001))
-        for chunk, root in zip(self.objective.chunks, roots, strict=True):
+        points = x, inside(self.box, x * x.dtype.type(1.001))
+        for chunk, root in zip(self.chunks, roots, strict=True):
             if all(self._rows_interact(chunk[0], root.shape, at, 10 * tolerance) for at in points):
-                raise NotImplementedError(
+                raise Unsupported.of(
+                    "solver",
                     f"{_LABEL} differentiates each row alone, which for this model gives another result "
                     "than the batch does. Its rows affect each other, or a backward is not linear in dy. "
-                    "Use LBFGS, or `multigrad.least_squares`."
+                    "Use LBFGS, or `multigrad.least_squares`.",
                 )
 
     def _rows_interact(
@@ -226,7 +231,9 @@ class ModelSquares:
     ) -> bool:
         """Compares the outputs one by one, and then the gradient of a random blend of them."""
         seeds = np.random.default_rng(0).normal(size=shape).astype(x.dtype)
-        alone, batch, gradient = self._run(self.compare, inputs, x, plugin().from_numpy(seeds))
+        alone, batch, gradient = self._run(
+            self.alone_and_together, inputs, x, plugin().as_tensor(seeds)
+        )
         typical = np.abs(np.where(np.isfinite(batch), batch, 0)).mean()
         if not np.isclose(alone, batch, tolerance, tolerance * typical, equal_nan=True).all():
             return True
@@ -241,9 +248,10 @@ def _by_rows(outputs: Any, rows: int) -> Tensor:
     """Joins all the outputs into one matrix."""
     leaves = nests.flatten(outputs)[0]
     if not all(len(y.shape) and y.shape[0] == rows for y in leaves):
-        raise NotImplementedError(
+        raise Unsupported.of(
+            "solver",
             f"{_LABEL} needs outputs with one row per row of input. For {rows}, this model gave "
-            f"{nests.outline_of(outputs):.200}. Use `multigrad.least_squares`."
+            f"{nests.outline_of(outputs):.200}. Use `multigrad.least_squares`.",
         )
     return ops.concatenate([ops.reshape(y, (rows, -1)) for y in leaves], axis=1)
 

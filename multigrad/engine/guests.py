@@ -31,18 +31,21 @@ class Traits(NamedTuple):
 class Unfit(ValueError):
     """Code that can't be an op on any backend. The message goes on from the op's name."""
 
+    @classmethod
+    def size_from_data(cls, hint: str = "") -> "Unfit":
+        """The error for code whose shapes can't be known without its values."""
+        return cls(
+            "makes a tensor whose size depends on the data, as `x[x > 0]` does. Keep the size fixed, and "
+            f"use `where` or a mask for the entries that count.{hint}"
+        )
 
-SIZE_FROM_DATA = (
-    "makes a tensor whose size depends on the data, as `x[x > 0]` does. Keep the size fixed, and use "
-    "`where` or a mask for the entries that count."
-)
-
-
-def closure_refusal(what: str) -> Unfit:
-    return Unfit(
-        f"closes over {what}, whose gradient would be lost. Pass it in as an input. For a torch module, "
-        "use `multigrad.TorchLayer`."
-    )
+    @classmethod
+    def closure(cls, what: str) -> "Unfit":
+        """The error for code that closes over `what`."""
+        return cls(
+            f"closes over {what}, whose gradient would be lost. Pass it in as an input. For a torch "
+            "module, use `multigrad.TorchLayer`."
+        )
 
 
 class Guest(abc.ABC):
@@ -93,7 +96,7 @@ class Guest(abc.ABC):
 
     def adapt_module(self, module: Any) -> Any:
         """The engine's side of a layer made from one of its modules."""
-        raise NotImplementedError(f"{self.name} has no modules that multigrad can wrap.")
+        raise TypeError(f"{self.name} has no modules that multigrad can wrap.")
 
 
 @dataclasses.dataclass(eq=False)
@@ -109,8 +112,12 @@ class ForeignFunction:
     function: Flat
     bridges: dict[Any, Any] = dataclasses.field(default_factory=dict)
 
+    def compiled(self, *inputs: Tensor) -> list[Tensor]:
+        """Calls the function on its own engine's tensors, as that engine compiled it."""
+        return self._compiled(*inputs)
+
     @functools.cached_property
-    def compiled(self) -> Flat:
+    def _compiled(self) -> Flat:
         return self.guest.compile(self.function)
 
 

@@ -6,91 +6,103 @@ holds a marker by which the original exception can be found again.
 
 import collections
 import contextlib
-import contextvars
 import itertools
 import re
 import sys
+import threading
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
-from multigrad.base.flags import setting
-from multigrad.base.keras_internals import outside_scopes
+from multigrad.base.errors import Refusal, Unsupported
+from multigrad.base.keras_internals import in_scope
+from multigrad.base.mode import Mode, mode
 from multigrad.engine.float_env import ordinary_floats
 from multigrad.engine.plugin import plugin
-from multigrad.engine.rule import ResultSpec, Tensor
+from multigrad.engine.rule import Caller, ResultSpec, Tensor, Tensors
 
+Result = TypeVar("Result")
 _MARKER = re.compile(r"\[multigrad failure (\d+)\]")
 _NOTE = "Raised on the host, in: "
-_activity = 0
-_last_noisy: list[str] = []
-_values_are_made_up = contextvars.ContextVar("values_are_made_up", default=False)
 _numbers = itertools.count(1)
 _recent: collections.deque[tuple[int, BaseException]] = collections.deque(maxlen=8)
+# Each with its thread. It is not in the mode, as an engine calls the host from threads of its own.
+_waiting: dict[Caller, int] = {}
+_PLAIN_CODE = Caller()
 
 
 def call_host(
     label: str,
     function: Callable[..., Sequence[np.ndarray]],
-    inputs: Sequence[Tensor],
+    inputs: Tensors,
     results: Sequence[ResultSpec],
 ) -> list[Tensor]:
     """Returns `function(*arrays)` as tensors. The arrays may be views, and must not be changed."""
-    if _values_are_made_up.get():
-        raise NotImplementedError(f"{label} is never called on made-up values.")
-    note_activity()
+    if mode().is_probing:
+        raise Unsupported.of("compile", f"{label} is never called on made-up values.")
+    note_host_call()
 
     def run(arrays: Sequence[np.ndarray], compiled: bool) -> Sequence[np.ndarray]:
-        note_activity()
+        note_host_call()
         try:
             try:
                 if not compiled:
-                    with outside_scopes():  # As on the thread that a compiled step calls from.
-                        return function(*arrays)
+                    return in_scope(None, function, *arrays)
                 with ordinary_floats():
                     return function(*arrays)
-            except Exception as error:
-                if plugin().is_end_of_data(error):  # Keras would end the epoch without a word.
-                    raise RuntimeError(f"{label} raised {type(error).__name__}.") from error
-                raise
+            except plugin().end_of_data as error:  # Keras would end the epoch without a word.
+                raise RuntimeError(f"{label} raised {type(error).__name__}.") from error
         except BaseException as error:
             if compiled:
                 raise _stand_in(label, error) from error
             error.add_note(f"{_NOTE}{label}.")
             raise
 
-    return list(plugin().host_call(label, run, inputs, results))
+    # Host code starts outside all blocks, as it does on the thread that a compiled step calls from.
+    plain = Mode(workers=mode().workers)
+    return list(plain.run(plugin().host_call, label, run, inputs, results))
 
 
-def on_made_up_values() -> contextlib.AbstractContextManager[None]:
-    """A block in which a host call fails before it reaches the user's code."""
-    return setting(_values_are_made_up, True)
+def waiting_as(caller: Caller, function: Callable[..., Result], /, *args: Any) -> Result:
+    """Calls the function, whose host calls then report to `caller`."""
+    try:
+        _waiting[caller] = threading.get_ident()
+        return function(*args)
+    finally:
+        _waiting.pop(caller, None)
 
 
-def note_activity() -> None:
-    global _activity
-    _activity += 1
+def callers() -> list[Caller]:
+    """Who waits for the running code, from the outermost inwards. On an engine's thread, anyone may."""
+    waiting, here = _waiting.copy(), threading.get_ident()
+    own = [caller for caller, thread in waiting.items() if thread == here]
+    return own or list(waiting)
+
+
+def note_host_call() -> None:
+    """Tells the running steps that they depend on code outside the engine, which may fail."""
+    for caller in callers():
+        caller.calls_host = True
 
 
 def note_noisy_gradient(label: str) -> None:
-    global _last_noisy
-    _last_noisy = [label]
+    for caller in (*callers(), _PLAIN_CODE):
+        caller.noisy_op = label
 
 
-def last_noisy_gradient() -> list[str]:
-    """Holds the label of the op that last gave a random gradient, if any. Each time gives a new list."""
-    return _last_noisy
+def take_noisy_op() -> str | None:
+    """The label of an op that has given the innermost caller a random gradient since it last asked."""
+    caller = [_PLAIN_CODE, *callers()][-1]
+    label, caller.noisy_op = caller.noisy_op, None
+    return label
 
 
-def noisy_gradient_refusal(label: str, method: str) -> str:
-    return (
+def noisy_gradient_refusal(label: str, method: str) -> Refusal:
+    return Unsupported.of(
+        "solver",
         f"{label} has a random gradient, from SPSA, and {method} needs an exact one. Use SGD or Adam, or "
-        "finite differences."
+        "finite differences.",
     )
-
-
-def host_activity() -> int:
-    """A number that changes whenever a host call is traced or run, on any thread."""
-    return _activity
 
 
 def _stand_in(label: str, error: BaseException) -> Exception:

@@ -1,29 +1,302 @@
-"""The whole contract, and the search for the plugin that fulfils it for Keras's backend."""
+"""The plugin contract: what multigrad needs from an engine, and the search for the plugin that has it.
 
+Three methods are required. The others have defaults that suit a simple eager engine. Each member has a
+check in `extend/conformance.py`.
+"""
+
+import abc
 import contextlib
+import itertools
+import math
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from importlib import metadata
+from typing import Any, Literal, NamedTuple, ParamSpec, TypeVar
 
 import keras
-from multigrad.engine.parts import (
-    Autodiff,
-    Compiler,
-    HostCalls,
-    Numerics,
-    Tensors,
-    Trainer,
-    UnknownSizes,
-    Variables,
-)
+import numpy as np
+from keras import ops
+from multigrad.base.keras_internals import calling_modules, is_building
+from multigrad.base.mode import thread
+from multigrad.base.versions import keeping_64_bits
+from multigrad.engine.guests import ForeignFunction
 from multigrad.engine.replicas import Replicas
+from multigrad.engine.rule import Caller, HostFunction, Pullback, ResultSpec, Rule, Tensor, Tensors
+
+P = ParamSpec("P")
+Result = TypeVar("Result")
+GROUP = "multigrad.backends"
+Purpose = Literal["many calls", "xla", "eager", "differentiable", "elementwise", "shapes"]
+Setting = Literal["float64", "full precision", "own dtypes", "repeatable", "outside traces"]
+Use = Literal["state", "draw", "weight"]
 
 
-class Plugin(Autodiff, HostCalls, Trainer, Variables, Tensors, Compiler, UnknownSizes, Numerics):
-    """The verbs that multigrad needs from an engine."""
+class FrozenFile(NamedTuple):
+    """A kind of file that turns each variable into a constant, and drops assignments without a word.
+
+    Attributes:
+        name: For messages, such as "an ONNX file".
+        other_format: A `format` of `model.export` that keeps the variables.
+    """
+
+    name: str
+    other_format: str
+
+    @property
+    def is_onnx(self) -> bool:
+        return "ONNX" in self.name
+
+    @classmethod
+    def being_written(cls, names: Mapping[str, str], other_format: str) -> "FrozenFile | None":
+        """The file whose exporter is tracing the model. `names` has each by its exporter's module.
+
+        Keras tells no layer that it is being exported, so only the call stack shows it.
+        """
+        modules = () if is_building() else calling_modules()
+        found = (name for module, name in names.items() if module in modules)
+        return next((cls(name, other_format) for name in found), None)
+
+
+class Plugin(abc.ABC):
+    """What multigrad needs from an engine."""
+
+    tensor_type: Any = ()
+    """The class of dense tensors, which then skip all conversions."""
+
+    differentiates_complex = False
+    """Whether `custom_vjp` and `vjp` take complex values, such that the gradient of |z|² is 2z."""
+
+    end_of_data: tuple[type[Exception], ...] = (StopIteration,)
+    """The exceptions that Keras's trainer takes to mean that the data ran out."""
 
     replicas = Replicas()
+    """The engine's devices, and the copies of a step that it runs on them."""
+
+    # Derivatives and loops.
+
+    @abc.abstractmethod
+    def custom_vjp(self, rule: Rule, inputs: Tensors) -> Tensors:
+        """Returns `rule.forward(inputs)`, to be differentiated by `rule.backward` alone."""
+
+    @abc.abstractmethod
+    def vjp(
+        self, function: Callable[..., list[Tensor]], primals: Tensors
+    ) -> tuple[list[Tensor], Pullback]:
+        """Returns `function(*primals)` and its pullback, both differentiable in turn.
+
+        Primals are floats or complex. The pullback takes one cotangent per result, skips `None`s and those
+        of integer results, returns dense gradients, and may be called any number of times. It runs
+        the rules on the calling thread, where they find the mode and Keras's scopes.
+        """
+
+    def depends_on(self, tensor: Tensor, primals: Tensors) -> bool:
+        """Whether a gradient can flow from the tensor to one of the arguments of a running `vjp`.
+
+        It is asked only to warn or to refuse, so an engine that can't tell says no.
+        """
+        return False
+
+    def vmap(
+        self, function: Callable[..., list[Tensor]], inputs: Tensors, at_once: int | None = None
+    ) -> Tensors:
+        """Applies a function to each row of the inputs, keeping its rules, and stacks the results.
+
+        The function is pure, and may be run more than once. `at_once` bounds the rows in memory.
+        """
+        if inputs[0].shape[0] == 0:
+            raise ValueError(
+                "This function can be mapped only by a loop, which needs at least one row."
+            )
+        rows = [function(*[x[index] for x in inputs]) for index in range(inputs[0].shape[0])]
+        return [ops.stack(column) for column in zip(*rows, strict=True)]
+
+    def scan(
+        self,
+        body: Callable[[list[Tensor], list[Tensor]], tuple[list[Tensor], list[Tensor]]],
+        carry: list[Tensor],
+        xs: Tensors,
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """Runs `carry, ys = body(carry, slices)` along the first axis of `xs`, which is not empty.
+
+        Returns the last carry and the stacked `ys`. The body is pure. A compiler traces it as a loop.
+        """
+        steps = []
+        for slices in zip(*map(ops.unstack, xs), strict=True):
+            carry, ys = body(carry, list(slices))
+            steps.append(ys)
+        return carry, [ops.stack(list(column)) for column in zip(*steps, strict=True)]
+
+    def fold_columns(
+        self, body: Callable[..., tuple[Any, Tensor | None]], carry: Any, matrix: Tensor, size: int
+    ) -> tuple[Any, Tensor | None]:
+        """Runs `carry, block = body(start, columns, carry)` on each `size` columns of the matrix.
+
+        Returns the last carry, and the blocks side by side. A block is shaped like its columns, or
+        is always `None`. The runs follow one another, so that only one holds memory at a time.
+        """
+        blocks = []
+        for start in range(0, matrix.shape[1], size):
+            carry, block = body(start, matrix[:, start : start + size], carry)
+            blocks.append(block)
+        return carry, None if block is None else ops.concatenate(blocks, axis=1)
+
+    # Calls out of the engine.
+
+    @abc.abstractmethod
+    def host_call(
+        self, label: str, function: HostFunction, inputs: Tensors, results: Sequence[ResultSpec]
+    ) -> Tensors:
+        """Calls `function` on the values of `inputs`: never on made-up ones, nor in an export.
+
+        It is pure, leaves its arguments alone, and returns new arrays as `results` describes.
+        """
+
+    def foreign_call(
+        self, foreign: ForeignFunction, inputs: Tensors, results: Sequence[ResultSpec]
+    ) -> Tensors | None:
+        """Runs another engine's function by a better way than `host_call`, or returns `None`."""
+        return None
+
+    def compiles_calls_to(self, callee: str) -> bool:
+        """Whether a call to "python", or to the engine of this name, works under `jit_compile=True`."""
+        return True
+
+    # Tensors and variables.
+
+    def as_tensor(self, value: Any) -> Tensor:
+        """Returns a dense tensor of the same dtype, for a tensor, a variable or a NumPy array."""
+        if isinstance(value, np.ndarray):
+            return ops.convert_to_tensor(value, value.dtype.name)
+        return value.value if isinstance(value, keras.Variable) else value
+
+    def join(self, tensors: Tensors) -> Tensor:
+        """Flattens tensors of one dtype into a new vector. A flat optimizer does this in each step."""
+        return ops.concatenate([ops.reshape(x, (-1,)) for x in tensors])
+
+    def split(self, vector: Tensor, shapes: Sequence[tuple[int, ...]]) -> list[Tensor]:
+        """The inverse of `join`."""
+        ends = list(itertools.accumulate(map(math.prod, shapes)))
+        parts = ops.split(vector, ends[:-1]) if len(shapes) > 1 else [vector]
+        return list(map(ops.reshape, parts, shapes))
+
+    def immutable(self, tensor: Tensor) -> Tensor:
+        """Returns the tensor in a form on which `+=` rebinds the name and changes no one else's."""
+        return tensor
+
+    def ensure_shapes(
+        self,
+        tensors: Tensors,
+        shapes: Sequence[Sequence[Any]],
+        message: str,
+        compare: Callable[[Any, Any], Any] = operator.eq,
+    ) -> list[Tensor]:
+        """Returns `tensors`, which fail with `message` unless `compare(size, wanted)` holds on each axis.
+
+        A size may be a scalar tensor or an export's symbol. It is then checked when it is known.
+        """
+        for x, shape in zip(tensors, shapes, strict=True):
+            if len(x.shape) != len(shape) or not all(map(compare, x.shape, shape)):
+                raise ValueError(message)
+        return list(tensors)
+
+    def read(self, variable: keras.Variable) -> Tensor:
+        """Returns the variable's value as a constant that a later assignment does not change."""
+        return ops.stop_gradient(ops.copy(self.as_tensor(variable)))
+
+    def as_value(self, held: Any) -> Tensor:
+        """What an own step gets when it reads a variable that holds this. See also `copy_on_write`."""
+        return held
+
+    def copy_on_write(self, variables: Sequence[keras.Variable]) -> None:  # noqa: B027
+        """Called before an own step changes these, so that results of `as_value` keep their values."""
+
+    def assign(
+        self, variables: Sequence[keras.Variable], values: Tensors, as_constants: bool = False
+    ) -> None:
+        """Assigns many variables at once, as an optimizer does. Shapes and dtypes already match.
+
+        With `as_constants`, the values first leave any derivative that is being taken.
+        """
+        for variable, value in zip(variables, values, strict=True):
+            variable.assign(ops.stop_gradient(value) if as_constants else value)
+
+    def repeats(
+        self, use: Use, variables: Sequence[keras.Variable], values: Tensors = ()
+    ) -> str | None:
+        """Names the place, such as "`keras.remat`", if the running code can't use these exactly once.
+
+        The use is to advance "state" to `values`, to "draw" from a seed, or to use a "weight" that a
+        scope has given another value.
+        """
+        return None
+
+    # Compilers and exports.
+
+    def compile(
+        self, function: Callable[..., Any], purpose: Purpose = "many calls"
+    ) -> Callable[..., Any]:
+        """Readies a function of nests of tensors. Running it as it is suits each purpose.
+
+        Args:
+            function: Its results carry no gradient, unless the purpose is "differentiable".
+            purpose: "many calls" traces it if the engine can. "xla" also allows a compiler that can't
+                call the host, and "eager" forbids tracing. "differentiable" puts it through the compiler,
+                for checks. "elementwise" fuses `function(vector, shared)`, which takes many cheap steps
+                on each entry. "shapes" is for one call that needs no values, and returns nothing.
+        """
+        return function
+
+    def run_as_written(
+        self, function: Callable[..., Any], args: Sequence[Any], op_label: str | None = None
+    ) -> Any:
+        """Returns `function(*args)`, out of sight of compilers that rewrite Python.
+
+        With `op_label`, it is an op's pure call on a list of constants and a list of tensors, which a
+        compiler can keep in its graph.
+        """
+        return function(*args)
+
+    def frozen_file(self) -> FrozenFile | None:
+        """The kind of file that the model is being traced for, if its variables become constants."""
+        return None
+
+    def setting(self, name: Setting) -> AbstractContextManager[Any]:
+        """A block with one of the engine's settings changed.
+
+        Args:
+            name: "float64" lets such tensors exist. "full precision" keeps all the digits of float32
+                products. "own dtypes" stops casts to half precision of the engine's own accord.
+                "repeatable" leaves its random generator as it was. "outside traces" makes operations
+                give real values, even while Keras builds a model.
+        """
+        return keeping_64_bits() if name == "float64" else contextlib.nullcontext()
+
+    # Steps.
+
+    def stepping(
+        self, label: str, lock: AbstractContextManager[Any] | None = None
+    ) -> AbstractContextManager[Any]:
+        """A block that runs the `step` of a stateful layer or a flat optimizer, and holds its lock.
+
+        In it, results of `immutable` stay so under any compiler, and an export is faithful or refused.
+        """
+        return lock or contextlib.nullcontext()
+
+    def in_own_step(self, model: keras.Model) -> AbstractContextManager[Any]:
+        """A block around a model's own step, in which Keras's ops treat variables as values."""
+        return contextlib.nullcontext()
+
+    def protect_step(
+        self, model: keras.Model, function: Callable[..., Any], caller: Caller
+    ) -> Callable[..., Any]:
+        """Wraps a trainer's step function, so that it raises its errors before it returns.
+
+        If `caller.calls_host`, a stateless trainer's state must also outlive a failure.
+        """
+        return function
 
 
-GROUP = "multigrad.backends"
 _active: Plugin | None = None
 
 
@@ -33,6 +306,18 @@ def plugin(user: str = "multigrad") -> Plugin:
     if _active is None:
         _active = _load(user)
     return _active
+
+
+def run_as_written(function: Callable[P, Result], /, *args: P.args, **kwargs: P.kwargs) -> Result:
+    """Enters multigrad's code, out of sight of compilers that rewrite Python.
+
+    Their graphs could not be differentiated twice, nor follow the scopes.
+    """
+    return plugin().run_as_written(_run_in_this_mode, (function, args, kwargs))
+
+
+def _run_in_this_mode(function: Callable[..., Result], args: Any, kwargs: Any) -> Result:
+    return thread.mode.run(function, *args, **kwargs)
 
 
 def preload() -> None:

@@ -15,6 +15,10 @@ class Replicas:
     laid out.
     """
 
+    def devices(self) -> list[str]:
+        """The names of the devices that the engine can use."""
+        return ["cpu"]
+
     def position(self) -> tuple[int, int]:
         """The index of the replica that is running this code, and how many there are."""
         return 0, 1
@@ -33,10 +37,6 @@ class Replicas:
     def update(self, apply: Callable[..., None], gradients: Sequence[Any], loss: Any) -> None:
         """Calls `apply(gradients, loss)` with those of the whole batch, given this replica's."""
         apply(gradients, loss)
-
-    def in_own_step(self) -> contextlib.AbstractContextManager[Any]:
-        """A block in which a loss is a plain mean, and optimizers take gradients as they are."""
-        return contextlib.nullcontext()
 
     def checked_same(self, tensors: Sequence[Tensor], message: str) -> list[Tensor]:
         """Returns `tensors`, which fail with `message` unless every replica has the same values."""

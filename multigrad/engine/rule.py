@@ -3,104 +3,109 @@
 A plugin sees flat lists of its engine's tensors. Nests, names, checks and messages stay in the core.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol, TypeAlias
+import dataclasses
+from collections.abc import Callable, Collection, Hashable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+from multigrad.base.errors import Refusal, RefusedValue, Unsupported
 
 Tensor: TypeAlias = Any
-Pullback = Callable[[Sequence[Tensor | None]], list[Tensor]]
+Tensors: TypeAlias = Sequence[Tensor]
+Gradients: TypeAlias = Sequence[Tensor | None]
+"""Gradients, cotangents or tangents, with `None` for zeros."""
+Forward = Callable[[Tensors], list[Tensor]]
+Backward = Callable[[Tensors, Gradients, Sequence[bool]], list[Tensor | None]]
+Pullback = Callable[[Gradients], list[Tensor]]
 HostFunction = Callable[[Sequence[np.ndarray], bool], Sequence[np.ndarray]]
 """Takes arrays, and whether the engine will turn an exception into one of its own."""
 
 
 class ResultSpec(NamedTuple):
+    """The shape and dtype of a result that is computed outside the engine."""
+
     shape: tuple[Any, ...]
     dtype: str
 
 
-def export_refusal(label: str) -> str:
-    return (
-        f"{label} can't be exported, because it calls Python. Save the model as `.keras`, or write "
-        "that part with `keras.ops`."
-    )
+def _keep_inputs(inputs: Tensors, results: Tensors) -> list[Tensor]:
+    return list(inputs)
 
 
-def state_refusal(label: str, where: str) -> str:
-    return f"{label} can't advance its state exactly once inside {where}. Call the layer outside of it."
+def _none_saved() -> int:
+    return 0
 
 
-def draw_refusal(label: str, where: str) -> str:
-    return (
-        f"{label} can't draw new numbers exactly once inside {where}. Draw them outside, and pass "
-        "them in."
-    )
+@dataclasses.dataclass(eq=False)
+class Rule:
+    """One call of an op, as pure functions on flat lists.
 
+    Checks, maps and forward mode each make a new rule from another, with `but`.
 
-def map_refusal(what: str) -> str:
-    return (
-        f"A function under `multigrad.vmap` must be pure, but this one {what}. Call its layers with "
-        "`training=False`, and draw random numbers outside, one row for each call."
-    )
-
-
-def gap_refusal(engine: str, what: str) -> str:
-    return (
-        f"{engine} has no derivative of {what}. Forward mode and second derivatives both need one. "
-        "Write that part with other `keras.ops`, or as an op with a backward of your own."
-    )
-
-
-class Rule(Protocol):
-    """One call of an op, as pure functions on flat lists."""
+    Attributes:
+        name: The op's name.
+        label: Its kind and name, to start a message with.
+        forward: Maps the inputs to the results: the outputs, then the saved values that the rules name.
+        backward: Maps the residuals, one cotangent per result, and whether each input needs a gradient,
+            to one gradient per input. `None` is zero in both.
+        residuals: Picks what to keep for `backward` from the inputs and the results. For higher
+            derivatives, those results must be the tensors that carry this rule.
+        count_saved: How many of the results are saved values. Known once `forward` has run.
+        first_call: Whether this kind of call is new, which is the time for checks that cost something.
+        is_costly: Whether each gradient costs enough to be worth a call of `backward` that a graph can drop.
+        on_early_backward: To be called if the engine traces `backward` ahead, for any pull that may come.
+        refusal: The message of both errors below, if the usual ones would mislead.
+    """
 
     name: str
-    first_call: bool
-    """Whether this kind of call is new, which is the time for checks that cost something."""
+    label: str
+    forward: Forward
+    backward: Backward
+    residuals: Callable[[Tensors, Tensors], list[Tensor]] = _keep_inputs
+    count_saved: Callable[[], int] = _none_saved
+    first_call: bool = False
+    is_costly: bool = False
+    on_early_backward: Callable[[], None] | None = None
+    refusal: str | None = None
 
-    @property
-    def output_count(self) -> int:
-        """How many of the results are outputs. Known once `forward` has run."""
+    def but(self, **fields: Any) -> "Rule":
+        """A copy with these fields changed."""
+        return Rule(**{name: getattr(self, name) for name in self.__dataclass_fields__} | fields)
 
-    def forward(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        """Returns the results: the outputs, then the saved values that the backward names."""
-
-    def residuals(self, inputs: Sequence[Tensor], results: Sequence[Tensor]) -> list[Tensor]:
-        """Picks what to keep for `backward`.
-
-        For higher derivatives, `results` must be the tensors that carry this rule.
-        """
-
-    def backward(
-        self,
-        residuals: Sequence[Tensor],
-        cotangents: Sequence[Tensor | None],
-        needs: Sequence[bool],
-    ) -> list[Tensor | None]:
-        """Maps one cotangent per result to one gradient per input. `None` is zero in both."""
-
-    def closure_error(self) -> Exception:
+    def closure_error(self) -> Refusal:
         """The error for a forward that closes over a tensor being differentiated."""
+        if self.refusal:
+            return Unsupported.of("derivative", self.refusal)
+        return RefusedValue.of(
+            "closure",
+            f"{self.label} closes over a weight or tensor that is being differentiated, whose gradient "
+            "would be lost. Pass it in as an input.",
+        )
 
-    def forward_mode_error(self) -> Exception:
+    def forward_mode_error(self) -> Refusal:
         """The error for the engine's own forward mode."""
+        return Unsupported.of(
+            "forward-mode",
+            self.refusal
+            or f"{self.label} has no derivative in the engine's own forward-mode differentiation, which "
+            "would not follow its rules. Use `multigrad.jvp`.",
+        )
 
 
-class OwnStep(Protocol):
-    """A model's `train_step`, `test_step` or `predict_step`, written to assign variables freely."""
+@dataclasses.dataclass(eq=False)
+class Caller:
+    """A step, a derivative or a solver, as the host calls that it waits for see it.
 
-    model: Any
-    kind: str
-    """One of "train", "test" and "predict"."""
+    Attributes:
+        trained: The `id`s of the weights that host code may not read, since their gradient is wanted.
+        calls_host: Whether a host call has been traced or run for it.
+        noisy_op: The label of an op that has given it a random gradient.
+        directions: For a whole Jacobian, the number of inputs that it is taken by.
+        differences: The finite differences that the rows or columns of that Jacobian share.
+    """
 
-    def __call__(self, data: Any) -> Any:
-        """Runs the step. Its first run may create the variables of optimizers and metrics."""
-
-    def build(self, data: Any) -> None:
-        """Builds the model's layers, if its `call` can. It changes no state."""
-
-    def variables(self) -> list[Any]:
-        """All that the step may read or write."""
-
-    def guarded(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """Wraps the trainer's function for this step, so that a failure changes nothing."""
+    trained: Collection[int] = ()
+    calls_host: bool = False
+    noisy_op: str | None = None
+    directions: int | None = None
+    differences: dict[Hashable, Any] = dataclasses.field(default_factory=dict)

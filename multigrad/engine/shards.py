@@ -1,55 +1,42 @@
 """Lets a replica see the whole batch, for what can't be computed from its own rows."""
 
 import contextlib
-import contextvars
-import enum
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from keras import ops
 from multigrad.base import nests
-from multigrad.base.flags import setting
+from multigrad.base.errors import RefusedValue
 from multigrad.base.keras_internals import is_building
+from multigrad.base.mode import Block, changed, mode
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor
 from multigrad.engine.tensors import dtype_of, is_float
 
 
-class _Rows(enum.Enum):
-    """Which rows of the batch the running code sees."""
-
-    ASK_THE_PLUGIN = enum.auto()
-    ALL = enum.auto()
-    SOME = enum.auto()
-
-
-# The functions below ask the plugin first. On one device, compiled code then never reads this
-# variable, which would break its graph.
-_rows = contextvars.ContextVar("rows", default=_Rows.ASK_THE_PLUGIN)
-
-
 def can_gather_rows() -> bool:
     """Whether the running code sees only one replica's rows, and can gather the others."""
     has_others = plugin().replicas.position()[1] > 1
-    return has_others and not is_building() and _rows.get() is not _Rows.ALL
+    return has_others and not is_building() and not mode().sees_all_rows
 
 
 def sees_only_some_rows() -> bool:
     """Whether the running code sees only one replica's rows, even where it can't gather, as in a loss."""
-    is_split = plugin().replicas.splits_batch() or _rows.get() is _Rows.SOME
-    return is_split and not is_building() and _rows.get() is not _Rows.ALL
+    sees_all = mode().sees_all_rows
+    is_split = plugin().replicas.splits_batch() if sees_all is None else not sees_all
+    return is_split and not is_building()
 
 
-def whole_batch() -> contextlib.AbstractContextManager[None]:
+def whole_batch() -> Block:
     """Tells the layers called inside that their inputs have been gathered."""
-    return setting(_rows, _Rows.ALL)
+    return changed(sees_all_rows=True)
 
 
 @contextlib.contextmanager
 def as_on_one_device() -> Iterator[None]:
     """Hides the other replicas from Keras, which would divide parts of a loss among them."""
-    rows = _Rows.SOME if sees_only_some_rows() else _rows.get()
-    with setting(_rows, rows), plugin().replicas.alone():
+    sees_all = False if sees_only_some_rows() else mode().sees_all_rows
+    with changed(sees_all_rows=sees_all), plugin().replicas.alone():
         yield
 
 
@@ -101,23 +88,17 @@ class Shard:
         return x
 
     def _no_batch_axis(self, role: str, x: Tensor) -> Exception:
-        return ValueError(
+        return RefusedValue.of(
+            "replicas",
             f"{self.owner} has an {role} of shape {tuple(x.shape)}, but on several replicas its "
-            "first axis must be the batch."
+            "first axis must be the batch.",
         )
-
-
-_step_shard: contextvars.ContextVar[Shard | None] = contextvars.ContextVar("shard", default=None)
-
-
-def step_on(shard: Shard | None) -> contextlib.AbstractContextManager[None]:
-    """Tells the code inside that it is a model's own step, on these rows of the batch, if any."""
-    return setting(_step_shard, shard)
 
 
 def shard_of_step() -> Shard | None:
     """This replica's rows, inside a model's own step on several replicas."""
-    return _step_shard.get() if can_gather_rows() else None
+    shard = mode().shard
+    return shard if shard is not None and can_gather_rows() else None
 
 
 def all_have_rows(nest: Any) -> bool:

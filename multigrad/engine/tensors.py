@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 from keras import ops
-from multigrad.base.x64 import X64_REMEDY, keeps_64_bits
+from multigrad.base.errors import RefusedType
+from multigrad.base.keras_internals import BACKEND_OPS
+from multigrad.base.versions import X64_REMEDY, keeps_64_bits
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor
 
@@ -109,18 +111,20 @@ def as_tensors(leaves: Sequence[Any], describe: Callable[[int], str]) -> list[Te
 
 def refuse_complex_weight(weight: keras.Variable) -> None:
     if is_complex(weight.dtype):
-        raise TypeError(
+        raise RefusedType.of(
+            "derivative",
             f"The weight {weight.path!r} is {weight.dtype}, and Keras's optimizers update complex "
             "weights differently on each backend. Keep it as pairs of floats, and join them with "
-            "`keras.ops.view_as_complex`."
+            "`keras.ops.view_as_complex`.",
         )
 
 
 def require_complex_support(dtype: str, who: str) -> None:
     if is_complex(dtype) and not plugin().differentiates_complex:
-        raise TypeError(
+        raise RefusedType.of(
+            "derivative",
             f"{who} is {dtype}, and this backend's plugin doesn't say how it conjugates complex "
-            "gradients. Use real and imaginary parts."
+            "gradients. Use real and imaginary parts.",
         )
 
 
@@ -235,3 +239,8 @@ def with_shape(tensor: Tensor, sizes: Sequence[Any], message: str) -> Tensor:
 def on_keras_device(tensor: Tensor) -> Tensor:
     """Moves a tensor as each of Keras's ops would, for code that also uses operators."""
     return ops.convert_to_tensor(tensor, ops.dtype(tensor))
+
+
+def to_numpy(tensor: Tensor) -> np.ndarray:
+    """`ops.convert_to_numpy`, without its search for symbolic tensors."""
+    return BACKEND_OPS.core.convert_to_numpy(tensor)

@@ -1,27 +1,82 @@
-"""What a backend plugin imports."""
+"""All that a backend plugin imports.
 
-from multigrad.base.keras_internals import is_building
-from multigrad.engine.plugin import Plugin
-from multigrad.engine.replicas import Replicas
-from multigrad.engine.rule import (
-    HostFunction,
-    Pullback,
-    ResultSpec,
-    Rule,
-    Tensor,
+A plugin needs only `Plugin`. The rest is for an engine that needs repairs, or that runs its own code as
+a guest on other backends.
+"""
+
+from multigrad.base.errors import (
+    Refusal,
+    RefusedValue,
+    Unsupported,
     export_refusal,
-    state_refusal,
+    impure_map,
+    missing_derivative,
+)
+from multigrad.base.hooks import ESCAPES, Hook
+from multigrad.base.keras_internals import (
+    BACKEND_OPS,
+    call_stack,
+    current_scope,
+    in_rnn_cell,
+    is_building,
+    running_loops,
+)
+from multigrad.base.mode import mode, noting
+from multigrad.base.nests import map_leaves
+from multigrad.base.stateless_trainer import take_execution
+from multigrad.base.versions import X64_REMEDY
+from multigrad.engine.guests import Flat, ForeignFunction, Guest, Traits, Unfit
+from multigrad.engine.plugin import FrozenFile, Plugin
+from multigrad.engine.replicas import Replicas
+from multigrad.engine.rule import Caller, HostFunction, Pullback, ResultSpec, Rule, Tensor
+from multigrad.engine.rules import ignoring_last, mapped
+from multigrad.variables.scope import (
+    Scope,
+    current_value,
+    given_value,
+    writes_are_held,
+    writes_are_seen,
 )
 
 __all__ = [
+    "BACKEND_OPS",
+    "ESCAPES",
+    "X64_REMEDY",
+    "Caller",
+    "Flat",
+    "ForeignFunction",
+    "FrozenFile",
+    "Guest",
+    "Hook",
     "HostFunction",
     "Plugin",
     "Pullback",
+    "Refusal",
+    "RefusedValue",
     "Replicas",
     "ResultSpec",
     "Rule",
+    "Scope",
     "Tensor",
+    "Traits",
+    "Unfit",
+    "Unsupported",
+    "call_stack",
+    "current_scope",
+    "current_value",
     "export_refusal",
+    "given_value",
+    "ignoring_last",
+    "impure_map",
+    "in_rnn_cell",
     "is_building",
-    "state_refusal",
+    "map_leaves",
+    "mapped",
+    "missing_derivative",
+    "mode",
+    "noting",
+    "running_loops",
+    "take_execution",
+    "writes_are_held",
+    "writes_are_seen",
 ]

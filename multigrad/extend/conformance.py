@@ -1,19 +1,19 @@
 """What a plugin must pass. Call `check_plugin()` with its backend active."""
 
-import contextlib
 import threading
 import types
+import typing
 from collections.abc import Callable
 from typing import Any
 
 import keras
 import numpy as np
 from keras import ops
-from multigrad.base.x64 import keeps_64_bits
+from multigrad.base.versions import keeps_64_bits
 from multigrad.core.declaration import Declaration, save
 from multigrad.core.op import Op
 from multigrad.engine.guests import ForeignFunction
-from multigrad.engine.plugin import plugin
+from multigrad.engine.plugin import Use, plugin
 from multigrad.engine.rule import ResultSpec
 from multigrad.host.declaration import HostDeclaration
 from multigrad.training.model import Model
@@ -61,7 +61,7 @@ def _x() -> Any:
 
 def _results_keep_their_order() -> None:
     pair = _op(lambda x, w: save((x * w, x), z=x + 1), lambda dy, z: (z, None))
-    for function in (pair, plugin().differentiable_jit(pair)):
+    for function in (pair, plugin().compile(pair, "differentiable")):
         _expect(ops.stack(function(_x(), _x() + 2)), [[3, 8], [1, 2]])
 
 
@@ -75,8 +75,7 @@ def _host_calls_get_real_arrays_once() -> None:
     calls = []
 
     def function(arrays: Any, compiled: bool) -> list[np.ndarray]:
-        with plugin().hosting():
-            calls.append(arrays[0].tolist())
+        calls.append(arrays[0].tolist())
         return [arrays[0] * 3]
 
     def call(x: Any) -> Any:
@@ -90,14 +89,21 @@ def _host_calls_get_real_arrays_once() -> None:
 def _a_read_is_a_snapshot() -> None:
     variable = keras.Variable([1.0, 2.0], dtype="float32", trainable=False)
     old = plugin().read(variable)
-    plugin().write_state("conformance", [variable], [old + 1])
+    plugin().assign([variable], [old + 1], as_constants=True)
     _expect(old, [1, 2])
     plugin().assign([variable], [plugin().read(variable) * 2])
     _expect(variable, [4, 6])
     seen = plugin().as_value(variable.value)
-    plugin().unshare([variable])
+    plugin().copy_on_write([variable])
     variable.assign([0, 0])
     _expect(seen, [4, 6])
+
+
+def _values_become_tensors() -> None:
+    engine = plugin()
+    assert not engine.tensor_type or isinstance(_x(), engine.tensor_type)
+    _expect(engine.as_tensor(keras.Variable([1.0, 2.0], dtype="float32")), [1, 2])
+    _expect(engine.compile(ops.square)(engine.as_tensor(np.array([1, 2], "float32"))), [1, 4])
 
 
 def _split_undoes_join() -> None:
@@ -108,30 +114,23 @@ def _split_undoes_join() -> None:
     _expect(scalar, 2)
 
 
-def _tensors_convert_both_ways() -> None:
-    engine = plugin()
-    assert not engine.tensor_type or isinstance(_x(), engine.tensor_type)
-    _expect(engine.as_tensor(keras.Variable([1.0, 2.0], dtype="float32")), [1, 2])
-    _expect(engine.to_numpy(ops.copy(engine.from_numpy(np.array([1, 2], "float32")))), [1, 2])
-
-
 def _augmented_assignment_rebinds() -> None:
-    old = new = plugin().immutable(_x())
-    with plugin().rebinding([new]):
+    with plugin().stepping("conformance"):
+        old = new = plugin().immutable(_x())
         new += 1
     _expect(ops.stack([old, new]), [[1, 2], [2, 3]])
 
 
 def _wrappers_run_their_function() -> None:
     engine = plugin()
-    scaled = engine.run_as_written("conformance", lambda c, xs: c[0] * xs[0], [3], [_x()])
-    _expect(scaled, [3, 6])
-    _expect(engine.run_uncompiled(ops.multiply, _x(), x2=2.0), [2, 4])
-    _expect(engine.compile(ops.square, eager=True)(_x()), [1, 4])
-    with engine.exportable("conformance"), engine.locked(lock := threading.Lock()):
+    _expect(engine.run_as_written(lambda c, xs: c[0] * xs[0], ([3], [_x()]), "conformance"), [3, 6])
+    _expect(engine.run_as_written(ops.multiply, (_x(), 2.0)), [2, 4])
+    _expect(engine.compile(ops.square, "eager")(_x()), [1, 4])
+    seen: list[Any] = []
+    engine.compile(lambda: seen.append(tuple(ops.square(_x()).shape)), "shapes")()
+    assert seen == [(2,)]
+    with engine.stepping("conformance", lock := threading.Lock()):
         assert lock.locked()
-    _expect(engine.map_rows(lambda row: [2 * row], _x())[0], [2, 4])
-    assert isinstance(engine.compiles_host_calls, bool) and not engine.in_remat()
 
 
 def _a_scan_carries_and_stacks() -> None:
@@ -155,14 +154,14 @@ def _a_fold_visits_each_column_in_order() -> None:
 
 def _elementwise_code_keeps_its_values() -> None:
     def scaled(x: Any) -> Any:
-        return plugin().run_elementwise(lambda vector, by: [vector * by], x, x[1])
+        return plugin().compile(lambda vector, by: [vector * by], "elementwise")(x, x[1])
 
     _expect(plugin().compile(scaled)(_x())[0], [2, 4])
 
 
 def _values_are_real_outside_traces() -> None:
     def call(x: Any) -> Any:
-        with plugin().outside_traces():
+        with plugin().setting("outside traces"):
             _expect(_x() + 1, [2, 3])
         return x
 
@@ -170,40 +169,35 @@ def _values_are_real_outside_traces() -> None:
 
 
 def _sizes_are_checked() -> None:
-    engine = plugin()
-    engine.require_at_most(2, 2, "conformance")
-    np.testing.assert_raises_regex(Exception, "too long", engine.require_at_most, 3, 2, "too long")
-    with contextlib.suppress(NotImplementedError):  # For an engine that always knows its sizes.
-        _expect(engine.ensure_shapes([_x()], [(2,)], "conformance")[0], [1, 2])
-        np.testing.assert_raises_regex(
-            Exception, "conformance", engine.ensure_shapes, [_x()], [(3,)], "conformance"
-        )
-    with contextlib.suppress(NotImplementedError):
-        _expect(engine.reshape_gradient(_x(), (1,), [(2,)], "conformance"), [3])
+    ensure_shapes = plugin().ensure_shapes
+    _expect(ensure_shapes([_x()], [(2,)], "conformance")[0], [1, 2])
+    np.testing.assert_raises_regex(Exception, "too long", ensure_shapes, [_x()], [(1,)], "too long")
 
 
-def _trainer_verbs_are_harmless_outside_a_loop() -> None:
-    engine, variable = plugin(), keras.Variable([1.0, 2.0], dtype="float32")
-    engine.sync_variables()
-    engine.rescue_weights()
-    _expect(engine.wait(2 * engine.as_tensor(variable)), [2, 4])
-    engine.check_draw("conformance", keras.random.SeedGenerator(0).state)
-    assert engine.is_end_of_data(StopIteration()) and not engine.is_end_of_data(ValueError())
+def _plain_code_is_refused_nothing() -> None:
+    engine, seed = plugin(), keras.random.SeedGenerator(0).state
+    assert engine.frozen_file() is None
+    assert not any(engine.repeats(use, [seed], [seed.value]) for use in typing.get_args(Use))
+    assert StopIteration in engine.end_of_data and not issubclass(ValueError, engine.end_of_data)
 
 
 def _settings_hold_in_their_block() -> None:
     engine, before = plugin(), keeps_64_bits()
-    with engine.float64():
+    with engine.setting("float64"):
         assert ops.dtype(ops.convert_to_tensor(np.ones(1), "float64") + 1) == "float64"
     assert keeps_64_bits() == before
-    with engine.full_precision(), engine.repeatable(), engine.own_dtypes():
+    with (
+        engine.setting("full precision"),
+        engine.setting("repeatable"),
+        engine.setting("own dtypes"),
+    ):
         matrix = ops.eye(64, dtype="float32") * (1 + 2.0**-16)  # TF32 would round that to 1.
         _expect(ops.matmul(matrix, matrix)[0, 0], 1 + 2.0**-15)
-    assert engine.devices() and all(isinstance(name, str) for name in engine.devices())
 
 
 def _one_replica_changes_nothing() -> None:
     replicas, applied = plugin().replicas, []
+    assert replicas.devices() and all(isinstance(name, str) for name in replicas.devices())
     model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
     with replicas.of_model(model):
         replicas.start_equal(model)
@@ -211,8 +205,7 @@ def _one_replica_changes_nothing() -> None:
     with replicas.alone():
         assert replicas.position() == (0, 1) and not replicas.splits_batch()
         replicas.require_same([_x()], "conformance")
-        with replicas.in_own_step():
-            _expect(replicas.checked_same([_x()], "conformance")[0], [1, 2])
+        _expect(replicas.checked_same([_x()], "conformance")[0], [1, 2])
         replicas.update(
             lambda gradients, loss: applied.extend([*gradients, loss]), [_x()], 2 * _x()
         )
@@ -256,7 +249,6 @@ def _dependence_is_never_made_up() -> None:
         return [x]
 
     plugin().vjp(function, [_x()])
-    assert all(len(place) == 3 or hasattr(*place) for place in plugin().escapes)
 
 
 def _gradients_are_refused() -> None:
@@ -266,7 +258,7 @@ def _gradients_are_refused() -> None:
 def _the_rule_replaces_the_slope() -> None:
     odd = _op(lambda x: ops.round(x), lambda dy, x: dy * x)
     _expect(grad(odd)(_x()), [1, 2])
-    _expect(grad(plugin().differentiable_jit(odd))(_x()), [1, 2])
+    _expect(grad(plugin().compile(odd, "differentiable"))(_x()), [1, 2])
     _expect(plugin().compile(grad(odd))(_x()), [1, 2])
     _expect(jacobian(odd)(_x()), [[1, 0], [0, 2]])
 
@@ -294,8 +286,6 @@ def _forward_mode_follows_the_rules() -> None:
     _expect(jvp(tripled, (_x(),), (_x(),))[1], [3, 6])
     tripled.jvp(lambda dx: 5 * dx)
     _expect(plugin().compile(lambda x: jvp(tripled, (x,), (x,))[1])(_x()), [5, 10])
-    with plugin().for_forward_mode(), plugin().tracing_for("conformance"):
-        assert not plugin().traces_backward_early()
 
 
 def _maps_keep_the_rules() -> None:
@@ -317,13 +307,13 @@ def _complex_gradients_point_uphill() -> None:
 
 
 def _an_unknown_guest_runs_or_is_left_to_the_host() -> None:
-    engine, guest = plugin(), types.SimpleNamespace(name="conformance", from_host=np.asarray)
+    engine = plugin()
+    guest = types.SimpleNamespace(name="conformance", from_host=ops.convert_to_numpy)
     foreign = ForeignFunction("conformance", guest, lambda x: [x * 2])  # type: ignore[arg-type]
-    foreign.compiled = foreign.function
+    foreign._compiled = foreign.function
     if (results := engine.foreign_call(foreign, [_x()], [ResultSpec((2,), "float32")])) is not None:
         _expect(results[0], [2, 4])
-    assert engine.compiles_foreign_code("conformance") == engine.compiles_host_calls
-    assert engine.expects_gradient(_x())
+    assert engine.compiles_calls_to("conformance") == engine.compiles_calls_to("python")
 
 
 _FORWARD = [
@@ -331,16 +321,16 @@ _FORWARD = [
     _variables_are_inputs,
     _host_calls_get_real_arrays_once,
     _a_read_is_a_snapshot,
-    _split_undoes_join,
     _a_scan_carries_and_stacks,
     _a_fold_visits_each_column_in_order,
     _elementwise_code_keeps_its_values,
     _an_unknown_guest_runs_or_is_left_to_the_host,
-    _tensors_convert_both_ways,
+    _values_become_tensors,
+    _split_undoes_join,
     _wrappers_run_their_function,
     _values_are_real_outside_traces,
     _sizes_are_checked,
-    _trainer_verbs_are_harmless_outside_a_loop,
+    _plain_code_is_refused_nothing,
     _settings_hold_in_their_block,
     _one_replica_changes_nothing,
 ]

@@ -6,11 +6,10 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from keras import ops
 from multigrad.base import nests
-from multigrad.core.function_rule import FunctionRule, engine_jvp_refusal
 from multigrad.engine.guests import Flat, ForeignFunction, Guest
-from multigrad.engine.host_calls import call_host
+from multigrad.engine.host_calls import call_host, note_host_call
 from multigrad.engine.plugin import plugin
-from multigrad.engine.rule import ResultSpec, Tensor
+from multigrad.engine.rule import ResultSpec, Rule, Tensor
 from multigrad.engine.tensors import dtype_of, may_equal, with_shape
 
 
@@ -28,11 +27,13 @@ class Bridged(ForeignFunction):
         self.require_unchanged = require_unchanged
         self.pullback = functools.cache(self._pullback)
 
+    def compiled(self, *inputs: Tensor) -> list[Tensor]:
+        note_host_call()  # However the plugin gets here, it is Python that may fail.
+        return super().compiled(*inputs)
+
     def apply(self, inputs: Sequence[Tensor], results: Sequence[ResultSpec]) -> Sequence[Tensor]:
         forward = functools.partial(self._call, results)
-        is_expected = list(map(plugin().expects_gradient, inputs))
-        backward = functools.partial(self._backward, is_expected)
-        rule = FunctionRule(self.label, forward, backward, engine_jvp_refusal(self.label))
+        rule = Rule(self.label, self.label, forward, self._backward, is_costly=True)
         return plugin().custom_vjp(rule, inputs)
 
     def _call(self, results: Sequence[ResultSpec], inputs: Sequence[Tensor]) -> list[Tensor]:
@@ -40,8 +41,7 @@ class Bridged(ForeignFunction):
             return [self._fitted(y, spec) for y, spec in zip(found, results, strict=True)]
 
         def on_host(*arrays: np.ndarray) -> list[np.ndarray]:
-            with plugin().hosting():
-                outputs = self.compiled(*map(self.guest.from_host, arrays))
+            outputs = self.compiled(*map(self.guest.from_host, arrays))
             for y, spec in zip(outputs, results, strict=True):
                 if not may_equal(tuple(y.shape), spec.shape):
                     raise ValueError(self._misfit(spec))
@@ -71,26 +71,18 @@ class Bridged(ForeignFunction):
 
     def _backward(
         self,
-        is_expected: Sequence[bool],
         inputs: Sequence[Tensor],
         cotangents: Sequence[Tensor | None],
         needs: Sequence[bool],
     ) -> list[Tensor | None]:
         self.require_unchanged()
         used = tuple(index for index, dy in enumerate(cotangents) if dy is not None)
-        gradients: list[Tensor | None] = [None] * len(inputs)
-        # A graph asks for every gradient, even the data's. Those that are unlikely to be used get a call
-        # of their own, which the graph can then drop.
-        likely = tuple(i for i, needed in enumerate(needs) if needed and is_expected[i])
-        unlikely = tuple(i for i, needed in enumerate(needs) if needed and not is_expected[i])
-        for varied in (likely, unlikely):
-            if varied and used:
-                specs = [ResultSpec(tuple(inputs[i].shape), dtype_of(inputs[i])) for i in varied]
-                pulled = self.pullback(varied, used).apply(
-                    [*inputs, *(cotangents[i] for i in used)], specs
-                )
-                gradients = nests.replaced(gradients, varied, pulled)
-        return gradients
+        varied = tuple(index for index, needed in enumerate(needs) if needed)
+        if not (varied and used):
+            return [None] * len(inputs)
+        specs = [ResultSpec(tuple(inputs[i].shape), dtype_of(inputs[i])) for i in varied]
+        pulled = self.pullback(varied, used).apply([*inputs, *(cotangents[i] for i in used)], specs)
+        return nests.replaced([None] * len(inputs), varied, pulled)
 
     def _pullback(self, varied: tuple[int, ...], used: tuple[int, ...]) -> "Bridged":
         """Maps the inputs, then the used results' cotangents, to the varied inputs' gradients."""

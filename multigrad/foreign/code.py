@@ -10,7 +10,8 @@ from typing import Any
 from keras import ops
 from multigrad.base import nests
 from multigrad.base.arguments import add_hint
-from multigrad.base.flags import in_new_thread
+from multigrad.base.cache import Cache
+from multigrad.base.errors import RefusedValue
 from multigrad.base.keras_internals import is_building
 from multigrad.engine.guests import Traits, Unfit, guest_for
 from multigrad.engine.plugin import plugin, plugin_name
@@ -18,13 +19,13 @@ from multigrad.engine.rule import ResultSpec, Tensor
 from multigrad.engine.tensors import dtype_of, has_unknown
 from multigrad.foreign.bridge import Bridged
 from multigrad.foreign.purity import run_if_pure
-from multigrad.foreign.snapshots import Named, Snapshot, differences, read_by, snapshot
-from multigrad.variables.failed_steps import guard_all_models
+from multigrad.foreign.snapshots import Named, PythonValues, differences, read_by, snapshot
+from multigrad.variables.functional import probe
+from multigrad.variables.step import wrap_new_steps
 
 # For a size that is not known yet. The first two that the code accepts tell which outputs follow that
 # size. One is small, so that `x[:, :16]` is seen to follow it.
 _STAND_IN_SIZES = (96, 2, 48, 32, 16, 8, 4, 3, 128, 256, 512)
-_MOST_KEPT = 64
 _BUILDING_HINT = (
     "To build a model, Keras may put a stand-in, such as 83, for a size that is not known yet. If the "
     "code can't take that, give the size in `keras.Input`."
@@ -45,9 +46,9 @@ class ForeignCode:
         self.input_names = input_names
         self.needs_host_call = False  # Set when a converter turns out not to take the code.
         self.caches: set[str] = set()  # The paths, in a snapshot, that the code fills by itself.
-        self._kinds: dict[Hashable, CallKind] = {}
+        self._kinds: Cache[CallKind] = Cache(most_kept=64)
         if not self.is_at_home:
-            guard_all_models()
+            wrap_new_steps()
 
     @property
     def is_at_home(self) -> bool:
@@ -56,7 +57,7 @@ class ForeignCode:
     def supports_jit(self) -> bool:
         if self.is_at_home:
             return True
-        return not self.needs_host_call and plugin(self.label).compiles_foreign_code(self.engine)
+        return not self.needs_host_call and plugin(self.label).compiles_calls_to(self.engine)
 
     def kind_of(
         self, inputs: Sequence[Tensor], structure: nests.Structure, options: Mapping[str, Any]
@@ -67,12 +68,10 @@ class ForeignCode:
             for x in inputs
         ]
         form = (structure, nests.flatten(options)[1], *specs)
-        if (kind := self._kinds.get((form, self.stamp(options)))) is None:
-            if len(self._kinds) >= _MOST_KEPT:
-                self._kinds.clear()
+        if (kind := self._kinds.find((form, self.stamp(options)))) is None:
             kind = CallKind(self, specs, structure, nests.copied(options))
             # A new stamp, which leaves out the caches that the code has just filled.
-            self._kinds[form, self.stamp(options)] = kind
+            self._kinds.keep((form, self.stamp(options)), kind)
         return kind
 
     def stamp(self, options: Mapping[str, Any]) -> Hashable:
@@ -82,7 +81,7 @@ class ForeignCode:
         found = snapshot(options.items()) if runs_as_it_is else self.settings(options)
         return tuple(found.items())
 
-    def snapshot(self, options: Mapping[str, Any], with_generators: bool = False) -> Snapshot:
+    def snapshot(self, options: Mapping[str, Any], with_generators: bool = False) -> PythonValues:
         with self.surroundings() as named:
             return snapshot([*options.items(), *named], with_generators=with_generators)
 
@@ -90,7 +89,7 @@ class ForeignCode:
         """A block that gives what the code can read besides its arguments."""
         return contextlib.nullcontext(read_by(self.function))
 
-    def settings(self, options: Mapping[str, Any]) -> Snapshot:
+    def settings(self, options: Mapping[str, Any]) -> PythonValues:
         """The part of a snapshot that only the user changes."""
         found = self.snapshot(options)
         return {path: found[path] for path in found if path not in self.caches}
@@ -125,7 +124,7 @@ class CallKind:
         if not self.is_examined and not is_building():
             self._examine_on_values(inputs)
         if self.draws and draw_refusal:
-            raise ValueError(f"{self.label} {draw_refusal}")
+            raise RefusedValue.of("draw", f"{self.label} {draw_refusal}")
         if is_building() and self.traces:
             outputs: Sequence[Tensor] = self._placeholders(inputs)
         elif self.code.is_at_home:
@@ -148,16 +147,17 @@ class CallKind:
     def _require_same_settings(self) -> None:
         for path in differences(self.settings, self.code.settings(self.options)):
             if path not in self.code.caches:
-                raise ValueError(
+                raise RefusedValue.of(
+                    "impure",
                     f"{self.label} reads `{' '.join(path.split())}`, which changed between its forward "
-                    "and its gradient. Pass that value as an input, or as a plain option."
+                    "and its gradient. Pass that value as an input, or as a plain option.",
                 )
 
     # Learning what the code does.
 
     def _examine(self, run: Callable[[], Traits]) -> Traits:
         take_snapshot = functools.partial(self.code.snapshot, self.options, with_generators=True)
-        traits, filled = in_new_thread(run_if_pure, run, take_snapshot)
+        traits, filled = probe(run_if_pure, run, take_snapshot)
         self.code.caches.update(filled)
         if traits.changed_input is not None:
             parts = zip(self.structure[2], self.code.input_names, strict=True)
@@ -180,7 +180,7 @@ class CallKind:
             try:
                 trace = self._examine(functools.partial(self.guest.trace, self._flat, known))
             except Unfit as error:
-                raise ValueError(f"{self.label} {error}") from None
+                raise RefusedValue.of("impure", f"{self.label} {error}") from None
             except Exception as error:
                 errors.append(error)
                 if self.guest.needs_values(error):
@@ -227,7 +227,7 @@ class CallKind:
         try:
             traits = self._examine(functools.partial(self.guest.watch, self._flat, values))
         except Unfit as error:
-            raise ValueError(f"{self.label} {error}") from None
+            raise RefusedValue.of("impure", f"{self.label} {error}") from None
         except Exception:  # The call itself raises it again, in the caller's thread.
             return
         self.is_examined, self.draws = True, traits.draws or None  # Another branch may yet draw.
@@ -242,7 +242,7 @@ class CallKind:
         try:
             return self.guest.run_at_home(self._flat, inputs)
         except Unfit as error:
-            raise ValueError(f"{self.label} {error}") from None
+            raise RefusedValue.of("impure", f"{self.label} {error}") from None
         except Exception as error:
             if is_building():
                 add_hint(error, self._owner, _BUILDING_HINT)
@@ -252,7 +252,7 @@ class CallKind:
 
     def _placeholders(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         code, engine = self.code, plugin()
-        if not code.is_at_home and code.supports_jit() and not engine.compiles_host_calls:
+        if not code.is_at_home and code.supports_jit() and not engine.compiles_calls_to("python"):
             # Only a converter can compile it, and `compile` will ask whether it can.
             converted = engine.foreign_call(self.bridged, inputs, self._results(None))
             code.needs_host_call = converted is None

@@ -1,35 +1,39 @@
 """Refuses foreign code that would compute another function when its gradient runs it again."""
 
+import pickle
 import random
-import secrets
+import sys
 from collections.abc import Callable
-from typing import Any, TypeVar
+from types import CodeType
+from typing import Any, NoReturn, TypeVar
 
 import keras
 import numpy as np
-from multigrad.base.interception import Interception
-from multigrad.engine.guests import Unfit, closure_refusal
-from multigrad.engine.host_calls import on_made_up_values
-from multigrad.foreign.snapshots import Snapshot, differences
-from multigrad.variables.scope import VariableScope
+from multigrad.base.keras_internals import noting_code
+from multigrad.engine.guests import Unfit
+from multigrad.foreign.snapshots import PythonValues, differences
+from multigrad.startup import ENGINES
+from multigrad.variables.scope import Scope
 
 Result = TypeVar("Result")
-# Calls are watched, and not the shared generators' state, which a data loader's thread may be moving.
-_DRAWS = Interception(
-    *(
-        (module, name)
-        for module, names in ((random, random.__all__), (np.random, dir(np.random.RandomState)))
-        for name in names
-        if name[0].islower() and hasattr(module, name) and not name.endswith(("state", "seed"))
-    ),
-    # Seeds a new generator that was given no seed.
-    (np.random.bit_generator, "randbits", secrets.randbits),
+_DRAWING_NAMES = {
+    name
+    for name in (*random.__all__, *dir(np.random.RandomState))
+    if name[0].islower() and not name.endswith(("state", "seed"))
+} - {"beta", "f", "gamma", "power"}  # Pure code has these too. A draw also names `random`.
+_NOT_THE_USER_S = (
+    "keras",
+    "multigrad",
+    "numpy",
+    *ENGINES,
+    *(f"multigrad_{x}" for x in ENGINES),
+    *sys.stdlib_module_names,
 )
 _WHY = "but it must be pure, as its gradient runs it again."
 
 
 def run_if_pure(
-    run: Callable[[], Result], take_snapshot: Callable[[], Snapshot]
+    run: Callable[[], Result], take_snapshot: Callable[[], PythonValues]
 ) -> tuple[Result, list[str]]:
     """Returns the result, and the paths of the caches that the code filled.
 
@@ -51,21 +55,30 @@ def run_if_pure(
 
 
 def _run(
-    run: Callable[[], Result], take_snapshot: Callable[[], Snapshot]
+    run: Callable[[], Result], take_snapshot: Callable[[], PythonValues]
 ) -> tuple[Result, bool, list[str]]:
     """The result, whether the run drew from a shared generator, and the paths that it changed."""
-    draws = False
-
-    def note_draw(proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        nonlocal draws
-        draws = True
-        return proceed(*args, **kwargs)
-
-    before = take_snapshot()
-    with VariableScope((), _refuse_variable), on_made_up_values(), _DRAWS.by(note_draw):
-        result = run()
+    before, generators = take_snapshot(), _shared_generators()
+    scope = Scope(on_read=_refuse_variable, on_write=_refuse_variable)
+    result, modules_by_code = noting_code(scope.run, run)
+    # This seeds a new generator that was given no seed.
+    draws = random.SystemRandom.getrandbits.__code__ in modules_by_code
+    if _shared_generators() != generators:  # A data loader's thread may have moved them.
+        draws |= any(_may_draw(*pair) for pair in modules_by_code.items())
     return result, draws, differences(before, take_snapshot())
 
 
-def _refuse_variable(variable: keras.Variable, _: bool) -> None:
-    raise closure_refusal(f"the variable {variable.path!r}")
+def _shared_generators() -> tuple[Any, ...]:
+    return random.getstate(), pickle.dumps(np.random.get_state(legacy=False))
+
+
+def _may_draw(code: CodeType, module: str) -> bool:
+    """The generators are written in C, so only their callers' code shows a draw."""
+    if module == "random" or module.startswith("scipy.stats"):
+        return True
+    is_the_user_s = module.partition(".")[0] not in _NOT_THE_USER_S
+    return is_the_user_s and not _DRAWING_NAMES.isdisjoint(code.co_names)
+
+
+def _refuse_variable(variable: keras.Variable, _: object) -> NoReturn:
+    raise Unfit.closure(f"the variable {variable.path!r}")

@@ -22,7 +22,7 @@ import numpy as np
 from multigrad.host.closures import named_by
 
 Named = Iterable[tuple[str, Any]]
-Snapshot = dict[str, Any]
+PythonValues = dict[str, Any]
 """Maps the path of each value, such as `config.scale`, to a hashable that changes when the value does."""
 
 _PLAIN = frozenset((bool, int, float, complex, str, bytes, type(None), type(...)))
@@ -33,7 +33,7 @@ _DEEPEST = 24
 _LARGE_BYTES = 2**20
 
 
-def snapshot(named: Named, *, with_generators: bool = False) -> Snapshot:
+def snapshot(named: Named, *, with_generators: bool = False) -> PythonValues:
     """`with_generators` adds the state of each random generator, which other code may move too."""
     walk = _Walk(with_generators)
     for name, value in named:
@@ -41,7 +41,7 @@ def snapshot(named: Named, *, with_generators: bool = False) -> Snapshot:
     return walk.found
 
 
-def differences(old: Snapshot, new: Snapshot) -> list[str]:
+def differences(old: PythonValues, new: PythonValues) -> list[str]:
     return [path for path in old | new if old.get(path) != new.get(path)]
 
 
@@ -77,7 +77,7 @@ class _Same:
 class _Walk:
     def __init__(self, with_generators: bool) -> None:
         self.with_generators = with_generators
-        self.found: Snapshot = {}
+        self.found: PythonValues = {}
         self.entered: dict[int, Any] = {}
 
     def add(self, path: str, value: Any, depth: int, is_in_library: bool = False) -> None:

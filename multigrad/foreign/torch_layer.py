@@ -11,6 +11,7 @@ import keras
 import numpy as np
 from keras import ops
 from multigrad.base import nests, saving
+from multigrad.base.errors import RefusedValue, Unsupported
 from multigrad.base.keras_internals import (
     Untracked,
     add_dotted_weight,
@@ -19,15 +20,16 @@ from multigrad.base.keras_internals import (
     in_stateless_scope,
     is_building,
 )
-from multigrad.base.x64 import X64_REMEDY, keeps_64_bits
+from multigrad.base.stateless_trainer import sync_variables
+from multigrad.base.versions import X64_REMEDY, keeps_64_bits
 from multigrad.engine.guests import guest_for, require_guest
-from multigrad.engine.plugin import plugin
+from multigrad.engine.plugin import plugin, run_as_written
 from multigrad.engine.shards import sees_only_some_rows
 from multigrad.engine.tensors import cast, dtype_of, is_float, is_tensor
 from multigrad.foreign.code import ForeignCode
 from multigrad.foreign.snapshots import Named
-from multigrad.random.draws import check_draw, check_seed
-from multigrad.variables.state import as_stored, constant_initializer, stored
+from multigrad.random.draws import check_seed
+from multigrad.variables.state import check_draw, constant_initializer, stored, write_state
 
 _OWN = ("training", "module_constants")
 _NARROW = {"int64": "int32", "float64": "float32", "complex128": "complex64"}
@@ -144,10 +146,11 @@ class TorchLayer(keras.Layer):
         for other in all_layers(outermost):
             name = self._parts.value.ties.get(other)
             if name and (self.trainable or other.trainable):
-                raise ValueError(
+                raise RefusedValue.of(
+                    "closure",
                     f"The torch layers {self.name!r} and {other.name!r} share the parameter {name!r}, "
                     "but each would train a copy of its own. Wrap one module that holds both, or call "
-                    "one layer twice. To train them apart, give one a `copy.deepcopy` of its module."
+                    "one layer twice. To train them apart, give one a `copy.deepcopy` of its module.",
                 )
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -162,9 +165,7 @@ class TorchLayer(keras.Layer):
     def call(
         self, *args: Any, training: bool = False, module_constants: Any = None, **kwargs: Any
     ) -> Any:
-        return plugin().run_uncompiled(
-            self._call, args, kwargs | (module_constants or {}), bool(training)
-        )
+        return run_as_written(self._call, args, kwargs | (module_constants or {}), bool(training))
 
     def _call(self, args: Any, kwargs: Any, training: bool) -> Any:
         code, variables = self._parts.value.code, self._parts.value.variables
@@ -188,8 +189,9 @@ class TorchLayer(keras.Layer):
         kind = code.kind_of(inputs, structure, options)
         if training and kind.draws is not False:
             if sees_only_some_rows():
-                raise NotImplementedError(
-                    f"{code.label} would draw the same dropout mask on each replica. Use one device."
+                raise Unsupported.of(
+                    "replicas",
+                    f"{code.label} would draw the same dropout mask on each replica. Use one device.",
                 )
             check_draw(code.label, self.generator)
             self.generator.next()
@@ -197,12 +199,12 @@ class TorchLayer(keras.Layer):
         output, moved = kind(inputs, None if training else refusal)
         if moved and not is_building():
             targets = [variables[name] for name in moved]
-            plugin().write_state(code.label, targets, as_stored(list(moved.values()), targets))
+            write_state(code.label, targets, list(moved.values()))
         return output
 
     def to_module(self) -> Any:
         """Returns a copy of the module, with the layer's present weights and buffers."""
-        plugin().sync_variables()
+        sync_variables()
         adapter, variables = self._parts.value.adapter, self._parts.value.variables
         return adapter.copy_with({name: variable.numpy() for name, variable in variables.items()})
 

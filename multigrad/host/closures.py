@@ -1,7 +1,7 @@
 """Refuses a host function that reads trainable weights, whose gradient would be lost.
 
 This goes by the names in its code, so it refuses before anything runs. A weight that is reached
-in another way is refused when it is read during training: see `variables/watch.py`.
+in another way is refused when it is read during training: see `without_trained_weights`.
 """
 
 import contextlib
@@ -13,16 +13,37 @@ from types import CodeType
 from typing import Any
 
 import keras
+from multigrad.base.errors import RefusedValue
+from multigrad.engine.host_calls import callers
+from multigrad.engine.rule import Tensor
+from multigrad.variables.scope import Scope
 
 
 def refuse_weights(function: Callable[..., Any], label: str) -> None:
     for name, value in named_by(function):
         is_weight = isinstance(value, keras.Variable) and value.trainable
         if is_weight or (isinstance(value, keras.Layer) and value.trainable_weights):
-            raise ValueError(
+            raise RefusedValue.of(
+                "closure",
                 f"{label} closes over the trainable {name!r}. Pass its weights in as inputs, or set "
-                "`trainable = False` on it."
+                "`trainable = False` on it.",
             )
+
+
+def without_trained_weights(label: str, function: Callable[..., Any], *args: Any) -> Any:
+    """Calls host code, which may not read a weight that is being trained. It may train others."""
+    trained = [caller.trained for caller in callers() if caller.trained]
+
+    def refuse(variable: keras.Variable, value: Tensor) -> Tensor:
+        if any(id(variable) in ids for ids in trained):
+            raise RefusedValue.of(
+                "closure",
+                f"{label} reads the weight {variable.path!r}, which is being trained, so its "
+                "gradient would be lost. Pass it in as an input.",
+            )
+        return value
+
+    return Scope(writes="pass", on_read=refuse).run(function, *args) if trained else function(*args)
 
 
 def named_by(function: Callable[..., Any]) -> Iterator[tuple[str, Any]]:

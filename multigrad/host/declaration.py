@@ -11,13 +11,15 @@ from typing import Any
 import keras
 import numpy as np
 from multigrad.base import nests
-from multigrad.base.x64 import X64_REMEDY
+from multigrad.base.cache import Cache
+from multigrad.base.errors import Unsupported
+from multigrad.base.versions import X64_REMEDY
 from multigrad.core.declaration import BACKWARD, JVP, Declaration, DeclaredRule, Linearity, save
-from multigrad.core.function_rule import first_order_only
-from multigrad.core.plan import NEEDS, OUTPUT
+from multigrad.core.layout import NEEDS, OUTPUT
 from multigrad.engine.host_calls import call_host
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import ResultSpec, Tensor
+from multigrad.engine.rules import first_order_only
 from multigrad.engine.shards import sees_only_some_rows
 from multigrad.engine.tensors import (
     HALF,
@@ -39,7 +41,7 @@ from multigrad.host.parameters import RuleOverArgs, asks_for_all, named_paramete
 from multigrad.host.signature import check_fit, parse
 from multigrad.host.spsa import SPSA, Sampler
 from multigrad.host.workers import Workers
-from multigrad.variables.failed_steps import guard_all_models
+from multigrad.variables.step import wrap_new_steps
 
 _TICKET = "<ticket>"  # The name under which a forward saves its place in the stash.
 _SAFE_TO_SQUARE = 46340  # In int32.
@@ -85,7 +87,7 @@ class HostDeclaration(Declaration):
         # The input leaves that were int64 when they were passed.
         self.narrowed: tuple[int, ...] = ()
         self._twins: dict[tuple[int, ...], HostDeclaration] = {}
-        guard_all_models()
+        wrap_new_steps()
         self.host_rules: dict[str, DeclaredRule] = {}  # The user's own, on NumPy arrays.
         self.forward = self._forward
         self.differences = gradient if isinstance(gradient, FiniteDifference) else None
@@ -121,7 +123,7 @@ class HostDeclaration(Declaration):
         return names
 
     def supports_jit(self) -> bool:
-        return plugin(self.label).compiles_host_calls
+        return plugin(self.label).compiles_calls_to("python")
 
     def declare_rule(self, kind: str, function: Callable[..., Any]) -> None:
         if kind == BACKWARD and (self.differences or self.sampler):
@@ -144,7 +146,8 @@ class HostDeclaration(Declaration):
             return self
         if narrowed and narrowed not in self._twins:
             twin = self._twins[narrowed] = copy.copy(self)
-            twin.narrowed, twin.forward, twin.rules, twin.plans = narrowed, twin._forward, {}, {}
+            twin.narrowed, twin.forward = narrowed, twin._forward
+            twin.rules, twin.plans = {}, Cache()
             twin._use_rules()
         return self._twins.get(narrowed, self)
 
@@ -203,9 +206,10 @@ class HostDeclaration(Declaration):
     def _forward(self, /, *arguments: Any, **options: Any) -> Any:
         refuse_weights(self.function, self.label)
         if self.sampler and sees_only_some_rows():
-            raise NotImplementedError(
+            raise Unsupported.of(
+                "replicas",
                 f"{self.label} uses SPSA, whose directions would differ from one device's on this "
-                "backend's replicas. Use one device."
+                "backend's replicas. Use one device.",
             )
         inputs, structure = nests.flatten(arguments)
         job = self._job(structure, options)

@@ -1,15 +1,16 @@
 """Gradients of a black box, by differences."""
 
-import contextlib
 import dataclasses
 import math
 import numbers
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal
 
 import numpy as np
 from multigrad.base import nests
-from multigrad.core.guards import PLAIN
+from multigrad.core.checks import PLAIN
+from multigrad.engine.host_calls import callers
+from multigrad.engine.rule import Caller
 from multigrad.engine.tensors import Shape
 from multigrad.host.job import Arrays, Job, sum_to
 from multigrad.host.signature import CallShapes
@@ -48,27 +49,9 @@ class FiniteDifference:
                 )
 
 
-@contextlib.contextmanager
-def sharing_differences(directions: int) -> Iterator[None]:
-    """A block for one Jacobian by so many inputs. Its rows or columns share one set of differences."""
-    _jacobians.append(entry := _Jacobian(directions))
-    try:
-        yield
-    finally:
-        _jacobians.remove(entry)
-
-
-@dataclasses.dataclass(eq=False)
-class _Jacobian:
-    directions: int
-    known: dict[Hashable, list[list[np.ndarray]]] = dataclasses.field(default_factory=dict)
-
-
-_jacobians: list[_Jacobian] = []  # Host code reads it from the engine's threads.
-
-
-def in_jacobian() -> bool:
-    return bool(_jacobians)
+def running_jacobian() -> Caller | None:
+    """The caller that is taking a whole Jacobian. Its rows or columns share one set of differences."""
+    return next((each for each in reversed(callers()) if each.directions is not None), None)
 
 
 def estimate(
@@ -115,13 +98,13 @@ def _columns(
 ) -> Iterable[list[np.ndarray]]:
     """For each place in a row of that input: the outputs' derivatives by it."""
     columns = _measure_columns(settings, job, index, inputs, outputs)
-    for jacobian in _jacobians[-1:]:
+    if jacobian := running_jacobian():
         point = [(x.shape, x.dtype, x.tobytes()) for x in inputs]
         options = [x if isinstance(x, PLAIN) else id(x) for x in nests.flatten(job.options)[0]]
         key = (id(job.declaration), index, *options, *point)
-        if key not in jacobian.known:
-            jacobian.known[key] = list(columns)
-        return jacobian.known[key]
+        if key not in jacobian.differences:
+            jacobian.differences[key] = list(columns)
+        return jacobian.differences[key]
     return columns
 
 
@@ -182,7 +165,7 @@ def estimate_tangents(
     totals = [np.zeros(shapes.batch + core) for core in shapes.outputs]
     for index in (index for index in varied if tangents[index].any()):
         ways = real_rows(tangents[index], shapes.inputs[index]).astype(np.float64)
-        if any(ways.shape[-1] < jacobian.directions for jacobian in _jacobians[-1:]):
+        if (jacobian := running_jacobian()) and ways.shape[-1] < (jacobian.directions or 0):
             parts: Iterable[Arrays] = (
                 [
                     x * _per_row(ways[..., place], core)

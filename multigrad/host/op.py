@@ -43,7 +43,8 @@ def host_op(
         >>> @mg.host_op("(n)->()", gradient=mg.FiniteDifference())
         ... def length(x):
         ...     return np.linalg.norm(x)
-        >>> np.allclose(mg.grad(length)(np.float32([3, 4])), [0.6, 0.8], atol=1e-3)
+        >>> slope = mg.grad(length)(np.float32([3, 4]))
+        >>> np.allclose(ops.convert_to_numpy(slope), [0.6, 0.8], atol=1e-3)
         True
     """
     if not isinstance(signature, str):

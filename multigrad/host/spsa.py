@@ -13,9 +13,9 @@ from multigrad.base.arguments import is_count
 from multigrad.engine.host_calls import noisy_gradient_refusal, note_noisy_gradient
 from multigrad.host.finite_difference import (
     as_gradient,
-    in_jacobian,
     quotients,
     real_rows,
+    running_jacobian,
     weighted,
 )
 from multigrad.host.job import Arrays, Job
@@ -57,8 +57,8 @@ class Sampler:
         self.backwards: dict[int, Iterator[int]] = collections.defaultdict(itertools.count)
 
     def estimate(self, job: Job, index: int, inputs: Arrays, cotangents: Arrays) -> np.ndarray:
-        if in_jacobian():
-            raise NotImplementedError(noisy_gradient_refusal(job.label, "Levenberg-Marquardt"))
+        if running_jacobian():
+            raise noisy_gradient_refusal(job.label, "Levenberg-Marquardt")
         note_noisy_gradient(job.label)
         samples, step, seed = dataclasses.astuple(self.settings)
         shapes, x = job.shapes(inputs), inputs[index]

@@ -1,6 +1,6 @@
 """Runs the user's calls: in this thread or on an executor, on copies, and again if they fail."""
 
-import contextvars
+import contextlib
 import numbers
 import os
 import queue
@@ -11,14 +11,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from multigrad.base.arguments import is_count
+from multigrad.base.mode import changed, mode
 from multigrad.core.declaration import Saved
 from multigrad.core.op import Op, declaration_of, op_in_place_of
-from multigrad.engine.plugin import plugin
-from multigrad.variables.watch import refusing_trained_weights
+from multigrad.host.closures import without_trained_weights
 
 Arguments = tuple[Sequence[Any], Mapping[str, Any]]
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 5.0  # Seconds.
-_this_thread = threading.local()
 
 
 class _Patience(NamedTuple):
@@ -62,16 +61,17 @@ class Workers:
     def run(self, function: Callable[..., Any], calls: Sequence[Arguments]) -> list[Any]:
         if self._process != os.getpid():  # A fork copies a pool, but none of its threads.
             self._start(1 if isinstance(self._workers, futures.Executor) else self._workers)
-        task = _Task(function, self._patience, self._label, self._executor)
-        with refusing_trained_weights(self._label), plugin().hosting():
-            if getattr(_this_thread, "timed_by", None) is self._patience:  # The op calls itself.
+        return without_trained_weights(self._label, self._run, function, calls)
+
+    def _run(self, function: Callable[..., Any], calls: Sequence[Arguments]) -> list[Any]:
+        workers = self._executor or self
+        is_nested = workers in mode().workers  # The op calls itself, so waiting would deadlock.
+        with changed(workers=(*mode().workers, workers)):
+            task = _Task(function, self._patience, self._label)
+            if self._executor is not None and not is_nested:
+                return self._run_on(self._executor, task, calls)
+            with contextlib.nullcontext() if is_nested else self._lock:
                 return [task.run(*call) for call in calls]
-            if self._executor is None:
-                with self._lock:
-                    return [task.run(*call) for call in calls]
-            if getattr(_this_thread, "executor", None) is self._executor:  # Waiting would deadlock.
-                return [task.run(*call) for call in calls]
-            return self._run_on(self._executor, task, calls)
 
     def _run_on(
         self, executor: futures.Executor, task: "_Task", calls: Sequence[Arguments]
@@ -104,28 +104,16 @@ class Workers:
 class _Task:
     """Calls a function on its own copies of the arrays, and copies what it returns."""
 
-    def __init__(
-        self,
-        function: Callable[..., Any],
-        patience: _Patience,
-        label: str,
-        executor: futures.Executor | None = None,
-    ) -> None:
-        self.function, self.patience, self.label, self.executor = (
-            function,
-            patience,
-            label,
-            executor,
-        )
+    def __init__(self, function: Callable[..., Any], patience: _Patience, label: str) -> None:
+        self.function, self.patience, self.label = function, patience, label
+        self.mode = mode()  # For the other threads that it runs on.
         self.abandoned = threading.Event()
 
     def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Runs on a worker."""
         if self.abandoned.is_set():  # The caller may be too busy to have cancelled this yet.
             raise futures.CancelledError
-        _this_thread.executor = self.executor
-        with refusing_trained_weights(self.label), plugin().hosting():
-            return self.run(args, kwargs)
+        return self.mode.run(self.run, args, kwargs)
 
     def run(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         for attempt in range(self.patience.retries):
@@ -144,15 +132,13 @@ class _Task:
         arguments = _copied(args), _copied(kwargs)
 
         def call() -> None:
-            _this_thread.timed_by = self.patience
             try:
-                with refusing_trained_weights(self.label), plugin().hosting():
-                    outcome.set_result(self._call(*arguments))
+                outcome.set_result(self.mode.run(self._call, *arguments))
             except BaseException as error:
                 outcome.set_exception(error)
 
         # A thread can't be killed. As a daemon of its own, it holds up no pool and not the program's exit.
-        threading.Thread(target=contextvars.copy_context().run, args=(call,), daemon=True).start()
+        threading.Thread(target=call, daemon=True).start()
         if not futures.wait([outcome], self.patience.timeout).done:
             raise TimeoutError(
                 f"{self.label} took more than its `timeout` of {self.patience.timeout} s."

@@ -8,7 +8,7 @@ import keras
 from multigrad.base import nests, saving
 from multigrad.base.keras_internals import Untracked, add_dotted_weight
 from multigrad.core.op import Op, declaration_of
-from multigrad.core.symbolic import adopt_layers, layer_name, owning_what_is_read
+from multigrad.core.symbolic import adopt_layers, call_owned, layer_name
 from multigrad.engine.plugin import plugin
 from multigrad.layers.weights import config_of, described, initializer_of, weights_from
 
@@ -119,11 +119,15 @@ class OpLayer(keras.Layer):
             )
         uses_defaults = len(values) < len(free)
         if uses_defaults or self._uses_layers or self._has_nests:
-            with owning_what_is_read(self):
-                return self.op(**dict(zip(free, values, strict=False)), **self._plain_weights())
-        as_tensor = plugin().as_tensor
-        known = [*values, *[as_tensor(weight) for weight in self.op_weights.values()]]
-        return self.op(*[known[place] for place in self._places.value])
+            return call_owned(
+                self, **dict(zip(free, values, strict=False)), **self._plain_weights()
+            )
+        engine, known, arguments = plugin(), list(values), []
+        for weight in self.op_weights.values():  # Plain loops cost an eager step least.
+            known.append(engine.as_tensor(weight))
+        for place in self._places.value:
+            arguments.append(known[place])
+        return self.op(*arguments)
 
     def _plain_weights(self) -> dict[str, Any]:
         """`op_weights` in the containers that the user gave. Keras wraps them in its own."""

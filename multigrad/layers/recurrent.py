@@ -9,16 +9,25 @@ import keras
 import numpy as np
 from keras import ops
 from multigrad.base import nests, saving
-from multigrad.base.flags import in_new_thread
+from multigrad.base.errors import RefusedValue
 from multigrad.base.keras_internals import all_layers, is_building, set_mask, set_masks
-from multigrad.engine.host_calls import on_made_up_values
-from multigrad.engine.plugin import plugin
+from multigrad.engine.plugin import plugin, run_as_written
 from multigrad.engine.rule import Tensor
-from multigrad.engine.tensors import Spec, cast, dtype_of, is_differentiable, may_equal, with_shape
+from multigrad.engine.tensors import (
+    Spec,
+    cast,
+    dtype_of,
+    is_differentiable,
+    may_equal,
+    to_numpy,
+    with_shape,
+)
 from multigrad.layers.stateful import StatefulLayer
 from multigrad.layers.stepping import cast_floats, keep_state, run_on_state, state_for, take_step
+from multigrad.variables.functional import functional, probe
 from multigrad.variables.models import is_built
-from multigrad.variables.scope import CarryScope, VariableScope, current_value
+from multigrad.variables.scope import Scope, current_value
+from multigrad.variables.state import write_state
 
 _ROWS_HINT = " In `Recurrent`, each row has its own state, so `step` may not reduce over the batch."
 
@@ -87,7 +96,7 @@ class Recurrent(keras.Layer):
     def call(self, inputs: Any, training: bool | None = None, mask: Any = None) -> Any:
         # A compiler that rewrites Python would unroll the loop.
         arguments = self.layer, self._advance, inputs, bool(training), mask
-        return plugin().run_uncompiled(run_on_state, *arguments)
+        return run_as_written(run_on_state, *arguments)
 
     def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
         return _time_mask(previous_mask) if self.return_sequences else None
@@ -148,8 +157,7 @@ class Recurrent(keras.Layer):
     ) -> None:
         """A traced loop can't make variables, so the first step runs once before it."""
         if not self._has_stepped and not is_built(self.layer):
-            with VariableScope():
-                step(state, [x[0] for x in xs], training)
+            Scope().run(step, state, [x[0] for x in xs], training)
         self._has_stepped = True
 
     def _check_once(self, step: Callable[..., Any], state: list[Tensor], xs: list[Tensor]) -> None:
@@ -158,20 +166,23 @@ class Recurrent(keras.Layer):
         inside = all_layers(self.layer)[1:]
         looped = [each.layer for each in inside if isinstance(each, Recurrent)]
         for inner in inside:
-            if not (isinstance(inner, StatefulLayer) and inner._multigrad_is_resettable):
+            if not (isinstance(inner, StatefulLayer) and inner.resettable):
                 continue
             if inner.streams is not None or inner not in looped:  # Otherwise it keeps no state.
-                raise ValueError(
+                raise RefusedValue.of(
+                    "state",
                     f"{self._label} holds a second stateful layer, {inner.name!r}, whose state would get no "
-                    "gradient through time. Give each its own `Recurrent`, or make one state of the two."
+                    "gradient through time. Give each its own `Recurrent`, or make one state of the two.",
                 )
         specs = [
             Spec(tuple(x.shape[skip:]), dtype_of(x), ())
             for each, skip in ((state, 1), (xs, 2))
             for x in each
         ]
-        if in_new_thread(_mixes_rows, step, specs, len(state), self.layer.variables):
-            raise ValueError(f"{self.layer._label} lets one row affect another.{_ROWS_HINT}")
+        if probe(_mixes_rows, step, specs, len(state), self.layer.variables):
+            raise RefusedValue.of(
+                "state", f"{self.layer._label} lets one row affect another.{_ROWS_HINT}"
+            )
         self._is_checked = True
 
     def _loop(
@@ -184,15 +195,15 @@ class Recurrent(keras.Layer):
         carried = [
             each for each in self.layer.variables if not each.trainable and id(each) not in own
         ]
-        count, written = len(state), set()
+        pure = functional(step, carried)
+        count, written = len(state), set[int]()
         structures: list[nests.Structure] = []
 
         def body(carry: list[Tensor], slices: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-            with CarryScope(zip(carried, carry[count:], strict=True)) as scope:
-                output, new = step(carry[:count], slices[: len(xs)])
-            if scope.writes or scope.losses:
+            (output, new), scope = pure(carry[count:], carry[:count], slices[: len(xs)])
+            if scope.written or scope.losses:
                 self._refuse_other_effects(scope)
-                written.update(scope.writes)
+                written.update(scope.written)
             ys, structure = nests.flatten(output)
             if not structures:
                 self._require_rows(ys, slices[0].shape[0])
@@ -204,7 +215,7 @@ class Recurrent(keras.Layer):
             for index, kept in enumerate(carry):
                 if index < count:
                     new[index] = ops.where(_by_row(is_on, kept), new[index], kept)
-                elif id(carried[index - count]) in scope.writes:  # Pure padding moves nothing.
+                elif id(carried[index - count]) in scope.written:  # Pure padding moves nothing.
                     new[index] = ops.where(ops.any(is_on), new[index], kept)
             return new, [ops.where(_by_row(is_on, y), y, ops.zeros_like(y)) for y in ys]
 
@@ -213,7 +224,7 @@ class Recurrent(keras.Layer):
         last, ys = scan(body, first, xs if mask is None else [*xs, ops.transpose(mask)])
         moved = [pair for pair in zip(carried, last[count:], strict=True) if id(pair[0]) in written]
         if moved and not is_building():
-            plugin().write_state(self._label, *zip(*moved, strict=True))
+            write_state(self._label, *zip(*moved, strict=True))
         return nests.unflatten(structures[0], ys), last[:count]
 
     def _require_rows(self, outputs: Sequence[Any], rows: Any) -> None:
@@ -224,14 +235,17 @@ class Recurrent(keras.Layer):
                     f"the batch.{_ROWS_HINT}"
                 )
 
-    def _refuse_other_effects(self, scope: VariableScope) -> None:
+    def _refuse_other_effects(self, scope: Scope) -> None:
         if scope.losses:
-            raise ValueError(f"{self._label} can't add a loss in its step. Return it as an output.")
-        for key in scope.writes.keys() - scope.state_mapping.keys():
-            path = scope.writes[key][0].path
-            raise ValueError(
+            raise RefusedValue.of(
+                "impure", f"{self._label} can't add a loss in its step. Return it as an output."
+            )
+        if others := scope.written.keys() - scope.state_mapping.keys():
+            path = scope.written[others.pop()][0].path
+            raise RefusedValue.of(
+                "impure",
                 f"{self._label} writes the variable {path!r} in its step. It may advance only "
-                "the seeds and statistics that it owns: make a `SeedGenerator` an attribute."
+                "the seeds and statistics that it owns: make a `SeedGenerator` an attribute.",
             )
 
     def get_config(self) -> dict[str, Any]:
@@ -310,12 +324,10 @@ def _mixes_rows(
             cast(np.stack([made_up(x.shape, x.dtype, s) for s in (scale, 1, scale)]), x.dtype)
             for x in specs
         ]
-        weights = [
-            (each, cast(made_up(each.shape, each.dtype, 1), each.dtype)) for each in variables
-        ]
-        with VariableScope(weights), on_made_up_values(), plugin().repeatable():
-            results = step(batch[:count], batch[count:], False)
-        return [plugin().to_numpy(y) for y in nests.flatten(results)[0]]
+        weights = [cast(made_up(each.shape, each.dtype, 1), each.dtype) for each in variables]
+        with plugin().setting("repeatable"):
+            results, _ = functional(step, variables)(weights, batch[:count], batch[count:], False)
+        return [to_numpy(y) for y in nests.flatten(results)[0]]
 
     with contextlib.suppress(Exception):
         return not all(

@@ -5,11 +5,9 @@ from collections.abc import Iterator
 
 import keras
 from multigrad.base.keras_internals import all_layers
-from multigrad.engine.plugin import plugin
-from multigrad.engine.rule import Tensor
+from multigrad.base.stateless_trainer import sync_variables
 from multigrad.layers.stateful import StatefulLayer
-
-Snapshot = list[tuple[keras.Variable, Tensor]]
+from multigrad.variables.snapshot import Snapshot
 
 
 def reset_states(model: keras.Layer) -> None:
@@ -32,28 +30,27 @@ def preserve_states(model: keras.Layer) -> Iterator[None]:
 
 
 def take_states(model: keras.Layer) -> Snapshot:
-    return [
-        (variable, plugin().read(variable))
+    return Snapshot(
+        variable
         for layer in _layers_with_state(model)
         for variable in keras.tree.flatten(
             layer._state_variables if isinstance(layer, StatefulLayer) else layer.states or []
         )
-    ]
+    )
 
 
 def restore_states(model: keras.Layer, snapshot: Snapshot) -> None:
     reset_states(model)  # For the layers that were built meanwhile.
-    for variable, value in snapshot:
-        variable.assign(value)
+    snapshot.restore()
 
 
 def _layers_with_state(model: keras.Layer) -> list[keras.Layer]:
     if not isinstance(model, keras.Layer):
         raise TypeError(f"`model` must be a Keras model or layer, not {model!r:.60}.")
-    plugin().sync_variables()
+    sync_variables()
     return [
         layer
         for layer in all_layers(model)
-        if (isinstance(layer, StatefulLayer) and layer._multigrad_is_resettable)
+        if (isinstance(layer, StatefulLayer) and layer.resettable)
         or (isinstance(layer, keras.layers.RNN) and layer.stateful)
     ]

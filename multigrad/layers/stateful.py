@@ -10,20 +10,13 @@ import keras
 import numpy as np
 from multigrad.base import nests, saving
 from multigrad.base.arguments import check_names, is_count, wanted_names
+from multigrad.base.errors import RefusedType
+from multigrad.base.hooks import TIME_DISTRIBUTED
 from multigrad.base.keras_internals import Untracked, all_layers
+from multigrad.base.stateless_trainer import sync_variables
 from multigrad.engine.plugin import plugin
 from multigrad.layers.stepping import advance_once, is_set_in_step, read_state_of, run_on_state
 from multigrad.variables.state import StateForm, constant_initializer, stored
-
-
-class overridable:
-    """A read-only property that gives way to an attribute, which a subclass may already have by that name."""
-
-    def __init__(self, getter: Callable[[Any], Any]) -> None:
-        self.getter, self.__doc__ = getter, getter.__doc__
-
-    def __get__(self, instance: Any, owner: Any = None) -> Any:
-        return self if instance is None else self.getter(instance)
 
 
 class StatefulLayer(keras.Layer):
@@ -56,12 +49,9 @@ class StatefulLayer(keras.Layer):
 
     def __new__(cls, *args: Any, **kwargs: Any) -> "StatefulLayer":
         layer = super().__new__(cls, *args, **kwargs)
-        given = tuple(name for name in ("streams", "update") if name in kwargs)
+        given = tuple(name for name in ("streams", "update", "resettable") if name in kwargs)
         object.__setattr__(layer, "_given", given)
-        object.__setattr__(
-            layer, "_multigrad_was_told_not_to_reset", kwargs.get("resettable") is False
-        )
-        _warn_in_time_distributed()
+        TIME_DISTRIBUTED.always(_warn_in_time_distributed)
         return layer
 
     def __init__(
@@ -82,7 +72,7 @@ class StatefulLayer(keras.Layer):
             raise ValueError(f"{self._label} has `update={update!r}`. Pass 'always' or 'training'.")
         if not isinstance(resettable, bool):
             raise ValueError(f"{self._label} has `resettable={resettable!r}`. Pass True or False.")
-        self._multigrad_is_resettable = resettable
+        self.resettable = resettable
         for method in ("initial_state", "step"):
             if getattr(type(self), method) is getattr(StatefulLayer, method):
                 raise TypeError(f"{self._label} must define `{method}`.")
@@ -93,7 +83,7 @@ class StatefulLayer(keras.Layer):
         check_names(self._wanted, ["training", "mask"], who)
         self._has_only_rows = True
         # Calls from several threads take turns.
-        self._multigrad_lock = Untracked(threading.RLock())
+        self._lock_of_state = Untracked(threading.RLock())
         self._form: StateForm | None = None
         self._state_variables: list[keras.Variable] = []
 
@@ -118,9 +108,9 @@ class StatefulLayer(keras.Layer):
             if layer is not self and layer.compute_dtype != layer.variable_dtype:
                 layer.dtype_policy = layer.variable_dtype
         cells = [layer for layer in all_layers(self) if hasattr(layer, "reset_dropout_mask")]
-        self._multigrad_keras_cells = Untracked(cells)
+        self._keras_cells = Untracked(cells)
         input_shape = keras.tree.map_shape_structure(_plain_shape, input_shape)
-        with plugin(self._label).outside_traces():
+        with plugin(self._label).setting("outside traces"):
             try:
                 initial = self.initial_state(input_shape)
             except Exception as error:
@@ -149,7 +139,7 @@ class StatefulLayer(keras.Layer):
     def state(self) -> Any:
         """A NumPy copy of the state. It can be assigned."""
         form = self._built_form()
-        plugin().sync_variables()
+        sync_variables()
         return form.arrays_in(self._state_variables)
 
     @state.setter
@@ -157,7 +147,7 @@ class StatefulLayer(keras.Layer):
         shapes = [tuple(variable.shape) for variable in self._state_variables]
         self._assign(self._built_form().check_arrays(value, shapes))
 
-    @overridable
+    @property
     def state_tensors(self) -> Any:
         """The state as constant tensors, for another layer to read in its `call`."""
         return nests.unflatten(self._built_form().structure, read_state_of(self))
@@ -166,14 +156,12 @@ class StatefulLayer(keras.Layer):
         if name == "state":  # Engines would track the value as a part of the layer.
             object.__setattr__(self, name, value)
         elif is_set_in_step(self, value):
-            raise TypeError(
+            raise RefusedType.of(
+                "impure",
                 f"{self._label} sets `self.{name}` in `step`, which a compiled call would not "
-                "repeat. Return that value as part of the new state."
+                "repeat. Return that value as part of the new state.",
             )
         else:
-            # A subclass's own. TensorFlow reads a name before it sets it.
-            if name == "state_tensors":
-                self.__dict__.setdefault(name, None)
             super().__setattr__(name, value)
 
     def reset_state(self) -> None:
@@ -182,7 +170,7 @@ class StatefulLayer(keras.Layer):
             self._assign(self._form.initial)
 
     def _assign(self, arrays: Sequence[np.ndarray]) -> None:
-        plugin().sync_variables()
+        sync_variables()
         for variable, array in zip(self._state_variables, arrays, strict=True):
             variable.assign(constant_initializer(array)(tuple(variable.shape), variable.dtype))
 
@@ -194,9 +182,7 @@ class StatefulLayer(keras.Layer):
         return self._form
 
     def get_config(self) -> dict[str, Any]:
-        config = {**super().get_config(), **{name: getattr(self, name) for name in self._given}}
-        is_learned = self._multigrad_was_told_not_to_reset and not self._multigrad_is_resettable
-        return config | {"resettable": False} if is_learned else config
+        return {**super().get_config(), **{name: getattr(self, name) for name in self._given}}
 
     # Keras saves a subclass's constructor arguments only if `get_config` bears this mark.
     get_config._is_default = True  # type: ignore[attr-defined]
@@ -219,23 +205,17 @@ class StatefulLayer(keras.Layer):
             ]
 
 
-@functools.cache
-def _warn_in_time_distributed() -> None:
-    """Keras doesn't tell a layer that it is being wrapped, so the wrapper's `build` is made to look."""
-    build = keras.layers.TimeDistributed.build
-
-    @functools.wraps(build)
-    def warning_build(wrapper: keras.Layer, input_shape: Any) -> None:
-        for layer in all_layers(wrapper):
-            if isinstance(layer, StatefulLayer):
-                warnings.warn(
-                    f"{layer._label} is inside `TimeDistributed`, where no gradient passes from one "
-                    "time step to the next. Use `multigrad.Recurrent(layer)`.",
-                    stacklevel=2,
-                )
-        build(wrapper, input_shape)
-
-    keras.layers.TimeDistributed.build = warning_build
+def _warn_in_time_distributed(
+    build: Callable[..., None], wrapper: keras.Layer, input_shape: Any
+) -> None:
+    for layer in all_layers(wrapper):
+        if isinstance(layer, StatefulLayer):
+            warnings.warn(
+                f"{layer._label} is inside `TimeDistributed`, where no gradient passes from one "
+                "time step to the next. Use `multigrad.Recurrent(layer)`.",
+                stacklevel=3,
+            )
+    build(wrapper, input_shape)
 
 
 def _then_add_state(build: Callable[..., None]) -> Callable[..., None]:

@@ -1,6 +1,5 @@
 """Advances a `StatefulLayer`: reads its state, runs and checks its step, and writes the new state."""
 
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,13 +7,15 @@ import keras
 from keras import ops
 from multigrad.base import nests
 from multigrad.base.arguments import add_hint
+from multigrad.base.errors import RefusedValue
 from multigrad.base.keras_internals import is_building, mask_of, set_mask, with_mask_of
-from multigrad.engine.plugin import plugin
+from multigrad.base.mode import changed, mode
+from multigrad.engine.plugin import plugin, run_as_written
 from multigrad.engine.rule import Tensor
 from multigrad.engine.shards import Shard, all_have_rows, can_gather_rows, whole_batch
 from multigrad.engine.tensors import cast, is_float, on_keras_device
 from multigrad.layers.streams import first_rows, over_first_rows, refuse_batch_in_state
-from multigrad.variables.state import as_stored
+from multigrad.variables.state import write_state
 
 _STREAMS_HINT = (
     " For one state per row of the batch, pass `streams=` with the batch size. For one state in all, "
@@ -25,8 +26,6 @@ _DRIFT = (
     "has different states on different replicas. Assign or reset it in every process, and draw any "
     "random numbers in `initial_state` and `step` from the same seed."
 )
-# Holds the layer whose `step` is running. A context variable would break torch.compile's graph.
-_this_thread = threading.local()
 
 
 Advance = Callable[[keras.Layer, Any, bool, Any], Any]
@@ -37,18 +36,12 @@ def run_on_state(
     layer: keras.Layer, advance: Advance, inputs: Any, training: bool, mask: Any
 ) -> Any:
     """Calls `advance` on the whole batch, and on one thread at a time."""
-    try:
-        if can_gather_rows():
-            return plugin().run_uncompiled(
-                _advance_together, layer, advance, inputs, training, mask
-            )
-        if plugin().replicas.position()[1] > 1:  # Their threads take turns, and would deadlock.
-            return advance(layer, inputs, training, mask)
-        with plugin().locked(layer._multigrad_lock.value):
-            return advance(layer, inputs, training, mask)
-    except Exception:
-        plugin().rescue_weights()
-        raise
+    if can_gather_rows():
+        return run_as_written(_advance_together, layer, advance, inputs, training, mask)
+    # Replicas' threads take turns, and would deadlock.
+    lock = layer._lock_of_state.value if plugin().replicas.position()[1] == 1 else None
+    with plugin().stepping(layer._label, lock):
+        return mode().run(advance, layer, inputs, training, mask)
 
 
 def _advance_together(
@@ -56,13 +49,14 @@ def _advance_together(
 ) -> Any:
     """A step may combine rows in any way, so each replica runs it on the whole batch."""
     if not layer._has_only_rows:
-        raise ValueError(
+        raise RefusedValue.of(
+            "replicas",
             f"{layer._label} runs on several replicas, so the first axis of each input and "
-            "output must be the batch."
+            "output must be the batch.",
         )
     shard = Shard(nests.flatten(inputs)[0][0], layer._label)
     inputs, mask = shard.gather((inputs, mask))
-    with whole_batch():
+    with whole_batch(), plugin().stepping(layer._label):
         outputs = advance(layer, inputs, training, mask)
     state = [plugin().as_tensor(variable) for variable in layer.non_trainable_weights]
     plugin().replicas.require_same(state, f"{layer._label} {_DRIFT}")
@@ -97,9 +91,8 @@ def take_step(
     form, engine = layer._built_form(), plugin()
     own = [engine.immutable(leaf) for leaf in state]
     known = {"training": training, "mask": mask}
-    outer, _this_thread.stepping = getattr(_this_thread, "stepping", None), layer
     try:
-        with engine.rebinding([*own, *nests.flatten(inputs)[0]]), engine.exportable(layer._label):
+        with changed(stepping=layer):
             result = layer.step(
                 nests.unflatten(form.structure, own),
                 inputs,
@@ -110,8 +103,7 @@ def take_step(
             add_hint(error, repr(layer.name), hint.strip())
         raise
     finally:
-        _this_thread.stepping = outer
-        for cell in layer._multigrad_keras_cells.value:  # Each keeps its masks until it is told.
+        for cell in layer._keras_cells.value:  # Each keeps its masks until it is told.
             cell.reset_dropout_mask()
             cell.reset_recurrent_dropout_mask()
     if not (isinstance(result, (tuple, list)) and len(result) == 2):
@@ -161,10 +153,9 @@ def _for_step(inputs: Any, mask: Any, dtype: str) -> Any:
 
 
 def _write(layer: keras.Layer, state: Sequence[Tensor]) -> None:
-    variables = layer._state_variables
-    plugin().write_state(layer._label, variables, as_stored(state, variables))
+    write_state(layer._label, layer._state_variables, state)
 
 
 def is_set_in_step(layer: keras.Layer, value: Any) -> bool:
     is_tensor = not isinstance(value, keras.Variable) and ops.is_tensor(value)
-    return is_tensor and getattr(_this_thread, "stepping", None) is layer
+    return is_tensor and mode().stepping is layer

@@ -3,6 +3,7 @@
 Its length may be a number, unknown until a graph runs (`None`), or a symbol of an export.
 """
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -29,10 +30,12 @@ def first_rows(whole: Sequence[Tensor], streams: int, x: Tensor, owner: str) -> 
         f"{', '.join(str(tuple(leaf.shape)) for leaf in whole)}, but got {batch}. Use a "
         f"`batch_size` of at most {streams}, or raise `streams`."
     )
+    if isinstance(known, int):
+        raise ValueError(message)
     if known is None:
         shapes = [(rows, *leaf.shape[1:]) for leaf in whole]
         return plugin().ensure_shapes([leaf[:rows] for leaf in whole], shapes, message)
-    plugin().require_at_most(known, streams, message)
+    plugin().ensure_shapes([x], [(streams, *ops.shape(x)[1:])], message, operator.le)
     return [ops.take(leaf, _positions(known), axis=0) for leaf in whole]
 
 

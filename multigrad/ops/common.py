@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from keras import ops
 from multigrad.base.arguments import is_count
+from multigrad.base.errors import RefusedValue
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor
 from multigrad.engine.shards import sees_only_some_rows
@@ -44,9 +45,9 @@ def require_floats(op: str, **inputs: Any) -> None:
 
 
 def require_whole_batch(op: str, part: str, remedy: str) -> None:
-    require(
-        not sees_only_some_rows(), op, f"would compute {part} from one replica's rows. {remedy}"
-    )
+    if sees_only_some_rows():
+        problem = f"would compute {part} from one replica's rows. {remedy}"
+        raise RefusedValue.of("replicas", f"Op 'multigrad.{op}' {problem}.")
 
 
 def widened(*tensors: Tensor) -> list[Tensor]:
@@ -65,7 +66,7 @@ def in_own_dtypes(function: Function) -> Function:
 
     @functools.wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        with plugin().own_dtypes():
+        with plugin().setting("own dtypes"):
             return function(*args, **kwargs)
 
     return typing.cast(Function, wrapper)

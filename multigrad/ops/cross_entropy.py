@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from keras import ops
 from multigrad.core.declaration import save
-from multigrad.core.function_rule import first_order_only
 from multigrad.core.op import op
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor
+from multigrad.engine.rules import first_order_only
 from multigrad.engine.tensors import may_equal
 from multigrad.ops.common import (
     constant,

@@ -9,14 +9,15 @@ from keras import ops
 from multigrad.base import nests
 from multigrad.base.arguments import add_hint, check_names, wanted_names
 from multigrad.base.keras_internals import weights_of
+from multigrad.base.mode import mode
 from multigrad.engine.host_calls import call_host
-from multigrad.engine.plugin import plugin
+from multigrad.engine.plugin import plugin, run_as_written
 from multigrad.engine.rule import ResultSpec, Tensor
 from multigrad.engine.tensors import cast, dtype_of, is_tensor, refuse_complex_weight
 from multigrad.optimizers.config import SelfConfiguring
 from multigrad.optimizers.packing import Packing
-from multigrad.variables.failed_steps import guard_all_models
 from multigrad.variables.state import StateForm, as_stored, constant_initializer, stored
+from multigrad.variables.step import wrap_new_steps
 
 _DRIFT = (
     "took different steps on different replicas. Each needs the same weights and gradients, and "
@@ -65,13 +66,13 @@ class FlatOptimizer(SelfConfiguring):
         self._wanted = wanted_names(self.step, ["state", "x", "g"], who)
         check_names(self._wanted, ["learning_rate", "iteration", "loss"], who)
         if self.host:
-            guard_all_models()
+            wrap_new_steps()
         self._in_transit = _LossInTransit()
 
     @property
     def supports_jit(self) -> bool:
         """Whether plain `fit` can run this optimizer with `jit_compile=True`."""
-        return not self.host or plugin(self._label).compiles_host_calls
+        return not self.host or plugin(self._label).compiles_calls_to("python")
 
     def initial_state(self, x: Any) -> Any:
         """Returns a nest of values of any shapes. The default is no state."""
@@ -108,7 +109,7 @@ class FlatOptimizer(SelfConfiguring):
             return
         self._check_weights(variables)
         self._packing = packing = Packing(variables)
-        with plugin(self._label).outside_traces():
+        with plugin(self._label).setting("outside traces"):
             x = packing.join([plugin().read(variable) for variable in variables])
             is_known = tuple(x.shape) == (packing.size,)
             self._form = form = self._form_at(x) if is_known else self._form_without_values()
@@ -175,10 +176,7 @@ class FlatOptimizer(SelfConfiguring):
         replicas = plugin().replicas
         try:
             loss = self._in_transit.by_replica.pop(replicas.position()[0], None)
-            replicas.update(apply_whole, list(grads), loss)
-        except Exception:
-            plugin().rescue_weights()
-            raise
+            mode().run(replicas.update, apply_whole, list(grads), loss)
         finally:
             self._in_transit.loss = None
 
@@ -240,7 +238,7 @@ class FlatOptimizer(SelfConfiguring):
         known = {"learning_rate": rate, "iteration": self.iterations, "loss": self._in_transit.loss}
         named = [engine.as_tensor(known[name]) for name in self._wanted]
         if self.host:
-            x, *state = engine.run_uncompiled(self._step_on_host, undecayed, state, [x, g, *named])
+            x, *state = run_as_written(self._step_on_host, undecayed, state, [x, g, *named])
         else:
             x, *state = self._step_on_tensors(x, state, g, named)
         engine.replicas.require_same([x], f"{self._label} {_DRIFT}")
@@ -267,9 +265,9 @@ class FlatOptimizer(SelfConfiguring):
     def _step_on_tensors(
         self, x: Any, state: Sequence[Any], g: Any, named: Sequence[Any]
     ) -> list[Any]:
-        x, g, *state = map(plugin().immutable, (x, g, *state))
         try:
-            with plugin().rebinding([x, g, *state]):
+            with plugin().stepping(self._label):
+                x, g, *state = map(plugin().immutable, (x, g, *state))
                 x, new_state = self._call_step(x, state, g, named)
         except Exception as error:
             self._hint_at_host(error)
@@ -289,8 +287,7 @@ class FlatOptimizer(SelfConfiguring):
         def step(*views: np.ndarray) -> list[np.ndarray]:
             arrays = [np.array(view) for view in views]
             leaves, (x, g, *scalars) = arrays[: len(shapes)], arrays[len(shapes) :]
-            with plugin().hosting():
-                x, new_state = self._call_step(x, leaves, g, [scalar.item() for scalar in scalars])
+            x, new_state = self._call_step(x, leaves, g, [scalar.item() for scalar in scalars])
             return [np.array(x, self._packing.dtype), *self._form.check_arrays(new_state, shapes)]
 
         def run() -> list[Tensor]:

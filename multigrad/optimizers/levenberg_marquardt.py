@@ -5,7 +5,8 @@ from typing import Any, NoReturn
 
 import keras
 import numpy as np
-from multigrad.engine.plugin import plugin
+from multigrad.base.errors import Unsupported
+from multigrad.base.mode import mode
 from multigrad.optimizers.methods import gauss_newton
 from multigrad.optimizers.methods.method import State
 from multigrad.optimizers.ready_made import MAX_MATRIX_BYTES, ReadyMade, refuse_features
@@ -49,20 +50,20 @@ class LevenbergMarquardt(ReadyMade):
     def initial_state(self, x: np.ndarray) -> State:
         return gauss_newton.initial_state(x)
 
-    def apply(self, grads: Any, trainable_variables: Any = None) -> NoReturn:
-        plugin().rescue_weights()
-        raise gradient_refusal()
+    def apply(self, grads: Any, trainable_variables: Any = None) -> None:
+        mode().run(refuse_gradient)
 
     def step(self, state: State, x: np.ndarray, g: np.ndarray) -> NoReturn:
-        raise gradient_refusal()
+        refuse_gradient()
 
     def _check_weights(self, variables: Sequence[keras.Variable]) -> None:
         super()._check_weights(variables)
         refuse_features(self, "it honours only `Bounds` and `NonNeg`.", variables)
 
 
-def gradient_refusal() -> Exception:
-    return NotImplementedError(
+def refuse_gradient() -> NoReturn:
+    raise Unsupported.of(
+        "solver",
         "LevenbergMarquardt needs the residuals and their Jacobian, and `fit`, `apply` and `minimize` "
-        "have only a gradient. Use `multigrad.fit_full_batch` or `multigrad.least_squares`."
+        "have only a gradient. Use `multigrad.fit_full_batch` or `multigrad.least_squares`.",
     )

@@ -10,8 +10,9 @@ import keras
 import numpy as np
 from multigrad.base import nests
 from multigrad.base.arguments import is_count
+from multigrad.base.errors import RefusedValue
 from multigrad.base.keras_internals import Untracked, running_loops, weights_of
-from multigrad.engine.host_calls import last_noisy_gradient, noisy_gradient_refusal
+from multigrad.engine.host_calls import noisy_gradient_refusal, take_noisy_op
 from multigrad.engine.plugin import plugin
 from multigrad.engine.tensors import cast
 from multigrad.optimizers.bounds import box_of_weights, is_box
@@ -40,7 +41,8 @@ class ReadyMade(FlatOptimizer):
 
     host = True
     _takes_bounds = False
-    _multigrad_box: Box | None = None  # From the weights' constraints, or from a driver's `bounds`.
+    _box: Box | None = None  # From the weights' constraints, or from a driver's `bounds`.
+    _left: Untracked[tuple[np.ndarray, State] | None] = Untracked(None)
 
     def __init__(self, learning_rate: Any = 1.0, **kwargs: Any) -> None:
         super().__init__(learning_rate, **kwargs)
@@ -52,6 +54,17 @@ class ReadyMade(FlatOptimizer):
     def initial_state(self, x: np.ndarray) -> State:
         return self._make_method().initial_state(x)
 
+    def _leave_state_at(self, x: np.ndarray, state: State) -> None:
+        """`minimize` builds no variables, so this keeps the state from one run to the next."""
+        self._left = Untracked((x, state))
+
+    def _take_state_left_at(self, x: np.ndarray) -> State:
+        """The state of the last run if it ended at `x`, and otherwise a new one."""
+        left, self._left = self._left.value, Untracked(None)
+        if left is not None and left[0].dtype == x.dtype and np.array_equal(left[0], x):
+            return left[1]
+        return self.initial_state(x.copy())
+
     def _require_count(self, name: str, value: Any) -> int:
         if not is_count(value):
             raise ValueError(f"{self._label} has `{name}={value!r}`. Pass a positive integer.")
@@ -61,18 +74,6 @@ class ReadyMade(FlatOptimizer):
         if not isinstance(value, (int, float, np.number)) or not bound < value < np.inf:
             raise ValueError(f"{self._label} has `{name}={value!r}`. Pass a number above {bound}.")
         return float(value)
-
-
-def method_of(optimizer: ReadyMade) -> Method:
-    return optimizer._make_method()
-
-
-def keep_within(optimizer: ReadyMade, box: Box | None) -> None:
-    optimizer._multigrad_box = box if optimizer._takes_bounds else None
-
-
-def takes_bounds(optimizer: Any) -> bool:
-    return not isinstance(optimizer, ReadyMade) or optimizer._takes_bounds
 
 
 def read_state(optimizer: ReadyMade) -> State:
@@ -103,8 +104,6 @@ def refuse_features(
 class LineSearchOptimizer(ReadyMade):
     """In plain `fit`, the weights hold the point being tried, and the state the accepted one."""
 
-    _multigrad_noisy: Untracked[Any] = Untracked(None)
-
     def __init__(self, learning_rate: Any = 1.0, **kwargs: Any) -> None:
         super().__init__(learning_rate, **kwargs)
         refuse_features(self, _WHY_NOT)
@@ -117,11 +116,9 @@ class LineSearchOptimizer(ReadyMade):
 
     def _refuse_noisy_gradient(self, state: State, g: np.ndarray) -> None:
         """The start is evaluated twice, which shows whether an op's random gradient is part of this one."""
-        noisy = last_noisy_gradient()
-        before, self._multigrad_noisy = self._multigrad_noisy.value, Untracked(noisy)
-        is_repeat = state["phase"] == Phase.CONFIRM
-        if noisy and noisy is not before and is_repeat and not np.array_equal(g, state["gradient"]):
-            raise NotImplementedError(noisy_gradient_refusal(noisy[0], "a line search"))
+        noisy, is_repeat = take_noisy_op(), state["phase"] == Phase.CONFIRM
+        if noisy and is_repeat and not np.array_equal(g, state["gradient"]):
+            raise noisy_gradient_refusal(noisy, "a line search")
 
     def _call_step(self, *arguments: Any) -> tuple[Any, Any]:
         for fit in running_loops(["fit"], all_threads=True):  # An engine may call from any thread.
@@ -134,10 +131,11 @@ class LineSearchOptimizer(ReadyMade):
         """Validation is done with the weights that would be kept, so only its logs describe them."""
         keeps = any(getattr(callback, name, False) for name in _KEEPING_THE_BEST)
         if keeps and not str(getattr(callback, "monitor", "")).startswith("val_"):
-            raise ValueError(
+            raise RefusedValue.of(
+                "solver",
                 f"In `fit`, {type(callback).__name__} would keep the next point that "
                 f"{type(self).__name__} tries, and not the one whose logs it saw. Use "
-                "`multigrad.fit_full_batch`, or monitor a validation value."
+                "`multigrad.fit_full_batch`, or monitor a validation value.",
             )
 
     def _rounded(self, x: np.ndarray) -> np.ndarray:
@@ -147,7 +145,9 @@ class LineSearchOptimizer(ReadyMade):
         super().build(variables)
         if not any(running_loops(["fit"])):
             return
-        with plugin().outside_traces():  # Or `fit` would evaluate a start outside the bounds.
+        with plugin().setting(
+            "outside traces"
+        ):  # Or `fit` would evaluate a start outside the bounds.
             for weight in filter(lambda each: each.constraint, variables):
                 if tuple((value := plugin().read(weight)).shape) == tuple(weight.shape):
                     weight.assign(weight.constraint(value))
@@ -155,7 +155,7 @@ class LineSearchOptimizer(ReadyMade):
     def _check_weights(self, variables: Sequence[keras.Variable]) -> None:
         super()._check_weights(variables)
         refuse_features(self, _WHY_NOT, variables)
-        self._multigrad_box = box_of_weights(variables)
+        self._box = box_of_weights(variables)
 
     def finalize_variable_values(self, var_list: Sequence[keras.Variable]) -> None:
         """`fit` ends on the accepted point, not on a trial."""
@@ -224,7 +224,7 @@ class LBFGS(LineSearchOptimizer):
 
     def _make_method(self) -> Method:
         return quasi_newton.LimitedMemory(
-            self._label, self._rounded, self.memory, self.max_matrix_bytes, box=self._multigrad_box
+            self._label, self._rounded, self.memory, self.max_matrix_bytes, box=self._box
         )
 
 

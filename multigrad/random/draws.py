@@ -7,12 +7,14 @@ from typing import Any, TypeAlias
 import keras
 import numpy as np
 from keras import ops
-from multigrad.base.x64 import X64_REMEDY, keeps_64_bits
+from multigrad.base.errors import Unsupported
+from multigrad.base.versions import X64_REMEDY, keeps_64_bits
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor
 from multigrad.engine.shards import shard_of_step
 from multigrad.engine.tensors import cast
 from multigrad.random.threefry import threefry, top_bits
+from multigrad.variables.state import check_draw
 
 Seed: TypeAlias = int | keras.random.SeedGenerator
 _DIGITS = {"bfloat16": 8, "float16": 11, "float32": 24}
@@ -92,11 +94,6 @@ def _start_on_replica(shape: Sequence[Any]) -> Any:
     return is_by_row * shard.start * math.prod(shape[1:])
 
 
-def check_draw(label: str, seed: Seed) -> None:
-    if isinstance(seed, keras.random.SeedGenerator):
-        plugin().check_draw(label, seed.state)
-
-
 def check_seed(seed: Any) -> None:
     is_integer = isinstance(seed, (int, np.integer)) and not isinstance(seed, bool)
     if not (isinstance(seed, keras.random.SeedGenerator) or (is_integer and 0 <= seed < 2**31)):
@@ -115,7 +112,13 @@ def _words(count: Any, seed: Seed, start: Any = 0) -> tuple[Tensor, Tensor]:
         "int32",
     )
     positions = ops.arange(start, start + count, dtype="int32")
-    first, second = plugin().run_elementwise(_words_at, positions, key)
+    if (file := plugin().frozen_file()) and file.is_onnx:
+        raise Unsupported.of(
+            "export",
+            "`multigrad.random` can't be exported to ONNX, whose converters don't keep its integer "
+            "arithmetic. Draw the numbers in `build`, or pass them in.",
+        )
+    first, second = plugin().compile(_words_at, "elementwise")(positions, key)
     return first, second
 
 

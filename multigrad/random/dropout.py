@@ -8,11 +8,12 @@ import keras
 import numpy as np
 from keras import ops
 from multigrad.base import saving
-from multigrad.engine.plugin import plugin
+from multigrad.engine.plugin import run_as_written
 from multigrad.engine.rule import Tensor
 from multigrad.engine.shards import Shard, can_gather_rows
 from multigrad.engine.tensors import cast, dtype_of, on_keras_device
-from multigrad.random.draws import Seed, check_draw, check_seed, unchecked_uniform, uniform
+from multigrad.random.draws import Seed, check_seed, unchecked_uniform, uniform
+from multigrad.variables.state import check_draw
 
 
 @keras.saving.register_keras_serializable("multigrad")
@@ -44,7 +45,7 @@ class Dropout(keras.Layer):
         check_draw(f"The dropout layer {self.name!r}", self.generator)
         inputs = on_keras_device(inputs)
         if can_gather_rows():
-            keep = plugin().run_uncompiled(self._own_rows_of_draw, inputs) >= self.rate
+            keep = run_as_written(self._own_rows_of_draw, inputs) >= self.rate
         else:
             keep = (
                 unchecked_uniform(ops.shape(inputs), 0, 1, "float32", self.generator) >= self.rate

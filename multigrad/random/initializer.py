@@ -1,9 +1,9 @@
 """Keras's random initializers, on portable numbers."""
 
 import collections
-import contextlib
 import itertools
 import math
+import operator
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -17,6 +17,7 @@ from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor
 from multigrad.engine.tensors import cast
 from multigrad.random.draws import Seed, check_seed, unchecked_uniform
+from multigrad.variables.scope import Scope
 
 _serials: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # One per generator.
 _counter = itertools.count()
@@ -104,9 +105,9 @@ class Initializer(initializers.VarianceScaling):  # Keras tells the fan axes to 
 
     def _uniform(self, shape: tuple[int, ...]) -> np.ndarray:
         # In a scope, Keras only wants a stand-in, and asks again later. That draw must not count.
-        scope = keras.StatelessScope() if in_stateless_scope() else contextlib.nullcontext()
-        with plugin().outside_traces(), scope:
-            values = ops.convert_to_numpy(unchecked_uniform(shape, 0, 1, "float32", self.seed))
+        run = Scope().run if in_stateless_scope() else operator.call
+        with plugin().setting("outside traces"):
+            values = ops.convert_to_numpy(run(unchecked_uniform, shape, 0, 1, "float32", self.seed))
         return np.asarray(values, np.float64)
 
     def _normal(self, shape: tuple[int, ...], limit: float = math.inf) -> np.ndarray:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from keras import ops
 from multigrad.base import nests
+from multigrad.base.errors import Refusal, Unsupported
 from multigrad.core.op import Op, declaration_of
 from multigrad.engine.plugin import plugin
 from multigrad.engine.tensors import (
@@ -74,7 +75,7 @@ def gradcheck(
     dtypes = [real_dtype(ops.dtype(tensors[index])) for index in varied]
     name = getattr(f, "__name__", f)
     random = np.random.default_rng(seed)
-    with plugin().full_precision(), _best_precision(flat, point, dtypes) as dtypes:
+    with plugin().setting("full precision"), _best_precision(flat, point, dtypes) as dtypes:
         function = flat
         for level in range(1, order + 1):
             probe = Probe(function, point, dtypes, random, rtol, atol)
@@ -101,7 +102,7 @@ def _check_forward_mode(probe: Probe, position: int, title: str, path: str) -> N
         tangents = jvp(
             probe.function, primals, nests.replaced([None] * len(primals), [position], [way])
         )[1]
-    except NotImplementedError:
+    except Unsupported:
         return
     terms = np.concatenate(
         [np.ravel(w * to_numpy(dy)) for w, dy in zip(probe.weights, tangents, strict=True)]
@@ -121,9 +122,7 @@ def _check_map(probe: Probe, title: str) -> None:
     try:
         _, pull = vjp(vmap(probe.function), *stacks)
         gradients = pull([np.stack([weight, 0 * weight]) for weight in probe.weights])
-    except (NotImplementedError, ValueError, TypeError, RuntimeError) as error:
-        if "vmap" not in str(error):  # Only a refusal excuses it.
-            raise
+    except Refusal:
         return
     for stack, claimed, allowed in zip(gradients, probe.claimed, probe.allowed, strict=True):
         gap = np.abs(to_numpy(stack) - np.stack([claimed, 0 * claimed])).max(initial=0)
@@ -135,7 +134,7 @@ def _check_map(probe: Probe, title: str) -> None:
 def _best_precision(
     function: Callable[..., list[Any]], point: Sequence[np.ndarray], dtypes: list[str]
 ) -> Iterator[list[str]]:
-    with plugin().float64():
+    with plugin().setting("float64"):
         try:
             outputs, pull = vjp(function, *[ops.convert_to_tensor(x, "float64") for x in point])
             pull([ops.ones_like(output) for output in outputs])

@@ -11,9 +11,10 @@ import keras
 import numpy as np
 from keras import ops
 from multigrad.base import nests
+from multigrad.base.errors import Unsupported
 from multigrad.core.kernels import declaration_with
 from multigrad.core.op import Op, declaration_of
-from multigrad.engine.plugin import plugin
+from multigrad.engine.plugin import Purpose, plugin
 from multigrad.engine.tensors import as_tensors, cast, dtype_of, is_differentiable, is_float
 from multigrad.testing.gradcheck import gradcheck
 from multigrad.transforms.forward import jvp
@@ -67,11 +68,12 @@ def check_op(
         with _checking(op, "gradients"):
             gradcheck(op, *nests.unflatten(structure, inputs), order=order, atol=atol)
     with _checking(op, "compiling"):
-        inner = _results(plugin().differentiable_jit(flat), inputs)  # Differentiated from outside.
-        whole = plugin().compile(functools.partial(_results, flat), jit=op.supports_jit)(inputs)
+        inner = _results(plugin().compile(flat, "differentiable"), inputs)
+        purpose: Purpose = "xla" if op.supports_jit else "many calls"
+        whole = plugin().compile(functools.partial(_results, flat), purpose)(inputs)
         for results in (inner, whole):
             _require_close(results, expected, 1e-4, "the compiled result")
-    with _checking(op, "forward mode"), contextlib.suppress(NotImplementedError):
+    with _checking(op, "forward mode"), contextlib.suppress(Unsupported):
         pushed = functools.partial(_tangents, flat)
         wanted = pushed(inputs)
         found = plugin().compile(pushed)(inputs)
@@ -121,7 +123,7 @@ def _kernels_for(op: Op[...], args: Sequence[Any]) -> Iterator[tuple[str, Op[...
 @contextlib.contextmanager
 def _checking(op: Op[...], what: str) -> Iterator[None]:
     try:
-        with plugin().full_precision():
+        with plugin().setting("full precision"):
             yield
     except Exception as error:
         raise AssertionError(

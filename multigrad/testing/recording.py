@@ -12,13 +12,14 @@ import numpy as np
 from keras import ops
 from multigrad.base import nests
 from multigrad.base.keras_internals import all_layers
+from multigrad.base.stateless_trainer import sync_variables
 from multigrad.compare import records
-from multigrad.engine.plugin import plugin, plugin_name
+from multigrad.engine.plugin import plugin_name
 from multigrad.engine.tensors import cast, is_float, is_tensor
 from multigrad.transforms.reverse import vjp
-from multigrad.variables.lifting import standing_in
+from multigrad.variables.functional import functional
 from multigrad.variables.models import build_on, loss_of_model, to_tensors
-from multigrad.variables.scope import VariableScope
+from multigrad.variables.scope import Scope
 
 # Taken out of the environment, so that a process started by the script does not write here too.
 _folder = os.environ.pop(records.FOLDER_VARIABLE, None)
@@ -31,7 +32,7 @@ def record(name: str, value: Any) -> None:
         return
     if not nests.flatten(value)[0]:
         raise TypeError(f"Can't record {name!r}, which is {value!r}. Record real numbers.")
-    plugin().sync_variables()
+    sync_variables()
     if isinstance(value, (list, tuple)) and all(
         isinstance(x, (int, float, np.number)) for x in value
     ):
@@ -59,7 +60,7 @@ def record_model(model: keras.Model, x: Any, y: Any = None, *, training: bool = 
     """
     if _folder is None:
         return
-    plugin().sync_variables()
+    sync_variables()
     if y is not None and not model.compiled:
         raise ValueError("record_model got `y`, but the model has no loss. Compile it first.")
     x, y = to_tensors((x, y), [model.variable_dtype])
@@ -70,18 +71,23 @@ def record_model(model: keras.Model, x: Any, y: Any = None, *, training: bool = 
     for weight in model.weights:
         record(label[id(weight)], weight)
 
-    def loss_of(values: Sequence[Any], wrap: Callable[..., Any]) -> tuple[Any, VariableScope]:
-        mapping = [(each, each.value) for each in model.non_trainable_variables]
-        mapping += zip(model.trainable_variables, values, strict=True)
-        with _intercepting(layers, wrap), standing_in("record_model", mapping) as scope:
-            if model.compiled and (y is not None or model.loss is None):
-                return loss_of_model(model, x, y, None, training=training), scope
-            outputs = nests.flatten(model(x, training=training))[0]
+    def run_model() -> Any:
+        if model.compiled and (y is not None or model.loss is None):
+            return loss_of_model(model, x, y, None, training=training)
+        outputs = nests.flatten(model(x, training=training))[0]
         # A plain sum of probabilities would be a constant, with no gradient to compare.
         random = np.random.default_rng(0)
         weights = [cast(random.uniform(-1, 1, tuple(each.shape)), "float32") for each in outputs]
         pairs = zip(outputs, weights, strict=True)
-        return sum(ops.mean(ops.cast(each, "float32") * weight) for each, weight in pairs), scope
+        return sum(ops.mean(ops.cast(each, "float32") * weight) for each, weight in pairs)
+
+    fixed = model.non_trainable_variables
+    variables = [*fixed, *model.trainable_variables]
+    pure = functional(run_model, variables, differentiated_by="record_model")
+
+    def loss_of(values: Sequence[Any], wrap: Callable[..., Any]) -> tuple[Any, Scope]:
+        with _intercepting(layers, wrap):
+            return pure([*(each.value for each in fixed), *values])
 
     calls: list[keras.Layer] = []
     probes: list[Any] = []

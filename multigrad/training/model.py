@@ -1,10 +1,8 @@
 """`multigrad.Model`."""
 
 import abc
-import contextlib
 import functools
-import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -17,15 +15,26 @@ from multigrad.base.keras_internals import (
     pythonify_logs,
     running_loops,
     weights_of,
+    with_attribute,
     with_portable_optimizers,
 )
+from multigrad.base.stateless_trainer import IS_STATELESS
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor
+from multigrad.training.own_step import OwnStep, has_call
 from multigrad.training.saving import load_run, save_run
-from multigrad.training.step import Step, has_call
+from multigrad.training.stateless import StatelessStep
 from multigrad.transforms.gradients import grad
-from multigrad.variables.models import compiled_loss, has_own_step, optimizers_of, row_count
+from multigrad.variables.models import (
+    compiled_loss,
+    has_own_step,
+    innermost,
+    optimizers_of,
+    row_count,
+)
+from multigrad.variables.step import Kind, Step, keep_whole
 
+_NO_LOGS = "<no logs>"
 _CALL, _HELD = "multigrad_compile_call", "multigrad_held_optimizers"
 
 
@@ -127,7 +136,7 @@ class Model(keras.Model, metaclass=_StaysSubclassable):
         loop = next(running_loops(["fit", "train_on_batch", "evaluate", "test_on_batch"]), None)
         kind = "test" if loop and loop.method in ("evaluate", "test_on_batch") else "train"
         if not has_own_step(self, kind):
-            with _attribute(self, "optimizer", None if has_own_step(self) else self.optimizer):
+            with with_attribute(self, "optimizer", None if has_own_step(self) else self.optimizer):
                 super()._symbolic_build(*args, **kwargs)
 
     def get_metrics_result(self) -> dict[str, Any]:
@@ -156,12 +165,21 @@ class Model(keras.Model, metaclass=_StaysSubclassable):
         return pythonify_logs(results)
 
     def fit(self, *args: Any, **kwargs: Any) -> keras.callbacks.History:
+        """Keras would finalize only the compiled optimizer, and on all the weights."""
+        compiled = getattr(self, "optimizer", None)
+        if compiled is not None and has_own_step(self):
+            with with_attribute(compiled, "finalize_variable_values", self._finalize_optimizers):
+                return super().fit(*args, **kwargs)
         history = super().fit(*args, **kwargs)
-        # Keras does this for the compiled one.
-        for place, optimizer in optimizers_of(self).items():
-            if place != "optimizer" and optimizer.built and has_own_step(self):
-                optimizer.finalize_variable_values(weights_of(optimizer))
+        if has_own_step(self):
+            self._finalize_optimizers()
         return history
+
+    def _finalize_optimizers(self, _: Any = None) -> None:
+        held = optimizers_of(self).values()
+        for optimizer in {id(each): each for outer in held for each in innermost(outer)}.values():
+            if optimizer.built:
+                type(optimizer).finalize_variable_values(optimizer, weights_of(optimizer))
 
     def get_compile_config(self) -> dict[str, Any]:
         if not self.compiled:
@@ -207,47 +225,48 @@ class FunctionalModel(Model, Functional):
     """What `Model(inputs, outputs)` makes."""
 
 
-def _make_function(model: Any, kind: str, make_as_keras: Callable[..., Any], force: bool) -> Any:
-    attribute, name = f"{kind}_function", f"{kind}_step"
-
-    def make(method: Callable[..., Any]) -> Callable[..., Any]:
-        with _attribute(model, name, method):
-            make_as_keras(force=True)
-        function = getattr(model, attribute)
-
-        def run(*args: Any) -> Any:  # Some of Keras's trainers look the step up only when it runs.
-            with _attribute(model, name, method):
-                return function(*args)
-
-        return run
-
+def _make_function(model: Any, kind: Kind, make_as_keras: Callable[..., Any], force: bool) -> Any:
+    attribute = f"{kind}_function"
     is_own, made_for = has_own_step(model, kind), f"_multigrad_{kind}_made_for"
     # A compiled step would go on with an optimizer that was replaced, or a frozen layer.
     if is_own:
         parts = [*optimizers_of(model).values(), *model.trainable_variables]
+        parts += [bool(model.run_eagerly), bool(model.jit_compile)]
         earlier = vars(model).get(made_for, Untracked([])).value
         force = force or list(map(id, earlier)) != list(map(id, parts))
         vars(model)[made_for] = Untracked(parts)
     if force or getattr(model, attribute) is None:
-        if is_own:
-            function = plugin("multigrad.Model").step_function(Step(model, kind), make)
-        else:
-            function = make(types.MethodType(getattr(keras.Model, name), model))
-        setattr(model, attribute, function)
+        setattr(model, attribute, _new_step(model, kind, is_own, make_as_keras))
     return getattr(model, attribute)
 
 
-@contextlib.contextmanager
-def _attribute(model: Model, name: str, value: Any) -> Iterator[None]:
-    """Sets an attribute for the length of a block, unseen by Keras's tracking."""
-    own: Any = vars(model)
-    before = {name: own[name]} if name in own else {}
-    own[name] = value
-    try:
-        yield
-    finally:
-        own.pop(name, None)
-        own.update(before)
+def _new_step(model: Model, kind: Kind, is_own: bool, make_as_keras: Callable[..., Any]) -> Step:
+    """The function that Keras would make if its step were the right one: the user's, or else its own."""
+    plugin("multigrad.Model")
+    keep_whole(model)
+    if is_own and IS_STATELESS:
+        return StatelessStep(model, kind)
+    name = f"{kind}_step"
+
+    def run(*args: Any) -> Any:  # Some of Keras's trainers look the step up only when it runs.
+        with with_attribute(model, name, method):
+            result = function(*args)
+        return {} if isinstance(result, dict) and _NO_LOGS in result else result
+
+    def with_some_log(data: Any) -> Any:  # A graph can't carry empty logs round its loop.
+        logs = own(data)
+        return {_NO_LOGS: ops.zeros(())} if isinstance(logs, dict) and not logs else logs
+
+    step = Step(model, kind, run, is_own)
+    if is_own:
+        own, method = OwnStep(step), with_some_log
+    else:
+        method = functools.partial(getattr(keras.Model, name), model)
+    with with_attribute(model, name, method):
+        make_as_keras(force=True)
+    made = getattr(model, f"{kind}_function")
+    function = made.function if isinstance(made, Step) else made
+    return step
 
 
 def _inherited_step(model: Model, kind: str) -> Callable[..., Any] | None:

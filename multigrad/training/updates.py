@@ -1,47 +1,40 @@
 """Stands between a model's own step and the optimizers that it applies."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import keras
 from keras import optimizers
 from multigrad.base import nests
-from multigrad.base.interception import Interception
-from multigrad.base.keras_internals import outside_scopes, weights_of
+from multigrad.base.errors import RefusedValue
+from multigrad.base.hooks import LOSS_SCALES, UPDATES, Handler, Hook
+from multigrad.base.keras_internals import in_scope, weights_of
 from multigrad.engine.plugin import plugin
-from multigrad.engine.rule import Tensor
 from multigrad.engine.shards import shard_of_step
 from multigrad.optimizers.flat import FlatOptimizer
-from multigrad.training.ownership import Ownership, as_keras_expects
-from multigrad.variables.models import optimizers_of, unwrapped
+from multigrad.training.ownership import Ownership
+from multigrad.variables.models import innermost, optimizers_of, unwrapped
+from multigrad.variables.scope import Scope
+from multigrad.variables.step import Step
 
 UNEQUAL = (
     "differs between the replicas, so it was computed from one replica's rows. Take gradients with "
     "`wrt=`, of a mean over rows. Put any other statistic of the batch in a stateful layer."
 )
-_CLASSES = (
-    optimizers.Optimizer,
-    optimizers.LossScaleOptimizer,
-    *filter(None, [getattr(optimizers, "MultiOptimizer", None)]),  # An older Keras has none.
-    FlatOptimizer,
-)
-_APPLY = Interception(*[(cls, "apply") for cls in _CLASSES[::-1]])
-_SCALE = Interception(*[(cls, "scale_loss") for cls in _CLASSES[1::-1]])
+UPDATES.add((FlatOptimizer, "apply"))
 
 
 class Updates:
     """Builds each optimizer on the weights that it is first given, and checks each use of one."""
 
-    def __init__(self, ownership: Ownership) -> None:
-        self.ownership, self.model, self.label = ownership, ownership.model, ownership.label
+    def __init__(self, step: Step, ownership: Ownership) -> None:
+        self.step, self.ownership = step, ownership
+        self.model, self.label = ownership.model, ownership.label
         self.owned: set[int] = set()
-        # The first values of the variables made in this execution, which no snapshot has.
-        self.new_state: list[tuple[keras.Variable, Tensor]] = []
+        self.applied: set[int] = set()
 
-    @contextlib.contextmanager
-    def watched(self) -> Iterator[None]:
-        """A block for one run of the step."""
+    def handlers(self) -> dict[Hook, Handler]:
+        """Those for one run of the step."""
         scaled: set[int] = set()
         is_applying = False
 
@@ -61,9 +54,10 @@ class Updates:
                 for each in grads
             ]
             trainable_variables = trainable_variables and list(trainable_variables)
+            self._require_owned(optimizer)
             is_applying = True
             try:
-                with as_keras_expects():
+                with self.ownership.scope.paused():  # Keras's updates need the engine's variables.
                     values = self._prepare(
                         optimizer, values, trainable_variables, id(optimizer) in scaled
                     )
@@ -71,18 +65,11 @@ class Updates:
             finally:
                 is_applying = False
 
-        with _SCALE.by(scale), _APPLY.by(apply):
-            yield
-
-    def reset_new_optimizers(self) -> None:
-        while self.new_state:
-            variable, value = self.new_state.pop()
-            variable.assign(value)
+        return {LOSS_SCALES: scale, UPDATES: apply}
 
     def _prepare(
         self, optimizer: Any, grads: list[Any], weights: Any, is_scaled: bool
     ) -> list[Any]:
-        self._require_owned(optimizer)
         unscales = (
             isinstance(optimizer, optimizers.LossScaleOptimizer) or optimizer.loss_scale_factor
         )
@@ -94,11 +81,14 @@ class Updates:
                 "it gets `auto_scale_loss=False`."
             )
         if not optimizer.built and weights is not None:
-            self._build(optimizer, list(weights))
+            with plugin().setting("outside traces"):
+                in_scope(None, self._build, optimizer, list(weights))
+        if id(optimizer) not in self.applied:
+            self._require_owned_schedules(optimizer)
+            self.applied.add(id(optimizer))
         changed = [*(weights_of(optimizer) if weights is None else weights), *optimizer.variables]
-        for variable in changed:
-            self.ownership.require(variable)
-        plugin().unshare(changed)
+        self.ownership.require(*changed)
+        plugin().copy_on_write(changed)
         if shard_of_step() is None:
             return grads
         given = [index for index, gradient in enumerate(grads) if gradient is not None]
@@ -108,19 +98,24 @@ class Updates:
 
     def _build(self, optimizer: Any, weights: list[keras.Variable]) -> None:
         earlier = set(map(id, optimizer.variables))
-        with outside_scopes(), plugin().outside_traces():
-            with keras.name_scope(optimizer.name):
-                optimizer.build(weights)
-            optimizer.built = True
-            new = [variable for variable in optimizer.variables if id(variable) not in earlier]
-            self.new_state += [(variable, plugin().read(variable)) for variable in new]
+        with keras.name_scope(optimizer.name):
+            optimizer.build(weights)
+        optimizer.built = True
+        self.step.new_variables.add(each for each in optimizer.variables if id(each) not in earlier)
+
+    def _require_owned_schedules(self, optimizer: Any) -> None:
+        """The update is not watched, so each schedule is called here, with its writes and draws held."""
+        for each in innermost(optimizer):
+            self.ownership.scope.run(Scope().run, getattr, each, "learning_rate")
 
     def _require_owned(self, optimizer: Any) -> None:
-        if id(optimizer) not in self.owned:
-            held = optimizers_of(self.model).values()
-            self.owned = {id(each) for outer in held for each in (outer, unwrapped(outer))}
-        if id(optimizer) not in self.owned:
-            raise ValueError(
+        if id(optimizer) in self.owned:
+            return
+        held = optimizers_of(self.model).values()
+        if not any(optimizer is each for outer in held for each in (outer, unwrapped(outer))):
+            raise RefusedValue.of(
+                "step",
                 f"{self.label} uses the optimizer {optimizer.name!r}, which the model doesn't own. Pass "
-                "it to `compile`, or make it an attribute of the model."
+                "it to `compile`, or make it an attribute of the model.",
             )
+        self.owned.add(id(optimizer))

@@ -8,9 +8,11 @@ from typing import Any
 import keras
 from keras import ops
 from multigrad.base import nests
-from multigrad.engine.plugin import plugin
+from multigrad.base.errors import RefusedType
+from multigrad.engine.plugin import plugin, run_as_written
 from multigrad.engine.rule import Tensor
 from multigrad.engine.tensors import (
+    are_tensors,
     as_tensors,
     cast_derivative,
     dtype_of,
@@ -30,7 +32,7 @@ def uncompiled(function: Function) -> Function:
 
     @functools.wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return plugin().run_uncompiled(function, *args, **kwargs)
+        return run_as_written(function, *args, **kwargs)
 
     return typing.cast(Function, wrapper)
 
@@ -48,16 +50,17 @@ def tensors_at(leaves: Sequence[Any], path_of: Callable[[int], str]) -> list[Ten
     def describe(index: int) -> str:
         return f"In a multigrad transform, {path_of(index)}"
 
-    if any(isinstance(leaf, keras.KerasTensor) for leaf in leaves):
-        raise TypeError(
-            "A multigrad transform got a symbolic KerasTensor. Call it inside a layer's `call`."
-        )
+    if not are_tensors(leaves):
+        if any(isinstance(leaf, keras.KerasTensor) for leaf in leaves):
+            raise TypeError(
+                "A multigrad transform got a symbolic KerasTensor. Call it inside a layer's `call`."
+            )
+        leaves = as_tensors(leaves, describe)
     warn_if_float64_is_narrowed()
-    tensors = as_tensors(leaves, describe)
-    for index, tensor in enumerate(tensors):
-        if is_complex(dtype := dtype_of(tensor)):
-            require_complex_support(dtype, describe(index))
-    return tensors
+    if not plugin().differentiates_complex:
+        for index, tensor in enumerate(leaves):
+            require_complex_support(dtype_of(tensor), describe(index))
+    return list(leaves)
 
 
 def require_floats(nest: Any, root: str, refuses_complex: str = "") -> None:
@@ -65,11 +68,14 @@ def require_floats(nest: Any, root: str, refuses_complex: str = "") -> None:
     leaves, structure = nests.flatten(nest)
     if not leaves:
         raise TypeError(f"A derivative needs floats, but {root} is {nest!r}.")
-    for leaf, path in zip(leaves, nests.paths(structure, root), strict=True):
-        if not is_differentiable(dtype := ops.dtype(leaf)):
+    for index, leaf in enumerate(leaves):
+        dtype = dtype_of(leaf) if hasattr(leaf, "dtype") else ops.dtype(leaf)
+        if not is_differentiable(dtype):
+            path = nests.paths(structure, root)[index]
             raise TypeError(f"A derivative needs floats, but {path} is {dtype}. Cast it first.")
         if refuses_complex and is_complex(dtype):
-            raise TypeError(f"{refuses_complex}, but {path} is {dtype}.")
+            path = nests.paths(structure, root)[index]
+            raise RefusedType.of("derivative", f"{refuses_complex}, but {path} is {dtype}.")
 
 
 def cotangents_for(

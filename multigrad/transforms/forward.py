@@ -6,7 +6,7 @@ from typing import Any
 import keras
 from keras import ops
 from multigrad.base import nests
-from multigrad.core.modes import Pull, before_forward_mode, pulling
+from multigrad.base.mode import Block, Pull, changed, mode
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor
 from multigrad.engine.tensors import (
@@ -56,23 +56,29 @@ def jvp(
 
     # A variable goes in as it was given, so that a read by closure is noticed.
     given = [leaves[i] if isinstance(leaves[i], keras.Variable) else inputs[i] for i in varied]
-    with before_forward_mode() as obstacles:
+    errors: list[Exception] = []
+    with before_forward_mode(errors):
         value, pull = linearize(of_varied, given)
     output = output_of(value, has_aux)
-    push = pushforward(output, lambda dy: pull((dy, None) if has_aux else dy), obstacles)
+    push = pushforward(output, lambda dy: pull((dy, None) if has_aux else dy), errors)
     tangent = push(tuple(directions[index] for index in varied))
     return (output, tangent, value[1]) if has_aux else (output, tangent)
+
+
+def before_forward_mode(errors: list[Exception]) -> Block:
+    """A block around a function, whose ops add to `errors` what forward mode must then refuse."""
+    return changed(pull=Pull.UNKNOWN, forward_mode_errors=(*mode().forward_mode_errors, errors))
 
 
 def pushforward(
     output: Any,
     pull: Callable[[Any], Any],
-    obstacles: Sequence[Exception],
+    errors: Sequence[Exception],
     purpose: Pull = Pull.FORWARD_MODE,
 ) -> Callable[[Any], Any]:
     """Transposes `pull`, from `linearize`. The result maps a nest like its gradients to a tangent."""
-    for error in obstacles:
-        raise error
+    if errors:
+        raise errors[0]
     outputs, structure = nests.flatten(output)
     varied = [index for index, y in enumerate(outputs) if is_differentiable(dtype_of(y))]
     gradient_structures = []
@@ -81,7 +87,7 @@ def pushforward(
         return nests.unflatten(structure, nests.replaced([None] * len(outputs), varied, values))
 
     def transposing(*zeros: Tensor) -> list[Tensor]:
-        with pulling(purpose):
+        with changed(pull=purpose):
             gradients, gradient_structure = nests.flatten(pull(as_output(zeros)))
         gradient_structures.append(gradient_structure)
         return gradients

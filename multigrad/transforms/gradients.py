@@ -1,11 +1,12 @@
 """Gradients of a function, by some of its arguments or by weights."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from keras import ops
 from multigrad.base import nests
+from multigrad.base.errors import RefusedValue
+from multigrad.base.keras_internals import BACKEND_OPS
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor
 from multigrad.engine.shards import Shard, shard_of_step
@@ -19,33 +20,39 @@ from multigrad.transforms.arguments import (
     require_one_of,
     uncompiled,
 )
-from multigrad.transforms.reverse import for_gradients, linearize
-from multigrad.transforms.weights import vjp_by_weights
+from multigrad.transforms.reverse import Linearized, for_gradients, linearize
+from multigrad.transforms.weights import linearize_by_weights
 
 
 def value_and_grad(
     f: Callable[..., Any], argnums: Argnums = 0, *, has_aux: bool = False, wrt: Any = None
 ) -> Callable[..., tuple[Any, Any]]:
     """Like `grad`, but the new function returns `(f(...), gradient)`."""
+    return uncompiled(_value_and_grad(f, argnums, has_aux, wrt))
+
+
+def _value_and_grad(
+    f: Callable[..., Any], argnums: Argnums, has_aux: bool, wrt: Any
+) -> Callable[..., tuple[Any, Any]]:
     require_function(f)
     require_one_of(argnums, wrt)
 
-    @uncompiled
     def value_and_gradient(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        with linearized(f, argnums, wrt, args, kwargs) as (value, pull, _):
-            output = output_of(value, has_aux)
-            require_floats(
-                output, "output", "`grad` needs a real output, such as `ops.abs(y) ** 2`"
-            )
+        value, pull, _, finish = linearized(f, argnums, wrt, args, kwargs)
+        output = output_of(value, has_aux)
+        require_floats(output, "output", "`grad` needs a real output, such as `ops.abs(y) ** 2`")
 
-            @for_gradients
-            def pull_output(cotangent: Any) -> Any:
-                return pull((cotangent, None) if has_aux else cotangent)
+        @for_gradients
+        def pull_output(cotangent: Any) -> Any:
+            return pull((cotangent, None) if has_aux else cotangent)
 
-            if wrt is None or (shard := shard_of_step()) is None:
-                return value, pull_output(nests.map_leaves(ops.ones_like, output))
+        if wrt is None or (shard := shard_of_step()) is None:
+            gradient = pull_output(nests.map_leaves(BACKEND_OPS.numpy.ones_like, output))
+        else:
             output, gradient = _over_replicas(output, pull_output, shard)
-            return ((output, value[1]) if has_aux else output), gradient
+            value = (output, value[1]) if has_aux else output
+        finish()
+        return value, gradient
 
     return value_and_gradient
 
@@ -70,7 +77,7 @@ def grad(
         >>> float(mg.grad(lambda: w * w, wrt=w)())
         6.0
     """
-    both = value_and_grad(f, argnums, has_aux=has_aux, wrt=wrt)
+    both = _value_and_grad(f, argnums, has_aux, wrt)
 
     @uncompiled
     def gradient(*args: Any, **kwargs: Any) -> Any:
@@ -80,23 +87,12 @@ def grad(
     return gradient
 
 
-@contextlib.contextmanager
 def linearized(
     f: Callable[..., Any], argnums: Argnums, wrt: Any, args: Sequence[Any], kwargs: dict[str, Any]
-) -> Iterator[tuple[Any, Callable[[Any], Any], Any]]:
-    """Gives `f`'s result, its pullback, and what that differentiates by: `wrt`, or else `argnums`."""
-    if wrt is None:
-        yield _vjp_by_argnums(f, argnums, args, kwargs)
-        return
-    result, pull, point, finish = vjp_by_weights(lambda: f(*args, **kwargs), wrt)
-    yield result, pull, point
-    finish()
-
-
-def _vjp_by_argnums(
-    f: Callable[..., Any], argnums: Argnums, args: Sequence[Any], kwargs: dict[str, Any]
-) -> tuple[Any, Callable[[Any], Any], Any]:
-    """`vjp` by the arguments in `argnums`. The others reach `f` untouched."""
+) -> Linearized:
+    """`f` at these arguments, to be differentiated by `wrt`, or else by `argnums`."""
+    if wrt is not None:
+        return linearize_by_weights(lambda: f(*args, **kwargs), wrt)
     positions = positions_of(argnums, len(args))
 
     def of_chosen(*chosen: Any) -> Any:
@@ -107,16 +103,17 @@ def _vjp_by_argnums(
     point = tuple(args[position] for position in positions)
     value, pull = linearize(of_chosen, point)
     if isinstance(argnums, int):
-        return value, lambda cotangent: pull(cotangent)[0], point[0]
-    return value, pull, point
+        return Linearized(value, lambda cotangent: pull(cotangent)[0], point[0])
+    return Linearized(value, pull, point)
 
 
 def _over_replicas(loss: Any, pull: Callable[[Any], Any], shard: Shard) -> tuple[Tensor, Any]:
     """The loss and its gradient on the whole batch, given this replica's mean over its own rows."""
     if not ops.is_tensor(loss) or len(loss.shape):
-        raise ValueError(
+        raise RefusedValue.of(
+            "replicas",
             f"On several replicas, `wrt=` needs a loss that is a mean over rows, and the function "
-            f"returned {nests.outline_of(loss)}. Return one scalar."
+            f"returned {nests.outline_of(loss)}. Return one scalar.",
         )
     share = cast(shard.rows, dtype_of(loss)) / cast(shard.total, dtype_of(loss))
     gradients, structure = nests.flatten(pull(share))

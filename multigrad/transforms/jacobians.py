@@ -7,7 +7,8 @@ from typing import Any, Literal
 
 from keras import ops
 from multigrad.base import nests
-from multigrad.core.modes import Pull, before_forward_mode
+from multigrad.base.errors import Unsupported
+from multigrad.base.mode import Pull
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor
 from multigrad.engine.shards import shard_of_step
@@ -20,7 +21,7 @@ from multigrad.transforms.arguments import (
     tensors_of,
     uncompiled,
 )
-from multigrad.transforms.forward import pushforward
+from multigrad.transforms.forward import before_forward_mode, pushforward
 from multigrad.transforms.gradients import grad, linearized
 from multigrad.transforms.reverse import for_gradients
 
@@ -59,33 +60,36 @@ def jacobian(
     @uncompiled
     def jacobian_of_f(*args: Any, **kwargs: Any) -> Any:
         if wrt is not None and shard_of_step() is not None:
-            raise NotImplementedError(
+            raise Unsupported.of(
+                "replicas",
                 "On several replicas, a step's `jacobian` or `hessian` by weights would cover only one "
-                "replica's rows. Use `grad` of a mean over rows, or one device."
+                "replica's rows. Use `grad` of a mean over rows, or one device.",
             )
-        with contextlib.ExitStack() as blocks:
-            with contextlib.ExitStack() as watch:
-                found = [] if mode == "reverse" else watch.enter_context(before_forward_mode())
-                value, pull, given = blocks.enter_context(linearized(f, argnums, wrt, args, kwargs))
-            leaves, structure = nests.flatten(given)
-            point = nests.unflatten(structure, tensors_of(leaves, structure, "input"))
-            require_floats(point, "input", _REAL_ONLY)
-            require_floats(value, "output", _REAL_ONLY)
-            purpose = Pull.IN_PLACE_OF_REVERSE if mode == "auto" else Pull.FORWARD_MODE
-            ways = {
-                "reverse": lambda: _by_rows(for_gradients(pull), value),
-                "forward": lambda: _by_columns(
-                    pushforward(value, pull, found, purpose), point, value
-                ),
-            }
+        errors: list[Exception] = []
+        with contextlib.nullcontext() if mode == "reverse" else before_forward_mode(errors):
+            value, pull, given, finish = linearized(f, argnums, wrt, args, kwargs)
+        leaves, structure = nests.flatten(given)
+        point = nests.unflatten(structure, tensors_of(leaves, structure, "input"))
+        require_floats(point, "input", _REAL_ONLY)
+        require_floats(value, "output", _REAL_ONLY)
+        purpose = Pull.IN_PLACE_OF_REVERSE if mode == "auto" else Pull.FORWARD_MODE
+
+        def by_rows() -> Any:
+            return _by_rows(for_gradients(pull), value)
+
+        def by_columns() -> Any:
+            return _by_columns(pushforward(value, pull, errors, purpose), point, value)
+
+        is_forward = _entries(value) > _entries(point) if mode == "auto" else mode == "forward"
+        first, second = (by_columns, by_rows) if is_forward else (by_rows, by_columns)
+        try:
+            matrix = first()
+        except Unsupported:
             if mode != "auto":
-                return ways[mode]()
-            is_tall = _entries(value) > _entries(point)
-            first, second = ("forward", "reverse") if is_tall else ("reverse", "forward")
-            try:
-                return ways[first]()
-            except NotImplementedError:
-                return ways[second]()
+                raise
+            matrix = second()
+        finish()
+        return matrix
 
     return jacobian_of_f
 

@@ -8,16 +8,15 @@ import keras
 import numpy as np
 from keras import ops
 from multigrad.base import nests
-from multigrad.base.flags import setting
+from multigrad.base.errors import RefusedValue, impure_map
 from multigrad.base.keras_internals import mask_of, set_mask, set_masks
-from multigrad.core.modes import row_marker
+from multigrad.base.mode import changed, mode
 from multigrad.engine.host_calls import raising_original_errors
 from multigrad.engine.plugin import plugin
-from multigrad.engine.rule import Tensor, map_refusal
-from multigrad.engine.shards import step_on
+from multigrad.engine.rule import Tensor
 from multigrad.engine.tensors import with_shape
 from multigrad.transforms.arguments import require_function, tensors_at, tensors_of, uncompiled
-from multigrad.variables.scope import VariableScope
+from multigrad.variables.scope import Scope
 
 
 def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable[..., Any]:
@@ -71,24 +70,29 @@ def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable
 def _map(function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
     """Maps over the first axis of each leaf."""
     stacks, structure = nests.flatten(arguments)
-    outer_marker, structures = row_marker.get(), []
+    outer_marker, structures = mode().row_marker, []
+
+    def on_rows(rows: Sequence[Tensor]) -> list[Tensor]:
+        results, result_structure = nests.flatten(function(*nests.unflatten(structure, rows)))
+        structures.append(result_structure)
+        return tensors_of(results, result_structure, "output")
 
     def flat(marker: Tensor, *rows: Tensor) -> list[Tensor]:
         marker = marker if outer_marker is None else ops.logical_and(marker, outer_marker)
         # A row's gradient by weights is its own, and is not to be averaged over replicas.
-        with setting(row_marker, marker), step_on(None), VariableScope((), _refuse_write) as scope:
-            results, result_structure = nests.flatten(function(*nests.unflatten(structure, rows)))
-            results = tensors_of(results, result_structure, "output")
+        scope = Scope(on_write=_refuse_write)
+        with changed(row_marker=marker, shard=None):
+            results = scope.run(on_rows, rows)
         if scope.losses:
-            raise ValueError(
+            raise RefusedValue.of(
+                "map",
                 "A function under `multigrad.vmap` can't add a loss, by `add_loss` or an activity "
-                "regularizer. Return it, and add its mean outside."
+                "regularizer. Return it, and add its mean outside.",
             )
         if not results:
             raise TypeError(
                 "A function under `multigrad.vmap` must return a tensor or a nest of them."
             )
-        structures.append(result_structure)
         return results
 
     markers = ops.ones((ops.shape(stacks[0])[0],), "bool")
@@ -97,9 +101,8 @@ def _map(function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
     return nests.unflatten(structures[-1], results)
 
 
-def _refuse_write(variable: keras.Variable, is_written: bool) -> None:
-    if is_written:
-        raise ValueError(map_refusal(f"writes the variable {variable.path!r}"))
+def _refuse_write(variable: keras.Variable, value: Tensor) -> None:
+    raise impure_map(f"writes the variable {variable.path!r}")
 
 
 def _axis_of_each_leaf(axes: Any, nest: Any, name: str) -> list[int | None]:

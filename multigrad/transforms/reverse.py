@@ -1,11 +1,11 @@
 """Reverse mode: `vjp`, which all the other transforms are built on."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from multigrad.base import nests
-from multigrad.base.keras_internals import mask_of, set_masks, with_mask_of
-from multigrad.core.modes import Pull, pulling
+from multigrad.base.keras_internals import mask_of, set_masks
+from multigrad.base.mode import Pull, changed
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor
 from multigrad.engine.tensors import dtype_of, is_differentiable
@@ -15,6 +15,15 @@ from multigrad.transforms.arguments import (
     uncompiled,
 )
 from multigrad.transforms.watch import Watch
+
+
+class Linearized(NamedTuple):
+    """A function's value at a point, and its pullback to that point. Call `finish` after the last pull."""
+
+    value: Any
+    pull: Callable[[Any], Any]
+    point: Any
+    finish: Callable[[], None] = lambda: None
 
 
 @uncompiled
@@ -37,7 +46,7 @@ def for_gradients(pull: Callable[[Any], Any]) -> Callable[[Any], Any]:
     """Makes ops run their backward, even if this pull is part of a transposed one."""
 
     def gradients(cotangent: Any) -> Any:
-        with pulling(Pull.GRADIENT):
+        with changed(pull=Pull.GRADIENT):
             return pull(cotangent)
 
     return gradients
@@ -48,19 +57,18 @@ def linearize(f: Callable[..., Any], args: Sequence[Any]) -> tuple[Any, Callable
     leaves, structure = nests.flatten(tuple(args))
     inputs = tensors_of(leaves, structure, "args")
     varied = [index for index, tensor in enumerate(inputs) if is_differentiable(dtype_of(tensor))]
-    structures = []
+    point, structures = [inputs[index] for index in varied], []
 
     def flat(*primals: Tensor) -> list[Tensor]:
         tensors = nests.replaced(inputs, varied, primals)
-        for primal, index in zip(primals, varied, strict=True):
-            with_mask_of(inputs[index], primal)
+        set_masks(primals, map(mask_of, point))
         watch = Watch(primals, [leaves[index] for index in varied])
         results, result_structure = nests.flatten(watch.run(f, nests.unflatten(structure, tensors)))
         masks, mask_structure = nests.flatten(list(map(mask_of, results)))
         structures.extend([result_structure, mask_structure])
         return [*tensors_of(results, result_structure, "output"), *masks]
 
-    results, pullback = plugin().vjp(flat, [inputs[index] for index in varied])
+    results, pullback = plugin().vjp(flat, point)
     output_structure, count = structures[0], nests.size(structures[0])
     outputs, masks = results[:count], results[count:]
     set_masks(outputs, nests.unflatten(structures[1], masks))

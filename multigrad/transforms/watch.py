@@ -1,8 +1,5 @@
 """Watches a function while it is differentiated, for the ways in which it can lose a gradient."""
 
-import contextlib
-import contextvars
-import functools
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,39 +8,25 @@ import keras
 import numpy as np
 from keras import ops
 from multigrad.base import nests
-from multigrad.base.flags import setting
-from multigrad.base.interception import Interception
+from multigrad.base.errors import RefusedValue
+from multigrad.base.hooks import ESCAPES, with_handlers
 from multigrad.base.keras_internals import in_layer_call
-from multigrad.core.modes import Pull, pulling
+from multigrad.base.mode import Pull, changed, mode
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor
 from multigrad.engine.tensors import dtype_of, is_differentiable
-from multigrad.variables.lifting import is_varied
-from multigrad.variables.watch import READS, WRITES
+from multigrad.variables.scope import Scope, is_varied
 
-_KERAS_ESCAPES = (
-    (ops, "convert_to_numpy"),
-    (keras.Model, "predict"),
-    (keras.Model, "predict_on_batch"),
-)
 _SHAPE_ONLY = (np.shape, np.ndim, np.size, np.result_type, np.zeros_like, np.ones_like)
-_running: contextvars.ContextVar[tuple["Watch", ...]] = contextvars.ContextVar(
-    "watches", default=()
-)
-
-
-@functools.cache
-def _escapes() -> Interception:
-    return Interception(*_KERAS_ESCAPES, *plugin().escapes)
 
 
 def is_differentiated(nest: Any) -> bool:
     """Whether a running transform would want a gradient through one of these tensors."""
-    return any(watch.reaches(nest) for watch in _running.get())
+    return any(watch.reaches(nest) for watch in mode().watches)
 
 
 def in_transform() -> bool:
-    return bool(_running.get())
+    return bool(mode().watches)
 
 
 class Watch:
@@ -57,23 +40,20 @@ class Watch:
         self._index_of = {id(x): i for i, x in enumerate(given) if isinstance(x, keras.Variable)}
         self._read_by_closure: dict[int, keras.Variable] = {}
         self._assigned: set[int] = set()
-        self._has_warned = self._sees_reads = False
+        self._has_warned = False
 
     def run(self, function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
-        with contextlib.ExitStack() as self._open:
-            self._open.enter_context(setting(_running, (*_running.get(), self)))
-            self._open.enter_context(_escapes().by(self._on_escape))
-            self._open.enter_context(WRITES.by(self._on_write))
-            if self._index_of:
-                self._see_reads()
-            result = function(*arguments)
+        scope = Scope(writes="pass", on_read=self._on_read, on_write=self._on_write)
+        handlers = with_handlers({ESCAPES: self._on_escape})
+        with changed(watches=(*mode().watches, self), handlers=handlers):
+            result = scope.run(function, *arguments)
         self._warn_of_closures(result)
         return result
 
     def reaches(self, nest: Any, primals: Sequence[Tensor] | None = None) -> bool:
         leaves = (x for x in nests.flatten(nest)[0] if not isinstance(x, keras.Variable))
         floats = (x for x in leaves if ops.is_tensor(x) and is_differentiable(dtype_of(x)))
-        with pulling(Pull.GRADIENT):  # An engine may find out by taking one.
+        with changed(pull=Pull.GRADIENT):  # An engine may find out by taking one.
             return any(plugin().depends_on(x, primals or self._primals) for x in floats)
 
     def _on_escape(self, proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -89,36 +69,30 @@ class Watch:
             )
         return proceed(*args, **kwargs)
 
-    def _on_write(self, proceed: Callable[..., Any], variable: keras.Variable, value: Any) -> Any:
+    def _on_write(self, variable: keras.Variable, value: Any) -> None:
         # A layer may normalize its own weight, as `SpectralNormalization` does.
         if is_varied(variable) and not in_layer_call():
-            raise ValueError(
+            raise RefusedValue.of(
+                "closure",
                 f"The function assigns to {variable.path!r} while it is differentiated by it, but no "
                 "gradient flows through `assign`. Assign before or after `wrt=`. For a gradient "
-                "through an update, use `multigrad.lift`."
+                "through an update, use `multigrad.lift`.",
             )
         self._assigned.discard(id(variable))
-        result = proceed(variable, value)
         if variable.trainable and not is_varied(variable) and self.reaches(value):
             self._assigned.add(id(variable))
-            self._see_reads()
-        return result
 
-    def _see_reads(self) -> None:
-        if not self._sees_reads:
-            self._sees_reads = True
-            self._open.enter_context(READS.by(self._on_read))
-
-    def _on_read(self, proceed: Callable[..., Any], variable: keras.Variable) -> Any:
+    def _on_read(self, variable: keras.Variable, value: Tensor) -> Tensor:
         if id(variable) in self._assigned:
-            raise ValueError(
+            raise RefusedValue.of(
+                "closure",
                 f"The function assigns a differentiated value to {variable.path!r} and reads it "
                 "back, but no gradient flows through `assign`. For the gradient by a weight, use "
-                "`wrt=`. To run a model on other weights, use `multigrad.lift`."
+                "`wrt=`. To run a model on other weights, use `multigrad.lift`.",
             )
         if id(variable) in self._index_of:
             self._read_by_closure[id(variable)] = variable
-        return proceed(variable)
+        return value
 
     def _warn_of_closures(self, result: Any) -> None:
         for key, variable in self._read_by_closure.items():

@@ -12,6 +12,7 @@ from multigrad.base.keras_internals import all_layers
 from multigrad.engine.rule import Tensor
 from multigrad.engine.shards import as_on_one_device
 from multigrad.engine.tensors import cast, is_float, is_tensor, widest
+from multigrad.variables.scope import Scope
 
 
 def is_built(root: keras.Layer) -> bool:
@@ -22,8 +23,7 @@ def is_built(root: keras.Layer) -> bool:
 def build_on(model: keras.Model, x: Any) -> None:
     """Builds what is not built yet, without advancing any state."""
     if not is_built(model):
-        with keras.StatelessScope():
-            model(x)
+        Scope().run(model, x)
 
 
 def loss_of_model(
@@ -73,6 +73,11 @@ def row_count(data: Any) -> Any:
 def unwrapped(optimizer: Any) -> Any:
     """The optimizer that takes the steps, without the `LossScaleOptimizer` that may be around it."""
     return getattr(optimizer, "inner_optimizer", optimizer)
+
+
+def innermost(optimizer: Any) -> list[keras.optimizers.Optimizer]:
+    """`unwrapped`, or the parts of a `MultiOptimizer`, which has no rate or averages of its own."""
+    return list(getattr(inner := unwrapped(optimizer), "optimizers", [inner]))
 
 
 def build_optimizer(model: keras.Model) -> None:

@@ -1,119 +1,232 @@
-"""Runs code with other values in some variables, and notes what it reads and writes."""
+"""The scope: runs code with other values in some variables, and sees what it reads and writes."""
 
 import collections
 from collections.abc import Callable, Iterable
+from typing import Any, Literal, ParamSpec, TypeVar
 
 import keras
 from keras import ops
+from multigrad.base.errors import RefusedValue
+from multigrad.base.hooks import READS, WRITES, with_handlers
 from multigrad.base.keras_internals import (
     awaits_initializer,
     current_scope,
+    in_scope,
     initialize_new_variables,
     is_building,
-    outside_scopes,
     own_value,
 )
+from multigrad.base.mode import Block, changed, thread
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor
 
+P = ParamSpec("P")
+Result = TypeVar("Result")
+_WATCHING = (READS.name, WRITES.name)
 
-class VariableScope(keras.StatelessScope):
-    """A block in which no variable changes, and each use of one is noted.
 
-    A read finds what the block wrote, or else the entry of `values`, or else what it would have
-    found outside the block.
+class Scope(keras.StatelessScope):
+    """Runs a function with its own view of the variables.
+
+    A read finds what the function wrote, or else the entry of `values`, or else what it would have
+    found outside. A scope that has no values and passes its writes on only watches. Keras doesn't know
+    of that kind, so the code in it can still make variables, add losses and train a model.
 
     Args:
         values: Pairs of a variable and the tensor that stands in for it.
-        on_use: Called at each read and write, with the variable and whether the block has written
-            it. It may raise.
-        is_differentiated: Whether a derivative is being taken inside the block.
+        writes: "hold" keeps each assignment in the scope. "pass" keeps only those to `values`, so that
+            any other happens exactly once, even in a traced loop.
+        on_read: Gets each variable that is read, and its value. It returns the value to use, or raises.
+        on_write: Gets each variable before it is assigned, and its new value. It raises to refuse.
+        is_differentiated: Whether a derivative is being taken inside.
 
     Attributes:
-        reads: By `id`, the variables that were read before any write.
-        writes: By `id`, each variable that was assigned, with its last value.
-        write_counts: By `id`, how many times.
+        reads: By `id`, the variables that were read before any write was held.
+        written: By `id`, each variable whose write was held, with its last value.
+        write_counts: By `id`, how many writes were held.
         losses: What was passed to `add_loss`.
     """
 
     def __init__(
         self,
         values: Iterable[tuple[keras.Variable, Tensor]] = (),
-        on_use: Callable[[keras.Variable, bool], None] | None = None,
         *,
+        writes: Literal["hold", "pass"] = "hold",
+        on_read: Callable[[keras.Variable, Tensor], Tensor] | None = None,
+        on_write: Callable[[keras.Variable, Tensor], None] | None = None,
         is_differentiated: bool = False,
     ) -> None:
-        super().__init__(list(values), collect_losses=True)
-        self.on_use, self.is_differentiated = on_use, is_differentiated
+        # Keras's `__init__` imports two modules and converts each value, which an eager step would feel.
+        self.state_mapping = {id(variable): _fitted(variable, x) for variable, x in values}
+        self.collect_losses, self.original_scope = True, None
+        self.passes_writes, self.is_differentiated = writes == "pass", is_differentiated
+        self.on_read, self.on_write = on_read, on_write
+        self.losses: list[Tensor] = []
         self.reads: dict[int, keras.Variable] = {}
-        self.writes: dict[int, tuple[keras.Variable, Tensor]] = {}
-        self.write_counts: collections.Counter[int] = collections.Counter()
+        self.written: dict[int, tuple[keras.Variable, Tensor]] = {}
+        self.write_counts: dict[int, int] = collections.defaultdict(int)
+
+    def run(self, function: Callable[P, Result], /, *args: P.args, **kwargs: P.kwargs) -> Result:
+        """Calls the function in this scope."""
+        if self.passes_writes and not self.state_mapping:
+            with _watched_by((*thread.mode.scopes, self)):
+                return function(*args, **kwargs)
+        self.original_scope = current_scope()
+        try:
+            return in_scope(self, self._run_to_the_end, function, *args, **kwargs)
+        finally:
+            if self.original_scope is None:
+                initialize_new_variables()
+
+    def _run_to_the_end(
+        self, function: Callable[P, Result], /, *args: P.args, **kwargs: P.kwargs
+    ) -> Result:
+        result = function(*args, **kwargs)
+        if current_scope() is not self:
+            raise RefusedValue.of(
+                "closure",
+                "The function called `keras.backend.clear_session`, after which its variables no "
+                "longer had the values that multigrad gave them. Call that outside.",
+            )
+        return result
+
+    def paused(self) -> Block:
+        """A block that this watching scope doesn't see."""
+        return _watched_by(tuple([each for each in thread.mode.scopes if each is not self]))
 
     def get_current_value(self, variable: keras.Variable) -> Tensor | None:
-        """Keras calls this for each read."""
-        is_written = id(variable) in self.writes
-        if self.on_use:
-            self.on_use(variable, is_written)
-        if is_written:
-            return self.writes[id(variable)][1]
-        self.reads[id(variable)] = variable
-        value, outer = super().get_current_value(variable), self.original_scope
-        if value is None and outer is not None:
-            value = outer.get_current_value(variable)
-        if value is None and awaits_initializer(variable) and not is_building():
-            with plugin().outside_traces():  # For a layer that is built at its first call.
-                initialize_new_variables()
-        return own_value(variable) if value is None else value
+        """The variable's value in this scope. Keras calls this for each read."""
+        if (key := id(variable)) in self.written:
+            value = self.written[key][1]
+        else:
+            self.reads[key] = variable
+            if (value := self.state_mapping.get(key)) is None:
+                value = _value_in(self.original_scope, variable)
+        return self.on_read(variable, value) if self.on_read else value
 
     def add_update(self, update: tuple[keras.Variable, Tensor]) -> None:
         """Keras calls this for each assignment."""
         variable, value = update
-        if self.on_use:
-            self.on_use(variable, True)
+        if self.on_write:
+            self.on_write(variable, value)
+        if self.passes_writes and id(variable) not in self.state_mapping:
+            return _assign_in(self.original_scope, variable, value)
         # No gradient flows through an assignment. A weight keeps its own, as a real variable does.
         if not variable.trainable:
             value = ops.stop_gradient(value)
         elif self.is_differentiated:
             old = self.get_current_value(variable)
             value = ops.stop_gradient(value) + (old - ops.stop_gradient(old))
-        self.writes[id(variable)] = variable, value
+        self.written[id(variable)] = variable, value
         self.write_counts[id(variable)] += 1
+        return None
 
-    def pass_on(self, variable: keras.Variable, value: Tensor) -> None:
-        """Makes a write that this scope has seen happen outside it."""
-        if self.original_scope is not None:
-            return self.original_scope.add_update((variable, value))
-        with outside_scopes():
-            return plugin().assign([variable], [ops.stop_gradient(value)])
+    def new_values(self) -> list[Tensor]:
+        """The last value of each variable whose write was held."""
+        return [value for _, value in self.written.values()]
+
+    def pass_on(self, values: Iterable[Tensor]) -> None:
+        """Makes the held writes happen here, with `new_values` as they came out of a transform."""
+        for (variable, _), value in zip(self.written.values(), values, strict=True):
+            _assign_in(current_scope(), variable, value)
 
     def would_lose_losses(self) -> bool:
         """Whether losses were added, and an enclosing scope was collecting them."""
         return bool(self.losses) and getattr(self.original_scope, "collect_losses", False)
 
 
+def _watched_by(scopes: tuple[Scope, ...]) -> Block:
+    handlers = thread.mode.handlers
+    if not scopes:
+        handlers = {name: each for name, each in handlers.items() if name not in _WATCHING}
+    elif not thread.mode.scopes:
+        handlers = with_handlers({READS: _see_read, WRITES: _see_write})
+    return changed(scopes=scopes, handlers=handlers)
+
+
+def _see_read(proceed: Callable[..., Tensor], variable: keras.Variable) -> Tensor:
+    # Keras fails on a variable that its trainer has emptied, so a scope may refuse the read first.
+    is_empty = own_value(variable) is None and current_scope() is None
+    value = None if is_empty else proceed(variable)
+    for scope in thread.mode.scopes:
+        if scope.on_read:
+            value = scope.on_read(variable, value)
+    return proceed(variable) if is_empty else value
+
+
+def _see_write(proceed: Callable[..., Any], variable: keras.Variable, value: Any) -> Any:
+    scopes = thread.mode.scopes
+    if isinstance(value, keras.Variable):
+        value = value.value
+    with _watched_by(()):  # Keras's own reads need the engine's variable itself.
+        for scope in reversed(scopes):
+            if scope.on_write:
+                scope.on_write(variable, value)
+        return proceed(variable, value)
+
+
+def _fitted(variable: keras.Variable, value: Any) -> Tensor:
+    """A tensor of the variable's dtype. Keras's own scope refuses any other shape."""
+    if isinstance(value, plugin().tensor_type):
+        held = own_value(variable)
+        if held is not None and (value.shape, value.dtype) == (held.shape, held.dtype):
+            return value
+    return keras.StatelessScope([(variable, value)]).state_mapping[id(variable)]
+
+
+def _value_in(scope: keras.StatelessScope | None, variable: keras.Variable) -> Tensor | None:
+    if scope is not None and (value := scope.get_current_value(variable)) is not None:
+        return value
+    if awaits_initializer(variable) and not is_building():
+        with plugin().setting("outside traces"):  # For a layer that is built at its first call.
+            initialize_new_variables()
+    return own_value(variable)
+
+
+def _assign_in(scope: keras.StatelessScope | None, variable: keras.Variable, value: Tensor) -> None:
+    if scope is None:
+        return in_scope(None, variable.assign, ops.stop_gradient(value))
+    # Not by `assign`, which an enclosing `wrt=` would take for the user's own.
+    return scope.add_update((variable, value))
+
+
 def current_value(variable: keras.Variable) -> Tensor:
     """What a read would find, before any cast for mixed precision."""
-    if current_scope() is None and (value := own_value(variable)) is not None:
-        return plugin().as_tensor(value)
-    with VariableScope() as scope:
-        value = scope.get_current_value(variable)
+    value = _value_in(current_scope(), variable)
     return plugin().as_tensor(variable if value is None else value)  # `None` while Keras builds.
+
+
+def given_value(variable: keras.Variable) -> Tensor | None:
+    """What a read would find if the open scopes had held no writes.
+
+    It is `None` if the value is in one of Keras's scopes, which don't tell a write from what they were given.
+    """
+    scope = current_scope()
+    while scope is not None and id(variable) not in scope.state_mapping:
+        scope = scope.original_scope
+    if scope is None:
+        return own_value(variable)
+    return scope.state_mapping[id(variable)] if isinstance(scope, Scope) else None
 
 
 def writes_are_held() -> bool:
     """Whether an assignment would stay in a scope, and not reach its variable."""
     scope = current_scope()
-    while scope is not None and getattr(scope, "passes_writes_on", False):
-        scope = scope.original_scope
+    while getattr(scope, "passes_writes", False):
+        scope = scope.original_scope  # type: ignore[union-attr]
     return scope is not None
 
 
-class CarryScope(VariableScope):
-    """For a loop's body. The loop carries what is written to `values` on to its next round."""
+def writes_are_seen() -> bool:
+    """Whether a scope must be told of an assignment, so that only `Variable.assign` may make it."""
+    return current_scope() is not None or bool(thread.mode.scopes)
 
 
-def is_carried(variable: keras.Variable) -> bool:
+def is_varied(variable: keras.Variable) -> bool:
+    """Whether a running `wrt=` differentiates by the variable."""
     scope = current_scope()
-    while scope is not None and not isinstance(scope, CarryScope):
+    while scope is not None:
+        if getattr(scope, "passes_writes", False) and id(variable) in scope.state_mapping:
+            return True
         scope = scope.original_scope
-    return scope is not None and id(variable) in scope.state_mapping
+    return False

@@ -1,4 +1,4 @@
-"""The fixed form of a nest of state, and the check on each new value of it."""
+"""State: the fixed form of a nest of it, the check on each new value, and writing it exactly once."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,7 +7,9 @@ import keras
 import numpy as np
 from keras import ops
 from multigrad.base import nests
+from multigrad.base.errors import Unsupported, impure_map
 from multigrad.base.keras_internals import is_building
+from multigrad.base.mode import mode
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor
 from multigrad.engine.tensors import Shape, cast, is_float, is_tensor, may_equal
@@ -127,3 +129,40 @@ def stored(dtype: str) -> str:
 
 def as_stored(values: Sequence[Tensor], variables: Sequence[keras.Variable]) -> list[Tensor]:
     return [cast(x, variable.dtype) for x, variable in zip(values, variables, strict=True)]
+
+
+def write_state(label: str, variables: Sequence[keras.Variable], values: Sequence[Tensor]) -> None:
+    """Assigns new state, as constants, or refuses if the call could be run twice or be lost."""
+    engine = plugin()
+    if file := engine.frozen_file():
+        raise Unsupported.of(
+            "export",
+            f"{label} can't advance its state inside {file.name}, which holds only constants. To export "
+            "the state as it is now, give the layer `update='training'`. Or export with "
+            f"`format={file.other_format!r}`, which keeps the variables.",
+        )
+    if where := engine.repeats("state", variables, values):
+        raise Unsupported.of(
+            "state",
+            f"{label} can't advance its state exactly once inside {where}. Call the layer outside of it.",
+        )
+    if not is_building():
+        engine.assign(variables, as_stored(values, variables), as_constants=True)
+
+
+def check_draw(label: str, seed: object) -> None:
+    """Refuses a draw from a generator where it would be repeated, or the seed's advance be lost."""
+    if isinstance(seed, keras.random.SeedGenerator):
+        mode().run(_refuse_repeated_draw, label, seed.state)
+
+
+def _refuse_repeated_draw(label: str, state: keras.Variable) -> None:
+    file = plugin().frozen_file()
+    if mode().row_marker is not None:
+        raise impure_map("draws random numbers")
+    if where := file.name if file else plugin().repeats("draw", [state]):
+        raise Unsupported.of(
+            "draw",
+            f"{label} can't draw new numbers exactly once inside {where}. Draw them outside, and pass "
+            "them in.",
+        )

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from export_case import check_export
-from support import BACKEND, BACKENDS, python, script
+from support import BACKEND, BACKENDS, python
 
 pytestmark = pytest.mark.slow
 
@@ -16,6 +16,14 @@ def folder(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="module")
+def resumed(folder):
+    return {
+        backend: python("moving_models.py", "resume", folder, backend=backend, check=False)
+        for backend in BACKENDS
+    }
+
+
 def test_custom_and_stock_dense_agree_across_backends(folder):
     runs = np.stack([np.load(path) for path in folder.glob("*-dense-*.npy")])
     assert len(runs) == 6
@@ -24,21 +32,13 @@ def test_custom_and_stock_dense_agree_across_backends(folder):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_rules_state_and_optimizers_go_on_from_the_other_backends(folder, backend):
-    python("moving_models.py", "resume", folder, backend=backend)
+def test_rules_state_and_optimizers_go_on_from_the_other_backends(resumed, backend):
+    assert resumed[backend].returncode == 0, resumed[backend].stderr[-4000:]
 
 
-def test_a_codebook_loads_on_another_backend(tmp_path):
-    path = tmp_path / "codebook.keras"
-    script(
-        "import sys, codebook; codebook.trained()[0].save(sys.argv[1])", path, backend="tensorflow"
-    )
-    for backend in ("jax", "torch"):
-        script(
-            "import sys, codebook, keras; codebook.check(keras.models.load_model(sys.argv[1]))",
-            path,
-            backend=backend,
-        )
+def test_foreign_code_predicts_alike_wherever_it_was_saved_and_loaded(folder, resumed):
+    outputs = [np.load(path) for path in folder.glob("*-foreign-on-*.npy")]
+    assert len(outputs) == 9 and np.ptp(outputs[0]) > 1e-3 and np.ptp(outputs, axis=0).max() < 1e-5
 
 
 def test_jax_exports_a_saved_model(tmp_path):

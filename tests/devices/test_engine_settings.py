@@ -31,6 +31,7 @@ def test_a_dense_op_under_autocast():
     close(pull(ops.ones_like(y))[0], np.ones((4, 9)) @ W.T, 0.05)
 
 
+@pytest.mark.slow
 def test_ready_made_ops_are_as_accurate_under_autocast():
     with autocast():
         slope = mg.grad(mg.ops.linear_cross_entropy)(tensor(X), tensor(W), LABELS)
@@ -41,6 +42,7 @@ def test_ready_made_ops_are_as_accurate_under_autocast():
     close(z, 2 * X @ W, 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "use",
     [

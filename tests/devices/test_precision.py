@@ -34,7 +34,8 @@ def full_precision():
     assert may_round()
 
 
-def test_minimize():
+@pytest.mark.slow
+def test_minimize_runs_at_full_precision():
     x = tensor(X)
 
     def fun(w):
@@ -44,7 +45,7 @@ def test_minimize():
     close(mg.minimize(fun, ops.zeros((64, 64)), tolerance=0).x, SOLUTION, 2e-6)
 
 
-def test_fit_full_batch():
+def test_fit_full_batch_runs_at_full_precision():
     seen = []
 
     def loss(y, predicted):
@@ -85,6 +86,7 @@ assert torch.backends.cudnn.conv.fp32_precision == without_us
 """
 
 
+@pytest.mark.slow
 def test_a_later_choice_of_precision_is_followed():
     mg.minimize(ops.square, 1.0)
     assert may_round()

@@ -73,7 +73,8 @@ def test_replicas_never_drift_silently(on_two, name):
 
 def test_sharded_weights(on_two):
     if BACKEND == "torch":
-        assert all("`ModelParallel` has sharded" in error for error in on_two("sharded weights"))
+        for error in on_two("sharded weights"):
+            assert "`ModelParallel` has sharded" in error
     else:
         expect_as_on_one_device(on_two("sharded weights"), sharded_case)
 
@@ -91,7 +92,8 @@ def test_on_torch_a_keras_without_ddp_is_refused(monkeypatch):
     one, outcome = np.ones((1, 1)), contextlib.nullcontext()
     if BACKEND == "torch":
         monkeypatch.setattr("multigrad_torch.replicas._FIT_USES_DDP", False)
-        monkeypatch.setattr("multigrad_torch.replicas._has_group", lambda: True)
+        for module in ("replicas", "autodiff"):
+            monkeypatch.setattr(f"multigrad_torch.{module}.has_group", lambda: True)
         monkeypatch.setattr("torch.distributed.get_world_size", lambda: 2)
         outcome = pytest.raises(RuntimeError, match=r"need Keras 3\.16 or later")
     with outcome:

@@ -1,66 +1,13 @@
+"""`Bounds` on each engine, as a driver's argument and as a weight's constraint."""
+
 import multigrad as mg
 import keras
 import numpy as np
 import pytest
 from keras import ops
-from multigrad.engine.plugin import plugin
-from problems import PROBLEMS, c, sum_of_squares
+from multigrad.optimizers import LBFGS, LevenbergMarquardt
 from scipy import optimize
-from support import close, numpy, reloaded, tensor
-
-
-def obstacle(x):
-    """A string under load, which rests on the bound in its middle."""
-    x = ops.pad(x, [(1, 1)])
-    return ops.sum((x[1:] - x[:-1]) ** 2) + ops.sum(x) / 128
-
-
-def rosenbrock(x):
-    return ops.sum(100 * (x[1:] - x[:-1] ** 2) ** 2 + (1 - x[:-1]) ** 2)
-
-
-def non_negative_fit(x):
-    random = np.random.default_rng(0)
-    return ops.sum(
-        (ops.matmul(c(random.normal(size=(60, 40))), x) - c(random.normal(size=60))) ** 2
-    )
-
-
-def classic(number):
-    residual, start, _ = PROBLEMS[number]
-    return sum_of_squares(residual), start
-
-
-BOUNDED = {
-    "obstacle": (obstacle, [0] * 50, -0.5, np.inf),
-    "rosenbrock": (rosenbrock, [-1.2, 1], -2, [0.5, 2]),
-    "long rosenbrock": (rosenbrock, [3] * 25, [1.1, -9] * 12 + [1.1], 100),
-    "inactive": (rosenbrock, [-1.2, 1], -5, 5),
-    "non-negative fit": (non_negative_fit, [1] * 40, 0, np.inf),
-    "box": (*classic(3), [0, 5, 0], [2, 9.5, 20]),
-    "powell": (*classic(4), [0.1, -20, -1, -1], [100, 20, 1, 50]),
-    "wood": (*classic(5), -100, [0, 10, 100, 100]),
-    "watson": (*classic(9), [-0.1, 0, -1, -1, -1, -1], [100, 0.9, 0.1, 0, 0, 0]),
-    "penalty": (*classic(10), [0, 1, 0, 0, 0, 1, 0, 0, 0, 1], 100),
-}
-
-
-@pytest.mark.parametrize("name", BOUNDED)
-def test_lbfgs_matches_scipy_s_in_few_evaluations(float64, name):
-    f, start, lower, upper = BOUNDED[name]
-    both = plugin().compile(mg.value_and_grad(f))
-    theirs = optimize.minimize(
-        lambda x: tuple(map(numpy, both(c(x)))),
-        start,
-        jac=True,
-        method="L-BFGS-B",
-        bounds=optimize.Bounds(lower, upper),
-        options={"gtol": 1e-5, "ftol": 0},
-    )
-    ours = mg.minimize(f, np.float64(start), bounds=mg.Bounds(lower, upper), tolerance=1e-5)
-    assert ours.success and ours.fun == pytest.approx(theirs.fun, rel=1e-7, abs=1e-8)
-    assert ours.nfev <= 1.5 * theirs.nfev
-    assert mg.minimize(f, np.float64(start), bounds=mg.Bounds(lower, upper)).success
+from support import close, reloaded
 
 
 @pytest.mark.parametrize("optimizer", [mg.optimizers.LBFGS, lambda: keras.optimizers.SGD(0.25)])
@@ -82,6 +29,35 @@ def test_nothing_is_evaluated_outside(optimizer):
     ).all()
 
 
+def test_least_squares_evaluates_nothing_outside():
+    seen = []
+    spy = mg.host_op("(n)->(n)")(lambda p: seen.append(p) or p)
+    spy.jvp(lambda dx: dx)
+    result = mg.least_squares(
+        lambda p: spy(p) - 3, np.float32([9, -1]), bounds=mg.Bounds(0, [2, 5])
+    )
+    assert result.success and seen[0].tolist() == [2, 0]
+    close(result.x, [2, 3], 1e-5)
+    assert (np.array(seen) >= 0).all() and (np.array(seen) <= [2, 5]).all()
+
+
+def test_least_squares_stays_just_inside_a_bound_where_the_slope_is_infinite():
+    def residual(p):
+        return [ops.sqrt(p[0]) + 1, ops.exp(p[1]) - 20]
+
+    result = mg.least_squares(residual, np.float32([1, 2]), bounds=mg.Bounds(0))
+    assert result.success, result.message
+    close(result.x, [0, np.log(20)], 1e-3)
+
+
+@pytest.mark.parametrize("driver", [mg.least_squares, mg.minimize])
+def test_a_start_that_was_moved_onto_a_bound_is_named(driver):
+    with pytest.raises(
+        ValueError, match=r"not finite.*on its bound, 0,.*outside the bounds is moved"
+    ):
+        driver(lambda p: ops.sqrt(p) + 1, -1.0, bounds=mg.Bounds(0))
+
+
 X = np.random.default_rng(0).normal(size=(20, 3)).astype("float32")
 Y = X @ np.float32([[1], [-1], [2]])
 
@@ -94,9 +70,11 @@ def linear(optimizer, constraint):
     return model
 
 
-@pytest.mark.parametrize("optimizer", [mg.optimizers.LBFGS, mg.optimizers.LevenbergMarquardt])
-@pytest.mark.parametrize("upper", [None, np.float32([[9], [9], [1.5]])])
-def test_constraints_in_fit_full_batch_after_saving(optimizer, upper, tmp_path):
+@pytest.mark.filterwarnings("ignore:Skipping variable loading")
+@pytest.mark.parametrize(
+    ("optimizer", "upper"), [(LBFGS, np.float32([[9], [9], [1.5]])), (LevenbergMarquardt, None)]
+)
+def test_fit_full_batch_honours_constraints_that_were_saved(optimizer, upper, tmp_path):
     model = reloaded(
         linear(optimizer(), "non_neg" if upper is None else mg.Bounds(0, upper)), tmp_path
     )
@@ -109,29 +87,17 @@ def test_constraints_in_fit_full_batch_after_saving(optimizer, upper, tmp_path):
 
 
 @pytest.mark.parametrize("optimizer", [mg.optimizers.LBFGS, lambda: keras.optimizers.SGD(0.3)])
-def test_constraints_in_plain_fit(optimizer):
+def test_plain_fit_honours_constraints(optimizer):
     model = linear(optimizer(), mg.Bounds(0, 1.5))
-    losses = model.fit(X, Y, epochs=40, shuffle=False, verbose=0).history["loss"]
+    losses = []
+    note = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda _, logs: losses.append(float(logs["loss"]))
+    )
+    x, y = np.tile(X, (40, 1)), np.tile(Y, (40, 1))
+    model.fit(x, y, batch_size=len(X), shuffle=False, callbacks=[note], verbose=0)
     close(model.get_weights()[0][:, 0], optimize.lsq_linear(X, Y[:, 0], (0, 1.5), "bvls").x, 1e-3)
     if optimizer is mg.optimizers.LBFGS:
         close(losses[0], np.mean(Y**2), 1e-5)
-
-
-def test_aux_jac_and_status():
-    def f(x):
-        return ops.sum((x - 3) ** 4), {"double": 2 * x}
-
-    for optimizer in (None, keras.optimizers.SGD(1.0), mg.optimizers.RAlgorithm()):
-        seen = []
-        result = mg.minimize(
-            f, tensor([0, 1]), optimizer, has_aux=True, max_iterations=2, callback=seen.append
-        )
-        for each in (*seen, result):
-            close(each.aux["double"], 2 * each["x"])
-            close(each.jac, 4 * (each.x - 3) ** 3, 1e-5)
-    assert result.status == 1 and mg.minimize(ops.square, 1.0).status == 0
-    with pytest.raises(KeyError, match="no 'hess'"):
-        result["hess"]
 
 
 def minimize(x0, bounds, optimizer=None):
@@ -149,7 +115,7 @@ def minimize(x0, bounds, optimizer=None):
         (lambda: mg.Bounds(0, "1"), "`upper` holds '1'"),
         (lambda: minimize({"a": 1.0}, mg.Bounds({"a": 1}, 0)), r"x0\['a'\] are crossed"),
         (lambda: minimize({"a": 1.0}, mg.Bounds({"b": 1})), "`bounds` has {'b'"),
-        (lambda: minimize(np.ones(2), mg.Bounds([0, 0, 0])), r"shape \(3,\), and x0"),
+        (lambda: minimize(np.ones(2, "float32"), mg.Bounds([0, 0, 0])), r"shape \(3,\), and x0"),
         (lambda: minimize({"a": 1.0}, mg.Bounds(np.zeros(1))), "one number, or such a nest"),
         (lambda: minimize([X[0, :2], X[1, :2]], mg.Bounds(np.zeros(2))), "Give a list"),
         (lambda: minimize(1.0, [(0, 1)]), "SciPy reads them in two ways"),

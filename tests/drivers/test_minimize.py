@@ -1,114 +1,28 @@
+"""`minimize` on each engine: a function of tensors reaches the solver, and its result comes back."""
+
+import contextlib
+import math
+import warnings
+
 import multigrad as mg
 import keras
 import numpy as np
 import pytest
-from keras import ops
-from problems import PROBLEMS, c, sum_of_squares
-from sample_ops import declare
+from keras import layers, ops
+from multigrad.optimizers import LBFGS
+from sample_host_ops import host
 from sample_optimizers import Momentum
-from scipy import optimize
-from support import BACKEND, close, compiled, numpy, tensor
-
-LBFGS, BFGS, SSBroyden = mg.optimizers.LBFGS, mg.optimizers.BFGS, mg.optimizers.SSBroyden
-Ellipsoid, RAlgorithm = mg.optimizers.Ellipsoid, mg.optimizers.RAlgorithm
-QUASI_NEWTON = [LBFGS, BFGS, SSBroyden]
+from small_models import COLUMN, line
+from support import close, no_warning, numpy, tensor
 
 
-def rosenbrock(x):
-    return 100 * (x[1] - x[0] ** 2) ** 2 + (1 - x[0]) ** 2
+def test_float64_is_kept_from_the_start_to_the_result(float64):
+    def rosenbrock(x):
+        return 100 * (x[1] - x[0] ** 2) ** 2 + (1 - x[0]) ** 2
 
-
-@pytest.mark.parametrize("method", QUASI_NEWTON)
-def test_known_minima(method, float64):
-    for residuals, start, minima in PROBLEMS:
-        result = mg.minimize(sum_of_squares(residuals), c(start), method(), tolerance=1e-12)
-        assert result.success, (start, result)
-        assert any(result.fun == pytest.approx(each, rel=1e-5, abs=1e-12) for each in minima), (
-            result
-        )
-        assert np.all(np.diff(result.history) <= 0)
-        assert len(result.history) == result.nit + 1 < result.nfev
-
-
-def test_lbfgs_needs_about_as_few_evaluations_as_scipy(float64):
-    ours = theirs = 0
-    for residuals, start, _ in PROBLEMS:
-        both = mg.value_and_grad(sum_of_squares(residuals))
-        both = both if BACKEND == "torch" else compiled(both)
-        theirs += optimize.minimize(
-            lambda x, both=both: [numpy(value) for value in both(c(x))],
-            np.float64(start),
-            jac=True,
-            method="L-BFGS-B",
-            options={"maxcor": 10, "gtol": 1e-9, "ftol": 0},
-        ).nfev
-        ours += mg.minimize(sum_of_squares(residuals), c(start), LBFGS(memory=10)).nfev
-    assert ours <= 1.2 * theirs
-
-
-@pytest.mark.parametrize("method", QUASI_NEWTON)
-def test_a_loss_that_was_rounded_down_does_not_hold_the_search(method, float64):
-    # The loss is 1 + 1e-20 (x - 3)², whose rounding happens to be lowest at the start.
-    op = declare(
-        lambda x: 1 + 2.0**-51 * ops.cast(ops.any(x != 0), "float64"),
-        lambda dy, x: dy * 2e-20 * (x - 3),
-    )
-    result = mg.minimize(op, c([0]), method(), tolerance=1e-28)
-    close(result.x, [3], 1e-2)  # It stops after a few steps that leave the loss as it was.
-
-
-def test_the_precision_floor(float64):
-    def fun(x):
-        return 1 + (x - ops.cast(c(1e-4), x.dtype)) ** 2
-
-    close(mg.minimize(fun, c(0)).x, 1e-4, 1e-9)
-    result = mg.minimize(fun, tensor(0), tolerance=0)
-    assert result.x.dtype == np.float32 and 0 <= result.x < 3e-4
-    assert result.success and "precision floor" in result.message
-    assert set(result.history) == {1}
-
-
-@pytest.mark.parametrize("method", QUASI_NEWTON)
-def test_it_says_why_it_stopped(method):
-    short = mg.minimize(rosenbrock, tensor([-1.2, 1]), method(), max_iterations=5)
-    assert (short.nit, short.success, short.message) == (
-        5,
-        False,
-        "Reached the iteration limit of 5.",
-    )
-    for tolerance in (None, 0):
-        full = mg.minimize(rosenbrock, tensor([-1.2, 1]), method(), tolerance=tolerance)
-        assert full.success
-        close(full.x, [1, 1], 1e-3)
-    assert "floor" in full.message
-
-
-@pytest.mark.parametrize("method", [*QUASI_NEWTON, RAlgorithm, Ellipsoid])
-def test_four_short_runs_equal_one_long_one(method):
-    optimizer, x, losses = method(), tensor([-1.2, 1]), []
-    for _ in range(4):
-        result = mg.minimize(rosenbrock, x, optimizer, max_iterations=5)
-        x, losses = result.x, losses + result.history
-    assert np.all(np.diff(losses) <= 0)
-    long = mg.minimize(rosenbrock, tensor([-1.2, 1]), method(), max_iterations=20)
-    close(x, long.x, 0)
-
-
-@pytest.mark.parametrize("method", [*QUASI_NEWTON, RAlgorithm])
-@pytest.mark.parametrize("rate", [1, 100])
-def test_it_backs_off_from_non_finite_trials(method, rate):
-    def fun(x):
-        return x - 2 * ops.log(ops.sqrt(x))
-
-    close(mg.minimize(fun, 5.0, method(learning_rate=rate)).x, 1, 1e-3)
-
-
-def test_a_wrong_gradient_fails_and_leaves_the_point_alone():
-    uphill = declare(lambda x: ops.sum(x * x), lambda dy, x: -2 * dy * x)
-    result = mg.minimize(uphill, tensor([0.1, 0.7]))
-    assert not result.success and "gradient may be wrong" in result.message
-    assert result.x.tobytes() == np.float32([0.1, 0.7]).tobytes()
-    assert not mg.minimize(lambda x: ops.sum(x), tensor([1]), max_iterations=20).success
+    result = mg.minimize(rosenbrock, tensor([-1.2, 1], "float64"), tolerance=1e-12)
+    assert result.success and result.status == 0 and result.x.dtype == np.float64
+    close(result.x, [1, 1], 1e-10)
 
 
 def test_nests_callbacks_and_the_progress_bar(capsys):
@@ -124,6 +38,31 @@ def test_nests_callbacks_and_the_progress_bar(capsys):
     assert mg.minimize(fun, x0, max_iterations=0).fun == 80
 
 
+def test_what_a_callback_returns_stops_a_run_only_if_it_is_true():
+    def fun(p):
+        return ops.sum((p - 3) ** 4)
+
+    with no_warning():
+        assert mg.minimize(fun, ops.zeros(2), callback=lambda result: result.x).success
+    assert mg.minimize(fun, ops.zeros(2), callback=lambda result: result.x[0] > 0).nit == 1
+    assert mg.minimize(fun, ops.zeros(2), callback=lambda _: next(iter(()))).status == 99
+
+
+def test_aux_and_jac_are_those_at_the_best_point():
+    def f(x):
+        return ops.sum((x - 3) ** 4), {"double": 2 * x}
+
+    for optimizer in (None, keras.optimizers.SGD(1.0), mg.optimizers.RAlgorithm()):
+        seen = []
+        result = mg.minimize(
+            f, tensor([0, 1]), optimizer, has_aux=True, max_iterations=2, callback=seen.append
+        )
+        for each in (*seen, result):
+            close(each.aux["double"], 2 * each["x"])
+            close(each.jac, 4 * (each.x - 3) ** 3, 1e-5)
+    assert result.status == 1
+
+
 @pytest.mark.parametrize(
     "make", [lambda: Momentum(0.1, clipvalue=1.0), lambda: keras.optimizers.SGD(0.2)]
 )
@@ -133,60 +72,18 @@ def test_any_optimizer_can_be_driven(make):
     close(result.x, [3, 3], 1e-3)
 
 
-@pytest.mark.parametrize("method", [lambda **kw: Ellipsoid(5.0, **kw), RAlgorithm])
-def test_shor_methods_solve_a_linear_program(method, float64):
-    random = np.random.default_rng(0)
-    a, b = random.normal(size=(12, 4)), random.normal(size=12)
-    rows = np.c_[np.r_[a, -a], -np.ones(24)]
-    optimum = optimize.linprog(np.eye(5)[4], rows, np.r_[b, -b], bounds=(None, None)).fun
+@pytest.mark.parametrize("make", [LBFGS, lambda: keras.optimizers.Adam(0.1)])
+def test_the_same_optimizer_carries_on_from_its_last_result(make):
+    def run(x, optimizer, count):
+        return mg.minimize(lambda x: ops.sum((x - 3) ** 4), x, optimizer, max_iterations=count).x
 
-    def worst_error(x):
-        return ops.max(ops.abs(ops.sum(c(a) * x, 1) - c(b)))
-
-    result = mg.minimize(worst_error, c(np.zeros(4)), method(), max_iterations=3000)
-    assert result.success
-    close(result.fun, optimum, 1e-7)
-    dense, factored = (
-        mg.minimize(worst_error, c(np.zeros(4)), method(memory=k), max_iterations=8)
-        for k in (None, 8)
-    )
-    close(factored.x, dense.x, 1e-9)
+    start, optimizer = tensor([0, 1]), make()
+    close(run(run(start, optimizer, 2), optimizer, 2), run(start, make(), 4), 0)
 
 
-@pytest.mark.parametrize("method", [lambda: Ellipsoid(9.0), RAlgorithm])
-def test_shor_methods_run_past_convergence_in_float32(method):
-    def kinked(x):
-        return ops.sum(ops.abs(x - tensor([1, -2, 0.3])) * tensor([1, 10, 3]))
-
-    result = mg.minimize(kinked, ops.zeros(3), method(), tolerance=0, max_iterations=3000)
-    assert result.success and "floor" in result.message
-    close(result.x, [1, -2, 0.3], 1e-4)
-
-
-@pytest.mark.parametrize(
-    ("mistake", "message"),
-    [
-        (lambda: mg.minimize(ops.square, ops.ones(2)), "Return a float scalar"),
-        (lambda: mg.minimize(ops.log, -1.0), "starting point.*not finite"),
-        (lambda: mg.minimize(ops.square, 1), "must hold floats"),
-        (lambda: mg.minimize(ops.square, 1.0, "lbfgs"), "`optimizer` must be"),
-        (lambda: mg.minimize(ops.square, 1.0, max_iterations=-1), "`max_iterations`"),
-        (lambda: mg.minimize(ops.square, 1.0, tolerance=-1), "`tolerance`"),
-        (lambda: mg.minimize(ops.sum, ops.ones(10**5), BFGS()), "40,000,000,000 bytes.*Use LBFGS"),
-        (lambda: mg.minimize(ops.sum, ops.ones(9), SSBroyden(max_matrix_bytes=99)), "Use LBFGS"),
-        (lambda: mg.minimize(ops.sum, ops.ones(10**5), Ellipsoid()), "memory=k.*LBFGS"),
-        (lambda: mg.minimize(ops.square, 1.0, Ellipsoid()), "at least two weights"),
-        (lambda: mg.minimize(ops.square, 1.0, RAlgorithm(clipnorm=1.0)), "`clipnorm`"),
-        (lambda: LBFGS(clipvalue=1.0), "`clipvalue`: a line search needs"),
-        (lambda: BFGS(weight_decay=0.1), "`weight_decay`"),
-        (lambda: mg.minimize(ops.square, 1.0, LBFGS(learning_rate=lambda: 1.0)), "schedule only"),
-        (lambda: LBFGS(memory=0), "`memory=0`"),
-        (lambda: Ellipsoid(radius=-1), "`radius=-1`"),
-    ],
-)
-def test_mistakes_are_named(mistake, message):
-    with pytest.raises((TypeError, ValueError), match=message):
-        mistake()
+def test_a_loss_scale_optimizer_takes_the_steps_of_its_inner_one():
+    wrapped = keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(0.1))
+    close(mg.minimize(lambda p: (p - 1) ** 2, 0.0, wrapped, max_iterations=5).x, 1 - 0.8**5)
 
 
 def test_an_eager_objective_may_branch_in_python():
@@ -196,12 +93,75 @@ def test_an_eager_objective_may_branch_in_python():
     close(mg.minimize(huber, tensor(0), run_eagerly=True).x, 3, 1e-4)
 
 
-def test_a_subclass_s_own_initial_state_is_used():
-    class Flattened(Ellipsoid):
-        def initial_state(self, x):
-            return super().initial_state(x) | {"B": np.diag(np.float32([1, 0]))}
-
-    result = mg.minimize(
-        lambda x: ops.sum((x - 1) ** 2), ops.zeros(2), Flattened(3.0), max_iterations=3
+def test_a_function_that_writes_variables_leaves_them_alone():
+    model = keras.Sequential(
+        [keras.Input((1,)), layers.BatchNormalization(), layers.Dense(1, kernel_regularizer="l2")]
     )
-    close(result.x, [1, 0])  # The first move is r/(n+1), along the one axis that B leaves.
+    before = model.get_weights()
+    mg.minimize(
+        lambda x: ops.sum(model(x, training=True) ** 4) + sum(model.losses),
+        COLUMN,
+        max_iterations=3,
+    )
+    for found, expected in zip(model.get_weights(), before, strict=True):
+        close(found, expected, 0)
+    assert np.isfinite(model.predict(COLUMN, verbose=0)).all()
+
+
+def test_a_layer_may_be_built_inside_the_function():
+    dense = layers.Dense(1, bias_initializer="ones")
+    result = mg.minimize(lambda x: ops.sum(dense(x) ** 2), ops.zeros((1, 1)))
+    close(result.x, -1 / numpy(dense.kernel), 1e-4)
+
+
+def test_a_gradient_through_minimize_is_refused():
+    with pytest.raises(NotImplementedError, match=r"through `multigrad\.minimize`"):
+        mg.grad(lambda a: mg.minimize(lambda p: (p - a) ** 2, 0.0).x)(2.0)
+
+
+def test_a_host_op_s_own_exception_leaves_each_driver():
+    def check(x):
+        raise ZeroDivisionError("its own")
+
+    failing = host("()->()", check, gradient=mg.FiniteDifference())
+    for driver in (mg.minimize, mg.least_squares):
+        with pytest.raises(ZeroDivisionError, match="its own"):
+            driver(failing, 1.0)
+    (model := line()).compile(LBFGS(), lambda y, predicted: failing(predicted))
+    with pytest.raises(ZeroDivisionError, match="its own"):
+        mg.fit_full_batch(model, COLUMN, COLUMN)
+
+
+def test_a_number_that_leaves_the_engine_is_pointed_out():
+    with pytest.warns(UserWarning, match="host_op"), contextlib.suppress(TypeError):
+        mg.minimize(lambda p: p * p + math.exp(p), 1.0, run_eagerly=True, max_iterations=1)
+
+
+@pytest.mark.parametrize("driver", [mg.least_squares, mg.minimize])
+def test_a_float64_start_is_kept_or_warned_of(driver):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        result = driver(ops.square, np.array(1.0), max_iterations=0)
+    is_warned = any("set_x64_mode" in str(each.message) for each in caught)
+    assert is_warned == (result.x.dtype != np.float64)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("driver", [mg.least_squares, mg.minimize])
+def test_numpy_in_the_function_points_to_host_ops(driver):
+    with pytest.raises((TypeError, RuntimeError), match=r"For NumPy, use `multigrad\.host_op`"):
+        driver(lambda p: np.exp(p) - 2, 1.0)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda: mg.minimize(ops.square, ops.ones(2)), "Return a float scalar"),
+        (lambda: mg.minimize(ops.log, -1.0), "starting point.*not finite"),
+        (lambda: mg.minimize(ops.square, 1), "must hold floats"),
+        (lambda: mg.minimize(ops.square, 1.0, tolerance=-1), "`tolerance`"),
+    ],
+)
+def test_mistakes_are_named(mistake, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        mistake()

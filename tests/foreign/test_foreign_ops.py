@@ -1,26 +1,19 @@
-"""Runs for each engine that is installed. `tests/cross/test_foreign.py` runs it with all three."""
-
 import multigrad as mg
 import keras
 import numpy as np
 import pytest
 from foreign_cases import library, wave, wave_model
 from keras import ops
-from multigrad.startup import installed_engines
 from support import BACKEND, close, compiled, numpy, reloaded, sgd_step, tensor
 
 X, W = np.float32([[1, 2], [0.5, -1], [0, 3]]), np.float32([0.5, 0.25])
-
-
-@pytest.fixture(params=installed_engines())
-def engine(request):
-    return request.param
 
 
 def of_x(engine):
     return lambda x: wave(engine)(x, {"w": W, "rest": [2.0]}, power=2)
 
 
+@pytest.mark.slow
 def test_values_and_derivatives_are_that_engine_s(engine, run):
     f, x = of_x(engine), tensor(X)
     close(run(f)(x), np.sin(X * W) + 4)
@@ -29,7 +22,8 @@ def test_values_and_derivatives_are_that_engine_s(engine, run):
     close(mg.grad(mg.grad(mg.grad(f)))(x), -3 * W**3 * np.cos(X * W))
 
 
-def test_transforms(engine, run):
+@pytest.mark.slow
+def test_jvp_vmap_and_hessian_use_that_engine_s_rule(engine, run):
     f, x, slopes = of_x(engine), tensor(X), 3 * W * np.cos(X * W)
     close(run(lambda x: mg.jvp(f, (x,), (x,))[1])(x), slopes * X)
     close(run(mg.vmap(mg.grad(f)))(x), slopes)
@@ -49,6 +43,7 @@ def test_float64_and_complex(engine, run, float64):
     )
 
 
+@pytest.mark.slow
 def test_integers_nests_and_odd_memory(engine, run):
     op = mg.foreign_op(engine)(lambda x, n: {"twice": n + n, "pair": (x * x, x), "big": x > 1})
     odd = ops.arange(7, dtype="float32")[1::2]

@@ -13,16 +13,10 @@ import numpy as np
 import pytest
 from foreign_cases import library
 from keras import ops
-from multigrad.startup import installed_engines
 from support import BACKEND, close, tensor
 
 X = np.float32([1, 2])
 GAIN = 1.0
-
-
-@pytest.fixture(params=installed_engines())
-def engine(request):
-    return request.param
 
 
 @dataclasses.dataclass
@@ -91,6 +85,7 @@ def test_python_s_randomness_and_counters_are_refused(engine):
         (lambda x: x * random.random(), "from Python or NumPy"),
         (lambda x: x if np.random.rand() < 2 else -x, "from Python or NumPy"),
         (lambda x: x * np.random.default_rng().random(), "from Python or NumPy"),
+        (lambda x: x * keras.initializers.Orthogonal().seed, "from Python or NumPy"),
         (lambda x: x * generator.random(), r"changes `generator\.state"),
         (lambda x: x * own.random(), r"changes `own\.state"),
         (lambda x: x * next(counter), "changes `counter"),
@@ -139,7 +134,12 @@ def test_code_that_cannot_be_traced_meets_the_guards_at_home():
 def test_numpy_results_are_refused(engine):
     with pytest.raises(ValueError, match=r"type `ndarray`.*engine's tensors"):
         mg.foreign_op(engine)(lambda x: (x, np.ones(2, "float32")))(X)
-    with pytest.raises((ValueError, RuntimeError), match=r"type `ndarray`|without values"):
+    # On a GPU, torch itself refuses to make the array.
+    errors, match = (
+        (ValueError, RuntimeError, TypeError),
+        "type `ndarray`|without values|convert cuda",
+    )
+    with pytest.raises(errors, match=match):
         mg.foreign_op(engine)(lambda x: np.asarray(x) * 2)(X)
 
 

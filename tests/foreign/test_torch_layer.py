@@ -1,5 +1,3 @@
-"""Needs torch. `tests/cross/test_foreign.py` runs it on each backend."""
-
 import functools
 
 import multigrad as mg
@@ -12,6 +10,7 @@ from keras import ops
 from support import BACKEND, close, compiled, numpy, reloaded, sgd_step, tensor
 from torch import nn
 
+pytestmark = [] if BACKEND == "torch" else pytest.mark.extras
 X, Y = np.random.default_rng(0).normal(size=(2, 10, 3, 4)).astype("float32")
 
 
@@ -19,6 +18,7 @@ def model_of(module, shape=(3, 4), **settings):
     return keras.Sequential([keras.Input(shape), mg.TorchLayer(module, **settings)])
 
 
+@pytest.mark.slow
 def test_it_ends_where_a_torch_loop_does():
     model, module = model_of(torch_network), torch_network()
     model.compile(keras.optimizers.SGD(0.1, momentum=0.5), "mse")
@@ -50,6 +50,7 @@ def test_both_passes_see_one_mask_and_each_call_a_new_one():
     close(layer(ops.ones(2)), [1, 1])
 
 
+@pytest.mark.slow
 def test_it_trains_with_dropout_and_goes_on_after_loading(tmp_path):
     model = model_of(torch_network(0.2), name="encoder")
     model.compile(keras.optimizers.Adam(0.02), "mse")
@@ -83,6 +84,7 @@ def test_arguments_and_integer_inputs():
     close(gradient[0], np.diag([0, 0, 6]))
 
 
+@pytest.mark.slow
 def test_mixed_precision_and_float64(float64):
     wanted = sgd_step(model_of(torch_network, dtype="float32"), X, Y, loss="mse")
     model = model_of(torch_network, dtype="mixed_bfloat16")
@@ -109,6 +111,7 @@ def test_second_derivatives_and_maps():
     )
 
 
+@pytest.mark.slow
 def test_one_module_on_parallel_branches():
     module = nn.Linear(64, 64, bias=False)
     layers = [mg.TorchLayer(module) for _ in range(4)]
@@ -285,9 +288,9 @@ def ramp(size):
 
 def caching(self, x):
     if self.table is None or len(self.table) < x.shape[1]:
-        self.table = torch.arange(x.shape[1])[:, None] * self.rates
+        self.table = (torch.arange(x.shape[1])[:, None] * self.rates).to(x.device)
     self.seen, self.seen_shape = x, x.shape
-    return x * self.table[: x.shape[1]] + ramp(x.shape[2])
+    return x * self.table[: x.shape[1]] + ramp(x.shape[2]).to(x.device)
 
 
 @pytest.mark.filterwarnings("ignore:.*weight_norm.*deprecated")
@@ -337,7 +340,7 @@ def test_errors_name_the_parameter_or_the_line():
         mg.TorchLayer(nn.Embedding(3, 2, max_norm=1))(np.int32([1]))
 
     def packed(self, x):
-        lengths = (x[..., 0] < 9).sum(1)
+        lengths = (x[..., 0] < 9).sum(1).cpu()
         return self.rnn(nn.utils.rnn.pack_padded_sequence(x, lengths, True, False))[1][0]
 
     layer = mg.TorchLayer(module := Custom(packed, rnn=nn.GRU(4, 2)))

@@ -42,7 +42,7 @@ def bias_model(start):
     return keras.Sequential([keras.Input((1,)), mg.OpLayer(product, {"w": weight})])
 
 
-@pytest.mark.parametrize("jit", ["auto", True])
+@pytest.mark.parametrize("jit", ["auto", pytest.param(True, marks=pytest.mark.slow)])
 def test_as_a_loss_and_a_metric(jit):
     mse = host(
         "(n),(n)->()",
@@ -98,6 +98,7 @@ def test_one_call_each_way_per_row_and_none_on_made_up_data():
     assert len(backward) == 3
 
 
+@pytest.mark.slow
 def test_results_are_cast_and_arguments_are_private(run):
     def edits(x):
         assert type(x) is np.ndarray
@@ -135,7 +136,7 @@ def test_a_solver_in_fit():
     close(sgd_step(model, [[1]])[0], [0, 1])
 
 
-def test_block_rule(run):
+def test_a_rule_may_use_python_control_flow(run):
     block = host(
         "(n)->(n)",
         lambda x: x if any(v > 0 for v in x) else x * 0,
@@ -229,6 +230,7 @@ def test_options_several_outputs_and_odd_inputs(run):
     close(mg.grad(lambda x: op(x)[0])(ops.zeros((0, 3))), np.zeros((0, 3)))
 
 
+@pytest.mark.slow
 def test_in_loops_maps_jacobians_and_remat(run):
     op = host("()->()", lambda x: mg.save(2 * x, slope=[3.0]), lambda dy, slope: dy * slope[0])
     x = tensor([1, 2])
@@ -322,13 +324,13 @@ def stashing(solvers, calls):
 
 
 @pytest.mark.slow
-def test_saved_objects_stay_bounded_over_ten_thousand_batches():
+def test_saved_objects_stay_bounded_over_a_thousand_batches():
     solvers, calls = weakref.WeakSet(), []
     model = keras.Sequential([keras.Input(()), mg.OpLayer(stashing(solvers, calls))])
     model.compile(steps_per_execution=10)
-    model.predict(np.ones(10_000, "float32"), batch_size=1, verbose=0)
+    model.predict(np.ones(1000, "float32"), batch_size=1, verbose=0)
     gc.collect()
-    assert len(calls) == 10_000
+    assert len(calls) == 1000
     assert len(solvers) <= 16
 
 

@@ -88,7 +88,7 @@ def test_mistakes_name_the_op(mistake, message):
         mistake()
 
 
-def test_bad_settings():
+def test_a_bad_setting_is_named():
     with pytest.raises(TypeError, match="takes a signature first"):
         mg.host_op(identity)
     for name, value in [("method", "backward"), ("step", 0), ("scale", None)]:

@@ -54,6 +54,7 @@ def same(first, second):
         close(actual, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("stage", "at", "every", "good_steps"),
     [("forward", 4, 1, 3), ("backward", 4, 1, 3), ("backward", 1, 1, 0), ("backward", 6, 3, 3)],
@@ -84,6 +85,7 @@ def test_roll_back_outside_training(method):
     assert np.isfinite(getattr(model, method)(*data, **RUN)).all()
 
 
+@pytest.mark.slow
 def test_roll_back_keeps_the_last_step_when_a_generator_ends():
     def steps(*callbacks):
         model = fragile_model(lambda *_: None)
@@ -94,6 +96,7 @@ def test_roll_back_keeps_the_last_step_when_a_generator_ends():
     assert steps(mg.callbacks.RollBackOnError(every=100)) == steps() >= 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("stage", "at", "error", "settings"),
     [
@@ -120,6 +123,7 @@ def test_fit_keeps_its_last_good_step_with_no_callback(stage, at, error, setting
     assert int(model.optimizer.iterations) == good + 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "method", ["evaluate", "predict", "train_on_batch", "test_on_batch", "predict_on_batch"]
 )
@@ -145,6 +149,7 @@ def test_each_method_keeps_its_last_good_step(method):
         getattr(model, method)(*data)
 
 
+@pytest.mark.slow
 def test_ctrl_c_during_a_host_op_in_fit_loses_nothing(ctrl_c):
     calls = []
 
@@ -166,7 +171,8 @@ def test_a_model_without_host_ops_is_not_protected_after_its_first_step(monkeypa
     model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
     model.compile("sgd", "mse")
     model.train_on_batch(X, X[:, 0])
-    monkeypatch.setattr(type(plugin()), "wait", pytest.fail)
+    monkeypatch.setattr(model.train_function, "_protected", pytest.fail)
+    monkeypatch.setattr(plugin(), "read", pytest.fail)
     model.train_on_batch(X, X[:, 0])
     assert int(model.optimizer.iterations) == 2
 
@@ -210,6 +216,15 @@ def test_roll_back_passes_on_what_keras_or_an_engine_would_swallow(error):
         model.predict(X, callbacks=[mg.callbacks.RollBackOnError()], **RUN)
 
 
+def test_roll_back_in_a_driver_leaves_fit_working():
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, None, False, "ones")])
+    model.compile(keras.optimizers.SGD(0.25), "mse")
+    x, callbacks = np.ones((1, 1)), [mg.callbacks.RollBackOnError()]
+    mg.fit_full_batch(model, x, 0 * x, max_iterations=1, callbacks=callbacks, verbose=0)
+    model.fit(x, 0 * x, verbose=0)
+    close(model.weights[0], [[0.25]])
+
+
 def test_roll_back_forgets_earlier_runs_and_errors():
     model = fragile_model(failing("forward", 1))
     breaks = keras.callbacks.Callback()
@@ -217,7 +232,7 @@ def test_roll_back_forgets_earlier_runs_and_errors():
     stale = mg.callbacks.RollBackOnError()
     with pytest.raises(ZeroDivisionError):
         model.predict(X, callbacks=[stale, breaks], **RUN)
-    stale._restore = pytest.fail
+    stale._snapshot.restore = pytest.fail
     try:
         host("()->()", checked_sqrt)(-1.0)
     except Refused:

@@ -7,6 +7,7 @@ import pytest
 from support import close, numpy
 
 
+@pytest.mark.extras
 @pytest.mark.slow
 def test_training_survives_the_death_of_a_real_server():
     def values(model):

@@ -28,6 +28,7 @@ def test_the_directions_are_fixed_by_the_seed_the_count_the_row_and_the_input(ru
         )
 
 
+@pytest.mark.slow
 def test_it_is_right_on_average_at_a_cost_that_ignores_the_width():
     close(mg.grad(linear(samples=3000), 1)(SLOPES, ops.zeros(4)), SLOPES, 0.2)
     calls = []
@@ -81,6 +82,6 @@ def test_what_needs_an_exact_gradient_refuses_it():
 
 
 @pytest.mark.parametrize("setting", [{"samples": 0}, {"samples": 1.5}, {"step": 0}, {"seed": -1}])
-def test_bad_settings(setting):
+def test_a_bad_setting_is_named(setting):
     with pytest.raises(ValueError, match=f"SPSA's `{next(iter(setting))}`"):
         mg.SPSA(**setting)

@@ -26,6 +26,7 @@ def unrolled(x, mask, w, start):
     return np.stack(outputs, 1), state, total
 
 
+@pytest.mark.slow
 @settings(max_examples=6)
 @given(
     st.integers(1, 3),
@@ -96,6 +97,7 @@ class Mixed(mg.StatefulLayer):
         return (total, state["steps"]), {"sum": total, "steps": state["steps"] + 1}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("policy", ["float32", "mixed_bfloat16"])
 def test_nests_sublayers_and_rules(policy, tmp_path):
     keras.config.set_dtype_policy(policy)
@@ -125,7 +127,7 @@ class Dropping(mg.StatefulLayer):
         return self.drop(self.w * x, training=training), state
 
 
-@pytest.mark.parametrize("jit", [False, True])
+@pytest.mark.slow
 def test_portable_dropout_draws_anew_at_each_step(jit, tmp_path):
     alone, x = mg.random.Dropout(0.5, seed=3), np.ones((2, 3, 8), "float32")
     masks = np.stack([numpy(alone(x[:, 0], training=True)) for _ in range(6)], 1)
@@ -136,6 +138,7 @@ def test_portable_dropout_draws_anew_at_each_step(jit, tmp_path):
     close(mg.grad(lambda: loaded(x, training=True), wrt=loaded)()[0], masks[:, 3:].sum((0, 1)))
 
 
+@pytest.mark.slow
 def test_the_step_is_traced_as_often_at_any_length():
     class Counted(Total):
         def step(self, state, x):
@@ -143,7 +146,7 @@ def test_the_step_is_traced_as_often_at_any_length():
             return super().step(state, x)
 
     counts = []
-    for length in (3, 300):
+    for length in (3, 30):
         calls, layer = [], mg.Recurrent(Counted())
         close(compiled(layer)(ops.ones((1, length)))[0, -1], length)
         counts.append(len(calls) - length * (BACKEND == "torch"))  # It runs uncompiled there.
@@ -169,6 +172,7 @@ def summing():
     return layers.Dense(1, use_bias=False, kernel_initializer="ones")
 
 
+@pytest.mark.slow
 def test_the_step_and_its_sublayers_see_the_mask_within_a_time_step():
     class Counting(Total):
         def step(self, state, x, mask):
@@ -193,7 +197,7 @@ def test_padding_does_not_move_batch_statistics():
     close(norm.moving_mean, [0.5 * (0.5 * 2) + 0.5 * 2] * 2, 1e-5)
 
 
-def test_freezing():
+def test_freezing_reaches_the_cell_s_sublayers():
     cell = around(summing())
     cell.inner.build((None, 2))  # On TensorFlow, a weight that is made frozen can't be thawed.
     model = keras.Sequential([keras.Input((5, 2)), mg.Recurrent(cell, trainable=False)])

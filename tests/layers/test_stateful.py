@@ -1,4 +1,6 @@
+import contextlib
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import multigrad as mg
@@ -11,11 +13,12 @@ from keras import ops
 from sample_host_ops import host
 from sample_layers import Affine, Counter, Total, register
 from sample_ops import product, scale_layer, tripled_slope
+from sample_optimizers import Momentum
 from state_support import QUIET, column, model_of
 from support import BACKEND, close, compiled, native_grad, reloaded, sgd_step, tensor
 
 
-def test_short_batch():
+def test_a_short_batch_advances_only_its_rows():
     layer = Total(streams=2)
     layer(column(1, 2))
     close(layer(column(10)), [[11]])
@@ -29,8 +32,22 @@ def test_predict_at_another_batch_size():
     close(model.predict(column(2, 5), batch_size=1, **QUIET), [[2], [7]])
 
 
-@pytest.mark.parametrize("jit", [False, True])
-def test_the_gradient_uses_the_state_before_it_was_overwritten(jit):
+def test_the_gradient_uses_the_state_before_it_was_overwritten(jit, monkeypatch, request):
+    if jit and BACKEND == "torch":  # Lowers the optimizer's update as Inductor does for a GPU.
+        from torch._inductor import config
+        from torch._inductor.graph import BackendFeature, GraphLowering
+
+        has = GraphLowering.has_feature
+        monkeypatch.setattr(
+            GraphLowering,
+            "has_feature",
+            lambda self, device, feature: (
+                feature is BackendFeature.FOREACH or has(self, device, feature)
+            ),
+        )
+        monkeypatch.setattr(GraphLowering, "register_operation_list", lambda self, names: None)
+        request.addfinalizer((stack := contextlib.ExitStack()).close)
+        stack.enter_context(config.patch(fx_graph_cache=False))
     model = model_of(layer := Affine(w=3.0, start=2.0, streams=1))
     close(sgd_step(model, [[1]], loss="mse", jit_compile=jit)[0], 28)
     close(layer.state, [[7]])
@@ -78,6 +95,7 @@ class Subclassed(keras.Model):
         return self.counter(self.counter(self.scale(x)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("together", [1, 2])
 @pytest.mark.parametrize("kind", ["functional", "subclassed"])
 def test_state_advances_once_per_call_in_every_method(kind, together):
@@ -215,6 +233,7 @@ ACTIONS = st.tuples(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=8)
 @given(st.lists(ACTIONS, min_size=4, max_size=8), st.sampled_from(["always", "training"]))
 def test_any_sequence_of_uses_follows_a_numpy_model(actions, update):
@@ -254,6 +273,7 @@ def test_any_sequence_of_uses_follows_a_numpy_model(actions, update):
         close(model.layers[0].state, state)
 
 
+@pytest.mark.slow
 def test_a_step_adds_no_graph_break():
     layer = Total(streams=2)
     layer.build((2, 1))
@@ -277,3 +297,83 @@ def test_state_comes_before_a_layer_that_needs_values_to_be_built():
     model = keras.Sequential([keras.Input((1,)), Shifted(), keras.layers.Lambda(settle, (1,))])
     model.compile(loss="mae")
     close(model.evaluate(np.ones((2, 1)), np.zeros((2, 1)), batch_size=1, verbose=0), 5, 1e-5)
+
+
+class Pooling(mg.StatefulLayer):
+    def __init__(self):
+        super().__init__()
+        self.pool, self.supports_masking = keras.layers.GlobalAveragePooling1D(), True
+
+    def initial_state(self, _):
+        return 0.0
+
+    def step(self, state, x):
+        return self.pool(x), state
+
+    def compute_mask(self, inputs, mask):
+        return None
+
+
+@pytest.mark.parametrize("policy", ["float32", "mixed_bfloat16"])
+def test_a_mask_reaches_sublayers(policy):
+    keras.config.set_dtype_policy(policy)
+    model = keras.Sequential([keras.Input((4, 1)), keras.layers.Masking(), Pooling()])
+    x = np.float32([2, 4, 0, 0]).reshape(1, 4, 1)
+    close(model(x), [[3]])
+    close(np.float32(model.predict(x, verbose=0)), [[3]])
+
+
+@pytest.mark.slow
+def test_each_in_place_operator_rebinds(run):
+    class Each(mg.StatefulLayer):
+        def initial_state(self, _):
+            return 0.0
+
+        def step(self, state, x):
+            old = a = b = c = d = e = f = g = x[0]
+            bits = h = i = j = x[1]
+            a += 2; b -= 2; c *= 2; d /= 2; e //= 2; f %= 2; g **= 2  # fmt: skip  # noqa: E702
+            h &= 6; i |= 6; j ^= 6  # fmt: skip  # noqa: E702
+            before = state
+            state += 1
+            return [
+                ops.stack([old, a, b, c, d, e, f, g, before]),
+                ops.stack([bits, h, i, j]),
+            ], state
+
+    layer, x = Each(), [tensor(5), tensor(5, "int32")]
+    layer.build([(), ()])
+    step = layer.call if BACKEND != "jax" else lambda x: layer.stateless_call([], [0.0], x)[0]
+    floats, integers = run(step)(x)
+    close(floats, [5, 7, 3, 10, 2.5, 2, 1, 25, 0])
+    close(integers, [5, 4, 7, 3])
+
+
+def test_calls_from_several_threads_all_count():
+    layer, x = Counter(), ops.ones((1, 1))
+    layer.build((1, 1))
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda _: layer(x), range(200)))
+    assert layer.state["calls"] == 200
+
+
+def test_integer_state_is_stored_where_xla_can_reach_it(tmp_path):
+    seen = []
+
+    class Counting(Momentum):
+        def initial_state(self, x):
+            return 0
+
+        def step(self, state, x, g):
+            seen.append(ops.dtype(state))
+            return x, state + 1
+
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1), counter := Counter()])
+    model.compile(Counting(), "mse")
+    model.fit(np.ones((3, 1)), np.ones((3, 1)), batch_size=1, verbose=0)
+    stored = {counter.weights[0].dtype, model.optimizer.variables[-1].dtype}
+    assert stored == {"int64" if BACKEND == "tensorflow" else "int32"}
+    assert set(seen) == {"int32"} and counter.state["calls"].dtype == np.int32
+    for dtype in ("int32", "int64"):  # As a file from any backend or version holds it.
+        counter.load_own_variables({"0": np.array(7, dtype), "1": np.array(0.0)})
+        assert counter.state["calls"] == 7

@@ -15,28 +15,26 @@ from support import BACKEND, BACKENDS, ROOT
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "page",
     [page for page in PAGES if BLOCK.search(page.read_text("utf-8")) and page.stem != "recipes"],
     ids=lambda page: page.name,
 )
-def test_page(page, tmp_path, monkeypatch):
+def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
     # A block that imports another engine runs on that backend, and one for ONNX with those tests.
     run_page(page, tmp_path, monkeypatch, {*BACKENDS, "onnxruntime"} - {BACKEND})
 
 
-def with_op_examples(module):
-    """doctest finds functions and classes by itself, but not ops."""
-    if module is mg.ops:
-        module.__test__ = {name: getattr(module, name).__doc__ for name in module.__all__}
-    return module
-
-
-def test_docstrings():
+@pytest.mark.slow
+def test_the_examples_in_docstrings_run(monkeypatch):
+    # doctest finds functions and classes by itself, but not ops.
+    of_ops = {name: getattr(mg.ops, name).__doc__ for name in mg.ops.__all__}
+    monkeypatch.setattr(mg.ops, "__test__", of_ops, raising=False)
     names = {"mg": mg, "keras": keras, "ops": keras.ops, "np": np}
     modules = [each.name for each in pkgutil.walk_packages(mg.__path__, "multigrad.")]
     results = [
-        doctest.testmod(with_op_examples(importlib.import_module(name)), globs=names)
+        doctest.testmod(importlib.import_module(name), globs=names)
         for name in modules
         if not name.endswith("__main__")
     ]

@@ -4,6 +4,7 @@ import ast
 import graphlib
 import re
 
+from multigrad import extend
 from support import ROOT
 
 MODULES = {
@@ -70,27 +71,25 @@ def test_one_module_reads_keras_internals_and_frames():
     assert found == ["multigrad.base.keras_internals"]
 
 
-def test_each_plugin_names_its_files_after_the_parts():
-    parts = {"autodiff", "host", "variables", "compiler", "sizes", "trainer", "replicas"}
-    parts |= {"guest", "exports"}
-    own = {
-        "multigrad_jax": {
-            "refusals",
-            "host_primitive",
-            "own_steps",
-            "held_state",
-            "bridges",
-            "versions",
-        },
-        "multigrad_torch": {"host_operator", "graph_data", "modules", "immutable", "traced_reads"},
-        "multigrad_tensorflow": {"gaps", "rules", "maps", "bridges", "converter"},
-    }
-    for folder in (ROOT / "backends").glob("multigrad_*"):
-        files = {path.stem for path in folder.glob("*.py")} - {"__init__", "plugin"}
-        assert files - parts == own.get(folder.name, set())
-
-
 def test_plugins_use_only_the_contract():
     used = {name for path in (ROOT / "backends").rglob("*.py") for name in imports(path)}
     ours = {name for name in used if name.split(".")[0] == "multigrad"}
-    assert ours == {"multigrad.extend", "multigrad.extend._bundled"}
+    assert ours == {"multigrad.extend"}
+
+
+def test_plugins_use_each_name_that_they_are_given():
+    source = "".join(path.read_text("utf-8") for path in (ROOT / "backends").rglob("*.py"))
+    assert not [name for name in extend.__all__ if not re.search(rf"\b{name}\b", source)]
+
+
+def files_with(pattern):
+    paths = [*MODULES.values(), *(ROOT / "backends").rglob("*.py")]
+    return {path.name for path in paths if re.search(pattern, path.read_text("utf-8"))}
+
+
+def test_the_mode_is_the_only_state_of_a_thread():
+    assert files_with(r"contextvars|threading\.local") == {"mode.py"}
+
+
+def test_hooks_are_declared_only_in_the_table():
+    assert files_with(r"\bHook\(") == {"hooks.py"}

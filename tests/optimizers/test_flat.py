@@ -1,3 +1,5 @@
+import itertools
+
 import multigrad as mg
 import keras
 import numpy as np
@@ -75,8 +77,11 @@ def train(kind, features, **compile_kwargs):
     close(model.frozen, 2)
 
 
-@pytest.mark.parametrize("features", FEATURES)
-@pytest.mark.parametrize("kind", [Momentum, HostMomentum, Adam])
+@pytest.mark.parametrize(
+    ("kind", "features"),
+    # Adam names `iteration`, which only accumulation sets apart from the count of batches.
+    [*itertools.product([Momentum, HostMomentum], FEATURES), (Adam, FEATURES[2])],
+)
 def test_flat_optimizers_match_numpy(kind, features):
     train(kind, features)
 
@@ -87,7 +92,8 @@ def test_compiled_with_several_steps_at_once():
     train(HostMomentum, {}, steps_per_execution=4)
 
 
-def test_a_host_step_under_xla():
+@pytest.mark.slow
+def test_a_host_step_under_xla_runs_or_is_refused():
     if BACKEND == "tensorflow":
         with pytest.raises(NotImplementedError, match=r"HostMomentum.*jit_compile=False"):
             train(HostMomentum, {}, jit_compile=True)
@@ -144,7 +150,7 @@ def test_constraints_and_dynamic_loss_scaling():
 
 
 @pytest.mark.parametrize("kind", [Momentum, HostMomentum])
-def test_weights_of_mixed_dtypes(kind, float64):
+def test_weights_of_mixed_dtypes_keep_their_precision(kind, float64):
     weights = [keras.Variable([1.0], dtype=dtype) for dtype in ("bfloat16", "float32", "float64")]
     kind(0.5).apply([tensor([1], "bfloat16"), None, tensor([2.0**-39], "float64")], weights)
     assert [numpy(weight.value).item() for weight in weights] == [0.5, 1, 1 - 2.0**-40]
@@ -217,7 +223,7 @@ def test_mistakes_are_named():
         optimizer.unflatten(np.ones(3))
 
 
-def test_a_model_that_fit_builds():
+def test_state_starts_from_weights_that_fit_builds_or_is_refused():
     def train(optimizer):
         model = keras.Sequential([keras.layers.Dense(1, None, False, "ones")])
         model.compile(optimizer, "mse")

@@ -40,7 +40,9 @@ class Run(NamedTuple):
 def runs_on(backend):
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        python(__file__, backend=backend, cwd=folder, **{records.FOLDER_VARIABLE: name})
+        # Unlike the other tests, these run on XLA as users have it, with its optimizations.
+        environment = {records.FOLDER_VARIABLE: name, "XLA_FLAGS": None}
+        python(__file__, backend=backend, cwd=folder, **environment)
         recorded, files = records.read(folder), {p.name: p.read_bytes() for p in folder.iterdir()}
     runs = {}
     for name, value in recorded.items():

@@ -8,7 +8,6 @@ With `--show` in place of the backends, it runs in this process and raises the f
 import collections
 import os
 import pickle
-import re
 import sys
 import tempfile
 import warnings
@@ -22,13 +21,8 @@ from keras import ops
 from multigrad.compare import differences
 from support import BACKENDS, numpy, python, reloaded, tensor
 
-# multigrad's own refusals. Any other exception is a fault.
-REFUSAL = re.compile(
-    "can't advance its state|can't draw new numbers|has no second derivative|can't differentiate a"
-    "|depends on moving statistics|vmap` must be pure|forward mode can't reach|differentiates each row alone"
-    "|needs an exact one|gives only a noisy gradient|needs residuals that stay the same"
-    "|can't tell a minimum from rounding in half precision"
-)
+# The kinds of refusal that a generated case may meet. Any other exception is a fault.
+EXPECTED = {"derivative", "draw", "forward-mode", "map", "solver", "state"}
 QUIET = {"verbose": 0}
 
 
@@ -155,7 +149,8 @@ def outcome_of(case, show=False):
             values = JOBS[case.job](case, model, *case.data())
             return {name: np.asarray(value, "float64") for name, value in values.items()}
         except Exception as error:
-            if not REFUSAL.search(str(error)):
+            # An engine may have wrapped it in an error of its own.
+            if mg.Refusal(str(error)).code not in EXPECTED:
                 raise
         assert model is None or np.isfinite(flat(model.variables)).all(), "A refusal loses nothing."
         return "refused"

@@ -83,9 +83,20 @@ def a_dying_pool():
     never.set()
 
 
+def a_call_that_never_returns():
+    with pytest.raises(TimeoutError):
+        mg.host_op("()->()", timeout=0.1, workers=2)(lambda x: threading.Event().wait())(1.0)
+
+
 CASES = {
     1: [an_unblocked_loop, a_model_inside_a_host_op, an_op_inside_a_host_op],
-    2: [fork, a_dying_pool, a_model_inside_a_host_op, an_op_inside_a_host_op],
+    2: [
+        fork,
+        a_dying_pool,
+        a_model_inside_a_host_op,
+        an_op_inside_a_host_op,
+        a_call_that_never_returns,
+    ],
 }
 
 if __name__ == "__main__":

@@ -4,14 +4,17 @@ import sys
 from pathlib import Path
 
 import multigrad as mg
+import codebook
 import keras
 import numpy as np
+from foreign_cases import torch_network, wave, wave_model
 from moving_gan import resume_gans, save_gan
 from sample_layers import Affine, Counter
 from sample_ops import dense_layer, rounded_product, scale_layer
 from support import BACKEND, BACKENDS
 
 POINTS = np.random.default_rng(0).normal(size=(16, 2))
+SERIES = np.ones((2, 3, 4), "float32")
 
 
 def train_dense(stem):
@@ -58,6 +61,33 @@ def resume_state(stem):
     np.testing.assert_array_equal(layer.state, start)
 
 
+def save_codebook(stem):
+    codebook.trained()[0].save(f"{stem}-codebook.keras")
+
+
+def resume_codebook(stem):
+    codebook.check(keras.models.load_model(f"{stem}-codebook.keras"))
+
+
+def save_foreign(stem):
+    inputs = keras.Input((3, 4))
+    h = keras.layers.Reshape((6, 2))(mg.TorchLayer(torch_network)(inputs))
+    for engine in BACKENDS:
+        h = wave_model(engine).layers[0](h)
+    model = keras.Model(inputs, h)
+    model.compile("sgd", "mse")
+    model.fit(SERIES, np.zeros((2, 6, 2)), verbose=0)
+    model.save(f"{stem}-foreign.keras")
+    resume_foreign(stem)
+
+
+def resume_foreign(stem):
+    for engine in BACKENDS:
+        wave(engine)  # Declares the op.
+    model = keras.models.load_model(f"{stem}-foreign.keras", compile=False)
+    np.save(f"{stem}-foreign-on-{BACKEND}", model.predict(SERIES, verbose=0))
+
+
 def iterate(model, count):
     result = mg.fit_full_batch(
         model, POINTS, np.sin(POINTS[:, :1]), max_iterations=count, verbose=0
@@ -85,9 +115,11 @@ def resume_lbfgs(stem):
 
 def main(action, folder):
     others = [Path(folder, name) for name in BACKENDS if name != BACKEND]
+    saves = [train_dense, save_rule, save_state, save_codebook, save_foreign]
+    resumes = [resume_rule, resume_state, resume_codebook, resume_foreign]
     stems, narrow, wide = {
-        "save": ([Path(folder, BACKEND)], [train_dense, save_rule, save_state], save_lbfgs),
-        "resume": (others, [resume_rule, resume_state], resume_lbfgs),
+        "save": ([Path(folder, BACKEND)], saves, save_lbfgs),
+        "resume": (others, resumes, resume_lbfgs),
     }[action]
     for stem in stems:
         for function in narrow:

@@ -67,6 +67,7 @@ def mse(a, b):
     return ops.mean(ops.square(a - b))
 
 
+@pytest.mark.slow
 def test_sharpness_aware_minimization(setting):
     class Sharp(mg.Model):
         def __init__(self):
@@ -92,6 +93,7 @@ def test_sharpness_aware_minimization(setting):
     close(model.net.weights[0], [[w]], 1e-5)
 
 
+@pytest.mark.slow
 def test_second_order_meta_learning(setting):
     class Meta(mg.Model):
         def __init__(self):
@@ -117,6 +119,7 @@ def test_second_order_meta_learning(setting):
     close(model.net.weights[0], [[w]], 1e-5)
 
 
+@pytest.mark.slow
 def test_distillation_from_a_moving_average(setting):
     class Distilling(mg.Model):
         def __init__(self):
@@ -145,6 +148,7 @@ def test_distillation_from_a_moving_average(setting):
     )
 
 
+@pytest.mark.slow
 def test_a_vae_with_several_tracked_losses(setting):
     class VAE(mg.Model):
         def __init__(self):

@@ -2,7 +2,6 @@ import multigrad as mg
 import keras
 import numpy as np
 import pytest
-from gan import GAN, adam
 from keras import ops
 from sample_host_ops import host
 from sample_optimizers import Momentum
@@ -59,6 +58,7 @@ def functional(cls):
     return cls(x, dense(keras.layers.BatchNormalization()(x)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cls", [mg.Model, counting()])
 def test_keras_s_own_steps_by_default_and_through_super(cls):
     results = []
@@ -206,23 +206,90 @@ def test_a_held_optimizer_is_finalized():
     close(model.net.weights[0], [[(-0.5 - 4) / 2]])
 
 
-@pytest.mark.parametrize("how", ["model", "weights"])
-def test_a_gan_resumes_exactly(how, tmp_path):
-    def gan():
-        (model := GAN(width=4)).compile(adam(), Momentum(0.01))
-        return model
+def test_the_compiled_optimizer_is_finalized_on_its_own_weights():
+    model = stepping(lambda self, x: descend(self, self.optimizer, x))
+    model.idle = keras.Variable(3.0)
+    model.compile(SGD(1.0, use_ema=True, ema_momentum=0.5))
+    model.fit(X, shuffle=False, **RUN)
+    close(model.net.weights[0], [[(-0.5 - 4) / 2]]), close(model.idle, 3)
 
-    x = np.random.default_rng(0).uniform(size=(4, 64)).astype("float32")
-    (whole := gan()).fit(x, shuffle=False, **RUN)
-    with no_warning():
-        if how == "model":
-            resumed = reloaded(whole, tmp_path)
-        else:
-            whole.save_weights(path := tmp_path / "gan.weights.h5")
-            (resumed := gan()).load_weights(path)
-    for model in (whole, resumed):
-        model.fit(x, shuffle=False, **RUN)
-    close(np.concatenate(resumed.get_weights(), None), np.concatenate(whole.get_weights(), None), 0)
+
+@pytest.mark.parametrize("compiles_the_wrapper", [False, True])
+def test_an_optimizer_inside_another_is_finalized(compiles_the_wrapper):
+    inner = SGD(1.0, use_ema=True, ema_momentum=0.5)
+    wrapper = keras.optimizers.LossScaleOptimizer(inner)
+    if compiles_the_wrapper:
+        model = stepping(lambda self, x: descend(self, inner, x), wrapper)
+    else:
+        model = stepping(lambda self, x: descend(self, wrapper, x, wrapper.scale_loss), inner)
+        model.other = wrapper
+    model.fit(X, shuffle=False, **RUN)
+    close(model.net.weights[0], [[(-0.5 - 4) / 2]])
+
+
+def test_a_schedule_that_assigns_does_so_once_a_step():
+    def rate():
+        model.count.assign_add(1)
+        return model.count * 1.0
+
+    model = stepping(lambda self, x: descend(self, self.optimizer, x), SGD(rate))
+    model.fit(X, shuffle=False, **RUN)
+    close(model.net.weights[0], [[1 - 1.5 - 2 * 3.5]])
+
+
+def test_a_model_may_define_equality():
+    class Doubling(mg.Model):
+        def __eq__(self, other):
+            return self is other
+
+        def call(self, x):
+            return 2 * x
+
+    close(Doubling().predict(X, verbose=0), 2 * X)
+
+
+def test_an_own_step_can_turn_eager_without_a_new_compile():
+    model = stepping(lambda self, x: descend(self, self.other, x))
+    model.other = SGD(1.0)
+    model.fit(X, shuffle=False, **RUN)
+    model.run_eagerly = True
+    model.fit(X, shuffle=False, **RUN)
+    close(model.net.weights[0], [[-9]])
+
+
+def test_a_variable_from_outside_is_refused_in_an_assignment_and_in_a_schedule():
+    outside = keras.Variable([[0.5]], name="outside")
+    assigning = stepping(lambda self, x: self.net.weights[0].assign(outside) is None or {})
+    scheduled = stepping(lambda self, x: descend(self, self.other, x))
+    scheduled.other = SGD(lambda: outside[0, 0])
+    for model in (assigning, scheduled):
+        with pytest.raises(ValueError, match="'outside', which the model doesn't own"):
+            model.fit(X, **RUN)
+
+
+def test_each_part_of_a_multi_optimizer_takes_its_own_step():
+    if not hasattr(keras.optimizers, "MultiOptimizer"):
+        pytest.skip("This Keras has none.")
+    outside = keras.Variable(0.5, name="outside")
+
+    def trained(second_rate):
+        parts = {"first": SGD(0.25), "second": SGD(second_rate)}
+
+        class Pair(mg.Model):
+            def train_step(self, x):
+                gradients = mg.grad(lambda: self.first + 2 * self.second, wrt=self)()
+                self.optimizer.apply(gradients, self.trainable_weights)
+                return {}
+
+        model = Pair()
+        model.first, model.second = (model.add_weight((), "zeros", name=name) for name in parts)
+        model.compile(keras.optimizers.MultiOptimizer(lambda weight: parts[weight.name]))
+        model.fit(np.ones((3, 1)), batch_size=1, verbose=0)
+        return model.get_weights()
+
+    close(trained(0.5), [-0.75, -3])
+    with pytest.raises(ValueError, match="'outside', which the model doesn't own"):
+        trained(lambda: outside * 1.0)
 
 
 def test_a_functional_model_and_an_optimizer_set_later_are_saved(tmp_path):
@@ -252,6 +319,7 @@ MISTAKES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("eager", [False, True])
 @pytest.mark.parametrize("message", MISTAKES)
 def test_mistakes_are_named_and_change_nothing(message, eager):

@@ -43,6 +43,7 @@ def test_values_aux_and_jacobians():
     close(dw, X.reshape(2, 1, 1, 1)), close(db, np.ones((2, 1, 1)))
 
 
+@pytest.mark.slow
 def test_what_the_function_writes_is_written_once():
     norm, total = keras.layers.BatchNormalization(momentum=0.5), Total(streams=2)
     drop, count = mg.random.Dropout(0.5, seed=0), keras.metrics.Sum()

@@ -64,7 +64,7 @@ def host_cube(**settings):
 
 @pytest.mark.parametrize("settings", [{}, {"gradient": mg.FiniteDifference()}])
 @pytest.mark.parametrize("dtype", ["complex64", "complex128"])
-def test_host_ops(run, settings, dtype, request):
+def test_a_complex_host_op_is_differentiated(run, settings, dtype, request):
     if dtype == "complex128":
         request.getfixturevalue("float64")
     op, tolerance = host_cube(**settings), 1e-3 if dtype == "complex64" else 1e-8
@@ -82,6 +82,7 @@ def test_a_host_op_between_real_and_complex():
         mg.host_op("()->()")(lambda x: 1j * x)(1.0)
 
 
+@pytest.mark.slow
 def test_the_checks_catch_a_missing_conjugate():
     mg.testing.check_op(cube(), Z, order=2)
     mg.gradcheck(host_cube(), Z)
@@ -89,7 +90,7 @@ def test_the_checks_catch_a_missing_conjugate():
         mg.gradcheck(cube(lambda z: 3 * z * z), Z)
 
 
-def test_minimize():
+def test_minimize_takes_complex_unknowns():
     result = mg.minimize(
         lambda p: ops.sum(power(ops.subtract(p["z"] ** 2, Z))) + p["x"] ** 2, {"z": Z, "x": 1.0}
     )

@@ -108,6 +108,7 @@ def check(names, op, dtype, is_compiled, seed):
 NAMES = ["grad", "jvp", "vmap"]
 
 
+@pytest.mark.slow
 @settings(max_examples=20)
 @given(
     st.lists(st.sampled_from(NAMES), min_size=1, max_size=3),

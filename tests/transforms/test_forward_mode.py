@@ -77,7 +77,7 @@ def looped(op):
     return lambda x: ops.scan(lambda z, _: (op(z),) * 2, x, ops.zeros(2))[0]
 
 
-def test_loops(run):
+def test_a_tangent_through_a_loop_is_right_or_refused(run):
     close(run(tangent_of(looped(tripled_slope)))(tensor(X)), 9 * V)
     with_rule = run(tangent_of(looped(with_two_rules())))
     if BACKEND == "tensorflow":
@@ -111,6 +111,7 @@ NOT_LINEAR = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NOT_LINEAR)
 def test_a_backward_that_is_not_linear_is_refused(name, run):
     op = declare(lambda x: x * 1, NOT_LINEAR[name], name)
@@ -120,6 +121,7 @@ def test_a_backward_that_is_not_linear_is_refused(name, run):
     close(tangent_of(op)(X), 7 * V)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 def test_the_probe_passes_linear_backwards_and_runs_once(dtype):
     seen = []
@@ -158,6 +160,7 @@ def test_ready_made_ops_know_their_forward_mode(run):
     close(tangent_of(root)(x), V / 2 / np.sqrt(X), 1e-5)
 
 
+@pytest.mark.slow
 def test_the_tangent_of_linear_cross_entropy(run):
     random = np.random.default_rng(0)
     (h, dh), (k, dk) = random.normal(size=(2, 4, 3)), random.normal(size=(2, 3, 5))
@@ -241,7 +244,7 @@ KERAS_PARTS = {
     "conv": lambda: keras.Sequential([layers.Conv2D(2, 2), layers.DepthwiseConv2D(2)]),
     "pools": lambda: keras.Sequential([layers.MaxPool2D(), layers.AveragePooling2D(2)]),
     "norms": lambda: keras.Sequential([layers.LayerNormalization(), layers.GroupNormalization(2)]),
-    "lstm": lambda: keras.Sequential([layers.Reshape((4, 8)), layers.LSTM(2)]),
+    "lstm": lambda: keras.Sequential([layers.Reshape((4, 8)), layers.LSTM(2, use_cudnn=False)]),
     "attention": lambda: attention,
     "bilinear": lambda: layers.UpSampling2D(interpolation="bilinear"),
     "nearest": lambda: layers.Resizing(6, 6, "nearest"),
@@ -253,6 +256,7 @@ KERAS_PARTS = {
 LACKING = {"tensorflow": ("nearest", "bicubic")}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", KERAS_PARTS)
 def test_keras_s_own_parts_match_differences_or_are_refused(name):
     x, v = np.random.default_rng(0).normal(size=(2, 1, 4, 4, 2)).astype("float32")
@@ -296,7 +300,6 @@ class Pushed(keras.Layer):
         return mg.jvp(lambda x: self.op(self.w * x), (x,), (ops.ones_like(x),))[1]
 
 
-@pytest.mark.parametrize("jit", [False, True])
 def test_in_a_layer_with_an_open_batch(jit):
     model = keras.Sequential([keras.Input((1,)), Pushed(with_two_rules())])  # 5w²x
     x = np.float32([[1], [2], [4]])

@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 from keras import ops
 from sample_ops import declare, softplus, tripled_slope
-from support import close, numpy, script, sgd_step, tensor
+from support import close, numpy, sgd_step, tensor
 
 MODES = ["reverse", "forward", "auto"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", MODES)
 def test_each_mode_gives_the_same_nest(run, mode):
     def f(p, s):
@@ -25,7 +26,7 @@ def test_each_mode_gives_the_same_nest(run, mode):
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_by_weights(run, mode):
+def test_a_jacobian_by_weights(run, mode):
     layer, x = keras.layers.Dense(1), np.arange(8, dtype="float32").reshape(4, 2)
     layer.build((None, 2))
     kernel, bias = run(mg.jacobian(lambda x: tripled_slope(layer(x)), wrt=layer, mode=mode))(
@@ -50,6 +51,7 @@ def test_auto_takes_the_cheaper_mode_that_works(run):
     close(entry(lambda x: ops.tile(5 * guarded(x), 2)), 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", MODES[:2])
 def test_a_large_identity_is_taken_in_parts(run, mode):
     x = np.linspace(0, 1, 2100, dtype="float32")
@@ -57,19 +59,12 @@ def test_a_large_identity_is_taken_in_parts(run, mode):
     close(run(jacobian)(tensor(x)), np.diag(x[::-1]) + 3 * np.diag(x)[:, ::-1])
 
 
-@pytest.mark.slow
-def test_150_000_outputs():
+def test_150_000_outputs_need_no_identity_matrix():
     """Their identity matrix would take 90 GB."""
-    script(
-        """
-        import multigrad as mg, numpy as np
-        from keras import ops
-        t = np.linspace(0, 1, 150_000, dtype="float32")[:, None]
-        jacobian = mg.jacobian(lambda p: ops.sum(ops.sin(ops.multiply(t, p)), 1), mode="auto")
-        found = ops.convert_to_numpy(jacobian(ops.arange(6.0)))
-        np.testing.assert_allclose(found, t * np.cos(t * np.arange(6)), atol=1e-5)
-        """
-    )
+    t = np.linspace(0, 1, 150_000, dtype="float32")[:, None]
+    jacobian = mg.jacobian(lambda p: ops.sum(ops.sin(ops.multiply(t, p)), 1), mode="auto")
+    found = numpy(jacobian(ops.arange(6.0)))
+    np.testing.assert_allclose(found, t * np.cos(t * np.arange(6)), atol=1e-5)
 
 
 def test_hessians(run):

@@ -80,7 +80,7 @@ def test_fixed_points_and_loops(run):
     close(run(mg.vmap(mg.grad(twice)))(a), [9, 9])
 
 
-def test_host_ops(run):
+def test_a_mapped_host_op_keeps_its_rule(run):
     op = mg.host_op("(n),(n)->()")(lambda x, w: x @ w)
     op.backward(lambda dy, x, w: (3 * dy * w, 3 * dy * x))
     dx, dw = run(mg.grad(mg.vmap(op, (0, None)), (0, 1)))(tensor(X), tensor([1, 2]))
@@ -180,7 +180,6 @@ class PerRow(keras.Layer):
         return mg.vmap(lambda row: rounded_product(row, tripled_slope(self.w)))(x)
 
 
-@pytest.mark.parametrize("jit", [False, True])
 def test_in_a_layer_with_an_open_batch(jit):
     model = keras.Sequential([keras.Input((2,)), PerRow()])
     close(model.predict(X, batch_size=2, verbose=0), X)
@@ -206,7 +205,6 @@ class Clipping(mg.Model):
         return {}
 
 
-@pytest.mark.parametrize("jit", [False, True])
 def test_per_example_gradients_in_a_step(jit):
     inputs = keras.Input((2,))
     model = Clipping(inputs, dense_layer(1)(inputs))
@@ -244,6 +242,7 @@ if BACKEND == "tensorflow":
         graph = compiled(both).get_concrete_function(tensor(X)).graph.as_graph_def()
         assert "Exp" in str(graph) and "While" not in str(graph)
 
+    @pytest.mark.slow
     def test_sizes_that_differ_at_run_time():
         import tensorflow as tf
 

@@ -3,8 +3,8 @@ import keras
 import numpy as np
 import pytest
 from keras import ops
-from sample_ops import declare, dense, softplus, tripled_slope
-from support import BACKEND, close, numpy, sgd_step, tensor
+from sample_ops import declare, softplus, tripled_slope
+from support import BACKEND, close, sgd_step, tensor
 
 
 def test_grad_follows_jax_conventions(run):
@@ -36,7 +36,7 @@ def test_pull_is_reusable_and_differentiable():
 
 
 def test_results_are_plain_values():
-    assert np.asarray(mg.grad(softplus)(0.0)) == 0.5
+    assert ops.convert_to_numpy(mg.grad(softplus)(0.0)) == 0.5
 
 
 def test_jacobian_and_hessian(run):
@@ -67,7 +67,12 @@ def summed_jacobian(f):
 
 
 @pytest.mark.parametrize(
-    ("transform", "jit"), [(mg.grad, False), (mg.grad, True), (summed_jacobian, "auto")]
+    ("transform", "jit"),
+    [
+        (mg.grad, False),
+        pytest.param(mg.grad, True, marks=pytest.mark.slow),
+        (summed_jacobian, "auto"),
+    ],
 )
 def test_a_transform_in_a_layer_trains_and_predicts(transform, jit):
     model = keras.Sequential([keras.Input((1,)), Slope(transform)])
@@ -140,69 +145,6 @@ def test_inference_mode_and_losses_added_inside():
 def test_mistakes_are_named(mistake, message):
     with pytest.raises((TypeError, ValueError), match=message):
         mistake()
-
-
-def sine(error, dtype=None):
-    def cast(x):
-        return ops.cast(x, dtype) if dtype else x
-
-    return declare(lambda x: ops.sin(cast(x)), lambda dy, x: dy * ops.cos(cast(x)) * cast(error))
-
-
-@pytest.mark.parametrize("dtype", [None, "float32"])
-@pytest.mark.parametrize("size", [5, 400])
-def test_gradcheck_passes_a_right_rule_and_catches_one_percent(size, dtype):
-    x = np.random.default_rng(0).uniform(-3, 3, size).astype("float32")
-    mg.gradcheck(sine(1.0, dtype), x, order=2)
-    with pytest.raises(AssertionError, match=r"wrong for 'x'\. At the worst entry, \[\d+\]"):
-        mg.gradcheck(sine(1.01, dtype), x)
-
-
-def test_gradcheck_finds_the_one_wrong_entry_of_a_large_input():
-    error = np.ones((20, 30))
-    error[7, 11] = 1.01
-    wrong = declare(lambda x: x * x, lambda dy, x: 2 * dy * x * tensor(error, ops.dtype(x)))
-    with pytest.raises(AssertionError, match=r"\[7, 11\]"):
-        mg.gradcheck(wrong, np.ones((20, 30)))
-
-
-def test_gradcheck_reports_both_values_and_the_order():
-    with pytest.raises(AssertionError, match="backward gives 3 and finite differences give 1 "):
-        mg.gradcheck(tripled_slope, 2.0)
-    flat = declare(lambda x: x * x, lambda dy, x: 2 * dy * ops.stop_gradient(x))
-    mg.gradcheck(flat, 2.0)
-    with pytest.raises(AssertionError, match="order 2"):
-        mg.gradcheck(flat, 2.0, order=2)
-    with pytest.raises(AssertionError, match="gives nan"):
-        mg.gradcheck(sine(np.nan), 2.0)
-
-
-def test_gradcheck_on_models_kinks_and_small_scales():
-    random = np.random.default_rng(1)
-    x, w, b = (random.normal(size=shape).astype("float32") for shape in [(4, 3), (3, 2), (2,)])
-    mg.gradcheck(dense.with_options(activation="relu"), x, w, b)
-    mg.gradcheck(keras.Sequential([keras.Input((3,)), keras.layers.Dense(4, "tanh")]), x)
-    mg.gradcheck(ops.log, np.array([1e-3, 1e3]))
-    assert numpy(ops.ones(1)).dtype == np.float32
-
-
-def test_gradcheck_does_not_pass_what_it_cannot_resolve():
-    drowned = declare(lambda x: ops.cast(x, "float32") + 3e4, lambda dy: 1.01 * dy)
-    with pytest.raises(AssertionError):
-        mg.gradcheck(drowned, 0.3)
-
-
-def test_gradcheck_catches_a_rule_that_mishandles_dy():
-    for backward in (lambda dy, x: 2 * x, lambda dy, x: 2 * x * ops.abs(dy)):
-        with pytest.raises(AssertionError, match="is wrong"):
-            mg.gradcheck(declare(lambda x: ops.sum(x * x), backward), np.ones(3))
-
-
-def test_gradcheck_near_edges_and_in_saturation():
-    mg.gradcheck(ops.log, np.array([1e-6]))
-    mg.gradcheck(ops.softmax, np.array([1.0, 2, 30]))
-    with pytest.raises(AssertionError, match="not finite"):
-        mg.gradcheck(ops.sqrt, np.array([0.0]))
 
 
 def test_unused_outputs_are_not_differentiated(run):

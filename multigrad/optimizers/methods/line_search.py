@@ -13,7 +13,6 @@ import numpy as np
 from multigrad.optimizers.methods.box import Box, projected
 from multigrad.optimizers.methods.method import (
     Method,
-    NewState,
     Residual,
     State,
     StateView,
@@ -73,7 +72,7 @@ class LineSearchMethod(Method):
             **self._curvature(x),
         }
 
-    def begin(self, arrays: State, x: np.ndarray, loss: float, new_state: NewState) -> np.ndarray:
+    def begin(self, arrays: State, x: np.ndarray, loss: float) -> np.ndarray:
         arrays["phase"][...] = Phase.START
         return x
 

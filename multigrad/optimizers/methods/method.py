@@ -4,13 +4,12 @@ import abc
 import dataclasses
 import enum
 import math
-from collections.abc import Callable
 from typing import Any, ClassVar
 
 import numpy as np
+from multigrad.base.errors import RefusedValue
 
 State = dict[str, np.ndarray]
-NewState = Callable[[np.ndarray], State]
 
 
 class Status(enum.IntEnum):
@@ -60,12 +59,13 @@ class Method(abc.ABC):
     @abc.abstractmethod
     def initial_state(self, x: np.ndarray) -> State: ...
 
-    @abc.abstractmethod
-    def begin(self, arrays: State, x: np.ndarray, loss: float, new_state: NewState) -> np.ndarray:
-        """Readies the state for a driver that starts from `x`. Returns where to evaluate first.
+    def is_stale(self, arrays: State, x: np.ndarray, loss: float) -> bool:
+        """Whether a driver that starts from `x` must first reset the state."""
+        return False
 
-        `new_state` is the optimizer's own `initial_state`, which a user may have overridden.
-        """
+    @abc.abstractmethod
+    def begin(self, arrays: State, x: np.ndarray, loss: float) -> np.ndarray:
+        """Readies the state for a driver that starts from `x`. Returns where to evaluate first."""
 
     @abc.abstractmethod
     def step(
@@ -102,9 +102,10 @@ def require_room(
     label: str, shape: tuple[int, int], itemsize: int, limit: float, remedy: str
 ) -> None:
     if (size := math.prod(shape) * itemsize) > limit:
-        raise ValueError(
+        raise RefusedValue.of(
+            "solver",
             f"{label} needs a {shape[0]:,}-by-{shape[1]:,} matrix of {size:,} bytes, and "
-            f"`max_matrix_bytes` is {int(limit):,}. Use {remedy}, or raise that limit."
+            f"`max_matrix_bytes` is {int(limit):,}. Use {remedy}, or raise that limit.",
         )
 
 

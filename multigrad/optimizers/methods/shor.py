@@ -6,7 +6,6 @@ import math
 import numpy as np
 from multigrad.optimizers.methods.method import (
     Method,
-    NewState,
     Residual,
     State,
     StateView,
@@ -67,13 +66,19 @@ class Dilation(Method):
     ) -> np.ndarray:
         raise NotImplementedError
 
-    def begin(self, arrays: State, x: np.ndarray, loss: float, new_state: NewState) -> np.ndarray:
+    def is_stale(self, arrays: State, x: np.ndarray, loss: float) -> bool:
+        """The learned B no longer applies if the start or the objective has changed."""
+        state = StateView(arrays)
+        # Another device or backend rounds the same loss differently.
+        is_same_loss = math.isclose(loss, state.best_loss, rel_tol=64 * np.finfo(x.dtype).eps)
+        return not (is_same_loss and np.array_equal(x, state.best))
+
+    def begin(self, arrays: State, x: np.ndarray, loss: float) -> np.ndarray:
         """A driver leaves the best point, while the method goes on from its last."""
         state = StateView(arrays)
-        if not (np.array_equal(x, state.best) and loss == state.best_loss):
-            # The start or the objective has changed, so the learned B no longer applies.
-            arrays.update(new_state(x))
-            state.last, state.best, state.best_loss = x, x, loss
+        if self.is_stale(arrays, x, loss):
+            state.last, state.best = x, x
+        state.best_loss = loss
         return state.last
 
     def best(self, arrays: State, x: np.ndarray, loss: float) -> tuple[np.ndarray, float]:

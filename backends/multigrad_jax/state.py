@@ -1,0 +1,138 @@
+"""Variables and steps. A new value must be able to leave the trace that made it."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import keras
+from jax._src.interpreters.batching import BatchTrace
+from multigrad.extend import (
+    Caller,
+    Plugin,
+    Scope,
+    Tensor,
+    Unsupported,
+    current_scope,
+    given_value,
+    in_rnn_cell,
+    is_building,
+    take_execution,
+)
+
+from multigrad_jax.branches import cond_with_writes
+from multigrad_jax.hooks import BRANCHES
+from multigrad_jax.host_primitive import has_host_call
+from multigrad_jax.versions import find_top_trace
+
+_WHERE = (
+    "`keras.remat`, a traced loop, branch or map, or a `jax.jit` that does not pass the state to "
+    "`stateless_call`"
+)
+_ASSIGNED_IN_LOOP = (
+    "On JAX, a step can't assign a variable inside `ops.scan`, a traced loop or `keras.remat`. Use a "
+    "Python loop, or return the value and assign it outside. For a branch, use `keras.ops.cond`."
+)
+_copy = jax.jit(functools.partial(jax.tree.map, jax.numpy.copy))
+
+
+class JaxState(Plugin):
+    def assign(
+        self,
+        variables: Sequence[keras.Variable],
+        values: Sequence[Tensor],
+        as_constants: bool = False,
+    ) -> None:
+        super().assign(variables, list(map(_constant, values)) if as_constants else values)
+
+    def repeats(
+        self, use: str, variables: Sequence[keras.Variable], values: Sequence[Tensor] = ()
+    ) -> str | None:
+        if use == "state":
+            return "an RNN cell" if in_rnn_cell() else _where_state_is_lost(variables, values)
+        if use == "draw" and not is_building():
+            # An earlier draw of Keras's may have written a value of this trace, which is lost too.
+            given = given_value(variables[0])
+            seed = variables[0].value if given is None else given
+            is_lost = _trace_of(seed) is not _current_trace() or _in_map()
+            return f"an RNN cell, {_WHERE}" if is_lost else None
+        return None  # A remat runs the Python code once, and repeats only its trace.
+
+    @contextlib.contextmanager
+    def in_own_step(self, model: keras.Model) -> Iterator[None]:
+        try:
+            with BRANCHES.by(functools.partial(cond_with_writes, model.non_trainable_variables)):
+                yield
+        except jax.errors.UnexpectedTracerError as error:
+            raise Unsupported.of("step", _ASSIGNED_IN_LOOP) from error
+        here, scope = _current_trace(), current_scope()
+        assert isinstance(scope, Scope)
+        if any(_trace_of(value) not in (here, None) for value in scope.new_values()):
+            raise Unsupported.of("step", _ASSIGNED_IN_LOOP)
+
+    def protect_step(
+        self, model: keras.Model, function: Callable[..., Any], caller: Caller
+    ) -> Callable[..., Any]:
+        """Keras donates the state to a compiled step, which is what loses it in a failure."""
+
+        def execute(state: Any, data: list[Any]) -> Any:
+            return function(state, iter(data))
+
+        undonated = jax.jit(execute)  # Only the outermost `jit` can donate.
+        is_examined = False
+
+        def run(state: Any, data: list[Any]) -> Any:
+            nonlocal is_examined
+            if model.run_eagerly or not model.jit_compile:
+                return execute(state, data)
+            if model.steps_per_execution > 1:  # Its last batches come in a list that `jit` refuses.
+                return execute(_copy(state), data)
+            if not (is_examined or caller.calls_host):  # The call may lie in a trace that JAX kept.
+                caller.calls_host = has_host_call(undonated.trace(state, data).jaxpr)
+                is_examined = True
+            return (undonated if caller.calls_host else execute)(state, data)
+
+        return lambda state, batches: jax.block_until_ready(
+            run(state, take_execution(model, batches))
+        )
+
+
+def _where_state_is_lost(
+    variables: Sequence[keras.Variable], values: Sequence[Tensor]
+) -> str | None:
+    here = _current_trace()
+    if is_building():
+        # JAX caches a body's trace, so one made now would later run in place of the real call.
+        return _WHERE if here is not None and here.frame.debug_info.traced_for != "jit" else None
+    for variable, value in zip(variables, values, strict=True):
+        if _trace_of(variable.value) is not here or _trace_of(_constant(value)) not in (here, None):
+            return _WHERE
+    return None
+
+
+def _current_trace() -> Any:
+    """The one that stages code, if any. A constant belongs to it, and to no transform above it."""
+    return _trace_of(jax.lax.iota("int32", 1))
+
+
+def _in_map() -> bool:
+    trace = find_top_trace(())
+    while trace is not None and not isinstance(trace, BatchTrace):
+        trace = getattr(trace, "parent_trace", None)
+    return trace is not None
+
+
+def _constant(x: Tensor) -> Tensor:
+    return _primal(jax.lax.stop_gradient(x))
+
+
+def _primal(x: Tensor) -> Tensor:
+    while hasattr(x, "primal"):
+        x = x.primal
+    return x
+
+
+def _trace_of(x: Tensor) -> Any:
+    """JAX has no public way to tell which trace a value belongs to."""
+    return getattr(_primal(x), "_trace", None)

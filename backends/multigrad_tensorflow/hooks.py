@@ -1,0 +1,94 @@
+"""This plugin's rows of the table of hooks."""
+
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+from keras.src.losses import loss
+from multigrad.extend import BACKEND_OPS, Hook, Tensor
+from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction
+from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function
+from tensorflow.python.framework.ops import EagerTensor, _gradient_registry
+from tensorflow.python.ops import custom_gradient
+from tensorflow.python.ops.parallel_for import pfor
+
+
+def _unwrapped(_: Tensor, array: np.ndarray, context: Any = None, is_scalar: bool = False) -> Any:
+    return array[()] if is_scalar else array
+
+
+def _as_numpy_would(_: Tensor, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    return function.__wrapped__(*args, **kwargs)
+
+
+# NumPy reads an eager tensor's memory directly. It calls the tensor only if the first two exist.
+ESCAPE_PLACES = (
+    (EagerTensor, "__array_wrap__", _unwrapped),
+    (EagerTensor, "__array_function__", _as_numpy_would),
+    (EagerTensor, "__float__"),
+    (EagerTensor, "numpy"),
+    (tf.Tensor, "__array__"),
+)
+CUSTOM_GRADIENTS = Hook(
+    "tensorflow: custom gradients",
+    "`tf.recompute_grad` loses gradients, and `pfor` drops any custom one without a word.",
+    (custom_gradient, "_eager_mode_decorator"),
+    (custom_gradient, "_graph_mode_decorator"),
+)
+GRADIENT_FUNCTIONS = Hook(
+    "tensorflow: gradient functions",
+    "A tape takes a gradient kernel that has no gradient of its own for a constant.",
+    (type(_gradient_registry), "lookup"),
+)
+FUNCTIONS = Hook(
+    "tensorflow: functions",
+    "A `tf.function` keeps its first backward, and inside host code waits for a thread.",
+    (Function, "__call__"),
+)
+GRAPHS = Hook(
+    "tensorflow: graphs",
+    "A graph inside host code waits for ever if host calls hold all the threads.",
+    (ConcreteFunction, "_call_flat"),
+)
+DATASETS = Hook(
+    "tensorflow: datasets",
+    "A dataset inside host code needs a thread of its own, for the same reason.",
+    (tf.data.Dataset, "__iter__"),
+)
+CONVERSIONS = Hook(
+    "tensorflow: conversions",
+    "Keras hands a variable back as it is, where an own step must get its present value.",
+    (BACKEND_OPS.core, "convert_to_tensor"),
+    (BACKEND_OPS.numpy, "array"),
+)
+LOSS_SCALING = Hook(
+    "tensorflow: loss scaling",
+    "Keras divides a loss among the replicas, and an own step takes plain means.",
+    (loss, "scale_loss_for_distribution"),
+)
+GRADIENT_SUMS = Hook(
+    "tensorflow: gradient sums",
+    "Keras adds the replicas' gradients, and an own step's are those of the whole batch already.",
+    (keras.optimizers.Optimizer, "_all_reduce_sum_gradients"),
+)
+PFOR_CONVERTERS = Hook(
+    "tensorflow: pfor converters",
+    "`pfor` drops an op's rule, and has no public hook for a node.",
+    (pfor, "_pfor_converter_registry"),
+)
+SCANS = Hook(
+    "tensorflow: scans",
+    "`keras.ops.scan` keeps its carry in a `TensorArray`, on which tf2onnx fails.",
+    (BACKEND_OPS.core, "scan"),
+)
+ONNX_GRAPHS = Hook(
+    "tensorflow: onnx graphs",
+    "tf2onnx runs after the trace has ended. This finds out whether the graph holds multigrad's nodes.",
+    ("tf2onnx.tfonnx", "process_graphs"),
+)
+ONNX_NODES = Hook(
+    "tensorflow: onnx nodes",
+    "tf2onnx mistranslates three kinds of node, and only logs one that it can't convert.",
+    ("tf2onnx.tfonnx", "tensorflow_onnx_mapping"),
+)

@@ -1,0 +1,72 @@
+"""Variables and steps. State is written unless the call will be run again for its gradient."""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+from multigrad.extend import (
+    Plugin,
+    Tensor,
+    call_stack,
+    given_value,
+    in_rnn_cell,
+    is_building,
+    writes_are_held,
+)
+
+from multigrad_tensorflow.hooks import CONVERSIONS
+from multigrad_tensorflow.replicas import with_whole_gradients
+
+_CUSTOM_GRADIENT_FILE = inspect.unwrap(tf.recompute_grad).__code__.co_filename
+
+
+class TensorFlowState(Plugin):
+    end_of_data = (StopIteration, tf.errors.OutOfRangeError)
+
+    def read(self, variable: keras.Variable) -> Tensor:
+        return tf.stop_gradient(self.as_tensor(variable))
+
+    def as_value(self, held: Any) -> Tensor:
+        return tf.convert_to_tensor(held)
+
+    def repeats(
+        self, use: str, variables: Sequence[keras.Variable], values: Sequence[Tensor] = ()
+    ) -> str | None:
+        if use == "draw":
+            return _where_draws_repeat(variables[0])
+        if _in_remat() or (use == "state" and in_rnn_cell()):
+            return "`keras.remat` or an RNN cell"
+        return None
+
+    @contextlib.contextmanager
+    def in_own_step(self, model: keras.Model) -> Iterator[None]:
+        with CONVERSIONS.by(_read_now), with_whole_gradients(self.replicas.position()[1]):
+            yield
+
+
+def _where_draws_repeat(seed: keras.Variable) -> str | None:
+    if _in_remat() or any("parallel_for" in each.f_code.co_filename for each in call_stack()):
+        return "`keras.remat`, `vmap` or `vectorized_map`"
+    graph = tf.compat.v1.get_default_graph()
+    if writes_are_held() and getattr(graph, "is_control_flow_graph", False) and not is_building():
+        given: Any = given_value(seed)
+        is_carried = tf.is_symbolic_tensor(given) and given.graph is graph
+        if not is_carried:
+            return "an RNN cell or a traced loop or branch, while the variables are held fixed"
+    return None
+
+
+def _in_remat() -> bool:
+    """`tf.recompute_grad` leaves no sign of itself but its frame on the call stack."""
+    return any(
+        code.co_filename == _CUSTOM_GRADIENT_FILE and "recompute_grad" in code.co_qualname
+        for code in (frame.f_code for frame in call_stack())
+    )
+
+
+def _read_now(convert: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    result = convert(*args, **kwargs)
+    return result.value if isinstance(result, keras.Variable) else result

@@ -1,0 +1,95 @@
+"""Variables and steps. State is written unless the call will be run again for its gradient."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import keras
+import torch
+from multigrad.extend import Plugin, Tensor, in_rnn_cell, writes_are_seen
+
+from multigrad_torch.autodiff import in_torch_func
+from multigrad_torch.compiler import traces_rnn_cell
+from multigrad_torch.immutable import Rebinding, immutable
+from multigrad_torch.replicas import is_model_parallel
+from multigrad_torch.traced_reads import RefusingFrozenReads
+
+_OWN_USES = 2  # The variable, and the Python object of its storage.
+
+# On a GPU, Inductor may compute a new state only after the optimizer has changed the weights that it
+# depends on. It can't delay the input of an operator that it doesn't know.
+_LIBRARY = torch.library.Library("multigrad", "FRAGMENT")
+_LIBRARY.define("settled(Tensor x) -> Tensor")
+_LIBRARY.impl("settled", torch.clone, "CompositeExplicitAutograd")
+
+
+class TorchState(Plugin):
+    immutable = staticmethod(immutable)
+
+    def read(self, variable: keras.Variable) -> Tensor:
+        return variable.value.detach().clone()
+
+    def as_value(self, held: Any) -> Tensor:
+        # A remat must record the same graph when it runs again, where nothing stands in for a weight.
+        return held if _in_remat() else held.detach()
+
+    def copy_on_write(self, variables: Sequence[keras.Variable]) -> None:
+        """Gives a variable new memory if anything else uses the old. Only a private count tells."""
+        for variable in variables:
+            tensor = variable._value
+            if torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > _OWN_USES:
+                tensor.data = tensor.data.clone()
+
+    def assign(
+        self,
+        variables: Sequence[keras.Variable],
+        values: Sequence[Tensor],
+        as_constants: bool = False,
+    ) -> None:
+        if as_constants and torch.compiler.is_exporting():  # An export can't trace `assign`.
+            for variable, value in zip(variables, values, strict=True):
+                variable.value.copy_(value.detach())
+        elif as_constants and torch.compiler.is_dynamo_compiling():
+            for variable, value in zip(variables, values, strict=True):
+                variable.assign(torch.ops.multigrad.settled(value.detach()))
+        # torch has no bulk copy for sharded tensors.
+        elif as_constants or not variables or writes_are_seen() or is_model_parallel():
+            for variable, value in zip(variables, values, strict=True):
+                variable.assign(value.detach() if as_constants else value)
+        else:
+            with torch.no_grad():  # One call for all, as in torch's own optimizers.
+                torch._foreach_copy_([variable.value for variable in variables], list(values))
+
+    def repeats(
+        self, use: str, variables: Sequence[keras.Variable], values: Sequence[Tensor] = ()
+    ) -> str | None:
+        if use == "weight":
+            return "`keras.remat`" if _in_remat() else None
+        # A compiled graph recomputes from the values that it read.
+        is_compiled = torch.compiler.is_dynamo_compiling()
+        if use == "draw":
+            if not is_compiled and (in_torch_func() or (torch.is_grad_enabled() and _in_remat())):
+                return "`keras.remat`, `vmap` or `vectorized_map`"
+        elif traces_rnn_cell() if is_compiled else _in_remat() or in_torch_func() or in_rnn_cell():
+            return "`keras.remat`, `vmap`, `vectorized_map` or an RNN cell"
+        return None
+
+    def stepping(self, label: str, lock: Any = None) -> contextlib.AbstractContextManager[Any]:
+        if torch.compiler.is_dynamo_compiling():  # It can't hold a lock.
+            return Rebinding()
+        block = super().stepping(label, lock)
+        return _both(block, RefusingFrozenReads(label)) if torch.jit.is_tracing() else block
+
+
+@contextlib.contextmanager
+def _both(
+    first: contextlib.AbstractContextManager[Any], second: contextlib.AbstractContextManager[Any]
+) -> Iterator[None]:
+    with first, second:
+        yield
+
+
+def _in_remat() -> bool:
+    """A checkpoint shows only in the hooks that it sets for saved tensors, which are private."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    return hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"

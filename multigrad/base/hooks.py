@@ -1,0 +1,205 @@
+"""Hooks on other libraries, and the table of them all.
+
+A hook is installed at its first use and stays, since replacing an attribute again and again slows its
+class for good, and other threads would see it come and go. Outside our blocks it only makes the
+original call. Nothing in NumPy or the standard library is hooked.
+
+The rows for Keras are below. Each plugin adds those for its engine, in its own `hooks.py`.
+"""
+
+import functools
+import inspect
+import pkgutil
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import keras
+from multigrad.base import keras_internals
+from multigrad.base.mode import Block, changed, thread
+
+Handler = Callable[..., Any]
+"""`handler(proceed, *args, **kwargs)` stands in for a call, and makes it by calling `proceed`."""
+
+
+class Place(NamedTuple):
+    """A function, method, property or registry of functions, as an attribute of a class or module.
+
+    Attributes:
+        owner: The class or module, or the name of a module that is not imported yet.
+        default: For a hidden hook, and a method that the class lacks: what it does in a block.
+    """
+
+    owner: Any
+    name: str
+    default: Callable[..., Any] | None = None
+
+
+TABLE: dict[str, "Hook"] = {}
+_installing = threading.Lock()
+
+
+class Hook:
+    """Some places in another library, whose calls a block can see and change.
+
+    Args:
+        name: Its key in the table.
+        reason: What can't be done without it.
+        *places: Each is the arguments of a `Place`.
+        is_hidden: Whether a lookup outside its blocks finds a class's original method. That is for
+            tensors, whose engines tell methods by their identity.
+    """
+
+    def __init__(
+        self, name: str, reason: str, *places: tuple[Any, ...], is_hidden: bool = False
+    ) -> None:
+        self.name, self.reason, self.is_hidden = name, reason, is_hidden
+        self.places: list[Place] = []
+        self._waiting: list[Place] = []
+        self._lasting: Handler | None = None
+        self.add(*places)
+        TABLE[name] = self
+
+    def add(self, *places: tuple[Any, ...]) -> None:
+        """Gives the hook further places, such as an engine's ways to do what Keras's places do."""
+        new = [Place(*place) for place in places]
+        self.places += new
+        self._waiting += new
+
+    def by(self, handler: Handler) -> Block:
+        """A block that sends this thread's calls through `handler`, and then those of outer blocks."""
+        return changed(handlers=with_handlers({self: handler}))
+
+    def always(self, handler: Handler) -> None:
+        """Sends every call through `handler`, for where multigrad's code has not begun to run yet.
+
+        The handler must change nothing for a model that doesn't use multigrad.
+        """
+        self._lasting = handler
+        self._install()
+
+    def _install(self) -> None:
+        with _installing:
+            while self._waiting:
+                owner, name, default = self._waiting[-1]
+                owner = pkgutil.resolve_name(owner) if isinstance(owner, str) else owner
+                setattr(owner, name, self._replacement(owner, name, default))
+                self._waiting.pop()
+
+    def _replacement(self, owner: Any, name: str, default: Callable[..., Any] | None) -> Any:
+        found = getattr(owner, name, None)
+        if isinstance(found, property) and found.fget is not None:
+            return found.getter(self._wrapped(found.fget))
+        if isinstance(found, dict):
+            return type("Registry", (dict,), {"get": self._wrapped(dict.get)})(found)
+        if self.is_hidden and inspect.isclass(owner):
+            return _OnlyInBlocks(self.name, self._wrapped(found or default), found)
+        return self._wrapped(found)
+
+    def _wrapped(self, original: Any) -> Callable[..., Any]:
+        name = self.name
+
+        def hooked(*args: Any, **kwargs: Any) -> Any:
+            call = original if self._lasting is None else functools.partial(self._lasting, original)
+            for handler in thread.mode.handlers.get(name, ()):
+                call = functools.partial(handler, call)
+            return call(*args, **kwargs)
+
+        # `torch.compile` keeps only a few variants of one code object, so each hook has its own.
+        hooked.__code__ = hooked.__code__.replace()
+        return functools.update_wrapper(hooked, original)
+
+
+class _OnlyInBlocks:
+    """A method that is found only while a block of its hook is open on this thread."""
+
+    def __init__(self, hook: str, method: Any, original: Any) -> None:
+        self.hook, self.method, self.original = hook, method, original
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        method = self.method if self.hook in thread.mode.handlers else self.original
+        if method is None:
+            raise AttributeError(self.method.__name__)
+        return method.__get__(instance, owner)
+
+
+def with_handlers(new: Mapping[Hook, Handler]) -> dict[str, tuple[Handler, ...]]:
+    """The running mode's handlers, with these inside them. It installs their hooks if need be."""
+    handlers = dict(thread.mode.handlers)
+    for hook, handler in new.items():
+        if hook._waiting:
+            hook._install()
+        handlers[hook.name] = (*handlers.get(hook.name, ()), handler)
+    return handlers
+
+
+def _defining(name: str, *classes: type | None) -> list[tuple[type, str]]:
+    """The classes that define the method, which are not always those that Keras exports.
+
+    A backend or a version of Keras may lack the class, or the method.
+    """
+    found = (
+        next(base for base in inspect.getmro(each) if name in vars(base))
+        for each in classes
+        if each is not None and hasattr(each, name)
+    )
+    return [(each, name) for each in dict.fromkeys(found)]
+
+
+_OPTIMIZERS = (
+    keras.optimizers.Optimizer,
+    keras.optimizers.LossScaleOptimizer,
+    getattr(keras.optimizers, "MultiOptimizer", None),  # An older Keras has none.
+)
+
+READS = Hook(
+    "reads",
+    "Keras shows reads only to a scope that also defers new variables and takes over losses.",
+    *_defining("value", keras.Variable),
+)
+WRITES = Hook(
+    "writes",
+    "Keras shows assignments only to a scope that also holds them back.",
+    *_defining("assign", keras.Variable),
+)
+ESCAPES = Hook(
+    "escapes",
+    "A value that leaves the engine loses its gradient, and most engines say nothing.",
+    (keras_internals.NUMPY_CONVERTER, "convert_to_numpy"),
+    *_defining("predict", keras.Model),
+    *_defining("predict_on_batch", keras.Model),
+    is_hidden=True,
+)
+DROPOUT = Hook(
+    "dropout",
+    "On torch, unseeded dropout writes no variable, so a scope doesn't see it draw.",
+    (keras_internals.backend.random, "dropout"),
+)
+TORCH_MODULES = Hook(
+    "torch modules",
+    "A wrapped module reads its own parameters, and not the values that a scope gives them.",
+    (keras.layers.TorchModuleWrapper, "call"),
+)
+UPDATES = Hook(
+    "updates",
+    "An own step's optimizers must be built outside its trace, and be given whole gradients.",
+    *_defining("apply", *_OPTIMIZERS),
+)
+LOSS_SCALES = Hook(
+    "loss scales",
+    "An optimizer divides by its loss scale even if an own step never multiplied by it.",
+    *_defining("scale_loss", *_OPTIMIZERS[:2]),
+)
+STEP_FUNCTIONS = {
+    kind: Hook(
+        f"{kind} function",
+        "A snapshot must precede a step that calls the host, and Keras tells no layer when one begins.",
+        *_defining(f"make_{kind}_function", keras.Model),
+    )
+    for kind in ("train", "test", "predict")
+}
+TIME_DISTRIBUTED = Hook(
+    "time distributed",
+    "Keras doesn't tell a stateful layer that it is wrapped, and so gets no gradient through time.",
+    (keras.layers.TimeDistributed, "build"),
+)

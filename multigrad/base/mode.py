@@ -1,0 +1,120 @@
+"""The mode: what is running around this code.
+
+It is one frozen record per thread. A block replaces the record with a changed copy, and puts the old
+one back. Engines and Keras keep their traces, tapes and scopes by thread too, and `torch.compile`
+can read a thread's attribute, which it can't do with a context variable.
+"""
+
+import enum
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, ParamSpec, TypeVar
+
+from multigrad.base.keras_internals import KERAS_STATE, current_scope
+from multigrad.base.stateless_trainer import refill_variables
+
+P = ParamSpec("P")
+Result = TypeVar("Result")
+
+
+class Pull(enum.Enum):
+    """What the running backward pass is for.
+
+    Forward mode is two reverse passes. The first pulls zeros back through the function, and is said to
+    be *transposing*. The second differentiates that pullback by its cotangent, which gives the tangent.
+    """
+
+    UNKNOWN = enum.auto()  # No transform of ours has started it.
+    GRADIENT = enum.auto()
+    FORWARD_MODE = enum.auto()
+    IN_PLACE_OF_REVERSE = enum.auto()  # Forward mode, where it must give what reverse mode would.
+
+    def __init__(self, _: int) -> None:
+        self.is_transposing = self.name in ("FORWARD_MODE", "IN_PLACE_OF_REVERSE")
+
+
+class Mode(NamedTuple):
+    """What is running around this code. The defaults describe plain code.
+
+    Attributes:
+        pull: What the running backward pass is for.
+        forward_mode_errors: A list for each running function that forward mode may go through. It
+            collects the reasons why it can't.
+        row_marker: Inside `vmap`, a scalar that is always true, and that the engine takes to differ by row.
+        watches: One for each function that a transform is differentiating.
+        scopes: Those that only watch the variables, from the outermost inwards.
+        is_probing: Whether the values are made up.
+        sees_all_rows: Whether the code sees the whole batch. `None` leaves that to the plugin.
+        shard: This replica's rows, in a model's own step.
+        stepping: The stateful layer whose `step` is running.
+        workers: The pools and timers of host ops that are waiting for this code.
+        handlers: By a hook's name, what its calls pass through, from the outermost block inwards.
+        notes: What a plugin keeps for the length of a block, by names of its own.
+    """
+
+    pull: Pull = Pull.UNKNOWN
+    forward_mode_errors: tuple[list[Exception], ...] = ()
+    row_marker: Any = None
+    watches: tuple[Any, ...] = ()
+    scopes: tuple[Any, ...] = ()
+    is_probing: bool = False
+    sees_all_rows: bool | None = None
+    shard: Any = None
+    stepping: Any = None
+    workers: tuple[object, ...] = ()
+    handlers: Mapping[str, tuple[Callable[..., Any], ...]] = {}
+    notes: Mapping[str, Any] = {}
+
+    def run(self, function: Callable[P, Result], /, *args: P.args, **kwargs: P.kwargs) -> Result:
+        """Calls the function in this mode.
+
+        However the call ends, no block or scope of its own stays open: Ctrl-C can skip an `__exit__`,
+        but can't land between these stores. If it fails, a stateless trainer keeps its weights.
+        """
+        outer, scope = thread.mode, current_scope()
+        try:
+            thread.mode = self
+            return function(*args, **kwargs)
+        except BaseException:
+            refill_variables()
+            raise
+        finally:
+            thread.mode, KERAS_STATE.GLOBAL_STATE_TRACKER.stateless_scope = outer, scope
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.mode = Mode()
+
+
+thread = _Thread()  # Hot paths read `thread.mode`, to save a call.
+
+
+def mode() -> Mode:
+    """Returns what is running around this code."""
+    return thread.mode
+
+
+class Block:
+    """A `with` block in another mode."""
+
+    def __init__(self, inner: Mode) -> None:
+        self.inner = inner
+
+    def __enter__(self) -> None:
+        self.outer, thread.mode = thread.mode, self.inner
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        # A generator that Ctrl-C left open is closed at some later time, in another mode.
+        if kind is not GeneratorExit or thread.mode is self.inner:
+            thread.mode = self.outer
+
+
+def changed(**fields: Any) -> Block:
+    """A block in which these fields of the mode have other values."""
+    return Block(thread.mode._replace(**fields))
+
+
+def noting(**notes: Any) -> Block:
+    """A block in which `mode().notes` holds these too."""
+    return changed(notes={**thread.mode.notes, **notes})

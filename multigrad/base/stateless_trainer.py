@@ -1,0 +1,85 @@
+"""Works with a Keras trainer that passes the variables' values in and out of a step, as JAX's does.
+
+Such a trainer empties the variables while it runs, and keeps their values to itself as its *state*:
+lists for the trainable and the other variables, and then for the optimizer's and the metrics'.
+"""
+
+import functools
+import inspect
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import keras
+from multigrad.base.keras_internals import own_value, running_loops, set_own_value
+
+State = Sequence[Sequence[Any]]
+_STEP = getattr(keras.Model, "train_step", None)  # A backend that only predicts has none.
+IS_STATELESS = _STEP is not None and "state" in inspect.signature(_STEP).parameters
+_HELD_STATE = f"_{keras.config.backend()}_state"
+# Before Keras 3.16, this method bore the backend's name.
+_SYNC = "state_sync" if hasattr(keras.Model, "state_sync") else f"{_HELD_STATE[1:]}_sync"
+
+
+def sync_variables() -> None:
+    """Makes variables safe to read and assign from a callback."""
+    for loop in running_loops() if IS_STATELESS else ():
+        getattr(loop.model, _SYNC)()
+
+
+def refill_variables() -> None:
+    """Gives emptied variables their values, as an error is about to leave the trainer with them.
+
+    A step that fails while it is traced has not yet consumed its state.
+    """
+    loop = next(running_loops(), None) if IS_STATELESS else None
+    if loop is not None and (state := loop.local("state")):
+        for variable, value in _paired(loop.model, state):
+            if own_value(variable) is None:
+                set_own_value(variable, value)
+
+
+def put_back(model: keras.Model, state: State) -> None:
+    """Gives the variables this state, and keeps the trainer from writing an older one over it."""
+    for variable, value in _paired(model, state):
+        set_own_value(variable, value)
+    setattr(model, _HELD_STATE, None)
+
+
+def _paired(model: keras.Model, state: State) -> Iterator[tuple[keras.Variable, Any]]:
+    groups = [model.trainable_variables, model.non_trainable_variables]
+    if len(state) == 4:
+        groups.append(model.optimizer.variables)
+    for variables, values in zip([*groups, model.metrics_variables], state, strict=False):
+        if len(values) >= len(variables):  # Or else a first step has built more, and filled these.
+            yield from zip(variables, values, strict=False)
+
+
+@functools.cache
+def _stacks_batches() -> bool:
+    """From Keras 3.16, the trainer stacks the batches of one execution, and compiles the step itself."""
+    return "out_shardings" in inspect.signature(keras.Model._make_function).parameters
+
+
+def take_execution(model: keras.Model, batches: Iterator[Any]) -> list[Any]:
+    """Takes what one call of the trainer's function would take from its iterator."""
+    further = 0 if _stacks_batches() else model.steps_per_execution - 1
+    return [next(batches), *itertools.islice(batches, further)]
+
+
+def trainer_function(
+    model: keras.Model,
+    step: Callable[..., Any],
+    variables: Sequence[Sequence[keras.Variable]] = (),
+    concatenate: bool = False,
+) -> Callable[..., Any]:
+    """What the trainer makes of `step(state, data)`. It lays the new state out as `variables` are."""
+    layout = None
+    if variables and keras.distribution.distribution() is not None:
+        layout = None, tuple([each.value.sharding for each in group] for group in variables)
+    if _stacks_batches():
+        return model._make_function(step, layout, concatenate)
+    if model.jit_compile and not model.run_eagerly:
+        jit = inspect.unwrap(keras.Model.fit).__globals__["jit"]
+        step = jit(step, donate_argnums=0, out_shardings=layout)
+    return model._make_function(step, concatenate)

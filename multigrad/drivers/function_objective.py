@@ -1,0 +1,219 @@
+"""A function of a nest of tensors, as an `Objective`.
+
+The nest is packed into one real vector, in which a complex entry takes two places. The function is
+compiled once: with its gradient for `minimize`, and with its Jacobian for `least_squares`. What it
+writes to variables is dropped, so that the objective stays the same.
+"""
+
+import functools
+import math
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from keras import ops
+from multigrad.base import nests
+from multigrad.base.arguments import add_hint
+from multigrad.base.errors import Unsupported
+from multigrad.drivers.objective import Objective, coarsest_epsilon
+from multigrad.engine.host_calls import waiting_as
+from multigrad.engine.plugin import plugin
+from multigrad.engine.rule import Caller, Tensor
+from multigrad.engine.tensors import (
+    as_pairs,
+    as_tensors,
+    cast,
+    dtype_of,
+    from_pairs,
+    is_complex,
+    is_differentiable,
+    is_float,
+    is_tensor,
+    narrows_64_bits,
+    real_dtype,
+    to_numpy,
+)
+from multigrad.optimizers.bounds import Bounds, box_of_bounds
+from multigrad.optimizers.methods.box import inside
+from multigrad.optimizers.methods.method import require_room
+from multigrad.optimizers.packing import Packing
+from multigrad.transforms.arguments import output_of, tensors_of
+from multigrad.transforms.jacobians import jacobian
+from multigrad.transforms.watch import Watch, in_transform, is_differentiated
+from multigrad.variables.functional import functional
+from multigrad.variables.scope import Scope
+
+_HINT = (
+    "It gets tensors, which may be traced. For NumPy, use `multigrad.host_op`. For `if` and `for` on "
+    "values, pass `run_eagerly=True`."
+)
+
+
+class FunctionObjective(Objective):
+    """`fun` gives the loss, or else the residuals. `driver` names the caller in errors."""
+
+    def __init__(
+        self,
+        driver: str,
+        fun: Callable[[Any], Any],
+        x0: Any,
+        bounds: Bounds | None,
+        *,
+        run_eagerly: bool,
+        has_aux: bool = False,
+        max_matrix_bytes: float = math.inf,
+    ) -> None:
+        self.driver, self.fun, self.run_eagerly = driver, fun, run_eagerly
+        self.has_aux, self.max_matrix_bytes = has_aux, max_matrix_bytes
+        leaves, self.structure = nests.flatten(x0)
+        paths = nests.paths(self.structure, "x0")
+        parts = as_tensors(leaves, lambda index: f"{driver}'s {paths[index]}")
+        self.dtypes = [dtype_of(part) for part in parts]
+        if not parts or not all(map(is_differentiable, self.dtypes)):
+            raise TypeError(f"{driver}'s `x0` must hold floats, and is {nests.outline_of(x0)}.")
+        wide = (real_dtype(str(getattr(leaf, "dtype", ""))) == "float64" for leaf in leaves)
+        if any(wide) and narrows_64_bits():
+            warnings.warn(
+                f"{driver}'s `x0` has 64-bit floats, but this backend narrows them to 32 bits. First call "
+                "`keras.config.set_x64_mode('explicit_x64')`, or pass float32.",
+                stacklevel=3,
+            )
+        if bounds is not None and any(map(is_complex, self.dtypes)):
+            raise TypeError(f"{driver} can't put `bounds` on a complex `x0`. Use real values.")
+        # The minimum doesn't move with the start.
+        reals = [_as_real(ops.stop_gradient(part)) for part in parts]
+        packing = Packing(reals)
+        box = box_of_bounds(bounds, self.structure, packing)
+        start = np.array(ops.convert_to_numpy(packing.join(reals)))
+        super().__init__(inside(box, start), packing, box)
+        self.has_run = False
+        # With `has_aux`: the loss, point and aux of the last evaluation, and of the lowest.
+        self.remembered: list[tuple[float, np.ndarray, list[np.ndarray]]] = []
+        if in_transform():
+            value = Scope().run(fun, self._tensors(cast(self.start, packing.dtype)))
+            refuse_gradient_through(driver, value)
+
+    def arrays(self, x: np.ndarray) -> Any:
+        """The vector as new arrays, shaped like `x0`."""
+        pairs = zip(self.packing.split(x), self.dtypes, strict=True)
+        parts = [
+            np.asarray(part @ [1, 1j] if is_complex(dtype) else part).astype(dtype)
+            for part, dtype in pairs
+        ]
+        return nests.unflatten(self.structure, parts)
+
+    def _tensors(self, vector: Tensor) -> Any:
+        pairs = zip(self.packing.split_and_cast(vector), self.dtypes, strict=True)
+        parts = [from_pairs(part) if is_complex(dtype) else part for part, dtype in pairs]
+        return nests.unflatten(self.structure, parts)
+
+    def _call(self, vector: Tensor, watch: Watch | None = None) -> Any:
+        fun = self.fun if watch is None else lambda x: watch.run(self.fun, [x])
+        try:
+            return functional(fun, differentiated_by=self.driver)([], self._tensors(vector)).result
+        except Exception as error:
+            add_hint(error, f"the function that {self.driver} was given", _HINT)
+            raise
+
+    def _compile(self, function: Callable[[Tensor], Any]) -> Callable[[np.ndarray], Any]:
+        engine = plugin()
+        compiled = engine.compile(function, "eager" if self.run_eagerly else "many calls")
+
+        def run(x: np.ndarray) -> Any:
+            with engine.setting("full precision"):
+                return nests.map_leaves(to_numpy, compiled(engine.as_tensor(x)))
+
+        return run
+
+    # As a loss.
+
+    def value_and_grad(self, x: np.ndarray) -> tuple[float, np.ndarray]:
+        loss, gradient, aux = self._compiled_gradient(x)
+        if self.has_aux:
+            last = float(loss), x.copy(), aux
+            self.remembered = [last, min([*self.remembered[1:], last], key=lambda each: each[0])]
+        return float(loss), gradient
+
+    def aux_at(self, x: np.ndarray) -> Any:
+        """What else `fun` returns at `x`. A solver's best point seldom costs another evaluation."""
+        if not self.has_aux:
+            return None
+        known = [aux for _, point, aux in self.remembered if np.array_equal(point, x)]
+        aux = known[0] if known else self._compiled_gradient(x)[2]
+        return nests.unflatten(self.aux_structure, list(map(np.array, aux)))
+
+    @functools.cached_property
+    def _compiled_gradient(self) -> Callable[[np.ndarray], Any]:
+        one = cast(1.0, self.packing.dtype)
+
+        def with_gradient(vector: Tensor) -> tuple[Tensor, Tensor, list[Tensor]]:
+            (loss, *aux), pull = plugin().vjp(self._loss_and_aux, [vector])
+            return loss, pull([one, *[None] * len(aux)])[0], aux
+
+        return self._compile(with_gradient)
+
+    def _loss_and_aux(self, vector: Tensor) -> list[Tensor]:
+        watch = None if self.has_run else Watch([vector], [])  # Once is enough to see a mistake.
+        self.has_run = True
+        value = self._call(vector, watch)
+        loss = output_of(value, self.has_aux)
+        if not is_tensor(loss) or len(loss.shape) or not is_float(dtype_of(loss)):
+            kind = f" of dtype {dtype_of(loss)}" if is_tensor(loss) else ""
+            raise ValueError(
+                f"minimize's `fun` returned {nests.outline_of(loss)}{kind}. Return a float scalar made with "
+                "`keras.ops`, such as a sum or a mean."
+            )
+        aux, self.aux_structure = nests.flatten(value[1] if self.has_aux else None)
+        return [cast(loss, self.packing.dtype), *tensors_of(aux, self.aux_structure, "aux")]
+
+    # As a sum of squares.
+
+    def residuals(self, x: np.ndarray) -> np.ndarray:
+        residuals = self._compiled_residuals(x)
+        if not residuals.size:
+            raise ValueError("least_squares's `residual` returned no entries.")
+        shape = residuals.size, x.size
+        require_room(self.driver, shape, x.itemsize, self.max_matrix_bytes, "`minimize`")
+        return residuals
+
+    def jacobian(self, x: np.ndarray) -> list[np.ndarray]:
+        return [waiting_as(Caller(directions=x.size), self._compiled_jacobian, x)]
+
+    @functools.cached_property
+    def _compiled_residuals(self) -> Callable[[np.ndarray], np.ndarray]:
+        self._set_epsilon([])  # Refuses half precision in `x0`, before `fun` can fail on it.
+        return self._compile(self._flat_residuals)
+
+    @functools.cached_property
+    def _compiled_jacobian(self) -> Callable[[np.ndarray], np.ndarray]:
+        return self._compile(jacobian(self._flat_residuals, mode="auto"))
+
+    def _flat_residuals(self, vector: Tensor) -> Tensor:
+        leaves = nests.flatten(value := self._call(vector))[0]
+        if not leaves or not all(is_tensor(x) and is_differentiable(dtype_of(x)) for x in leaves):
+            raise ValueError(
+                f"least_squares's `residual` returned {nests.outline_of(value):.200}. Return floats made "
+                "with `keras.ops`: a tensor or a nest of them. For NumPy, use `multigrad.host_op`."
+            )
+        self._set_epsilon(leaves)
+        return plugin().join([cast(_as_real(x), self.packing.dtype) for x in leaves])
+
+    def _set_epsilon(self, residuals: list[Tensor]) -> None:
+        users = dict.fromkeys(map(dtype_of, residuals), "a residual")
+        self.epsilon = coarsest_epsilon(self.driver, users | dict.fromkeys(self.dtypes, "`x0`"))
+
+
+def _as_real(x: Tensor) -> Tensor:
+    return as_pairs(x) if is_complex(dtype_of(x)) else x
+
+
+def refuse_gradient_through(driver: str, problem: object) -> None:
+    """`problem` is a nest of the tensors that define it."""
+    if is_differentiated(problem):
+        raise Unsupported.of(
+            "derivative",
+            f"No gradient flows through `multigrad.{driver}`, and its problem depends on a value that "
+            "is being differentiated. Use `multigrad.ops.fixed_point`, or an op with a backward of "
+            "your own. If no gradient is wanted, use `keras.ops.stop_gradient`.",
+        )

@@ -1,0 +1,105 @@
+"""`lift`: a function that uses layers, as a function of their weights' values."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import keras
+from keras import ops
+from multigrad.base import nests
+from multigrad.base.errors import RefusedValue, Unsupported
+from multigrad.base.hooks import TORCH_MODULES
+from multigrad.engine.plugin import run_as_written
+from multigrad.engine.rule import Tensors
+from multigrad.engine.tensors import on_keras_device
+from multigrad.transforms.arguments import uncompiled
+from multigrad.variables.functional import functional, noticing_dropout
+from multigrad.variables.scope import Scope
+
+
+def lift(
+    f: Callable[..., Any], *example_args: Any
+) -> tuple[Callable[..., Any], list[keras.Variable]]:
+    """Returns `pure` and the variables that `f` reads, frozen ones too, in the order of first use.
+
+    `pure(values, *args)` runs `f(*args)` with `values` in place of those variables. So it can be the
+    forward of an op, or be differentiated at weights that the layers don't hold.
+
+    Args:
+        f: A function that uses layers or variables, and writes none.
+        *example_args: `f` runs once on these, which also builds its layers.
+
+    Examples:
+        >>> dense, x = keras.layers.Dense(1, use_bias=False), ops.ones((1, 1))
+        >>> pure, variables = mg.lift(dense, x)
+        >>> len(variables), float(pure([ops.full((1, 1), 3.0)], x)[0, 0])
+        (1, 3.0)
+    """
+    if not callable(f):
+        raise TypeError(f"`lift` takes a function or a layer first, not {f!r:.60}.")
+    if any(isinstance(leaf, keras.KerasTensor) for leaf in nests.flatten(example_args)[0]):
+        raise TypeError(
+            "`lift` got a symbolic KerasTensor, on which a layer may not read its weights. Pass real "
+            "values, such as `keras.ops.zeros(...)`, or call `lift` inside a layer's `call`."
+        )
+    variables = run_as_written(_variables_read, f, example_args)
+    of_values = functional(f, variables, differentiated_by="a lifted function")
+
+    @uncompiled
+    def pure(values: Tensors, /, *args: Any, **kwargs: Any) -> Any:
+        _require_one_value_each(values, variables)
+        values = [on_keras_device(x) if ops.is_tensor(x) else x for x in values]
+        with noticing_dropout(_refuse_dropout):
+            result, scope = of_values(values, *args, **kwargs)
+        _refuse_writes(scope)
+        if others := scope.reads.keys() - map(id, variables):
+            raise RefusedValue.of(
+                "closure",
+                f"A lifted function reads the variable {scope.reads[others.pop()].path!r}, which it did "
+                "not on the example arguments. Lift it on arguments that take the same path.",
+            )
+        return result
+
+    return pure, list(variables)
+
+
+def _variables_read(f: Callable[..., Any], args: Sequence[Any]) -> list[keras.Variable]:
+    with TORCH_MODULES.by(_refuse_module), noticing_dropout(_refuse_dropout):
+        scope = functional(f)([], *args).scope
+    _refuse_writes(scope)
+    return list(scope.reads.values())
+
+
+def _refuse_module(_: object, layer: keras.Layer, *args: Any, **kwargs: Any) -> NoReturn:
+    raise Unsupported.of(
+        "derivative",
+        f"`lift` can't see the variables of {layer.name!r}, a torch module, which reads them behind "
+        "Keras's back. Write it with Keras layers.",
+    )
+
+
+def _refuse_writes(scope: Scope) -> None:
+    if scope.written:
+        variable, _ = next(iter(scope.written.values()))
+        raise _impurity(f"writes the variable {variable.path!r}")
+
+
+def _refuse_dropout() -> NoReturn:
+    raise _impurity("uses dropout, which writes the state of a random generator")
+
+
+def _impurity(what: str) -> Exception:
+    return RefusedValue.of(
+        "impure",
+        f"A lifted function must be pure, but this one {what}. Call its layers with "
+        "`training=False`, and pass random numbers in as an argument.",
+    )
+
+
+def _require_one_value_each(values: Any, variables: Sequence[keras.Variable]) -> None:
+    shapes = [tuple(variable.shape) for variable in variables]
+    is_list = isinstance(values, (list, tuple))
+    if not is_list or [tuple(getattr(value, "shape", ())) for value in values] != shapes:
+        raise ValueError(
+            f"A lifted function first takes a list of values, with the shapes {shapes} of its "
+            f"variables, and got {nests.outline_of(values):.200}."
+        )

@@ -1,0 +1,24 @@
+"""The snapshot: the values of some variables, to go back to."""
+
+from collections.abc import Iterable
+
+import keras
+from multigrad.engine.plugin import plugin
+from multigrad.engine.rule import Tensor
+
+
+class Snapshot:
+    """The values that the variables had when they were added."""
+
+    def __init__(self, variables: Iterable[keras.Variable] = ()) -> None:
+        self.variables: list[keras.Variable] = []
+        self._values: list[Tensor] = []
+        self.add(variables)
+
+    def add(self, variables: Iterable[keras.Variable]) -> None:
+        new = list(variables)
+        self._values += map(plugin().read, new)
+        self.variables += new
+
+    def restore(self) -> None:
+        plugin().assign(self.variables, self._values)

@@ -1,0 +1,180 @@
+"""Names each private part that a new Keras or engine has moved. Most would otherwise fail silently.
+
+The code says what each one is for, where it uses it.
+"""
+
+import pkgutil
+
+import keras
+import numpy as np
+import pytest
+from keras import ops
+from multigrad.base import keras_internals
+from multigrad.engine.plugin import plugin
+from multigrad.variables.scope import Scope
+from packaging.version import Version
+from support import BACKEND, native_grad
+
+X = np.ones((1, 1), "float32")
+OPTIMIZER_HOOKS = ["_apply_weight_decay", "_backend_update_step"]
+if BACKEND == "tensorflow":  # The only backend on which its replacement matters.
+    OPTIMIZER_HOOKS.append("_backend_increment_gradient_accumulators")
+NAMES = {
+    "keras": [
+        "keras:Layer._flatten_layers",
+        "keras:Layer.get_config._is_default",
+        "keras:optimizers.Optimizer._var_key",
+        "keras:optimizers.Optimizer._use_weight_decay",
+    ],
+    "jax": [
+        "jax._src.callback:_callback_op_sharding",
+        "jax._src.interpreters.batching:BatchTracer.val",
+        "jax._src.export.shape_poly:shape_assertion",
+        "jax._src.interpreters.ad:LinearizeTracer.primal",
+        "jax._src.interpreters.ad:LinearizeTracer.tangent",
+        "jax._src.interpreters.ad:JVPTracer.primal",
+        "jax._src.interpreters.ad:JVPTracer.tangent",
+        "jax._src.interpreters.partial_eval:DynamicJaxprTracer._trace",
+    ],
+    "tensorflow": [
+        "tensorflow.python.eager.record:should_record_backprop",
+        "tensorflow.python.eager.record:stop_recording",
+        "tensorflow.python.eager.record:could_possibly_record",
+        "tensorflow.python.ops.parallel_for.control_flow_ops:_pfor_impl",
+        "tensorflow.python.saved_model.save_context:in_save_context",
+        "tensorflow:__internal__.get_enclosing_xla_context",
+        "tensorflow:Graph._distribution_strategy_stack",
+        "tensorflow.python.distribute.distribute_lib:_push_per_thread_mode",
+        "tensorflow.python.distribute.distribute_lib:_pop_per_thread_mode",
+        "tensorflow.python.distribute.distribute_lib:_get_default_replica_mode",
+        "tensorflow.python.framework.func_graph:FuncGraph.mark_as_unsaveable",
+    ],
+    "torch": [
+        "torch:_C._are_functorch_transforms_active",
+        "torch:_C._autograd._top_saved_tensors_default_hooks",
+        "torch:_foreach_copy_",
+        "multigrad.base.keras_internals:BACKEND_OPS.core.get_device",
+        "torch:_C._storage_Use_Count",
+        "torch:Tensor._version",
+        "torch:nn.parallel.DistributedDataParallel._active_ddp_module",
+        "torch._dynamo:nonstrict_trace",
+        "torch._dynamo.symbolic_convert:InstructionTranslator.current_tx",
+    ],
+}
+EXPORTERS = ["onnx:export_onnx", "openvino:export_openvino", "litert:export_litert"]
+if Version(keras.__version__) >= Version("3.16"):
+    EXPORTERS.append("xla_saved_model_archive:XLASavedModelArchive")
+
+
+@pytest.mark.parametrize("name", NAMES["keras"] + NAMES[BACKEND])
+def test_the_name_exists(name):
+    pkgutil.resolve_name(name)
+
+
+@pytest.mark.parametrize("exporter", EXPORTERS)
+def test_the_exporter_is_defined_in_its_module(exporter):
+    """The plugins look for that module on the call stack, so a re-export would not do."""
+    name = f"keras.src.export.{exporter}"
+    assert pkgutil.resolve_name(name).__module__ == name.partition(":")[0]
+
+
+@pytest.mark.parametrize("hook", OPTIMIZER_HOOKS)
+def test_keras_calls_the_optimizer_s(hook):
+    calls = []
+    spy = type("Spy", (keras.optimizers.Optimizer,), {hook: lambda *_: calls.append(hook)})
+    spy.update_step = lambda *_: None
+    optimizer = spy(0.1, weight_decay=0.1, gradient_accumulation_steps=2)
+    weight = keras.Variable(1.0)
+    for _ in range(2):
+        optimizer.apply([ops.ones(())], [weight])
+    assert calls
+    assert keras_internals.weights_of(optimizer)[0] is weight and int(optimizer._iterations) == 2
+
+
+def seen_in(run, probe):
+    """What `probe` gives each time that `run` calls the function that it is handed."""
+    seen = []
+    run(lambda x: seen.append(probe()) or x)
+    return seen
+
+
+def model_around(function):
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, function)])
+    model.compile("sgd", "mse", run_eagerly=True)
+    return model
+
+
+def test_in_symbolic_scope():
+    def run(function):
+        keras.layers.Lambda(function)(keras.Input(batch_shape=(1,)))
+        function(X)
+
+    seen = seen_in(run, keras_internals.is_building)
+    assert seen[0] and not seen[-1]
+
+
+def test_the_stateless_scope_and_the_one_around_it():
+    variable = keras.Variable(1.0)
+
+    def inside():
+        assert keras_internals.current_scope() is scope and float(variable.value) == 2
+        keras.layers.Layer().add_loss(ops.zeros(()))
+
+    with keras.StatelessScope([(variable, 2.0)], collect_losses=True):
+        (scope := Scope()).run(inside)
+    assert scope.would_lose_losses() and not keras_internals.in_stateless_scope()
+
+
+@pytest.mark.parametrize("method", keras_internals.LOOPS)
+def test_the_trainer_s_frame_and_its_state_local(method):
+    def probe():
+        loops = keras_internals.running_loops()
+        return [(each.frame.f_code.co_name, "state" in each.frame.f_locals) for each in loops]
+
+    def run(function):
+        getattr(model_around(function), method)(*[X] * (1 if method == "predict" else 2), verbose=0)
+
+    assert seen_in(run, probe)[-1] == [(method, BACKEND == "jax")]
+
+
+def test_the_rnn_probe():
+    def run(function):
+        keras.layers.SimpleRNN(1, activation=function)(X[None])
+        function(X)
+
+    assert seen_in(run, keras_internals.in_rnn_cell)[-2:] == [True, False]
+
+
+def test_the_remat_probe():
+    def run(function):
+        function(X)
+        native_grad(keras.remat(lambda x: ops.sin(function(x))), ops.ones(1))
+
+    # JAX runs the Python code once, and repeats only its trace.
+    assert seen_in(run, lambda: bool(plugin().repeats("weight", [])))[:2] == [
+        False,
+        BACKEND != "jax",
+    ]
+
+
+if BACKEND == "tensorflow":
+
+    def test_the_attributes_of_a_branch_and_of_its_gradient():
+        """The plugin reads both with a default."""
+        import tensorflow as tf
+
+        graphs = []
+
+        @tf.custom_gradient
+        def spy(x):
+            graphs.append(tf.compat.v1.get_default_graph())
+            return x * 1, lambda dy: graphs.append(tf.compat.v1.get_default_graph()) or dy
+
+        tf.function(lambda x: native_grad(lambda x: tf.cond(x > 0, lambda: spy(x), lambda: x), x))(
+            ops.ones(())
+        )
+        assert graphs[0].is_control_flow_graph and graphs[-1]._forward_graph is not None
+
+
+def test_the_initial_epoch():
+    assert keras_internals.take_initial_epoch(model_around(None)) == 0

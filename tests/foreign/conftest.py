@@ -1,0 +1,16 @@
+from importlib.util import find_spec
+
+import pytest
+from support import BACKEND, BACKENDS
+
+
+@pytest.fixture(
+    params=[
+        pytest.param(name, marks=[] if name == BACKEND else pytest.mark.extras)
+        for name in BACKENDS
+        if find_spec(name)
+    ]
+)
+def engine(request):
+    """Each installed engine, as the one that the foreign code is written for."""
+    return request.param

@@ -1,0 +1,307 @@
+import multigrad as mg
+import keras
+import numpy as np
+import pytest
+from keras import layers, ops
+from multigrad.core.op import declaration_of
+from support import close, compiled, numpy, reloaded, sgd_step, tensor
+
+register = keras.saving.register_keras_serializable("equilibrium")
+X = np.random.default_rng(0).normal(size=(4, 3)).astype("float32")
+SOLVERS = ["iterate", "anderson"]
+
+
+@register
+class Cell(keras.Layer):
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        start = mg.random.Initializer("random_normal", stddev=0.2, seed=0)
+        self.dense, self.norm = (
+            layers.Dense(3, kernel_initializer=start),
+            layers.BatchNormalization(),
+        )
+
+    def call(self, z, x):
+        return ops.tanh(self.norm(self.dense(z), training=False) + x)
+
+
+@register
+class Equilibrium(keras.Layer):
+    def __init__(self, how, **kwargs):
+        super().__init__(**kwargs)
+        self.how, self.cell = how, Cell()
+
+    def call(self, x):
+        z = ops.zeros_like(x)
+        if self.how == "unrolled":
+            for _ in range(25):
+                z = self.cell(z, x)
+            return z
+        fn = self.cell if self.how == "iterate" else lambda z, x: self.cell(z, x)
+        return mg.ops.fixed_point(z, (x,), fn=fn, solver=self.how)
+
+
+def model_of(how):
+    x = keras.Input((3,))
+    h = layers.Dense(3, kernel_initializer="identity")(x)
+    if how == "symbolic":
+        return keras.Model(x, mg.ops.fixed_point(ops.zeros_like(h), (h,), fn=Cell()))
+    return keras.Model(x, Equilibrium(how)(h))
+
+
+@pytest.fixture(scope="module")
+def unrolled():
+    return sgd_step(model_of("unrolled"), X)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", [*SOLVERS, "symbolic"])
+def test_sublayers_get_the_unrolled_gradient_and_are_saved(how, unrolled, tmp_path):
+    model = model_of(how)
+    for found, wanted in zip(sgd_step(model, X), unrolled, strict=True):
+        close(found, wanted, 1e-4)
+    model = model_of(how)
+    model.set_weights([0.9 * each for each in model.get_weights()])
+    close(reloaded(model, tmp_path).predict(X, batch_size=3, verbose=0), numpy(model(X)), 1e-5)
+
+
+@pytest.mark.slow
+def test_mixed_precision_gives_nearly_the_unrolled_gradient(unrolled):
+    keras.config.set_dtype_policy("mixed_bfloat16")
+    for found, exact in zip(sgd_step(model_of("iterate"), X), unrolled, strict=True):
+        close(found, exact, 0.1)
+
+
+@pytest.mark.slow
+def test_both_passes_see_training_and_masks():
+    class Solved(keras.Layer):
+        def __init__(self):
+            super().__init__()
+            self.step = Step()
+
+        def call(self, x, training=False):
+            return mg.ops.fixed_point(x[:, 0], (x,), fn=self.step)
+
+    class Step(keras.Layer):
+        def __init__(self):
+            super().__init__()
+            self.w, self.pool = self.add_weight((), "ones"), layers.GlobalAveragePooling1D()
+
+        def call(self, z, x, training=False):
+            return (0.5 if training else 0.0) * z + self.w * self.pool(x)
+
+    model = keras.Sequential([keras.Input((3, 1)), layers.Masking(), Solved()])
+    close(sgd_step(model, [[[2], [4], [0]]])[0], 6, 1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("solver", SOLVERS)
+def test_a_nest_is_solved_and_differentiated(run, solver):
+    def solved(c):  # u = v = 2c, and s = 4Σc.
+        def fn(z, c):
+            return {"v": z["u"] / 2 + c, "rest": [ops.sum(z["u"] + z["v"])], "u": z["v"] / 2 + c}
+
+        return mg.ops.fixed_point(
+            {"u": c * 0, "v": c * 0, "rest": [0.0]}, (c,), fn=fn, solver=solver
+        )
+
+    close(run(solved)(tensor([1, 2]))["u"], [2, 4], 1e-5)
+    close(run(mg.grad(lambda c: solved(c)["rest"][0]))(tensor([1, 2])), [4, 4], 1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("slope", [lambda z: z, ops.tanh], ids=["linear", "tanh"])
+def test_anderson_needs_a_third_of_the_iterations(slope):
+    random = np.random.default_rng(0)
+    q = np.linalg.qr(random.normal(size=(32, 32)))[0]
+    w, b = tensor(q * np.linspace(0, 0.95, 32) @ q.T), tensor(0.003 * random.normal(size=(8, 32)))
+
+    def solve(solver, budget):
+        def fn(z):
+            return slope(z @ w) + b
+
+        return numpy(
+            mg.ops.fixed_point(0 * b, fn=fn, solver=solver, max_iterations=budget, on_limit="last")
+        )
+
+    exact = np.zeros((8, 32))
+    for _ in range(1000):
+        exact = (np.tanh if slope is ops.tanh else slope)(exact @ numpy(w)) + numpy(b)
+    plain, fast = (
+        np.abs(solve(*each) - exact).max() for each in (("iterate", 120), ("anderson", 40))
+    )
+    assert fast < plain
+    close(solve("anderson", 1000), exact, 1e-6)
+
+
+def test_anderson_keeps_rows_of_any_scale():
+    a, x = tensor([0.1, 0.99]), tensor([1e4, 0.01])
+    z = mg.ops.fixed_point(0 * x, (a, x), fn=lambda z, a, x: a * z + x, solver="anderson")
+    np.testing.assert_allclose(numpy(z), [1e5 / 9, 1], 2e-4)
+
+
+@pytest.mark.parametrize("solver", SOLVERS)
+def test_no_solution_is_nan(solver):
+    assert np.isnan(
+        numpy(mg.ops.fixed_point(1.0, fn=lambda z: z * z + 1, solver=solver, max_iterations=60))
+    )
+
+
+def two_rows(rate, size, **options):
+    """The solution is [2000, size]."""
+    a, x = tensor([0.5, rate]), tensor([1000, size * (1 - rate)])
+    return numpy(mg.ops.fixed_point(0 * x, (a, x), fn=lambda z, a, x: a * z + x, **options))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("size", "limit"), [(0.1, 1000), (1e-4, 1000), (0.1, 20), (0.1, 23)])
+def test_a_small_entry_that_is_still_far_off_at_the_limit_is_nan(size, limit):
+    assert np.isnan(two_rows(0.999, size, max_iterations=limit)).all()
+    last = two_rows(0.999, size, max_iterations=limit, on_limit="last")
+    close(last[1] / size, 1 - 0.999**limit, 1e-3)
+
+
+@pytest.mark.slow
+def test_a_small_entry_that_is_nearly_there_at_the_limit_is_kept():
+    np.testing.assert_allclose(two_rows(0.993, 0.1), [2000, 0.1], 2e-3)
+
+
+def test_anderson_sees_a_small_entry_improve_beside_one_that_jitters():
+    def fn(z):  # The first entry hops between two neighbouring floats.
+        large = ops.where(z[0] > 2048, 2048.0, 2048 + 2.0**-12)
+        return ops.stack([large, 0.999 * z[1] + 1e-4])
+
+    z = mg.ops.fixed_point(tensor([2048, 0]), fn=fn, solver="anderson", max_iterations=40)
+    np.testing.assert_allclose(numpy(z), [2048, 0.1], 1e-2)
+
+
+@pytest.mark.parametrize("start", [0.1, -1e-3, [0.1, -0.2, 0.3]])
+def test_anderson_leaves_a_point_that_repels(start):
+    z = mg.ops.fixed_point(tensor(start), fn=lambda z: ops.tanh(2 * z), solver="anderson")
+    close(z, 0.957504024 * np.sign(start), 1e-5)
+
+
+def test_a_fixed_budget():
+    def solved(c):
+        return mg.ops.fixed_point(
+            0.0, (c,), fn=lambda z, c: z / 2 + c, max_iterations=3, on_limit="last"
+        )
+
+    value, slope = mg.value_and_grad(solved)(1.0)
+    close(value, 1.75)
+    close(slope, 1.875)  # 1 + ½ + ¼ + ⅛
+
+
+def in_a_model(fn):
+    x = keras.Input((3,))
+    return mg.ops.fixed_point(x, fn=fn)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda d: mg.ops.fixed_point(X, fn=d, solver="newton"), "as `solver`"),
+        (lambda d: mg.ops.fixed_point(X, fn=d, on_limit=0), "as `on_limit`"),
+        (lambda d: mg.ops.fixed_point([X, X], fn=lambda z: z[0]), "keep the shape"),
+        (
+            lambda d: mg.ops.fixed_point(X, fn=layers.ActivityRegularization(1)),
+            "loss that `fn` adds",
+        ),
+        (
+            lambda d: mg.ops.fixed_point(
+                X, fn=lambda z: layers.BatchNormalization()(z, training=True)
+            ),
+            "writes",
+        ),
+        (
+            lambda d: mg.ops.fixed_point(X, fn=lambda z: layers.Dropout(0.5)(z, training=True)),
+            "uses dropout",
+        ),
+        (lambda d: mg.lift(lambda x: keras.random.dropout(x, 0.5), X), "uses dropout"),
+        (lambda d: mg.lift(layers.Dropout(0.5), X)[0]([], X, training=True), "uses dropout"),
+        (lambda d: in_a_model(lambda z: d(z)), "its layer doesn't own"),
+    ],
+)
+def test_mistakes_are_named(mistake, message):
+    with pytest.raises((ValueError, RuntimeError), match=message):
+        mistake(layers.Dense(3))
+
+
+def random(*shape, seed=0):
+    return np.random.default_rng(seed).normal(size=shape).astype("float32")
+
+
+def affine(z, w, b):
+    return ops.matmul(z, w) + b
+
+
+@pytest.mark.slow
+def test_fixed_point_of_a_linear_map(run):
+    w, b, dy = random(3, 3) / 4, random(2, 3, seed=1), 1e-9 * random(2, 3, seed=2)
+    solve, inverse = mg.ops.fixed_point.with_options(fn=affine), np.linalg.inv(np.eye(3) - w)
+    both = mg.value_and_grad(lambda w, b: solve(ops.zeros_like(b), (w, b)) * tensor(dy), (0, 1))
+    y, (dw, db) = run(both)(tensor(w), tensor(b))
+    close(1e9 * y, 1e9 * dy * (b @ inverse), 1e-5)
+    close(1e9 * db, 1e9 * dy @ inverse.T, 1e-5)
+    close(1e9 * dw, 1e9 * (b @ inverse).T @ dy @ inverse.T, 1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("slope", "start", "forward_works"), [(3, 1, False), (0.99, 1, False), (3, 0, True)]
+)
+def test_a_fixed_point_that_does_not_converge_is_nan(slope, start, forward_works):
+    solve = mg.ops.fixed_point.with_options(fn=lambda z, b: slope * z + b, max_iterations=100)
+    y, db = mg.value_and_grad(lambda b: solve(tensor(start), (b,)))(0.0)
+    assert np.isnan(numpy(db))
+    assert np.isnan(numpy(y)) != forward_works
+
+
+def scaled(z, a, x):
+    return a * z + x
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("scale", [1e-8, 1, 1e8])
+def test_each_entry_of_a_fixed_point_converges_at_its_own_scale(scale):
+    x = tensor(scale * np.array([1e4, 0.01]))
+    both = mg.value_and_grad(lambda a: mg.ops.fixed_point(ops.zeros(2), (a, x), fn=scaled))
+    # Thousands of iterations are slow eagerly, so only one case runs that way.
+    z, slope = (both if scale == 1 else compiled(both))(tensor([0.1, 0.99]))
+    close(numpy(z) / scale / [1e4 / 0.9, 1], [1, 1], 3e-4)
+    close(numpy(slope) / scale / [1e4 / 0.81, 100], [1, 1], 1e-3)
+
+
+@pytest.mark.slow
+def test_an_entry_that_tends_to_zero_converges_in_good_time():
+    calls = []
+
+    def halve(z):
+        calls.append(1)
+        return z * tensor([0.5, 0.5]) + tensor([0, 1])
+
+    close(mg.ops.fixed_point(ops.ones(2), fn=halve), [0, 2], 1e-5)
+    assert len(calls) < 100
+    close(mg.ops.fixed_point(ops.ones(1), fn=lambda z: 0.98 * z), [0], 1e-6)
+
+
+def test_the_second_derivative_of_a_fixed_point():
+    root = mg.ops.fixed_point.with_options(fn=lambda z, a: (z + a / z) / 2)
+    close(mg.grad(mg.grad(lambda a: root(1.0, (a,))))(4.0), -1 / 32)
+
+
+def test_repeated_gradients_of_a_fixed_point_leave_no_plans():
+    plans, counts = declaration_of(mg.ops.fixed_point).plans, []
+    for _ in range(3):
+        mg.grad(lambda x: mg.ops.fixed_point(0.0, (0.0, x), fn=scaled))(1.0)
+        counts.append(len(plans))
+    assert counts[-1] <= counts[0]
+
+
+def test_a_change_that_travels_through_a_small_row_is_not_taken_for_rounding():
+    a, x = np.zeros((21, 21)), np.r_[1e4, 1e-3, np.zeros(19)]
+    a[0, 0], a[1:, 1:] = 0.1, 0.9 * np.roll(np.eye(20), 1, 0)
+    z = mg.ops.fixed_point(
+        ops.zeros(21), (tensor(a), tensor(x)), fn=lambda z, a, x: ops.sum(a * z, 1) + x
+    )
+    close(numpy(z) / np.linalg.solve(np.eye(21) - a, x), np.ones(21), 1e-4)
