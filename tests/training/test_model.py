@@ -3,37 +3,9 @@ import keras
 import numpy as np
 import pytest
 from keras import ops
+from own_steps import RUN, SGD, X, descend, line, stepping
 from sample_host_ops import host
-from sample_optimizers import Momentum
-from support import BACKEND, close, no_warning, numpy, reloaded
-
-X = np.float32([[1], [2], [3], [4]])
-SGD, RUN = keras.optimizers.SGD, {"batch_size": 2, "verbose": 0}
-
-
-def line():
-    return keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, None, False, "ones")])
-
-
-def stepping(step, optimizer=None, kind="train", **settings):
-    """A model around y = w·x, from w = 1, with `step` as its step of that kind."""
-
-    class Stepping(mg.Model):
-        def __init__(self):
-            super().__init__()
-            self.net, self.other = line(), SGD(0.5, momentum=0.5)
-            self.count, self.tracker = keras.Variable(0.0, trainable=False), keras.metrics.Sum()
-
-    setattr(Stepping, f"{kind}_step", step)
-    (model := Stepping()).compile(optimizer or SGD(1.0), **settings)
-    return model
-
-
-def descend(model, optimizer, x, scale=lambda loss: loss):
-    """The gradient is the mean of x."""
-    loss, gradients = mg.value_and_grad(lambda: scale(ops.mean(model.net(x))), wrt=model.net)()
-    optimizer.apply(gradients, model.net.trainable_weights)
-    return {"loss": loss}
+from support import close, no_warning, numpy, reloaded
 
 
 def counting():
@@ -132,21 +104,6 @@ def test_no_update_is_lost_in_any_step(kind, settings):
     assert [float(numpy(each)) for each in counts] == [2] * 4
 
 
-def test_callbacks_see_and_set_a_held_optimizer_with_no_retrace():
-    traces, rates = [], []
-    model = stepping(lambda self, x: traces.append(1) or descend(self, self.other, x))
-
-    class Halving(keras.callbacks.Callback):
-        def on_train_batch_end(self, batch, logs=None):
-            rates.append((len(traces), int(self.model.other.iterations)))
-            self.model.other.learning_rate = 0.25
-
-    model.fit(X, shuffle=False, epochs=2, callbacks=[Halving()], **RUN)
-    assert [count for _, count in rates] == [1, 2, 3, 4]
-    assert len(traces) == (4 if BACKEND == "torch" else rates[0][0])  # torch runs it eagerly.
-    close(model.net.weights[0], [[1 - 0.75 - 1.25 - 1 - 1.375]])
-
-
 def test_a_branch_may_update_and_draw():
     def step(self, x):
         def update():
@@ -161,20 +118,6 @@ def test_a_branch_may_update_and_draw():
     model.drop.build((None, 1))
     model.fit(X, shuffle=False, **RUN)
     close(model.net.weights[0], [[1 - 1.75]]), close(model.drop.generator.state, [0, 1])
-
-
-@pytest.mark.parametrize("inner", [SGD, Momentum])
-def test_loss_scaling_skips_a_step_that_overflows(inner):
-    keras.config.set_dtype_policy("mixed_float16")
-
-    def step(self, x):
-        return descend(
-            self, self.optimizer, x, lambda y: self.optimizer.scale_loss(ops.cast(y, "float32"))
-        )
-
-    model = stepping(step, inner(0.5))
-    model.fit(np.full((4, 1), 3, "float32"), **RUN)  # 3·2¹⁵ is beyond float16, and 3·2¹⁴ is not.
-    close(model.net.weights[0], [[1 - 1.5]]), close(model.optimizer.dynamic_scale, 2**14)
 
 
 def test_building_calls_no_host_op_and_a_failure_in_the_first_step_loses_nothing():
@@ -199,44 +142,6 @@ def test_building_calls_no_host_op_and_a_failure_in_the_first_step_loses_nothing
     assert calls == [[[0.25], [0.5]]] * 2
 
 
-def test_a_held_optimizer_is_finalized():
-    model = stepping(lambda self, x: descend(self, self.other, x))
-    model.other = SGD(1.0, use_ema=True, ema_momentum=0.5)
-    model.fit(X, shuffle=False, **RUN)
-    close(model.net.weights[0], [[(-0.5 - 4) / 2]])
-
-
-def test_the_compiled_optimizer_is_finalized_on_its_own_weights():
-    model = stepping(lambda self, x: descend(self, self.optimizer, x))
-    model.idle = keras.Variable(3.0)
-    model.compile(SGD(1.0, use_ema=True, ema_momentum=0.5))
-    model.fit(X, shuffle=False, **RUN)
-    close(model.net.weights[0], [[(-0.5 - 4) / 2]]), close(model.idle, 3)
-
-
-@pytest.mark.parametrize("compiles_the_wrapper", [False, True])
-def test_an_optimizer_inside_another_is_finalized(compiles_the_wrapper):
-    inner = SGD(1.0, use_ema=True, ema_momentum=0.5)
-    wrapper = keras.optimizers.LossScaleOptimizer(inner)
-    if compiles_the_wrapper:
-        model = stepping(lambda self, x: descend(self, inner, x), wrapper)
-    else:
-        model = stepping(lambda self, x: descend(self, wrapper, x, wrapper.scale_loss), inner)
-        model.other = wrapper
-    model.fit(X, shuffle=False, **RUN)
-    close(model.net.weights[0], [[(-0.5 - 4) / 2]])
-
-
-def test_a_schedule_that_assigns_does_so_once_a_step():
-    def rate():
-        model.count.assign_add(1)
-        return model.count * 1.0
-
-    model = stepping(lambda self, x: descend(self, self.optimizer, x), SGD(rate))
-    model.fit(X, shuffle=False, **RUN)
-    close(model.net.weights[0], [[1 - 1.5 - 2 * 3.5]])
-
-
 def test_a_model_may_define_equality():
     class Doubling(mg.Model):
         def __eq__(self, other):
@@ -257,41 +162,6 @@ def test_an_own_step_can_turn_eager_without_a_new_compile():
     close(model.net.weights[0], [[-9]])
 
 
-def test_a_variable_from_outside_is_refused_in_an_assignment_and_in_a_schedule():
-    outside = keras.Variable([[0.5]], name="outside")
-    assigning = stepping(lambda self, x: self.net.weights[0].assign(outside) is None or {})
-    scheduled = stepping(lambda self, x: descend(self, self.other, x))
-    scheduled.other = SGD(lambda: outside[0, 0])
-    for model in (assigning, scheduled):
-        with pytest.raises(ValueError, match="'outside', which the model doesn't own"):
-            model.fit(X, **RUN)
-
-
-def test_each_part_of_a_multi_optimizer_takes_its_own_step():
-    if not hasattr(keras.optimizers, "MultiOptimizer"):
-        pytest.skip("This Keras has none.")
-    outside = keras.Variable(0.5, name="outside")
-
-    def trained(second_rate):
-        parts = {"first": SGD(0.25), "second": SGD(second_rate)}
-
-        class Pair(mg.Model):
-            def train_step(self, x):
-                gradients = mg.grad(lambda: self.first + 2 * self.second, wrt=self)()
-                self.optimizer.apply(gradients, self.trainable_weights)
-                return {}
-
-        model = Pair()
-        model.first, model.second = (model.add_weight((), "zeros", name=name) for name in parts)
-        model.compile(keras.optimizers.MultiOptimizer(lambda weight: parts[weight.name]))
-        model.fit(np.ones((3, 1)), batch_size=1, verbose=0)
-        return model.get_weights()
-
-    close(trained(0.5), [-0.75, -3])
-    with pytest.raises(ValueError, match="'outside', which the model doesn't own"):
-        trained(lambda: outside * 1.0)
-
-
 def test_a_functional_model_and_an_optimizer_set_later_are_saved(tmp_path):
     (model := functional(mg.Model)).compile("adam", "mse")
     model.extra = SGD(0.25, momentum=0.5)
@@ -302,77 +172,6 @@ def test_a_functional_model_and_an_optimizer_set_later_are_saved(tmp_path):
         assert not hasattr(reloaded(model, tmp_path, compile=False), "extra")
     assert isinstance(loaded, mg.Model) and int(loaded.optimizer.iterations) == 2
     close(loaded.extra.variables[-1], [-0.25])
-
-
-OUTSIDE = {}
-MISTAKES = {
-    "'outside', which the model doesn't own": lambda self, x: OUTSIDE["variable"].assign(1.0),
-    "'outside', which the model": lambda self, x: x * OUTSIDE["variable"],
-    "optimizer 'stray', which the model doesn't own": lambda self, x: descend(
-        self, OUTSIDE["optimizer"], x
-    ),
-    "created the weight '.*kernel'": lambda self, x: self.late(x),
-    "dict of tensors": lambda self, x: ops.sum(x),
-    r"returned \{'loss': 'low'\}": lambda self, x: {"loss": "low"},
-    "holds no variable": lambda self, x: mg.grad(lambda: x, wrt=[])(),
-    "never called its `scale_loss`": lambda self, x: descend(self, self.scaling, x),
-}
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("eager", [False, True])
-@pytest.mark.parametrize("message", MISTAKES)
-def test_mistakes_are_named_and_change_nothing(message, eager):
-    def step(self, x):
-        descend(self, self.other, x)
-        return MISTAKES[message](self, x)
-
-    OUTSIDE.update(variable=keras.Variable(0.0, name="outside"), optimizer=SGD(name="stray"))
-    model = stepping(step, run_eagerly=eager)
-    model.late, model.scaling = keras.layers.Dense(1), SGD(loss_scale_factor=8.0)
-    with pytest.raises((TypeError, ValueError), match=message):
-        model.fit(X, **RUN)
-    close(model.net.weights[0], [[1]], 0), close(OUTSIDE["variable"], 0, 0)
-    assert not any(
-        numpy(each).any() for each in model.other.variables if each.name != "learning_rate"
-    )
-
-
-def test_jax_s_signature_is_refused():
-    with pytest.raises(
-        TypeError, match=r"takes \(self, state, data\).*\(self, data\) on every backend"
-    ):
-        stepping(lambda self, state, data: ({}, state)).fit(X, **RUN)
-
-
-def test_a_python_branch_works_eagerly_and_is_named_when_traced():
-    def step(self, x):
-        return descend(self, self.other, x) if ops.mean(x) > 2 else {"loss": ops.zeros(())}
-
-    for eager in (False, True):
-        model = stepping(step, run_eagerly=eager)
-        if not eager and BACKEND != "torch":
-            with pytest.raises(TypeError, match=r"`keras\.ops\.cond`.*run_eagerly"):
-                model.fit(X, shuffle=False, **RUN)
-            close(model.net.weights[0], [[1]])
-        else:
-            model.fit(X, shuffle=False, **RUN)
-            close(model.net.weights[0], [[1 - 1.75]])
-
-
-def test_assigning_in_a_traced_loop_works_or_is_named():
-    def step(self, x):
-        ops.fori_loop(0, 3, lambda _, carry: (self.count.assign_add(1.0), carry)[1], ops.zeros(()))
-        return {}
-
-    model = stepping(step)
-    with (
-        pytest.raises(NotImplementedError, match="Python loop")
-        if BACKEND == "jax"
-        else no_warning()
-    ):
-        model.train_on_batch(X)
-    close(model.count, 0 if BACKEND == "jax" else 3)
 
 
 @pytest.mark.parametrize("eager", [False, True])
@@ -402,21 +201,6 @@ def test_on_batch_methods_pass_the_data_as_fit_does():
     assert seen[-1] == "float32"
     model.train_on_batch(X, X)
     assert seen[-1] == ("float32", "float32")
-
-
-def test_a_counter_in_python_is_pointed_out():
-    model = stepping(lambda self, x: setattr(self, "steps", self.steps + 1) or {})
-    model.steps = 0
-    with pytest.warns(UserWarning, match=r"changes `self\.steps`.*keras\.Variable"):
-        model.fit(X, **RUN)
-
-
-def test_a_replaced_optimizer_is_used_without_a_new_compile():
-    model = stepping(lambda self, x: descend(self, self.other, x))
-    model.train_on_batch(X)
-    model.other = SGD(2.0)
-    model.train_on_batch(X)
-    close(model.net.weights[0], [[1 - 1.25 - 5]])
 
 
 def test_compiled_metrics_may_serve_validation_alone():

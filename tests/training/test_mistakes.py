@@ -1,0 +1,94 @@
+import multigrad as mg
+import keras
+import pytest
+from keras import ops
+from own_steps import RUN, SGD, X, descend, stepping
+from support import BACKEND, close, no_warning, numpy
+
+
+def test_a_variable_from_outside_is_refused_in_an_assignment_and_in_a_schedule():
+    outside = keras.Variable([[0.5]], name="outside")
+    assigning = stepping(lambda self, x: self.net.weights[0].assign(outside) is None or {})
+    scheduled = stepping(lambda self, x: descend(self, self.other, x))
+    scheduled.other = SGD(lambda: outside[0, 0])
+    for model in (assigning, scheduled):
+        with pytest.raises(ValueError, match="'outside', which the model doesn't own"):
+            model.fit(X, **RUN)
+
+
+OUTSIDE = {}
+MISTAKES = {
+    "'outside', which the model doesn't own": lambda self, x: OUTSIDE["variable"].assign(1.0),
+    "'outside', which the model": lambda self, x: x * OUTSIDE["variable"],
+    "optimizer 'stray', which the model doesn't own": lambda self, x: descend(
+        self, OUTSIDE["optimizer"], x
+    ),
+    "created the weight '.*kernel'": lambda self, x: self.late(x),
+    "dict of tensors": lambda self, x: ops.sum(x),
+    r"returned \{'loss': 'low'\}": lambda self, x: {"loss": "low"},
+    "holds no variable": lambda self, x: mg.grad(lambda: x, wrt=[])(),
+    "never called its `scale_loss`": lambda self, x: descend(self, self.scaling, x),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("eager", [False, True])
+@pytest.mark.parametrize("message", MISTAKES)
+def test_mistakes_are_named_and_change_nothing(message, eager):
+    def step(self, x):
+        descend(self, self.other, x)
+        return MISTAKES[message](self, x)
+
+    OUTSIDE.update(variable=keras.Variable(0.0, name="outside"), optimizer=SGD(name="stray"))
+    model = stepping(step, run_eagerly=eager)
+    model.late, model.scaling = keras.layers.Dense(1), SGD(loss_scale_factor=8.0)
+    with pytest.raises((TypeError, ValueError), match=message):
+        model.fit(X, **RUN)
+    close(model.net.weights[0], [[1]], 0), close(OUTSIDE["variable"], 0, 0)
+    assert not any(
+        numpy(each).any() for each in model.other.variables if each.name != "learning_rate"
+    )
+
+
+def test_jax_s_signature_is_refused():
+    with pytest.raises(
+        TypeError, match=r"takes \(self, state, data\).*\(self, data\) on every backend"
+    ):
+        stepping(lambda self, state, data: ({}, state)).fit(X, **RUN)
+
+
+def test_a_python_branch_works_eagerly_and_is_named_when_traced():
+    def step(self, x):
+        return descend(self, self.other, x) if ops.mean(x) > 2 else {"loss": ops.zeros(())}
+
+    for eager in (False, True):
+        model = stepping(step, run_eagerly=eager)
+        if not eager and BACKEND != "torch":
+            with pytest.raises(TypeError, match=r"`keras\.ops\.cond`.*run_eagerly"):
+                model.fit(X, shuffle=False, **RUN)
+            close(model.net.weights[0], [[1]])
+        else:
+            model.fit(X, shuffle=False, **RUN)
+            close(model.net.weights[0], [[1 - 1.75]])
+
+
+def test_assigning_in_a_traced_loop_works_or_is_named():
+    def step(self, x):
+        ops.fori_loop(0, 3, lambda _, carry: (self.count.assign_add(1.0), carry)[1], ops.zeros(()))
+        return {}
+
+    model = stepping(step)
+    with (
+        pytest.raises(NotImplementedError, match="Python loop")
+        if BACKEND == "jax"
+        else no_warning()
+    ):
+        model.train_on_batch(X)
+    close(model.count, 0 if BACKEND == "jax" else 3)
+
+
+def test_a_counter_in_python_is_pointed_out():
+    model = stepping(lambda self, x: setattr(self, "steps", self.steps + 1) or {})
+    model.steps = 0
+    with pytest.warns(UserWarning, match=r"changes `self\.steps`.*keras\.Variable"):
+        model.fit(X, **RUN)
