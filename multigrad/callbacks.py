@@ -105,9 +105,8 @@ class RollBackOnError(keras.callbacks.Callback):
 
     def _guard(self, kind: Kind) -> None:
         """Callbacks are not told of exceptions, so the step restores the snapshot."""
-        if (
-            getattr(self._target, f"{kind}_function") is None
-        ):  # `fit_full_batch` takes no such steps.
+        # `fit_full_batch` takes no such steps.
+        if getattr(self._target, f"{kind}_function") is None:
             return
         if self._steps % self.every == 0 or self._has_new_variables():
             self._snapshot = Snapshot(variables_of_run(self.model))

@@ -26,9 +26,8 @@ class JaxCompiler(Plugin):
     def fold_columns(
         self, body: Callable[..., Any], carry: Any, matrix: Tensor, size: int
     ) -> tuple[Any, Tensor | None]:
-        if is_converting(
-            self
-        ):  # Unrolled, as the body of jax2onnx's `fori_loop` can't be a closure.
+        # Unrolled, as the body of jax2onnx's `fori_loop` can't be a closure.
+        if is_converting(self):
             return super().fold_columns(body, carry, matrix, size)
         has_blocks = False
 

@@ -107,9 +107,8 @@ def _available(dtype: str) -> np.dtype:
     """Unless 64-bit types are on, JAX narrows them."""
     if not _is_wide(np.dtype(dtype)):
         return np.dtype(dtype)
-    with warnings.catch_warnings(
-        action="ignore"
-    ):  # JAX warns of the narrowing that this asks about.
+    # JAX warns of the narrowing that this asks about.
+    with warnings.catch_warnings(action="ignore"):
         return jax.eval_shape(lambda: jnp.zeros((), dtype)).dtype
 
 

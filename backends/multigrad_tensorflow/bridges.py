@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 import tensorflow as tf
 from multigrad.extend import ForeignFunction, ResultSpec, Tensor, Unsupported
 
+from multigrad_tensorflow.exports import under_xla
+
 
 def call_jax(
     foreign: ForeignFunction, inputs: Sequence[Tensor], results: Sequence[ResultSpec]
@@ -32,7 +34,7 @@ def call_jax(
                 # The code has run on known sizes, so the fault is the converter's: the code needs a size,
                 # or holds a callback. JAX reports those in exceptions of many types.
                 failure = f"{type(error).__name__}: {error}"
-    if tf.__internal__.get_enclosing_xla_context() is not None:
+    if under_xla():
         raise Unsupported.of(
             "compile",
             f"{foreign.label} can't run under XLA, as `jax2tf` can't convert it. If it needs a size that "

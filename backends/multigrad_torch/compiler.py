@@ -27,9 +27,8 @@ class TorchCompiler(Plugin):
         if purpose == "elementwise":
             return function
         if purpose == "differentiable":
-            return torch.compile(
-                _own_code(function), backend="aot_eager"
-            )  # It needs no C++ compiler.
+            # It needs no C++ compiler.
+            return torch.compile(_own_code(function), backend="aot_eager")
         return torch.no_grad()(function)  # A compiled graph could not be differentiated twice.
 
     def run_as_written(

@@ -215,9 +215,10 @@ class Call(Rule):
     def _laid_out(self, returned: Any, arguments: Sequence[Any]) -> _Evaluation:
         form, declaration = self.form, self.declaration
         results, structure, saved_form, constants = self._split(returned)
-        key: Hashable = (structure, saved_form, *map(form_of, results))
         if isinstance(returned, form.tensor_type):
-            key = form_of(returned)
+            key: Hashable = form_of(returned)  # The one that `forward` looks up.
+        else:
+            key = (structure, saved_form, *map(form_of, results))
         if (layout := form.layouts.find(key)) is None:
             saved = returned.values if isinstance(returned, Saved) else {}
             check_rule_names(declaration, arguments, self.options, saved)

@@ -140,9 +140,8 @@ def _summed_when_run(gradient: Tensor, spec: Spec) -> Tensor:
     for axis, (known, size) in enumerate(zip(spec.shape, spec.sizes, strict=True)):
         if known == 1:
             gradient = ops.sum(gradient, axis=axis, keepdims=True)
-        elif (
-            known is None
-        ):  # The axis becomes (1, all) if the input's size is 1, and else (all, 1).
+        elif known is None:
+            # The axis becomes (1, all) if the input's size is 1, and else (all, 1).
             sizes, is_one = tuple(ops.shape(gradient)), ops.equal(size, 1)
             pair = ops.where(is_one, 1, sizes[axis]), ops.where(is_one, sizes[axis], 1)
             parted = ops.reshape(gradient, (*sizes[:axis], *pair, *sizes[axis + 1 :]))

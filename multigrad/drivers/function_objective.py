@@ -16,6 +16,7 @@ from keras import ops
 from multigrad.base import nests
 from multigrad.base.arguments import add_hint
 from multigrad.base.errors import Unsupported
+from multigrad.base.versions import X64_REMEDY
 from multigrad.drivers.objective import Objective, coarsest_epsilon
 from multigrad.engine.host_calls import waiting_as
 from multigrad.engine.plugin import plugin
@@ -76,7 +77,7 @@ class FunctionObjective(Objective):
         if any(wide) and narrows_64_bits():
             warnings.warn(
                 f"{driver}'s `x0` has 64-bit floats, but this backend narrows them to 32 bits. First call "
-                "`keras.config.set_x64_mode('explicit_x64')`, or pass float32.",
+                f"{X64_REMEDY}, or pass float32.",
                 stacklevel=3,
             )
         if bounds is not None and any(map(is_complex, self.dtypes)):

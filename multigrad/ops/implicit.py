@@ -281,9 +281,8 @@ def _with_weights_as_params(
         return pure(list(map(cast, values, dtypes_of_values)), z, params, masks)
 
     changed: dict[str, Any] = {"fn": step}
-    if halves := dtypes.intersection(
-        _HALF_ROUNDING
-    ):  # Such layers can't settle beyond their own rounding.
+    # Such layers can't settle beyond their own rounding.
+    if halves := dtypes.intersection(_HALF_ROUNDING):
         changed["tolerance"] = max(options["tolerance"], *map(_HALF_ROUNDING.__getitem__, halves))
     return (z0, (values, params, masks)), {**options, **changed}
 

@@ -145,9 +145,8 @@ class LineSearchOptimizer(ReadyMade):
         super().build(variables)
         if not any(running_loops(["fit"])):
             return
-        with plugin().setting(
-            "outside traces"
-        ):  # Or `fit` would evaluate a start outside the bounds.
+        # Without this, `fit` would evaluate a start outside the bounds.
+        with plugin().setting("outside traces"):
             for weight in filter(lambda each: each.constraint, variables):
                 if tuple((value := plugin().read(weight)).shape) == tuple(weight.shape):
                     weight.assign(weight.constraint(value))

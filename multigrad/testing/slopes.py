@@ -39,9 +39,8 @@ class Probe:
         atol: float,
     ) -> None:
         self.atol, self.noise = atol, 0.0
-        self.allowed = [0.0] * len(
-            point
-        )  # For each input: the error that `check` let pass, in all.
+        # For each input: the error that `check` let pass, in all.
+        self.allowed = [0.0] * len(point)
         self.function, self.point, self.dtypes, self.random = function, point, dtypes, random
         try:  # Eagerly, some engines compile each loop again at each of the many evaluations.
             self.evaluate = plugin().compile(function)

@@ -84,9 +84,8 @@ class LineSearchMethod(Method):
     ) -> tuple[np.ndarray, State]:
         state = StateView(arrays)
         with np.errstate(all="ignore"):
-            if state.phase == Phase.START or not np.array_equal(
-                x, state.trial
-            ):  # Weights were set.
+            # A point other than the trial means that the weights were set.
+            if state.phase == Phase.START or not np.array_equal(x, state.trial):
                 self._start(state, x, g, loss)
             elif state.phase == Phase.SEARCH:
                 self._judge(state, g, loss, learning_rate)
