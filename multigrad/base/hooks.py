@@ -190,6 +190,28 @@ LOSS_SCALES = Hook(
     "An optimizer divides by its loss scale even if an own step never multiplied by it.",
     *_defining("scale_loss", *_OPTIMIZERS[:2]),
 )
+BACKUPS = Hook(
+    "backups",
+    "`BackupAndRestore` builds the compiled optimizer on all the weights, which an own step may not give it.",
+    (keras.callbacks.BackupAndRestore, "on_train_begin"),
+)
+AVERAGE_SWAPS = Hook(
+    "average swaps",
+    "`SwapEMAWeights` knows only the compiled optimizer, and an own step may apply others.",
+    (keras.callbacks.SwapEMAWeights, "_swap_variables"),
+    (keras.callbacks.SwapEMAWeights, "_finalize_ema_values"),
+)
+RATE_SCHEDULES = Hook(
+    "rate schedules",
+    "These callbacks set the compiled optimizer's rate, even if an own step never uses it.",
+    (keras.callbacks.LearningRateScheduler, "on_epoch_begin"),
+    (keras.callbacks.ReduceLROnPlateau, "on_train_begin"),
+)
+SUMMARIES = Hook(
+    "summaries",
+    "`TensorBoard` reports the compiled optimizer's rate and steps, even if an own step never uses it.",
+    *((keras.callbacks.TensorBoard, f"on_{x}") for x in ("epoch_begin", "epoch_end", "test_end")),
+)
 STEP_FUNCTIONS = {
     kind: Hook(
         f"{kind} function",

@@ -16,6 +16,7 @@ from keras.src import backend
 from keras.src.backend.common import AutocastScope, dtypes, global_state, masking
 from keras.src.backend.common.variables import initialize_all_variables
 from keras.src.models.functional import Functional as _Functional
+from keras.src.saving.keras_saveable import KerasSaveable
 from keras.src.utils import python_utils
 
 Value = TypeVar("Value")
@@ -92,6 +93,11 @@ def loss_tracker(model: keras.Model) -> keras.Metric:
     return model._loss_tracker
 
 
+def takes_training(layer: keras.Layer) -> bool:
+    """Whether its `call` has a parameter `training`."""
+    return layer._call_has_training_arg
+
+
 def with_portable_optimizers(config: Any) -> Any:
     """On torch, Keras saves its optimizers as classes that only torch can load."""
     if isinstance(config, keras.optimizers.Optimizer):
@@ -153,6 +159,13 @@ def take_initial_epoch(model: keras.Model) -> int:
     """The epoch at which `BackupAndRestore` wants to go on. It is told only once."""
     epoch, model._initial_epoch = model._initial_epoch, None
     return epoch or 0
+
+
+class Saveable(KerasSaveable):
+    """As an attribute of a model, gets a group of its own in the weights' file, and is no layer."""
+
+    def _obj_type(self) -> str:
+        return "Loss"  # Keras takes only its own kinds.
 
 
 class Untracked(Generic[Value]):

@@ -1,6 +1,7 @@
 """`multigrad.Model`."""
 
 import abc
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -14,31 +15,35 @@ from multigrad.base.keras_internals import (
     loss_tracker,
     pythonify_logs,
     running_loops,
-    weights_of,
+    takes_training,
     with_attribute,
     with_portable_optimizers,
 )
-from multigrad.base.stateless_trainer import IS_STATELESS
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor
-from multigrad.training.own_step import OwnStep, has_call
-from multigrad.training.saving import load_run, save_run
-from multigrad.training.stateless import StatelessStep
+from multigrad.training.averages import finalizing_averages
+from multigrad.training.logs import reset_totals, take_means
+from multigrad.training.own_step import has_call
+from multigrad.training.saving import RunRecord, load_optimizers, optimizers_as_tree
+from multigrad.training.step_functions import make_function
+from multigrad.training.stock_callbacks import adapt_stock_callbacks
 from multigrad.transforms.gradients import grad
 from multigrad.variables.models import (
+    LOG_TOTALS,
     compiled_loss,
     has_own_step,
-    innermost,
     optimizers_of,
     row_count,
 )
-from multigrad.variables.step import Kind, Step, keep_whole
 
-_NO_LOGS = "<no logs>"
 _CALL, _HELD = "multigrad_compile_call", "multigrad_held_optimizers"
 
 
-class _StaysSubclassable(abc.ABCMeta):
+# In Keras's NNX mode, its models have a metaclass already.
+_METACLASS: Any = abc.ABCMeta if type(keras.Model) is type else type(keras.Model)
+
+
+class _StaysSubclassable(_METACLASS):
     """Given `inputs` and `outputs`, Keras puts `Functional` among the bases of every class above a model.
 
     Done to `Model` itself, that would break all its other subclasses.
@@ -87,6 +92,9 @@ class Model(keras.Model, metaclass=_StaysSubclassable):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        vars(self)[LOG_TOTALS] = Untracked({})
+        vars(self)[RunRecord.PLACE] = RunRecord(self)
+        adapt_stock_callbacks(Model)
         if not has_call(self) and type(self).build is keras.Model.build:
             self.built = True  # Keras would try to build it by calling it.
 
@@ -97,7 +105,7 @@ class Model(keras.Model, metaclass=_StaysSubclassable):
         x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
 
         def scaled_loss() -> tuple[Tensor, Any]:
-            y_pred = self(x, training=True)
+            y_pred = _outputs(self, x, training=True)
             loss = compiled_loss(self, x, y, y_pred, sample_weight, training=True)
             return self.optimizer.scale_loss(loss), (loss, y_pred)
 
@@ -111,7 +119,7 @@ class Model(keras.Model, metaclass=_StaysSubclassable):
         if (inherited := _inherited_step(self, "test")) is not None:
             return inherited(data)
         x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
-        y_pred = self(x, training=False)
+        y_pred = _outputs(self, x, training=False)
         loss = compiled_loss(self, x, y, y_pred, sample_weight, training=False)
         loss_tracker(self).update_state(loss, sample_weight=row_count(x))
         return self.compute_metrics(x, y, y_pred, sample_weight=sample_weight)
@@ -120,16 +128,16 @@ class Model(keras.Model, metaclass=_StaysSubclassable):
         """What Keras's own step does, for an overriding one to call."""
         if (inherited := _inherited_step(self, "predict")) is not None:
             return inherited(data)
-        return self(keras.utils.unpack_x_y_sample_weight(data)[0], training=False)
+        return _outputs(self, keras.utils.unpack_x_y_sample_weight(data)[0], training=False)
 
     def make_train_function(self, force: bool = False) -> Any:
-        return _make_function(self, "train", super().make_train_function, force)
+        return make_function(self, "train", super().make_train_function, force)
 
     def make_test_function(self, force: bool = False) -> Any:
-        return _make_function(self, "test", super().make_test_function, force)
+        return make_function(self, "test", super().make_test_function, force)
 
     def make_predict_function(self, force: bool = False) -> Any:
-        return _make_function(self, "predict", super().make_predict_function, force)
+        return make_function(self, "predict", super().make_predict_function, force)
 
     def _symbolic_build(self, *args: Any, **kwargs: Any) -> None:
         """Keras would run `call` on the data, and build the optimizer on all the weights."""
@@ -156,7 +164,8 @@ class Model(keras.Model, metaclass=_StaysSubclassable):
         }
 
     def _get_metrics_result_or_logs(self, logs: Any) -> Any:
-        """For a "loss" that a step only returns, Keras would report the 0 of its idle tracker."""
+        """Keras would report the last batch's logs, and for a "loss" the 0 of its idle tracker."""
+        logs = {**logs, **take_means(self)}
         results = super()._get_metrics_result_or_logs(logs)
         named = [each for each in self.metrics if each.name == "loss"]
         is_tracked = results is not logs and len(named) == 1 and named[0] is loss_tracker(self)
@@ -164,22 +173,14 @@ class Model(keras.Model, metaclass=_StaysSubclassable):
             results = {**results, "loss": logs["loss"]}
         return pythonify_logs(results)
 
+    def reset_metrics(self) -> None:
+        super().reset_metrics()
+        reset_totals(self)
+
     def fit(self, *args: Any, **kwargs: Any) -> keras.callbacks.History:
         """Keras would finalize only the compiled optimizer, and on all the weights."""
-        compiled = getattr(self, "optimizer", None)
-        if compiled is not None and has_own_step(self):
-            with with_attribute(compiled, "finalize_variable_values", self._finalize_optimizers):
-                return super().fit(*args, **kwargs)
-        history = super().fit(*args, **kwargs)
-        if has_own_step(self):
-            self._finalize_optimizers()
-        return history
-
-    def _finalize_optimizers(self, _: Any = None) -> None:
-        held = optimizers_of(self).values()
-        for optimizer in {id(each): each for outer in held for each in innermost(outer)}.values():
-            if optimizer.built:
-                type(optimizer).finalize_variable_values(optimizer, weights_of(optimizer))
+        with finalizing_averages(self) if has_own_step(self) else contextlib.nullcontext():
+            return super().fit(*args, **kwargs)
 
     def get_compile_config(self) -> dict[str, Any]:
         if not self.compiled:
@@ -212,12 +213,23 @@ class Model(keras.Model, metaclass=_StaysSubclassable):
 
     def save_own_variables(self, store: Any) -> None:
         super().save_own_variables(store)
-        save_run(self, store)
+        vars(self)[RunRecord.PLACE].save_if_needed_early(store)
 
     def load_own_variables(self, store: Any) -> None:
         own, extra = saving.split_store(store)
         super().load_own_variables(own)
-        load_run(self, extra)
+        vars(self)[RunRecord.PLACE].load_own_variables(extra)
+
+    def get_state_tree(self, value_format: str = "backend_tensor") -> dict[str, Any]:
+        """Keras would leave out all optimizers but the compiled one. Orbax checkpoints hold this tree."""
+        tree = super().get_state_tree(value_format)
+        tree["optimizer_variables"]["multigrad"] = optimizers_as_tree(self, value_format)
+        return tree
+
+    def set_state_tree(self, state_tree: dict[str, Any]) -> None:
+        if (held := state_tree.get("optimizer_variables", {}).get("multigrad")) is not None:
+            load_optimizers(self, held)
+        super().set_state_tree(state_tree)
 
 
 @keras.saving.register_keras_serializable("multigrad")
@@ -225,48 +237,9 @@ class FunctionalModel(Model, Functional):
     """What `Model(inputs, outputs)` makes."""
 
 
-def _make_function(model: Any, kind: Kind, make_as_keras: Callable[..., Any], force: bool) -> Any:
-    attribute = f"{kind}_function"
-    is_own, made_for = has_own_step(model, kind), f"_multigrad_{kind}_made_for"
-    # A compiled step would go on with an optimizer that was replaced, or a frozen layer.
-    if is_own:
-        parts = [*optimizers_of(model).values(), *model.trainable_variables]
-        parts += [bool(model.run_eagerly), bool(model.jit_compile)]
-        earlier = vars(model).get(made_for, Untracked([])).value
-        force = force or list(map(id, earlier)) != list(map(id, parts))
-        vars(model)[made_for] = Untracked(parts)
-    if force or getattr(model, attribute) is None:
-        setattr(model, attribute, _new_step(model, kind, is_own, make_as_keras))
-    return getattr(model, attribute)
-
-
-def _new_step(model: Model, kind: Kind, is_own: bool, make_as_keras: Callable[..., Any]) -> Step:
-    """The function that Keras would make if its step were the right one: the user's, or else its own."""
-    plugin("multigrad.Model")
-    keep_whole(model)
-    if is_own and IS_STATELESS:
-        return StatelessStep(model, kind)
-    name = f"{kind}_step"
-
-    def run(*args: Any) -> Any:  # Some of Keras's trainers look the step up only when it runs.
-        with with_attribute(model, name, method):
-            result = function(*args)
-        return {} if isinstance(result, dict) and _NO_LOGS in result else result
-
-    def with_some_log(data: Any) -> Any:  # A graph can't carry empty logs round its loop.
-        logs = own(data)
-        return {_NO_LOGS: ops.zeros(())} if isinstance(logs, dict) and not logs else logs
-
-    step = Step(model, kind, run, is_own)
-    if is_own:
-        own, method = OwnStep(step), with_some_log
-    else:
-        method = functools.partial(getattr(keras.Model, name), model)
-    with with_attribute(model, name, method):
-        make_as_keras(force=True)
-    made = getattr(model, f"{kind}_function")
-    function = made.function if isinstance(made, Step) else made
-    return step
+def _outputs(model: Model, x: Any, *, training: bool) -> Any:
+    """Keras's steps pass `training` only to a `call` that names it."""
+    return model(x, training=training) if takes_training(model) else model(x)
 
 
 def _inherited_step(model: Model, kind: str) -> Callable[..., Any] | None:

@@ -1,32 +1,36 @@
 """Runs a model's own step, and refuses what could not work alike on every backend."""
 
 import contextlib
+import functools
 import inspect
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
 import numpy as np
 from keras import ops
 from multigrad.base import nests
-from multigrad.base.errors import RefusedType
+from multigrad.base.errors import RefusedType, RefusedValue
 from multigrad.base.hooks import with_handlers
-from multigrad.base.keras_internals import all_layers, in_scope
+from multigrad.base.keras_internals import all_layers, in_scope, own_value
 from multigrad.base.mode import changed
 from multigrad.engine.plugin import plugin, run_as_written
-from multigrad.engine.rule import Tensor
 from multigrad.engine.shards import Shard, can_gather_rows
-from multigrad.engine.tensors import cast, dtype_of, is_tensor
+from multigrad.engine.tensors import cast, dtype_of
+from multigrad.training.logs import add_to_totals, flat_logs, noting_results
 from multigrad.training.ownership import Ownership
 from multigrad.training.updates import UNEQUAL, Updates
-from multigrad.variables.models import is_built
-from multigrad.variables.step import Step
+from multigrad.variables.models import innermost, is_built
+from multigrad.variables.python_state import PythonState
+from multigrad.variables.reach import Cell
+from multigrad.variables.step import Kind, Step
 
 _TRACED_BRANCH = re.compile(
     "TracerBoolConversionError|boolean conversion of traced|as a Python `bool`"
 )
+_FEW_STEPS, _MANY_COMPILATIONS = 1000, 5
 
 
 class OwnStep:
@@ -39,9 +43,12 @@ class OwnStep:
         self.model, self.kind = model, kind = step.model, step.kind
         self.method = getattr(type(model), f"{kind}_step")
         self.label = f"The `{kind}_step` of {type(model).__name__}"
-        self.ownership = Ownership(model, self.label)
+        self.ownership = Ownership(model, self.label, self._hold_as_constant)
         self.updates = Updates(step, self.ownership)
         self.has_run = False
+        self.python: PythonState | None = None  # From the first run on, unless the step is eager.
+        self._metrics: list[keras.Metric] = []
+        self._scheduler: str | None = None
         self._eager_run = plugin().compile(self._run, "eager")
         try:
             inspect.signature(self.method).bind(model, "data")
@@ -71,13 +78,58 @@ class OwnStep:
         if is_first := not self.has_run:
             self.build(data)
             self.ownership.take_stock()
-            attributes = _plain_attributes(self.model)
+            self._metrics = list(self.model.metrics)
+            self.python = None if self.model.run_eagerly else self._python_state()
+        if self.python:
+            self.python.before_run()
         result = self.ownership.scope.run(self._run_watched, data)
         if is_first:
             self.ownership.refuse_new_weights()
-            self._warn_of_python_state(attributes)
+        if self.python:
+            self.python.after_run()
+        if self._scheduler:
+            self._refuse_idle_schedule()
         self.has_run = True
         return result
+
+    def _python_state(self) -> PythonState:
+        state = PythonState(self.label, self._roots())
+        for part in (*all_layers(self.model), *self.model.weights):
+            get = functools.partial(getattr, part, "trainable")
+            state.add(Cell(f"{part.name}.trainable", "read by Keras", get))
+        return state
+
+    def _roots(self) -> Iterator[tuple[str, Any]]:
+        model = self.model
+        yield from (("self", model), (f"{self.kind}_step", self.method))
+        yield from ((each.name, each) for each in (*all_layers(model), *model.metrics))
+        yield from ((f"self.{name}", getattr(model, name, None)) for name in ("loss", "optimizer"))
+
+    def _hold_as_constant(self, variable: keras.Variable) -> None:
+        """A stateless trainer compiles the value in. Elsewhere, a variable holds one object for good."""
+        if self.python:
+            self.python.add(Cell(variable.path, "read by Keras", lambda: own_value(variable)))
+
+    def require_compiled_optimizer(self, scheduler: str) -> None:
+        """Refuses a callback of that name if the step doesn't use the optimizer that it schedules."""
+        self._scheduler = scheduler
+        if self.has_run:
+            self._refuse_idle_schedule()
+
+    def _refuse_idle_schedule(self) -> None:
+        scheduler, self._scheduler = self._scheduler, None
+        compiled, applied = self.model.optimizer, self.updates.applied
+        if not applied or applied & {id(each) for each in (compiled, *innermost(compiled))}:
+            return
+        # The step may apply it in another branch, or pass its rate on.
+        if "optimizer" not in (self.python or self._python_state()).attributes_read:
+            raise RefusedValue.of(
+                "step",
+                f"`{scheduler}` sets the learning rate of the compiled optimizer, which "
+                f"{self.label[0].lower()}{self.label[1:]} never uses. Give the optimizers that it "
+                "applies a `keras.optimizers.schedules` object as their `learning_rate`, set that in a "
+                "callback of your own, or pass one of them to `compile`.",
+            )
 
     def _run_watched(self, data: Any) -> Any:
         engine = plugin()
@@ -89,9 +141,7 @@ class OwnStep:
                 changed(shard=shard, handlers=with_handlers(self.updates.handlers())),
                 engine.in_own_step(self.model),
             ):
-                result = self._call_method(data)
-                if self.kind != "predict":
-                    result = self._checked_logs(result)
+                result = self._call_method(data) if self.kind == "predict" else self._logs(data)
                 if shard is not None and self.kind == "train":
                     self._require_equal_replicas()
         return result
@@ -109,25 +159,14 @@ class OwnStep:
                 ) from error
             raise
 
-    def _warn_of_python_state(self, before: dict[str, Any]) -> None:
-        names = [
-            name for name, now in _plain_attributes(self.model).items() if before.get(name) != now
-        ]
-        if names and not self.model.run_eagerly:
-            warnings.warn(
-                f"{self.label} changes `self.{names[0]}`, but on JAX and TensorFlow its Python code runs "
-                "only while it is compiled. Keep that value in a `keras.Variable`, and branch on it "
-                "with `keras.ops.cond`.",
-                stacklevel=2,
-            )
-
-    def _checked_logs(self, logs: Any) -> dict[str, Tensor]:
-        if not isinstance(logs, Mapping) or not all(map(is_tensor, logs.values())):
-            raise TypeError(
-                f"{self.label} returned {nests.outline_of(logs):.200}. Return its logs as a dict of "
-                'tensors, such as `{"loss": loss}`.'
-            )
-        return {name: plugin().as_tensor(value) for name, value in logs.items()}
+    def _logs(self, data: Any) -> dict[str, Any]:
+        with noting_results(self.model, self._metrics) as results:
+            returned = flat_logs(self._call_method(data), self.label)
+        logs = {name: plugin().as_tensor(value) for name, value in returned.items()}
+        are_results = set(map(id, results))
+        own = {name: logs[name] for name, x in returned.items() if id(x) not in are_results}
+        add_to_totals(self.model, own, data)
+        return logs
 
     def _require_equal_replicas(self) -> None:
         """Batch normalization is left to Keras, which lets each replica keep its own statistics."""
@@ -136,6 +175,41 @@ class OwnStep:
         left = {id(weight) for norm in norms for weight in norm.non_trainable_weights}
         values = [plugin().as_tensor(each) for each in self.model.weights if id(each) not in left]
         plugin().replicas.checked_same(values, f"{self.label} assigned a value that {UNEQUAL}")
+
+
+class OwnStepFunction(Step):
+    """The trainer's function for an own step. Once a Python value in it is outdated, it makes its successor.
+
+    Attributes:
+        short_lives: How many of its predecessors in a row were outdated after only a few steps.
+    """
+
+    def __init__(self, model: keras.Model, kind: Kind, function: Callable[..., Any]) -> None:
+        super().__init__(model, kind, function, is_own=True)
+        self.own = OwnStep(self)
+        self.calls = self.short_lives = 0
+
+    def __call__(self, *args: Any) -> Any:
+        if self.own.python and (path := self.own.python.changed_from_outside()):
+            return self._hand_over(path, *args)
+        self.calls += 1
+        return self.run(*args)
+
+    def run(self, *args: Any) -> Any:
+        return super().__call__(*args)
+
+    def _hand_over(self, path: str, *args: Any) -> Any:
+        successor = getattr(self.model, f"make_{self.kind}_function")(force=True)
+        successor._roll_back = self._roll_back
+        successor.own._scheduler = self.own._scheduler
+        successor.short_lives = self.short_lives + 1 if self.calls < _FEW_STEPS else 0
+        if successor.short_lives == _MANY_COMPILATIONS:
+            warnings.warn(
+                f"{self.own.label} reads `{path}`, which keeps changing. On JAX and TensorFlow, each "
+                "change compiles the step again. Keep that value in a `keras.Variable` of the model.",
+                stacklevel=2,
+            )
+        return successor(*args)
 
 
 def has_call(model: keras.Model) -> bool:
@@ -157,8 +231,3 @@ def _as_in_fit(data: Any, model: keras.Model) -> Any:
     if any(layer.compute_dtype == "float64" for layer in all_layers(model)):
         return data
     return nests.map_leaves(lambda x: cast(x, keras.config.floatx()) if is_wide(x) else x, data)
-
-
-def _plain_attributes(model: keras.Model) -> dict[str, Any]:
-    own = {name: value for name, value in vars(model).items() if name[0] != "_" and name != "built"}
-    return {name: value for name, value in own.items() if isinstance(value, int | float | str)}

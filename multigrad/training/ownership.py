@@ -1,8 +1,10 @@
 """Makes variables in a step behave as they do on JAX.
 
-JAX carries only a model's own variables through a step, so no backend allows any other. And a read
-there gives a value, which a later assignment does not change.
+JAX carries only a model's own variables through a step, so no backend lets it assign any other. And a
+read there gives a value, which a later assignment does not change.
 """
+
+from collections.abc import Callable, Sequence
 
 import keras
 from multigrad.base.errors import RefusedValue
@@ -14,10 +16,17 @@ from multigrad.variables.scope import Scope
 
 
 class Ownership:
-    """The model's variables, and the scope that watches a step use them."""
+    """The model's variables, and the scope that watches a step use them.
 
-    def __init__(self, model: keras.Model, label: str) -> None:
-        self.model, self.label = model, label
+    Args:
+        on_other_read: Gets each variable from outside the model, at its first read.
+    """
+
+    def __init__(
+        self, model: keras.Model, label: str, on_other_read: Callable[[keras.Variable], None]
+    ) -> None:
+        self.model, self.label, self.on_other_read = model, label, on_other_read
+        self.others: dict[int, keras.Variable] = {}
         self.scope = Scope(writes="pass", on_read=self._read, on_write=self._write)
         self.take_stock()
 
@@ -35,8 +44,10 @@ class Ownership:
                 )
 
     def _read(self, variable: keras.Variable, value: Tensor) -> Tensor:
-        if id(variable) not in self.owned:
-            self.require(variable)
+        if (key := id(variable)) not in self.owned and key not in self.others:
+            for other in self._others_among([variable]):
+                self.others[key] = other
+                self.on_other_read(other)
         return plugin().as_value(value) if value is own_value(variable) else value
 
     def _write(self, variable: keras.Variable, value: Tensor) -> None:
@@ -44,16 +55,19 @@ class Ownership:
         if own_value(variable) is not None:
             plugin().copy_on_write([variable])
 
-    def require(self, *variables: keras.Variable) -> None:
+    def _others_among(self, variables: Sequence[keras.Variable]) -> list[keras.Variable]:
         if self.owned.issuperset(map(id, variables)) or is_building():
-            return
+            return []
         self.refuse_new_weights()
         # Optimizers and metrics may be new.
         self.owned.update(map(id, variables_of_run(self.model)))
-        if others := [each for each in variables if id(each) not in self.owned]:
+        return [each for each in variables if id(each) not in self.owned]
+
+    def require(self, *variables: keras.Variable) -> None:
+        if others := self._others_among(variables):
             raise RefusedValue.of(
                 "step",
-                f"{self.label} uses the variable {others[0].path!r}, which the model doesn't own. Make "
+                f"{self.label} assigns the variable {others[0].path!r}, which the model doesn't own. Make "
                 "it, or its layer or metric, an attribute of the model, and list a metric in any "
                 "`metrics` property. For random numbers, pass `seed=` a `keras.random.SeedGenerator` "
                 "that is an attribute.",

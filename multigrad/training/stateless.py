@@ -11,14 +11,14 @@ from multigrad.base.keras_internals import own_value, set_own_value
 from multigrad.base.stateless_trainer import State, put_back, take_execution, trainer_function
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor
-from multigrad.training.own_step import OwnStep
+from multigrad.training.own_step import OwnStepFunction
 from multigrad.variables.functional import functional
 from multigrad.variables.models import variables_of_run
 from multigrad.variables.scope import current_value
-from multigrad.variables.step import Kind, Step
+from multigrad.variables.step import Kind
 
 
-class StatelessStep(Step):
+class StatelessStep(OwnStepFunction):
     """Takes and returns the trainer's state. It carries the variables that are not in it by itself."""
 
     def __init__(self, model: keras.Model, kind: Kind) -> None:
@@ -26,22 +26,41 @@ class StatelessStep(Step):
             raise ValueError(
                 "On JAX, Keras's `fit` fails with `optimizer=None`. Leave that argument out."
             )
-        super().__init__(model, kind, self._run_eagerly, is_own=True)
-        self.own = OwnStep(self)
+        super().__init__(model, kind, self._run_eagerly)
+        self._returned: State = ()
+        self._order: Sequence[Sequence[keras.Variable]] = ()
         self.others: list[keras.Variable] | None = None  # Known once the step has been compiled.
 
-    def __call__(self, state: State, batches: Iterator[Any]) -> tuple[Any, State]:
+    def run(self, state: State, batches: Iterator[Any]) -> tuple[Any, State]:
+        result, state = self._run_with_others(state, batches)
+        self._returned = state
+        return result, state
+
+    def _hand_over(self, path: str, *args: Any) -> Any:
+        """If a layer was frozen, the state that this returned is no longer in the model's order."""
+        state, batches = args
+        if state is self._returned:
+            for variable, value in zip(
+                *map(itertools.chain.from_iterable, (self._order, state)), strict=True
+            ):
+                set_own_value(variable, value)
+            state = self._state()
+        return super()._hand_over(path, state, batches)
+
+    def _run_with_others(self, state: State, batches: Iterator[Any]) -> tuple[Any, State]:
         model = self.model
         if model.run_eagerly or not model.jit_compile:
             put_back(model, state)
-            return super().__call__(state, batches)
+            outcome = super().run(state, batches)
+            self._order = self._groups()
+            return outcome
         if self.others is None:
             put_back(model, state)
             batches = iter(self._compile(take_execution(model, batches)))
             state = self._state()
         others, count = self.others or (), len(state[1])
         carried = (state[0], [*state[1], *map(own_value, others)], *state[2:])
-        result, new = super().__call__(carried, batches)
+        result, new = super().run(carried, batches)
         for variable, value in zip(others, new[1][count:], strict=True):
             set_own_value(variable, value)
         return result, (new[0], new[1][:count], *new[2:])
@@ -69,7 +88,7 @@ class StatelessStep(Step):
         known = set(map(id, itertools.chain(*self._groups())))
         others = [each for each in variables_of_run(self.model) if id(each) not in known]
         self.use(self._looped(self._pure, self._groups(others)))
-        self.others = others
+        self.others, self._order = others, self._groups()
         return execution
 
     def _pure(self, state: State, data: Any) -> tuple[Any, State]:

@@ -13,7 +13,7 @@ from multigrad.engine.plugin import plugin
 from multigrad.engine.shards import shard_of_step
 from multigrad.optimizers.flat import FlatOptimizer
 from multigrad.training.ownership import Ownership
-from multigrad.variables.models import innermost, optimizers_of, unwrapped
+from multigrad.variables.models import build_on_weights, innermost, optimizers_of, unwrapped
 from multigrad.variables.scope import Scope
 from multigrad.variables.step import Step
 
@@ -84,7 +84,7 @@ class Updates:
             with plugin().setting("outside traces"):
                 in_scope(None, self._build, optimizer, list(weights))
         if id(optimizer) not in self.applied:
-            self._require_owned_schedules(optimizer)
+            self._watch_schedules(optimizer)
             self.applied.add(id(optimizer))
         changed = [*(weights_of(optimizer) if weights is None else weights), *optimizer.variables]
         self.ownership.require(*changed)
@@ -98,12 +98,10 @@ class Updates:
 
     def _build(self, optimizer: Any, weights: list[keras.Variable]) -> None:
         earlier = set(map(id, optimizer.variables))
-        with keras.name_scope(optimizer.name):
-            optimizer.build(weights)
-        optimizer.built = True
+        build_on_weights(optimizer, weights)
         self.step.new_variables.add(each for each in optimizer.variables if id(each) not in earlier)
 
-    def _require_owned_schedules(self, optimizer: Any) -> None:
+    def _watch_schedules(self, optimizer: Any) -> None:
         """The update is not watched, so each schedule is called here, with its writes and draws held."""
         for each in innermost(optimizer):
             self.ownership.scope.run(Scope().run, getattr, each, "learning_rate")

@@ -8,11 +8,13 @@ import keras
 import numpy as np
 from keras import ops
 from multigrad.base import nests
-from multigrad.base.keras_internals import all_layers
+from multigrad.base.keras_internals import Untracked, all_layers
 from multigrad.engine.rule import Tensor
 from multigrad.engine.shards import as_on_one_device
 from multigrad.engine.tensors import cast, is_float, is_tensor, widest
 from multigrad.variables.scope import Scope
+
+LOG_TOTALS = "_multigrad_log_totals"
 
 
 def is_built(root: keras.Layer) -> bool:
@@ -90,6 +92,13 @@ def build_optimizer(model: keras.Model) -> None:
         model.optimizer.build(model.trainable_variables)
 
 
+def build_on_weights(optimizer: keras.optimizers.Optimizer, weights: list[keras.Variable]) -> None:
+    """What its first `apply` would do. It goes by the class, past any stand-in for the method."""
+    with keras.name_scope(optimizer.name, caller=optimizer):
+        type(optimizer).build(optimizer, weights)
+    optimizer.built = True
+
+
 def optimizers_of(model: keras.Model) -> dict[str, keras.optimizers.Optimizer]:
     """Those that the model and its layers hold as attributes, alone or in a nest, each by its place."""
     found: dict[int, tuple[str, keras.optimizers.Optimizer]] = {}
@@ -104,10 +113,23 @@ def optimizers_of(model: keras.Model) -> dict[str, keras.optimizers.Optimizer]:
     return dict(found.values())
 
 
+def stepping_optimizers(model: keras.Model) -> list[keras.optimizers.Optimizer]:
+    """The `innermost` of all the model's optimizers, each once."""
+    parts = (each for outer in optimizers_of(model).values() for each in innermost(outer))
+    return list({id(each): each for each in parts}.values())
+
+
+def log_totals(model: keras.Model) -> dict[tuple[str, ...], keras.Variable]:
+    """By the names of some logs of an own step, the variable that adds them up."""
+    return vars(model).get(LOG_TOTALS, Untracked({})).value
+
+
 def variables_of_run(model: keras.Model) -> list[keras.Variable]:
     """All that a step may change, each once."""
     held = [variable for each in optimizers_of(model).values() for variable in each.variables]
-    variables = [*model.variables, *model.metrics_variables, *held]
+    recurrent = (each for each in all_layers(model) if isinstance(each, keras.layers.RNN))
+    unlisted = [*nests.flatten([each.states for each in recurrent])[0], *log_totals(model).values()]
+    variables = [*model.variables, *model.metrics_variables, *held, *unlisted]
     return list({id(variable): variable for variable in variables}.values())
 
 

@@ -1,0 +1,93 @@
+"""The logs of an own step: each is a metric's result, or is averaged over the rows of an epoch."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+from multigrad.base import nests
+from multigrad.base.keras_internals import in_scope, with_attribute
+from multigrad.engine.plugin import plugin
+from multigrad.engine.rule import Tensor
+from multigrad.engine.tensors import cast, dtype_of, is_tensor, widest
+from multigrad.variables.models import log_totals
+
+Logs = dict[str, Tensor]
+
+
+def flat_logs(logs: Any, label: str) -> Logs:
+    """A metric with several results, such as Keras's compiled metrics, gives a dict within the dict."""
+    flat: Logs = {}
+    for name, value in logs.items() if isinstance(logs, Mapping) else [("", None)]:
+        flat.update(value if isinstance(value, Mapping) else {name: value})
+    if not all(map(is_tensor, flat.values())):
+        raise TypeError(
+            f"{label} returned {nests.outline_of(logs):.200}. Return its logs as a dict of "
+            'tensors, such as `{"loss": loss}`.'
+        )
+    return flat
+
+
+@contextlib.contextmanager
+def noting_results(model: keras.Model, metrics: list[keras.Metric]) -> Iterator[list[Tensor]]:
+    """A block that gives the list of the results that the metrics return in it."""
+    results: list[Tensor] = []
+
+    def note(method: Callable[[], Any]) -> Any:
+        result = method()
+        results.extend(result.values() if isinstance(result, Mapping) else [result])
+        return result
+
+    places = [(model, "get_metrics_result"), *((metric, "result") for metric in metrics)]
+    with contextlib.ExitStack() as stack:
+        for owner, name in places:
+            noting = functools.partial(note, getattr(owner, name))
+            stack.enter_context(with_attribute(owner, name, noting))
+        yield results
+
+
+def add_to_totals(model: keras.Model, logs: Logs, data: Any) -> None:
+    """Adds each of the scalar logs, times the batch's rows, to a variable that ends in the count of rows."""
+    scalars = {name: value for name, value in logs.items() if not len(value.shape)}
+    if not scalars:
+        return
+    totals, names = log_totals(model), tuple(scalars)
+    if names not in totals:
+        dtype = widest([keras.config.floatx(), "float32"])
+        with plugin().setting("outside traces"):
+            totals[names] = in_scope(None, _new_total, len(names) + 1, dtype)
+    dtype = dtype_of(total := totals[names])
+    with_rows = [x for x in nests.flatten(data)[0] if len(getattr(x, "shape", ()))]
+    rows = ops.shape(with_rows[0])[0] if with_rows else 1
+    values = ops.stack([*(cast(x, dtype) for x in scalars.values()), ops.ones((), dtype)])
+    if not isinstance(rows, int) or not rows:  # A replica with no rows has the mean NaN.
+        rows = ops.cast(rows, dtype)
+        values = ops.where(rows > 0, values, ops.zeros_like(values))
+    total.assign(total.value + ops.stop_gradient(values) * rows)
+
+
+def _new_total(size: int, dtype: str) -> keras.Variable:
+    """As in a metric, each replica adds to its own copy."""
+    settings = {"trainable": False, "aggregation": "sum", "synchronization": "on_read"}
+    return keras.Variable("zeros", (size,), dtype, name="log_totals", **settings)
+
+
+def take_means(model: keras.Model) -> dict[str, float]:
+    """The means of the logs since the last reset, which it makes."""
+    sums: dict[str, np.ndarray] = {}
+    for names, total in log_totals(model).items():
+        with plugin().replicas.of_model(model):
+            (whole,) = plugin().replicas.sum([plugin().as_tensor(total)])
+        *values, rows = ops.convert_to_numpy(whole)
+        for name, value in zip(names, values, strict=True):
+            sums[name] = sums.get(name, 0) + np.array([value, rows])
+    reset_totals(model)
+    return {name: float(value / rows) for name, (value, rows) in sums.items() if rows}
+
+
+def reset_totals(model: keras.Model) -> None:
+    for total in log_totals(model).values():
+        total.assign(ops.zeros(total.shape, total.dtype))

@@ -1,0 +1,81 @@
+"""Makes Keras's callbacks work with an own step, which may apply any optimizers to any weights.
+
+They were written for one compiled optimizer that holds all the weights.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import keras
+from multigrad.base.errors import RefusedValue
+from multigrad.base.hooks import AVERAGE_SWAPS, BACKUPS, RATE_SCHEDULES, SUMMARIES
+from multigrad.base.keras_internals import weights_of, with_attribute
+from multigrad.training.own_step import OwnStepFunction
+from multigrad.variables.models import has_own_step, stepping_optimizers
+
+Callback = keras.callbacks.Callback
+Handler = Callable[..., Any]
+
+
+@functools.cache
+def adapt_stock_callbacks(model_class: type) -> None:
+    """From now on, for each model of this class that has a `train_step` of its own."""
+    handlers = {
+        BACKUPS: _restore,
+        AVERAGE_SWAPS: _swap_averages,
+        RATE_SCHEDULES: _schedule,
+        SUMMARIES: _summarize,
+    }
+    for hook, handler in handlers.items():
+        hook.always(_with_own_step(model_class, handler))
+
+
+def _with_own_step(model_class: type, handler: Handler) -> Handler:
+    def choose(proceed: Handler, callback: Callback, *args: Any, **kwargs: Any) -> Any:
+        run = functools.partial(proceed, callback, *args, **kwargs)
+        model = callback.model  # This also fetches a stateless trainer's state.
+        is_ours = isinstance(model, model_class) and has_own_step(model)
+        return handler(run, callback, model) if is_ours else run()
+
+    return choose
+
+
+def _restore(run: Handler, _: Callback, model: keras.Model) -> None:
+    """The file says what each optimizer was built on, where Keras would build it on all the weights."""
+    if model.optimizer is None:
+        return run()
+    with with_attribute(model.optimizer, "build", lambda _: None):
+        return run()
+
+
+def _swap_averages(run: Handler, _: Callback, model: keras.Model) -> None:
+    averaging = [each for each in stepping_optimizers(model) if each.use_ema]
+    if not averaging:
+        return run()  # Keras says what is missing.
+    used = [each for each in averaging if each.built]
+    held = [id(weight) for each in used for weight in weights_of(each)]
+    if len(held) != len(set(held)):
+        raise RefusedValue.of(
+            "step",
+            "`SwapEMAWeights` can't choose between two averages of one weight. Give "
+            "`use_ema=True` to only one of the optimizers that share it.",
+        )
+    for optimizer in used:
+        with with_attribute(model, "optimizer", optimizer):
+            run()
+    return None
+
+
+def _schedule(run: Handler, callback: Callback, model: keras.Model) -> None:
+    if isinstance(function := model.train_function, OwnStepFunction):
+        function.own.require_compiled_optimizer(type(callback).__name__)
+    run()
+
+
+def _summarize(run: Handler, _: Callback, model: keras.Model) -> None:
+    """TensorBoard shows the compiled optimizer's rate, and counts steps by it."""
+    used = [each for each in stepping_optimizers(model) if each.built]
+    is_idle = model.optimizer is None or not model.optimizer.built
+    with with_attribute(model, "optimizer", used[0] if used and is_idle else model.optimizer):
+        run()
