@@ -39,7 +39,8 @@ class Names(NamedTuple):
 @functools.lru_cache(4096)
 def names_in(code: CodeType) -> Names:
     steps = [each for each in dis.get_instructions(code) if each.opname not in _PADDING]
-    reads, writes, outer_reads, outer_writes = set(), set(), set(), set()
+    reads, writes, outer_writes = set[str](), set[str](), set[str]()
+    outer_reads = set[tuple[str, ...]]()
     for index, step in enumerate(steps):
         later = map(steps.__getitem__, range(index + 1, len(steps)))
         path = [each.argval for each in itertools.takewhile(_loads_attribute, later)]

@@ -175,6 +175,15 @@ DROPOUT = Hook(
     "On torch, unseeded dropout writes no variable, so a scope doesn't see it draw.",
     (keras_internals.backend.random, "dropout"),
 )
+DRAWS = Hook(
+    "draws",
+    "Noise would hide whether a loss is a sum over rows, so copies of a row must get the same draws.",
+    *((keras_internals.backend.random, x) for x in ("normal", "truncated_normal", "beta", "gamma")),
+    *(
+        (keras_internals.backend.random, x)
+        for x in ("uniform", "randint", "categorical", "binomial")
+    ),
+)
 TORCH_MODULES = Hook(
     "torch modules",
     "A wrapped module reads its own parameters, and not the values that a scope gives them.",

@@ -44,6 +44,7 @@ class Mode(NamedTuple):
         watches: One for each function that a transform is differentiating.
         scopes: Those that only watch the variables, from the outermost inwards.
         is_probing: Whether the values are made up.
+        losses: On made-up values, a list that collects the loss of each `wrt=`.
         sees_all_rows: Whether the code sees the whole batch. `None` leaves that to the plugin.
         shard: This replica's rows, in a model's own step.
         stepping: The stateful layer whose `step` is running.
@@ -58,6 +59,7 @@ class Mode(NamedTuple):
     watches: tuple[Any, ...] = ()
     scopes: tuple[Any, ...] = ()
     is_probing: bool = False
+    losses: list[Any] | None = None
     sees_all_rows: bool | None = None
     shard: Any = None
     stepping: Any = None

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
+from keras import ops
 from multigrad.base.errors import Refusal, Unsupported
 from multigrad.base.keras_internals import in_scope
 from multigrad.base.mode import Mode, mode
@@ -38,6 +39,8 @@ def call_host(
     results: Sequence[ResultSpec],
 ) -> list[Tensor]:
     """Returns `function(*arrays)` as tensors. The arrays may be views, and must not be changed."""
+    if mode().losses is not None:  # It only matters how they grow with the rows.
+        return [ops.ones(spec.shape, spec.dtype) for spec in results]
     if mode().is_probing:
         raise Unsupported.of("compile", f"{label} is never called on made-up values.")
     note_host_call()

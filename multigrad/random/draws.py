@@ -8,6 +8,7 @@ import keras
 import numpy as np
 from keras import ops
 from multigrad.base.errors import Unsupported
+from multigrad.base.hooks import DRAWS
 from multigrad.base.versions import X64_REMEDY, keeps_64_bits
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor
@@ -18,6 +19,7 @@ from multigrad.variables.state import check_draw
 
 Seed: TypeAlias = int | keras.random.SeedGenerator
 _DIGITS = {"bfloat16": 8, "float16": 11, "float32": 24}
+DRAWS.add((__name__, "_words"))
 
 
 def uniform(

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import keras
@@ -31,22 +31,38 @@ def flat_logs(logs: Any, label: str) -> Logs:
     return flat
 
 
-@contextlib.contextmanager
-def noting_results(model: keras.Model, metrics: list[keras.Metric]) -> Iterator[list[Tensor]]:
-    """A block that gives the list of the results that the metrics return in it."""
-    results: list[Tensor] = []
+class Results:
+    """A block that notes what a model's metrics give as their results. Replicas enter it side by side."""
 
-    def note(method: Callable[[], Any]) -> Any:
+    def __init__(self, model: keras.Model) -> None:
+        self._places = [
+            (model, "get_metrics_result"),
+            *((each, "result") for each in model.metrics),
+        ]
+        self._noted: list[Tensor] = []
+        self._stack, self._entries = contextlib.ExitStack(), 0
+
+    def __enter__(self) -> None:
+        for owner, name in () if self._entries else self._places:
+            noting = functools.partial(self._note, getattr(owner, name))
+            self._stack.enter_context(with_attribute(owner, name, noting))
+        self._entries += 1
+
+    def __exit__(self, *_: object) -> None:
+        self._entries -= 1
+        if not self._entries:
+            self._stack.close()
+            self._noted = []
+
+    def _note(self, method: Callable[[], Any]) -> Any:
         result = method()
-        results.extend(result.values() if isinstance(result, Mapping) else [result])
+        self._noted += result.values() if isinstance(result, Mapping) else [result]
         return result
 
-    places = [(model, "get_metrics_result"), *((metric, "result") for metric in metrics)]
-    with contextlib.ExitStack() as stack:
-        for owner, name in places:
-            noting = functools.partial(note, getattr(owner, name))
-            stack.enter_context(with_attribute(owner, name, noting))
-        yield results
+    def others(self, logs: Logs) -> list[str]:
+        """The names of the logs that are not such results."""
+        noted = set(map(id, self._noted))
+        return [name for name, value in logs.items() if id(value) not in noted]
 
 
 def add_to_totals(model: keras.Model, logs: Logs, data: Any) -> None:

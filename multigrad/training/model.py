@@ -92,8 +92,7 @@ class Model(keras.Model, metaclass=_StaysSubclassable):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        vars(self)[LOG_TOTALS] = Untracked({})
-        vars(self)[RunRecord.PLACE] = RunRecord(self)
+        self.__dict__.update({LOG_TOTALS: Untracked({}), RunRecord.PLACE: RunRecord(self)})
         adapt_stock_callbacks(Model)
         if not has_call(self) and type(self).build is keras.Model.build:
             self.built = True  # Keras would try to build it by calling it.

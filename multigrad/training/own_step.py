@@ -19,8 +19,9 @@ from multigrad.base.mode import changed
 from multigrad.engine.plugin import plugin, run_as_written
 from multigrad.engine.shards import Shard, can_gather_rows
 from multigrad.engine.tensors import cast, dtype_of
-from multigrad.training.logs import add_to_totals, flat_logs, noting_results
+from multigrad.training.logs import Results, add_to_totals, flat_logs
 from multigrad.training.ownership import Ownership
+from multigrad.training.summed_losses import refuse_summed_loss
 from multigrad.training.updates import UNEQUAL, Updates
 from multigrad.variables.models import innermost, is_built
 from multigrad.variables.python_state import PythonState
@@ -47,7 +48,6 @@ class OwnStep:
         self.updates = Updates(step, self.ownership)
         self.has_run = False
         self.python: PythonState | None = None  # From the first run on, unless the step is eager.
-        self._metrics: list[keras.Metric] = []
         self._scheduler: str | None = None
         self._eager_run = plugin().compile(self._run, "eager")
         try:
@@ -78,7 +78,7 @@ class OwnStep:
         if is_first := not self.has_run:
             self.build(data)
             self.ownership.take_stock()
-            self._metrics = list(self.model.metrics)
+            self._results = Results(self.model)
             self.python = None if self.model.run_eagerly else self._python_state()
         if self.python:
             self.python.before_run()
@@ -144,6 +144,8 @@ class OwnStep:
                 result = self._call_method(data) if self.kind == "predict" else self._logs(data)
                 if shard is not None and self.kind == "train":
                     self._require_equal_replicas()
+        if shard is not None and not self.has_run:
+            refuse_summed_loss(self.model, self._call_method, data, self.label)
         return result
 
     def _call_method(self, data: Any) -> Any:
@@ -160,12 +162,11 @@ class OwnStep:
             raise
 
     def _logs(self, data: Any) -> dict[str, Any]:
-        with noting_results(self.model, self._metrics) as results:
+        with self._results:
             returned = flat_logs(self._call_method(data), self.label)
+            plain = self._results.others(returned)
         logs = {name: plugin().as_tensor(value) for name, value in returned.items()}
-        are_results = set(map(id, results))
-        own = {name: logs[name] for name, x in returned.items() if id(x) not in are_results}
-        add_to_totals(self.model, own, data)
+        add_to_totals(self.model, {name: logs[name] for name in plain}, data)
         return logs
 
     def _require_equal_replicas(self) -> None:

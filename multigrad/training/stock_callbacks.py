@@ -8,13 +8,13 @@ from collections.abc import Callable
 from typing import Any
 
 import keras
+from keras.callbacks import Callback
 from multigrad.base.errors import RefusedValue
 from multigrad.base.hooks import AVERAGE_SWAPS, BACKUPS, RATE_SCHEDULES, SUMMARIES
 from multigrad.base.keras_internals import weights_of, with_attribute
 from multigrad.training.own_step import OwnStepFunction
 from multigrad.variables.models import has_own_step, stepping_optimizers
 
-Callback = keras.callbacks.Callback
 Handler = Callable[..., Any]
 
 

@@ -7,6 +7,7 @@ from keras import ops
 from multigrad.base import nests
 from multigrad.base.errors import RefusedValue
 from multigrad.base.keras_internals import BACKEND_OPS
+from multigrad.base.mode import mode
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor
 from multigrad.engine.shards import Shard, shard_of_step
@@ -46,6 +47,8 @@ def _value_and_grad(
         def pull_output(cotangent: Any) -> Any:
             return pull((cotangent, None) if has_aux else cotangent)
 
+        if wrt is not None and (losses := mode().losses) is not None:
+            losses += nests.flatten(output)[0]
         if wrt is None or (shard := shard_of_step()) is None:
             gradient = pull_output(nests.map_leaves(BACKEND_OPS.numpy.ones_like, output))
         else:

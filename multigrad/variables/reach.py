@@ -110,7 +110,8 @@ class Reach:
             self.cells.append(last._replace(put=functools.partial(_truncate_after, log)))
 
     def _visit(self, path: str, value: Any, within: Cell | None = None) -> None:
-        use, owner = (within.use, within.owner) if within else ("read", None)
+        use: Use = within.use if within else "read"
+        owner = within.owner if within else None
         is_container = isinstance(value, (dict, list, tuple, set, np.ndarray))
         if not self._is_new(value, use if is_container else None):
             return

@@ -52,6 +52,8 @@ def test_two_replicas_end_equal_and_as_one_device(on_two, name):
         ("PerExample", "`jacobian` or `hessian` by weights would cover only one replica's rows"),
         ("ByHand", "applies a gradient that differs between the replicas"),
         ("AssignsAStatistic", "assigned a value that differs between the replicas"),
+        ("SumsByHand", "differentiates a sum over rows"),
+        ("a step with a summed loss", "differentiates a sum over rows"),
         ("a loss that mixes rows", "split among the replicas"),
     ],
 )

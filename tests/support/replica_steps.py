@@ -6,10 +6,12 @@ import multigrad as mg
 import keras
 import numpy as np
 from keras import ops
+from sample_host_ops import host
 from sample_layers import Total
 from sample_optimizers import Momentum
 
 X = np.random.default_rng(0).normal(size=(24, 3)).astype("float32")
+SINE = host("(n)->(n)", np.sin)
 
 
 class Adversarial(mg.Model):
@@ -87,9 +89,17 @@ class AssignsAStatistic(Adversarial):
         return {}
 
 
-def case_of(cls):
+class SumsByHand(Adversarial):
+    """Only one term of its second loss is a sum, behind noise and a host op."""
+
+    def generator_loss(self, real):
+        noisy = self.fake(real) + 0 * keras.random.dropout(real, 0.5, seed=self.seeds)
+        return super().generator_loss(real) + 0.1 * ops.sum(self.critic(noisy) ** 2 + SINE(real))
+
+
+def case_of(cls, loss="mse"):
     def case(replica):
-        (model := cls()).compile(keras.optimizers.SGD(0.1), "mse")
+        (model := cls()).compile(keras.optimizers.SGD(0.1), loss, metrics=["mae"])
         replica.fit(model, X, X[:, :1], batch_size=8, epochs=2)
         return model
 
@@ -98,5 +108,8 @@ def case_of(cls):
 
 STEP_CASES = {cls.__name__: case_of(cls) for cls in (Adversarial, SecondOrder, ThroughSuper)}
 WHOLE_BATCH_STEP_CASES = {
-    cls.__name__: case_of(cls) for cls in (PerExample, ByHand, AssignsAStatistic)
+    cls.__name__: case_of(cls) for cls in (PerExample, ByHand, AssignsAStatistic, SumsByHand)
 }
+WHOLE_BATCH_STEP_CASES["a step with a summed loss"] = case_of(
+    ThroughSuper, keras.losses.MeanSquaredError("sum")
+)

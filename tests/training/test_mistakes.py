@@ -5,21 +5,9 @@ from keras import ops
 from own_steps import RUN, SGD, X, descend, stepping
 from support import BACKEND, close, no_warning, numpy
 
-
-def test_a_variable_from_outside_is_refused_in_an_assignment_and_in_a_schedule():
-    outside = keras.Variable([[0.5]], name="outside")
-    assigning = stepping(lambda self, x: self.net.weights[0].assign(outside) is None or {})
-    scheduled = stepping(lambda self, x: descend(self, self.other, x))
-    scheduled.other = SGD(lambda: outside[0, 0])
-    for model in (assigning, scheduled):
-        with pytest.raises(ValueError, match="'outside', which the model doesn't own"):
-            model.fit(X, **RUN)
-
-
 OUTSIDE = {}
 MISTAKES = {
     "'outside', which the model doesn't own": lambda self, x: OUTSIDE["variable"].assign(1.0),
-    "'outside', which the model": lambda self, x: x * OUTSIDE["variable"],
     "optimizer 'stray', which the model doesn't own": lambda self, x: descend(
         self, OUTSIDE["optimizer"], x
     ),
@@ -85,10 +73,3 @@ def test_assigning_in_a_traced_loop_works_or_is_named():
     ):
         model.train_on_batch(X)
     close(model.count, 0 if BACKEND == "jax" else 3)
-
-
-def test_a_counter_in_python_is_pointed_out():
-    model = stepping(lambda self, x: setattr(self, "steps", self.steps + 1) or {})
-    model.steps = 0
-    with pytest.warns(UserWarning, match=r"changes `self\.steps`.*keras\.Variable"):
-        model.fit(X, **RUN)

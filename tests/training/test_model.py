@@ -241,25 +241,77 @@ def test_several_steps_at_once_skip_no_batch(eager):
     close(model.total, 127)
 
 
-def test_a_loss_that_is_only_returned_is_reported():
-    class Reporting(mg.Model):
-        def train_step(self, x):
-            return {"loss": ops.mean(x)}
+def test_super_s_step_passes_training_as_keras_s_does():
+    def fitted(base):
+        class Unaware(base):
+            def __init__(self):
+                super().__init__()
+                self.norm = keras.layers.BatchNormalization()
 
-        test_step = train_step
+            def call(self, x):
+                return self.norm(x)
 
-    model, x = Reporting(), np.float32([[1], [3], [5], [7]])
-    model.compile()
-    history = model.fit(x, batch_size=2, shuffle=False, validation_data=(x[:1],), verbose=0).history
-    assert history == {"loss": [6], "val_loss": [1]}
-    assert model.evaluate(x, verbose=0) == 4
+        (model := Unaware()).compile(SGD(0.1), "mse")
+        return model.fit(X, X * X, shuffle=False, **RUN).history["loss"], model.get_weights()
+
+    for found, expected in zip(fitted(counting()), fitted(keras.Model), strict=True):
+        close(found, expected, 1e-5)
 
 
-def test_a_step_may_log_nothing():
-    def step(model, x):
-        descend(model, model.optimizer, x)
-        return {}
+@pytest.mark.parametrize("place", ["loss", "metrics"])
+def test_a_loss_or_a_metric_may_hold_a_frozen_network(place):
+    class Perceptual(keras.Loss):
+        def __init__(self):
+            super().__init__(name="seen")
+            self.net = line()
+            self.net.set_weights([np.float32([[2]])])
+            self.net.trainable = False
 
-    model = stepping(step, steps_per_execution=2)
-    assert model.fit(X, shuffle=False, **RUN).history == {}
-    close(model.net.get_weights()[0], [[1 - 1.5 - 3.5]])
+        def call(self, y, outputs):
+            return ops.square(self.net(y) - self.net(outputs))
+
+    x = keras.Input((1,))
+    model = counting()(x, line()(x))
+    loss, metrics = (Perceptual(), None) if place == "loss" else ("mse", [Perceptual()])
+    model.compile(SGD(0.125), loss, metrics=metrics)
+    logs = model.train_on_batch(X[:1], 3 * X[:1], return_dict=True)
+    assert logs["loss" if place == "loss" else "seen"] == 16
+    close(model.get_weights()[0], [[3 if place == "loss" else 1.5]])
+
+
+def test_a_stateful_rnn_carries_its_state():
+    ones = {"kernel_initializer": "ones", "recurrent_initializer": "ones"}
+    model = stepping(lambda self, x: {"y": ops.sum(self.rnn(x[:, None]))})
+    model.rnn = keras.layers.SimpleRNN(1, None, stateful=True, **ones)
+    model.rnn.build((1, 1, 1))
+    history = model.fit(X, batch_size=1, shuffle=False, verbose=0).history
+    close(history["y"], [(1 + 3 + 6 + 10) / 4]), close(model.rnn.states[0], [[10]])
+
+
+def test_a_subclassed_model_with_dropout_may_first_be_called_in_the_step():
+    class Augmenter(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.drop = keras.layers.Dropout(0.5)
+
+        def call(self, x, training=False):
+            return x + 0 * self.drop(x, training=training)
+
+    model = stepping(lambda self, x: descend(self, self.optimizer, self.augment(x, training=True)))
+    model.augment = Augmenter()
+    model.fit(X, shuffle=False, **RUN)
+    close(model.net.weights[0], [[1 - 1.5 - 3.5]])
+
+
+@pytest.mark.parametrize("source", [mg.Model, keras.Model])
+def test_weights_move_between_this_model_and_keras_s(source, tmp_path):
+    first, second = functional(source), functional({mg.Model: keras.Model}.get(source, mg.Model))
+    for model in (first, second):
+        model.compile("adam", "mse")
+    first.fit(X, X * X, **RUN)
+    first.save_weights(path := tmp_path / "model.weights.h5")
+    second.optimizer.build(second.trainable_weights)
+    with no_warning():
+        second.load_weights(path)
+    close(np.concatenate(second.get_weights(), None), np.concatenate(first.get_weights(), None), 0)
+    assert int(second.optimizer.iterations) == 2

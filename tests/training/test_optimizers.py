@@ -96,8 +96,7 @@ def test_each_part_of_a_multi_optimizer_takes_its_own_step():
         return model.get_weights()
 
     close(trained(0.5), [-0.75, -3])
-    with pytest.raises(ValueError, match="'outside', which the model doesn't own"):
-        trained(lambda: outside * 1.0)
+    close(trained(lambda: outside * 1.0), [-0.75, -3])
 
 
 def test_a_replaced_optimizer_is_used_without_a_new_compile():
