@@ -199,6 +199,11 @@ LOSS_SCALES = Hook(
     "An optimizer divides by its loss scale even if an own step never multiplied by it.",
     *_defining("scale_loss", *_OPTIMIZERS[:2]),
 )
+BUILDS = Hook(
+    "builds",
+    "On torch, a layer that has been built lists its variables themselves, and a step's reads give values.",
+    *_defining("_post_build", keras.Layer),
+)
 BACKUPS = Hook(
     "backups",
     "`BackupAndRestore` builds the compiled optimizer on all the weights, which an own step may not give it.",

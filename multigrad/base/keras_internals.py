@@ -17,6 +17,7 @@ from keras.src.backend.common import AutocastScope, dtypes, global_state, maskin
 from keras.src.backend.common.variables import initialize_all_variables
 from keras.src.models.functional import Functional as _Functional
 from keras.src.saving.keras_saveable import KerasSaveable
+from keras.src.trainers.data_adapters import data_adapter_utils
 from keras.src.utils import python_utils
 
 Value = TypeVar("Value")
@@ -261,6 +262,11 @@ def running_loops(
             is_wanted = methods is None or code.co_name in methods
             if is_wanted and code.co_filename == _TRAINER_FILE and "self" in frame.f_locals:
                 yield Loop(frame, frame.f_locals["self"])
+
+
+def unstacked(batches: Iterable[Any]) -> Any:
+    """Batches for a trainer that would take any other data for a stack of them."""
+    return data_adapter_utils.PartialBatchList(batches)
 
 
 def in_rnn_cell(running: Iterable[CodeType] | None = None) -> bool:

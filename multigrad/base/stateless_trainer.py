@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
-from multigrad.base.keras_internals import own_value, running_loops, set_own_value
+from multigrad.base.keras_internals import own_value, running_loops, set_own_value, unstacked
 
 State = Sequence[Sequence[Any]]
 _STEP = getattr(keras.Model, "train_step", None)  # A backend that only predicts has none.
@@ -59,6 +59,14 @@ def _paired(model: keras.Model, state: State) -> Iterator[tuple[keras.Variable, 
 def _stacks_batches() -> bool:
     """From Keras 3.16, the trainer stacks the batches of one execution, and compiles the step itself."""
     return "out_shardings" in inspect.signature(keras.Model._make_function).parameters
+
+
+def as_executions(model: keras.Model, batches: Iterator[Any]) -> Iterator[Any]:
+    """The `_on_batch` methods don't stack their batch, so the trainer would run a step on each row."""
+    if model.steps_per_execution == 1 or not _stacks_batches():
+        return batches
+    loop = next(running_loops(None), None)
+    return iter([unstacked(batches)]) if loop and loop.method.endswith("_on_batch") else batches
 
 
 def take_execution(model: keras.Model, batches: Iterator[Any]) -> list[Any]:

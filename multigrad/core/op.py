@@ -17,6 +17,7 @@ from multigrad.core.registry import find_saved, register, registry
 from multigrad.core.symbolic import call_symbolically
 from multigrad.engine.plugin import plugin, run_as_written
 from multigrad.engine.tensors import as_tensors
+from multigrad.variables.reach import run_by
 
 P = ParamSpec("P")
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -213,6 +214,14 @@ def declare(declaration: Declaration) -> Any:
     declared: Op[...] = Op(declaration, {})
     register(declared)
     return declared
+
+
+@run_by.register(Op)
+def _traced_parts(op: Op[...]) -> list[Any]:
+    """Host code runs for each call, even in a compiled step."""
+    declaration = op._declaration
+    functions = [declaration.function, *(each.function for each in declaration.rules.values())]
+    return [*op._options.values(), *(functions if declaration.watches_variables else ())]
 
 
 def declaration_of(op: Op[...]) -> Declaration:

@@ -11,14 +11,12 @@ import functools
 import inspect
 import itertools
 import random
-import site
-import sys
-import sysconfig
 import types
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
+from multigrad.base.bytecode import is_installed, names_in
 from multigrad.host.closures import named_by
 
 Named = Iterable[tuple[str, Any]]
@@ -28,7 +26,6 @@ PythonValues = dict[str, Any]
 _PLAIN = frozenset((bool, int, float, complex, str, bytes, type(None), type(...)))
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 _RECORDS = (types.SimpleNamespace, argparse.Namespace, functools.partial)
-_INSTALLED = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
 _DEEPEST = 24
 _LARGE_BYTES = 2**20
 
@@ -51,8 +48,8 @@ def read_by(function: Any) -> Iterator[tuple[str, Any]]:
         yield "self", function
         return
     for name, value in named_by(function):
-        if inspect.ismodule(value) and not _is_installed(value.__name__):
-            for attribute in _names_in(function.__code__):
+        if inspect.ismodule(value) and not is_installed(value.__name__):
+            for attribute in sorted(names_in(function.__code__).reads):
                 yield f"{name}.{attribute}", vars(value).get(attribute)
         else:
             yield name, value
@@ -114,19 +111,19 @@ class _Walk:
             return True, [("", repr(value))]
         if isinstance(value, types.BuiltinMethodType):
             return True, [("", value.__self__)]
-        if inspect.isfunction(value) and not _is_installed(value.__globals__.get("__name__")):
+        if inspect.isfunction(value) and not is_installed(value.__globals__.get("__name__")):
             return False, [(f": {name}", part) for name, part in read_by(value)]
         if isinstance(value, (staticmethod, classmethod)):
             return False, [("", value.__func__)]
         if isinstance(value, type):
-            is_own = not _is_installed(value.__module__)
+            is_own = not is_installed(value.__module__)
             return False, [*_dotted(vars(value)), ("", value.__bases__)] if is_own else []
         is_tensor = hasattr(type(value), "shape") and hasattr(type(value), "dtype")
         if is_tensor or inspect.ismodule(value):
             return True, []
         attributes = _attributes(value)
         is_record = isinstance(value, _RECORDS) or dataclasses.is_dataclass(value)
-        if is_record or not _is_installed(type(value).__module__):
+        if is_record or not is_installed(type(value).__module__):
             return False, [*_dotted(attributes), ("", type(value))]
         if "__wrapped__" in attributes:  # A transformed function, as from `jax.vmap`.
             return False, [("", attributes["__wrapped__"])]
@@ -167,19 +164,3 @@ def _state_of(generator: Any) -> Any:
     return (
         generator.random() if isinstance(generator, random.SystemRandom) else generator.getstate()
     )
-
-
-@functools.lru_cache(1024)
-def _is_installed(module: str | None) -> bool:
-    """Whether a module is Python's own, ours, or an installed package's."""
-    root = (module or "").partition(".")[0]
-    if root in sys.builtin_module_names or root.startswith("multigrad"):
-        return True
-    file = getattr(sys.modules.get(module or ""), "__file__", None)
-    return root != "__main__" and isinstance(file, str) and file.startswith(_INSTALLED)
-
-
-@functools.lru_cache(1024)
-def _names_in(code: types.CodeType) -> tuple[str, ...]:
-    nested = (name for each in code.co_consts if inspect.iscode(each) for name in _names_in(each))
-    return tuple(dict.fromkeys((*code.co_names, *nested)))

@@ -5,14 +5,13 @@ in another way is refused when it is read during training: see `without_trained_
 """
 
 import contextlib
-import dis
 import functools
 import inspect
 from collections.abc import Callable, Iterator
-from types import CodeType
 from typing import Any
 
 import keras
+from multigrad.base.bytecode import names_in
 from multigrad.base.errors import RefusedValue
 from multigrad.engine.host_calls import callers
 from multigrad.engine.rule import Tensor
@@ -59,12 +58,7 @@ def named_by(function: Callable[..., Any]) -> Iterator[tuple[str, Any]]:
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):  # Not assigned yet.
                 yield name, cell.cell_contents
-        for name in _global_names(code):
-            yield name, function.__globals__.get(name)
-
-
-@functools.lru_cache(1024)
-def _global_names(code: CodeType) -> frozenset[str]:
-    own = [each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL"]
-    nested = [_global_names(each) for each in code.co_consts if inspect.iscode(each)]
-    return frozenset(own).union(*nested)
+        names = names_in(code)
+        for name in sorted({path[0] for path in names.outer_reads} | names.outer_writes):
+            if name in function.__globals__ and name not in code.co_freevars:
+                yield name, function.__globals__[name]

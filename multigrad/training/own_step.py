@@ -13,7 +13,7 @@ import numpy as np
 from keras import ops
 from multigrad.base import nests
 from multigrad.base.errors import RefusedType, RefusedValue
-from multigrad.base.hooks import with_handlers
+from multigrad.base.hooks import BUILDS, with_handlers
 from multigrad.base.keras_internals import all_layers, in_scope, own_value
 from multigrad.base.mode import changed
 from multigrad.engine.plugin import plugin, run_as_written
@@ -132,13 +132,13 @@ class OwnStep:
             )
 
     def _run_watched(self, data: Any) -> Any:
-        engine = plugin()
+        engine, handlers = plugin(), {**self.updates.handlers(), BUILDS: self.ownership.unwatched}
         # torch's processes work together only when told to.
         is_alone = engine.replicas.position()[1] == 1
         with engine.replicas.of_model(self.model) if is_alone else contextlib.nullcontext():
             shard = Shard(nests.flatten(data)[0][0], self.label) if can_gather_rows() else None
             with (
-                changed(shard=shard, handlers=with_handlers(self.updates.handlers())),
+                changed(shard=shard, handlers=with_handlers(handlers)),
                 engine.in_own_step(self.model),
             ):
                 result = self._call_method(data) if self.kind == "predict" else self._logs(data)

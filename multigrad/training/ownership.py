@@ -5,6 +5,7 @@ read there gives a value, which a later assignment does not change.
 """
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import keras
 from multigrad.base.errors import RefusedValue
@@ -33,6 +34,11 @@ class Ownership:
     def take_stock(self) -> None:
         self.weights = set(map(id, self.model.variables))
         self.owned = set(map(id, variables_of_run(self.model)))
+
+    def unwatched(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Calls code of Keras's that needs the engine's own variables."""
+        with self.scope.paused():
+            return function(*args)
 
     def refuse_new_weights(self) -> None:
         for variable in self.model.variables:

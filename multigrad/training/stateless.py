@@ -8,7 +8,13 @@ import keras
 from keras import ops
 from multigrad.base.errors import RefusedValue
 from multigrad.base.keras_internals import own_value, set_own_value
-from multigrad.base.stateless_trainer import State, put_back, take_execution, trainer_function
+from multigrad.base.stateless_trainer import (
+    State,
+    as_executions,
+    put_back,
+    take_execution,
+    trainer_function,
+)
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor
 from multigrad.training.own_step import OwnStepFunction
@@ -32,7 +38,7 @@ class StatelessStep(OwnStepFunction):
         self.others: list[keras.Variable] | None = None  # Known once the step has been compiled.
 
     def run(self, state: State, batches: Iterator[Any]) -> tuple[Any, State]:
-        result, state = self._run_with_others(state, batches)
+        result, state = self._run_with_others(state, as_executions(self.model, batches))
         self._returned = state
         return result, state
 
@@ -60,7 +66,7 @@ class StatelessStep(OwnStepFunction):
             state = self._state()
         others, count = self.others or (), len(state[1])
         carried = (state[0], [*state[1], *map(own_value, others)], *state[2:])
-        result, new = super().run(carried, batches)
+        result, new = super().run(_unshared(carried), batches)
         for variable, value in zip(others, new[1][count:], strict=True):
             set_own_value(variable, value)
         return result, (new[0], new[1][:count], *new[2:])
@@ -115,3 +121,11 @@ class StatelessStep(OwnStepFunction):
 
     def _state(self) -> tuple[list[Tensor], ...]:
         return tuple([variable.value for variable in group] for group in self._groups())
+
+
+def _unshared(state: State) -> State:
+    """After `a.assign(b)`, both hold one array, and the compiled step can consume it only once."""
+    values = list(itertools.chain(*state))
+    if len(set(map(id, values))) == len(values):
+        return state
+    return tuple(list(map(ops.copy, group)) for group in state)

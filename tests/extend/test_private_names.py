@@ -22,7 +22,11 @@ if BACKEND == "tensorflow":  # The only backend on which its replacement matters
 NAMES = {
     "keras": [
         "keras:Layer._flatten_layers",
+        "keras:Layer._post_build",
         "keras:Layer.get_config._is_default",
+        "keras:Model._get_metrics_result_or_logs",
+        "keras:callbacks.SwapEMAWeights._finalize_ema_values",
+        "keras:callbacks.SwapEMAWeights._swap_variables",
         "keras:optimizers.Optimizer._var_key",
         "keras:optimizers.Optimizer._use_weight_decay",
     ],

@@ -6,6 +6,7 @@ With `--show` in place of the backends, it runs in this process and raises the f
 """
 
 import collections
+import dataclasses
 import os
 import pickle
 import sys
@@ -16,7 +17,7 @@ from pathlib import Path
 
 import multigrad as mg
 import numpy as np
-from generated_models import OPTIMIZERS, Case, Planted, countdown
+from generated_models import CALLBACKS, OPTIMIZERS, Case, Planted, countdown
 from keras import ops
 from multigrad.compare import differences
 from support import BACKENDS, numpy, python, reloaded, tensor
@@ -48,6 +49,25 @@ def fit(case, model, x, y):
     return {"losses": train(model, x, y), "weights": flat(model.weights)}
 
 
+def callback(case, model, x, y):
+    def weights_after_fit(model):
+        with tempfile.TemporaryDirectory() as folder:
+            run = {"callbacks": [CALLBACKS[case.callback](folder)], "validation_data": (x, y)}
+            history = model.fit(x, y, epochs=3, shuffle=False, **run, **QUIET).history
+        return np.concatenate([flat(model.weights), history["loss"], history["val_loss"]])
+
+    found = weights_after_fit(model)
+    # Two optimizers act as one, unless they clip by a norm or only one has its rate set.
+    if not case.split or (
+        case.optimizer != "flat" and case.callback not in ("schedule", "plateau")
+    ):
+        stock = dataclasses.replace(case, own_step=False, split=False).model()
+        require_close(
+            found, weights_after_fit(stock), tolerance_of(case), "It trains as Keras does."
+        )
+    return {"weights and losses": found}
+
+
 def saving(case, model, x, y):
     model.train_on_batch(x, y)
     with tempfile.TemporaryDirectory() as folder:
@@ -63,6 +83,7 @@ def saving(case, model, x, y):
 def failure(case, model, x, y):
     model.train_on_batch(x, y)
     everything = [*model.variables, *model.optimizer.variables]
+    everything += model.second.variables if case.split else []
     before = flat(everything)
     countdown[:] = [0]
     np.testing.assert_raises(Planted, train, model, x, y)
@@ -100,6 +121,24 @@ def gradient(case, model, x, y):
     return {"gradient": flat(slopes)}
 
 
+def curvature(case, model, x, y):
+    others = [numpy(each).copy() for each in model.non_trainable_variables]
+    weights = [numpy(each) for each in model.trainable_variables]
+
+    def loss(t):
+        moved = [tensor(w) + t * tensor(way) for w, way in zip(weights, ways, strict=True)]
+        output, _ = model.stateless_call(moved, others, tensor(x), training=True)
+        return ops.mean(ops.square(output - tensor(y)))
+
+    random, step, slope = np.random.default_rng(0), 4e-3, mg.grad(loss)
+    ways = [random.uniform(-1, 1, each.shape).astype("float32") for each in weights]
+    found = numpy(mg.grad(slope)(tensor(0)))
+    if case.policy == "float32":
+        above, below = (numpy(slope(tensor(side))) for side in (step, -step))
+        require_close(found, (above - below) / (2 * step), 1e-2, "Curvature matches differences.")
+    return {"curvature": found}
+
+
 def rows(case, model, x, y):
     with mg.preserve_states(model):
         together = numpy(model(x))
@@ -135,9 +174,8 @@ def minimize(case, model, x, y):
     return {"first loss": result.history[0]}
 
 
-JOBS = {
-    job.__name__: job for job in (fit, saving, failure, gradient, rows, fit_full_batch, minimize)
-}
+TRAINING, DERIVATIVES = (fit, callback, saving, failure), (gradient, curvature, rows)
+JOBS = {job.__name__: job for job in (*TRAINING, *DERIVATIVES, fit_full_batch, minimize)}
 
 
 def outcome_of(case, show=False):

@@ -2,12 +2,13 @@
 
 import dataclasses
 import functools
+import importlib
 
 import multigrad as mg
 import keras
 import numpy as np
 from foreign_cases import library
-from keras import layers, ops
+from keras import callbacks, layers, ops
 from multigrad.startup import installed_engines
 from sample_ops import dense, softplus
 from sample_optimizers import HostMomentum, Momentum
@@ -142,7 +143,8 @@ class Around(keras.Layer):
             return y + dy / 4
         if self.how == "mapped":
             return mg.vmap(lambda rows: self.layer(rows, training=training))(ops.stack([x, -x]))[0]
-        return x + mg.grad(lambda x: ops.sin(self.layer(x, training=training)))(x)
+        slope = mg.grad(lambda x: ops.sin(self.layer(x, training=training)))
+        return x + (slope(x) if self.how == "in a gradient" else mg.grad(slope)(x) / 4)
 
     def get_config(self):
         return super().get_config() | {
@@ -153,6 +155,24 @@ class Around(keras.Layer):
     @classmethod
     def from_config(cls, config):
         return cls(**config | {"layer": keras.saving.deserialize_keras_object(config["layer"])})
+
+
+@register
+class Compiled(layers.Dense):
+    """Its engine has compiled it. JAX's compiler takes weights only as arguments."""
+
+    def call(self, x):
+        if "compiled" not in vars(self):
+            vars(self)["compiled"] = self.compiled_by_the_engine()
+        return self.compiled(x, *[self.kernel.value] * (BACKEND != "tensorflow"))
+
+    def compiled_by_the_engine(self):
+        if BACKEND == "tensorflow":
+            return library(BACKEND).function(lambda x: ops.tanh(ops.matmul(x, self.kernel)))
+        compiler = importlib.import_module(BACKEND)
+        compiler = getattr(compiler, "compile", None) or compiler.jit
+        settings = {"backend": "eager"} if BACKEND == "torch" else {}
+        return compiler(lambda x, w: library(BACKEND).tanh(x @ w), **settings)
 
 
 def op_layer(op, weights=None):
@@ -212,6 +232,8 @@ LAYERS = {
     "recurrent from zero": lambda start: mg.Recurrent(Cell()),
     "dropout": lambda start: mg.random.Dropout(0.25, seed=start.seed),
     "norm": pretrained_norm,
+    "layer norm": lambda start: layers.LayerNormalization(epsilon=0.5),
+    "compiled": lambda start: Compiled(WIDTH, use_bias=False, kernel_initializer=start),
     "rnn": lambda start: layers.SimpleRNN(
         WIDTH,
         softplus,
@@ -222,30 +244,53 @@ LAYERS = {
     "time distributed": lambda start: layers.TimeDistributed(dense_op(start)),
 }
 USES = [*["once"] * 4, "twice", "in inference", "remat", "in a gradient", "in a jvp", "mapped"]
+USES.append("in a second derivative")
 OPTIMIZERS = {
-    "sgd": lambda: keras.optimizers.SGD(0.05, momentum=0.5),
-    "flat": lambda: Momentum(0.05, momentum=0.5, global_clipnorm=1.0),
-    "host": lambda: HostMomentum(0.05, momentum=0.5),
-    "wrapped": lambda: keras.optimizers.LossScaleOptimizer(Momentum(0.05), initial_scale=8.0),
-    "accumulating": lambda: Momentum(0.05, gradient_accumulation_steps=2),
+    "sgd": lambda **ema: keras.optimizers.SGD(0.05, momentum=0.5, **ema),
+    "flat": lambda **ema: Momentum(0.05, momentum=0.5, global_clipnorm=1.0, **ema),
+    "host": lambda **ema: HostMomentum(0.05, momentum=0.5, **ema),
+    "wrapped": lambda **ema: keras.optimizers.LossScaleOptimizer(
+        Momentum(0.05, **ema), initial_scale=8.0
+    ),
+    "accumulating": lambda **ema: Momentum(0.05, gradient_accumulation_steps=2, **ema),
     "lbfgs": mg.optimizers.LBFGS,
     "marquardt": mg.optimizers.LevenbergMarquardt,
+}
+# Each gets a folder. Those that compare losses have a margin, so that rounding decides nothing.
+CALLBACKS = {
+    "none": lambda _: callbacks.TerminateOnNaN(),
+    "early stopping": lambda _: callbacks.EarlyStopping(min_delta=1e3, restore_best_weights=True),
+    "checkpoint": lambda folder: callbacks.ModelCheckpoint(f"{folder}/model.keras"),
+    "backup": lambda folder: callbacks.BackupAndRestore(f"{folder}/backup"),
+    "log": lambda folder: callbacks.CSVLogger(f"{folder}/log.csv"),
+    "schedule": lambda _: callbacks.LearningRateScheduler(lambda epoch, _: 0.05 / (1 + epoch)),
+    "plateau": lambda _: callbacks.ReduceLROnPlateau("loss", 0.5, patience=0, min_delta=1e3),
+    "swap": lambda _: callbacks.SwapEMAWeights(),
 }
 
 
 @register
 class OwnStep(mg.Model):
-    """Keras's step, written out."""
+    """Keras's step, written out. With a `second` optimizer, each gets half of the weights, backwards."""
+
+    second = None
 
     def train_step(self, data):
         x, y, _ = keras.utils.unpack_x_y_sample_weight(data)
 
         def scaled_loss():
             loss = self.compute_loss(x, y, self(x, training=True))
+            if self.second is not None:
+                self.second.scale_loss(loss)  # Both have the same scale.
             return self.optimizer.scale_loss(loss), loss
 
+        weights = self.trainable_weights
         gradients, loss = mg.grad(scaled_loss, has_aux=True, wrt=self)()
-        self.optimizer.apply(gradients, self.trainable_weights)
+        if self.second is None:
+            self.optimizer.apply(gradients, weights)
+        else:
+            self.optimizer.apply(gradients[::-2], weights[::-2])
+            self.second.apply(gradients[-2::-2], weights[-2::-2])
         return {"loss": loss}
 
 
@@ -258,6 +303,9 @@ class Case:
     optimizer: str
     job: str
     own_step: bool
+    split: bool
+    ema: bool
+    callback: str
 
     @classmethod
     def drawn(cls, seed, jobs):
@@ -281,9 +329,12 @@ class Case:
         policy = pick(["float32"] * 4 + ["mixed_bfloat16", "mixed_float16"])
         if (job, policy) == ("saving", "mixed_float16"):  # Keras forgets `auto_scale_loss=False`.
             optimizer = "wrapped"
-        return cls(
-            seed, blocks, pick([False, True]), policy, optimizer, job, pick([False, not is_driven])
-        )
+        masked = pick([False, True])
+        own_step = job == "callback" or pick([False, not is_driven])
+        split, ema = pick([False, own_step]), pick([False, own_step])
+        callback = pick(CALLBACKS) if job == "callback" else "none"
+        ema = ema or callback == "swap"
+        return cls(seed, blocks, masked, policy, optimizer, job, own_step, split, ema, callback)
 
     def has(self, name):
         return any(layer == name for layer, _ in self.blocks)
@@ -310,5 +361,8 @@ class Case:
         model = (OwnStep if self.own_step else keras.Model)(
             inputs, layers.GlobalAveragePooling1D(dtype="float32")(x)
         )
-        model.compile(OPTIMIZERS[self.optimizer](), "mse", auto_scale_loss=False)
+        ema = {"use_ema": True, "ema_momentum": 0.5} if self.ema else {}
+        model.compile(OPTIMIZERS[self.optimizer](**ema), "mse", auto_scale_loss=False)
+        if self.split:
+            model.second = OPTIMIZERS[self.optimizer](**ema)
         return model

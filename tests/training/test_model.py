@@ -315,3 +315,15 @@ def test_weights_move_between_this_model_and_keras_s(source, tmp_path):
         second.load_weights(path)
     close(np.concatenate(second.get_weights(), None), np.concatenate(first.get_weights(), None), 0)
     assert int(second.optimizer.iterations) == 2
+
+
+def test_a_callback_may_copy_one_weight_to_another():
+    model = stepping(lambda self, x: descend(self, self.optimizer, self.target(x)))
+    model.target = line()
+
+    class Following(keras.callbacks.Callback):
+        def on_epoch_end(self, epoch, logs=None):
+            self.model.target.weights[0].assign(self.model.net.weights[0])
+
+    model.fit(X[2:3], epochs=3, callbacks=[Following()], **RUN)
+    close(model.net.weights[0], [[(1 - 3) ** 3]])

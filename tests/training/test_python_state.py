@@ -159,8 +159,8 @@ def test_an_eager_step_may_change_python_state(change):
 def test_what_gives_the_same_on_each_run_is_allowed():
     def cached(self, x):
         if self.table is None:
-            self.table = np.float32(np.random.RandomState(0).permutation(3).sum())
-        return x * self.table
+            self.table = np.random.RandomState(0).permutation(3)
+        return x * float(self.table.sum())
 
     model = changing(cached)
     model.table = None

@@ -180,11 +180,10 @@ def test_a_nan_ends_the_run():
 
 
 def test_the_state_tree_holds_both_optimizers():
+    keras.backend.clear_session()
     (first := three(momentum=0.5)).fit(ONE, epochs=2, **QUIET)
-    (second := three(momentum=0.5)).name = first.name
     tree = first.get_state_tree("numpy_array")
-    for each in (first.optimizer, second.optimizer):
-        each.name = "compiled"
-    second.set_state_tree(tree)
+    keras.backend.clear_session()  # The tree goes by names.
+    (second := three(momentum=0.5)).set_state_tree(tree)
     second.fit(ONE, **QUIET)
     close(second.values(), [-(1 + 1.5 + 1.75), -2 * (1 + 1.5 + 1.75), 7])
