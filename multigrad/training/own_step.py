@@ -64,8 +64,7 @@ class OwnStep:
         model = self.model
         if is_built(model) or not has_call(model):
             return
-        x = data[0] if isinstance(data, tuple) else data
-        symbols = nests.map_leaves(lambda t: keras.KerasTensor(t.shape, ops.dtype(t)), x)
+        symbols = symbols_of(data[0] if isinstance(data, tuple) else data)
         # The data may not be meant for `call`. A layer that then stays unbuilt is named in the step.
         with plugin().setting("outside traces"), contextlib.suppress(Exception):
             in_scope(None, model, symbols, training=False)
@@ -211,6 +210,10 @@ class OwnStepFunction(Step):
                 stacklevel=2,
             )
         return successor(*args)
+
+
+def symbols_of(data: Any) -> Any:
+    return nests.map_leaves(lambda x: keras.KerasTensor(x.shape, ops.dtype(x)), data)
 
 
 def has_call(model: keras.Model) -> bool:

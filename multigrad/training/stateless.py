@@ -1,7 +1,7 @@
 """Runs an own step, which assigns variables, under a trainer that passes state in and out."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -17,9 +17,9 @@ from multigrad.base.stateless_trainer import (
 )
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor
-from multigrad.training.own_step import OwnStepFunction
+from multigrad.training.own_step import OwnStepFunction, symbols_of
 from multigrad.variables.functional import functional
-from multigrad.variables.models import variables_of_run
+from multigrad.variables.models import is_built, variables_of_run
 from multigrad.variables.scope import current_value
 from multigrad.variables.step import Kind
 
@@ -81,21 +81,26 @@ class StatelessStep(OwnStepFunction):
     def _compile(self, execution: list[Any]) -> list[Any]:
         """Optimizers and metrics are built at their first use, so the step is first run for shapes."""
 
-        def rehearse(_: State, data: Any) -> tuple[None, State]:
-            self.own.build(data)
+        def rehearse(data: Any) -> None:
             variables = variables_of_run(self.model)
             # State and seeds can be advanced only in the trace that their values belong to.
             copies = [ops.copy(current_value(variable)) for variable in variables]
             functional(self.own, variables)(copies, data)
-            return None, ()
 
-        rehearsal = trainer_function(self.model, rehearse)
-        plugin().compile(lambda: rehearsal((), iter(execution)), "shapes")()
+        if not is_built(self.model):  # In Keras's NNX mode, a trace can't build a layer.
+            batches: list[Any] = []
+            self._trace(lambda data: batches.append(symbols_of(data)), execution)
+            self.own.build(batches[0])
+        self._trace(rehearse, execution)
         known = set(map(id, itertools.chain(*self._groups())))
         others = [each for each in variables_of_run(self.model) if id(each) not in known]
         self.use(self._looped(self._pure, self._groups(others)))
         self.others, self._order = others, self._groups()
         return execution
+
+    def _trace(self, step: Callable[[Any], object], execution: list[Any]) -> None:
+        function = trainer_function(self.model, lambda _, data: (step(data), ()))
+        plugin().compile(lambda: function((), iter(execution)), "shapes")()
 
     def _pure(self, state: State, data: Any) -> tuple[Any, State]:
         groups = self._groups(self.others or ())

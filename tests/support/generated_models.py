@@ -167,12 +167,12 @@ class Compiled(layers.Dense):
         return self.compiled(x, *[self.kernel.value] * (BACKEND != "tensorflow"))
 
     def compiled_by_the_engine(self):
+        engine, tanh = importlib.import_module(BACKEND), library(BACKEND).tanh
         if BACKEND == "tensorflow":
-            return library(BACKEND).function(lambda x: ops.tanh(ops.matmul(x, self.kernel)))
-        compiler = importlib.import_module(BACKEND)
-        compiler = getattr(compiler, "compile", None) or compiler.jit
-        settings = {"backend": "eager"} if BACKEND == "torch" else {}
-        return compiler(lambda x, w: library(BACKEND).tanh(x @ w), **settings)
+            return engine.function(lambda x: tanh(ops.matmul(x, self.kernel)))
+        if BACKEND == "jax":
+            return engine.jit(lambda x, w: tanh(x @ w))
+        return engine.compile(lambda x, w: tanh(x @ w), backend="eager")
 
 
 def op_layer(op, weights=None):

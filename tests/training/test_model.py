@@ -5,7 +5,7 @@ import pytest
 from keras import ops
 from own_steps import RUN, SGD, X, descend, line, stepping
 from sample_host_ops import host
-from support import close, no_warning, numpy, reloaded
+from support import close, no_warning, numpy, reloaded, script
 
 
 def counting():
@@ -327,3 +327,20 @@ def test_a_callback_may_copy_one_weight_to_another():
 
     model.fit(X[2:3], epochs=3, callbacks=[Following()], **RUN)
     close(model.net.weights[0], [[(1 - 3) ** 3]])
+
+
+@pytest.mark.slow
+@pytest.mark.extras
+def test_keras_s_nnx_mode():
+    pytest.importorskip("flax")
+    code = """
+        import multigrad as mg, keras
+        from own_steps import RUN, SGD, X, descend, line, stepping
+        own = stepping(lambda self, x: descend(self, self.optimizer, x))
+        own.fit(X, shuffle=False, **RUN)
+        plain = mg.Model(x := keras.Input((1,)), line()(x))
+        plain.compile(SGD(1.0), "mae")
+        plain.fit(X, X - 99, shuffle=False, **RUN)
+        print(keras.config.is_nnx_enabled(), *(each.get_weights()[0][0, 0] for each in (own, plain)))
+    """
+    assert script(code, KERAS_NNX_ENABLED="true").stdout.split()[-3:] == ["True", "-4.0", "-4.0"]

@@ -35,6 +35,12 @@ class Three(mg.Model):
         return [each.numpy() for each in (self.a, self.c, self.idle)]
 
 
+class OnlyHeld(Three):
+    def train_step(self, x):
+        self.held.apply([ops.ones(())], [self.a])
+        return {"loss": self.a * 1}
+
+
 def three(**settings):
     (model := Three(settings)).compile(SGD(1.0, **settings))
     return model
@@ -148,11 +154,6 @@ def test_a_schedule_sets_the_compiled_optimizer_s_rate(name):
 @pytest.mark.parametrize("has_run", [False, True])
 @pytest.mark.parametrize("name", SCHEDULES)
 def test_a_schedule_for_an_unused_optimizer_is_refused(name, has_run):
-    class OnlyHeld(Three):
-        def train_step(self, x):
-            self.held.apply([ops.ones(())], [self.a])
-            return {"loss": self.a * 1}
-
     (model := OnlyHeld()).compile()
     if has_run:
         model.fit(ONE, **QUIET)
@@ -187,3 +188,31 @@ def test_the_state_tree_holds_both_optimizers():
     (second := three(momentum=0.5)).set_state_tree(tree)
     second.fit(ONE, **QUIET)
     close(second.values(), [-(1 + 1.5 + 1.75), -2 * (1 + 1.5 + 1.75), 7])
+
+
+@pytest.mark.slow
+@pytest.mark.extras
+def test_an_orbax_checkpoint_resumes_both_optimizers(tmp_path):
+    pytest.importorskip("orbax.checkpoint")
+    save = callbacks.OrbaxCheckpoint(str(tmp_path), save_on_background=False)
+    keras.backend.clear_session()
+    three(momentum=0.5).fit(ONE, epochs=2, callbacks=[save], **QUIET)
+    keras.backend.clear_session()
+    (model := keras.saving.load_model(str(tmp_path))).fit(ONE, **QUIET)
+    close(model.values(), [-(1 + 1.5 + 1.75), -2 * (1 + 1.5 + 1.75), 7])
+
+
+@pytest.mark.slow
+@pytest.mark.extras
+def test_tensorboard_shows_the_rate_and_the_steps_of_an_optimizer_that_is_used(tmp_path):
+    tf, _ = pytest.importorskip("tensorflow"), pytest.importorskip("tensorboard")
+    (model := OnlyHeld()).compile()
+    board = callbacks.TensorBoard(str(tmp_path))
+    model.fit(ONE, epochs=2, validation_data=(ONE,), callbacks=[board], **QUIET)
+    shown = {
+        (value.tag, event.step): tf.make_ndarray(value.tensor)
+        for file in tmp_path.glob("*/events*")
+        for event in tf.compat.v1.train.summary_iterator(str(file))
+        for value in event.summary.value
+    }
+    assert shown["epoch_learning_rate", 1] == 1 and shown["evaluation_a_vs_iterations", 2] == -2
