@@ -264,6 +264,12 @@ def running_loops(
                 yield Loop(frame, frame.f_locals["self"])
 
 
+def compiled_metrics(model: keras.Model) -> list[Any]:
+    """What `compile` got as `metrics` and `weighted_metrics`, which Keras wraps only at their first use."""
+    compiled = getattr(model, "_compile_metrics", None)
+    return [] if compiled is None else [compiled._user_metrics, compiled._user_weighted_metrics]
+
+
 def unstacked(batches: Iterable[Any]) -> Any:
     """Batches for a trainer that would take any other data for a stack of them."""
     return data_adapter_utils.PartialBatchList(batches)

@@ -6,8 +6,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import keras
-from multigrad.base.keras_internals import weights_of, with_attribute
-from multigrad.variables.models import stepping_optimizers
+from multigrad.base.keras_internals import Untracked, weights_of, with_attribute
+from multigrad.variables.models import compiled_optimizer, stepping_optimizers
+
+_FIRST_COUNTS = "_multigrad_step_counts"
 
 
 @contextlib.contextmanager
@@ -16,21 +18,23 @@ def finalizing_averages(model: keras.Model) -> Iterator[None]:
     counts = {id(each): _step_count(each) for each in stepping_optimizers(model) if each.use_ema}
     handled = sys.exception()
 
-    def finalize(_: Any = None) -> None:
-        if sys.exception() is not handled:  # Only JAX's trainer finalizes after a failure.
-            return
-        for optimizer in stepping_optimizers(model):
-            # The averages of one that has sat idle are older than the weights.
-            is_idle = optimizer.use_ema and _step_count(optimizer) == counts.get(id(optimizer), 0)
-            if optimizer.built and not is_idle:
+    def finalize(_: Any) -> None:
+        if sys.exception() is handled:  # Only JAX's trainer finalizes after a failure.
+            for optimizer in current_optimizers(model):
                 type(optimizer).finalize_variable_values(optimizer, weights_of(optimizer))
 
-    if (compiled := getattr(model, "optimizer", None)) is None:
+    with (
+        with_attribute(compiled_optimizer(model), "finalize_variable_values", finalize),
+        with_attribute(model, _FIRST_COUNTS, Untracked(counts)),
+    ):
         yield
-        finalize()
-    else:
-        with with_attribute(compiled, "finalize_variable_values", finalize):
-            yield
+
+
+def current_optimizers(model: keras.Model) -> list[keras.optimizers.Optimizer]:
+    """The built ones, but for those that have sat idle in this `fit`, whose averages are out of date."""
+    counts = vars(model).get(_FIRST_COUNTS, Untracked({})).value
+    built = (each for each in stepping_optimizers(model) if each.built)
+    return [x for x in built if id(x) not in counts or _step_count(x) != counts[id(x)]]
 
 
 def _step_count(optimizer: keras.optimizers.Optimizer) -> int:

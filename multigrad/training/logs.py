@@ -16,6 +16,7 @@ from multigrad.engine.tensors import cast, dtype_of, is_tensor, widest
 from multigrad.variables.models import log_totals
 
 Logs = dict[str, Tensor]
+_RESULT = "<result>"
 
 
 def flat_logs(logs: Any, label: str) -> Logs:
@@ -39,7 +40,7 @@ class Results:
             (model, "get_metrics_result"),
             *((each, "result") for each in model.metrics),
         ]
-        self._noted: list[Tensor] = []
+        self._noted: list[tuple[Callable[[], Any], list[Tensor]]] = []
         self._stack, self._entries = contextlib.ExitStack(), 0
 
     def __enter__(self) -> None:
@@ -55,30 +56,40 @@ class Results:
             self._noted = []
 
     def _note(self, method: Callable[[], Any]) -> Any:
-        result = method()
-        self._noted += result.values() if isinstance(result, Mapping) else [result]
+        self._noted.append((method, _values(result := method())))
         return result
 
-    def others(self, logs: Logs) -> list[str]:
-        """The names of the logs that are not such results."""
-        noted = set(map(id, self._noted))
-        return [name for name, value in logs.items() if id(value) not in noted]
+    def tell_apart(self, logs: Logs) -> tuple[list[str], Logs]:
+        """The names of the logs that are not such results, and any results that they may still equal.
+
+        One that has left a branch or a transform is another tensor on some engines, so its value must tell.
+        """
+        noted, returned = self._noted[:], set(map(id, logs.values()))
+        results = {id(x) for _, values in noted for x in values}
+        plain = [name for name, x in logs.items() if id(x) not in results]
+        others = (read for read, values in noted if not returned.issuperset(map(id, values)))
+        again = [x for read in dict.fromkeys(others) for x in _values(read())] if plain else []
+        return plain, {f"{_RESULT}{i}": ops.convert_to_tensor(x) for i, x in enumerate(again)}
+
+
+def _values(result: Any) -> list[Tensor]:
+    return list(result.values()) if isinstance(result, Mapping) else [result]
 
 
 def add_to_totals(model: keras.Model, logs: Logs, data: Any) -> None:
-    """Adds each of the scalar logs, times the batch's rows, to a variable that ends in the count of rows."""
-    scalars = {name: value for name, value in logs.items() if not len(value.shape)}
-    if not scalars:
+    """Adds each log, times the batch's rows, to a variable that ends in the count of rows."""
+    if not logs:
         return
-    totals, names = log_totals(model), tuple(scalars)
+    totals, names = log_totals(model), tuple(logs)
     if names not in totals:
         dtype = widest([keras.config.floatx(), "float32"])
         with plugin().setting("outside traces"):
             totals[names] = in_scope(None, _new_total, len(names) + 1, dtype)
     dtype = dtype_of(total := totals[names])
-    with_rows = [x for x in nests.flatten(data)[0] if len(getattr(x, "shape", ()))]
+    with_rows = [x for x in nests.flatten(data)[0] if getattr(x, "shape", ()) != ()]
     rows = ops.shape(with_rows[0])[0] if with_rows else 1
-    values = ops.stack([*(cast(x, dtype) for x in scalars.values()), ops.ones((), dtype)])
+    means = [x if x.shape == () else ops.mean(x) for x in (cast(x, dtype) for x in logs.values())]
+    values = ops.stack([*means, ops.ones((), dtype)])
     if not isinstance(rows, int) or not rows:  # A replica with no rows has the mean NaN.
         rows = ops.cast(rows, dtype)
         values = ops.where(rows > 0, values, ops.zeros_like(values))
@@ -91,8 +102,8 @@ def _new_total(size: int, dtype: str) -> keras.Variable:
     return keras.Variable("zeros", (size,), dtype, name="log_totals", **settings)
 
 
-def take_means(model: keras.Model) -> dict[str, float]:
-    """The means of the logs since the last reset, which it makes."""
+def with_means(model: keras.Model, logs: Mapping[str, Any]) -> dict[str, Any]:
+    """The last batch's logs, with each scalar's mean since the last reset in its place. It resets."""
     sums: dict[str, np.ndarray] = {}
     for names, total in log_totals(model).items():
         with plugin().replicas.of_model(model):
@@ -101,7 +112,13 @@ def take_means(model: keras.Model) -> dict[str, float]:
         for name, value in zip(names, values, strict=True):
             sums[name] = sums.get(name, 0) + np.array([value, rows])
     reset_totals(model)
-    return {name: float(value / rows) for name, (value, rows) in sums.items() if rows}
+    means = {name: float(value / rows) for name, (value, rows) in sums.items() if rows}
+    results = [means.pop(name) for name in list(means) if name.startswith(_RESULT)]
+    return dict(logs) | {
+        name: mean
+        for name, mean in means.items()
+        if not np.shape(logs.get(name, 0)) and not np.isclose(mean, results, 1e-6, 0).any()
+    }
 
 
 def reset_totals(model: keras.Model) -> None:

@@ -22,7 +22,7 @@ from multigrad.base.keras_internals import (
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor
 from multigrad.training.averages import finalizing_averages
-from multigrad.training.logs import reset_totals, take_means
+from multigrad.training.logs import reset_totals, with_means
 from multigrad.training.own_step import has_call
 from multigrad.training.saving import RunRecord, load_optimizers, optimizers_as_tree
 from multigrad.training.step_functions import make_function
@@ -164,7 +164,7 @@ class Model(keras.Model, metaclass=_StaysSubclassable):
 
     def _get_metrics_result_or_logs(self, logs: Any) -> Any:
         """Keras would report the last batch's logs, and for a "loss" the 0 of its idle tracker."""
-        logs = {**logs, **take_means(self)}
+        logs = with_means(self, logs)
         results = super()._get_metrics_result_or_logs(logs)
         named = [each for each in self.metrics if each.name == "loss"]
         is_tracked = results is not logs and len(named) == 1 and named[0] is loss_tracker(self)
@@ -178,7 +178,8 @@ class Model(keras.Model, metaclass=_StaysSubclassable):
 
     def fit(self, *args: Any, **kwargs: Any) -> keras.callbacks.History:
         """Keras would finalize only the compiled optimizer, and on all the weights."""
-        with finalizing_averages(self) if has_own_step(self) else contextlib.nullcontext():
+        is_own = has_own_step(self) and self.compiled
+        with finalizing_averages(self) if is_own else contextlib.nullcontext():
             return super().fit(*args, **kwargs)
 
     def get_compile_config(self) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from keras import ops
 from multigrad.base import nests
 from multigrad.base.errors import RefusedType, RefusedValue
 from multigrad.base.hooks import BUILDS, with_handlers
-from multigrad.base.keras_internals import all_layers, in_scope, own_value
+from multigrad.base.keras_internals import all_layers, compiled_metrics, in_scope, own_value
 from multigrad.base.mode import changed
 from multigrad.engine.plugin import plugin, run_as_written
 from multigrad.engine.shards import Shard, can_gather_rows
@@ -79,13 +79,15 @@ class OwnStep:
             self.ownership.take_stock()
             self._results = Results(self.model)
             self.python = None if self.model.run_eagerly else self._python_state()
-        if self.python:
-            self.python.before_run()
-        result = self.ownership.scope.run(self._run_watched, data)
+        run = functools.partial(self._run_watched, data)
+        watched = self.ownership.scope.run
+        result = self.python.run(watched, run) if self.python else watched(run)
         if is_first:
             self.ownership.refuse_new_weights()
-        if self.python:
-            self.python.after_run()
+        if is_first and self._trains_on_replicas:
+            python = self._python_state()
+            refuse_summed_loss(self.model, self._call_method, data, self.label)
+            python.undo()
         if self._scheduler:
             self._refuse_idle_schedule()
         self.has_run = True
@@ -102,6 +104,7 @@ class OwnStep:
         model = self.model
         yield from (("self", model), (f"{self.kind}_step", self.method))
         yield from ((each.name, each) for each in (*all_layers(model), *model.metrics))
+        yield "metrics", compiled_metrics(model)
         yield from ((f"self.{name}", getattr(model, name, None)) for name in ("loss", "optimizer"))
 
     def _hold_as_constant(self, variable: keras.Variable) -> None:
@@ -121,7 +124,7 @@ class OwnStep:
         if not applied or applied & {id(each) for each in (compiled, *innermost(compiled))}:
             return
         # The step may apply it in another branch, or pass its rate on.
-        if "optimizer" not in (self.python or self._python_state()).attributes_read:
+        if "self.optimizer" not in (self.python or self._python_state()).attributes_read:
             raise RefusedValue.of(
                 "step",
                 f"`{scheduler}` sets the learning rate of the compiled optimizer, which "
@@ -143,8 +146,7 @@ class OwnStep:
                 result = self._call_method(data) if self.kind == "predict" else self._logs(data)
                 if shard is not None and self.kind == "train":
                     self._require_equal_replicas()
-        if shard is not None and not self.has_run:
-            refuse_summed_loss(self.model, self._call_method, data, self.label)
+        self._trains_on_replicas = shard is not None and self.kind == "train"
         return result
 
     def _call_method(self, data: Any) -> Any:
@@ -163,9 +165,9 @@ class OwnStep:
     def _logs(self, data: Any) -> dict[str, Any]:
         with self._results:
             returned = flat_logs(self._call_method(data), self.label)
-            plain = self._results.others(returned)
+            plain, results = self._results.tell_apart(returned)
         logs = {name: plugin().as_tensor(value) for name, value in returned.items()}
-        add_to_totals(self.model, {name: logs[name] for name in plain}, data)
+        add_to_totals(self.model, {name: logs[name] for name in plain} | results, data)
         return logs
 
     def _require_equal_replicas(self) -> None:
@@ -205,11 +207,11 @@ class OwnStepFunction(Step):
         successor.short_lives = self.short_lives + 1 if self.calls < _FEW_STEPS else 0
         if successor.short_lives == _MANY_COMPILATIONS:
             warnings.warn(
-                f"{self.own.label} reads `{path}`, which keeps changing. On JAX and TensorFlow, each "
+                f"{self.own.label} can reach `{path}`, which keeps changing. On JAX and TensorFlow, each "
                 "change compiles the step again. Keep that value in a `keras.Variable` of the model.",
                 stacklevel=2,
             )
-        return successor(*args)
+        return OwnStepFunction.__call__(successor, *args)
 
 
 def symbols_of(data: Any) -> Any:
@@ -222,6 +224,7 @@ def has_call(model: keras.Model) -> bool:
 
 def _as_in_fit(data: Any, model: keras.Model) -> Any:
     """The `_on_batch` methods pad their data with `None`, and may leave it float64 or in NumPy."""
+    data = tuple(data) if isinstance(data, list) else data  # As torch's loader packs it.
     if isinstance(data, tuple) and (len(data) == 1 or (len(data) == 3 and data[2] is None)):
         data = keras.utils.pack_x_y_sample_weight(*data)
     if any(isinstance(x, np.ndarray) for x in nests.flatten(data)[0]):

@@ -36,7 +36,7 @@ class RunRecord(Saveable):
     def save_if_needed_early(self, store: Any) -> None:
         """A functional model's layers are loaded before its attributes, but after its own `store`."""
         model = self._model.value
-        in_layers = (each for place, each in optimizers_of(model).items() if place[0].isdigit())
+        in_layers = (each for layer in model.layers for each in optimizers_of(layer).values())
         if isinstance(model, (Functional, keras.Sequential)) and any(x.built for x in in_layers):
             self.save_own_variables(store)
 

@@ -1,5 +1,6 @@
 """Runs an own step, which assigns variables, under a trainer that passes state in and out."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -16,7 +17,6 @@ from multigrad.base.stateless_trainer import (
     trainer_function,
 )
 from multigrad.engine.plugin import plugin
-from multigrad.engine.rule import Tensor
 from multigrad.training.own_step import OwnStepFunction, symbols_of
 from multigrad.variables.functional import functional
 from multigrad.variables.models import is_built, variables_of_run
@@ -25,60 +25,40 @@ from multigrad.variables.step import Kind
 
 
 class StatelessStep(OwnStepFunction):
-    """Takes and returns the trainer's state. It carries the variables that are not in it by itself."""
+    """Keeps the values in the variables between steps, and leaves the trainer's state empty.
+
+    So a callback can read, assign or freeze them at any time, as on any other backend.
+    """
 
     def __init__(self, model: keras.Model, kind: Kind) -> None:
-        if kind == "train" and model.optimizer is None:
-            raise ValueError(
-                "On JAX, Keras's `fit` fails with `optimizer=None`. Leave that argument out."
-            )
         super().__init__(model, kind, self._run_eagerly)
-        self._returned: State = ()
-        self._order: Sequence[Sequence[keras.Variable]] = ()
-        self.others: list[keras.Variable] | None = None  # Known once the step has been compiled.
+        self._carried: list[list[keras.Variable]] | None = None  # Known once the step is compiled.
 
-    def run(self, state: State, batches: Iterator[Any]) -> tuple[Any, State]:
-        result, state = self._run_with_others(state, as_executions(self.model, batches))
-        self._returned = state
-        return result, state
+    def __call__(self, state: State, batches: Iterator[Any]) -> tuple[Any, State]:
+        if any(state):
+            put_back(self.model, state)
+        return super().__call__(as_executions(self.model, batches)), tuple([] for _ in state)
 
-    def _hand_over(self, path: str, *args: Any) -> Any:
-        """If a layer was frozen, the state that this returned is no longer in the model's order."""
-        state, batches = args
-        if state is self._returned:
-            for variable, value in zip(
-                *map(itertools.chain.from_iterable, (self._order, state)), strict=True
-            ):
+    def run(self, batches: Iterator[Any]) -> Any:
+        if self.model.run_eagerly or not self.model.jit_compile:
+            return super().run(_values(self._groups()), batches)[0]
+        if self._carried is None:
+            execution = take_execution(self.model, batches)
+            self._carried, batches = self._compile(execution), iter(execution)
+        result, state = super().run(_unshared(_values(self._carried)), batches)
+        for variables, values in zip(self._carried, state, strict=True):
+            for variable, value in zip(variables, values, strict=True):
                 set_own_value(variable, value)
-            state = self._state()
-        return super()._hand_over(path, state, batches)
-
-    def _run_with_others(self, state: State, batches: Iterator[Any]) -> tuple[Any, State]:
-        model = self.model
-        if model.run_eagerly or not model.jit_compile:
-            put_back(model, state)
-            outcome = super().run(state, batches)
-            self._order = self._groups()
-            return outcome
-        if self.others is None:
-            put_back(model, state)
-            batches = iter(self._compile(take_execution(model, batches)))
-            state = self._state()
-        others, count = self.others or (), len(state[1])
-        carried = (state[0], [*state[1], *map(own_value, others)], *state[2:])
-        result, new = super().run(_unshared(carried), batches)
-        for variable, value in zip(others, new[1][count:], strict=True):
-            set_own_value(variable, value)
-        return result, (new[0], new[1][:count], *new[2:])
+        return result
 
     def _run_eagerly(self, _: State, batches: Iterator[Any]) -> tuple[Any, State]:
         """The writes are held, so that a step that fails makes none."""
         function = self._looped(lambda _, data: (self.own(data), ()))
         (result, _), scope = functional(function)([], (), batches)
         scope.pass_on(scope.new_values())
-        return result, self._state()
+        return result, ()
 
-    def _compile(self, execution: list[Any]) -> list[Any]:
+    def _compile(self, execution: list[Any]) -> list[list[keras.Variable]]:
         """Optimizers and metrics are built at their first use, so the step is first run for shapes."""
 
         def rehearse(data: Any) -> None:
@@ -94,16 +74,17 @@ class StatelessStep(OwnStepFunction):
         self._trace(rehearse, execution)
         known = set(map(id, itertools.chain(*self._groups())))
         others = [each for each in variables_of_run(self.model) if id(each) not in known]
-        self.use(self._looped(self._pure, self._groups(others)))
-        self.others, self._order = others, self._groups()
-        return execution
+        groups = self._groups(others)
+        self.use(self._looped(functools.partial(self._pure, groups), groups))
+        return groups
 
     def _trace(self, step: Callable[[Any], object], execution: list[Any]) -> None:
         function = trainer_function(self.model, lambda _, data: (step(data), ()))
         plugin().compile(lambda: function((), iter(execution)), "shapes")()
 
-    def _pure(self, state: State, data: Any) -> tuple[Any, State]:
-        groups = self._groups(self.others or ())
+    def _pure(
+        self, groups: list[list[keras.Variable]], state: State, data: Any
+    ) -> tuple[Any, State]:
         pure = functional(self.own, list(itertools.chain(*groups)))
         result, scope = pure(list(itertools.chain(*state)), data)
         if new := scope.written.keys() - scope.state_mapping.keys():
@@ -124,8 +105,9 @@ class StatelessStep(OwnStepFunction):
             groups.append(model.optimizer.variables)
         return groups if self.kind == "predict" else [*groups, model.metrics_variables]
 
-    def _state(self) -> tuple[list[Tensor], ...]:
-        return tuple([variable.value for variable in group] for group in self._groups())
+
+def _values(groups: list[list[keras.Variable]]) -> State:
+    return tuple(list(map(own_value, group)) for group in groups)
 
 
 def _unshared(state: State) -> State:

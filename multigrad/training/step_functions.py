@@ -11,7 +11,7 @@ from multigrad.base.stateless_trainer import IS_STATELESS, trainer_function
 from multigrad.engine.plugin import plugin
 from multigrad.training.own_step import OwnStepFunction
 from multigrad.training.stateless import StatelessStep
-from multigrad.variables.models import has_own_step, optimizers_of
+from multigrad.variables.models import compiled_optimizer, has_own_step, optimizers_of
 from multigrad.variables.step import Kind, Step, keep_whole
 
 _NO_LOGS = "<no logs>"
@@ -19,7 +19,11 @@ _NO_LOGS = "<no logs>"
 
 def make_function(model: Any, kind: Kind, make_as_keras: Callable[..., Any], force: bool) -> Any:
     attribute = f"{kind}_function"
-    is_own, made_for = has_own_step(model, kind), f"_multigrad_{kind}_made_for"
+    # Validation must see the Python values that training sees, so it follows the same rules.
+    is_own = has_own_step(model, kind) or has_own_step(model)
+    made_for = f"_multigrad_{kind}_made_for"
+    if is_own and kind == "train":
+        compiled_optimizer(model)
     # A compiled step would go on with an optimizer that was replaced, or a frozen layer.
     if is_own:
         parts = [*optimizers_of(model).values(), *model.trainable_variables]

@@ -12,6 +12,7 @@ from keras.callbacks import Callback
 from multigrad.base.errors import RefusedValue
 from multigrad.base.hooks import AVERAGE_SWAPS, BACKUPS, RATE_SCHEDULES, SUMMARIES
 from multigrad.base.keras_internals import weights_of, with_attribute
+from multigrad.training.averages import current_optimizers
 from multigrad.training.own_step import OwnStepFunction
 from multigrad.variables.models import has_own_step, stepping_optimizers
 
@@ -43,17 +44,14 @@ def _with_own_step(model_class: type, handler: Handler) -> Handler:
 
 def _restore(run: Handler, _: Callback, model: keras.Model) -> None:
     """The file says what each optimizer was built on, where Keras would build it on all the weights."""
-    if model.optimizer is None:
-        return run()
     with with_attribute(model.optimizer, "build", lambda _: None):
         return run()
 
 
 def _swap_averages(run: Handler, _: Callback, model: keras.Model) -> None:
-    averaging = [each for each in stepping_optimizers(model) if each.use_ema]
-    if not averaging:
+    if not any(each.use_ema for each in stepping_optimizers(model)):
         return run()  # Keras says what is missing.
-    used = [each for each in averaging if each.built]
+    used = [each for each in current_optimizers(model) if each.use_ema]
     held = [id(weight) for each in used for weight in weights_of(each)]
     if len(held) != len(set(held)):
         raise RefusedValue.of(

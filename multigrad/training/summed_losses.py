@@ -36,7 +36,7 @@ def refuse_summed_loss(
     runs = [probe(_losses, afresh, data, copies, draws) for copies in (1, 2, 3)]
     for once, twice, thrice in zip(*runs, strict=False):
         growth = twice - once
-        if abs(growth) > 0.02 * abs(once) and abs(thrice - twice - growth) < 0.05 * abs(growth):
+        if abs(growth) > 0.001 * abs(once) and abs(thrice - twice - growth) < 0.05 * abs(growth):
             raise RefusedValue.of(
                 "replicas",
                 f"{label} differentiates a sum over rows, but on several replicas `wrt=` needs a mean "

@@ -82,6 +82,13 @@ def innermost(optimizer: Any) -> list[keras.optimizers.Optimizer]:
     return list(getattr(inner := unwrapped(optimizer), "optimizers", [inner]))
 
 
+def compiled_optimizer(model: keras.Model) -> keras.optimizers.Optimizer:
+    """Keras's trainers and callbacks need one. An own step that was compiled with `None` leaves it idle."""
+    if model.optimizer is None:
+        model.optimizer = keras.optimizers.SGD()
+    return model.optimizer
+
+
 def build_optimizer(model: keras.Model) -> None:
     """TensorFlow's trainer leaves that to the first step, when it is too late for a snapshot.
 

@@ -8,16 +8,22 @@ tensor or draws in Python, it is refused, on every backend alike.
 import itertools
 import numbers
 import operator
-from collections.abc import Iterable, Iterator
-from typing import Any, NoReturn
+import random
+from collections.abc import Callable, Container, Iterable, Iterator
+from types import CodeType
+from typing import Any, NoReturn, TypeVar
 
 import keras
 import numpy as np
 from keras import ops
 from multigrad.base import nests
 from multigrad.base.errors import RefusedValue
+from multigrad.base.keras_internals import noting_code
 from multigrad.variables.reach import MISSING, Cell, Reach
 
+Result = TypeVar("Result")
+Change = tuple[Cell, Any, Any]  # With its old value and its new one.
+_ENTROPY = random.SystemRandom.getrandbits.__code__  # Where NumPy gets a seed if it is given none.
 _PLAIN = (numbers.Number, str, bytes, np.generic)
 _OR_EAGERLY = "or compile with `run_eagerly=True`."
 
@@ -37,8 +43,8 @@ class _Values:
         self._getters.append(cell.get)
         self._values.append(cell.get())
 
-    def changes(self) -> Iterator[tuple[Cell, Any, Any]]:
-        """Each cell that has changed since, with its old value and its new one."""
+    def changes(self) -> Iterator[Change]:
+        """Those since the last look."""
         olds, news = self._values, list(map(operator.call, self._getters))
         self._values = news
         for index in itertools.compress(itertools.count(), map(operator.is_not, olds, news)):
@@ -59,7 +65,9 @@ class PythonState:
 
     def __init__(self, label: str, roots: Iterable[tuple[str, Any]]) -> None:
         reach = Reach(roots)
-        self.label, self.attributes_read, self._unseeded = label, reach.reads, reach.unseeded
+        self.label, self.attributes_read = label, reach.reads
+        self._generator_makers, self._advancers = reach.generator_makers, reach.advancers
+        self._attributes_written = reach.writes
         self._read = _Values(each for each in reach.cells if each.use.startswith("read"))
         self._others = _Values(each for each in reach.cells if not each.use.startswith("read"))
         self._unbuilt = {id(each.owner) for each in reach.cells if _is_unbuilt(each.owner)}
@@ -75,22 +83,40 @@ class PythonState:
             self._changed = cell.path
         return self._changed
 
-    def before_run(self) -> None:
-        if self._unseeded:
-            self._refuse_draw(self._unseeded)
-        for _ in self._others.changes():  # Other code is free to draw, and to empty a log.
-            pass
-
-    def after_run(self) -> None:
-        """Refuses what the run has done to Python values, and undoes it."""
+    def run(self, function: Callable[..., Result], *args: Any) -> Result:
+        """Calls the function. Refuses what that does to Python values, and undoes it."""
+        list(self._others.changes())  # Other code is free to draw, and to empty a log.
+        if self._generator_makers or self._advancers:
+            result, ran = noting_code(function, *args)
+            self._refuse_unseen_changes(ran)
+        else:
+            result = function(*args)
         changes = [*self._read.changes(), *self._others.changes()]
         faults = [change for change in changes if self._is_fault(*change)]
         self._unbuilt = set()
-        if not faults:
-            return
-        for cell, old, _ in reversed(faults):
-            if cell.put is not None:
-                cell.put(old)
+        if faults:
+            self._refuse_changes(faults)
+        return result
+
+    def undo(self) -> None:
+        """Puts back each value that has changed since it was last looked at."""
+        _put_back([*self._read.changes(), *self._others.changes()])
+
+    def _refuse_unseen_changes(self, ran: Container[CodeType]) -> None:
+        """No cell shows a new generator, or an iterator's place. The first run tells if their code runs."""
+        for code, (name, is_unseeded) in self._generator_makers.items():
+            if code in ran and (is_unseeded or _ENTROPY in ran):
+                self._refuse_draw(f"{name}()")
+        for code, path in self._advancers.items():
+            if code in ran:
+                self._refuse(
+                    f"takes the next item of `{path}`",
+                    f"Make that part of the data, or count in a `keras.Variable`, {_OR_EAGERLY}",
+                )
+        self._generator_makers, self._advancers = {}, {}
+
+    def _refuse_changes(self, faults: list[Change]) -> NoReturn:
+        _put_back(faults)
         self._changed = (cell := faults[0][0]).path
         if cell.use == "drawn from":
             self._refuse_draw(cell.path)
@@ -106,8 +132,11 @@ class PythonState:
         )
 
     def _is_fault(self, cell: Cell, old: Any, new: Any) -> bool:
-        if cell.use in ("drawn from", "read by Keras"):
-            return cell.use == "drawn from"
+        if cell.use == "drawn from":
+            return True
+        # Keras changes some of its own. A step may freeze a layer, which is then compiled again.
+        if cell.use == "read by Keras":
+            return cell.path.rpartition(".")[2] in self._attributes_written - {"trainable"}
         if _holds_tensor(new):
             return True
         if cell.use == "written" or id(cell.owner) in self._unbuilt:
@@ -115,7 +144,7 @@ class PythonState:
         # A metric or an optimizer may set itself up at its first use, and any code may fill a cache.
         if isinstance(cell.owner, (keras.Metric, keras.Optimizer)) and (old is MISSING or not old):
             return isinstance(old, numbers.Number) and not isinstance(old, bool)
-        return not (old is None or old is MISSING) or isinstance(new, numbers.Number)
+        return not (old is None or old is MISSING) or isinstance(new, _PLAIN)
 
     def _refuse_draw(self, path: str) -> NoReturn:
         self._refuse(
@@ -129,6 +158,12 @@ class PythonState:
             f"{self.label} {what}, but on JAX and TensorFlow its Python code runs only while it is "
             f"compiled, and not for each batch. {remedy}",
         )
+
+
+def _put_back(changes: list[Change]) -> None:
+    for cell, old, _ in reversed(changes):
+        if cell.put is not None:
+            cell.put(old)
 
 
 def _are_equal(old: Any, new: Any) -> bool:

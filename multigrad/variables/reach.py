@@ -6,6 +6,7 @@ which costs one call to read again.
 """
 
 import argparse
+import collections
 import dataclasses
 import functools
 import inspect
@@ -14,7 +15,7 @@ import pickle
 import random
 import sys
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal, NamedTuple
 
 import keras
@@ -25,7 +26,7 @@ from multigrad.startup import ENGINES
 MISSING: Any = object()
 MOST_ITEMS, MOST_BYTES = 256, 4096  # Of a larger container or array, the contents are not watched.
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
-_MAKES_GENERATOR = (np.random.default_rng, np.random.RandomState, random.Random)
+_SEEDED_BY_ARGUMENT = (np.random.RandomState, random.Random)
 _FRAMEWORKS = ("builtins", "abc", "typing", "keras", "multigrad", "flax", *ENGINES)
 _KERAS_OBJECTS = (
     keras.Layer,
@@ -76,25 +77,37 @@ class Reach:
 
     Attributes:
         reads: The names of the attributes that the user's code reads.
-        unseeded: The path of a call that makes a generator with no seed, if there is one.
+        writes: Those that it sets, or adds to.
+        generator_makers: The code that may make a generator with no seed, with the name that it calls,
+            and whether it surely does.
+        advancers: The code that calls `next` on an iterator that outlives it, with the iterator's path.
     """
 
     def __init__(self, roots: Iterable[tuple[str, Any]]) -> None:
         self.cells: list[Cell] = []
         self.reads: set[str] = set()
-        self.unseeded: str | None = None
-        self._writes: set[str] = set()
+        self.generator_makers: dict[types.CodeType, tuple[str, bool]] = {}
+        self._advanced: dict[str, types.CodeType] = {}
+        self.writes: set[str] = set()
         self._seen: dict[Any, Any] = {}  # It keeps each value alive, and so its `id` taken.
         self._objects: list[tuple[str, Any]] = []
         for path, value in roots:
             self._visit(path, value)
+            if inspect.isfunction(value):  # A root counts even if a package has installed it.
+                self._search_code(inspect.unwrap(value))
         searched = None
-        while searched != (size := (len(self._objects), len(self.reads), len(self._writes))):
+        while searched != (size := (len(self._objects), len(self.reads), len(self.writes))):
             searched = size  # Each method may name more attributes, of any object.
             for path, value in list(self._objects):
                 self._search_attributes(path, value)
         if "rvs" in self.reads:  # How SciPy draws from NumPy's generator.
             self._visit("scipy.stats", np.random.random)
+        self.advancers = {
+            code: cell.path
+            for cell in self.cells
+            if (code := self._advanced.get(cell.path.rpartition(".")[2]))
+            and isinstance(cell.get(), Iterator)
+        }
 
     def _is_new(self, value: Any, *key: Any) -> bool:
         is_new = (id(value), *key) not in self._seen
@@ -105,14 +118,16 @@ class Reach:
         self.cells.append(cell)
         if cell.use != "written":
             self._visit(cell.path, cell.get(), cell)
-        elif isinstance(log := cell.get(), list):
+        elif isinstance(log := cell.get(), (list, collections.deque)):
             last = Cell(cell.path, "written", functools.partial(_item, log, -1))
             self.cells.append(last._replace(put=functools.partial(_truncate_after, log)))
+        elif _is_searched(log):  # Its `add` or `append` is the user's own.
+            self._visit(cell.path, log)
 
     def _visit(self, path: str, value: Any, within: Cell | None = None) -> None:
         use: Use = within.use if within else "read"
         owner = within.owner if within else None
-        is_container = isinstance(value, (dict, list, tuple, set, np.ndarray))
+        is_container = isinstance(value, (dict, list, tuple, set, collections.deque, np.ndarray))
         if not self._is_new(value, use if is_container else None):
             return
         if isinstance(value, _GENERATORS) and not isinstance(value, random.SystemRandom):
@@ -154,7 +169,8 @@ class Reach:
             return
         names = names_in(function.__code__)
         self.reads |= names.reads
-        self._writes |= names.writes
+        self.writes |= names.writes
+        self._advanced |= dict.fromkeys(names.advanced, function.__code__)
         if is_installed(function.__globals__.get("__name__")):
             return  # A package's globals are its own bookkeeping.
         for name in names.outer_writes:
@@ -169,8 +185,9 @@ class Reach:
                     self._visit(name, _bound_to(value))
                 else:
                     self._add_attribute(name, module, attribute, "read")
-            if attributes[:1] == [CALLED] and any(value is each for each in _MAKES_GENERATOR):
-                self.unseeded = f"{name}()"
+            is_bare = attributes[:1] == [CALLED] and any(value is x for x in _SEEDED_BY_ARGUMENT)
+            if is_bare or value is np.random.default_rng:
+                self.generator_makers[function.__code__] = name, is_bare
 
     def _add_outer(self, function: Any, name: str, use: Use) -> Any:
         """Adds the cell of a global or closed-over name, and returns its value."""
@@ -183,20 +200,22 @@ class Reach:
             holder, get = scope, functools.partial(scope.get, name, MISSING)
             put = functools.partial(operator.setitem, scope, name)
         else:
-            return None  # A builtin, or a local of the function that a nested one closes over.
+            return None  # A builtin.
         if self._is_new(holder, name, use):
             self._add(Cell(name, use, get, put))
         return get()
 
     def _search_attributes(self, path: str, value: Any) -> None:
         own = set(getattr(value, "__dict__", ()))
-        members = _user_members(value if isinstance(value, type) else type(value))
+        cls = value if isinstance(value, type) else type(value)
+        members = {name for base in _user_classes(cls) for name in vars(base)}
         # An attribute that the code both reads and sets may not exist yet.
-        settable = self._writes if members or not isinstance(value, _KERAS_OBJECTS) else ()
-        for name in sorted((self.reads | self._writes) & {*own, *members, *settable}):
-            if (function := _function_of(members.get(name))) is not None:
+        settable = self.writes if members or not isinstance(value, _KERAS_OBJECTS) else ()
+        for name in sorted((self.reads | self.writes) & {*own, *members, *settable}):
+            functions = _definitions(cls, {name})
+            for function in functions:
                 self._search_code(function)
-            elif name in own or not hasattr(getattr(type(value), name, None), "__get__"):
+            if not functions and (name in own or _is_plain_data(getattr(type(value), name, None))):
                 use: Use = "read" if name in self.reads else "written"
                 self._add_attribute(f"{path}.{name}", value, name, use)
         # A model's other attributes are mostly the trainer's bookkeeping.
@@ -226,24 +245,30 @@ def _is_framework(cls: type) -> bool:
     return root in _FRAMEWORKS or root in sys.stdlib_module_names
 
 
-def _user_members(cls: type) -> dict[str, Any]:
-    """What the class defines, apart from what it inherits from Keras or an engine."""
-    own = [base for base in reversed(cls.__mro__) if not _is_framework(base)]
-    return {name: member for base in own for name, member in vars(base).items()}
+def _user_classes(cls: type) -> list[type]:
+    """The class and its bases, apart from those of Keras, an engine or Python."""
+    return [base for base in cls.__mro__ if not _is_framework(base)]
 
 
 def _implied_methods(cls: type) -> list[Any]:
     """Those that run in a step though the user's code never names them, as `call` does."""
-    inherited = {name for base in filter(_is_framework, cls.__mro__) for name in vars(base)}
-    names = _OF_A_MODEL if issubclass(cls, keras.Model) else {*inherited, "__call__"} - _NEVER
-    # Each definition counts, since `super()` reaches those that are overridden.
-    found = (
-        _function_of(vars(base).get(name))
-        for base in cls.__mro__
-        if not _is_framework(base)
-        for name in names.intersection(vars(base))
+    if issubclass(cls, keras.Model):
+        return _definitions(cls, _OF_A_MODEL)
+    bases = filter(_is_framework, cls.__mro__) if issubclass(cls, _KERAS_OBJECTS) else ()
+    return _definitions(
+        cls, {"__call__", *(name for base in bases for name in vars(base))} - _NEVER
     )
-    return [function for function in found if function is not None]
+
+
+def _definitions(cls: type, names: set[str]) -> list[Any]:
+    """The user's methods of these names. One that is overridden counts, since `super()` reaches it."""
+    members = (vars(base)[x] for base in _user_classes(cls) for x in names & vars(base).keys())
+    return [function for function in map(_function_of, members) if function is not None]
+
+
+def _is_plain_data(member: Any) -> bool:
+    """Whether an attribute of a class runs no code when it is read. A slot runs none."""
+    return isinstance(member, types.MemberDescriptorType) or not hasattr(member, "__get__")
 
 
 def _function_of(member: Any) -> Any:
@@ -279,12 +304,12 @@ def _set_attribute(owner: Any, name: str, value: Any) -> None:
 
 
 def _truncate(container: Any, length: int) -> None:
-    if isinstance(container, (dict, list)):
+    if not isinstance(container, set):
         keys = list(container) if isinstance(container, dict) else range(len(container))
         for key in reversed(keys[length:]):
             del container[key]
 
 
-def _truncate_after(log: list[Any], last: Any) -> None:
+def _truncate_after(log: Any, last: Any) -> None:
     while log and log[-1] is not last:
         log.pop()

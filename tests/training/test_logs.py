@@ -25,10 +25,19 @@ def test_a_log_is_the_mean_over_all_rows(settings):
     assert model.train_on_batch(errors[3:]) == 50 and model.test_on_batch(errors[4:]) == 0
 
 
-def test_a_metric_s_result_is_reported_as_it_is():
+RESULTS = {
+    "directly": lambda metric, x: metric.result(),
+    "as aux": lambda metric, x: mg.grad(lambda x: (x, metric.result()), has_aux=True)(x)[1],
+    "from a branch": lambda metric, x: ops.cond(x[0, 0] > 0, metric.result, metric.result),
+    "reshaped": lambda metric, x: ops.reshape(metric.result(), ()),
+}
+
+
+@pytest.mark.parametrize("how", RESULTS)
+def test_a_metric_s_result_is_reported_as_it_is(how):
     def step(self, x):
         self.tracker.update_state(x)
-        return {"total": self.tracker.result(), "first": x[0, 0]}
+        return {"total": RESULTS[how](self.tracker, x), "first": x[0, 0]}
 
     history = stepping(step).fit(X, shuffle=False, epochs=2, **RUN).history
     assert history == {"total": [10, 10], "first": [2, 2]}

@@ -344,3 +344,24 @@ def test_keras_s_nnx_mode():
         print(keras.config.is_nnx_enabled(), *(each.get_weights()[0][0, 0] for each in (own, plain)))
     """
     assert script(code, KERAS_NNX_ENABLED="true").stdout.split()[-3:] == ["True", "-4.0", "-4.0"]
+
+
+@pytest.mark.parametrize("parts", [1, 2])
+def test_a_generator_s_batch_arrives_as_that_of_arrays(parts):
+    def step(self, data):
+        return {"sum": ops.sum(2 * (data[0] if isinstance(data, tuple) else data))}
+
+    batches = ((X,) * parts for _ in range(2))
+    assert stepping(step).fit(batches, shuffle=False, verbose=0).history == {"sum": [20]}
+
+
+def test_an_optimizer_that_a_sub_model_shares_is_loaded(tmp_path):
+    def made():
+        (inner := line()).compile(optimizer := keras.optimizers.Adam())
+        (model := counting()(x := keras.Input((1,)), inner(x))).compile(optimizer, "mse")
+        return model
+
+    (model := made()).fit(X, X, **RUN)
+    model.save_weights(path := tmp_path / "model.weights.h5")
+    (model := made()).load_weights(path)
+    assert int(model.optimizer.iterations) == 2

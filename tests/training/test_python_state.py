@@ -1,5 +1,7 @@
 """A step that is compiled gives what one that runs for each batch would, or is refused."""
 
+import dataclasses
+import itertools
 import random
 import types
 
@@ -24,6 +26,16 @@ class Scaling(keras.Layer):
         return self.factor * x
 
 
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    beta: float = 1.0
+    steps: int = 0
+
+    def add(self, x):
+        self.steps += 1
+        return x * self.steps
+
+
 def each_epoch(change):
     return [keras.callbacks.LambdaCallback(on_epoch_begin=lambda epoch, _: change(epoch + 1.0))]
 
@@ -43,6 +55,11 @@ READS = {
         lambda self: self.record.beta,
         lambda self, x: setattr(self.record, "beta", x),
     ),
+    "a slot": (lambda self: self.slotted.beta, lambda self, x: setattr(self.slotted, "beta", x)),
+    "an attribute that comes later": (
+        lambda self: getattr(self, "late", 1.0),
+        lambda self, x: x > 1 and setattr(self, "late", x),
+    ),
     "an array's entry": (lambda self: float(self.array[0]), lambda self, x: self.array.fill(x)),
     "a dict's entry": (lambda self: SETTINGS["scale"], lambda _, x: SETTINGS.update(scale=x)),
     "a global": (lambda self: SCALE, set_global),
@@ -58,6 +75,7 @@ def test_a_step_sees_what_a_callback_changes(name):
     read, change = READS[name]
     model = stepping(lambda self, x: descend(self, self.optimizer, x * read(self)))
     model.beta, model.scaling, model.array = 1.0, Scaling(), np.ones(1)
+    model.slotted = Slotted()
     model.record = types.SimpleNamespace(beta=1.0, outside=keras.Variable(1.0))
     model.fit(ONE, epochs=3, callbacks=each_epoch(lambda x: change(model, x)), **RUN)
     close(model.net.weights[0], [[1 - 1 - 2 - 3]])
@@ -123,18 +141,21 @@ def keep_in_a_list(self, x):
 CHANGES = {
     r"changes `self\.steps`": count,
     r"changes `self\.counts\['steps'\]`": count_in_a_dict,
+    r"changes `self\.pool\.steps`": lambda self, x: self.pool.add(x),
+    r"takes the next item of `self\.counter`": lambda self, x: x * next(self.counter),
     r"keeps a tensor in `self\.last`": keep,
     r"keeps a tensor in `self\.seen`": keep_in_a_list,
     r"draws random numbers from `np\.random\.uniform`": lambda _, x: x * np.random.uniform(),
     r"draws random numbers from `random\.random`": lambda _, x: x * random.random(),
     "draws random numbers from `GENERATOR`": lambda _, x: x * GENERATOR.uniform(),
-    r"from `np\.random\.default_rng\(\)`": lambda _, x: x * np.random.default_rng().uniform(),
+    r"from `np\.random\.default_rng\(\)`": lambda _, x: x * np.random.default_rng(None).uniform(),
 }
 
 
 def changing(change, **settings):
     model = stepping(lambda self, x: descend(self, self.optimizer, change(self, x)), **settings)
     model.steps, model.counts, model.seen = 0, {"steps": 0}, []
+    model.pool, model.counter = Slotted(), itertools.count()
     return model
 
 
@@ -160,7 +181,8 @@ def test_what_gives_the_same_on_each_run_is_allowed():
     def cached(self, x):
         if self.table is None:
             self.table = np.random.RandomState(0).permutation(3)
-        return x * float(self.table.sum())
+        self.width = x.shape[1]
+        return x * self.width * float(self.table.sum())
 
     model = changing(cached)
     model.table = None
@@ -192,3 +214,60 @@ def test_a_step_sees_what_an_op_reads():
     model = changing(lambda _, x: scaled(x))
     model.fit(ONE, epochs=3, callbacks=each_epoch(lambda x: settings.update(scale=x)), **RUN)
     close(model.net.weights[0], [[1 - 1 - 2 - 3]])
+
+
+def test_an_inherited_step_and_keras_s_own_see_new_values():
+    class Parent(mg.Model):
+        def call(self, x):
+            return self.beta * x
+
+        def train_step(self, data):
+            return {"beta": ops.mean(self(data[0]))}
+
+    class Child(Parent):
+        def train_step(self, data):
+            return super().train_step(data)
+
+    (model := Child()).beta = 0.0
+    model.compile(loss="mae", metrics=[lambda y, _: y + SETTINGS["scale"]])
+
+    def change(x):
+        model.beta = SETTINGS["scale"] = x
+
+    run = {"validation_data": (ONE, 0 * ONE), "callbacks": each_epoch(change), "epochs": 3}
+    history = model.fit(ONE, ONE, **run, **RUN).history
+    assert history == {name: [1, 2, 3] for name in ("beta", "val_loss", "val_lambda")}
+    close(model.predict(ONE, verbose=0), [[3]])
+
+
+def test_a_global_with_the_name_of_a_local_compiles_nothing(monkeypatch):
+    def step(self, rows):
+        gradients = mg.grad(lambda: self.net(rows), wrt=self.net)()
+        self.optimizer.apply(gradients, self.net.trainable_weights)
+        return {}
+
+    model, functions = stepping(step), []
+    for rows in (X, 2 * X):
+        monkeypatch.setitem(globals(), "rows", rows)
+        model.train_on_batch(rows)
+        functions.append(model.train_function)
+    assert functions[0] is functions[1]
+
+
+@pytest.mark.parametrize("eager", [False, True])
+@pytest.mark.parametrize("frozen_after", [0, 2])
+def test_a_callback_may_hold_variables_and_layers_itself(frozen_after, eager):
+    def step(self, x):
+        gradients = mg.grad(lambda: self.net(x) + self.count * self.offset, wrt=self)()
+        self.optimizer.apply(gradients, self.trainable_weights)
+        return {}
+
+    def after_batch(batch, logs):
+        model.count.assign(model.count + 1)
+        model.net.trainable = batch < frozen_after
+
+    model = stepping(step, run_eagerly=eager)
+    model.offset = model.add_weight((), "zeros")
+    callback = keras.callbacks.LambdaCallback(on_train_batch_end=after_batch)
+    model.fit(np.ones((3, 1)), batch_size=1, callbacks=[callback], verbose=0)
+    close(model.net.weights[0], [[-frozen_after]]), close(model.offset, -(0 + 1 + 2))

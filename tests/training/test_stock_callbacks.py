@@ -82,15 +82,17 @@ def test_the_parts_of_a_multi_optimizer_give_their_own_averages():
     close(model.values(), [-2.25, -6, 7])
 
 
-def test_an_optimizer_that_sat_idle_does_not_bring_back_its_old_averages():
+@pytest.mark.parametrize("swaps", [False, True])
+def test_an_optimizer_that_sat_idle_does_not_bring_back_its_old_averages(swaps):
     class Phased(Three):
         def train_step(self, x):
             (self.held if self.is_early else self.optimizer).apply([ops.ones(())], [self.a])
             return {}
 
-    (model := Phased(EMA)).compile(SGD(1.0))
+    (model := Phased(EMA)).compile(SGD(1.0, use_ema=swaps, ema_momentum=0.0))
     for model.is_early in (True, False):
-        model.fit(ONE, epochs=3, **QUIET)
+        swap = [callbacks.SwapEMAWeights(swap_on_epoch=True)] * swaps
+        model.fit(ONE, epochs=3, callbacks=swap, **QUIET)
     close(model.a, -2.25 - 3)
 
 
@@ -99,6 +101,13 @@ def test_early_stopping_has_the_last_word_over_the_averages():
     model = three(**EMA)
     model.fit(ONE, epochs=9, validation_data=(ONE,), callbacks=[stop], **QUIET)
     close(model.values(), [-2, -4, 7])
+
+
+def test_a_model_may_be_compiled_with_no_optimizer():
+    (model := OnlyHeld(EMA)).compile(optimizer=None)
+    stop = callbacks.EarlyStopping("loss", patience=2, mode="max", restore_best_weights=True)
+    model.fit(ONE, epochs=9, callbacks=[stop], **QUIET)
+    close(model.a, -1)
 
 
 def test_validation_sees_the_averages_of_all_optimizers():
