@@ -204,6 +204,11 @@ BUILDS = Hook(
     "On torch, a layer that has been built lists its variables themselves, and a step's reads give values.",
     *_defining("_post_build", keras.Layer),
 )
+METRIC_VARIABLES = Hook(
+    "metric variables",
+    "An own step builds its compiled metrics, and a TensorFlow graph can't give replicas their first values.",
+    (keras.Metric, "add_variable"),
+)
 BACKUPS = Hook(
     "backups",
     "`BackupAndRestore` builds the compiled optimizer on all the weights, which an own step may not give it.",

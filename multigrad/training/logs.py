@@ -83,8 +83,7 @@ def add_to_totals(model: keras.Model, logs: Logs, data: Any) -> None:
     totals, names = log_totals(model), tuple(logs)
     if names not in totals:
         dtype = widest([keras.config.floatx(), "float32"])
-        with plugin().setting("outside traces"):
-            totals[names] = in_scope(None, _new_total, len(names) + 1, dtype)
+        totals[names] = made_outside(_new_total, len(names) + 1, dtype)
     dtype = dtype_of(total := totals[names])
     with_rows = [x for x in nests.flatten(data)[0] if getattr(x, "shape", ()) != ()]
     rows = ops.shape(with_rows[0])[0] if with_rows else 1
@@ -94,6 +93,12 @@ def add_to_totals(model: keras.Model, logs: Logs, data: Any) -> None:
         rows = ops.cast(rows, dtype)
         values = ops.where(rows > 0, values, ops.zeros_like(values))
     total.assign(total.value + ops.stop_gradient(values) * rows)
+
+
+def made_outside(make: Callable[..., Any], *args: Any, **kwargs: Any) -> keras.Variable:
+    """Makes a variable at once, outside the trace and the scopes of the step that needs it."""
+    with plugin().setting("outside traces"):
+        return in_scope(None, functools.partial(make, *args, **kwargs))
 
 
 def _new_total(size: int, dtype: str) -> keras.Variable:
@@ -117,7 +122,7 @@ def with_means(model: keras.Model, logs: Mapping[str, Any]) -> dict[str, Any]:
     return dict(logs) | {
         name: mean
         for name, mean in means.items()
-        if not np.shape(logs.get(name, 0)) and not np.isclose(mean, results, 1e-6, 0).any()
+        if not np.ndim(logs.get(name, 0)) and not np.isclose(mean, results, 1e-6, 0).any()
     }
 
 

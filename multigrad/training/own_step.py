@@ -13,13 +13,13 @@ import numpy as np
 from keras import ops
 from multigrad.base import nests
 from multigrad.base.errors import RefusedType, RefusedValue
-from multigrad.base.hooks import BUILDS, with_handlers
+from multigrad.base.hooks import BUILDS, METRIC_VARIABLES, with_handlers
 from multigrad.base.keras_internals import all_layers, compiled_metrics, in_scope, own_value
 from multigrad.base.mode import changed
 from multigrad.engine.plugin import plugin, run_as_written
 from multigrad.engine.shards import Shard, can_gather_rows
 from multigrad.engine.tensors import cast, dtype_of
-from multigrad.training.logs import Results, add_to_totals, flat_logs
+from multigrad.training.logs import Results, add_to_totals, flat_logs, made_outside
 from multigrad.training.ownership import Ownership
 from multigrad.training.summed_losses import refuse_summed_loss
 from multigrad.training.updates import UNEQUAL, Updates
@@ -134,7 +134,8 @@ class OwnStep:
             )
 
     def _run_watched(self, data: Any) -> Any:
-        engine, handlers = plugin(), {**self.updates.handlers(), BUILDS: self.ownership.unwatched}
+        engine, handlers = plugin(), self.updates.handlers()
+        handlers |= {BUILDS: self.ownership.unwatched, METRIC_VARIABLES: made_outside}
         # torch's processes work together only when told to.
         is_alone = engine.replicas.position()[1] == 1
         with engine.replicas.of_model(self.model) if is_alone else contextlib.nullcontext():

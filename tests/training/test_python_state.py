@@ -179,9 +179,9 @@ def test_an_eager_step_may_change_python_state(change):
 
 def test_what_gives_the_same_on_each_run_is_allowed():
     def cached(self, x):
+        self.width = x.shape[1]
         if self.table is None:
             self.table = np.random.RandomState(0).permutation(3)
-        self.width = x.shape[1]
         return x * self.width * float(self.table.sum())
 
     model = changing(cached)
