@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 import numpy as np
 from multigrad.base.errors import Refusal, Unsupported
 from multigrad.base.keras_internals import in_scope
-from multigrad.base.mode import Mode, mode
+from multigrad.base.mode import Mode, changed, mode
 from multigrad.engine.float_env import ordinary_floats
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Caller, ResultSpec, Tensor, Tensors
@@ -29,6 +29,7 @@ _recent: collections.deque[tuple[int, BaseException]] = collections.deque(maxlen
 # Each with its thread. It is not in the mode, as an engine calls the host from threads of its own.
 _waiting: dict[Caller, int] = {}
 _PLAIN_CODE = Caller()
+COMPILED_CALL = object()  # Stands among the mode's `workers` where their code runs a compiled call.
 
 
 def call_host(
@@ -48,7 +49,8 @@ def call_host(
             try:
                 if not compiled:
                     return in_scope(None, function, *arrays)
-                with ordinary_floats():
+                workers = mode().workers or plain.workers  # An engine's thread knows of none.
+                with ordinary_floats(), changed(workers=workers and (*workers, COMPILED_CALL)):
                     return function(*arrays)
             except plugin().end_of_data as error:  # Keras would end the epoch without a word.
                 raise RuntimeError(f"{label} raised {type(error).__name__}.") from error
