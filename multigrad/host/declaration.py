@@ -1,9 +1,7 @@
 """A host op is an ordinary op, whose forward and backward on tensors each call out to Python."""
 
-import copy
 import functools
 import inspect
-import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from typing import Any
@@ -11,9 +9,7 @@ from typing import Any
 import keras
 import numpy as np
 from multigrad.base import nests
-from multigrad.base.cache import Cache
 from multigrad.base.errors import Unsupported
-from multigrad.base.versions import X64_REMEDY
 from multigrad.core.declaration import BACKWARD, JVP, Declaration, DeclaredRule, Linearity, save
 from multigrad.core.layout import NEEDS, OUTPUT
 from multigrad.engine.host_calls import call_host
@@ -28,7 +24,6 @@ from multigrad.engine.tensors import (
     dtype_of,
     is_complex,
     is_differentiable,
-    narrows_64_bits,
     real_dtype,
     widen_half,
     widest,
@@ -44,7 +39,6 @@ from multigrad.host.workers import Workers
 from multigrad.variables.step import wrap_new_steps
 
 _TICKET = "<ticket>"  # The name under which a forward saves its place in the stash.
-_SAFE_TO_SQUARE = 46340  # In int32.
 _FIRST_ORDER = (
     "has no second derivative, as its gradient is computed outside the engine. Write it as a plain "
     "op, or pass its gradient through `keras.ops.stop_gradient`."
@@ -84,9 +78,6 @@ class HostDeclaration(Declaration):
         self.vectorized = vectorized
         self.workers = Workers(workers, retries, timeout, self.label)
         self.stash = stash.Stash()
-        # The input leaves that were int64 when they were passed.
-        self.narrowed: tuple[int, ...] = ()
-        self._twins: dict[tuple[int, ...], HostDeclaration] = {}
         wrap_new_steps()
         self.host_rules: dict[str, DeclaredRule] = {}  # The user's own, on NumPy arrays.
         self.forward = self._forward
@@ -132,40 +123,6 @@ class HostDeclaration(Declaration):
             function = RuleOverArgs(function, self.unnamed.name, kind, len(self.inputs))
         self.host_rules[kind] = DeclaredRule(function, self.names_in(kind, function))
         self._use_rules()
-        self._twins.clear()
-
-    def for_inputs(self, given: Sequence[Any], tensors: Sequence[Tensor]) -> Declaration:
-        """Some engines have narrowed int64 arrays by now. A twin gives them back to the function."""
-        narrowed = tuple(
-            index
-            for index, (array, tensor) in enumerate(zip(given, tensors, strict=True))
-            if isinstance(array, np.ndarray | np.generic)
-            and (array.dtype, dtype_of(tensor)) == (np.int64, "int32")
-        )
-        if self.kernels:
-            return self
-        if narrowed and narrowed not in self._twins:
-            twin = self._twins[narrowed] = copy.copy(self)
-            twin.narrowed, twin.forward = narrowed, twin._forward
-            twin.rules, twin.plans = {}, Cache()
-            twin._use_rules()
-        return self._twins.get(narrowed, self)
-
-    def _restored(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-        """Widens what is known to have been int64, and warns where Keras may have narrowed one."""
-        arrays = [x.astype(np.int64) if i in self.narrowed else x for i, x in enumerate(inputs)]
-        integers = [x for x in arrays if x.dtype == np.int32 and x.size]
-        if (
-            any(max(x.max(), -int(x.min())) > _SAFE_TO_SQUARE for x in integers)
-            and narrows_64_bits()
-        ):
-            warnings.warn(
-                f"{self.label} got large int32 values, which Keras narrows from int64 on this backend. "
-                "NumPy overflows without a word, so start with `.astype('int64')`, or call "
-                f"{X64_REMEDY}.",
-                stacklevel=1,
-            )
-        return arrays
 
     def _use_rules(self) -> None:
         """Declares the rules on tensors, which pass them all on to the host."""
@@ -215,10 +172,10 @@ class HostDeclaration(Declaration):
         job = self._job(structure, options)
         specs, dtypes = self._output_specs(job, inputs)
         names = self._stashed_names()
-        job.warn_of_crossed_rows(inputs)
+        job.refuse_crossed_rows(inputs)
 
-        def run(*narrow: np.ndarray) -> list[np.ndarray]:
-            arrays = self._restored(narrow)
+        def run(*given: np.ndarray) -> list[np.ndarray]:
+            arrays = _with_wide_integers(given)
             ((outputs, saved),) = job.evaluate([arrays], job.shapes(arrays))
             outputs = [
                 self._cast(y, _on_host(dtype)) for y, dtype in zip(outputs, dtypes, strict=True)
@@ -316,7 +273,7 @@ class HostDeclaration(Declaration):
         def call(function: Callable[..., Arrays], specs: Sequence[ResultSpec]) -> Sequence[Tensor]:
             def run(*arrays: np.ndarray) -> Arrays:
                 xs, seeds, ys, ticket = nests.unflatten(packing, arrays)
-                xs = self._restored(xs)
+                xs = _with_wide_integers(xs)
                 saved = self._saved(ticket, job, xs) if kind in self.host_rules else None
                 return function(xs, seeds, ys, saved)
 
@@ -343,6 +300,11 @@ def _shared_dtype(inputs: Sequence[Tensor]) -> str | None:
         return None
     precision = widest(list(map(real_dtype, dtypes)))
     return complex_dtype(precision) if any(map(is_complex, dtypes)) else precision
+
+
+def _with_wide_integers(arrays: Arrays) -> list[np.ndarray]:
+    """Some backends narrow int64 before an op sees it, and NumPy overflows without a word."""
+    return [x.astype(np.int64) if x.dtype == np.int32 else x for x in arrays]
 
 
 def _on_host(dtype: str) -> str:

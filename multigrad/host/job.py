@@ -1,13 +1,14 @@
 """The NumPy side of one call of a host op: splits it into rows, and checks what comes back."""
 
 import dataclasses
-import warnings
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from multigrad.base import nests
 from multigrad.base.arguments import check_names
+from multigrad.base.errors import RefusedValue
 from multigrad.core.declaration import Declaration, DeclaredRule, Saved
 from multigrad.core.gradients import input_paths, one_per_leaf
 from multigrad.engine.tensors import Shape
@@ -45,17 +46,24 @@ class Job:
                 self._last_shapes = last
         return last[1]
 
-    def warn_of_crossed_rows(self, inputs: Sequence[Any]) -> None:
-        """Keras gives labels a last axis if the predictions are one wide, and not otherwise."""
-        pairs = zip(inputs, self.shapes(inputs).inputs, strict=True)
-        leading = [tuple(x.shape)[: len(x.shape) - len(core)] for x, core in pairs]
-        if any(len(axes) == 1 and axes != (1,) and (*axes, 1) in leading for axes in leading):
-            warnings.warn(
-                f"{self.label} got inputs with the leading axes {leading}, so it pairs each row of "
-                "one with every row of another. If that last axis of 1 belongs to a row, write "
-                f"(1) for it in the signature {self.signature.text!r}.",
-                stacklevel=2,
-            )
+    def refuse_crossed_rows(self, inputs: Sequence[Any]) -> None:
+        """Keras gives labels a last axis if the predictions are one wide, and not otherwise.
+
+        The two then have one shape, but only the predictions count that axis as part of a row.
+        """
+        cores = self.shapes(inputs).inputs
+        for one, other in itertools.permutations(range(len(inputs)), 2):
+            if cores[one] or cores[other] != (1,):
+                continue
+            shape = tuple(inputs[one].shape)
+            if shape == tuple(inputs[other].shape) and any(size != 1 for size in shape):
+                raise RefusedValue.of(
+                    "map",
+                    f"{self.label} got {self.paths[one]!r} and {self.paths[other]!r} with the shape "
+                    f"{shape}, and would pair each row of one with every row of the other. Write (1) "
+                    f"for {self.paths[one]!r} in the signature {self.signature.text!r}. To get all "
+                    f"pairs, give {self.paths[other]!r} a first axis of 1.",
+                )
 
     def evaluate(
         self, points: Sequence[Arrays], shapes: CallShapes

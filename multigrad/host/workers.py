@@ -1,6 +1,6 @@
 """Runs the user's calls: in this thread or on an executor, on copies, and again if they fail."""
 
-import contextlib
+import functools
 import numbers
 import os
 import queue
@@ -11,10 +11,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from multigrad.base.arguments import is_count
+from multigrad.base.errors import Unsupported
 from multigrad.base.mode import changed, mode
 from multigrad.core.declaration import Saved
 from multigrad.core.op import Op, declaration_of, op_in_place_of
+from multigrad.engine.host_calls import COMPILED_CALL
 from multigrad.host.closures import without_trained_weights
+from multigrad.host.threads import Threads, settle, waiting_for
 
 Arguments = tuple[Sequence[Any], Mapping[str, Any]]
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 5.0  # Seconds.
@@ -53,25 +56,35 @@ class Workers:
         if isinstance(workers, futures.Executor):
             self._executor = workers
         elif workers > 1:
-            self._executor = futures.ThreadPoolExecutor(
-                int(workers), thread_name_prefix="multigrad"
-            )
+            self._executor = Threads(int(workers))
         self._process = os.getpid()
 
     def run(self, function: Callable[..., Any], calls: Sequence[Arguments]) -> list[Any]:
         if self._process != os.getpid():  # A fork copies a pool, but none of its threads.
             self._start(1 if isinstance(self._workers, futures.Executor) else self._workers)
-        return without_trained_weights(self._label, self._run, function, calls)
+        own, held = self._executor or self, mode().workers
+        with changed(workers=(*held, own)):
+            if not held:
+                return without_trained_weights(self._label, self._take_turn, function, calls)
+            with waiting_for(own, held) as would_deadlock:
+                if would_deadlock and COMPILED_CALL in held:
+                    raise Unsupported.of(
+                        "compile",
+                        f"{self._label} calls itself through compiled code, where the engine can wait "
+                        "for ever. Call the inner op without compiling it.",
+                    )
+                run = self._run_here if would_deadlock else self._take_turn
+                return without_trained_weights(self._label, run, function, calls)
 
-    def _run(self, function: Callable[..., Any], calls: Sequence[Arguments]) -> list[Any]:
-        workers = self._executor or self
-        is_nested = workers in mode().workers  # The op calls itself, so waiting would deadlock.
-        with changed(workers=(*mode().workers, workers)):
-            task = _Task(function, self._patience, self._label)
-            if self._executor is not None and not is_nested:
-                return self._run_on(self._executor, task, calls)
-            with contextlib.nullcontext() if is_nested else self._lock:
-                return [task.run(*call) for call in calls]
+    def _take_turn(self, function: Callable[..., Any], calls: Sequence[Arguments]) -> list[Any]:
+        if self._executor is not None:
+            return self._run_on(self._executor, _Task(function, self._patience, self._label), calls)
+        with self._lock:
+            return self._run_here(function, calls)
+
+    def _run_here(self, function: Callable[..., Any], calls: Sequence[Arguments]) -> list[Any]:
+        task = _Task(function, self._patience, self._label)
+        return [task.run(*call) for call in calls]
 
     def _run_on(
         self, executor: futures.Executor, task: "_Task", calls: Sequence[Arguments]
@@ -129,16 +142,9 @@ class _Task:
             return self._call(args, kwargs)
         outcome: futures.Future[Any] = futures.Future()
         # Copied now: after a timeout, the engine reuses the memory that these are views of.
-        arguments = _copied(args), _copied(kwargs)
-
-        def call() -> None:
-            try:
-                outcome.set_result(self.mode.run(self._call, *arguments))
-            except BaseException as error:
-                outcome.set_exception(error)
-
+        call = functools.partial(self.mode.run, self._call, _copied(args), _copied(kwargs))
         # A thread can't be killed. As a daemon of its own, it holds up no pool and not the program's exit.
-        threading.Thread(target=call, daemon=True).start()
+        threading.Thread(target=settle, args=(outcome, call), daemon=True).start()
         if not futures.wait([outcome], self.patience.timeout).done:
             raise TimeoutError(
                 f"{self.label} took more than its `timeout` of {self.patience.timeout} s."

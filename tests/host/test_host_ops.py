@@ -293,6 +293,22 @@ def test_a_step_shares_its_workers():
     close(compiled(mg.grad(op))(ops.zeros((2, 2))), np.ones((2, 2)))
 
 
+def test_an_op_at_rest_keeps_no_threads():
+    threads = set()
+
+    def note(x):
+        threads.add(threading.current_thread())
+        return x
+
+    kept = [host("()->()", note, name=f"resting {index}", workers=2) for index in range(10)]
+    for op in kept:
+        close(op(tensor([1, 2, 3])), [1, 2, 3])
+    for thread in threads:
+        thread.join(20)
+        assert not thread.is_alive()
+    close(kept[0](tensor([1, 2, 3])), [1, 2, 3])
+
+
 @pytest.mark.slow
 def test_a_process_pool():
     function = sample_host_ops.squares._declaration.function

@@ -1,4 +1,4 @@
-"""Mistakes with host ops get an error or a warning that names the cause."""
+"""Mistakes with host ops get an error that names the cause."""
 
 import functools
 
@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from keras import ops
 from sample_host_ops import host, identity
-from support import BACKEND, close, compiled, no_warning, numpy, sgd_step, tensor
+from support import BACKEND, close, compiled, numpy, sgd_step, tensor
 
 FD = mg.FiniteDifference()
 X = np.random.default_rng(0).normal(size=(24, 2)).astype("float32")
@@ -28,26 +28,26 @@ def test_a_trained_weight_behind_a_dict_is_refused(workers):
     close(sgd_step(model, [[1]])[0], [[2]], 1e-4)
 
 
-def test_wide_integers_do_not_overflow_without_a_word():
+def test_integers_arrive_with_64_bits_on_every_backend():
     square = host("()->()", lambda n: n * n, dtype="float32")
     scale = host("(),()->()", lambda x, n: x * (n * n), lambda dy, n: (dy * (n * n), None))
-    with no_warning():
-        close(square(np.int64([100000])), [1e10])
-        close(mg.grad(scale)(1.0, np.int64(100000)), 1e10)
-        close(host("()->()", lambda n: n.itemsize, dtype="float32")(np.int32(7)), 4)
+    close(square(np.int64([100000])), [1e10])
+    close(mg.grad(scale)(1.0, np.int64(100000)), 1e10)
+    close(host("()->()", lambda n: n**3, dtype="float32")(tensor(2000, "int32")), 8e9)
     model = keras.Sequential([keras.Input((), dtype="int64"), mg.OpLayer(square)])
-    if BACKEND != "jax":
-        return close(model.predict(np.int64([100000]), verbose=0), [1e10])
-    with pytest.warns(UserWarning, match="large int32 values.*set_x64_mode"):
-        model.predict(np.int64([100000]), verbose=0)
+    close(model.predict(np.int64([100000]), verbose=0), [1e10])
 
 
-def test_labels_that_would_meet_every_row_are_pointed_out():
+def test_labels_that_would_meet_every_row_are_refused():
     loss = host("(),(n)->()", lambda label, scores: label * scores[0])
-    with pytest.warns(UserWarning, match=r"pairs each row.*\(1\)"):
-        loss(X[:, :1], X[:, :1])
-    with no_warning():
-        loss(X[:, 0], X)
+    model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
+    model.compile("sgd", loss)
+    with pytest.raises(Exception, match=r"pair each row.*Write \(1\) for 'label'"):
+        model.evaluate(X, X[:, 0], verbose=0)
+    with pytest.raises(mg.Refusal, match="pair each row"):
+        loss(X[:8].reshape(4, 4, 1), X[:8].reshape(4, 4, 1))
+    close(loss(X[:, 0], X), X[:, 0] ** 2)
+    close(loss(X[:, :1], X[None, :, :1]), np.outer(X[:, 0], X[:, 0]))
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ import numpy as np
 import pytest
 from keras import ops
 from sample_host_ops import host
-from support import BACKEND, close, compiled, numpy
+from support import BACKEND, close, compiled, numpy, tensor
 
 X = np.ones((4, 1), "float32")
 
@@ -88,11 +88,47 @@ def a_call_that_never_returns():
         mg.host_op("()->()", timeout=0.1, workers=2)(lambda x: threading.Event().wait())(1.0)
 
 
+def ops_that_call_each_other(wrap=lambda op: op):
+    """Each counts the nodes of a binary tree of depth x, and leaves the subtrees to the other."""
+
+    def count(other, x):
+        return x and 1 + numpy(other(tensor([x - 1] * 2))).sum()
+
+    def meet(other, x):
+        if x == 4:  # Each op holds all its workers before it calls the other.
+            barrier.wait()
+        return count(other, x)
+
+    barrier = threading.Barrier(3)
+    first = host("()->()", lambda x: meet(inner, x), name="first")
+    second = host("()->()", lambda x: meet(first, x), name="second", workers=2)
+    inner = wrap(second)
+    close(first(tensor([3, 3, 3])), [7, 7, 7])
+    return first, second
+
+
+def ops_that_call_each_other_from_both_ends():
+    first, second = ops_that_call_each_other()
+    with ThreadPoolExecutor(1) as pool:
+        other_end = pool.submit(second, tensor([4, 4]))
+        close(first(tensor(4)), 15)
+        close(other_end.result(), [15, 15])
+
+
+def ops_that_call_each_other_through_compiled_code():
+    try:
+        ops_that_call_each_other(compiled)
+    except Exception as error:  # On torch it finishes, as the call stays on its thread.
+        assert "calls itself through compiled code" in str(error)
+
+
 CASES = {
     1: [an_unblocked_loop, a_model_inside_a_host_op, an_op_inside_a_host_op],
     2: [
         fork,
         a_dying_pool,
+        ops_that_call_each_other_from_both_ends,
+        ops_that_call_each_other_through_compiled_code,
         a_model_inside_a_host_op,
         an_op_inside_a_host_op,
         a_call_that_never_returns,
