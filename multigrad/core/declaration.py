@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import enum
 import inspect
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -144,10 +144,6 @@ class Declaration:
                 f"{who} starts with {first!r}, but that place gets `{fixed}`. Put `{fixed}` first."
             )
         return names
-
-    def for_inputs(self, given: Sequence[Any], tensors: Sequence[Any]) -> "Declaration":
-        """The declaration to call, once the `given` leaves have been converted to `tensors`."""
-        return self
 
     def supports_jit(self) -> bool:
         return True

@@ -129,7 +129,6 @@ class Op(Generic[P]):
                 if any(isinstance(leaf, keras.KerasTensor) for leaf in leaves):
                     return call_symbolically(self.with_options(**given), leaves, structure)
                 tensors = self._as_tensors(leaves, structure)
-                declaration = declaration.for_inputs(leaves, tensors)
                 break
         if declaration.layer_option is not None:
             return run_as_written(self._call_with_layers, structure, tensors, given)
