@@ -46,6 +46,12 @@ def put_back(model: keras.Model, state: State) -> None:
     setattr(model, _HELD_STATE, None)
 
 
+def values_in(model: keras.Model, state: State, variables: Sequence[keras.Variable]) -> list[Any]:
+    """What the variables hold at the start of the step that gets this state."""
+    held = {id(variable): value for variable, value in _paired(model, state)}
+    return [held.get(id(variable), own_value(variable)) for variable in variables]
+
+
 def _paired(model: keras.Model, state: State) -> Iterator[tuple[keras.Variable, Any]]:
     groups = [model.trainable_variables, model.non_trainable_variables]
     if len(state) == 4:

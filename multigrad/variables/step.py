@@ -6,23 +6,26 @@ program has host code, each new step function is wrapped, and its first step is 
 calls the host, the wrapper does nothing to the model, its errors or its results.
 """
 
+import collections
 import contextlib
 import functools
 import inspect
+import itertools
 import sys
 import typing
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, Literal
 
 import keras
 from multigrad.base.hooks import STEP_FUNCTIONS
 from multigrad.base.keras_internals import Loop, running_loops, with_attribute
-from multigrad.base.stateless_trainer import IS_STATELESS, put_back
+from multigrad.base.stateless_trainer import IS_STATELESS, put_back, values_in
 from multigrad.engine.host_calls import original_error, waiting_as
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Caller
-from multigrad.variables.models import build_optimizer, variables_of_run
+from multigrad.engine.tensors import to_numpy
+from multigrad.variables.models import build_optimizer, innermost, optimizers_of, variables_of_run
 from multigrad.variables.snapshot import Snapshot
 
 Kind = Literal["train", "test", "predict"]
@@ -44,6 +47,8 @@ class Step(Caller):
     Attributes:
         is_new: Whether no step has succeeded yet.
         new_variables: The first values of the variables made in this step, which no other snapshot has.
+        updates: For host code that draws, how many updates the optimizers had made before this step.
+        draws: By its own keys, counts of that code's draws since then.
     """
 
     def __init__(
@@ -53,6 +58,8 @@ class Step(Caller):
         self.model, self.kind, self.is_own = model, kind, is_own
         self.is_new = True
         self.new_variables = Snapshot()
+        self.updates = 0
+        self.draws: dict[Hashable, Iterator[int]] = collections.defaultdict(itertools.count)
         self._variables: list[keras.Variable] = []
         self._roll_back: tuple[Snapshot, Loop | None] | None = None
         self.use(function)
@@ -85,6 +92,8 @@ class Step(Caller):
             if self.kind == "train" and not self.is_own:
                 build_optimizer(self.model)
             self._take_stock()
+        if self.kind == "train" and (self.is_new or self.draws):
+            self._count_updates(args)
         is_protected = self.is_new or self.calls_host or roll_back is not None
         snapshot = roll_back[0] if roll_back else None
         if is_protected and snapshot is None and not IS_STATELESS:  # There, the state is one.
@@ -116,6 +125,14 @@ class Step(Caller):
             else [*model.variables, *model.metrics_variables]
         )
         self.trained = set(map(id, model.trainable_variables)) if self.kind == "train" else ()
+
+    def _count_updates(self, args: tuple[Any, ...]) -> None:
+        parts = [part for each in optimizers_of(self.model).values() for part in innermost(each)]
+        counts = [part.variables[0] for part in parts]  # Unlike `iterations`, it counts each batch.
+        counts = values_in(self.model, args[0], counts) if IS_STATELESS else counts
+        self.updates = sum(int(to_numpy(count)) for count in counts)
+        if self.updates:  # A step that uses no optimizer just goes on counting its draws.
+            self.draws.update({key: itertools.count() for key in self.draws})
 
     def _recover(self, snapshot: Snapshot | None, args: tuple[Any, ...]) -> None:
         if IS_STATELESS:
