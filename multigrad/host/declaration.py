@@ -82,7 +82,8 @@ class HostDeclaration(Declaration):
         self.host_rules: dict[str, DeclaredRule] = {}  # The user's own, on NumPy arrays.
         self.forward = self._forward
         self.differences = gradient if isinstance(gradient, FiniteDifference) else None
-        self.sampler = Sampler(gradient) if isinstance(gradient, SPSA) else None
+        own_name = self.default_qualname or self.name  # A script's module has two names.
+        self.sampler = Sampler(gradient, own_name) if isinstance(gradient, SPSA) else None
         if self.sampler:
             self.no_transpose_reason = "SPSA gives only a noisy gradient. Use finite differences"
         if self.differences or self.sampler:

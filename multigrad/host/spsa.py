@@ -5,12 +5,13 @@ import dataclasses
 import itertools
 import math
 import numbers
+import zlib
 from collections.abc import Iterator
 
 import numpy as np
 from multigrad.base import nests
 from multigrad.base.arguments import is_count
-from multigrad.engine.host_calls import noisy_gradient_refusal, note_noisy_gradient
+from multigrad.engine.host_calls import callers, noisy_gradient_refusal, note_noisy_gradient
 from multigrad.host.finite_difference import (
     as_gradient,
     quotients,
@@ -19,6 +20,7 @@ from multigrad.host.finite_difference import (
     weighted,
 )
 from multigrad.host.job import Arrays, Job
+from multigrad.variables.step import Step
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +34,7 @@ class SPSA:
     Args:
         samples: How many directions to average over.
         step: How far each entry moves. Make the change that it causes larger than the noise.
-        seed: With the number of earlier backwards, the row and the input, it fixes the directions.
+        seed: With the op's name, the step of training, the row and the input, it fixes the directions.
     """
 
     samples: int = 1
@@ -51,8 +53,10 @@ class SPSA:
 class Sampler:
     """Draws one op's directions."""
 
-    def __init__(self, settings: SPSA) -> None:
+    def __init__(self, settings: SPSA, name: str) -> None:
         self.settings = settings
+        # Two ops in a row that shared their directions would give a biased gradient.
+        self.stream = zlib.crc32(name.encode())
         # Counted by input, since engines differ in which unused gradients they compute.
         self.backwards: dict[int, Iterator[int]] = collections.defaultdict(itertools.count)
 
@@ -63,7 +67,7 @@ class Sampler:
         samples, step, seed = dataclasses.astuple(self.settings)
         shapes, x = job.shapes(inputs), inputs[index]
         rows = real_rows(x, shapes.inputs[index])
-        random = np.random.default_rng([seed, next(self.backwards[index]), index])
+        random = np.random.default_rng([seed, self.stream, index, *self._position(index)])
         # Drawn row by row, so that a row's directions don't depend on how many rows follow it.
         draws = random.random((*rows.shape[:-1], samples, rows.shape[-1]))
         shifts = np.moveaxis(np.where(draws < 0.5, -step, step), -2, 0)
@@ -80,3 +84,15 @@ class Sampler:
                 gaps = above[sample].astype(np.float64) - below[sample]  # What rounding left.
                 slopes += weighted(changes, cotangents, shapes)[..., None] / gaps
         return as_gradient(slopes / samples, job, index, inputs, cotangents)
+
+    def _position(self, index: int) -> tuple[int, int]:
+        """The step, and the number of earlier backwards in it.
+
+        In training the optimizers count the steps, so a model that is saved or rolled back keeps its place.
+        """
+        steps = [each for each in callers() if isinstance(each, Step) and each.kind == "train"]
+        if not steps:
+            return next(self.backwards[index]), 0
+        step = steps[-1]
+        repeat, ahead = divmod(next(step.draws[self.stream, index]), step.model.steps_per_execution)
+        return step.updates + ahead, repeat

@@ -1,15 +1,17 @@
+import zlib
+
 import multigrad as mg
 import keras
 import numpy as np
 import pytest
 from keras import ops
-from support import close, numpy, tensor
+from support import close, numpy, reloaded, tensor
 
 SLOPES = np.float32([1, -2, 3, 0.5])
 
 
 def linear(calls=None, **settings):
-    @mg.host_op("(n),(n)->()", gradient=mg.SPSA(**settings))
+    @mg.host_op("(n),(n)->()", name="dot", gradient=mg.SPSA(**settings))
     def dot(slopes, x):
         if calls is not None:
             calls.append(1)
@@ -18,14 +20,48 @@ def linear(calls=None, **settings):
     return dot
 
 
+def signs_of(seed, step, shape):
+    draws = np.random.default_rng([seed, zlib.crc32(b"dot"), 1, step, 0]).random(shape)
+    return np.where(draws < 0.5, -1, 1)
+
+
 def test_the_directions_are_fixed_by_the_seed_the_count_the_row_and_the_input(run):
     gradient = run(mg.grad(linear(samples=2, step=0.5, seed=7), 1))
     for count in range(2):
-        signs = np.where(np.random.default_rng([7, count, 1]).random((3, 2, 4)) < 0.5, -1, 1)
+        signs = signs_of(7, count, (3, 2, 4))
         close(
             gradient(tensor(SLOPES), ops.ones((3, 4))),
             np.mean(signs * (signs @ SLOPES)[..., None], 1),
         )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("steps_per_execution", [1, 2])
+def test_a_saved_model_goes_on_with_the_next_directions(steps_per_execution, tmp_path):
+    def check_steps(model, stop):
+        model.fit(np.zeros((2, 1)), np.stack([SLOPES] * 2), batch_size=1, verbose=0)
+        signs = np.stack([signs_of(0, step, 4) for step in range(stop)])
+        close(model.layers[0].bias, -(signs @ SLOPES) @ signs)
+
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(4)])
+    optimizer = keras.optimizers.SGD(1.0)
+    model.compile(optimizer, linear(step=0.5), steps_per_execution=steps_per_execution)
+    check_steps(model, 2)
+    loaded = reloaded(model, tmp_path, custom_objects={"SGD": keras.optimizers.SGD})
+    model.save_weights(tmp_path / "model.weights.h5")
+    check_steps(model, 4)
+    check_steps(loaded, 4)
+    model.load_weights(tmp_path / "model.weights.h5")
+    check_steps(model, 4)
+
+
+def test_two_ops_in_a_row_are_right_on_average():
+    first, second = (
+        mg.host_op("(n)->(n)", name=name, gradient=mg.SPSA(), vectorized=True)(lambda x: x)
+        for name in ("first", "second")
+    )
+    slopes = mg.grad(lambda x: second(first(x)) * tensor(SLOPES))(ops.zeros((20000, 4)))
+    close(numpy(slopes).mean(0), SLOPES, 0.2)
 
 
 @pytest.mark.slow
