@@ -22,7 +22,7 @@ from multigrad.engine.tensors import (
     to_numpy,
     with_shape,
 )
-from multigrad.layers.stateful import StatefulLayer
+from multigrad.layers.stateful import StatefulLayer, carriers_of_state
 from multigrad.layers.stepping import cast_floats, keep_state, run_on_state, state_for, take_step
 from multigrad.variables.functional import functional, probe
 from multigrad.variables.models import is_built
@@ -54,6 +54,8 @@ class Recurrent(keras.Layer):
         >>> ops.convert_to_numpy(mg.Recurrent(Total())(np.float32([[1, 2, 3]]))).tolist()
         [[1.0, 3.0, 6.0]]
     """
+
+    _is_recurrent = True  # For `carriers_of_state`, which can't import this class.
 
     def __init__(
         self, layer: StatefulLayer, *, return_sequences: bool = True, **kwargs: Any
@@ -163,17 +165,12 @@ class Recurrent(keras.Layer):
     def _check_once(self, step: Callable[..., Any], state: list[Tensor], xs: list[Tensor]) -> None:
         if self._is_checked or is_building():
             return
-        inside = all_layers(self.layer)[1:]
-        looped = [each.layer for each in inside if isinstance(each, Recurrent)]
-        for inner in inside:
-            if not (isinstance(inner, StatefulLayer) and inner.resettable):
-                continue
-            if inner.streams is not None or inner not in looped:  # Otherwise it keeps no state.
-                raise RefusedValue.of(
-                    "state",
-                    f"{self._label} holds a second stateful layer, {inner.name!r}, whose state would get no "
-                    "gradient through time. Give each its own `Recurrent`, or make one state of the two.",
-                )
+        if carriers := carriers_of_state(self.layer):
+            raise RefusedValue.of(
+                "state",
+                f"{self._label} holds a second stateful layer, {carriers[0].name!r}, whose state would get "
+                "no gradient through time. Give each its own `Recurrent`, or make one state of the two.",
+            )
         specs = [
             Spec(tuple(x.shape[skip:]), dtype_of(x), ())
             for each, skip in ((state, 1), (xs, 2))

@@ -2,7 +2,6 @@
 
 import functools
 import threading
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
@@ -10,13 +9,15 @@ import keras
 import numpy as np
 from multigrad.base import nests, saving
 from multigrad.base.arguments import check_names, is_count, wanted_names
-from multigrad.base.errors import RefusedType
+from multigrad.base.errors import RefusedType, RefusedValue
 from multigrad.base.hooks import TIME_DISTRIBUTED
-from multigrad.base.keras_internals import Untracked, all_layers
+from multigrad.base.keras_internals import Untracked, all_layers, is_building
 from multigrad.base.stateless_trainer import sync_variables
 from multigrad.engine.plugin import plugin
 from multigrad.layers.stepping import advance_once, is_set_in_step, read_state_of, run_on_state
 from multigrad.variables.state import StateForm, constant_initializer, stored
+
+_SETTINGS = ("streams", "update", "resettable")
 
 
 class StatefulLayer(keras.Layer):
@@ -49,9 +50,9 @@ class StatefulLayer(keras.Layer):
 
     def __new__(cls, *args: Any, **kwargs: Any) -> "StatefulLayer":
         layer = super().__new__(cls, *args, **kwargs)
-        given = tuple(name for name in ("streams", "update", "resettable") if name in kwargs)
+        given = tuple(name for name in _SETTINGS if name in kwargs)
         object.__setattr__(layer, "_given", given)
-        TIME_DISTRIBUTED.always(_warn_in_time_distributed)
+        TIME_DISTRIBUTED.always(_build_time_distributed)
         return layer
 
     def __init__(
@@ -155,6 +156,13 @@ class StatefulLayer(keras.Layer):
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "state":  # Engines would track the value as a part of the layer.
             object.__setattr__(self, name, value)
+        elif name in _SETTINGS and vars(self).get(name, value) != value:
+            raise RefusedValue.of(
+                "state",
+                f"{self._label} can't change `{name}`, as a compiled step or a saved file would keep "
+                f"the old value. Pass `{name}={value!r:.60}` to `StatefulLayer.__init__`. To keep what "
+                "the layer has learned, make a new one and call `set_weights`.",
+            )
         elif is_set_in_step(self, value):
             raise RefusedType.of(
                 "impure",
@@ -205,17 +213,39 @@ class StatefulLayer(keras.Layer):
             ]
 
 
-def _warn_in_time_distributed(
+def carriers_of_state(holder: keras.Layer) -> list[StatefulLayer]:
+    """The layers inside `holder` that take state from one call to the next, other than learned state."""
+    inside = all_layers(holder)[1:]
+    looped = [each.layer for each in inside if getattr(each, "_is_recurrent", False)]
+    return [
+        each
+        for each in inside
+        if isinstance(each, StatefulLayer)
+        and each.resettable
+        and (each.streams is not None or each not in looped)
+    ]
+
+
+def _build_time_distributed(
     build: Callable[..., None], wrapper: keras.Layer, input_shape: Any
 ) -> None:
-    for layer in all_layers(wrapper):
-        if isinstance(layer, StatefulLayer):
-            warnings.warn(
-                f"{layer._label} is inside `TimeDistributed`, where no gradient passes from one "
-                "time step to the next. Use `multigrad.Recurrent(layer)`.",
-                stacklevel=3,
-            )
+    """Only running the wrapper is refused, so that a saved model that has one still opens."""
     build(wrapper, input_shape)
+    if not (carriers := carriers_of_state(wrapper)):
+        return
+    call = wrapper.call
+
+    @functools.wraps(call)
+    def refuse(*args: Any, **kwargs: Any) -> Any:
+        if is_building():
+            return call(*args, **kwargs)
+        raise RefusedValue.of(
+            "state",
+            f"{carriers[0]._label} is inside `TimeDistributed`, where no gradient would pass from one "
+            "time step to the next. Use `multigrad.Recurrent(layer)`.",
+        )
+
+    wrapper.call = refuse
 
 
 def _then_add_state(build: Callable[..., None]) -> Callable[..., None]:

@@ -40,6 +40,11 @@ class StateForm:
                 )
             elif dtype == "int64" and not is_tensor(leaf):
                 dtype = "int32"
+                if not np.array_equal(array.astype(dtype), array):
+                    raise OverflowError(
+                        f"{owner} has integers beyond int32 in its initial {path}. Return a float, or "
+                        "an int64 tensor."
+                    )
             self.initial.append(array.astype("float32" if dtype == "bfloat16" else dtype))
             self.dtypes.append(dtype)
 
@@ -138,7 +143,7 @@ def write_state(label: str, variables: Sequence[keras.Variable], values: Sequenc
         raise Unsupported.of(
             "export",
             f"{label} can't advance its state inside {file.name}, which holds only constants. To export "
-            "the state as it is now, give the layer `update='training'`. Or export with "
+            "the state as it is now, make the layer with `update='training'`. Or export with "
             f"`format={file.other_format!r}`, which keeps the variables.",
         )
     if where := engine.repeats("state", variables, values):

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from keras import layers, ops
 from sample_layers import Affine, Total
 from sample_ops import tripled_slope
-from support import BACKEND, close, compiled, no_warning, numpy, reloaded, sgd_step, tensor
+from support import BACKEND, close, compiled, numpy, reloaded, sgd_step, tensor
 
 register = keras.saving.register_keras_serializable("recurrent")
 X = np.random.default_rng(0).normal(size=(3, 5, 2)).astype("float32")
@@ -276,8 +276,20 @@ def test_mistakes_are_named(mistake, message):
         mistake()
 
 
-def test_time_distributed_warns():
-    with pytest.warns(UserWarning, match=r"multigrad\.Recurrent"):
-        layers.TimeDistributed(Total(streams=3)).build(X.shape)
-    with no_warning():
-        layers.TimeDistributed(layers.Dense(1))(tensor(X))
+@register
+class Shaped(Total):
+    def compute_output_shape(self, input_shape):
+        return input_shape
+
+
+def test_time_distributed_is_refused_but_its_file_opens(tmp_path):
+    model = keras.Sequential([keras.Input((5, 2)), layers.TimeDistributed(Shaped(streams=3))])
+    loaded = reloaded(model, tmp_path)
+    for run in (model, loaded.predict_on_batch):
+        with pytest.raises(ValueError, match=r"inside `TimeDistributed`.*multigrad\.Recurrent"):
+            run(X)
+    close(mg.Recurrent(loaded.layers[0].layer)(X), X.cumsum(1))
+
+
+def test_time_distributed_takes_what_carries_no_state():
+    close(layers.TimeDistributed(mg.Recurrent(Total()))(tensor(X)), X.cumsum(2))

@@ -158,3 +158,22 @@ def test_an_rnn_cell_is_refused(jit):
     with pytest.raises(Exception, match="'total' can't advance its state"):
         model.predict(np.ones((1, 3, 1), "float32"), **QUIET)
     close(cell.total.state, [[0]])
+
+
+@pytest.mark.parametrize("setting", [{"update": "training"}, {"streams": 3}, {"resettable": False}])
+def test_a_setting_that_a_file_would_forget_is_fixed(setting):
+    layer, ((name, value),) = Total(), setting.items()
+    before = getattr(layer, name)
+    with pytest.raises(mg.Refusal, match=f"can't change `{name}`.*Pass `{name}={value!r}`"):
+        setattr(layer, name, value)
+    assert getattr(layer, name) == before
+    setattr(layer, name, before)
+
+
+def test_an_initial_integer_does_not_wrap():
+    class Wide(Total):
+        def initial_state(self, input_shape):
+            return 2**32 + 5
+
+    with pytest.raises(OverflowError, match="beyond int32 in its initial state"):
+        Wide().build((1, 1))
