@@ -6,6 +6,7 @@
 import contextlib
 import copy
 import inspect
+import itertools
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator
 from types import CodeType, FrameType
@@ -203,6 +204,34 @@ def call_stack(frame: FrameType | None = None) -> Iterator[FrameType]:
 def calling_modules() -> set[str | None]:
     """The names of the modules on the call stack."""
     return {frame.f_globals.get("__name__") for frame in call_stack()}
+
+
+def is_in_a_graph(layer: keras.Layer) -> bool:
+    """Whether a functional or Sequential model calls the layer directly."""
+    return bool(layer._inbound_nodes)
+
+
+def clones_so_far() -> dict[int, keras.Layer] | None:
+    """The copies that a running `clone_model` has made, by the `id` of each original."""
+    cloning = (each for each in _copying() if each.f_code.co_name == "wrapped_clone_function")
+    return next((frame.f_locals["cache"] for frame in cloning), None)
+
+
+def loaded_so_far() -> dict[int, keras.Layer]:
+    """A dict that lasts as long as the outermost running call that turns a config into an object.
+
+    Keras opens a scope for that only around a `.keras` file, so the dict lives in that call's frame.
+    """
+    names = ("from_config", "deserialize_keras_object")
+    frames = [each for each in _copying() if each.f_code.co_name in names]
+    return frames[-1].f_locals.setdefault("multigrad_loaded", {}) if frames else {}
+
+
+def _copying() -> Iterator[FrameType]:
+    """The call stack, as far as a constructor. A copy that one makes is no part of the copy around it."""
+    return itertools.takewhile(
+        lambda frame: frame.f_code.co_name not in ("__init__", "build"), call_stack()
+    )
 
 
 def noting_code(function: Callable[..., Value], *args: Any) -> tuple[Value, dict[CodeType, str]]:

@@ -52,6 +52,14 @@ def values_in(model: keras.Model, state: State, variables: Sequence[keras.Variab
     return [held.get(id(variable), own_value(variable)) for variable in variables]
 
 
+def own_values(variables: Sequence[keras.Variable]) -> list[Any]:
+    """What the variables hold, even if a trainer has emptied them for the step that it is tracing."""
+    loop = next(running_loops(), None) if IS_STATELESS else None
+    if loop is not None and (state := loop.local("state")):
+        return values_in(loop.model, state, variables)
+    return list(map(own_value, variables))
+
+
 def _paired(model: keras.Model, state: State) -> Iterator[tuple[keras.Variable, Any]]:
     groups = [model.trainable_variables, model.non_trainable_variables]
     if len(state) == 4:
