@@ -13,7 +13,7 @@ from typing import Any
 
 import keras
 import numpy as np
-from multigrad.base import nests
+from multigrad.base import nests, sharing
 
 FORMAT = 1
 _TAGS = ("array", "scalar", "tuple", "dict", "function", "object", "unsaved")
@@ -108,7 +108,7 @@ def encode(value: Any, who: str) -> Any:
     if inspect.isfunction(value) and (name := _function_name(value)):
         return {"function": name}
     if hasattr(value, "get_config") and not isinstance(value, type):
-        return {"object": keras.saving.serialize_keras_object(value)}
+        return {"object": sharing.serialize(value)}
     return encode_unsaved(value, who)
 
 
@@ -155,7 +155,7 @@ def decode(data: Any, who: str) -> Any:
         case [("unsaved", str(key))]:
             return supplied(key, who)
         case [("object", {"class_name": _} as config)]:
-            return keras.saving.deserialize_keras_object(config)
+            return sharing.deserialize(config)
     raise ValueError(f"The file is damaged. {who} is {data!r:.80}, which multigrad never writes.")
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import numpy as np
 from keras import ops
-from multigrad.base import nests, saving
+from multigrad.base import nests, saving, sharing
 from multigrad.base.errors import RefusedValue
 from multigrad.base.keras_internals import all_layers, is_building, set_mask, set_masks
 from multigrad.engine.plugin import plugin, run_as_written
@@ -76,6 +76,7 @@ class Recurrent(keras.Layer):
             )
         super().__init__(**{"dtype": layer.dtype_policy, **kwargs, "autocast": False})
         self.layer, self.return_sequences, self.supports_masking = layer, return_sequences, True
+        sharing.hold(self, layer)
         if not self.trainable:  # Keras passes this on only to the layers that it already holds.
             layer.trainable = False
         self.supports_jit = all(each.supports_jit for each in all_layers(layer))
@@ -246,7 +247,7 @@ class Recurrent(keras.Layer):
             )
 
     def get_config(self) -> dict[str, Any]:
-        layer = keras.saving.serialize_keras_object(self.layer)
+        layer = sharing.serialize(self.layer)
         return saving.versioned(
             {**super().get_config(), "layer": layer, "return_sequences": self.return_sequences}
         )
@@ -254,9 +255,7 @@ class Recurrent(keras.Layer):
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Recurrent":
         config = saving.unversioned(config)
-        layer = keras.saving.deserialize_keras_object(
-            saving.entry(config, "layer", dict, "Recurrent")
-        )
+        layer = sharing.deserialize(saving.entry(config, "layer", dict, "Recurrent"))
         return cls(layer, **config)
 
 
