@@ -48,6 +48,12 @@ class DeclaredRule(NamedTuple):
     wanted: tuple[str, ...]
 
 
+def name_of_rule(rule: DeclaredRule | None) -> str | None:
+    if rule is None:
+        return None
+    return getattr(rule.function, "__name__", type(rule.function).__name__)
+
+
 class Declaration:
     """The functions of an op, shared by all its `with_options` variants."""
 
@@ -144,6 +150,10 @@ class Declaration:
                 f"{who} starts with {first!r}, but that place gets `{fixed}`. Put `{fixed}` first."
             )
         return names
+
+    def traits(self) -> dict[str, Any]:
+        """What tells this op from another one over the same function, as JSON."""
+        return {kind: name_of_rule(self.rules.get(kind)) for kind in RULE_NAMES}
 
     def supports_jit(self) -> bool:
         return True

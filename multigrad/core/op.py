@@ -164,7 +164,12 @@ class Op(Generic[P]):
             key: saving.encode(value, f"The option {key!r} of op {self.registry_name!r}")
             for key, value in self._options.items()
         }
-        return saving.versioned({"name": name, "options": options})
+        config = {"name": name, "options": options}
+        # An op that has not replaced its function only borrows the name, as other ops may.
+        is_borrowed = declaration.default_qualname and not op_in_place_of(declaration.function)
+        if is_borrowed and name == self.registry_name:
+            config["traits"] = declaration.traits()
+        return saving.versioned(config)
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> "Op[...]":
@@ -174,8 +179,9 @@ class Op(Generic[P]):
             key: saving.decode(value, f"The option {key!r} of op {name!r}")
             for key, value in saving.entry(config, "options", dict, f"op {name!r}").items()
         }
+        traits = saving.entry({"traits": {}, **config}, "traits", dict, f"op {name!r}")
         try:
-            return find_saved(name, cls).with_options(**options)
+            return find_saved(name, cls, traits).with_options(**options)
         except TypeError as error:  # Keras buries a TypeError under the whole config.
             raise ValueError(f"The saved options no longer fit. {error}") from None
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import keras
 from multigrad.base import saving
+from multigrad.base.errors import RefusedValue
 
 _ops: dict[str, Any] = {}
 
@@ -35,8 +36,8 @@ def register(op: Any) -> None:
     _ops[op.registry_name] = op
 
 
-def find_saved(name: str, op_class: type[Any]) -> Any:
-    """The op that a saved name stands for: one from `custom_objects`, or else a declared one."""
+def find_saved(name: str, op_class: type[Any], traits: Mapping[str, Any]) -> Any:
+    """The op that a saved name stands for: one from `custom_objects`, or else a declared one like it."""
     if saving.is_key_for_unsaved(name) and name not in registry:
         return saving.supplied(name, "An op")
     qualname = name.removeprefix("__main__.")
@@ -54,7 +55,7 @@ def find_saved(name: str, op_class: type[Any]) -> Any:
             )
         return supplied
     if name in registry:
-        return registry[name]
+        return _require_traits(registry[name], name, traits)
     # A script's ops get a new module name when that script is imported.
     matches = [
         each
@@ -62,10 +63,22 @@ def find_saved(name: str, op_class: type[Any]) -> Any:
         if qualname != name and each._declaration.default_qualname == qualname
     ]
     if len(matches) == 1:
-        return matches[0]
+        return _require_traits(matches[0], name, traits)
     problem = (
         f"could be any of {', '.join(repr(each.registry_name) for each in matches)}. Choose with"
         if matches
         else "is not defined. Import the module that declares it before loading, or pass"
     )
     raise ValueError(f"The saved op {name!r} {problem} `custom_objects={{{name!r}: op}}`.")
+
+
+def _require_traits(op: Any, name: str, saved: Mapping[str, Any]) -> Any:
+    for trait, value in op._declaration.traits().items():
+        if saved.get(trait, value) != value:
+            raise RefusedValue.of(
+                "version",
+                f"The saved op {name!r} had the {trait} {saved[trait]!r}, but the op that now has that "
+                f"name has {value!r}. Choose one with `custom_objects={{{name!r}: op}}`. Give each op "
+                "over one function its own `name=`.",
+            )
+    return op

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import keras
-from multigrad.base import nests, saving
+from multigrad.base import nests, saving, sharing
 from multigrad.base.errors import RefusedValue
 from multigrad.base.keras_internals import Untracked
 from multigrad.engine.plugin import run_as_written
@@ -46,6 +46,7 @@ def adopt_layers(holder: keras.Layer, op: Any) -> None:
     option = op._options.get(op._declaration.layer_option)
     if isinstance(layer := getattr(option, "__self__", option), keras.Layer):
         holder.op_sublayer = layer
+        sharing.hold(holder, layer)
 
 
 def call_owned(holder: keras.Layer, /, *args: Any, **kwargs: Any) -> Any:
