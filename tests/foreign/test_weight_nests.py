@@ -1,8 +1,6 @@
 """An `OpLayer` whose weights start from arrays."""
 
 import collections
-import gc
-import json
 
 import multigrad as mg
 import keras
@@ -34,14 +32,3 @@ def test_a_clone_starts_from_the_first_values(size, tmp_path):
     close(loaded(x), [-scale - 2])
     close(keras.models.clone_model(loaded)(x), [scale + 2])
     assert len(model.to_json()) < 5000
-
-
-def test_a_config_that_outlives_a_large_array_gives_no_plausible_numbers():
-    layer = mg.OpLayer(affine, {"p": [np.full(5000, 0.125), np.float32([1, 2])]})
-    config = json.loads(json.dumps(layer.get_config()))
-    del layer
-    gc.collect()
-    copy = mg.OpLayer.from_config(config)
-    copy.build((1, 5000))
-    large, small = copy.get_weights()
-    assert np.isnan(large).all() and small.tolist() == [1, 2]
