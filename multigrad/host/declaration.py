@@ -1,5 +1,6 @@
 """A host op is an ordinary op, whose forward and backward on tensors each call out to Python."""
 
+import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Sequence
@@ -10,7 +11,15 @@ import keras
 import numpy as np
 from multigrad.base import nests
 from multigrad.base.errors import Unsupported
-from multigrad.core.declaration import BACKWARD, JVP, Declaration, DeclaredRule, Linearity, save
+from multigrad.core.declaration import (
+    BACKWARD,
+    JVP,
+    Declaration,
+    DeclaredRule,
+    Linearity,
+    name_of_rule,
+    save,
+)
 from multigrad.core.layout import NEEDS, OUTPUT
 from multigrad.engine.host_calls import call_host
 from multigrad.engine.plugin import plugin
@@ -113,6 +122,16 @@ class HostDeclaration(Declaration):
                 f"{count} output(s)."
             )
         return names
+
+    def traits(self) -> dict[str, Any]:
+        settings = self.differences or (self.sampler and self.sampler.settings)
+        return {
+            "signature": "".join(self.signature.text.split()),
+            "dtype": self.dtypes,
+            "`vectorized` setting": bool(self.vectorized),
+            "gradient": settings and _as_written(settings),
+            **{kind: name_of_rule(self.host_rules.get(kind)) for kind in (BACKWARD, JVP)},
+        }
 
     def supports_jit(self) -> bool:
         return plugin(self.label).compiles_calls_to("python")
@@ -301,6 +320,13 @@ def _shared_dtype(inputs: Sequence[Tensor]) -> str | None:
         return None
     precision = widest(list(map(real_dtype, dtypes)))
     return complex_dtype(precision) if any(map(is_complex, dtypes)) else precision
+
+
+def _as_written(settings: FiniteDifference | SPSA) -> str:
+    """Without its defaults, to which a later version may add."""
+    pairs = ((each, getattr(settings, each.name)) for each in dataclasses.fields(settings))
+    given = [f"{each.name}={x}" for each, x in pairs if not np.array_equal(x, each.default)]
+    return f"{type(settings).__name__}({', '.join(given)})"
 
 
 def _with_wide_integers(arrays: Arrays) -> list[np.ndarray]:

@@ -1,16 +1,27 @@
 """A layer that owns some inputs of an op as weights."""
 
 import inspect
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 from multigrad.base import nests, saving
-from multigrad.base.keras_internals import Untracked, add_dotted_weight
+from multigrad.base.errors import RefusedValue
+from multigrad.base.keras_internals import Untracked, add_dotted_weight, is_building
+from multigrad.base.stateless_trainer import own_values
 from multigrad.core.op import Op, declaration_of
 from multigrad.core.symbolic import adopt_layers, call_owned, layer_name
-from multigrad.engine.plugin import plugin
-from multigrad.layers.weights import config_of, described, initializer_of, weights_from
+from multigrad.engine.plugin import plugin, run_as_written
+from multigrad.engine.tensors import to_numpy
+from multigrad.layers.weights import (
+    config_of,
+    described,
+    has_no_value,
+    initializer_of,
+    weights_from,
+)
 
 _LAYER_ARGUMENTS = set(inspect.signature(keras.Layer.__init__).parameters)
 
@@ -76,6 +87,7 @@ class OpLayer(keras.Layer):
         places = tuple(map([*self._free_inputs, *weights].index, declaration.inputs))
         self._places = Untracked(places)
         self.op_weights = {}
+        self._unset: Untracked[list[keras.Variable]] = Untracked([])
 
     def build(self, input_shape: Any) -> None:
         first = input_shape
@@ -96,6 +108,7 @@ class OpLayer(keras.Layer):
                 for spec, path in zip(specs, nests.paths(structure, name), strict=True)
             ]
             self.op_weights[name] = nests.unflatten(structure, variables)
+            self._unset.value += itertools.compress(variables, map(has_no_value, specs))
 
     def _size(self, size: int, input_shape: Sequence[int | None], name: str) -> int:
         if size >= 0:
@@ -109,6 +122,8 @@ class OpLayer(keras.Layer):
         return found
 
     def call(self, inputs: Any) -> Any:
+        if self._unset.value and not is_building():
+            run_as_written(self._require_values)
         free = self._free_inputs
         several = len(free) > 1 and isinstance(inputs, (list, tuple))
         values = inputs if several else [inputs]
@@ -128,6 +143,25 @@ class OpLayer(keras.Layer):
         for place in self._places.value:
             arguments.append(known[place])
         return self.op(*arguments)
+
+    def _require_values(self) -> None:
+        self._forget_those_set()
+        if self._unset.value:
+            raise RefusedValue.of(
+                "state",
+                f"The weight {self._unset.value[0].path!r} has no value. It was made from a config, which "
+                "does not hold so large an array. Call `load_weights` or `set_weights` first.",
+            )
+
+    def _forget_those_set(self) -> None:
+        with plugin().setting("outside traces"):
+            values = own_values(self._unset.value)
+            is_unset = [x is None or np.isnan(to_numpy(x)).all() for x in values]
+        self._unset.value = list(itertools.compress(self._unset.value, is_unset))
+
+    def load_own_variables(self, store: Any) -> None:
+        super().load_own_variables(store)
+        self._forget_those_set()  # Now, as the first call may be an export's, which has no values.
 
     def _plain_weights(self) -> dict[str, Any]:
         """`op_weights` in the containers that the user gave. Keras wraps them in its own."""

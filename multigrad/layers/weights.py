@@ -80,7 +80,8 @@ class ArrayWeight(Weight):
     holds a digest, by which this process finds it for as long as a layer has it.
 
     Attributes:
-        first: `None` if the array was not found. The weight then starts as NaN, until it is loaded.
+        first: `None` if the array was not found. The weight then starts as NaN, and its layer refuses to run
+            until it is loaded or set.
     """
 
     first: np.ndarray | None = dataclasses.field(default=None, kw_only=True)
@@ -105,6 +106,10 @@ class ArrayWeight(Weight):
         if isinstance(first, dict):
             return cls(shape, "zeros", first=saving.decode(first, "A weight's first values"))
         return cls(shape, "zeros", first=_large_arrays.get(first), digest=first)
+
+
+def has_no_value(weight: Weight) -> bool:
+    return isinstance(weight, ArrayWeight) and weight.first is None
 
 
 def initializer_of(weight: Weight) -> Any:

@@ -1,5 +1,6 @@
 import collections
 import functools
+import gc
 import json
 import pickle
 import re
@@ -10,6 +11,7 @@ import keras
 import numpy as np
 import pytest
 from keras import ops
+from sample_layers import Affine
 from sample_ops import declare, dense_layer, product, rounded
 from support import close, python, reloaded
 
@@ -240,3 +242,96 @@ def test_a_nest_of_weights(tmp_path):
     close(model.layers[0].op_weights["p"][0].a, [2, 3])
     with pytest.raises(TypeError, match=r"weights\['p'\]\[0\] is int64"):
         mg.OpLayer(op, {"p": [np.int64([1])]})
+
+
+def through_json(model, _=None):
+    return keras.models.model_from_json(model.to_json())
+
+
+COPIES = {
+    "file": reloaded,
+    "clone": lambda model, _: keras.models.clone_model(model),
+    "json": through_json,
+    "config": lambda model, _: type(model).from_config(model.get_config()),
+}
+
+
+@pytest.mark.parametrize("how", COPIES)
+def test_two_recurrents_around_one_cell_stay_tied(how, tmp_path):
+    cell, x = Affine(2.0, 0.0), keras.Input((2, 1))
+    model = keras.Model(x, mg.Recurrent(cell, return_sequences=False)(mg.Recurrent(cell)(x)))
+    first, second = (COPIES[how](model, tmp_path) for _ in range(2))
+    first.set_weights([np.float32(3), np.zeros(1)])
+    close(first(np.ones((1, 2, 1))), [[3 * 1 + (3 * 1 + 1)]])
+    assert [float(each.trainable_weights[0].numpy()) for each in (model, second)] == [2, 2]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["file", "clone"])
+def test_two_ops_around_one_layer_stay_tied(how, tmp_path):
+    solve = mg.ops.fixed_point.with_options(fn=keras.layers.Dense(1, None, False, "zeros"))
+    copy = COPIES[how](model_of(solve, solve), tmp_path)
+    assert len(copy.weights) == 1 and copy.layers[0].op_sublayer is copy.layers[1].op_sublayer
+
+
+@pytest.mark.parametrize("how", ["file", "clone"])
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_cell_that_the_model_also_calls_stays_tied(how, order, tmp_path):
+    cell, inputs = Affine(2.0, 0.0, streams=1), [keras.Input((1,)), keras.Input((2, 1))]
+    outputs = [cell(inputs[0]), mg.Recurrent(cell)(inputs[1])]
+    assert len(COPIES[how](keras.Model(inputs, outputs[::order]), tmp_path).weights) == 2
+
+
+def test_a_tie_does_not_reach_into_another_copy():
+    cell = Affine(2.0, 0.0)
+    first, second = (keras.Sequential([keras.Input((2, 1)), mg.Recurrent(cell)]) for _ in range(2))
+    for copy in (keras.models.clone_model, through_json):
+        assert copy(first).layers[0].layer is not copy(second).layers[0].layer
+
+
+@pytest.mark.parametrize(
+    ("other", "trait"),
+    [
+        (lambda: mg.host_op("(m,n)->(m,n)")(np.flip), "signature"),
+        (lambda: mg.host_op("(n)->(n)", dtype="int32")(np.flip), "dtype"),
+        (lambda: mg.host_op("(n)->(n)", vectorized=True)(np.flip), "`vectorized`"),
+        (lambda: mg.host_op("(n)->(n)", gradient=mg.SPSA())(np.flip), "gradient"),
+        (lambda: mg.host_op("(n)->(n)")(np.flip).backward(lambda dy: dy), "backward"),
+    ],
+)
+def test_ops_over_one_function_never_load_as_each_other(other, trait, tmp_path):
+    flip, path = mg.host_op("(n)->(n)")(np.flip), tmp_path / "flip.keras"
+    keras.Sequential([keras.Input((2,)), mg.OpLayer(flip)]).save(path)
+    other()
+    with pytest.raises(ValueError, match=f"'numpy.flip' had the {trait}.*custom_objects"):
+        keras.models.load_model(path)
+    x = np.float32([[1, 2], [3, 4]])
+    close(keras.models.load_model(path, {"numpy.flip": flip})(x), [[2, 1], [4, 3]])
+    mg.host_op("(n) -> (n)", workers=2)(np.flip)
+    close(keras.models.load_model(path)(x), [[2, 1], [4, 3]])
+
+
+def test_plain_ops_over_one_function_never_load_as_each_other():
+    (op := mg.op(halve)).backward(lambda dy: dy)
+    config = op.get_config()
+    mg.op(halve)
+    with pytest.raises(mg.Refusal, match="had the backward '<lambda>'"):
+        mg.Op.from_config(config)
+
+
+@pytest.mark.parametrize("method", ["__call__", "predict", "predict_on_batch", "fit"])
+def test_a_weight_whose_array_is_gone_is_refused_until_it_is_set(method):
+    x = np.ones((1, 1025), "float32")
+    model = keras.Sequential([keras.Input((1025,)), mg.OpLayer(product, {"w": x[0] / 8})])
+    text = model.to_json()
+    del model
+    keras.backend.clear_session()
+    gc.collect()
+    copy = keras.models.model_from_json(text)
+    copy.compile(keras.optimizers.SGD(0.0), "mse")
+    run = functools.partial(getattr(copy, method), *[x] * (1 + (method == "fit")))
+    with pytest.raises(ValueError, match=r"/w' has no value.*`set_weights`"):
+        run()
+    copy.set_weights([3 * x[0]])
+    run()
+    close(copy(x), 3 * x)
