@@ -1,6 +1,7 @@
 """This plugin's rows of the table of hooks."""
 
 import jax
+from jax.extend.core.primitives import scan_p, while_p
 from multigrad.extend import BACKEND_OPS, ESCAPES, Hook
 
 ESCAPES.add((jax.core.Tracer, "__array__"), (jax.core.Tracer, "__float__"))
@@ -20,3 +21,11 @@ SOLVES = Hook(
     "jax2onnx would fail once the trace is over, and name only a primitive.",
     (BACKEND_OPS.linalg, "solve"),
 )
+EAGER_LOOPS = {
+    loop: Hook(
+        f"jax: eager {loop.name}",
+        "JAX compiles an eager loop and its derivatives anew at each call, and keeps each result.",
+        (loop, "impl"),
+    )
+    for loop in (scan_p, while_p)
+}

@@ -28,7 +28,9 @@ P = ParamSpec("P")
 Result = TypeVar("Result")
 GROUP = "multigrad.backends"
 Purpose = Literal["many calls", "xla", "eager", "differentiable", "elementwise", "shapes"]
-Setting = Literal["float64", "full precision", "own dtypes", "repeatable", "outside traces"]
+Setting = Literal[
+    "float64", "full precision", "own dtypes", "repeatable", "outside traces", "reused loops"
+]
 Use = Literal["state", "draw", "weight"]
 
 
@@ -268,7 +270,8 @@ class Plugin(abc.ABC):
             name: "float64" lets such tensors exist. "full precision" keeps all the digits of float32
                 products. "own dtypes" stops casts to half precision of the engine's own accord.
                 "repeatable" leaves its random generator as it was. "outside traces" makes operations
-                give real values, even while Keras builds a model.
+                give real values, even while Keras builds a model. "reused loops" keeps an eager loop
+                from being compiled again at each call.
         """
         return keeping_64_bits() if name == "float64" else contextlib.nullcontext()
 

@@ -190,6 +190,7 @@ def _settings_hold_in_their_block() -> None:
         engine.setting("full precision"),
         engine.setting("repeatable"),
         engine.setting("own dtypes"),
+        engine.setting("reused loops"),
     ):
         matrix = ops.eye(64, dtype="float32") * (1 + 2.0**-16)  # TF32 would round that to 1.
         _expect(ops.matmul(matrix, matrix)[0, 0], 1 + 2.0**-15)

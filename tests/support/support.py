@@ -7,6 +7,7 @@ import sys
 import textwrap
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import keras
 import numpy as np
@@ -48,6 +49,21 @@ def compiled(function, *, fullgraph=False, xla=False):
     import torch
 
     return torch.compile(function, backend="aot_eager", fullgraph=fullgraph)
+
+
+def compilations(function):
+    """How many programs JAX compiles during the call. The other engines run eager code as it is."""
+    if BACKEND != "jax":
+        function()
+        return 0
+    import jax
+    from jax._src import compiler
+
+    with mock.patch.object(
+        compiler, "compile_or_get_cached", wraps=compiler.compile_or_get_cached
+    ) as compile_:
+        jax.block_until_ready(function())
+    return compile_.call_count
 
 
 def native_grad(function, x):
