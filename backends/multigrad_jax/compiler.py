@@ -2,11 +2,13 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
 from multigrad.extend import Plugin, Tensor
 
+from multigrad_jax.eager_loops import reused_loops
 from multigrad_jax.exports import is_converting
 
 
@@ -18,10 +20,14 @@ class JaxCompiler(Plugin):
             return functools.partial(jax.eval_shape, function)
         return function if purpose in ("eager", "elementwise") else jax.jit(function)
 
+    def setting(self, name: Any) -> AbstractContextManager[Any]:
+        return reused_loops() if name == "reused loops" else super().setting(name)
+
     def scan(
         self, body: Callable[..., Any], carry: list[Tensor], xs: Sequence[Tensor]
     ) -> tuple[list[Tensor], list[Tensor]]:
-        return jax.lax.scan(body, carry, list(xs))
+        with reused_loops():
+            return jax.lax.scan(body, carry, list(xs))
 
     def fold_columns(
         self, body: Callable[..., Any], carry: Any, matrix: Tensor, size: int
@@ -41,6 +47,7 @@ class JaxCompiler(Plugin):
         whole, rest = divmod(matrix.shape[1], size)
         state = carry, jax.numpy.zeros_like(matrix)
         if whole:
-            state = jax.lax.fori_loop(0, whole, lambda i, now: run(i * size, size, *now), state)
+            with reused_loops():
+                state = jax.lax.fori_loop(0, whole, lambda i, now: run(i * size, size, *now), state)
         carry, joined = run(whole * size, rest, *state) if rest else state
         return carry, joined if has_blocks else None

@@ -11,6 +11,7 @@ from typing import Any
 from keras import ops
 from multigrad.core.declaration import save
 from multigrad.core.op import op
+from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor
 from multigrad.engine.tensors import may_equal
 from multigrad.ops.common import constant, require, require_floats, require_positive, widened
@@ -63,7 +64,8 @@ def soft_dtw(a: Tensor, b: Tensor, *, gamma: float = 1.0) -> Tensor:
 
     far = ops.zeros_like(costs[0]) + _FAR
     start = ops.stack([ops.concatenate([0 * edge, far[1:]]), *[far] * 4])
-    last, steps = ops.scan(advance, start, costs)
+    with plugin().setting("reused loops"):
+        last, steps = ops.scan(advance, start, costs)
     return save(last[1, -1], shares=steps[:, 2:])
 
 
@@ -80,7 +82,10 @@ def _pull_back(dy: Tensor, a: Tensor, b: Tensor, shares: Tensor) -> Any:
         return ops.stack([upward + parts[1], parts[0]]), carry
 
     start = ops.concatenate([ops.zeros_like(shares[0, 0, 1:]), dy[None]])
-    _, flows = ops.scan(retreat, ops.stack([start, ops.zeros_like(start)]), shares, reverse=True)
+    with plugin().setting("reused loops"):
+        _, flows = ops.scan(
+            retreat, ops.stack([start, ops.zeros_like(start)]), shares, reverse=True
+        )
     alignment = _unskew(flows[:, 0], b.shape[1])
     das, dbs = [], []
     for gap in _gaps(a, b):

@@ -99,14 +99,15 @@ def fixed_point(
         z = nests.unflatten(structure, _split(joined, parts))
         return _join(nests.flatten(_step(fn, z, params))[0])
 
-    z = iterate(
-        apply,
-        _join(parts),
-        tolerance,
-        max_iterations,
-        accelerated=solver == "anderson",
-        checked=on_limit == "nan",
-    )
+    with plugin().setting("reused loops"):
+        z = iterate(
+            apply,
+            _join(parts),
+            tolerance,
+            max_iterations,
+            accelerated=solver == "anderson",
+            checked=on_limit == "nan",
+        )
     return nests.unflatten(structure, _split(z, nests.flatten(z0)[0]))
 
 

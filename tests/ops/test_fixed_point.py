@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from keras import layers, ops
 from multigrad.core.op import declaration_of
-from support import close, compiled, numpy, reloaded, sgd_step, tensor
+from support import close, compilations, compiled, numpy, reloaded, sgd_step, tensor
 
 register = keras.saving.register_keras_serializable("equilibrium")
 X = np.random.default_rng(0).normal(size=(4, 3)).astype("float32")
@@ -305,3 +305,14 @@ def test_a_change_that_travels_through_a_small_row_is_not_taken_for_rounding():
         ops.zeros(21), (tensor(a), tensor(x)), fn=lambda z, a, x: ops.sum(a * z, 1) + x
     )
     close(numpy(z) / np.linalg.solve(np.eye(21) - a, x), np.ones(21), 1e-4)
+
+
+@pytest.mark.slow
+def test_a_repeated_eager_call_is_not_compiled_again_but_sees_each_change():
+    def solve(a):
+        return mg.ops.fixed_point(ops.zeros_like(a), (a,), fn=lambda z, a: rate * z + a)
+
+    for rate in (0.5, 0.75):
+        close(mg.grad(solve)(tensor(X)), np.full_like(X, 1 / (1 - rate)), 1e-4)
+    close(solve(tensor(X)), 4 * X, 1e-4)
+    assert compilations(lambda: (solve(tensor(X)), mg.grad(solve)(tensor(X)))) == 0
