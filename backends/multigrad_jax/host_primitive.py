@@ -16,6 +16,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 from multigrad.extend import Tensor, Unsupported
 
+from multigrad_jax.eager_loops import reused_loops
 from multigrad_jax.versions import jaxprs_in_params, takes
 
 _NO_TOKEN = {"returns_token": False} if takes(emit_python_callback, "returns_token") else {}
@@ -76,7 +77,8 @@ def _map(inputs: Sequence[Tensor], axes: Sequence[int | None], **parameters: Any
 
     pairs = zip(inputs, axes, strict=True)
     leading = [None if axis is None else jax.numpy.moveaxis(x, axis, 0) for x, axis in pairs]
-    outputs = jax.lax.map(on_row, leading)
+    with reused_loops():
+        outputs = jax.lax.map(on_row, leading)
     return outputs, [0] * len(outputs)
 
 
