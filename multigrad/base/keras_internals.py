@@ -31,6 +31,7 @@ KERAS_STATE: Any = global_state
 # The 32-bit dtype that a result gets in place of each 64-bit one.
 NARROWED_DTYPES: dict[str, str] = dtypes.BIT64_TO_BIT32_DTYPE
 LOOPS = ("fit", "evaluate", "predict")
+RUNS = (*LOOPS, "train_on_batch", "test_on_batch", "predict_on_batch")
 _RNN_FILE = inspect.getfile(keras.layers.RNN)
 _TRAINER_FILE = inspect.unwrap(keras.Model.fit).__code__.co_filename
 
@@ -204,6 +205,12 @@ def call_stack(frame: FrameType | None = None) -> Iterator[FrameType]:
 def calling_modules() -> set[str | None]:
     """The names of the modules on the call stack."""
     return {frame.f_globals.get("__name__") for frame in call_stack()}
+
+
+def is_being_made(layer: keras.Layer) -> bool:
+    """Whether a constructor of the layer is running. A copy made from its config runs it again."""
+    constructors = (each for each in call_stack() if each.f_code.co_name == "__init__")
+    return any(frame.f_locals.get("self") is layer for frame in constructors)
 
 
 def is_in_a_graph(layer: keras.Layer) -> bool:

@@ -19,7 +19,7 @@ from typing import Any, Literal
 
 import keras
 from multigrad.base.hooks import STEP_FUNCTIONS
-from multigrad.base.keras_internals import Loop, running_loops, with_attribute
+from multigrad.base.keras_internals import RUNS, Loop, running_loops, with_attribute
 from multigrad.base.stateless_trainer import IS_STATELESS, put_back, values_in
 from multigrad.engine.host_calls import original_error, waiting_as
 from multigrad.engine.plugin import plugin
@@ -190,5 +190,4 @@ def _make_and_wrap(
 
 
 def _innermost_run() -> Loop | None:
-    methods = ("fit", "evaluate", "predict", "train_on_batch", "test_on_batch", "predict_on_batch")
-    return next(running_loops(methods), None)
+    return next(running_loops(RUNS), None)
