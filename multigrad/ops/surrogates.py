@@ -5,7 +5,10 @@ import numbers
 from collections.abc import Callable
 from typing import Any
 
+import keras
 from keras import ops
+from multigrad.base.errors import Unsupported
+from multigrad.base.keras_internals import RUNS, is_building, running_loops
 from multigrad.core.declaration import save
 from multigrad.core.op import op
 from multigrad.engine.rule import Tensor
@@ -83,7 +86,7 @@ def _(dy: Tensor, scale: Tensor) -> tuple[Tensor, None]:
 def clip_gradient(x: Tensor, *, value: float | None = None, norm: float | None = None) -> Tensor:
     """y = x, and dx = clip(dy, ±value) or dy·min(1, norm/‖dy‖), as in Pascanu et al. (2013).
 
-    Give one of the two. The norm is over the whole tensor. Under loss scaling, dy is the scaled one.
+    Give one of the two. The norm is over the whole tensor. Training with a scaled loss is refused.
 
     Examples:
         >>> float(mg.grad(lambda x: 100 * mg.ops.clip_gradient(x, value=2))(3.0))
@@ -100,7 +103,23 @@ def clip_gradient(x: Tensor, *, value: float | None = None, norm: float | None =
         require_whole_batch(
             "clip_gradient", "`norm`", "Clip in the optimizer, or activations by `value`"
         )
+    _refuse_loss_scaling()
     return x
+
+
+def _refuse_loss_scaling() -> None:
+    loop = None if is_building() else next(running_loops(RUNS), None)
+    if loop is None or loop.method not in ("fit", "train_on_batch"):
+        return
+    optimizer = loop.model.optimizer
+    is_dynamic = isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
+    if is_dynamic or getattr(optimizer, "loss_scale_factor", None) not in (None, 1):
+        raise Unsupported.of(
+            "derivative",
+            "Op 'multigrad.clip_gradient' would clip a gradient that the optimizer's loss scale has "
+            "multiplied. Clip in the optimizer, use 'mixed_bfloat16', or compile with "
+            "`auto_scale_loss=False` and no `loss_scale_factor`.",
+        )
 
 
 @clip_gradient.backward

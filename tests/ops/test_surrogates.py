@@ -99,3 +99,22 @@ def test_a_good_input_is_not_printed_for_an_error_that_never_comes(monkeypatch):
     x = ops.ones((1, 2))
     monkeypatch.setattr(type(x), "__repr__", lambda *_, **__: pytest.fail("It was printed."))
     close(mg.ops.reverse_gradient(x), [[1, 1]])
+
+
+@pytest.mark.parametrize(
+    "scaled",
+    [
+        lambda: keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(1.0)),
+        lambda: keras.optimizers.SGD(1.0, loss_scale_factor=8.0),
+    ],
+)
+def test_clipping_a_scaled_gradient_is_refused(scaled):
+    clip, x = mg.ops.clip_gradient.with_options(value=0.5), np.ones((1, 1), "float32")
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, clip, False, "ones")])
+    model.compile(scaled(), "mse")
+    with pytest.raises(NotImplementedError, match=r"loss scale.*`auto_scale_loss=False`"):
+        model.train_on_batch(x, 0 * x)
+    close(model.test_on_batch(x, 0 * x), 1)
+    model.compile(keras.optimizers.SGD(1.0), "mse")
+    model.train_on_batch(x, 0 * x)
+    close(model.weights[0], [[0.5]])
