@@ -11,13 +11,17 @@ from multigrad.base import nests, saving
 from multigrad.base.arguments import check_names, is_count, wanted_names
 from multigrad.base.errors import RefusedType, RefusedValue
 from multigrad.base.hooks import TIME_DISTRIBUTED
-from multigrad.base.keras_internals import Untracked, all_layers, is_building
+from multigrad.base.keras_internals import Untracked, all_layers, is_being_made, is_building
 from multigrad.base.stateless_trainer import sync_variables
 from multigrad.engine.plugin import plugin
 from multigrad.layers.stepping import advance_once, is_set_in_step, read_state_of, run_on_state
 from multigrad.variables.state import StateForm, constant_initializer, stored
 
-_SETTINGS = ("streams", "update", "resettable")
+_SETTINGS: dict[str, tuple[Callable[[Any], bool], str]] = {
+    "streams": (lambda value: value is None or is_count(value), "the batch size, or None"),
+    "update": (lambda value: value in ("always", "training"), "'always' or 'training'"),
+    "resettable": (lambda value: isinstance(value, bool), "True or False"),
+}
 
 
 class StatefulLayer(keras.Layer):
@@ -65,20 +69,10 @@ class StatefulLayer(keras.Layer):
     ) -> None:
         super().__init__(**{**kwargs, "autocast": False})
         self._label = f"The stateful layer {self.name!r}"
-        if streams is not None and not is_count(streams):
-            raise ValueError(
-                f"{self._label} has `streams={streams!r}`. Pass the batch size, or None."
-            )
-        if update not in ("always", "training"):
-            raise ValueError(f"{self._label} has `update={update!r}`. Pass 'always' or 'training'.")
-        if not isinstance(resettable, bool):
-            raise ValueError(f"{self._label} has `resettable={resettable!r}`. Pass True or False.")
-        self.resettable = resettable
+        self.streams, self.update, self.resettable = streams, update, resettable
         for method in ("initial_state", "step"):
             if getattr(type(self), method) is getattr(StatefulLayer, method):
                 raise TypeError(f"{self._label} must define `{method}`.")
-        self.streams = streams and int(streams)
-        self.update = update
         who = f"The step of layer {self.name!r}"
         self._wanted = wanted_names(self.step, ["state", "x"], who)
         check_names(self._wanted, ["training", "mask"], who)
@@ -156,13 +150,8 @@ class StatefulLayer(keras.Layer):
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "state":  # Engines would track the value as a part of the layer.
             object.__setattr__(self, name, value)
-        elif name in _SETTINGS and vars(self).get(name, value) != value:
-            raise RefusedValue.of(
-                "state",
-                f"{self._label} can't change `{name}`, as a compiled step or a saved file would keep "
-                f"the old value. Pass `{name}={value!r:.60}` to `StatefulLayer.__init__`. To keep what "
-                "the layer has learned, make a new one and call `set_weights`.",
-            )
+        elif name in _SETTINGS:
+            super().__setattr__(name, self._checked_setting(name, value))
         elif is_set_in_step(self, value):
             raise RefusedType.of(
                 "impure",
@@ -171,6 +160,19 @@ class StatefulLayer(keras.Layer):
             )
         else:
             super().__setattr__(name, value)
+
+    def _checked_setting(self, name: str, value: Any) -> Any:
+        is_valid, wanted = _SETTINGS[name]
+        if not is_valid(value):
+            raise ValueError(f"{self._label} has `{name}={value!r}`. Pass {wanted}.")
+        if vars(self).get(name, value) != value and not is_being_made(self):
+            raise RefusedValue.of(
+                "state",
+                f"{self._label} can't change `{name}`, as a compiled step or a saved file would keep "
+                f"the old value. Pass `{name}={value!r}` to `StatefulLayer.__init__`. To keep what "
+                "the layer has learned, make a new one and call `set_weights`.",
+            )
+        return int(value) if isinstance(value, np.integer) else value
 
     def reset_state(self) -> None:
         """Puts the state back to its initial value."""

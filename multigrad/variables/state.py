@@ -149,7 +149,8 @@ def write_state(label: str, variables: Sequence[keras.Variable], values: Sequenc
     if where := engine.repeats("state", variables, values):
         raise Unsupported.of(
             "state",
-            f"{label} can't advance its state exactly once inside {where}. Call the layer outside of it.",
+            f"{label} can't advance its state exactly once inside {where}. Call the layer outside of it, "
+            "from a model that holds it.",
         )
     if not is_building():
         engine.assign(variables, as_stored(values, variables), as_constants=True)
@@ -169,5 +170,5 @@ def _refuse_repeated_draw(label: str, state: keras.Variable) -> None:
         raise Unsupported.of(
             "draw",
             f"{label} can't draw new numbers exactly once inside {where}. Draw them outside, and pass "
-            "them in.",
+            "them in. A layer must hold the generator as an attribute.",
         )

@@ -170,6 +170,17 @@ def test_a_setting_that_a_file_would_forget_is_fixed(setting):
     setattr(layer, name, before)
 
 
+def test_a_constructor_may_change_a_setting():
+    class Learned(Total):
+        def __init__(self, **kwargs):
+            super().__init__(**kwargs)
+            self.update = "training"
+
+    copy = Learned.from_config(Learned(streams=1).get_config())
+    for training, total in ((False, 1), (True, 1), (True, 2)):
+        close(copy(ops.ones((1, 1)), training=training), [[total]])
+
+
 def test_an_initial_integer_does_not_wrap():
     class Wide(Total):
         def initial_state(self, input_shape):
