@@ -9,8 +9,10 @@ from typing import Any
 
 import keras
 import numpy as np
+from keras import ops
 from multigrad.base import nests
 from multigrad.base.errors import Unsupported
+from multigrad.base.mode import mode
 from multigrad.core.declaration import (
     BACKWARD,
     JVP,
@@ -42,7 +44,7 @@ from multigrad.host.closures import refuse_weights
 from multigrad.host.finite_difference import FiniteDifference, estimate, estimate_tangents
 from multigrad.host.job import Arrays, Job
 from multigrad.host.parameters import RuleOverArgs, asks_for_all, named_parameters
-from multigrad.host.signature import check_fit, parse
+from multigrad.host.signature import CallShapes, check_fit, parse
 from multigrad.host.spsa import SPSA, Sampler
 from multigrad.host.workers import Workers
 from multigrad.variables.step import wrap_new_steps
@@ -84,14 +86,15 @@ class HostDeclaration(Declaration):
         super().__init__(function, name)
         check_fit(self.signature, self.label, self.inputs, self.options)
         self.dtypes = self._parse_dtypes(dtype)
-        self.vectorized = vectorized
+        self.vectorized = self._rows_are_unchecked = vectorized
         self.workers = Workers(workers, retries, timeout, self.label)
         self.stash = stash.Stash()
         wrap_new_steps()
         self.host_rules: dict[str, DeclaredRule] = {}  # The user's own, on NumPy arrays.
         self.forward = self._forward
         self.differences = gradient if isinstance(gradient, FiniteDifference) else None
-        own_name = self.default_qualname or self.name  # A script's module has two names.
+        # Without its module's name, as a script has two.
+        own_name = (self.default_qualname or self.name) if self.has_stable_name else None
         self.sampler = Sampler(gradient, own_name) if isinstance(gradient, SPSA) else None
         if self.sampler:
             self.no_transpose_reason = "SPSA gives only a noisy gradient. Use finite differences"
@@ -210,7 +213,11 @@ class HostDeclaration(Declaration):
             ]
 
         tickets = [ResultSpec((), "int32")] * bool(names)
-        results = call_host(self.label, run, list(map(widen_half, inputs)), specs + tickets)
+        if mode().is_probing and mode().stepping is not None:
+            results = _stand_ins(inputs, job.shapes(inputs), specs)
+            results += [cast(stash.NOTHING, "int32")] * len(tickets)
+        else:
+            results = call_host(self.label, run, list(map(widen_half, inputs)), specs + tickets)
         outputs = [cast(y, dtype) for y, dtype in zip(results, dtypes, strict=False)]
         output = outputs[0] if len(outputs) == 1 else tuple(outputs)
         return save(output, **{_TICKET: results[-1]}) if names else output
@@ -235,6 +242,8 @@ class HostDeclaration(Declaration):
         def differentiate(
             group: Sequence[int], xs: Arrays, dys: Arrays, ys: Arrays, saved: Any
         ) -> Arrays:
+            if self._rows_are_unchecked and BACKWARD not in self.host_rules:
+                self._rows_are_unchecked = not job.require_separate_rows(xs)
             if self.differences is not None:
                 return [estimate(self.differences, job, index, xs, dys, ys) for index in group]
             if self.sampler is not None:
@@ -322,10 +331,24 @@ def _shared_dtype(inputs: Sequence[Tensor]) -> str | None:
     return complex_dtype(precision) if any(map(is_complex, dtypes)) else precision
 
 
+def _stand_ins(
+    inputs: Sequence[Tensor], shapes: CallShapes, specs: Sequence[ResultSpec]
+) -> list[Tensor]:
+    """Outputs whose rows depend on those of the inputs, for when `Recurrent` tries a step on made-up rows."""
+    total = ops.zeros(shapes.batch, "float32")
+    for x, core in zip(inputs, shapes.inputs, strict=True):
+        if rows := tuple(x.shape)[: len(x.shape) - len(core)]:
+            total += ops.sum(ops.reshape(cast(x, "float32"), (*rows, -1)), axis=-1)
+    return [
+        cast(ops.broadcast_to(total[(..., *[None] * len(core))], spec.shape), spec.dtype)
+        for spec, core in zip(specs, shapes.outputs, strict=True)
+    ]
+
+
 def _as_written(settings: FiniteDifference | SPSA) -> str:
     """Without its defaults, to which a later version may add."""
     pairs = ((each, getattr(settings, each.name)) for each in dataclasses.fields(settings))
-    given = [f"{each.name}={x}" for each, x in pairs if not np.array_equal(x, each.default)]
+    given = [f"{each.name}={x}" for each, x in pairs if str(x) != str(each.default)]
     return f"{type(settings).__name__}({', '.join(given)})"
 
 

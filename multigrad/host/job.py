@@ -65,6 +65,33 @@ class Job:
                     f"pairs, give {self.paths[other]!r} a first axis of 1.",
                 )
 
+    def require_separate_rows(self, inputs: Arrays) -> bool:
+        """Refuses a vectorized function whose result for one row changes when it fills the batch.
+
+        Returns false if the rows are all alike, so that they show nothing.
+        """
+        shapes = self.shapes(inputs)
+        copies = [
+            np.broadcast_to(_middle_row(x, core), x.shape)
+            for x, core in zip(inputs, shapes.inputs, strict=True)
+            if x.size
+        ]
+        if len(copies) < len(inputs) or all(map(np.array_equal, inputs, copies)):
+            return False
+        results = [outputs for outputs, _ in self.evaluate([inputs, inputs, copies], shapes)]
+        for core, y, again, alone in zip(shapes.outputs, *results, strict=True):
+            gap = np.abs(_middle_row(y, core) - 1.0 * _middle_row(alone, core))
+            # A solver that picks one step size for all rows moves each a little.
+            is_moved = np.any(gap > 0.01 * np.max(np.abs(y), initial=0))
+            if is_moved and np.array_equal(y, again):  # Or else it is noisy.
+                raise RefusedValue.of(
+                    "map",
+                    f"{self.label} lets one row affect another, so moving all rows at once would give "
+                    "a wrong gradient. Make it work along the last axes, as by `axis=-1`, or drop "
+                    "`vectorized=True`.",
+                )
+        return True
+
     def evaluate(
         self, points: Sequence[Arrays], shapes: CallShapes
     ) -> list[tuple[list[np.ndarray], list[dict[str, Any]]]]:
@@ -266,6 +293,10 @@ def sum_to(array: np.ndarray, shape: Shape) -> np.ndarray:
     return np.asarray(array.sum(tuple(axes), dtype=np.result_type(array, np.float64))).reshape(
         shape
     )
+
+
+def _middle_row(x: np.ndarray, core: Shape) -> np.ndarray:
+    return x[tuple(size // 2 for size in x.shape[: x.ndim - len(core)])]
 
 
 def _bare(arrays: Arrays) -> Any:

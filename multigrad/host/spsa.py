@@ -22,6 +22,9 @@ from multigrad.host.finite_difference import (
 from multigrad.host.job import Arrays, Job
 from multigrad.variables.step import Step
 
+# Lambdas and local functions have one stream between them, so they take turns in it.
+_backwards_of_unnamed: dict[int, Iterator[int]] = collections.defaultdict(itertools.count)
+
 
 @dataclasses.dataclass(frozen=True)
 class SPSA:
@@ -53,12 +56,12 @@ class SPSA:
 class Sampler:
     """Draws one op's directions."""
 
-    def __init__(self, settings: SPSA, name: str) -> None:
+    def __init__(self, settings: SPSA, name: str | None) -> None:
         self.settings = settings
         # Two ops in a row that shared their directions would give a biased gradient.
-        self.stream = zlib.crc32(name.encode())
+        self.stream = zlib.crc32((name or "").encode())
         # Counted by input, since engines differ in which unused gradients they compute.
-        self.backwards: dict[int, Iterator[int]] = collections.defaultdict(itertools.count)
+        self.backwards = collections.defaultdict(itertools.count) if name else _backwards_of_unnamed
 
     def estimate(self, job: Job, index: int, inputs: Arrays, cotangents: Arrays) -> np.ndarray:
         if running_jacobian():

@@ -1,27 +1,24 @@
 """Runs a stateful layer's step along a time axis, with gradients through time."""
 
-import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
-import numpy as np
 from keras import ops
 from multigrad.base import nests, saving, sharing
 from multigrad.base.errors import RefusedValue
-from multigrad.base.keras_internals import all_layers, is_building, set_mask, set_masks
+from multigrad.base.keras_internals import Untracked, all_layers, is_building, set_mask, set_masks
 from multigrad.engine.plugin import plugin, run_as_written
 from multigrad.engine.rule import Tensor
 from multigrad.engine.tensors import (
     Spec,
     cast,
     dtype_of,
-    is_differentiable,
     may_equal,
-    to_numpy,
     with_shape,
 )
+from multigrad.layers.row_mixing import mixes_rows
 from multigrad.layers.stateful import StatefulLayer, carriers_of_state
 from multigrad.layers.stepping import cast_floats, keep_state, run_on_state, state_for, take_step
 from multigrad.variables.functional import functional, probe
@@ -81,7 +78,8 @@ class Recurrent(keras.Layer):
             layer.trainable = False
         self.supports_jit = all(each.supports_jit for each in all_layers(layer))
         self._label = f"The recurrent layer {self.name!r}"
-        self._has_stepped = self._is_checked = False
+        self._has_stepped = False
+        self._checked_modes = Untracked(set[bool]())  # The values of `training`.
 
     def build(self, inputs_shape: Any) -> None:
         def without_time(shape: Sequence[int | None]) -> tuple[int | None, ...]:
@@ -130,7 +128,7 @@ class Recurrent(keras.Layer):
             return take_step(layer, state, x, training, mask, _ROWS_HINT)
 
         self._build_sublayers(step, state, xs, training)
-        self._check_once(step, state, xs)
+        self._check_once(step, state, xs, training)
         outputs, state = self._loop(
             functools.partial(step, training=training), state, xs, time_mask
         )
@@ -163,8 +161,10 @@ class Recurrent(keras.Layer):
             Scope().run(step, state, [x[0] for x in xs], training)
         self._has_stepped = True
 
-    def _check_once(self, step: Callable[..., Any], state: list[Tensor], xs: list[Tensor]) -> None:
-        if self._is_checked or is_building():
+    def _check_once(
+        self, step: Callable[..., Any], state: list[Tensor], xs: list[Tensor], training: bool
+    ) -> None:
+        if training in self._checked_modes.value or is_building():
             return
         if carriers := carriers_of_state(self.layer):
             raise RefusedValue.of(
@@ -172,16 +172,16 @@ class Recurrent(keras.Layer):
                 f"{self._label} holds a second stateful layer, {carriers[0].name!r}, whose state would get "
                 "no gradient through time. Give each its own `Recurrent`, or make one state of the two.",
             )
-        specs = [
-            Spec(tuple(x.shape[skip:]), dtype_of(x), ())
-            for each, skip in ((state, 1), (xs, 2))
-            for x in each
+        rows = [
+            [Spec(tuple(x.shape[skip:]), dtype_of(x), ()) for x in tensors]
+            for tensors, skip in ((state, 1), (xs, 2))
         ]
-        if probe(_mixes_rows, step, specs, len(state), self.layer.variables):
-            raise RefusedValue.of(
-                "state", f"{self.layer._label} lets one row affect another.{_ROWS_HINT}"
-            )
-        self._is_checked = True
+        for flag in {False, training} - self._checked_modes.value:
+            if probe(mixes_rows, step, *rows, self.layer.variables, flag):
+                raise RefusedValue.of(
+                    "state", f"{self.layer._label} lets one row affect another.{_ROWS_HINT}"
+                )
+            self._checked_modes.value.add(flag)
 
     def _loop(
         self, step: Callable[..., Any], state: list[Tensor], xs: list[Tensor], mask: Any
@@ -299,35 +299,3 @@ def _last(mask: Tensor | None, ys: Tensor) -> Tensor:
     return ops.cast(
         ops.sum(ops.where(_by_row(is_last, ys), ys, ops.zeros_like(ys)), axis=0), dtype_of(ys)
     )
-
-
-def _mixes_rows(
-    step: Callable[..., Any], specs: Sequence[Spec], count: int, variables: Sequence[keras.Variable]
-) -> bool:
-    """Puts one made-up row between smaller ones, then larger ones. A step that fails goes unchecked.
-
-    The first `count` of `specs` describe a row of the state, and the rest a row of the inputs.
-    """
-
-    def made_up(shape: Sequence[Any], dtype: str, scale: float) -> np.ndarray:
-        sizes = [size if isinstance(size, int) else 2 for size in shape]
-        if not is_differentiable(dtype):  # A mask must keep something, and an index be in range.
-            return np.full(sizes, scale >= 1 if dtype == "bool" else scale > 1)
-        return scale * np.random.default_rng(0).uniform(0.25, 0.75, sizes)
-
-    def results_between(scale: float) -> list[np.ndarray]:
-        batch = [
-            cast(np.stack([made_up(x.shape, x.dtype, s) for s in (scale, 1, scale)]), x.dtype)
-            for x in specs
-        ]
-        weights = [cast(made_up(each.shape, each.dtype, 1), each.dtype) for each in variables]
-        with plugin().setting("repeatable"):
-            results, _ = functional(step, variables)(weights, batch[:count], batch[count:], False)
-        return [to_numpy(y) for y in nests.flatten(results)[0]]
-
-    with contextlib.suppress(Exception):
-        return not all(
-            a.shape[:1] == (3,) and np.allclose(a[1], b[1], rtol=1e-4, atol=1e-6, equal_nan=True)
-            for a, b in zip(results_between(0.2), results_between(5), strict=True)
-        )
-    return False

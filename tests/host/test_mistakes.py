@@ -38,6 +38,24 @@ def test_integers_arrive_with_64_bits_on_every_backend():
     close(model.predict(np.int64([100000]), verbose=0), [1e10])
 
 
+@pytest.mark.parametrize("gradient", [FD, mg.SPSA()])
+def test_differences_of_a_vectorized_function_that_mixes_rows_are_refused(gradient):
+    center = host("(n)->(n)", lambda x: x - x.mean(), gradient=gradient, vectorized=True)
+    with pytest.raises(mg.Refusal, match=r"one row affect another.*`axis=-1`"):
+        mg.grad(center)(X[:3])
+
+
+def test_noise_does_not_count_as_mixing_rows():
+    noise = np.random.default_rng(0).uniform
+    noisy = host(
+        "()->()",
+        lambda x: x + noise(0, 1, x.shape),
+        gradient=mg.FiniteDifference(step=100),
+        vectorized=True,
+    )
+    close(mg.grad(noisy)(X), np.ones_like(X), 0.01)
+
+
 def test_labels_that_would_meet_every_row_are_refused():
     loss = host("(),(n)->()", lambda label, scores: label * scores[0])
     model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])

@@ -55,10 +55,11 @@ def test_a_saved_model_goes_on_with_the_next_directions(steps_per_execution, tmp
     check_steps(model, 4)
 
 
-def test_two_ops_in_a_row_are_right_on_average():
+@pytest.mark.parametrize("names", [("first", "second"), (None, None)])
+def test_two_ops_in_a_row_are_right_on_average(names):
     first, second = (
         mg.host_op("(n)->(n)", name=name, gradient=mg.SPSA(), vectorized=True)(lambda x: x)
-        for name in ("first", "second")
+        for name in names
     )
     slopes = mg.grad(lambda x: second(first(x)) * tensor(SLOPES))(ops.zeros((20000, 4)))
     close(numpy(slopes).mean(0), SLOPES, 0.2)

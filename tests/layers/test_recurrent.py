@@ -1,3 +1,5 @@
+import functools
+
 import multigrad as mg
 import keras
 import numpy as np
@@ -7,7 +9,7 @@ from hypothesis import strategies as st
 from keras import layers, ops
 from sample_layers import Affine, Total
 from sample_ops import tripled_slope
-from support import BACKEND, close, compiled, numpy, reloaded, sgd_step, tensor
+from support import BACKEND, close, compilations, compiled, numpy, reloaded, sgd_step, tensor
 
 register = keras.saving.register_keras_serializable("recurrent")
 X = np.random.default_rng(0).normal(size=(3, 5, 2)).astype("float32")
@@ -189,6 +191,54 @@ def test_the_step_and_its_sublayers_see_the_mask_within_a_time_step():
     close(means, [[[2], [0], [5]]])
 
 
+@pytest.mark.slow
+def test_a_repeated_eager_call_is_not_compiled_again_but_sees_each_change():
+    cell = cell_of(lambda cell, state, x: (y := state + cell.rate * tripled_slope(x), y), rate=1.0)
+    layer, x = mg.Recurrent(cell), tensor(X)
+    slopes = 3 * np.ones_like(X).cumsum(1)[:, ::-1]
+    for cell.rate in (1.0, 2.0):
+        for f, expected in ((layer, X.cumsum(1)), (mg.grad(layer), slopes)):
+            close(f(x), cell.rate * expected, 1e-5)
+            assert compilations(functools.partial(f, x)) == 0
+
+
+def clipped_as_one(x):
+    return x / ops.maximum(1.0, ops.sqrt(ops.sum(x * x)) / 1000)
+
+
+@pytest.mark.parametrize(
+    "mix",
+    [
+        lambda x: ops.where(x > 10, ops.mean(x, 0), x),
+        lambda x: ops.tanh(ops.where(x < -10, x - ops.flip(x, 0), x)),
+        lambda x: ops.where(ops.max(x) > 10, 2 * x, x),
+        clipped_as_one,
+        lambda x: host_copy(x) - ops.mean(host_copy(x), 0),
+    ],
+)
+def test_a_step_that_mixes_rows_beyond_a_threshold_or_a_host_op_is_refused(mix):
+    with pytest.raises(mg.Refusal, match="lets one row affect another"):
+        stepping(lambda _, state, x: (mix(x), state))
+
+
+def test_a_step_that_mixes_rows_only_in_training_is_refused_there():
+    class Centered(Total):
+        def step(self, state, x, training):
+            return (x - ops.mean(x, 0) if training else x), state
+
+    layer = mg.Recurrent(Centered())
+    close(layer(X), X)
+    with pytest.raises(mg.Refusal, match="lets one row affect another"):
+        layer(X, training=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("solver", ["iterate", "anderson"])
+def test_a_solver_in_the_step_does_not_count_as_mixing_rows(solver):
+    double = mg.ops.fixed_point.with_options(fn=lambda z, x: z / 2 + x, solver=solver)
+    close(stepping(lambda _, state, x: (double(x, (x,)) - x, state)), X, 1e-4)
+
+
 def test_padding_does_not_move_batch_statistics():
     norm = layers.BatchNormalization(momentum=0.5)
     x = np.float32([[1, 2, 0], [3, 0, 0]])[..., None].repeat(2, -1)
@@ -247,12 +297,12 @@ def test_the_dtype_of_the_outputs():
         (lambda: mg.Recurrent(Total())(X[:, :3], mask=ops.ones(3, "bool")), "masks that share"),
         (lambda: mg.Recurrent(Total())(X, mask=ops.ones((3, 4), "bool")), "masks that share"),
         (lambda: mg.Recurrent(Total(activity_regularizer="l2")), "Pass it to `Recurrent`"),
-        (lambda: stepping(lambda _, state, x: (ops.ones(4), state)), "reduce over the batch"),
+        (lambda: stepping(lambda _, state, x: (ops.ones(3), state)), "reduce over the batch"),
         (lambda: stepping(lambda _, state, x: (1.0, state)), "reduce over the batch"),
         (lambda: stepping(lambda _, state, x: (x - x[0], state)), "affect another"),
         (lambda: stepping(lambda _, state, x: (x - ops.min(x), state)), "affect another"),
         (lambda: stepping(lambda _, state, x: (x > ops.mean(x), state)), "affect another"),
-        (lambda: stepping(lambda _, s, x: (ops.sum(host_copy(x), 0), s)), "is not the batch"),
+        (lambda: stepping(lambda _, s, x: (ops.reshape(x, (2, 3)), s)), "is not the batch"),
         (lambda: mg.Recurrent(Total(streams=2))(X), "streams=2"),
         (lambda: stepping(lambda _, state, x: (x, ops.sum(state + x, 0))), "reduce over the batch"),
         (
