@@ -6,6 +6,7 @@
 import contextlib
 import copy
 import inspect
+import itertools
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator
 from types import CodeType, FrameType
@@ -32,6 +33,7 @@ KERAS_STATE: Any = global_state
 # The 32-bit dtype that a result gets in place of each 64-bit one.
 NARROWED_DTYPES: dict[str, str] = dtypes.BIT64_TO_BIT32_DTYPE
 LOOPS = ("fit", "evaluate", "predict")
+RUNS = (*LOOPS, "train_on_batch", "test_on_batch", "predict_on_batch")
 _RNN_FILE = inspect.getfile(keras.layers.RNN)
 _TRAINER_FILE = inspect.unwrap(keras.Model.fit).__code__.co_filename
 
@@ -217,6 +219,40 @@ def call_stack(frame: FrameType | None = None) -> Iterator[FrameType]:
 def calling_modules() -> set[str | None]:
     """The names of the modules on the call stack."""
     return {frame.f_globals.get("__name__") for frame in call_stack()}
+
+
+def is_being_made(layer: keras.Layer) -> bool:
+    """Whether a constructor of the layer is running. A copy made from its config runs it again."""
+    constructors = (each for each in call_stack() if each.f_code.co_name == "__init__")
+    return any(frame.f_locals.get("self") is layer for frame in constructors)
+
+
+def is_in_a_graph(layer: keras.Layer) -> bool:
+    """Whether a functional or Sequential model calls the layer directly."""
+    return bool(layer._inbound_nodes)
+
+
+def clones_so_far() -> dict[int, keras.Layer] | None:
+    """The copies that a running `clone_model` has made, by the `id` of each original."""
+    cloning = (each for each in _copying() if each.f_code.co_name == "wrapped_clone_function")
+    return next((frame.f_locals["cache"] for frame in cloning), None)
+
+
+def loaded_so_far() -> dict[int, keras.Layer]:
+    """A dict that lasts as long as the outermost running call that turns a config into an object.
+
+    Keras opens a scope for that only around a `.keras` file, so the dict lives in that call's frame.
+    """
+    names = ("from_config", "deserialize_keras_object")
+    frames = [each for each in _copying() if each.f_code.co_name in names]
+    return frames[-1].f_locals.setdefault("multigrad_loaded", {}) if frames else {}
+
+
+def _copying() -> Iterator[FrameType]:
+    """The call stack, as far as a constructor. A copy that one makes is no part of the copy around it."""
+    return itertools.takewhile(
+        lambda frame: frame.f_code.co_name not in ("__init__", "build"), call_stack()
+    )
 
 
 def noting_code(function: Callable[..., Value], *args: Any) -> tuple[Value, dict[CodeType, str]]:

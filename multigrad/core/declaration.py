@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import enum
 import inspect
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -46,6 +46,12 @@ class DeclaredRule(NamedTuple):
 
     function: Callable[..., Any]
     wanted: tuple[str, ...]
+
+
+def name_of_rule(rule: DeclaredRule | None) -> str | None:
+    if rule is None:
+        return None
+    return getattr(rule.function, "__name__", type(rule.function).__name__)
 
 
 class Declaration:
@@ -145,9 +151,9 @@ class Declaration:
             )
         return names
 
-    def for_inputs(self, given: Sequence[Any], tensors: Sequence[Any]) -> "Declaration":
-        """The declaration to call, once the `given` leaves have been converted to `tensors`."""
-        return self
+    def traits(self) -> dict[str, Any]:
+        """What tells this op from another one over the same function, as JSON."""
+        return {kind: name_of_rule(self.rules.get(kind)) for kind in RULE_NAMES}
 
     def supports_jit(self) -> bool:
         return True

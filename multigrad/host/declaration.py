@@ -1,20 +1,27 @@
 """A host op is an ordinary op, whose forward and backward on tensors each call out to Python."""
 
-import copy
+import dataclasses
 import functools
 import inspect
-import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from typing import Any
 
 import keras
 import numpy as np
+from keras import ops
 from multigrad.base import nests
-from multigrad.base.cache import Cache
 from multigrad.base.errors import Unsupported
-from multigrad.base.versions import X64_REMEDY
-from multigrad.core.declaration import BACKWARD, JVP, Declaration, DeclaredRule, Linearity, save
+from multigrad.base.mode import mode
+from multigrad.core.declaration import (
+    BACKWARD,
+    JVP,
+    Declaration,
+    DeclaredRule,
+    Linearity,
+    name_of_rule,
+    save,
+)
 from multigrad.core.layout import NEEDS, OUTPUT
 from multigrad.engine.host_calls import call_host
 from multigrad.engine.plugin import plugin
@@ -28,7 +35,6 @@ from multigrad.engine.tensors import (
     dtype_of,
     is_complex,
     is_differentiable,
-    narrows_64_bits,
     real_dtype,
     widen_half,
     widest,
@@ -38,13 +44,12 @@ from multigrad.host.closures import refuse_weights
 from multigrad.host.finite_difference import FiniteDifference, estimate, estimate_tangents
 from multigrad.host.job import Arrays, Job
 from multigrad.host.parameters import RuleOverArgs, asks_for_all, named_parameters
-from multigrad.host.signature import check_fit, parse
+from multigrad.host.signature import CallShapes, check_fit, parse
 from multigrad.host.spsa import SPSA, Sampler
 from multigrad.host.workers import Workers
 from multigrad.variables.step import wrap_new_steps
 
 _TICKET = "<ticket>"  # The name under which a forward saves its place in the stash.
-_SAFE_TO_SQUARE = 46340  # In int32.
 _FIRST_ORDER = (
     "has no second derivative, as its gradient is computed outside the engine. Write it as a plain "
     "op, or pass its gradient through `keras.ops.stop_gradient`."
@@ -81,17 +86,16 @@ class HostDeclaration(Declaration):
         super().__init__(function, name)
         check_fit(self.signature, self.label, self.inputs, self.options)
         self.dtypes = self._parse_dtypes(dtype)
-        self.vectorized = vectorized
+        self.vectorized = self._rows_are_unchecked = vectorized
         self.workers = Workers(workers, retries, timeout, self.label)
         self.stash = stash.Stash()
-        # The input leaves that were int64 when they were passed.
-        self.narrowed: tuple[int, ...] = ()
-        self._twins: dict[tuple[int, ...], HostDeclaration] = {}
         wrap_new_steps()
         self.host_rules: dict[str, DeclaredRule] = {}  # The user's own, on NumPy arrays.
         self.forward = self._forward
         self.differences = gradient if isinstance(gradient, FiniteDifference) else None
-        self.sampler = Sampler(gradient) if isinstance(gradient, SPSA) else None
+        # Without its module's name, as a script has two.
+        own_name = (self.default_qualname or self.name) if self.has_stable_name else None
+        self.sampler = Sampler(gradient, own_name) if isinstance(gradient, SPSA) else None
         if self.sampler:
             self.no_transpose_reason = "SPSA gives only a noisy gradient. Use finite differences"
         if self.differences or self.sampler:
@@ -122,6 +126,16 @@ class HostDeclaration(Declaration):
             )
         return names
 
+    def traits(self) -> dict[str, Any]:
+        settings = self.differences or (self.sampler and self.sampler.settings)
+        return {
+            "signature": "".join(self.signature.text.split()),
+            "dtype": self.dtypes,
+            "`vectorized` setting": bool(self.vectorized),
+            "gradient": settings and _as_written(settings),
+            **{kind: name_of_rule(self.host_rules.get(kind)) for kind in (BACKWARD, JVP)},
+        }
+
     def supports_jit(self) -> bool:
         return plugin(self.label).compiles_calls_to("python")
 
@@ -132,40 +146,6 @@ class HostDeclaration(Declaration):
             function = RuleOverArgs(function, self.unnamed.name, kind, len(self.inputs))
         self.host_rules[kind] = DeclaredRule(function, self.names_in(kind, function))
         self._use_rules()
-        self._twins.clear()
-
-    def for_inputs(self, given: Sequence[Any], tensors: Sequence[Tensor]) -> Declaration:
-        """Some engines have narrowed int64 arrays by now. A twin gives them back to the function."""
-        narrowed = tuple(
-            index
-            for index, (array, tensor) in enumerate(zip(given, tensors, strict=True))
-            if isinstance(array, np.ndarray | np.generic)
-            and (array.dtype, dtype_of(tensor)) == (np.int64, "int32")
-        )
-        if self.kernels:
-            return self
-        if narrowed and narrowed not in self._twins:
-            twin = self._twins[narrowed] = copy.copy(self)
-            twin.narrowed, twin.forward = narrowed, twin._forward
-            twin.rules, twin.plans = {}, Cache()
-            twin._use_rules()
-        return self._twins.get(narrowed, self)
-
-    def _restored(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-        """Widens what is known to have been int64, and warns where Keras may have narrowed one."""
-        arrays = [x.astype(np.int64) if i in self.narrowed else x for i, x in enumerate(inputs)]
-        integers = [x for x in arrays if x.dtype == np.int32 and x.size]
-        if (
-            any(max(x.max(), -int(x.min())) > _SAFE_TO_SQUARE for x in integers)
-            and narrows_64_bits()
-        ):
-            warnings.warn(
-                f"{self.label} got large int32 values, which Keras narrows from int64 on this backend. "
-                "NumPy overflows without a word, so start with `.astype('int64')`, or call "
-                f"{X64_REMEDY}.",
-                stacklevel=1,
-            )
-        return arrays
 
     def _use_rules(self) -> None:
         """Declares the rules on tensors, which pass them all on to the host."""
@@ -215,10 +195,10 @@ class HostDeclaration(Declaration):
         job = self._job(structure, options)
         specs, dtypes = self._output_specs(job, inputs)
         names = self._stashed_names()
-        job.warn_of_crossed_rows(inputs)
+        job.refuse_crossed_rows(inputs)
 
-        def run(*narrow: np.ndarray) -> list[np.ndarray]:
-            arrays = self._restored(narrow)
+        def run(*given: np.ndarray) -> list[np.ndarray]:
+            arrays = _with_wide_integers(given)
             ((outputs, saved),) = job.evaluate([arrays], job.shapes(arrays))
             outputs = [
                 self._cast(y, _on_host(dtype)) for y, dtype in zip(outputs, dtypes, strict=True)
@@ -233,7 +213,11 @@ class HostDeclaration(Declaration):
             ]
 
         tickets = [ResultSpec((), "int32")] * bool(names)
-        results = call_host(self.label, run, list(map(widen_half, inputs)), specs + tickets)
+        if mode().is_probing and mode().stepping is not None:
+            results = _stand_ins(inputs, job.shapes(inputs), specs)
+            results += [cast(stash.NOTHING, "int32")] * len(tickets)
+        else:
+            results = call_host(self.label, run, list(map(widen_half, inputs)), specs + tickets)
         outputs = [cast(y, dtype) for y, dtype in zip(results, dtypes, strict=False)]
         output = outputs[0] if len(outputs) == 1 else tuple(outputs)
         return save(output, **{_TICKET: results[-1]}) if names else output
@@ -258,6 +242,8 @@ class HostDeclaration(Declaration):
         def differentiate(
             group: Sequence[int], xs: Arrays, dys: Arrays, ys: Arrays, saved: Any
         ) -> Arrays:
+            if self._rows_are_unchecked and BACKWARD not in self.host_rules:
+                self._rows_are_unchecked = not job.require_separate_rows(xs)
             if self.differences is not None:
                 return [estimate(self.differences, job, index, xs, dys, ys) for index in group]
             if self.sampler is not None:
@@ -316,7 +302,7 @@ class HostDeclaration(Declaration):
         def call(function: Callable[..., Arrays], specs: Sequence[ResultSpec]) -> Sequence[Tensor]:
             def run(*arrays: np.ndarray) -> Arrays:
                 xs, seeds, ys, ticket = nests.unflatten(packing, arrays)
-                xs = self._restored(xs)
+                xs = _with_wide_integers(xs)
                 saved = self._saved(ticket, job, xs) if kind in self.host_rules else None
                 return function(xs, seeds, ys, saved)
 
@@ -343,6 +329,32 @@ def _shared_dtype(inputs: Sequence[Tensor]) -> str | None:
         return None
     precision = widest(list(map(real_dtype, dtypes)))
     return complex_dtype(precision) if any(map(is_complex, dtypes)) else precision
+
+
+def _stand_ins(
+    inputs: Sequence[Tensor], shapes: CallShapes, specs: Sequence[ResultSpec]
+) -> list[Tensor]:
+    """Outputs whose rows depend on those of the inputs, for when `Recurrent` tries a step on made-up rows."""
+    total = ops.zeros(shapes.batch, "float32")
+    for x, core in zip(inputs, shapes.inputs, strict=True):
+        if rows := tuple(x.shape)[: len(x.shape) - len(core)]:
+            total += ops.sum(ops.reshape(cast(x, "float32"), (*rows, -1)), axis=-1)
+    return [
+        cast(ops.broadcast_to(total[(..., *[None] * len(core))], spec.shape), spec.dtype)
+        for spec, core in zip(specs, shapes.outputs, strict=True)
+    ]
+
+
+def _as_written(settings: FiniteDifference | SPSA) -> str:
+    """Without its defaults, to which a later version may add."""
+    pairs = ((each, getattr(settings, each.name)) for each in dataclasses.fields(settings))
+    given = [f"{each.name}={x}" for each, x in pairs if str(x) != str(each.default)]
+    return f"{type(settings).__name__}({', '.join(given)})"
+
+
+def _with_wide_integers(arrays: Arrays) -> list[np.ndarray]:
+    """Some backends narrow int64 before an op sees it, and NumPy overflows without a word."""
+    return [x.astype(np.int64) if x.dtype == np.int32 else x for x in arrays]
 
 
 def _on_host(dtype: str) -> str:

@@ -40,6 +40,11 @@ class StateForm:
                 )
             elif dtype == "int64" and not is_tensor(leaf):
                 dtype = "int32"
+                if not np.array_equal(array.astype(dtype), array):
+                    raise OverflowError(
+                        f"{owner} has integers beyond int32 in its initial {path}. Return a float, or "
+                        "an int64 tensor."
+                    )
             self.initial.append(array.astype("float32" if dtype == "bfloat16" else dtype))
             self.dtypes.append(dtype)
 
@@ -138,13 +143,14 @@ def write_state(label: str, variables: Sequence[keras.Variable], values: Sequenc
         raise Unsupported.of(
             "export",
             f"{label} can't advance its state inside {file.name}, which holds only constants. To export "
-            "the state as it is now, give the layer `update='training'`. Or export with "
+            "the state as it is now, make the layer with `update='training'`. Or export with "
             f"`format={file.other_format!r}`, which keeps the variables.",
         )
     if where := engine.repeats("state", variables, values):
         raise Unsupported.of(
             "state",
-            f"{label} can't advance its state exactly once inside {where}. Call the layer outside of it.",
+            f"{label} can't advance its state exactly once inside {where}. Call the layer outside of it, "
+            "from a model that holds it.",
         )
     if not is_building():
         engine.assign(variables, as_stored(values, variables), as_constants=True)
@@ -164,5 +170,5 @@ def _refuse_repeated_draw(label: str, state: keras.Variable) -> None:
         raise Unsupported.of(
             "draw",
             f"{label} can't draw new numbers exactly once inside {where}. Draw them outside, and pass "
-            "them in.",
+            "them in. A layer must hold the generator as an attribute.",
         )
