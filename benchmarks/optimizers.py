@@ -110,7 +110,7 @@ def main():
     seconds = race({"flat": step_with(Adam()), "stock": step_with(keras.optimizers.Adam())})
     report("flat Adam / Keras's Adam, step with 100 small weights", *seconds.values(), at_most=1)
 
-    keras.config.set_x64_mode("explicit_x64")
+    mg.use_float64()
     peer = {"jax": with_optax, "torch": with_torch, "tensorflow": with_scipy}[BACKEND]
     for n, memory, rounds in [(3_000, 50, 7), (300_000, 20, 2)]:
         scales = np.geomspace(1, 1e5, n)

@@ -62,6 +62,14 @@ CONVERSIONS = Hook(
     (BACKEND_OPS.core, "convert_to_tensor"),
     (BACKEND_OPS.numpy, "array"),
 )
+PYTHON_FLOATS = {
+    name: Hook(
+        f"tensorflow: floats in {name}",
+        "TensorFlow rounds a Python float to float32 whatever Keras's `floatx`, even on its way to float64.",
+        (tf, name),
+    )
+    for name in ("convert_to_tensor", "cast")
+}
 LOSS_SCALING = Hook(
     "tensorflow: loss scaling",
     "Keras divides a loss among the replicas, and an own step takes plain means.",

@@ -12,6 +12,7 @@ Code = Literal[
     "forward-mode",
     "impure",
     "map",
+    "precision",
     "replicas",
     "solver",
     "state",

@@ -35,7 +35,7 @@ from multigrad.engine.tensors import (
     has_unknown,
     is_differentiable,
     is_tensor,
-    warn_if_float64_is_narrowed,
+    refuse_narrowed_float64,
 )
 
 # The results, their layout, and the saved values that are not tensors.
@@ -54,7 +54,7 @@ class InputForm:
     ) -> None:
         self.declaration, self.structure = declaration, structure
         self.specs = [Spec.of(x) for x in inputs]
-        warn_if_float64_is_narrowed()
+        refuse_narrowed_float64()
         check_complex(declaration, self.specs, input_paths(declaration, structure))
         self.is_flat = structure == declaration.flat_structure
         self.tensor_type = plugin().tensor_type

@@ -19,7 +19,7 @@ import numpy as np
 from keras import ops
 from multigrad.base.keras_internals import calling_modules, is_building
 from multigrad.base.mode import thread
-from multigrad.base.versions import keeping_64_bits
+from multigrad.base.versions import defaulting_to_float64, keeping_64_bits
 from multigrad.engine.guests import ForeignFunction
 from multigrad.engine.replicas import Replicas
 from multigrad.engine.rule import Caller, HostFunction, Pullback, ResultSpec, Rule, Tensor, Tensors
@@ -28,7 +28,9 @@ P = ParamSpec("P")
 Result = TypeVar("Result")
 GROUP = "multigrad.backends"
 Purpose = Literal["many calls", "xla", "eager", "differentiable", "elementwise", "shapes"]
-Setting = Literal["float64", "full precision", "own dtypes", "repeatable", "outside traces"]
+Setting = Literal[
+    "float64", "float64 by default", "full precision", "own dtypes", "repeatable", "outside traces"
+]
 Use = Literal["state", "draw", "weight"]
 
 
@@ -265,11 +267,14 @@ class Plugin(abc.ABC):
         """A block with one of the engine's settings changed.
 
         Args:
-            name: "float64" lets such tensors exist. "full precision" keeps all the digits of float32
-                products. "own dtypes" stops casts to half precision of the engine's own accord.
+            name: "float64" lets such tensors exist. "float64 by default" also gives that dtype to layers,
+                NumPy arrays and Python floats, on every thread. "full precision" keeps all the digits of
+                float32 products. "own dtypes" stops casts to half precision of the engine's own accord.
                 "repeatable" leaves its random generator as it was. "outside traces" makes operations
                 give real values, even while Keras builds a model.
         """
+        if name == "float64 by default":
+            return defaulting_to_float64()
         return keeping_64_bits() if name == "float64" else contextlib.nullcontext()
 
     # Steps.

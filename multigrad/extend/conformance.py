@@ -185,6 +185,11 @@ def _settings_hold_in_their_block() -> None:
     engine, before = plugin(), keeps_64_bits()
     with engine.setting("float64"):
         assert ops.dtype(ops.convert_to_tensor(np.ones(1), "float64") + 1) == "float64"
+    with engine.setting("float64 by default"):
+        assert (
+            ops.convert_to_numpy(ops.multiply(ops.convert_to_tensor(np.ones(())), 0.1)).item()
+            == 0.1
+        )
     assert keeps_64_bits() == before
     with (
         engine.setting("full precision"),

@@ -19,8 +19,8 @@ from multigrad.engine.tensors import (
     is_complex,
     is_differentiable,
     may_equal,
+    refuse_narrowed_float64,
     require_complex_support,
-    warn_if_float64_is_narrowed,
 )
 
 Argnums = int | Sequence[int]
@@ -56,7 +56,7 @@ def tensors_at(leaves: Sequence[Any], path_of: Callable[[int], str]) -> list[Ten
                 "A multigrad transform got a symbolic KerasTensor. Call it inside a layer's `call`."
             )
         leaves = as_tensors(leaves, describe)
-    warn_if_float64_is_narrowed()
+    refuse_narrowed_float64()
     if not plugin().differentiates_complex:
         for index, tensor in enumerate(leaves):
             require_complex_support(dtype_of(tensor), describe(index))

@@ -108,9 +108,7 @@ def test_the_same_seed_gives_the_same_run(tmp_path):
         mg.testing.record("uniform", mg.random.uniform((999,), -0.3, 7, seed=1))
         mg.testing.record("normal", mg.random.normal((999,), seed=1))
         mg.testing.record("float32", train("adam"))
-        keras.config.set_x64_mode("explicit_x64")
-        keras.config.set_floatx("float64")
-        keras.config.set_dtype_policy("float64")
+        mg.use_float64()
         mg.testing.record("float64", train(Momentum(0.01, momentum=0.875)))
     """
     result = compare(tmp_path, textwrap.dedent(code), "--json")

@@ -194,7 +194,7 @@ def test_64_bit_buffers_are_kept_or_refused(value):
 
     module = Custom(last_bit, wide=torch.tensor(value))
     if BACKEND == "jax":
-        with pytest.raises(ValueError, match=r"values in 'wide'.*x64_mode"):
+        with pytest.raises(ValueError, match=r"values in 'wide'.*use_float64"):
             mg.TorchLayer(module)
     else:
         close(model_of(module).predict(X, verbose=0), X)

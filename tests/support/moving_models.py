@@ -125,9 +125,7 @@ def main(action, folder):
         for function in narrow:
             function(stem)
     {"save": save_gan, "resume": resume_gans}[action](Path(folder))
-    keras.config.set_x64_mode("explicit_x64")
-    keras.config.set_floatx("float64")
-    keras.config.set_dtype_policy("float64")
+    mg.use_float64()
     for stem in stems:
         wide(stem)
 

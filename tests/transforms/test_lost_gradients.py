@@ -102,7 +102,7 @@ def test_a_saved_pullback(run):
     close(run(mg.grad(mg.grad(cube)))(tensor(3)), 18)
 
 
-def test_float64_without_the_x64_mode_is_kept_or_pointed_out():
+def test_float64_without_the_x64_mode_is_kept_or_refused():
     keras.config.set_floatx("float64")
     try:
         for use in (
@@ -114,7 +114,7 @@ def test_float64_without_the_x64_mode_is_kept_or_pointed_out():
                 with no_warning():
                     assert ops.dtype(use(np.array(0.1))) == "float64"
             else:
-                with pytest.warns(UserWarning, match="set_x64_mode"):
+                with pytest.raises(ValueError, match="use_float64"):
                     use(np.array(0.1))
     finally:
         keras.config.set_floatx("float32")
