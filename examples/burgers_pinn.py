@@ -2,7 +2,7 @@
 
 u_t + u·u_x = ν·u_xx,   u(x, 0) = −sin πx,   u(±1, t) = 0,   ν = 0.01/π
 
-It computes in float64, for which it needs Keras 3.16 or later.
+It computes in float64.
 """
 
 import argparse
@@ -92,11 +92,7 @@ def main():
     parser.add_argument("--plot", default="burgers_pinn.png")
     args = parser.parse_args()
 
-    if not hasattr(keras.config, "set_x64_mode"):
-        parser.error("This example needs Keras 3.16 or later, for float64.")
-    keras.config.set_x64_mode("explicit_x64")
-    keras.config.set_floatx("float64")
-    keras.config.set_dtype_policy("float64")
+    mg.use_float64()
     model = Burgers(args.depth, args.width)
     model.compile(mg.optimizers.LevenbergMarquardt(scaled=False), "mse")
 

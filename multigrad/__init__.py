@@ -12,6 +12,7 @@ if not _startup.is_command():
     from multigrad.core.registry import registry
     from multigrad.drivers.api import fit_full_batch, least_squares, minimize
     from multigrad.engine.plugin import preload as _preload
+    from multigrad.engine.precision import use_float64
     from multigrad.foreign.declaration import foreign_op
     from multigrad.foreign.torch_layer import TorchLayer
     from multigrad.host.finite_difference import FiniteDifference
@@ -70,6 +71,7 @@ __all__ = [
     "reset_states",
     "save",
     "testing",
+    "use_float64",
     "value_and_grad",
     "vjp",
     "vmap",

@@ -4,12 +4,12 @@ import re
 from importlib import metadata
 from importlib.util import find_spec
 
-import multigrad  # noqa: F401  Picks the engine before Keras starts.
+import multigrad as mg  # Picks the engine before Keras starts.
 import keras
 import pytest
 from hypothesis import HealthCheck, settings
 from multigrad.base.keras_internals import KERAS_STATE
-from multigrad.base.versions import HAS_X64_MODE, keeping_64_bits
+from multigrad.engine import precision
 from multigrad.engine.plugin import plugin
 from packaging.version import Version
 from support import BACKEND, compiled
@@ -92,16 +92,9 @@ def jit(request):
 
 @pytest.fixture
 def float64():
-    """The x64 mode, as a user sets it. An older Keras has none, and gets the block of `gradcheck`."""
-    with keeping_64_bits() if HAS_X64_MODE else plugin().setting("float64"):
-        keras.config.set_floatx("float64")
-        keras.config.set_dtype_policy("float64")
+    with precision.SETTINGS:
+        mg.use_float64()
         yield
-        keras.config.set_floatx("float32")
-        if BACKEND == "jax" and HAS_X64_MODE:
-            import jax
-
-            jax.config.update("jax_explicit_x64_dtypes", "warn")
 
 
 @pytest.hookimpl(wrapper=True)

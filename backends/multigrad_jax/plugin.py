@@ -1,7 +1,9 @@
 """multigrad's plugin for JAX: it joins the parts, and holds the short methods."""
 
 import contextlib
-from collections.abc import Iterator
+import functools
+import warnings
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -32,7 +34,9 @@ class JaxPlugin(JaxAutodiff, JaxHostCalls, JaxState, JaxCompiler, JaxExports):
     def setting(self, name: Any) -> contextlib.AbstractContextManager[Any]:
         match name:
             case "float64":
-                return _float64(super().setting(name))
+                return _float64(functools.partial(super().setting, name))
+            case "float64 by default":
+                return _float64_by_default(functools.partial(super().setting, name))
             case "full precision":
                 precision = jax.config.jax_default_matmul_precision or "highest"
                 return jax.default_matmul_precision(precision)
@@ -42,13 +46,25 @@ class JaxPlugin(JaxAutodiff, JaxHostCalls, JaxState, JaxCompiler, JaxExports):
 
 
 @contextlib.contextmanager
-def _float64(in_keras: contextlib.AbstractContextManager[Any]) -> Iterator[None]:
+def _float64(in_keras: Callable[[], contextlib.AbstractContextManager[Any]]) -> Iterator[None]:
     explicit = getattr(jax.config, "jax_explicit_x64_dtypes", None)
     with contextlib.ExitStack() as stack:
         # Keras would warn of a conflict.
         if not (hasattr(keras.config, "x64_mode") and jax.config.jax_enable_x64):
-            stack.enter_context(in_keras)
+            stack.enter_context(in_keras())
         if explicit is not None:  # Keras's x64 mode turns this flag on, and never off.
             stack.callback(jax.config.update, "jax_explicit_x64_dtypes", explicit)
         stack.enter_context(enable_x64(True))  # It keeps Python floats in 64 bits.
         yield
+
+
+def _float64_by_default(
+    in_keras: Callable[[], contextlib.AbstractContextManager[Any]],
+) -> contextlib.ExitStack:
+    """Keras's x64 mode has JAX narrow arrays and Python floats. JAX's own flag keeps them."""
+    undo, was_enabled = contextlib.ExitStack(), jax.config.jax_enable_x64
+    jax.config.update("jax_enable_x64", True)
+    with warnings.catch_warnings(action="ignore"):  # Keras warns that the flag is not its own mode.
+        undo.enter_context(in_keras())
+    undo.callback(jax.config.update, "jax_enable_x64", was_enabled)
+    return undo

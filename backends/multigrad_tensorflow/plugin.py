@@ -12,6 +12,7 @@ from multigrad_tensorflow.compiler import TensorFlowCompiler
 from multigrad_tensorflow.exports import TensorFlowExports, exportable
 from multigrad_tensorflow.hooks import ESCAPE_PLACES
 from multigrad_tensorflow.host import TensorFlowHostCalls
+from multigrad_tensorflow.python_floats import follow_floatx
 from multigrad_tensorflow.replicas import StrategyReplicas
 from multigrad_tensorflow.state import TensorFlowState
 
@@ -32,6 +33,8 @@ class TensorFlowPlugin(
         return tf.convert_to_tensor(super().as_tensor(value))
 
     def setting(self, name: Any) -> contextlib.AbstractContextManager[Any]:
+        if name == "float64 by default":
+            follow_floatx()
         if name == "full precision":
             return _without_tf32()
         return tf.init_scope() if name == "outside traces" else super().setting(name)

@@ -40,6 +40,8 @@ class TorchPlugin(TorchAutodiff, TorchHostCalls, TorchState, TorchCompiler, Torc
     def setting(self, name: Any) -> contextlib.AbstractContextManager[Any]:
         kind = torch.device(get_device()).type  # It is "meta" while Keras infers shapes.
         match name:
+            case "float64 by default":
+                return _float64_by_default(super().setting(name))
             case "full precision":
                 return _without_tf32()
             case "own dtypes" if kind != "meta":
@@ -49,6 +51,15 @@ class TorchPlugin(TorchAutodiff, TorchHostCalls, TorchState, TorchCompiler, Torc
             case "outside traces" if kind == "meta":
                 return keras.device("cpu")
         return super().setting(name)
+
+
+def _float64_by_default(in_keras: contextlib.AbstractContextManager[Any]) -> contextlib.ExitStack:
+    """torch's own default is what a Python float becomes beside integers, as in `steps * 0.1`."""
+    undo = contextlib.ExitStack()
+    undo.enter_context(in_keras)
+    undo.callback(torch.set_default_dtype, torch.get_default_dtype())
+    torch.set_default_dtype(torch.float64)
+    return undo
 
 
 @contextlib.contextmanager

@@ -1,15 +1,12 @@
 """Whether Keras computes in 64 bits. Its switch for that, the x64 mode, came with Keras 3.16."""
 
 import contextlib
-from collections.abc import Iterator
 
 import keras
 from multigrad.base.keras_internals import NARROWED_DTYPES
 
 HAS_X64_MODE = hasattr(keras.config, "x64_mode")
-X64_REMEDY = "`keras.config.set_x64_mode('explicit_x64')`" + (
-    "" if HAS_X64_MODE else ", for which you need Keras 3.16 or later"
-)
+X64_REMEDY = "`multigrad.use_float64()`"
 
 
 def keeps_64_bits() -> bool:
@@ -19,20 +16,30 @@ def keeps_64_bits() -> bool:
     return NARROWED_DTYPES.get("float64") != "float32"
 
 
-@contextlib.contextmanager
-def keeping_64_bits() -> Iterator[None]:
-    """A block in which they do, even in a Keras that has no x64 mode."""
-    if HAS_X64_MODE:
-        mode = keras.config.x64_mode()
-        keras.config.set_x64_mode("explicit_x64")
-        try:
-            yield
-        finally:
-            keras.config.set_x64_mode(mode)
-    else:
-        narrowed = NARROWED_DTYPES.copy()
-        NARROWED_DTYPES.clear()
-        try:
-            yield
-        finally:
-            NARROWED_DTYPES.update(narrowed)
+def keeping_64_bits() -> contextlib.ExitStack:
+    """Makes them do so until the result is closed, even in a Keras that has no x64 mode."""
+    if not HAS_X64_MODE:
+        return _not_narrowing(*NARROWED_DTYPES)
+    undo = contextlib.ExitStack()
+    undo.callback(keras.config.set_x64_mode, keras.config.x64_mode())
+    keras.config.set_x64_mode("explicit_x64")
+    return undo
+
+
+def defaulting_to_float64() -> contextlib.ExitStack:
+    """Like `keeping_64_bits`, and also makes float64 the dtype of layers and of Python floats."""
+    undo = keeping_64_bits()
+    # Even in the x64 mode, Keras narrows a result that only Python floats went into.
+    undo.push(_not_narrowing("float64", "complex128"))
+    undo.callback(keras.config.set_dtype_policy, keras.config.dtype_policy())
+    undo.callback(keras.config.set_floatx, keras.config.floatx())
+    keras.config.set_floatx("float64")
+    keras.config.set_dtype_policy("float64")
+    return undo
+
+
+def _not_narrowing(*dtypes: str) -> contextlib.ExitStack:
+    removed = {each: NARROWED_DTYPES.pop(each) for each in dtypes if each in NARROWED_DTYPES}
+    undo = contextlib.ExitStack()
+    undo.callback(NARROWED_DTYPES.update, removed)
+    return undo

@@ -2,14 +2,13 @@
 
 import functools
 import operator
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 from keras import ops
-from multigrad.base.errors import RefusedType
+from multigrad.base.errors import RefusedType, RefusedValue
 from multigrad.base.keras_internals import BACKEND_OPS
 from multigrad.base.versions import X64_REMEDY, keeps_64_bits
 from multigrad.engine.plugin import plugin
@@ -153,13 +152,14 @@ def _narrows_by_default() -> bool:
     return ops.dtype(ops.dot(wide, wide)) != "float64"
 
 
-def warn_if_float64_is_narrowed() -> None:
-    wanted = (keras.config.floatx(), keras.config.dtype_policy().variable_dtype)
+def refuse_narrowed_float64(*dtypes: str) -> None:
+    """Raises if Keras's settings, or one of these dtypes, ask for 64 bits that would be lost."""
+    wanted = (keras.config.floatx(), keras.config.dtype_policy().variable_dtype, *dtypes)
     if "float64" in wanted and narrows_64_bits():
-        warnings.warn(
-            "Keras is set to float64, but this backend narrows it to float32. First call "
-            f"{X64_REMEDY}.",
-            stacklevel=2,
+        raise RefusedValue.of(
+            "precision",
+            "Keras's settings, a weight or a tensor ask for float64, but this backend's ops narrow "
+            f"it to float32. First call {X64_REMEDY}.",
         )
 
 

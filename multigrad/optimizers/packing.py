@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 from multigrad.engine.plugin import plugin
-from multigrad.engine.tensors import cast, dtype_of, warn_if_float64_is_narrowed, widest
+from multigrad.engine.tensors import cast, dtype_of, refuse_narrowed_float64, widest
 
 
 class Packing:
     """Where each part lies in the vector, whose dtype holds them all and is at least float32."""
 
     def __init__(self, parts: Sequence[Any]) -> None:
-        warn_if_float64_is_narrowed()
+        refuse_narrowed_float64()
         self.shapes = [tuple(part.shape) for part in parts]
         self.dtypes = [dtype_of(part) for part in parts]
         self.dtype = widest(["float32", *self.dtypes])

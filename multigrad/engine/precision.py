@@ -1,0 +1,16 @@
+"""The one call for 64 bits."""
+
+import contextlib
+
+from multigrad.engine.plugin import plugin
+
+SETTINGS = contextlib.ExitStack()  # Closing it undoes `use_float64`.
+
+
+def use_float64() -> None:
+    """Makes layers, NumPy arrays and Python floats keep 64 bits, for the rest of the process.
+
+    Call it before you make any tensor, layer or optimizer. It sets Keras's `floatx`, its dtype policy
+    and its x64 mode, and whatever else the engine needs.
+    """
+    SETTINGS.enter_context(plugin().setting("float64 by default"))
