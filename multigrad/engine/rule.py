@@ -102,6 +102,7 @@ class Caller:
         noisy_op: The label of an op that has given it a random gradient.
         directions: For a whole Jacobian, the number of inputs that it is taken by.
         differences: The finite differences that the rows or columns of that Jacobian share.
+        bounded: For a solver with bounds: its point, and the lower and upper bound of each entry.
     """
 
     trained: Collection[int] = ()
@@ -109,3 +110,4 @@ class Caller:
     noisy_op: str | None = None
     directions: int | None = None
     differences: dict[Hashable, Any] = dataclasses.field(default_factory=dict)
+    bounded: tuple[np.ndarray, np.ndarray, np.ndarray] | None = None

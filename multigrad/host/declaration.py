@@ -173,7 +173,7 @@ class HostDeclaration(Declaration):
             if kind in self.host_rules:
                 needs_output = "output" in self.host_rules[kind].wanted
             elif self.differences is not None:
-                needs_output = self.differences.method == "forward"
+                needs_output = True
             elif self.sampler and kind == BACKWARD:
                 needs_output = False
             else:

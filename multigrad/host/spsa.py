@@ -11,10 +11,10 @@ import numpy as np
 from multigrad.base import nests
 from multigrad.base.arguments import is_count
 from multigrad.engine.host_calls import noisy_gradient_refusal, note_noisy_gradient
+from multigrad.host.difference_quotients import real_rows
 from multigrad.host.finite_difference import (
     as_gradient,
     quotients,
-    real_rows,
     running_jacobian,
     weighted,
 )

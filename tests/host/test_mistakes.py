@@ -38,7 +38,7 @@ def test_wide_integers_do_not_overflow_without_a_word():
     model = keras.Sequential([keras.Input((), dtype="int64"), mg.OpLayer(square)])
     if BACKEND != "jax":
         return close(model.predict(np.int64([100000]), verbose=0), [1e10])
-    with pytest.warns(UserWarning, match="large int32 values.*set_x64_mode"):
+    with pytest.warns(UserWarning, match="large int32 values.*use_float64"):
         model.predict(np.int64([100000]), verbose=0)
 
 
@@ -78,8 +78,8 @@ def test_labels_that_would_meet_every_row_are_pointed_out():
         (lambda: mg.grad(host("(n)->(n)", identity, lambda dy: dy[0]))(X), r"shape \(\) for 'x'"),
         (lambda: mg.grad(host("()->()", identity))(X), "has no backward"),
         (
-            lambda: mg.grad(host("()->()", lambda x: np.log(x), gradient=FD))(1e-4),
-            "non-finite.*scale",
+            lambda: mg.grad(host("()->()", lambda x: np.log(x), gradient=FD))(0.0),
+            "non-finite.*domain",
         ),
     ],
 )

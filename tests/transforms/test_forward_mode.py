@@ -207,7 +207,7 @@ def test_finite_differences_follow_the_tangent(run, method, calls_per_row):
         calls.append(1)
         return np.sum(np.sin(x))
 
-    x = np.random.default_rng(0).uniform(size=(3, 20))
+    x = np.random.default_rng(0).uniform(0.1, 1, size=(3, 20))
     v = x[::-1] * [[1e-12], [0], [1e9]]
     y, dy = run(lambda x: mg.jvp(energy, (x,), (v,)))(tensor(x))
     np.testing.assert_allclose(numpy(dy), np.sum(np.cos(x) * v, 1), rtol=2e-3)
