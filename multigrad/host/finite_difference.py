@@ -12,10 +12,13 @@ from multigrad.core.checks import PLAIN
 from multigrad.engine.host_calls import callers
 from multigrad.engine.rule import Caller
 from multigrad.engine.tensors import Shape
+from multigrad.host.difference_quotients import Neighbourhood, real_rows
 from multigrad.host.job import Arrays, Job, sum_to
 from multigrad.host.signature import CallShapes
 
-_ENTRIES_AT_ONCE = 2**22  # Bounds the memory of the shifted copies of an input.
+_ENTRIES_AT_ONCE = (
+    2**22
+)  # Bounds the memory of the shifted copies of an input, and of their outputs.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,13 +26,14 @@ class FiniteDifference:
     """Pass as a host op's `gradient=` when it has no backward.
 
     For n values in a row of an input, "central" takes 2n further calls per row and "forward" n.
-    A tangent takes at most 4 and 2, at any n.
+    A tangent takes at most 4 and 2, at any n. An entry that is far below `scale` may take more, as its
+    step is shortened until the slope settles.
 
     Args:
         method: "central" or "forward".
         step: A fixed step. The default is ε^⅓·max(|x|, scale) for central differences and
             ε^½·max(|x|, scale) for forward ones, with ε of the array that the function gets.
-        scale: The size below which the step stops shrinking with `x`.
+        scale: The size below which the first step stops shrinking with `x`.
     """
 
     method: Literal["central", "forward"] = "central"
@@ -62,7 +66,7 @@ def estimate(
     cotangents: Arrays,
     outputs: Arrays,
 ) -> np.ndarray:
-    """The gradient for input `index`. Forward differences start from `outputs`, if given."""
+    """The gradient for input `index`. `outputs` are those at `inputs`, or empty."""
     shapes, x = job.shapes(inputs), inputs[index]
     rows = real_rows(x, shapes.inputs[index])
     slopes = np.zeros((*shapes.batch, rows.shape[-1]))
@@ -112,29 +116,22 @@ def _measure_columns(
     settings: FiniteDifference, job: Job, index: int, inputs: Arrays, outputs: Arrays
 ) -> Iterator[list[np.ndarray]]:
     """Rows are independent, so one shift serves them all."""
-    shapes, x = job.shapes(inputs), inputs[index]
-    rows = real_rows(x, shapes.inputs[index])
-    width, central, step = rows.shape[-1], settings.method == "central", _steps(settings, rows)
-    above = (rows + step).astype(rows.dtype)
-    below = (rows - step).astype(rows.dtype) if central else rows
-    lengths = above.astype(np.float64) - below  # The step that rounding left.
-    if not central and not outputs:
-        outputs = job.evaluate([inputs], shapes)[0][0]
-
-    def shifted(target: np.ndarray, column: int) -> Arrays:
-        moved = rows.copy()
-        moved[..., column] = target[..., column]
-        return [*inputs[:index], moved.view(x.dtype).reshape(x.shape), *inputs[index + 1 :]]
-
-    chunk = max(1, _ENTRIES_AT_ONCE // max(1, math.prod(shapes.batch) * width))
+    around = _neighbourhood(settings, job, index, inputs, outputs)
+    steps, width = _steps(settings, around.rows), around.rows.shape[-1]
+    entries = around.rows.size + around.center.size
+    chunk = max(1, _ENTRIES_AT_ONCE // max(1, entries, math.prod(around.shapes.batch) * width))
     for start in range(0, width, chunk):
-        columns = range(start, min(start + chunk, width))
-        targets = (above, below) if central else (above,)
-        points = [shifted(target, column) for target in targets for column in columns]
-        values = [ys for ys, _ in job.evaluate(points, shapes)]
-        for offset, column in enumerate(columns):
-            low = values[len(columns) + offset] if central else outputs
-            yield quotients(values[offset], low, lengths[..., column], shapes)
+        columns = np.arange(start, min(start + chunk, width))
+        found = around.slopes(steps, columns[:, None])
+        for column, slopes in enumerate(found.by_shift, start):
+            yield _over(slopes, steps[..., column], around.shapes)
+
+
+def _neighbourhood(
+    settings: FiniteDifference, job: Job, index: int, inputs: Arrays, outputs: Arrays
+) -> Neighbourhood:
+    points = 2 if settings.method == "central" else 1
+    return Neighbourhood(job, index, inputs, outputs, points, may_shorten=settings.step is None)
 
 
 def quotients(
@@ -142,10 +139,16 @@ def quotients(
 ) -> list[np.ndarray]:
     """Each output's change, over its row's length."""
     with np.errstate(all="ignore"):
-        return [
-            (a.astype(np.result_type(a, np.float64)) - b) / _per_row(lengths, core)
-            for a, b, core in zip(high, low, shapes.outputs, strict=True)
+        changes = [
+            a.astype(np.result_type(a, np.float64)) - b for a, b in zip(high, low, strict=True)
         ]
+    return _over(changes, lengths, shapes)
+
+
+def _over(changes: Arrays, lengths: np.ndarray, shapes: CallShapes) -> list[np.ndarray]:
+    with np.errstate(all="ignore"):
+        pairs = zip(changes, shapes.outputs, strict=True)
+        return [change / _per_row(lengths, core) for change, core in pairs]
 
 
 def _per_row(values: np.ndarray, core: Shape) -> np.ndarray:
@@ -174,12 +177,7 @@ def estimate_tangents(
                 for place, column in enumerate(_columns(settings, job, index, inputs, outputs))
             )
         else:
-            first, missed = _along(ways, settings, job, index, inputs, outputs)
-            parts = [first]
-            if (np.abs(missed) > 1e-3 * np.abs(ways))[
-                ways != 0
-            ].any():  # Such an entry may be steep.
-                parts = [first, _along(missed, settings, job, index, inputs, outputs)[0]]
+            parts = _along(ways, settings, _neighbourhood(settings, job, index, inputs, outputs))
         for part in parts:
             totals = list(map(np.add, totals, part))
         if np.isfinite(ways).all() and not all(np.isfinite(total).all() for total in totals):
@@ -188,45 +186,34 @@ def estimate_tangents(
 
 
 def _along(
-    ways: np.ndarray,
-    settings: FiniteDifference,
-    job: Job,
-    index: int,
-    inputs: Arrays,
-    outputs: Arrays,
-) -> tuple[list[np.ndarray], np.ndarray]:
-    """One difference along each row's tangent, and the part of that tangent which rounding lost.
+    ways: np.ndarray, settings: FiniteDifference, around: Neighbourhood, is_rest: bool = False
+) -> list[Arrays]:
+    """Differences that add up to the slope along each row's tangent. Mostly there is one.
 
-    The entry that moves most takes its usual step.
+    The entry that moves most takes its usual step. `is_rest` marks what rounding left of a tangent.
     """
-    shapes, x, central = job.shapes(inputs), inputs[index], settings.method == "central"
-    rows = real_rows(x, shapes.inputs[index])
-    reach = np.max(np.abs(ways) / _steps(settings, rows), axis=-1, keepdims=True)
-    shift = np.divide(ways, reach, out=np.zeros_like(ways), where=np.isfinite(reach) & (reach > 0))
-    ends = [(rows + side * shift).astype(rows.dtype) for side in (1, -1 if central else 0)]
-    points = [nests.replaced(inputs, [index], [end.view(x.dtype).reshape(x.shape)]) for end in ends]
-    values = [
-        ys for ys, _ in job.evaluate(points[:1] if outputs and not central else points, shapes)
-    ]
-    high, low = [*values, list(outputs)][:2]
-    moved = ends[0].astype(np.float64) - ends[1]
-    with np.errstate(all="ignore"):  # How far along the tangent the two ends lie, after rounding.
-        lengths = np.sum(moved * shift, -1) / np.sum(ways * shift, -1)
-    lengths = np.where(reach[..., 0] == 0, np.inf, lengths)
-    return quotients(high, low, lengths, shapes), ways - moved / lengths[..., None]
+    reach = np.max(np.abs(ways) / _steps(settings, around.rows), axis=-1, keepdims=True)
+    with np.errstate(all="ignore"):
+        shift = np.where(np.isfinite(reach) & (reach > 0), ways / reach, 0)
+    (slopes,), (moved,), is_shortened = around.slopes(shift, np.arange(ways.shape[-1])[None])
+    if is_shortened:  # A step that suits the small entries would be lost in the others' rounding.
+        groups = [ways * (is_small := around.is_dwarfed(shift, around.rows)), ways * ~is_small]
+        if all(group.any() for group in groups):
+            return [part for group in groups for part in _along(group, settings, around, is_rest)]
+    with np.errstate(all="ignore"):
+        parts: list[Arrays] = [_over(slopes, 1 / reach[..., 0], around.shapes)]
+        missed = np.where(ways == 0, 0, ways - moved * reach)
+    if not is_rest and (np.abs(missed) > 1e-3 * np.abs(ways)).any():  # Such an entry may be steep.
+        parts += _along(missed, settings, around, is_rest=True)
+    return parts
 
 
-def real_rows(x: np.ndarray, core: Shape) -> np.ndarray:
-    """With the core axes as one, along which a complex entry takes two places."""
-    rows = np.ascontiguousarray(x).reshape((*x.shape[: x.ndim - len(core)], math.prod(core)))
-    return rows.view(np.finfo(x.dtype).dtype)
-
-
-def _steps(settings: FiniteDifference, rows: np.ndarray) -> np.ndarray | float:
+def _steps(settings: FiniteDifference, rows: np.ndarray) -> np.ndarray:
+    if settings.step:
+        return np.full(rows.shape, float(settings.step))
     power = 1 / 3 if settings.method == "central" else 1 / 2
-    return settings.step or np.finfo(rows.dtype).eps ** power * np.maximum(
-        abs(rows), settings.scale
-    )
+    sizes = np.maximum(abs(rows), settings.scale, dtype=np.float64)
+    return float(np.finfo(rows.dtype).eps) ** power * sizes
 
 
 def _require_finite(
@@ -243,7 +230,6 @@ def _require_finite(
 def _not_finite(job: Job, index: int, where: str) -> Exception:
     return FloatingPointError(
         f"{job.label} has a non-finite finite difference for {job.paths[index]!r}, {where}. "
-        "If a step leaves the function's "
-        "domain, lower the `step`, or FiniteDifference's `scale`, or use `method='forward'`. If a fixed "
-        "`step` is lost in rounding, raise it."
+        "If a step leaves the function's domain, lower the `step`, use `method='forward'`, or give the "
+        "solver `bounds`. If a fixed `step` is lost in rounding, raise it."
     )
