@@ -13,7 +13,15 @@ import keras
 import numpy as np
 from multigrad.base import nests
 from multigrad.base.arguments import is_count
-from multigrad.base.keras_internals import take_initial_epoch, weights_of
+from multigrad.base.errors import RefusedValue
+from multigrad.base.keras_internals import (
+    in_scope,
+    in_stateless_scope,
+    initialize_new_variables,
+    take_initial_epoch,
+    weights_of,
+)
+from multigrad.base.versions import X64_REMEDY
 from multigrad.callbacks import ResetStates
 from multigrad.drivers.function_objective import FunctionObjective, refuse_gradient_through
 from multigrad.drivers.model_objective import ModelObjective
@@ -23,14 +31,16 @@ from multigrad.drivers.survey import Survey
 from multigrad.engine.host_calls import raising_original_errors
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor
-from multigrad.engine.tensors import refuse_complex_weight
+from multigrad.engine.tensors import refuse_complex_weight, refuse_narrowed_float64
 from multigrad.optimizers.bounds import Bounds
 from multigrad.optimizers.levenberg_marquardt import LevenbergMarquardt
 from multigrad.optimizers.ready_made import LBFGS, MAX_MATRIX_BYTES
 from multigrad.optimizers.result import CALLBACK, FAILURE, Result
+from multigrad.transforms.arguments import uncompiled
 from multigrad.variables.models import to_tensors, unwrapped
 
 
+@uncompiled
 def minimize(
     fun: Callable[[Any], Tensor],
     x0: Any,
@@ -73,10 +83,18 @@ def minimize(
     objective = FunctionObjective(
         "minimize", fun, x0, bounds, run_eagerly=run_eagerly, has_aux=has_aux
     )
-    solver = solver_for(LBFGS() if optimizer is None else optimizer, objective, limits)
-    return _solve_function(solver, objective, callback)
+
+    def solve() -> Result:
+        solver = solver_for(LBFGS() if optimizer is None else optimizer, objective, limits)
+        return _solve_function(solver, objective, callback)
+
+    # An op's forward runs in a scope, which would hold back the optimizer's own variables.
+    if in_stateless_scope():
+        initialize_new_variables()
+    return in_scope(None, solve)
 
 
+@uncompiled
 def least_squares(
     residual: Callable[[Any], Any],
     x0: Any,
@@ -128,7 +146,9 @@ def _solve_function(
 ) -> Result:
     while solver.is_running:
         if solver.step():
-            stop = callback is not None and _says_stop(callback, _like_x0(solver.result, objective))
+            stop = callback is not None and objective.as_called(
+                _says_stop, callback, _like_x0(solver.result, objective)
+            )
             solver.judge(stop)
     solver.store()
     return _like_x0(solver.result, objective)
@@ -186,6 +206,13 @@ def fit_full_batch(
         )
     for weight in model.trainable_weights:
         refuse_complex_weight(weight)
+        refuse_narrowed_float64(weight.dtype)
+        if keras.config.floatx() == "float64" != weight.dtype:
+            raise RefusedValue.of(
+                "precision",
+                f"Keras's `floatx` is float64, but the weight {weight.path!r} is {weight.dtype}, which "
+                f"is all that the fit could reach. Call {X64_REMEDY} before you make the model.",
+            )
     dtypes = [model.variable_dtype, *(weight.dtype for weight in model.trainable_weights)]
     refuse_gradient_through("fit_full_batch", (x, y, sample_weight))
     data = to_tensors((x, y, sample_weight), dtypes)

@@ -2,17 +2,29 @@
 
 A run succeeds in one of two ways: it meets its tolerance, or it reaches the precision floor, where
 its dtype can resolve no lower point. A method can be wrong about either, since it sees only its own
-steps. So `Convergence` spends a few evaluations of its own to check the claim.
+steps. So `Convergence` spends a few evaluations of its own to check the claim. If it finds a clearly
+lower point, the method had stalled, and goes on from there. One that keeps stalling has failed.
 """
 
 from typing import NamedTuple
 
 import numpy as np
 from multigrad.drivers.objective import Objective
+from multigrad.drivers.second_look import Point, is_gradient_true, is_stuck_on_kink, lowest_near
 from multigrad.optimizers.methods.box import inside, projected
 from multigrad.optimizers.methods.gauss_newton import Descent
 from multigrad.optimizers.methods.method import Residual, Status
 from multigrad.optimizers.result import FAILURE, SUCCESS
+
+_MOST_STALLS = 30
+_STALLED = (
+    "Stalled: the method keeps stopping where lower points exist. Scale the unknowns to have similar "
+    "effects, or use float64, or `multigrad.least_squares` for a sum of squares."
+)
+_ON_KINK = (
+    "Stalled on a kink, where the gradient jumps, and which may not be a minimum. Use RAlgorithm with "
+    "`memory=None`, or a smooth function in place of `relu` or `abs`."
+)
 
 
 class Verdict(NamedTuple):
@@ -38,29 +50,60 @@ class Convergence:
 
     The default one can't be a plain bound, because any bound is met at once by a loss that is small
     enough. So a gradient must also be small beside the curvature, and an excess loss beside the first.
+
+    Attributes:
+        lower: Set when `judge` has refuted a claim: the point from which the method should go on.
     """
 
     def __init__(
-        self, objective: Objective, tolerance: float | None, kind: Residual, failure_reason: str
+        self,
+        objective: Objective,
+        tolerance: float | None,
+        kind: Residual,
+        failure_reason: str,
+        passes_kinks: bool = False,
     ) -> None:
         self.objective, self.box = objective, objective.box
-        self.kind, self.failure_reason = kind, failure_reason
+        self.kind, self.failure_reason, self.passes_kinks = kind, failure_reason, passes_kinks
         self.is_default, self.is_first = tolerance is None, True
         self.default = 1e-9 if objective.start.dtype == np.float64 else 1e-5
         self.bound = self.default if tolerance is None else tolerance
+        self.lower: Point | None = None
+        self.stalls, self.first_loss = 0, np.nan
 
     def judge(self, progress: Progress) -> Verdict | None:
         """`None` means that the run goes on."""
-        if progress.status == Status.FAILED:
-            return Verdict(FAILURE, self.failure_reason)
-        if self._is_met(progress):
+        if self.is_first:
+            self.first_loss, self.is_first = progress.best_loss, False
+            if self.is_default and self.kind is Residual.EXCESS_LOSS:
+                self.bound *= min(1, progress.residual)
+        is_met = progress.status != Status.FAILED and self._is_met(progress)
+        if is_met and not self.is_default and self.kind is not Residual.EXCESS_LOSS:
             return _within(self.kind, progress.residual, self.bound)
-        return _at_floor(progress.best) if progress.status == Status.PRECISION_FLOOR else None
+        if is_met or progress.status != Status.RUNNING:
+            return self._check_claim(progress, is_met)
+        return None
+
+    def _check_claim(self, progress: Progress, is_met: bool) -> Verdict | None:
+        x, loss, gradient = progress.best, progress.best_loss, progress.gradient
+        here = Point(x, loss, self.objective(x)[1].copy() if gradient is None else gradient)
+        if progress.status == Status.FAILED and (
+            gradient is None or not is_gradient_true(self.objective, here)
+        ):
+            return Verdict(FAILURE, self.failure_reason)
+        least_gain = _least_gain(self.objective.epsilon, here, self.first_loss)
+        if is_met and (self.kind is Residual.EXCESS_LOSS or abs(loss) <= self.bound):
+            least_gain += self.bound
+        lowest = lowest_near(self.objective, here, least_gain)
+        if lowest.loss < loss - least_gain:
+            self.lower, self.stalls = lowest, self.stalls + 1
+            return Verdict(FAILURE, _STALLED) if self.stalls > _MOST_STALLS else None
+        may_be_on_kink = not (self.passes_kinks or (is_met and self.kind is Residual.GRADIENT))
+        if may_be_on_kink and is_stuck_on_kink(self.objective, here, least_gain):
+            return Verdict(FAILURE, _ON_KINK)
+        return _within(self.kind, progress.residual, self.bound) if is_met else _at_floor(x)
 
     def _is_met(self, progress: Progress) -> bool:
-        if self.is_default and self.is_first and self.kind is Residual.EXCESS_LOSS:
-            self.bound *= min(1, progress.residual)
-        self.is_first = False
         if not self.bound or not progress.residual <= self.bound:
             return False
         if not self.is_default or progress.gradient is None or not progress.residual:
@@ -70,74 +113,64 @@ class Convergence:
             self.bound = progress.residual / min(max(excess, 2), 1e3)
         return excess <= 1
 
-    def way_off_floor(self, progress: Progress) -> np.ndarray | None:
-        """A point that is clearly lower than a supposed precision floor, if one is easy to find.
-
-        A search along the gradient also fails where the rounding in one steep entry hides the others,
-        or where it crosses a kink. So this moves each entry by its own curvature, and then follows
-        the kink, whose direction is the shortest blend of the gradients on its two sides.
-        """
-        if progress.status != Status.PRECISION_FLOOR or progress.gradient is None:
-            return None
-        if not (g := projected(self.box, progress.best, progress.gradient)).any():
-            return None
-        x, clearly = progress.best, 1e-3 * abs(progress.best_loss)
-        sizes = np.maximum(np.abs(x), 1)
-        with np.errstate(all="ignore"):
-            change, curvature = self._look_downhill(x, g)
-            by_entry = np.nan_to_num(g / curvature).clip(-sizes, sizes)
-            by_entry[np.abs(by_entry) <= 100 * np.finfo(x.dtype).eps * sizes] = 0
-            blend = g + np.clip(-(g @ change) / (change @ change), 0, 1) * change
-            along_kink = np.nan_to_num(blend * (sizes.max() / np.abs(blend).max()))
-        # Beside a smooth minimum, g is tiny.
-        is_kink = np.abs(change).max() < 100 * np.abs(g).max()
-        for step in (by_entry, along_kink) if is_kink else (by_entry,):
-            for _ in range(4):
-                if not g @ step > clearly:
-                    break
-                point = inside(self.box, x - step)
-                if self.objective(point)[0] < progress.best_loss - clearly:
-                    return point
-                step /= 4
-        return None
-
     def _excess(self, x: np.ndarray, g: np.ndarray) -> float:
         """How many times too far away the minimum is."""
         moves = g != 0
         with np.errstate(all="ignore"):
-            curvature = self._look_downhill(x, g)[1][moves]
+            curvature = self._curvature(x, g)[moves]
             slopes = (np.abs(g) / np.maximum(np.abs(x), 1))[moves]
             overall = slopes.max() / curvature.max() / self.default
             # The flattest entries may lag, but not so far that they are still on their way.
             each = (slopes / curvature).max() / self.default**0.5
         return max(overall, each) if np.isfinite(overall + each) else np.inf
 
-    def _look_downhill(self, x: np.ndarray, g: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """How the gradient changes over a short way, and from that each entry's rough curvature."""
+    def _curvature(self, x: np.ndarray, g: np.ndarray) -> np.ndarray:
+        """Roughly, for each entry: from how the gradient changes over a short way downhill."""
         shift = (np.finfo(x.dtype).eps ** (1 / 3) * np.maximum(np.abs(x), 1)).astype(x.dtype)
         if self.box is not None:
             shift *= np.minimum(1, self.box.reaches(x, -shift * np.sign(g)))
         change = self.objective(inside(self.box, x - shift * np.sign(g)))[1] - g
-        if self.box is not None:
-            change[g == 0] = 0  # `g` leaves out the entries that bounds hold back.
-        return change, np.abs(change) / shift
+        return np.abs(change) / shift
 
 
-def judge_squares(descent: Descent, status: Status, tolerance: float | None) -> Verdict | None:
-    """Judges Levenberg-Marquardt. Its Jacobian shows the curvature, so this costs no evaluation."""
+def judge_squares(
+    objective: Objective, descent: Descent, status: Status, tolerance: float | None
+) -> Verdict | None:
+    """Judges Levenberg-Marquardt. Its Jacobian shows the curvature, so only a kink needs a second look."""
     if status == Status.FAILED:
-        return Verdict(
-            FAILURE,
-            "No step lowered the sum of squares. The Jacobian may be wrong or not finite, or the "
-            "residuals not smooth.",
-        )
+        return Verdict(FAILURE, descent.failure)
     largest = np.abs(projected(descent.box, descent.here.x, descent.here.gradient)).max()
     if tolerance and largest <= tolerance:
         return _within(Residual.GRADIENT, largest, tolerance)
     with np.errstate(all="ignore"):
         if not largest or (tolerance is None and descent.is_converged()):
             return Verdict(SUCCESS, "Converged: an undamped step would change nothing.")
-    return _at_floor(descent.here.x) if status == Status.PRECISION_FLOOR else None
+        if status != Status.PRECISION_FLOOR:
+            return None
+        here = Point(descent.here.x, descent.here.loss, descent.here.gradient)
+        loss = _SumOfSquares(descent, objective)
+        if is_stuck_on_kink(loss, here, _least_gain(loss.epsilon, here, descent.unit_loss)):
+            return Verdict(FAILURE, _ON_KINK)
+    return _at_floor(here.x)
+
+
+class _SumOfSquares(Objective):
+    """The loss of a descent, as a gradient method would see it."""
+
+    def __init__(self, descent: Descent, problem: Objective) -> None:
+        super().__init__(problem.start, problem.packing, descent.box, epsilon=problem.epsilon)
+        self.descent = descent
+
+    def value_and_grad(self, x: np.ndarray) -> tuple[float, np.ndarray]:
+        return self.descent.loss_and_gradient(x)
+
+
+def _least_gain(epsilon: float, point: Point, first_loss: float) -> float:
+    """The smallest fall of the loss that is clearly more than rounding."""
+    of_loss = max(1e-7 if epsilon < 1e-8 else 1e-4, 4 * epsilon) * abs(point.loss)
+    of_point = epsilon * float(np.abs(point.gradient) @ np.abs(point.x, dtype=np.float64))
+    # Towards a minimum of 0 at 0, the loss could otherwise halve for ever.
+    return of_loss + of_point + epsilon**2 * min(1, abs(first_loss))
 
 
 def _within(kind: Residual, residual: float, bound: float) -> Verdict:

@@ -2,25 +2,31 @@
 
 The nest is packed into one real vector, in which a complex entry takes two places. The function is
 compiled once: with its gradient for `minimize`, and with its Jacobian for `least_squares`. What it
-writes to variables is dropped, so that the objective stays the same.
+writes to variables is dropped, and each call makes the same draws, so the objective stays the same.
 """
 
 import functools
 import math
-import warnings
 from collections.abc import Callable
 from typing import Any
 
+import keras
 import numpy as np
 from keras import ops
 from multigrad.base import nests
 from multigrad.base.arguments import add_hint
-from multigrad.base.errors import Unsupported
-from multigrad.base.versions import X64_REMEDY
-from multigrad.drivers.objective import Objective, coarsest_epsilon
+from multigrad.base.errors import Refusal, Unsupported
+from multigrad.base.keras_internals import current_scope, in_scope
+from multigrad.base.mode import mode
+from multigrad.drivers.objective import (
+    Objective,
+    coarsest_epsilon,
+    refuse_dropout,
+    refuse_half_precision,
+)
 from multigrad.engine.host_calls import waiting_as
 from multigrad.engine.plugin import plugin
-from multigrad.engine.rule import Caller, Tensor
+from multigrad.engine.rule import Tensor
 from multigrad.engine.tensors import (
     as_pairs,
     as_tensors,
@@ -31,8 +37,8 @@ from multigrad.engine.tensors import (
     is_differentiable,
     is_float,
     is_tensor,
-    narrows_64_bits,
     real_dtype,
+    refuse_narrowed_float64,
     to_numpy,
 )
 from multigrad.optimizers.bounds import Bounds, box_of_bounds
@@ -42,7 +48,7 @@ from multigrad.optimizers.packing import Packing
 from multigrad.transforms.arguments import output_of, tensors_of
 from multigrad.transforms.jacobians import jacobian
 from multigrad.transforms.watch import Watch, in_transform, is_differentiated
-from multigrad.variables.functional import functional
+from multigrad.variables.functional import functional, noticing_dropout
 from multigrad.variables.scope import Scope
 
 _HINT = (
@@ -66,28 +72,24 @@ class FunctionObjective(Objective):
         max_matrix_bytes: float = math.inf,
     ) -> None:
         self.driver, self.fun, self.run_eagerly = driver, fun, run_eagerly
-        self.has_aux, self.max_matrix_bytes = has_aux, max_matrix_bytes
+        self.has_aux, self.max_matrix_bytes, self.scope = has_aux, max_matrix_bytes, current_scope()
         leaves, self.structure = nests.flatten(x0)
         paths = nests.paths(self.structure, "x0")
         parts = as_tensors(leaves, lambda index: f"{driver}'s {paths[index]}")
-        self.dtypes = [dtype_of(part) for part in parts]
-        if not parts or not all(map(is_differentiable, self.dtypes)):
+        if not parts or not all(is_differentiable(dtype_of(part)) for part in parts):
             raise TypeError(f"{driver}'s `x0` must hold floats, and is {nests.outline_of(x0)}.")
-        wide = (real_dtype(str(getattr(leaf, "dtype", ""))) == "float64" for leaf in leaves)
-        if any(wide) and narrows_64_bits():
-            warnings.warn(
-                f"{driver}'s `x0` has 64-bit floats, but this backend narrows them to 32 bits. First call "
-                f"{X64_REMEDY}, or pass float32.",
-                stacklevel=3,
-            )
+        if keras.config.floatx() == "float64":
+            parts = list(map(_in_64_bits, parts))
+        self.dtypes = [dtype_of(part) for part in parts]
+        refuse_narrowed_float64(*map(real_dtype, self.dtypes))
         if bounds is not None and any(map(is_complex, self.dtypes)):
             raise TypeError(f"{driver} can't put `bounds` on a complex `x0`. Use real values.")
         # The minimum doesn't move with the start.
         reals = [_as_real(ops.stop_gradient(part)) for part in parts]
         packing = Packing(reals)
         box = box_of_bounds(bounds, self.structure, packing)
-        start = np.array(ops.convert_to_numpy(packing.join(reals)))
-        super().__init__(inside(box, start), packing, box)
+        start = np.array(self._to_host(packing.join(reals)))
+        super().__init__(inside(box, start), packing, box, names=paths)
         self.has_run = False
         # With `has_aux`: the loss, point and aux of the last evaluation, and of the lowest.
         self.remembered: list[tuple[float, np.ndarray, list[np.ndarray]]] = []
@@ -104,6 +106,10 @@ class FunctionObjective(Objective):
         ]
         return nests.unflatten(self.structure, parts)
 
+    def as_called(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Runs the user's code in the scope of variables that the driver was called in."""
+        return in_scope(self.scope, function, *args)
+
     def _tensors(self, vector: Tensor) -> Any:
         pairs = zip(self.packing.split_and_cast(vector), self.dtypes, strict=True)
         parts = [from_pairs(part) if is_complex(dtype) else part for part, dtype in pairs]
@@ -114,18 +120,37 @@ class FunctionObjective(Objective):
         try:
             return functional(fun, differentiated_by=self.driver)([], self._tensors(vector)).result
         except Exception as error:
-            add_hint(error, f"the function that {self.driver} was given", _HINT)
+            if not isinstance(error, Refusal):
+                add_hint(error, f"the function that {self.driver} was given", _HINT)
             raise
 
-    def _compile(self, function: Callable[[Tensor], Any]) -> Callable[[np.ndarray], Any]:
+    def _compile(
+        self, function: Callable[[Tensor], Any], directions: int | None = None
+    ) -> Callable[[np.ndarray], Any]:
         engine = plugin()
         compiled = engine.compile(function, "eager" if self.run_eagerly else "many calls")
 
         def run(x: np.ndarray) -> Any:
-            with engine.setting("full precision"):
-                return nests.map_leaves(to_numpy, compiled(engine.as_tensor(x)))
+            with engine.setting("full precision"), engine.setting("repeatable"):
+                return nests.map_leaves(self._to_host, compiled(engine.as_tensor(x)))
 
-        return run
+        return lambda x: waiting_as(self.caller_at(x, directions), self.as_called, run, x)
+
+    def _to_host(self, tensor: Tensor) -> np.ndarray:
+        try:
+            return to_numpy(tensor)
+        except Exception as error:
+            # A host op that has failed also shows here, as another kind of error.
+            if (
+                not isinstance(error, (TypeError, NotImplementedError))
+                and mode().row_marker is None
+            ):
+                raise
+            raise Unsupported.of(
+                "compile",
+                f"`multigrad.{self.driver}` needs values, and its problem has none here, as in compiled "
+                "code, under `vmap` or while Keras builds a model. Call it in a `multigrad.host_op`.",
+            ) from error
 
     # As a loss.
 
@@ -165,6 +190,7 @@ class FunctionObjective(Objective):
                 f"minimize's `fun` returned {nests.outline_of(loss)}{kind}. Return a float scalar made with "
                 "`keras.ops`, such as a sum or a mean."
             )
+        self.epsilon = coarsest_epsilon([*self.dtypes, dtype_of(loss)])
         aux, self.aux_structure = nests.flatten(value[1] if self.has_aux else None)
         return [cast(loss, self.packing.dtype), *tensors_of(aux, self.aux_structure, "aux")]
 
@@ -179,7 +205,7 @@ class FunctionObjective(Objective):
         return residuals
 
     def jacobian(self, x: np.ndarray) -> list[np.ndarray]:
-        return [waiting_as(Caller(directions=x.size), self._compiled_jacobian, x)]
+        return [self._compiled_jacobian(x)]
 
     @functools.cached_property
     def _compiled_residuals(self) -> Callable[[np.ndarray], np.ndarray]:
@@ -188,10 +214,11 @@ class FunctionObjective(Objective):
 
     @functools.cached_property
     def _compiled_jacobian(self) -> Callable[[np.ndarray], np.ndarray]:
-        return self._compile(jacobian(self._flat_residuals, mode="auto"))
+        return self._compile(jacobian(self._flat_residuals, mode="auto"), self.start.size)
 
     def _flat_residuals(self, vector: Tensor) -> Tensor:
-        leaves = nests.flatten(value := self._call(vector))[0]
+        with noticing_dropout(lambda: refuse_dropout(self.driver, "`minimize`")):
+            leaves = nests.flatten(value := self._call(vector))[0]
         if not leaves or not all(is_tensor(x) and is_differentiable(dtype_of(x)) for x in leaves):
             raise ValueError(
                 f"least_squares's `residual` returned {nests.outline_of(value):.200}. Return floats made "
@@ -202,7 +229,13 @@ class FunctionObjective(Objective):
 
     def _set_epsilon(self, residuals: list[Tensor]) -> None:
         users = dict.fromkeys(map(dtype_of, residuals), "a residual")
-        self.epsilon = coarsest_epsilon(self.driver, users | dict.fromkeys(self.dtypes, "`x0`"))
+        users |= dict.fromkeys(self.dtypes, "`x0`")
+        refuse_half_precision(self.driver, users)
+        self.epsilon = coarsest_epsilon(users)
+
+
+def _in_64_bits(x: Tensor) -> Tensor:
+    return cast(x, "complex128" if is_complex(dtype_of(x)) else "float64")
 
 
 def _as_real(x: Tensor) -> Tensor:
@@ -215,6 +248,6 @@ def refuse_gradient_through(driver: str, problem: object) -> None:
         raise Unsupported.of(
             "derivative",
             f"No gradient flows through `multigrad.{driver}`, and its problem depends on a value that "
-            "is being differentiated. Use `multigrad.ops.fixed_point`, or an op with a backward of "
-            "your own. If no gradient is wanted, use `keras.ops.stop_gradient`.",
+            "is being differentiated. Use `multigrad.ops.fixed_point`, or a host op with a backward "
+            "of your own. If no gradient is wanted, use `keras.ops.stop_gradient`.",
         )

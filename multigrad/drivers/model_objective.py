@@ -17,13 +17,13 @@ from keras import ops
 from multigrad.base import nests
 from multigrad.base.errors import RefusedValue, Unsupported
 from multigrad.base.keras_internals import all_layers
-from multigrad.drivers.objective import Objective
+from multigrad.drivers.objective import Objective, coarsest_epsilon
 from multigrad.drivers.survey import Survey
 from multigrad.engine.host_calls import waiting_as
 from multigrad.engine.plugin import Purpose, plugin
-from multigrad.engine.rule import Caller, Pullback, Tensor
+from multigrad.engine.rule import Pullback, Tensor
 from multigrad.engine.shards import Shard, can_gather_rows, whole_batch
-from multigrad.engine.tensors import cast, is_tensor, to_numpy
+from multigrad.engine.tensors import cast, is_float, is_tensor, to_numpy
 from multigrad.optimizers.bounds import box_of_weights
 from multigrad.optimizers.methods.box import inside
 from multigrad.optimizers.packing import Packing
@@ -43,8 +43,10 @@ class ModelObjective(Objective):
         weights, engine = survey.weights, plugin()
         packing = Packing(weights)
         start = packing.join([_within_constraint(weight) for weight in weights])
-        super().__init__(start, packing, box_of_weights(weights), weights)
-        self.model, self.survey, self.ids = model, survey, set(map(id, weights))
+        names = [weight.path for weight in weights]
+        super().__init__(start, packing, box_of_weights(weights), weights, names)
+        self.model, self.survey = model, survey
+        self.epsilon = coarsest_epsilon(dtype_users(model))
         self.reductions = {
             getattr(loss, "reduction", None) for loss in nests.flatten(model.loss)[0]
         }
@@ -80,7 +82,7 @@ class ModelObjective(Objective):
             engine.replicas.require_same([vector], "The processes took different steps.")
             for chunk in self.chunks:
                 part_gradient, part, *new = waiting_as(
-                    Caller(trained=self.ids),
+                    self.caller_at(x),
                     self.with_gradient,
                     chunk,
                     dy,
@@ -262,6 +264,26 @@ class ModelObjective(Objective):
                 f"{'batch normalization' if self.survey.norms else cause}. {remedy}, or make each "
                 "term a mean over rows.",
             )
+
+
+def dtype_users(model: keras.Model) -> dict[str, str]:
+    """For each float dtype, a part that has it. A layer that only holds others computes nothing itself."""
+    users = {
+        layer.compute_dtype: f"the layer {layer.name!r}"
+        for layer in reversed(all_layers(model))
+        if not isinstance(layer, keras.layers.InputLayer)
+        and (len(all_layers(layer)) == 1 or _has_own_weights(layer))
+        and is_float(layer.compute_dtype)
+    }
+    weights = {weight.dtype: f"the weight {weight.path!r}" for weight in model.trainable_weights}
+    return weights | users
+
+
+def _has_own_weights(layer: keras.Layer) -> bool:
+    inner = {
+        id(weight) for each in all_layers(layer) if each is not layer for weight in each.weights
+    }
+    return any(id(weight) not in inner for weight in layer.weights)
 
 
 def _pull_without_weights(pull: Pullback, cotangents: Sequence[Tensor | None]) -> list[Tensor]:

@@ -17,20 +17,22 @@ import numpy as np
 from keras import ops
 from multigrad.base import nests
 from multigrad.base.errors import Unsupported
-from multigrad.base.keras_internals import all_layers, data_loss, with_mask_of
-from multigrad.drivers.model_objective import ModelObjective
-from multigrad.drivers.objective import coarsest_epsilon
+from multigrad.base.keras_internals import data_loss, with_mask_of
+from multigrad.drivers.model_objective import ModelObjective, dtype_users
+from multigrad.drivers.objective import refuse_dropout, refuse_half_precision
 from multigrad.drivers.survey import Survey
 from multigrad.engine.host_calls import waiting_as
 from multigrad.engine.plugin import plugin
-from multigrad.engine.rule import Caller, Tensor
-from multigrad.engine.tensors import cast, is_float, to_numpy
+from multigrad.engine.rule import Tensor
+from multigrad.engine.tensors import cast, to_numpy
 from multigrad.optimizers.methods.box import inside
+from multigrad.optimizers.methods.gauss_newton import form_that_fits
+from multigrad.optimizers.methods.method import require_room
 from multigrad.transforms.gradients import grad, value_and_grad
 from multigrad.transforms.jacobians import jacobian
 from multigrad.transforms.mapping import vmap
 from multigrad.transforms.reverse import vjp
-from multigrad.variables.models import row_count
+from multigrad.variables.models import row_count, unwrapped
 from multigrad.variables.scope import Scope
 
 _LABEL = "LevenbergMarquardt"
@@ -58,12 +60,9 @@ def refuse_other_losses(model: keras.Model, survey: Survey, replica_count: int) 
             f"{_LABEL} needs a sum of squares, and this model has {problems[0]}. Return each residual as "
             'an output, and compile with "mse". Or use LBFGS.'
         )
+    refuse_half_precision(_LABEL, dtype_users(model))
     if survey.uses_dropout:
-        raise Unsupported.of(
-            "solver",
-            f"{_LABEL} needs residuals that stay the same, but this model draws random numbers, as dropout "
-            "does in training. Call that layer with `training=False`, or use LBFGS.",
-        )
+        refuse_dropout(_LABEL, "LBFGS")
     if survey.written:
         raise Unsupported.of(
             "solver",
@@ -73,26 +72,6 @@ def refuse_other_losses(model: keras.Model, survey: Survey, replica_count: int) 
         )
     if replica_count > 1:
         raise Unsupported.of("replicas", f"{_LABEL} runs on one replica. On several, use LBFGS.")
-
-
-def _epsilon_of(model: keras.Model) -> float:
-    """A layer that only holds other layers computes nothing in its own dtype."""
-    users = {
-        layer.compute_dtype: f"the layer {layer.name!r}"
-        for layer in reversed(all_layers(model))
-        if not isinstance(layer, keras.layers.InputLayer)
-        and (len(all_layers(layer)) == 1 or _has_own_weights(layer))
-        and is_float(layer.compute_dtype)
-    }
-    weights = {weight.dtype: f"the weight {weight.path!r}" for weight in model.trainable_weights}
-    return coarsest_epsilon(_LABEL, weights | users)
-
-
-def _has_own_weights(layer: keras.Layer) -> bool:
-    inner = {
-        id(weight) for each in all_layers(layer) if each is not layer for weight in each.weights
-    }
-    return any(id(weight) not in inner for weight in layer.weights)
 
 
 def _is_squared_error(loss: Any) -> bool:
@@ -117,12 +96,15 @@ class ModelSquares(ModelObjective):
         super().__init__(model, survey, data, batch_size)
         factors = [_ridge_of(weight.regularizer) for weight in self.weights]
         self.ridge = np.repeat(np.array(factors, np.float64), self.packing.sizes)
-        self.epsilon = _epsilon_of(model)
         self.weighted = self._compile(self._weighted)
         self.row_jacobians = self._compile(self._row_jacobians)
         self.alone_and_together = self._compile(self._alone_and_together)
         self.roots: list[np.ndarray] = []  # Each chunk's √w, by rows. `residuals` sets them.
-        self._require_separate_rows()
+        x = self._near_start()
+        residuals, roots, loss = self._weigh(x)
+        self._require_room(roots, unwrapped(model.optimizer).max_matrix_bytes)
+        self._require_one_target_each(residuals, loss)
+        self._require_separate_rows(x, roots)
 
     def _outputs(self, x: Any, vector: Tensor, others: Sequence[Tensor]) -> Any:
         outputs, _ = self._at(vector, others, lambda: self.model(x, training=True))
@@ -168,7 +150,7 @@ class ModelSquares(ModelObjective):
     def _run(
         self, function: Callable[..., Any], data: Any, x: np.ndarray, *rest: Any
     ) -> list[np.ndarray]:
-        caller = Caller(trained=self.ids, directions=x.size)
+        caller = self.caller_at(x, x.size)
         results = waiting_as(caller, function, data, plugin().as_tensor(x), self.held, *rest)
         return list(map(to_numpy, results))
 
@@ -205,20 +187,31 @@ class ModelSquares(ModelObjective):
             block = self._run(self.row_jacobians, group, x)[0][repeated:]
             yield slice(start, start + len(block)), block
 
-    def _require_separate_rows(self) -> None:
-        """Checks the residuals against the loss, and each row alone against its chunk."""
-        x = self._near_start()
-        residuals, roots, loss = self._weigh(x)
-        tolerance = max(1e3 * self.epsilon, 1e-5)
-        if abs(np.sum(residuals.astype(np.float64) ** 2) - loss) > tolerance * loss:
+    def _require_room(self, roots: list[np.ndarray], limit: float) -> None:
+        """Before any Jacobian is taken: for the linear system, and for the largest block."""
+        unknowns, (rows, outputs) = self.start.size, roots[0].shape
+        form_that_fits(_LABEL, sum(root.size for root in roots), unknowns, limit)
+        block = _group_size(rows, rows * outputs * unknowns) * outputs, unknowns
+        if math.prod(block) > 2 * _ENTRIES_AT_ONCE:  # Only then does one row set its size.
+            require_room(_LABEL, block, 8, limit, "LBFGS")
+
+    @property
+    def _tolerance(self) -> float:
+        return max(1e3 * self.epsilon, 1e-5)
+
+    def _require_one_target_each(self, residuals: np.ndarray, loss: float) -> None:
+        if abs(np.sum(residuals.astype(np.float64) ** 2) - loss) > self._tolerance * loss:
             raise ValueError(
                 f"{_LABEL} needs one target for each entry of the outputs, and this loss broadcasts "
                 "them. Give `y` the shape of the outputs."
             )
+
+    def _require_separate_rows(self, x: np.ndarray, roots: list[np.ndarray]) -> None:
+        """Compares each row alone with its chunk."""
         # Among many rows, rounding may put one on the other side of a kink. Twice is no chance.
         points = x, inside(self.box, x * x.dtype.type(1.001))
         for chunk, root in zip(self.chunks, roots, strict=True):
-            if all(self._rows_interact(chunk[0], root.shape, at, 10 * tolerance) for at in points):
+            if all(self._rows_interact(chunk[0], root.shape, at) for at in points):
                 raise Unsupported.of(
                     "solver",
                     f"{_LABEL} differentiates each row alone, which for this model gives another result "
@@ -226,10 +219,9 @@ class ModelSquares(ModelObjective):
                     "Use LBFGS, or `multigrad.least_squares`.",
                 )
 
-    def _rows_interact(
-        self, inputs: Any, shape: tuple[int, ...], x: np.ndarray, tolerance: float
-    ) -> bool:
+    def _rows_interact(self, inputs: Any, shape: tuple[int, ...], x: np.ndarray) -> bool:
         """Compares the outputs one by one, and then the gradient of a random blend of them."""
+        tolerance = 10 * self._tolerance
         seeds = np.random.default_rng(0).normal(size=shape).astype(x.dtype)
         alone, batch, gradient = self._run(
             self.alone_and_together, inputs, x, plugin().as_tensor(seeds)
@@ -256,13 +248,17 @@ def _by_rows(outputs: Any, rows: int) -> Tensor:
     return ops.concatenate([ops.reshape(y, (rows, -1)) for y in leaves], axis=1)
 
 
+def _group_size(rows: int, entries: int) -> int:
+    return min(rows, max(2, math.ceil(rows / math.ceil(entries / _ENTRIES_AT_ONCE))))
+
+
 def _groups(inputs: Any, entries: int) -> Iterator[tuple[Any, int, int]]:
     """Cuts rows whose Jacobian has so many entries into groups of one size, which compile once.
 
     Each comes with its first new row, and how many rows before that it repeats.
     """
     rows = row_count(inputs)
-    size = min(rows, max(2, math.ceil(rows / math.ceil(entries / _ENTRIES_AT_ONCE))))
+    size = _group_size(rows, entries)
     for start in range(0, rows, size):
         first = min(start, rows - size)
         group = nests.map_leaves(operator.itemgetter(slice(first, first + size)), inputs)

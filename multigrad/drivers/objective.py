@@ -18,29 +18,34 @@ The contract:
 
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
+from typing import NoReturn
 
 import keras
 import numpy as np
-from multigrad.base.errors import RefusedValue
+from multigrad.base.errors import RefusedValue, Unsupported
+from multigrad.engine.rule import Caller
 from multigrad.engine.tensors import HALF, real_dtype
 from multigrad.optimizers.methods.box import Box
 from multigrad.optimizers.packing import Packing
+
+_HALF_EPSILONS = {"float16": 2.0**-10, "bfloat16": 2.0**-7}
 
 
 @dataclasses.dataclass(eq=False)
 class Objective:
     """One problem, for one run.
 
-    A gradient method needs `value_and_grad`. Levenberg-Marquardt needs `residuals`, `jacobian` and
-    `epsilon`, and takes the loss to be Σ residuals² + Σ ridge·x².
+    A gradient method needs `value_and_grad`. Levenberg-Marquardt needs `residuals` and `jacobian`,
+    and takes the loss to be Σ residuals² + Σ ridge·x².
 
     Attributes:
         start: The first point. It lies within `box`.
         packing: Where each of the user's arrays lies in the vector.
         box: The bounds, if there are any.
         weights: The variables that the vector stands for. Only a model has any.
+        names: What a message calls each of the user's arrays.
         ridge: The factor on each entry's square.
-        epsilon: That of the coarsest dtype behind the residuals, once they have been evaluated.
+        epsilon: That of the coarsest dtype behind the values, once they have been evaluated.
         evaluations: How often the objective has been called.
     """
 
@@ -48,6 +53,7 @@ class Objective:
     packing: Packing
     box: Box | None = None
     weights: Sequence[keras.Variable] = ()
+    names: Sequence[str] = ("x0",)
     ridge: np.ndarray | float = 0.0
     epsilon: float = np.nan
     evaluations: int = 0
@@ -72,13 +78,36 @@ class Objective:
         """The point as the user's arrays would store it."""
         return self.packing.rounded(x)
 
+    def caller_at(self, x: np.ndarray, directions: int | None = None) -> Caller:
+        """What host ops should know of an evaluation, or of a Jacobian by so many directions."""
+        bounded = None if self.box is None else (x, self.box.lower, self.box.upper)
+        return Caller(set(map(id, self.weights)), directions=directions, bounded=bounded)
 
-def coarsest_epsilon(label: str, users: Mapping[str, str]) -> float:
-    """The `epsilon` of a sum of squares. `users` maps each dtype to something that has it."""
+    def name_of(self, entry: int) -> str:
+        """What a message calls that entry of the vector."""
+        parts = self.packing.split(np.arange(self.start.size) == entry)
+        name, part = next(each for each in zip(self.names, parts, strict=True) if each[1].any())
+        return f"{name}{np.argwhere(part)[0].tolist() or ''}"
+
+
+def coarsest_epsilon(dtypes: Iterable[str]) -> float:
+    return max(_HALF_EPSILONS.get(each) or float(np.finfo(real_dtype(each)).eps) for each in dtypes)
+
+
+def refuse_half_precision(label: str, users: Mapping[str, str]) -> None:
+    """For a sum of squares. `users` maps each dtype to something that has it."""
     if half := next((dtype for dtype in HALF if dtype in users), None):
         raise RefusedValue.of(
             "solver",
             f"{label} can't tell a minimum from rounding in half precision, and {users[half]} uses "
             f"{half}. Use float32 or float64.",
         )
-    return max(float(np.finfo(real_dtype(dtype)).eps) for dtype in users)
+
+
+def refuse_dropout(label: str, remedy: str) -> NoReturn:
+    """For a sum of squares."""
+    raise Unsupported.of(
+        "solver",
+        f"{label} needs residuals that stay the same, but this model draws random numbers, as dropout "
+        f"does in training. Call that layer with `training=False`, or use {remedy}.",
+    )

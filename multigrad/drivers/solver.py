@@ -44,7 +44,7 @@ from multigrad.optimizers.ready_made import (
     refuse_features,
     write_state,
 )
-from multigrad.optimizers.result import CALLBACK, LIMIT, SUCCESS, Result
+from multigrad.optimizers.result import CALLBACK, FAILURE, LIMIT, SUCCESS, Result
 from multigrad.variables.models import unwrapped
 
 
@@ -219,7 +219,11 @@ class MethodSolver(GradientSolver):
             self.state = optimizer._take_state_left_at(objective.start)
         self.is_mid_step = False  # If Ctrl-C comes while this is true, the state is unusable.
         self.convergence = Convergence(
-            objective, limits.tolerance, method.residual_kind, method.failure_reason
+            objective,
+            limits.tolerance,
+            method.residual_kind,
+            method.failure_reason,
+            method.passes_kinks,
         )
         self.refresh()
         super().__init__(objective, limits)
@@ -246,12 +250,11 @@ class MethodSolver(GradientSolver):
         self.known = (loss, g) if np.array_equal(self.following, x) else None
 
     def _advance(self) -> bool:
+        lower, self.convergence.lower = self.convergence.lower, None
+        if lower is not None:
+            self._restart(*lower)
         progress, g = self._step_once()
-        if (lower := self.convergence.way_off_floor(progress)) is not None:
-            self._restart(lower, *self.objective(lower))
-            progress, g = self._step_once()
-            progress = progress._replace(stepped=True)
-        return self._record(progress, g)
+        return self._record(progress if lower is None else progress._replace(stepped=True), g)
 
     def _step_once(self) -> tuple[Progress, np.ndarray]:
         """Gives the method the evaluation that it asked for. Also returns that gradient."""
@@ -303,6 +306,11 @@ class KerasSolver(GradientSolver):
             self.best = self._progress_at(x, loss, g)
         self.last = x, loss, g
         return self._record(self.best, g)
+
+    def _verdict(self) -> Verdict | None:
+        if self.progress is not None and self.progress.status == Status.FAILED:
+            return Verdict(FAILURE, self.convergence.failure_reason)
+        return super()._verdict()
 
     def _progress_at(self, x: np.ndarray, loss: float, g: np.ndarray) -> Progress:
         largest = float(np.abs(projected(self.objective.box, x, g)).max())
@@ -357,7 +365,9 @@ class SquaresSolver(Solver):
         return self.descent.here is not before
 
     def _verdict(self) -> Verdict | None:
-        return judge_squares(self.descent, self.status, self.limits.tolerance)
+        verdict = judge_squares(self.objective, self.descent, self.status, self.limits.tolerance)
+        self._report()
+        return verdict
 
     def _report(self) -> None:
         result, descent = self.result, self.descent

@@ -11,7 +11,7 @@ import numpy as np
 from multigrad.base import nests
 from multigrad.base.arguments import is_count
 from multigrad.base.errors import RefusedValue
-from multigrad.base.keras_internals import Untracked, running_loops, weights_of
+from multigrad.base.keras_internals import Untracked, in_scope, running_loops, weights_of
 from multigrad.engine.host_calls import noisy_gradient_refusal, take_noisy_op
 from multigrad.engine.plugin import plugin
 from multigrad.engine.tensors import cast
@@ -45,7 +45,8 @@ class ReadyMade(FlatOptimizer):
     _left: Untracked[tuple[np.ndarray, State] | None] = Untracked(None)
 
     def __init__(self, learning_rate: Any = 1.0, **kwargs: Any) -> None:
-        super().__init__(learning_rate, **kwargs)
+        # An op's forward may make one for `minimize`, and Keras makes no variable inside a scope.
+        in_scope(None, super().__init__, learning_rate, **kwargs)
 
     def _make_method(self) -> Method:
         """Made at each use, so that it follows the optimizer's attributes."""
@@ -171,20 +172,25 @@ class LineSearchOptimizer(ReadyMade):
             weights = self._packing.join([variable.numpy() for variable in weights_of(self)])
             if np.array_equal(weights, state.trial):
                 plugin().assign(weights_of(self), self._packing.split_and_cast(state.point.copy()))
-            self._warn_of_no_progress(state)
+            has_tried = not (
+                state.phase == Phase.CONFIRM
+                or (state.phase == Phase.SEARCH and state.trials == 1 and not state.fallback)
+            )
             state.phase = Phase.START
             write_state(self, arrays)
+            if not sys.exception():
+                self._report_end_of_fit(state, has_tried)
 
-    def _warn_of_no_progress(self, state: StateView) -> None:
+    def _report_end_of_fit(self, state: StateView, has_tried: bool) -> None:
+        """`fit` has no result that could say why it did not converge."""
         if state.status == Status.FAILED:
-            warnings.warn(
-                f"{self._label} stopped early. {self._make_method().failure_reason}", stacklevel=2
-            )
-        elif state.steps == state.steps_at_start and not state.status and not sys.exception():
-            warnings.warn(
-                f"{self._label} accepted no step: each `fit` spends two evaluations on its start. "
+            reason = self._make_method().failure_reason
+            warnings.warn(f"{self._label} stopped at its best point. {reason}", stacklevel=2)
+        elif state.steps == state.steps_at_start and not has_tried:
+            raise RefusedValue.of(
+                "solver",
+                f"{self._label} has trained nothing: each `fit` spends two evaluations on its start. "
                 "Give it more epochs, or use `multigrad.fit_full_batch`.",
-                stacklevel=2,
             )
 
 

@@ -1,5 +1,7 @@
 """`Bounds` on each engine, as a driver's argument and as a weight's constraint."""
 
+import math
+
 import multigrad as mg
 import keras
 import numpy as np
@@ -7,6 +9,7 @@ import pytest
 from keras import ops
 from multigrad.optimizers import LBFGS, LevenbergMarquardt
 from scipy import optimize
+from small_models import COLUMN, line
 from support import close, reloaded
 
 
@@ -39,6 +42,44 @@ def test_least_squares_evaluates_nothing_outside():
     assert result.success and seen[0].tolist() == [2, 0]
     close(result.x, [2, 3], 1e-5)
     assert (np.array(seen) >= 0).all() and (np.array(seen) <= [2, 5]).all()
+
+
+@pytest.mark.parametrize("driver", [mg.minimize, mg.least_squares])
+@pytest.mark.parametrize("factor", [1, -2], ids=["the unknown", "computed from it"])
+def test_differences_stop_at_a_bound(driver, factor):
+    seen = []
+
+    @mg.host_op("()->()", gradient=mg.FiniteDifference())
+    def cost(p):
+        seen.append(p)
+        return p * math.sqrt(p) + p + 1
+
+    bounds = mg.Bounds(0, None) if factor > 0 else mg.Bounds(None, 0)
+    result = driver(lambda p: cost(factor * p), 1 / factor, bounds=bounds)
+    assert result.success and result.x == 0 and result.fun == 1
+    close(
+        result.jac, factor if driver is mg.minimize else 2 * factor, 0.05
+    )  # p√p adds about √step / 2.
+    assert factor != 1 or min(seen) >= 0
+
+
+def test_each_entry_s_difference_keeps_to_its_own_side_and_its_accuracy():
+    seen = []
+    square = mg.host_op("()->()", gradient=mg.FiniteDifference(), vectorized=True)(
+        lambda x: seen.append(x) or (x - 2.0) ** 2
+    )
+    lower, upper = np.float32([3, 0, 1.999, 1.5]), np.float32([4, 1, 3, 1.501])
+    result = mg.minimize(lambda x: ops.sum(square(x)), lower + 0.25, bounds=mg.Bounds(lower, upper))
+    assert result.success and (lower <= seen).all() and (seen <= upper).all()
+    close(result.x, [3, 1, 2, 1.501], 1e-4)
+    close(result.jac, [2, -2, 0, -0.998], 1e-3)
+
+
+def test_a_model_s_differences_stop_at_its_constraint():
+    cost = mg.host_op("()->()", gradient=mg.FiniteDifference())(lambda p: p * math.sqrt(p) + p + 1)
+    model = line(None, keras.layers.Activation(cost), kernel_constraint="non_neg")
+    assert mg.fit_full_batch(model, COLUMN, 0 * COLUMN, verbose=0).success
+    close(model.weights[0], [[0]], 0)
 
 
 def test_least_squares_stays_just_inside_a_bound_where_the_slope_is_infinite():

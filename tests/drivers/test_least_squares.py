@@ -1,6 +1,7 @@
 """`least_squares` on each engine: residuals and their Jacobian reach the solver."""
 
 import multigrad as mg
+import keras
 import numpy as np
 import pytest
 from keras import ops
@@ -57,6 +58,48 @@ def test_a_jacobian_costs_one_set_of_differences(float64, signature, width):
     assert len(calls) <= result.nfev + result.njev * (1 + 2 * width)
 
 
+def test_a_difference_may_not_dwarf_its_unknown():
+    t = np.linspace(0, 4000, 21)
+    model = mg.host_op("(2)->(21)", gradient=mg.FiniteDifference())(
+        lambda p: p[0] * np.exp(-p[1] * t)
+    )
+    measured = tensor(3 * np.exp(-0.0008 * t))
+    result = mg.least_squares(lambda p: model(p) - measured, np.float32([1, 0.001]))
+    assert result.success, result.message
+    close(result.x / [3, 0.0008], [1, 1], 1e-5)
+
+
+def test_an_infinite_slope_times_zero_is_no_obstacle():
+    t = np.linspace(0, 5, 21)
+    measured = tensor(3 * np.exp(-((t / 2) ** 0.6)))
+    result = mg.least_squares(
+        lambda p: p[0] * ops.exp(-ops.power(tensor(t) / p[1], p[2])) - measured,
+        np.float32([1, 1, 1]),
+    )
+    assert result.success, result.message
+    close(result.x, [3, 2, 0.6], 1e-4)
+
+
+def test_a_sum_that_is_all_rounding_is_a_success(float64):
+    def trigonometric(x):  # Problem 26 of Moré, Garbow and Hillstrom.
+        return 10 - ops.sum(ops.cos(x)) + ops.arange(1.0, 11) * (1 - ops.cos(x)) - ops.sin(x)
+
+    result = mg.least_squares(trigonometric, np.full(10, 0.1))
+    assert result.success and result.fun < 1e-28, result
+
+
+def test_residuals_through_dropout_are_refused():
+    dropout = keras.layers.Dropout(0.5)
+    with pytest.raises(mg.Refusal, match=r"as dropout does.*`training=False`"):
+        mg.least_squares(lambda p: dropout(p, training=True) - 1, ops.zeros(2))
+    close(mg.least_squares(lambda p: dropout(p, training=False) - 1, ops.zeros(2)).x, [1, 1])
+
+
+def test_half_precision_in_the_start_is_refused():
+    with pytest.raises(ValueError, match="half precision, and `x0` uses float16"):
+        mg.least_squares(lambda p: p, np.ones(2, "float16"))
+
+
 def test_a_callback_stops_a_run():
     result = mg.least_squares(lambda p: p**3 - 8, 1.0, callback=lambda _: True)
     assert (result.status, result.nit) == (99, 1)
@@ -81,15 +124,13 @@ def test_the_coarsest_dtype_sets_the_precision(float64):
     close(result.x, [3, 0.8, 0.5], 1e-5)
     with pytest.raises(ValueError, match="half precision, and a residual uses bfloat16"):
         mg.least_squares(lambda p: ops.cast(p, "bfloat16"), np.ones(2))
-    with pytest.raises(ValueError, match="half precision, and `x0` uses float16"):
-        mg.least_squares(lambda p: p, np.ones(2, "float16"))
 
 
 @pytest.mark.parametrize(
     ("residual", "settings", "message"),
     [
         (lambda p: ops.log(p - 1), {}, "not finite: residual 0 is -inf"),
-        (lambda p: ops.sqrt(p - 1), {}, "Jacobian is not finite"),
+        (lambda p: ops.sqrt(p - 1), {}, r"Jacobian is not finite for residual 0 and x0\[0\]"),
         (lambda p: 1.0, {}, "Return floats"),
         (lambda p: p[:0], {}, "no entries"),
         (

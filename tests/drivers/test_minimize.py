@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import warnings
 
 import multigrad as mg
 import keras
@@ -11,9 +10,10 @@ import pytest
 from keras import layers, ops
 from multigrad.optimizers import LBFGS
 from sample_host_ops import host
+from sample_ops import declare
 from sample_optimizers import Momentum
 from small_models import COLUMN, line
-from support import close, no_warning, numpy, tensor
+from support import close, compiled, no_warning, numpy, tensor
 
 
 def test_float64_is_kept_from_the_start_to_the_result(float64):
@@ -138,12 +138,55 @@ def test_a_number_that_leaves_the_engine_is_pointed_out():
 
 
 @pytest.mark.parametrize("driver", [mg.least_squares, mg.minimize])
-def test_a_float64_start_is_kept_or_warned_of(driver):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        result = driver(ops.square, np.array(1.0), max_iterations=0)
-    is_warned = any("set_x64_mode" in str(each.message) for each in caught)
-    assert is_warned == (result.x.dtype != np.float64)
+def test_with_floatx_at_float64_a_narrower_start_is_widened(driver, float64):
+    result = driver(lambda p: (p - 0.1) ** 2 if driver is mg.minimize else p - 0.1, np.float32(1))
+    assert result.x.dtype == np.float64
+    close(result.x, 0.1, 1e-12)
+
+
+def test_with_floatx_at_float64_narrower_weights_are_refused(float64):
+    with pytest.raises(mg.Refusal, match=r"kernel' is float32.*use_float64"):
+        mg.fit_full_batch(line(dtype="float32"), COLUMN, COLUMN)
+
+
+def test_dropout_masks_are_held_fixed():
+    dropout = layers.Dropout(0.5)
+    result = mg.minimize(lambda p: ops.sum((dropout(p, training=True) - 1) ** 2), ops.zeros(20))
+    assert result.success and set(result.x.round(4)) == {0, 0.5}
+
+
+SOLVES = {
+    "minimize": lambda a: mg.minimize(lambda p: ops.sum((p - 2 * a) ** 2), 0 * a),
+    "BFGS": lambda a: mg.minimize(lambda p: ops.sum((p - 2 * a) ** 2), 0 * a, mg.optimizers.BFGS()),
+    "least_squares": lambda a: mg.least_squares(lambda p: p - 2 * a, np.zeros(a.shape, "float32")),
+}
+
+
+@pytest.mark.parametrize("name", SOLVES)
+def test_a_driver_runs_in_an_op_s_forward(name):
+    solved = declare(lambda a: tensor(SOLVES[name](a).x), lambda dy: 2 * dy)
+    close(mg.grad(lambda a: ops.sum(solved(a) ** 2))(tensor([1, 2])), [8, 16], 1e-5)
+
+
+def test_in_compiled_code_a_driver_runs_in_a_host_op():
+    solved = host("(n)->(n)", lambda a: SOLVES["minimize"](tensor(a)).x, lambda dy: 2 * dy)
+    close(compiled(mg.grad(lambda a: ops.sum(solved(a) ** 2)))(tensor([1, 2])), [8, 16], 1e-5)
+
+
+@pytest.mark.parametrize("name", ["minimize", "least_squares"])
+@pytest.mark.parametrize("transform", [mg.vmap, compiled])
+def test_a_driver_on_traced_values_is_right_or_points_to_host_ops(name, transform):
+    solved = declare(lambda a: tensor(SOLVES[name](a).x), lambda dy: 2 * dy)
+    try:
+        close(transform(solved)(tensor([[1, 2]])), [[2, 4]], 1e-5)
+    except mg.Refusal as refusal:
+        assert "Call it in a `multigrad.host_op`" in str(refusal)
+
+
+def test_the_function_sees_the_values_of_an_enclosing_scope():
+    target = keras.Variable(1.0)
+    with keras.StatelessScope([(target, 3.0)]):
+        close(mg.minimize(lambda p: (p - target) ** 2, 0.0).x, 3, 1e-5)
 
 
 @pytest.mark.filterwarnings("ignore")

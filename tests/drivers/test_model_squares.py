@@ -5,6 +5,7 @@ import keras
 import numpy as np
 import pytest
 from keras import layers, ops
+from multigrad.drivers.model_squares import ModelSquares
 from multigrad.optimizers import LevenbergMarquardt
 from multigrad.optimizers.methods import linear_systems
 from sample_ops import dense_layer
@@ -178,3 +179,21 @@ def test_a_model_with_a_fixed_point_is_fitted():
     model = compiled(layers.Dense(1, use_bias=False), Solved())
     assert fit(model, y=Y[:, :1]).success
     close(model.weights[0], 0.75 * ridge(X, Y[:, :1], 1, 0), 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("outputs", "limit", "shape"), [(2, 100, "8-by-8"), (1000, 10**6, "4,000-by-4,000")]
+)
+def test_a_matrix_above_the_limit_is_refused_before_any_jacobian(
+    outputs, limit, shape, monkeypatch
+):
+    monkeypatch.delattr(ModelSquares, "_blocks")
+    with pytest.raises(mg.Refusal, match=f"{shape} matrix.*`max_matrix_bytes` is {limit:,}"):
+        fit(compiled(layers.Dense(outputs), max_matrix_bytes=limit), y=np.zeros((24, outputs)))
+
+
+def test_one_row_s_jacobian_counts_against_the_limit(monkeypatch):
+    monkeypatch.delattr(ModelSquares, "_blocks")
+    wide = layers.Dense(25), layers.RepeatVector(1000)
+    with pytest.raises(mg.Refusal, match="50,000-by-100 matrix"):
+        fit(compiled(*wide, max_matrix_bytes=10**7), X[:2], np.zeros((2, 1000, 25)))

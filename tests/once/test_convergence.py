@@ -4,7 +4,8 @@ import keras
 import numpy as np
 import pytest
 from multigrad.optimizers import BFGS, LBFGS, Ellipsoid, RAlgorithm, SSBroyden
-from problems import Problem, minimize, rosenbrock
+from problems import CLASSICS, Problem, minimize, rosenbrock, sum_of_squares
+from scipy import optimize
 from support import close
 
 QUASI_NEWTON = [LBFGS, BFGS, SSBroyden]
@@ -83,6 +84,44 @@ def test_a_kink_on_the_way_is_no_floor():
 
     result = minimize(Problem(fun, np.float32([0, 1])))
     assert result.fun < 1e-2 or not result.success
+
+
+def meyer_problem(times, dtype="float64"):
+    residuals, start, _ = CLASSICS["meyer"]
+    return Problem(sum_of_squares(residuals), times * np.array(start, dtype))
+
+
+@pytest.mark.parametrize("method", QUASI_NEWTON)
+def test_the_narrow_valley_of_meyer_s_problem_is_followed_to_its_end(method):
+    result = minimize(meyer_problem(1), method(), max_iterations=3000)
+    assert result.success, result.message
+    close(result.fun, 87.9458, 1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("times", "dtype"), [(10, "float64"), (1, "float32")])
+@pytest.mark.parametrize("method", QUASI_NEWTON)
+def test_a_stall_in_a_valley_is_a_failure(method, times, dtype):
+    result = minimize(meyer_problem(times, dtype), method(), max_iterations=3000)
+    assert result.success == (result.fun < 88)
+    assert result.success or result.message.startswith(("Stalled", "Reached the iteration limit"))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [LBFGS, RAlgorithm, lambda: RAlgorithm(memory=3), lambda: Ellipsoid(0.3)],
+    ids=["LBFGS", "RAlgorithm", "a short memory", "too small a radius"],
+)
+def test_a_stall_on_kinks_is_a_failure(make):
+    random = np.random.default_rng(0)
+    a, b = random.normal(size=(30, 8)), random.normal(size=30)
+    lowest = -optimize.linprog(b, A_eq=a.T, b_eq=np.zeros(8), bounds=(-1, 1)).fun  # The dual.
+    problem = Problem(
+        lambda x: np.abs(a @ x - b).sum(), np.zeros(8), None, lambda x: np.sign(a @ x - b) @ a
+    )
+    result = minimize(problem, make())
+    assert result.success or make is not RAlgorithm
+    assert not result.success or result.fun == pytest.approx(lowest, rel=1e-6)
 
 
 def test_a_keras_optimizer_that_diverges_fails_at_its_best_point():

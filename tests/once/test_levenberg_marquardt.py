@@ -6,7 +6,7 @@ import pytest
 from multigrad.drivers.solver import Limits, SquaresSolver
 from multigrad.optimizers import LevenbergMarquardt
 from multigrad.optimizers.methods import linear_systems
-from problems import CLASSICS, MEASURED, Problem, T, curve_fit, finish, least_squares
+from problems import CLASSICS, MEASURED, Problem, T, chebyquad, curve_fit, finish, least_squares
 from scipy import optimize
 from support import close
 
@@ -38,6 +38,45 @@ def test_a_long_step_does_not_strand_a_rate():
     t = np.arange(1.0, 9)
     problem = Problem(lambda p: p[0] * (1 - np.exp(-p[1] * t)) - 500 * (1 - np.exp(-t / 2)), [1, 1])
     close(least_squares(problem).x, [500, 0.5], 1e-8)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_start_on_a_plateau_still_fits_the_other_unknowns(dtype):
+    t = np.arange(1, 11, dtype=dtype)
+    y = 3 * np.exp(-t / 2) + 10
+    result = least_squares(
+        Problem(lambda p: p[0] * np.exp(-p[1] * t) + p[2] - y, np.array([1, 50, 0], dtype))
+    )
+    assert result.fun <= 3.13  # That of the best constant.
+    assert result.fun < 1e-9 if result.success else "plateau: at 1, x0[0]" in result.message
+
+
+def test_columns_that_were_once_huge_make_no_floor():
+    result = least_squares(
+        Problem(chebyquad, np.float32(np.arange(1, 9) / 0.09)), max_iterations=99
+    )
+    assert not result.success or result.fun == pytest.approx(3.51687e-3, rel=1e-3)
+
+
+def test_a_stall_on_the_kinks_of_a_relu_network_is_a_failure():
+    random = np.random.default_rng(0)
+    x = np.float32(random.normal(size=(60, 2)))
+    y = np.sin(2 * x[:, 0]) + 0.1 * np.float32(random.normal(size=60))
+
+    def residuals(p):
+        z = x @ p[:6].reshape(2, 3) + p[6:9]
+        return (z * (z.real > 0)) @ p[9:12] + p[12] - y
+
+    result = least_squares(Problem(residuals, np.float32(random.normal(size=13))))
+    lowest = 2 * optimize.least_squares(residuals, np.float64(result.x)).cost
+    assert result.fun < 1.01 * lowest if result.success else "Stalled" in result.message
+
+
+def test_residuals_that_change_between_calls_are_a_failure():
+    random = np.random.default_rng(0)
+    noisy = Problem(lambda p: p - random.normal(size=2), [9, 9], None, lambda p: np.eye(2))
+    result = least_squares(noisy)
+    assert not result.success and "other residuals" in result.message
 
 
 def test_a_rank_deficient_jacobian_converges_and_says_so():

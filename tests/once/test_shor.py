@@ -69,5 +69,5 @@ def test_a_subclass_s_own_initial_state_is_used():
             return super().initial_state(x) | {"B": np.diag(np.float32([1, 0]))}
 
     bowl = Problem(lambda x: np.sum((x - 1) ** 2), np.float32([0, 0]))
-    result = minimize(bowl, Flattened(3.0), max_iterations=3)
-    close(result.x, [1, 0])  # The first move is r/(n+1), along the one axis that B leaves.
+    minimize(bowl, Flattened(3.0), max_iterations=2)
+    close(bowl.seen[1], [1, 0])  # The first move is r/(n+1), along the one axis that B leaves.

@@ -25,7 +25,7 @@ def test_plain_fit_ends_on_the_point_that_the_driver_accepts():
     result = mg.fit_full_batch(driven, X, Y, max_iterations=4, verbose=0)
     fitted.fit(X, Y, batch_size=len(X), epochs=result.nfev, shuffle=False, verbose=0)
     close(flat(fitted), flat(driven), 1e-4)
-    with pytest.warns(UserWarning, match="accepted no step"):
+    with pytest.raises(ValueError, match=r"trained nothing.*more epochs"):
         fitted.fit(X, Y, batch_size=len(X), epochs=2, verbose=0)
     close(flat(fitted), flat(driven), 1e-4)
 

@@ -124,6 +124,16 @@ def penalty(x):
     return [1e-5**0.5 * (x - 1), np.sum(x * x) - 0.25]
 
 
+def meyer(x):
+    y = "34780 28610 23650 19630 16370 13720 11540 9744 8261 7030 6005 5147 4427 3820 3307 2872"
+    return [x[0] * np.exp(x[1] / (45 + 5 * np.arange(1, 17) + x[2])) - np.float64(y.split())]
+
+
+def chebyquad(x):
+    values = np.polynomial.chebyshev.chebvander(2 * x - 1, 8).mean(0)[1:]
+    return [values + [0 if i % 2 else 1 / (i * i - 1) for i in range(1, 9)]]
+
+
 # Each has its residuals, its start, and its known minima.
 CLASSICS = {
     "rosenbrock": (lambda x: [10 * (x[1] - x[0] ** 2), 1 - x[0]], [-1.2, 1], [0]),
@@ -136,6 +146,7 @@ CLASSICS = {
     "gaussian": (gaussian, [0.4, 1, 0], [1.12793e-8]),
     "osborne": (osborne, [0.5, 1.5, -1, 0.01, 0.02], [5.46489e-5]),
     "watson": (watson, [0] * 6, [2.28767e-3]),
+    "meyer": (meyer, [0.02, 4000, 250], [87.9458]),
     "penalty": (penalty, range(1, 11), [7.08765e-5]),
 }
 

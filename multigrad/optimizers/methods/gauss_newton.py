@@ -1,12 +1,14 @@
 """Levenberg-Marquardt, with geodesic acceleration and bounds. `LevenbergMarquardt` gives the equations."""
 
 import dataclasses
+import functools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, Protocol
 
 import numpy as np
 from multigrad.optimizers.methods.box import Box, inside
+from multigrad.optimizers.methods.jacobian_gaps import Gaps
 from multigrad.optimizers.methods.linear_systems import System, Triangle, form_for
 from multigrad.optimizers.methods.method import State, StateView, Status, require_room
 
@@ -17,6 +19,7 @@ _GOOD_GAIN = 0.75  # The share of its promised decrease with which a step needs 
 _MOST_RELIEF = 0.03
 _MOST_PASSES = 10  # Of pinning entries to the bounds that they would cross.
 _ROUNDING = 10  # In epsilons: the relative error that a computed value may have.
+_MOST_SUSPECTS = 8  # The unknowns whose slopes are checked when no step helps.
 
 
 class Squares(Protocol):
@@ -32,6 +35,9 @@ class Squares(Protocol):
 
     def rounded(self, x: np.ndarray) -> np.ndarray:
         """The point as the unknowns would store it."""
+
+    def name_of(self, entry: int) -> str:
+        """What a message calls that unknown."""
 
 
 class _Point(NamedTuple):
@@ -50,9 +56,27 @@ class _Linear(NamedTuple):
     gradient: np.ndarray
     squared_norms: np.ndarray
     is_free: np.ndarray  # False where a bound holds an entry back.
+    gap: (
+        tuple[int, int] | None
+    )  # The row and column of an entry of the Jacobian that is not finite.
 
     def is_finite(self) -> bool:
         return bool(np.isfinite(self.gradient + self.squared_norms).all())
+
+
+class _Candidate(NamedTuple):
+    """The step for one damping, the solver for other right sides, and the fall that it promises."""
+
+    damping: float
+    v: np.ndarray
+    solve: Callable[[np.ndarray], np.ndarray]
+    promised: float
+
+
+def form_that_fits(label: str, rows: int, unknowns: int, max_matrix_bytes: float) -> type[System]:
+    form, shape = form_for(rows, unknowns)
+    require_room(label, shape, 8, max_matrix_bytes, "LBFGS")
+    return form
 
 
 def initial_state(x: np.ndarray) -> State:
@@ -72,6 +96,10 @@ class Descent:
     max_matrix_bytes: float
     evaluations: int = 0
     jacobians: int = 0
+    failure: str = ""  # Why no step helped, once `step` has failed.
+    refused: str | None = (
+        None  # What was wrong with the Jacobian at a lower point, in the last step.
+    )
 
     @property
     def rounding(self) -> float:
@@ -91,48 +119,104 @@ class Descent:
                 f"At the starting point the sum of squares is not finite: {which}. "
                 f"{start_advice(self.box, x)}"
             )
-        self.form, shape = form_for(point.residuals.size, x.size)
-        require_room(self.label, shape, 8, self.max_matrix_bytes, "LBFGS")
-        self.here = self._linearize(point)
+        self.form = form_that_fits(self.label, point.residuals.size, x.size, self.max_matrix_bytes)
+        self.here, self.unit_loss = self._linearize(point), min(1, point.loss)
         if not self.here.is_finite():
             raise ValueError(
-                f"At the starting point the Jacobian is not finite. {start_advice(self.box, x)}"
+                f"At the starting point {self._not_finite(self.here)}. {start_advice(self.box, x)}"
             )
 
     def step(self) -> Status:
-        """Raises the damping until a step lowers the loss, and takes that step."""
-        scale = np.maximum(self.state.scale.astype(np.float64) ** 2, self.here.squared_norms)
-        metric = np.where(scale > 0, scale, 1) if self.is_scaled else np.ones_like(scale)
-        unit = float(np.max(self.here.squared_norms / metric))
-        damping = max(self.state.damping or _FIRST_DAMPING * unit, self._least_damping() * unit)
-        growth, may_be_too_damped = 2.0, True
-        while damping < math.inf:
-            v, solve = self._damped_step(damping * metric)
-            promised = self._promise(v)
-            is_lost = 0 <= promised <= self.problem.epsilon * self.here.loss or np.array_equal(
-                self._shifted(v), self.here.x
-            )
-            if is_lost and may_be_too_damped and damping > 10 * self._least_damping() * unit:
-                damping /= 10  # It may date from another problem.
-                continue
-            if is_lost:
-                break
+        """Takes a step that lowers the loss, if it finds one."""
+        here, self.refused = self.here, None
+        scale = np.maximum(self.state.scale.astype(np.float64) ** 2, here.squared_norms)
+        # Columns that were once far larger can hold their unknowns still.
+        is_stale = self.is_scaled and (_COLLAPSE * scale > here.squared_norms).any()
+        if not (
+            self._step_all(scale, self.state.damping)
+            or (is_stale and self._step_all(here.squared_norms, 0))
+            or self._step_one()
+        ):
+            self.failure = self._obstacle(scale)
+            return Status.FAILED if self.failure else Status.PRECISION_FLOOR
+        # Towards a singular minimum of 0 at 0, the loss could otherwise creep down for ever.
+        is_spent = 0.9 * here.loss < self.here.loss <= self.problem.epsilon**3 * self.unit_loss
+        return Status.PRECISION_FLOOR if is_spent else Status.RUNNING
+
+    def _step_all(self, scale: np.ndarray, first_damping: float) -> bool:
+        """Tries one damping after another. `scale` holds a squared norm for each column."""
+        metric = np.ones_like(scale)
+        if self.is_scaled:  # An unknown with next to no effect would otherwise take a huge step.
+            metric = np.where(scale > 0, np.maximum(scale, self._least_effect()), 1)
+        for damping, v, solve, promised in self._candidates(metric, first_damping):
             evaluations = self.evaluations
             trial = self._try(v, solve, promised, metric) if promised > 0 else None
-            if trial is not None and trial.loss < self.here.loss:
-                new = self._linearize(trial)
-                if not new.is_finite():
-                    new = self._just_inside(new)
-                if new.is_finite() and not self._loses_an_unknown(new):
-                    self.state.damping = damping * _relief(
-                        (self.here.loss - new.loss) / promised, self.evaluations > evaluations + 1
-                    )
-                    # A column on a bound may be far larger than it will be once it has left.
-                    kept = np.where(_on_bound(self.box, self.here.x), self.state.scale, scale**0.5)
-                    self.state.scale, self.here = kept, new
-                    return Status.RUNNING
-            damping, growth, may_be_too_damped = damping * growth, growth * 2, False
-        return Status.PRECISION_FLOOR if self._is_flat(scale) else Status.FAILED
+            if trial is None or not trial.loss < self.here.loss:
+                continue
+            was_bent = self.evaluations > evaluations + 1
+            if (new := self._with_finite_jacobian(trial)) and not self._loses_an_unknown(new):
+                gain = (self.here.loss - new.loss) / promised
+                self.state.damping = damping * _relief(gain, was_bent)
+                # A column on a bound may be far larger than it will be once it has left.
+                kept = np.where(_on_bound(self.box, self.here.x), self.state.scale, scale**0.5)
+                self.state.scale, self.here = kept, new
+                return True
+        return False
+
+    def _step_one(self) -> bool:
+        """Moves one entry alone, which works where the others' columns spoil every joint step."""
+        norms = self.here.squared_norms
+        for entry, move in self._suspects(norms)[:_MOST_SUSPECTS]:
+            if norms[entry] <= self._least_effect()[entry]:
+                continue
+            trial = self._moved(entry, move)
+            if self._is_clearly_lower(trial) and (new := self._with_finite_jacobian(trial)):
+                self.here = new
+                return True
+        return False
+
+    def _with_finite_jacobian(self, point: _Point) -> _Linear | None:
+        if not (new := self._linearize(point)).is_finite():
+            new = self._just_inside(new)
+        if new.is_finite():
+            return new
+        if self._is_clearly_lower(point):
+            self.refused = self._not_finite(new)
+        return None
+
+    def _is_clearly_lower(self, point: _Point) -> bool:
+        return point.loss < (1 - self.problem.epsilon**0.5) * self.here.loss
+
+    def _candidates(self, metric: np.ndarray, first_damping: float) -> Iterator[_Candidate]:
+        """Ever shorter steps, until one is lost in rounding. Then longer ones than the first.
+
+        The damping may date from another problem, or be so high that rounding hides a step's gain.
+        """
+        unit = float(np.max(self.here.squared_norms / metric))
+        least = self._least_damping() * unit
+
+        def candidate(damping: float) -> _Candidate:
+            v, solve = self._damped_step(damping * metric)
+            return _Candidate(damping, v, solve, self._promise(v))
+
+        longest = candidate(max(first_damping or _FIRST_DAMPING * unit, least))
+        while self._is_lost(longest) and longest.damping > 10 * least:
+            longest = candidate(longest.damping / 10)
+        shorter, growth = longest, 2.0
+        while not self._is_lost(shorter):
+            yield shorter
+            if not (damping := shorter.damping * growth) < math.inf:
+                break
+            shorter, growth = candidate(damping), growth * 2
+        damping = longest.damping
+        while (damping := damping / 10) > least:
+            longer = candidate(damping)
+            if longer.promised > 3 * longest.promised and not self._is_lost(longer):
+                yield (longest := longer)
+
+    def _is_lost(self, step: _Candidate) -> bool:
+        is_slight = 0 <= step.promised <= self.problem.epsilon * self.here.loss
+        return is_slight or np.array_equal(self._shifted(step.v), self.here.x)
 
     def is_converged(self) -> bool:
         """Whether an undamped step would change the loss, or else each entry, only by rounding.
@@ -146,7 +230,16 @@ class Descent:
             return False  # One entry alone could do better, so the solve can be spared.
         damping = self._least_damping() * np.where(norms > 0, norms, 1)
         v = self._solve(damping, self.here.is_free, np.zeros_like(norms))[0]
-        return bool(self._promise(v) <= least_gain or (abs(v) <= self.rounding * abs(x)).all())
+        if self._promise(v) <= least_gain:
+            return True
+        # A column that is far too large also gives a tiny step.
+        is_tiny = (abs(v) <= self.rounding * abs(x)).all()
+        return bool(is_tiny) and all(map(self._is_rounding, self._suspects(norms)[:1]))
+
+    def loss_and_gradient(self, x: np.ndarray) -> tuple[float, np.ndarray]:
+        """At any point, for a check. It costs a Jacobian."""
+        point = self._evaluate(x)
+        return point.loss, self._linearize(point).gradient
 
     def covariance(self) -> np.ndarray:
         rows, unknowns = self.here.residuals.size, self.here.x.size
@@ -166,9 +259,12 @@ class Descent:
         return _Point(x, residuals, float(residuals @ residuals + penalty))
 
     def _linearize(self, point: _Point) -> _Linear:
+        # Among a network's many weights, differences would cost too much.
+        gaps = Gaps(functools.partial(self._slopes, point) if self.form is Triangle else None)
+
         def blocks() -> Iterable[np.ndarray]:
             self.jacobians += 1
-            return self.problem.jacobian(point.x)
+            return gaps.filled(self.problem.jacobian(point.x))
 
         system, ridge = self.form(blocks, point.residuals, point.x.size), self.problem.ridge
         gradient = 2 * (system.gradient + ridge * point.x)
@@ -177,7 +273,15 @@ class Descent:
             if self.box is None
             else ~self.box.holds_back(point.x, gradient)
         )
-        return _Linear(*point, system, gradient, system.squared_norms + ridge, is_free)
+        return _Linear(*point, system, gradient, system.squared_norms + ridge, is_free, gaps.first)
+
+    def _slopes(self, point: _Point, entry: int, steps: int) -> np.ndarray:
+        """The residuals' difference quotients, towards the farther bound."""
+        x = point.x.copy()
+        length = steps * self.problem.epsilon ** (1 / 3) * (abs(x[entry]) or 1)
+        x[entry] += length * _roomier_side(self.box, x, entry)
+        moved = self._evaluate(self.problem.rounded(inside(self.box, x)))
+        return (moved.residuals - point.residuals) / (float(moved.x[entry]) - float(point.x[entry]))
 
     def _just_inside(self, new: _Linear) -> _Linear:
         """The Jacobian may be infinite on a bound, as that of √x is at 0, and finite just inside it.
@@ -290,17 +394,76 @@ class Descent:
             moves = np.clip(moves, self.box.lower - x, self.box.upper - x)
         return moves, -moves * (2 * slopes + squared_norms * moves)
 
-    def _is_flat(self, scale: np.ndarray) -> bool:
-        """Asked when no step helps. If one entry alone should help clearly, the Jacobian is wrong.
+    def _least_effect(self) -> np.ndarray:
+        """The squared norm below which a column means nothing, even if its unknown doubles."""
+        sizes = np.maximum(abs(self.here.x), 1, dtype=np.float64)
+        return self.problem.epsilon * self.here.loss / sizes**2
 
-        An entry is excused by the rounding in the residuals that it affects, and in no others.
-        """
-        moves, gains = self._single_steps(scale)
-        if not (should_help := gains > self.problem.epsilon**0.5 * self.here.loss).any():
-            return True
-        errors = self.rounding * abs(self.here.x.astype(np.float64))
-        noise = self.here.system.gradient_error(errors) + self.problem.ridge * errors
-        return bool((scale * abs(moves) <= noise)[should_help].all())
+    # When no step helps.
+
+    def _obstacle(self, scale: np.ndarray) -> str:
+        """Why that is so, or "" at the precision floor."""
+        here = self.here
+        change = np.linalg.norm(self._evaluate(here.x).residuals - here.residuals)
+        if not change <= (self._squared_noise() + self.problem.epsilon * here.loss) ** 0.5:
+            return (
+                "Stalled: the same point gave other residuals the second time. Fix the seed of "
+                "whatever they draw."
+            )
+        if self.refused:
+            return f"Stalled: at each lower point, {self.refused}."
+        if here.squared_norms.max() ** 0.5 > np.finfo(here.x.dtype).max:
+            return f"Stalled where the Jacobian overflows {here.x.dtype}. Start nearer, or use float64."
+        for suspect in self._suspects(scale)[:_MOST_SUSPECTS]:
+            entry = suspect[0]
+            if scale[entry] > self._least_effect()[entry]:
+                if not self._is_rounding(suspect):
+                    return (
+                        "Stalled: no step lowered the sum of squares, though by the Jacobian a change of "
+                        f"{self.problem.name_of(entry)} should. The Jacobian may be wrong, the "
+                        "residuals not smooth, or the precision too low."
+                    )
+            elif not self._rises_both_ways(entry):
+                return (
+                    f"Stalled on a plateau: at {here.x[entry]:g}, {self.problem.name_of(entry)} has next "
+                    "to no effect on the residuals. Start where each unknown matters."
+                )
+        return ""
+
+    def _suspects(self, squared_norms: np.ndarray) -> list[tuple[int, float]]:
+        """Each entry that alone should lower the loss clearly, with its move. The best comes first."""
+        moves, gains = self._single_steps(squared_norms)
+        count = np.count_nonzero(gains > self.problem.epsilon**0.5 * self.here.loss)
+        return [(int(entry), moves[entry]) for entry in np.argsort(-gains)[:count]]
+
+    def _is_rounding(self, suspect: tuple[int, float]) -> bool:
+        """Whether the Jacobian holds over a far longer move. Only rounding can then spoil the short one."""
+        (entry, move), here = suspect, self.here
+        shortest = max(30 * abs(move), 100 * self.rounding * abs(here.x[entry]))
+        for length in (shortest, 30 * shortest):
+            moved = self._moved(entry, length * _roomier_side(self.box, here.x, entry))
+            shift = moved.x.astype(np.float64) - here.x
+            change = here.system.reduce(moved.residuals - here.residuals)
+            found, expected = here.system.along(shift, change), here.system.squared_length(shift)
+            if abs(found - expected) <= expected / 2 < math.inf:
+                return True
+        return False
+
+    def _rises_both_ways(self, entry: int) -> bool:
+        """A column also vanishes at a minimum, as that of x² + 1 does."""
+        length, loss = max(abs(self.here.x[entry]), 1) / 10, self.here.loss * (1 + self.rounding)
+        return all(self._moved(entry, side * length).loss > loss for side in (1, -1))
+
+    def _moved(self, entry: int, length: float) -> _Point:
+        v = np.zeros(self.here.x.size)
+        v[entry] = length
+        return self._evaluate(self._shifted(v))
+
+    def _not_finite(self, linear: _Linear) -> str:
+        if linear.gap is None:
+            return "the Jacobian overflows"
+        row, entry = linear.gap
+        return f"the Jacobian is not finite for residual {row} and {self.problem.name_of(entry)}"
 
 
 def start_advice(box: Box | None, x: np.ndarray) -> str:
@@ -311,6 +474,10 @@ def start_advice(box: Box | None, x: np.ndarray) -> str:
             "bounds is moved. Start strictly inside them, or check the data."
         )
     return "Check the data and the starting point."
+
+
+def _roomier_side(box: Box | None, x: np.ndarray, entry: int) -> int:
+    return -1 if box and box.upper[entry] - x[entry] < x[entry] - box.lower[entry] else 1
 
 
 def _on_bound(box: Box | None, x: np.ndarray) -> np.ndarray:

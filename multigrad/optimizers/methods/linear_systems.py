@@ -61,13 +61,13 @@ class System(abc.ABC):
     def image(self, v: np.ndarray) -> np.ndarray:
         """Jv, reduced."""
 
+    def along(self, v: np.ndarray, reduced: np.ndarray) -> float:
+        """Jv·u, given u reduced."""
+        return float(self.image(v) @ reduced)
+
     def squared_length(self, v: np.ndarray) -> float:
         """‖Jv‖²."""
         return float(np.sum(self.image(v) ** 2))
-
-    def gradient_error(self, errors: np.ndarray) -> np.ndarray:
-        """|J|ᵀ|J|·errors: the most that such errors in the unknowns can change each entry of Jᵀr."""
-        return sum((sizes @ errors @ sizes for sizes in map(np.abs, self.blocks())), 0 * errors)
 
     @abc.abstractmethod
     def solver(self, damping: np.ndarray, free: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
@@ -137,6 +137,9 @@ class Normal(System):
 
     def image(self, v: np.ndarray) -> np.ndarray:
         return self.matrix @ v
+
+    def along(self, v: np.ndarray, reduced: np.ndarray) -> float:
+        return float(v @ reduced)
 
     def squared_length(self, v: np.ndarray) -> float:
         return float(v @ self.image(v))

@@ -22,7 +22,7 @@ class Residual(enum.Enum):
     """What a tolerance bounds."""
 
     GRADIENT = "largest gradient entry"
-    EXCESS_LOSS = "excess loss r|Bᵀg| (a bound only if B is dense and `radius` held the minimum)"
+    EXCESS_LOSS = "excess loss r|Bᵀg|"
     DISTANCE = "distance covered in the last iteration"
 
 
@@ -58,6 +58,11 @@ class Method(abc.ABC):
 
     @abc.abstractmethod
     def initial_state(self, x: np.ndarray) -> State: ...
+
+    @property
+    def passes_kinks(self) -> bool:
+        """Whether the method is known to get past a kink that is not a minimum."""
+        return False
 
     def is_stale(self, arrays: State, x: np.ndarray, loss: float) -> bool:
         """Whether a driver that starts from `x` must first reset the state."""

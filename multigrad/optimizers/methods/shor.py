@@ -25,6 +25,10 @@ class Dilation(Method):
     max_matrix_bytes: float
     failure_reason = "The gradient is not finite."
 
+    @property
+    def passes_kinks(self) -> bool:
+        return self.memory is None
+
     def initial_state(self, x: np.ndarray) -> State:
         state = scalars(x, "best_loss", "factors")
         state |= {"best": np.full_like(x, np.nan), "last": np.zeros_like(x)}
