@@ -96,8 +96,8 @@ def test_labels_that_would_meet_every_row_are_refused():
         (lambda: mg.grad(host("(n)->(n)", identity, lambda dy: dy[0]))(X), r"shape \(\) for 'x'"),
         (lambda: mg.grad(host("()->()", identity))(X), "has no backward"),
         (
-            lambda: mg.grad(host("()->()", lambda x: np.log(x), gradient=FD))(1e-4),
-            "non-finite.*scale",
+            lambda: mg.grad(host("()->()", lambda x: np.log(x), gradient=FD))(0.0),
+            "non-finite.*domain",
         ),
     ],
 )
