@@ -63,19 +63,14 @@ class JaxAutodiff(Plugin):
     ) -> tuple[list[Tensor], Pullback]:
         scope = Scope(is_differentiated=True)
 
-        # Values written to variables must leave the trace as results, or they leak as tracers.
-        def pure(*args: Tensor) -> tuple[list[Tensor], list[Tensor]]:
-            return scope.run(function, *args), scope.new_values()
+        # Written values and added losses must leave the trace as results, or they leak as tracers.
+        def pure(*args: Tensor) -> tuple[list[Tensor], tuple[list[Tensor], list[Tensor]]]:
+            return scope.run(function, *args), (scope.new_values(), scope.added_losses())
 
         with _naming_gaps():
-            outputs, pull, written = jax.vjp(pure, *primals, has_aux=True)
-        if scope.would_lose_losses():
-            raise Unsupported.of(
-                "derivative",
-                "On JAX, a loss can't be added from inside a multigrad transform, by `add_loss` or "
-                "an activity regularizer. Return it from the function and add it outside.",
-            )
+            outputs, pull, (written, losses) = jax.vjp(pure, *primals, has_aux=True)
         scope.pass_on(written)
+        scope.pass_on_losses(losses)
 
         def pullback(cotangents: Sequence[Tensor | None]) -> list[Tensor]:
             seeds = list(map(_as_cotangent, outputs, _conjugated(cotangents)))

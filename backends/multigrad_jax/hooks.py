@@ -3,7 +3,8 @@
 import jax
 from multigrad.extend import BACKEND_OPS, ESCAPES, Hook
 
-ESCAPES.add((jax.core.Tracer, "__array__"), (jax.core.Tracer, "__float__"))
+_WAYS_OUT = ("__array__", "__float__", "__complex__", "item", "tolist")
+ESCAPES.add(*((jax.core.Tracer, name) for name in _WAYS_OUT))
 BRANCHES = Hook(
     "jax: branches",
     "A value that a branch assigns would leak from its trace.",

@@ -22,6 +22,7 @@ from multigrad.extend import (
 )
 
 from multigrad_jax.branches import cond_with_writes
+from multigrad_jax.caches import is_frozen, run_uncached
 from multigrad_jax.hooks import BRANCHES
 from multigrad_jax.host_primitive import has_host_call
 from multigrad_jax.versions import find_top_trace
@@ -38,6 +39,8 @@ _copy = jax.jit(functools.partial(jax.tree.map, jax.numpy.copy))
 
 
 class JaxState(Plugin):
+    run_uncached = staticmethod(run_uncached)
+
     def assign(
         self,
         variables: Sequence[keras.Variable],
@@ -57,6 +60,8 @@ class JaxState(Plugin):
             seed = variables[0].value if given is None else given
             is_lost = _trace_of(seed) is not _current_trace() or _in_map()
             return f"an RNN cell, {_WHERE}" if is_lost else None
+        if use == "read" and any(map(is_frozen, variables)):
+            return None if is_building() or self.frozen_file() else "`jax.jit`"
         return None  # A remat runs the Python code once, and repeats only its trace.
 
     @contextlib.contextmanager

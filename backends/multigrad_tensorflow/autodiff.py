@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import keras
 import tensorflow as tf
@@ -17,6 +18,7 @@ from multigrad_tensorflow.gaps import (
     with_missing_gradients,
     without_remat,
 )
+from multigrad_tensorflow.hooks import STATIC_VALUES
 from multigrad_tensorflow.maps import vectorized
 from multigrad_tensorflow.rules import is_inexact, untracked, with_rule
 
@@ -46,6 +48,7 @@ class TensorFlowAutodiff(Plugin):
             without_remat(),
             with_missing_gradients(),
             inlining_functions() if mode().forward_mode_errors else contextlib.nullcontext(),
+            STATIC_VALUES.by(_untaped),
             noting(tapes=tapes),
         ):
             tape.watch(inputs)
@@ -95,6 +98,11 @@ class TensorFlowAutodiff(Plugin):
             indices = keras.ops.arange(keras.ops.shape(inputs[0])[0], dtype="int32")
             dtypes = [y.dtype for y in on_row(indices[0])]  # The graph prunes this call.
             return tf.map_fn(on_row, indices, fn_output_signature=dtypes)
+
+
+def _untaped(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with stop_recording():
+        return function(*args, **kwargs)
 
 
 def _in_two_parts(rule: Rule, inputs: Sequence[Tensor]) -> Rule:

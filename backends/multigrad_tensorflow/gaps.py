@@ -7,8 +7,10 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+import keras
+import numpy as np
 import tensorflow as tf
-from multigrad.extend import Tensor, missing_derivative
+from multigrad.extend import Tensor, map_leaves, missing_derivative
 from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function
 from tensorflow.python.framework.ops import _gradient_registry
@@ -33,7 +35,7 @@ def without_remat() -> contextlib.AbstractContextManager[None]:
 
 
 def inlining_functions() -> contextlib.AbstractContextManager[None]:
-    """A block in which a user's `tf.function` is a plain call. It would keep its first backward."""
+    """A block in which a user's `tf.function` is a plain call. It would keep its first trace and backward."""
     return FUNCTIONS.by(_inline)
 
 
@@ -46,12 +48,25 @@ def is_builtin(function: Any) -> bool:
 
 def _inline(proceed: Callable[..., Any], function: Function, *args: Any, **kwargs: Any) -> Any:
     body = function.python_function
-    if is_builtin(body):
+    if is_builtin(body) and not isinstance(getattr(body, "__self__", body), keras.Layer):
         return proceed(function, *args, **kwargs)
+    # As `tf.function` does, convert by the signature, and make each other array a tensor.
+    specs = function.input_signature or ()
+    args = (*map(_as_in_signature, args, specs), *args[len(specs) :])
+    args, kwargs = map_leaves(_as_tensor_if_array, (args, kwargs))
     autograph = tf.__internal__.autograph
     return autograph.tf_convert(body, ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED))(
         *args, **kwargs
     )
+
+
+def _as_in_signature(argument: Any, spec: Any) -> Any:
+    is_due = type(spec) is tf.TensorSpec and not isinstance(argument, tf.Tensor)
+    return tf.convert_to_tensor(argument, spec.dtype) if is_due else argument
+
+
+def _as_tensor_if_array(leaf: Any) -> Any:
+    return tf.convert_to_tensor(leaf) if isinstance(leaf, np.ndarray | np.generic) else leaf
 
 
 def _skip_remat(proceed: Callable[..., Any], function: Any, args: Any, kwargs: Any) -> Any:

@@ -9,7 +9,8 @@ from keras.src.losses import loss
 from multigrad.extend import BACKEND_OPS, Hook, Tensor
 from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction
 from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function
-from tensorflow.python.framework.ops import EagerTensor, _gradient_registry
+from tensorflow.python.framework import tensor_util
+from tensorflow.python.framework.ops import EagerTensor, SymbolicTensor, _gradient_registry
 from tensorflow.python.ops import custom_gradient
 from tensorflow.python.ops.parallel_for import pfor
 
@@ -27,8 +28,17 @@ ESCAPE_PLACES = (
     (EagerTensor, "__array_wrap__", _unwrapped),
     (EagerTensor, "__array_function__", _as_numpy_would),
     (EagerTensor, "__float__"),
+    (EagerTensor, "__complex__"),
     (EagerTensor, "numpy"),
+    (EagerTensor, "__array__"),
     (tf.Tensor, "__array__"),
+    # `math` falls back on this one, which an older TensorFlow lacks.
+    *([(SymbolicTensor, "__index__")] if hasattr(SymbolicTensor, "__index__") else []),
+)
+STATIC_VALUES = Hook(
+    "tensorflow: static values",
+    "TensorFlow looks at values for checks and constants of its own, which lose no gradient.",
+    (tensor_util, "constant_value"),
 )
 CUSTOM_GRADIENTS = Hook(
     "tensorflow: custom gradients",
@@ -43,12 +53,12 @@ GRADIENT_FUNCTIONS = Hook(
 )
 FUNCTIONS = Hook(
     "tensorflow: functions",
-    "A `tf.function` keeps its first backward, and inside host code waits for a thread.",
+    "A `tf.function` keeps its first reads and backward, and inside host code waits for a thread.",
     (Function, "__call__"),
 )
 GRAPHS = Hook(
     "tensorflow: graphs",
-    "A graph inside host code waits for ever if host calls hold all the threads.",
+    "A graph reads variables behind Keras's back, and inside host code can wait for ever for a thread.",
     (ConcreteFunction, "_call_flat"),
 )
 DATASETS = Hook(

@@ -17,6 +17,8 @@ from multigrad.extend import (
     writes_are_held,
 )
 
+from multigrad_tensorflow.captures import substituting_captures
+from multigrad_tensorflow.gaps import inlining_functions
 from multigrad_tensorflow.hooks import CONVERSIONS
 from multigrad_tensorflow.replicas import with_whole_gradients
 
@@ -37,9 +39,13 @@ class TensorFlowState(Plugin):
     ) -> str | None:
         if use == "draw":
             return _where_draws_repeat(variables[0])
-        if _in_remat() or (use == "state" and in_rnn_cell()):
+        if use != "read" and (_in_remat() or (use == "state" and in_rnn_cell())):
             return "`keras.remat` or an RNN cell"
         return None
+
+    def run_uncached(self, function: Callable[[], Any], variables: Sequence[keras.Variable]) -> Any:
+        with inlining_functions(), substituting_captures(variables):
+            return function()
 
     @contextlib.contextmanager
     def in_own_step(self, model: keras.Model) -> Iterator[None]:

@@ -19,7 +19,9 @@ from multigrad.extend import (
     RefusedValue,
     Rule,
     Tensor,
+    Unsupported,
     impure_map,
+    in_layer_call,
     mapped,
     missing_derivative,
     mode,
@@ -28,6 +30,8 @@ from multigrad.extend import (
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from multigrad_torch.exports import already_run, refuse_tracer
+from multigrad_torch.keras_grad import differentiable_keras_grad
+from multigrad_torch.released import Marks, Released, is_training, mark
 from multigrad_torch.replicas import has_group, replicas
 
 # torch has no public way to ask whether `vmap`, `jvp` or another `torch.func` transform is running.
@@ -73,6 +77,9 @@ class TorchAutodiff(Plugin):
             return _Transformable.forward(rule, *inputs)
         arguments = [rule]
         for x in inputs:  # As `Function.apply` would.
+            if type(x) is Released:
+                marks = Marks()
+                return marks.put_on(TorchAutodiff.custom_vjp(rule, marks.take_off(inputs)))
             arguments.append(_unwrap_if_dead(x))
         return _apply_in_c(*arguments)
 
@@ -86,8 +93,13 @@ class TorchAutodiff(Plugin):
             )
         refuse_tracer("A derivative inside the model")  # Autograd's sizes would become constants.
         # The backwards of the fused attention kernels have no derivative.
-        with sdpa_kernel(SDPBackend.MATH) if mode().forward_mode_errors else _AS_IT_IS:
-            return (_functional_vjp if in_torch_func() else _recorded_vjp)(function, primals)
+        with (
+            sdpa_kernel(SDPBackend.MATH) if mode().forward_mode_errors else _AS_IT_IS,
+            differentiable_keras_grad(),
+        ):
+            vjp = _functional_vjp if in_torch_func() else _recorded_vjp
+            outputs, pull = vjp((marks := Marks()).hidden_from(function), marks.take_off(primals))
+        return marks.put_on(outputs), functools.partial(marks.around, pull)
 
     def vmap(
         self,
@@ -98,8 +110,11 @@ class TorchAutodiff(Plugin):
         refuse_tracer("`multigrad.vmap`")
         if self.frozen_file():  # It can't hold an op under `torch.vmap`, so it loops.
             return super().vmap(function, inputs)
+        marks, pulls = Marks(), mode().notes.get("pulls", [])
+        function, inputs = marks.hidden_from(function), marks.take_off(inputs)
         try:
-            results = torch.func.vmap(function, chunk_size=at_once)(*inputs)
+            with noting(pulls=pulls):
+                results = torch.func.vmap(function, chunk_size=at_once)(*inputs)
         except RuntimeError as error:
             if not _UNMAPPABLE.search(str(error)):
                 raise
@@ -107,9 +122,14 @@ class TorchAutodiff(Plugin):
             results = super().vmap(function, inputs)
             if not torch.equal(before, _random_state()):  # Unseeded Keras dropout draws from it.
                 raise impure_map("draws random numbers") from None
-        return _released(results, [])
+        # A map over derivatives, such as a Jacobian, is a derivative. Any other is only a loop.
+        if pulls and (weights := _weights_behind(results)) is not None:
+            return marks.put_on(_let_go(results, weights))
+        return marks.put_on(_released(results, []))
 
     def depends_on(self, tensor: Tensor, primals: Sequence[Tensor]) -> bool:
+        if not torch.is_grad_enabled():  # As when a tensor is printed.
+            return False
         ends = [x if x.is_leaf else x.grad_fn for x in primals]  # Held, so that their ids stay.
         ids = set(map(id, ends))
         nodes = (getattr(node, "variable", node) for node in _nodes([tensor]))
@@ -253,6 +273,12 @@ def _pulling() -> Iterator[None]:
     except RuntimeError as error:
         if gap := _NO_DERIVATIVE.search(str(error)):
             raise missing_derivative("torch", gap[1]) from error
+        if "does not currently support double backward" in str(error):
+            raise Unsupported.of(
+                "derivative",
+                "torch has no second derivative or forward mode of a function under `torch.compile`. "
+                "Call the uncompiled function there.",
+            ) from error
         raise
 
 
@@ -263,9 +289,38 @@ def _reaches_other_leaves(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -
     live = {view for run in _running() for view in run.views}
     if live and not live.isdisjoint(_nodes(outputs)):
         return True
-    leaves = [y for y in outputs if y.requires_grad and y.is_leaf]
-    ends = (getattr(node, "variable", None) for node in _nodes(outputs) if not node.next_functions)
-    return not all(hasattr(x, "_multigrad_is_spent") for x in itertools.chain(leaves, ends))
+    return not all(map(_is_spent, _leaves(outputs)))
+
+
+def _leaves(outputs: Sequence[Tensor]) -> list[Tensor | None]:
+    """The tensors at which the graph behind the outputs ends. `None` stands for an unknown end."""
+    ends = [getattr(node, "variable", None) for node in _nodes(outputs) if not node.next_functions]
+    return [y for y in outputs if y.requires_grad and y.is_leaf] + ends
+
+
+def _is_spent(leaf: Tensor | None) -> bool:
+    return hasattr(leaf, "_multigrad_is_spent")
+
+
+def _weights_behind(tensors: Sequence[Tensor]) -> list[Any] | None:
+    """The weights at which their graph ends, or `None` if a derivative may be wanted through it.
+
+    That is so inside a transform, a backward pass, a layer or a training step, and if the graph has
+    a leaf that is no weight, which the user has asked torch to follow.
+    """
+    is_in_backward = torch._C._current_graph_task_id() != -1  # Nothing public tells.
+    is_inside = _running() or in_torch_func() or is_in_backward or in_layer_call()
+    if is_inside or not torch.is_grad_enabled():
+        return None
+    ends = [x for x in _leaves(tensors) if not _is_spent(x)]
+    if ends and (set(map(type, ends)) != {torch.nn.Parameter} or is_training()):
+        return None
+    return ends
+
+
+def _let_go(results: Sequence[Tensor], weights: Sequence[Any]) -> list[Tensor]:
+    detached = [y.detach() for y in results]
+    return mark(detached) if weights else detached
 
 
 def _nodes(outputs: Sequence[Tensor]) -> list[Any]:
@@ -298,11 +353,18 @@ def _recorded_vjp(
         _refuse_single_use_backwards(outputs)
     for x in inputs:  # From here on, no graph needs to be kept for their sake.
         x._multigrad_is_spent = True
-    connected = recording and _reaches_other_leaves(outputs, inputs)
+    weights = _weights_behind(outputs)
 
     def pull(cotangents: Sequence[Tensor | None]) -> list[Tensor]:
+        seeds = [dy for dy in cotangents if dy is not None]
+        if weights is not None and (others := _weights_behind(seeds)) is not None:
+            with torch.no_grad():  # A graph of the backward would also defeat each checkpoint.
+                return _let_go(_gradients(outputs, inputs, cotangents), weights + others)
         return _released(_gradients(outputs, inputs, cotangents), inputs)
 
+    if weights is not None:
+        return _let_go(outputs, weights), pull
+    connected = recording and _reaches_other_leaves(outputs, inputs)
     return outputs if connected else [y.detach() for y in outputs], pull
 
 
@@ -327,6 +389,7 @@ def _gradients(
 ) -> list[Tensor]:
     for run in _running():
         run.has_pulled = True
+    mode().notes.get("pulls", []).append(True)
     pairs = zip(outputs, cotangents, strict=True)
     seeds = [(y, dy) for y, dy in pairs if dy is not None and y.requires_grad]
     found: Sequence[Tensor | None] = [None] * len(inputs)

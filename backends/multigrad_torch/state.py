@@ -63,8 +63,8 @@ class TorchState(Plugin):
     def repeats(
         self, use: str, variables: Sequence[keras.Variable], values: Sequence[Tensor] = ()
     ) -> str | None:
-        if use == "weight":
-            return "`keras.remat`" if _in_remat() else None
+        if use in ("weight", "read"):
+            return "`keras.remat`" if use == "weight" and _in_remat() else None
         # A compiled graph recomputes from the values that it read.
         is_compiled = torch.compiler.is_dynamo_compiling()
         if use == "draw":

@@ -38,7 +38,7 @@ def _value_and_grad(
     require_one_of(argnums, wrt)
 
     def value_and_gradient(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        value, pull, _, finish = linearized(f, argnums, wrt, args, kwargs)
+        value, pull, _, finish, for_optimizer = linearized(f, argnums, wrt, args, kwargs)
         output = output_of(value, has_aux)
         require_floats(output, "output", "`grad` needs a real output, such as `ops.abs(y) ** 2`")
 
@@ -52,7 +52,7 @@ def _value_and_grad(
             output, gradient = _over_replicas(output, pull_output, shard)
             value = (output, value[1]) if has_aux else output
         finish()
-        return value, gradient
+        return value, for_optimizer(gradient)
 
     return value_and_gradient
 

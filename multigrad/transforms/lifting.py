@@ -8,7 +8,7 @@ from keras import ops
 from multigrad.base import nests
 from multigrad.base.errors import RefusedValue, Unsupported
 from multigrad.base.hooks import TORCH_MODULES
-from multigrad.engine.plugin import run_as_written
+from multigrad.engine.plugin import plugin, run_as_written
 from multigrad.engine.rule import Tensors
 from multigrad.engine.tensors import on_keras_device
 from multigrad.transforms.arguments import uncompiled
@@ -64,7 +64,7 @@ def lift(
 
 def _variables_read(f: Callable[..., Any], args: Sequence[Any]) -> list[keras.Variable]:
     with TORCH_MODULES.by(_refuse_module), noticing_dropout(_refuse_dropout):
-        scope = functional(f)([], *args).scope
+        scope = functional(plugin().run_uncached)([], lambda: f(*args), ()).scope
     _refuse_writes(scope)
     return list(scope.reads.values())
 

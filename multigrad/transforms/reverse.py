@@ -18,12 +18,18 @@ from multigrad.transforms.watch import Watch
 
 
 class Linearized(NamedTuple):
-    """A function's value at a point, and its pullback to that point. Call `finish` after the last pull."""
+    """A function's value at a point, and its pullback to that point.
+
+    Attributes:
+        finish: To be called after the last pull.
+        for_optimizer: Readies the gradient of a loss for Keras's optimizers.
+    """
 
     value: Any
     pull: Callable[[Any], Any]
     point: Any
     finish: Callable[[], None] = lambda: None
+    for_optimizer: Callable[[Any], Any] = lambda gradient: gradient
 
 
 @uncompiled

@@ -1,21 +1,20 @@
-"""Watches a function while it is differentiated, for the ways in which it can lose a gradient."""
+"""Watches a function while it is differentiated, and refuses the ways in which it can lose a gradient."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
 import numpy as np
-from keras import ops
 from multigrad.base import nests
-from multigrad.base.errors import RefusedValue
+from multigrad.base.errors import RefusedType, RefusedValue
 from multigrad.base.hooks import ESCAPES, with_handlers
 from multigrad.base.keras_internals import in_layer_call
 from multigrad.base.mode import Pull, changed, mode
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor
-from multigrad.engine.tensors import dtype_of, is_differentiable
+from multigrad.engine.tensors import dtype_of, is_differentiable, is_tensor
 from multigrad.variables.scope import Scope, is_varied
+from multigrad.variables.trainers import TRAINER_HANDLERS
 
 _SHAPE_ONLY = (np.shape, np.ndim, np.size, np.result_type, np.zeros_like, np.ones_like)
 
@@ -38,35 +37,39 @@ class Watch:
     def __init__(self, primals: Sequence[Tensor], given: Sequence[Any]) -> None:
         self._primals = primals
         self._index_of = {id(x): i for i, x in enumerate(given) if isinstance(x, keras.Variable)}
-        self._read_by_closure: dict[int, keras.Variable] = {}
+        self._reads: dict[
+            int, tuple[keras.Variable, Tensor]
+        ] = {}  # Of the variables among `given`.
         self._assigned: set[int] = set()
-        self._has_warned = False
 
     def run(self, function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
         scope = Scope(writes="pass", on_read=self._on_read, on_write=self._on_write)
-        handlers = with_handlers({ESCAPES: self._on_escape})
+        handlers = with_handlers({ESCAPES: self._on_escape, **TRAINER_HANDLERS})
         with changed(watches=(*mode().watches, self), handlers=handlers):
             result = scope.run(function, *arguments)
-        self._warn_of_closures(result)
+        self._refuse_closures(result)
         return result
 
     def reaches(self, nest: Any, primals: Sequence[Tensor] | None = None) -> bool:
-        leaves = (x for x in nests.flatten(nest)[0] if not isinstance(x, keras.Variable))
-        floats = (x for x in leaves if ops.is_tensor(x) and is_differentiable(dtype_of(x)))
+        leaves = filter(is_tensor, nests.flatten(nest)[0])
+        floats = (plugin().as_tensor(x) for x in leaves if is_differentiable(dtype_of(x)))
         with changed(pull=Pull.GRADIENT):  # An engine may find out by taking one.
             return any(plugin().depends_on(x, primals or self._primals) for x in floats)
 
-    def _on_escape(self, proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        needs_values = not any(each is function for each in args[1:2] for function in _SHAPE_ONLY)
-        if not self._has_warned and needs_values and self.reaches((args[:2], kwargs)):
-            self._has_warned = True
-            warnings.warn(
+    def refuse_escape(self, nest: Any) -> None:
+        """Raises if a gradient is wanted through one of these tensors, which leave the engine."""
+        if self.reaches(nest):
+            raise RefusedType.of(
+                "closure",
                 "A value that is being differentiated leaves the engine here, for NumPy or Python, "
                 "and no gradient comes back that way. Use `keras.ops`, or wrap that code in "
-                "`multigrad.host_op`; call a model as `model(x)`. If the value is only for logging, "
-                "pass it through `keras.ops.stop_gradient` first.",
-                stacklevel=3,
+                "`multigrad.host_op`; call a model as `model(x)`. If no gradient is wanted, as for "
+                "logging, pass the value through `keras.ops.stop_gradient` first.",
             )
+
+    def _on_escape(self, proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if not any(each is function for each in args[1:2] for function in _SHAPE_ONLY):
+            self.refuse_escape((args[:2], kwargs))
         return proceed(*args, **kwargs)
 
     def _on_write(self, variable: keras.Variable, value: Any) -> None:
@@ -91,20 +94,17 @@ class Watch:
                 "`wrt=`. To run a model on other weights, use `multigrad.lift`.",
             )
         if id(variable) in self._index_of:
-            self._read_by_closure[id(variable)] = variable
+            self._reads[id(variable)] = variable, value
         return value
 
-    def _warn_of_closures(self, result: Any) -> None:
-        for key, variable in self._read_by_closure.items():
-            if not self.reaches(result, [self._primals[self._index_of[key]]]):
-                return warn_of_closure(variable)
-        return None
-
-
-def warn_of_closure(variable: keras.Variable) -> None:
-    warnings.warn(
-        f"The function reads the variable {variable.path!r} itself, and not the argument that holds "
-        "its value, so that gradient is zero. For the gradient by weights, use `wrt=`, as in "
-        "`multigrad.grad(f, wrt=model)`.",
-        stacklevel=2,
-    )
+    def _refuse_closures(self, result: Any) -> None:
+        for key, (variable, value) in self._reads.items():
+            own = [self._primals[self._index_of[key]]]
+            # Under `stateless_call`, a read finds the argument. Some engines can't tell at all.
+            if self.reaches(own, own) and not self.reaches((value, result), own):
+                raise RefusedValue.of(
+                    "closure",
+                    f"The function reads the variable {variable.path!r} itself, and not the argument "
+                    "that holds its value, so that gradient would be zero. For the gradient by "
+                    "weights, use `wrt=`, as in `multigrad.grad(f, wrt=model)`.",
+                )

@@ -1,16 +1,19 @@
 """`wrt=`: derivatives by variables that a function reaches by closure."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import keras
 from multigrad.base import nests
-from multigrad.base.errors import RefusedValue, Unsupported
-from multigrad.base.keras_internals import all_layers, in_layer_call
+from multigrad.base.errors import RefusedValue
+from multigrad.base.keras_internals import all_layers
 from multigrad.engine.host_calls import waiting_as
-from multigrad.engine.rule import Caller, Tensor, Tensors
+from multigrad.engine.plugin import plugin
+from multigrad.engine.rule import Caller, Gradients, Rule, Tensor, Tensors
 from multigrad.engine.tensors import is_float, refuse_complex_weight
 from multigrad.transforms.reverse import Linearized, linearize
+from multigrad.transforms.threads import OtherThreads
 from multigrad.variables.functional import functional
 from multigrad.variables.models import is_built
 from multigrad.variables.scope import Scope, current_value
@@ -57,32 +60,81 @@ def linearize_by_weights(f: Callable[[], Any], wrt: Any) -> Linearized:
     variables = list({id(variable): variable for variable in leaves}.values())
     layers = [leaf for leaf in nests.flatten(wrt)[0] if isinstance(leaf, keras.Layer)]
     had_unbuilt_layers = not all(map(is_built, layers))
+    _refuse_frozen(variables)
     # Only writes to the varied variables are held, as the backward still needs their values.
     pure = functional(f, variables, writes="pass", differentiated_by="`wrt=`")
     scopes: list[Scope] = []
+    unreached = {id(each) for each in variables if each.overwrite_with_gradient}
 
-    def of_values(values: Tensors) -> tuple[Any, list[Tensor]]:
-        result, scope = waiting_as(Caller(trained=set(map(id, variables))), pure, values)
-        if scope.losses and in_layer_call():
-            raise Unsupported.of(
-                "derivative",
-                "Inside a layer, a loss can't be added from a function that is differentiated with "
-                "`wrt=`, by `add_loss` or an activity regularizer. Return it, and add it outside.",
-            )
+    def of_values(values: Tensors) -> tuple[Any, list[Tensor], list[Tensor]]:
+        values = [
+            _calling_on_pull(x, functools.partial(unreached.discard, id(each)))
+            if each.overwrite_with_gradient
+            else x
+            for each, x in zip(variables, values, strict=True)
+        ]
+        caller, other_threads = Caller(trained=set(map(id, variables))), OtherThreads()
+        result, scope = other_threads.run(waiting_as, caller, pure, values)
         if had_unbuilt_layers and len(variables_in(wrt)[0]) != len(leaves):
             raise RefusedValue.of(
                 "closure",
                 "The function built a layer of `wrt`, whose weights would get no gradient. Build it "
                 "first, with a `keras.Input` or by calling it.",
             )
+        other_threads.refuse_reads(variables, scope.reads)
+        _require_reads(variables, scope.reads)
         scopes.append(scope)
-        return result, scope.new_values()
+        return result, scope.new_values(), scope.added_losses()
 
-    (result, new_values), pull = linearize(of_values, [list(map(current_value, variables))])
+    point = list(map(current_value, variables))
+    (result, new_values, losses), pull = linearize(of_values, [point])
 
     def pull_to_weights(cotangent: Any) -> Any:
-        by_id = dict(zip(map(id, variables), pull((cotangent, None))[0], strict=True))
+        by_id = dict(zip(map(id, variables), pull((cotangent, None, None))[0], strict=True))
         return nests.unflatten(structure, [by_id[id(variable)] for variable in leaves])
 
-    point = nests.unflatten(structure, leaves)
-    return Linearized(result, pull_to_weights, point, lambda: scopes.pop().pass_on(new_values))
+    def keep_unused_state(gradient: Any) -> Any:
+        """An optimizer takes the gradient of such a variable for its new value."""
+        if not unreached:
+            return gradient
+        pairs = zip(leaves, nests.flatten(gradient)[0], strict=True)
+        kept = [plugin().read(each) if id(each) in unreached else dx for each, dx in pairs]
+        return nests.unflatten(structure, kept)
+
+    def finish() -> None:
+        scope = scopes.pop()
+        scope.pass_on(new_values)
+        scope.pass_on_losses(losses, are_counted=True)
+
+    variables_nest = nests.unflatten(structure, leaves)
+    return Linearized(result, pull_to_weights, variables_nest, finish, keep_unused_state)
+
+
+def _calling_on_pull(value: Tensor, call: Callable[[], None]) -> Tensor:
+    """The value, which calls `call` when a gradient reaches it."""
+
+    def backward(_: Tensors, cotangents: Gradients, __: object) -> list[Tensor | None]:
+        if cotangents[0] is not None:
+            call()
+        return list(cotangents)
+
+    return plugin().custom_vjp(Rule("wrt", "`wrt=`", list, backward, lambda *_: []), [value])[0]
+
+
+def _refuse_frozen(variables: Sequence[keras.Variable]) -> None:
+    if where := plugin().repeats("read", variables):
+        raise RefusedValue.of(
+            "compile",
+            f"`wrt=` is called inside {where}, which would keep the present values of the weights for "
+            "all later calls. Call it outside, or in a step of a `multigrad.Model`. Or make the values "
+            "an argument, through `multigrad.lift`.",
+        )
+
+
+def _require_reads(variables: Sequence[keras.Variable], reads: Container[int]) -> None:
+    if not any(id(each) in reads for each in variables):
+        raise RefusedValue.of(
+            "closure",
+            f"The function reads none of the variables in `wrt`, such as {variables[0].path!r}, so "
+            "every gradient would be zero. Call the model inside the function, and not before it.",
+        )

@@ -4,6 +4,7 @@
 user's code through `functional`.
 """
 
+import functools
 from collections.abc import Callable, Container, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
@@ -48,9 +49,12 @@ def functional(
 
     def pure(values: Tensors, /, *args: Any, **kwargs: Any) -> Outcome[Result]:
         pairs = zip(variables, values, strict=True)
+        call = functools.partial(f, *args, **kwargs)
+        if variables:
+            call = functools.partial(plugin().run_uncached, call, variables)
         if differentiated_by is None:
             scope = Scope(pairs, writes=writes)
-            return Outcome(scope.run(f, *args, **kwargs), scope)
+            return Outcome(scope.run(call), scope)
         # Code that runs again on the way back gets the variables themselves.
         guard = _Guard(differentiated_by, variables, writes == "pass" and not in_stateless_scope())
         scope = Scope(
@@ -58,7 +62,7 @@ def functional(
         )
         guard.written = scope.written
         with TORCH_MODULES.by(guard.call_module):
-            return Outcome(scope.run(f, *args, **kwargs), scope)
+            return Outcome(scope.run(call), scope)
 
     return pure
 

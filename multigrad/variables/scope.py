@@ -7,18 +7,21 @@ from typing import Any, Literal, ParamSpec, TypeVar
 import keras
 from keras import ops
 from multigrad.base.errors import RefusedValue
-from multigrad.base.hooks import READS, WRITES, with_handlers
+from multigrad.base.hooks import READS, TRAINERS, WRITES, with_handlers
 from multigrad.base.keras_internals import (
     awaits_initializer,
     current_scope,
+    ids_of_losses,
     in_scope,
     initialize_new_variables,
     is_building,
+    layer_adding_loss,
     own_value,
 )
 from multigrad.base.mode import Block, changed, thread
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor
+from multigrad.variables.trainers import TRAINER_HANDLERS
 
 P = ParamSpec("P")
 Result = TypeVar("Result")
@@ -62,6 +65,8 @@ class Scope(keras.StatelessScope):
         self.passes_writes, self.is_differentiated = writes == "pass", is_differentiated
         self.on_read, self.on_write = on_read, on_write
         self.losses: list[Tensor] = []
+        self._loss_layers: dict[int, keras.Layer] = {}
+        self._counted_losses: set[int] = set()
         self.reads: dict[int, keras.Variable] = {}
         self.written: dict[int, tuple[keras.Variable, Tensor]] = {}
         self.write_counts: dict[int, int] = collections.defaultdict(int)
@@ -71,6 +76,9 @@ class Scope(keras.StatelessScope):
         if self.passes_writes and not self.state_mapping:
             with _watched_by((*thread.mode.scopes, self)):
                 return function(*args, **kwargs)
+        if TRAINERS.name not in thread.mode.handlers:
+            guarded = thread.mode._replace(handlers=with_handlers(TRAINER_HANDLERS))
+            return guarded.run(self.run, function, *args, **kwargs)
         self.original_scope = current_scope()
         try:
             return in_scope(self, self._run_to_the_end, function, *args, **kwargs)
@@ -130,9 +138,31 @@ class Scope(keras.StatelessScope):
         for (variable, _), value in zip(self.written.values(), values, strict=True):
             _assign_in(current_scope(), variable, value)
 
+    def add_loss(self, loss: Tensor) -> None:
+        """Keras calls this for each loss that a layer adds."""
+        self.losses.append(loss)
+        self._loss_layers[id(loss)] = layer_adding_loss()
+
+    def added_losses(self) -> list[Tensor]:
+        """Those of `losses` that their layers still list."""
+        return [x for x in self.losses if id(x) in ids_of_losses(self._loss_layers[id(x)])]
+
+    def pass_on_losses(self, values: Iterable[Tensor], are_counted: bool = False) -> None:
+        """Adds the losses here, with `added_losses` as they came out of a transform.
+
+        `are_counted` says that a gradient by weights has had its chance to include them.
+        """
+        outer = current_scope()
+        for loss, value in zip(self.added_losses(), values, strict=True):
+            layer = self._loss_layers[id(loss)]
+            ids_of_losses(layer).discard(id(loss))
+            keras.Layer.add_loss(layer, value)
+            if isinstance(outer, Scope) and (are_counted or id(loss) in self._counted_losses):
+                outer._counted_losses.add(id(value))
+
     def would_lose_losses(self) -> bool:
-        """Whether losses were added, and an enclosing scope was collecting them."""
-        return bool(self.losses) and getattr(self.original_scope, "collect_losses", False)
+        """Whether a loss was added that no gradient by weights has seen."""
+        return any(id(loss) not in self._counted_losses for loss in self.losses)
 
 
 def _watched_by(scopes: tuple[Scope, ...]) -> Block:
@@ -220,6 +250,17 @@ def writes_are_held() -> bool:
 def writes_are_seen() -> bool:
     """Whether a scope must be told of an assignment, so that only `Variable.assign` may make it."""
     return current_scope() is not None or bool(thread.mode.scopes)
+
+
+def is_replaced(variable: keras.Variable) -> bool:
+    """Whether a read may find another number than the variable holds. Those of `wrt=` are the same."""
+    scope, key = current_scope(), id(variable)
+    while scope is not None:
+        is_given = key in scope.state_mapping and not getattr(scope, "passes_writes", False)
+        if is_given or key in getattr(scope, "written", ()):
+            return True
+        scope = scope.original_scope
+    return False
 
 
 def is_varied(variable: keras.Variable) -> bool:

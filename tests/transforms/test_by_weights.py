@@ -1,10 +1,14 @@
 """`wrt=` and `lift`."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import multigrad as mg
 import keras
 import numpy as np
 import pytest
 from keras import ops
+from own_steps import stepping
 from sample_layers import Total
 from sample_ops import declare, tripled_slope
 from support import BACKEND, close, no_warning, numpy, sgd_step, tensor
@@ -25,10 +29,9 @@ def test_the_result_is_shaped_like_wrt_and_dense(run):
     def f(x):
         return tripled_slope(a * frozen * x) + ops.sum(table(tensor([2, 2], "int32")))
 
+    gradient = mg.grad(f, wrt={"pair": (a, unused), "frozen": frozen, "layer": table, "again": a})
     with no_warning():
-        found = run(
-            mg.grad(f, wrt={"pair": (a, unused), "frozen": frozen, "layer": table, "again": a})
-        )(tensor(7))
+        found = run(gradient, [a, unused, frozen, *table.weights])(tensor(7))
     close(found["pair"][0], 105), close(found["again"], 105), close(found["frozen"], 42)
     close(found["pair"][1], [0, 0]), close(found["layer"][0], [[0], [0], [2]])
 
@@ -63,15 +66,130 @@ def test_regularizers_and_added_losses_count():
     close(dw, [[18 + 2 + 3]])  # From the error, the regularizer and the activity.
 
 
+class Penalized(keras.Layer):
+    def build(self, _):
+        self.w = self.add_weight((), "ones")
+
+    def call(self, x):
+        self.add_loss(ops.mean(ops.square(self.w * x)))
+        return self.w * x
+
+
+def test_added_losses_can_be_read_afterwards(run):
+    net = keras.Sequential([keras.Input((1,)), Penalized()])
+
+    def read(x):
+        for _ in range(2):  # Each call of a model replaces the losses of the last.
+            mg.value_and_grad(net, wrt=net)(x)
+        by_weights = sum(net.losses)
+        mg.grad(net)(3 * x)
+        return by_weights, sum(net.losses)
+
+    close(ops.stack(run(read, net.weights)(tensor([[2]]))), [4, 36])
+
+
+def test_added_losses_can_be_read_afterwards_in_an_own_step():
+    def step(self, x):
+        mg.value_and_grad(self.net, wrt=self.net)(x)
+        return {"added": sum(self.net.losses)}
+
+    model = stepping(step)
+    model.net.add(Penalized())
+    close(model.train_on_batch(np.float32([[2]]), return_dict=True)["added"], 4)
+
+
+def test_added_losses_keep_their_slope_and_may_be_counted_in_a_map():
+    net = keras.Sequential([keras.Input((1,)), Penalized()])
+
+    def afterwards(x):
+        mg.grad(net, wrt=net)(x)
+        return sum(net.losses)
+
+    close(mg.grad(afterwards)(X), X), close(mg.grad(afterwards, wrt=net)(X)[0], 10)
+    per_row = mg.vmap(mg.grad(lambda row: net(row[None]) + sum(net.losses), wrt=net))
+    close(per_row(X)[0], [3, 21]), close(mg.vmap(afterwards)(X[:, None]), [1, 9])
+
+
+@pytest.mark.slow
+def test_a_float8_layer_that_the_loss_does_not_use_keeps_its_scales():
+    used, called, unused = layers = [keras.layers.Dense(1, None, False, "ones") for _ in range(3)]
+    for layer in layers:
+        layer.build((None, 1))
+        layer.quantize("float8")
+        layer.inputs_scale.assign(0.5)
+
+    def step(self, x):
+        def loss():
+            return ops.sum(used(x, training=True)), called(x, training=True)
+
+        self.optimizer.apply(mg.grad(loss, has_aux=True, wrt=self)()[0], self.trainable_weights)
+        return {}
+
+    model = stepping(step)
+    model.parts = layers
+    model.train_on_batch(X)
+    close(ops.max(used.inputs_amax_history), 3), close(used.kernel, [[-3]], 0.1)
+    for layer in (called, unused):
+        close(layer.inputs_scale, 0.5), close(layer.kernel_scale, 1), close(layer.kernel, [[1]])
+
+
+def test_a_forward_pass_left_outside_is_refused():
+    def step(self, x):
+        y = self.net(x)
+        gradients = mg.grad(lambda: ops.mean(y), wrt=self.net)()
+        self.optimizer.apply(gradients, self.net.trainable_weights)
+        return {}
+
+    model = stepping(step)
+    with pytest.raises(ValueError, match=r"reads none of.*Call the model inside"):
+        model.fit(X, verbose=0)
+    close(model.net.weights[0], [[1]])
+
+
+@pytest.mark.parametrize("decay", [lambda w: 0, ops.sum])
+def test_a_forward_pass_on_another_thread_is_refused(decay):
+    model = line(use_bias=False)
+
+    def loss():
+        with ThreadPoolExecutor(1) as pool:
+            (y,) = pool.map(model, [X])
+        return y + decay(model.weights[0])
+
+    with pytest.raises(ValueError, match="kernel' was read on another thread"):
+        mg.grad(loss, wrt=model)()
+
+
+def test_a_forward_pass_on_another_thread_is_refused_in_an_own_step():
+    def step(self, x):
+        with ThreadPoolExecutor(1) as pool:
+            mg.grad(lambda: pool.submit(self.net, X).result() + x, wrt=self.net)()
+
+    with pytest.raises(ValueError, match="on another thread"):
+        stepping(step).train_on_batch(X)
+
+
+def test_another_thread_may_use_the_model_meanwhile():
+    model, (has_begun, has_served) = line(), (threading.Lock(), threading.Lock())
+    has_begun.acquire(), has_served.acquire()
+
+    def loss():
+        has_begun.release(), has_served.acquire(timeout=60)  # As if it were computing.
+        return model(X)
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(lambda: (has_begun.acquire(timeout=60), model(X), has_served.release()))
+        close(mg.grad(loss, wrt=model)()[0], [[4]])
+
+
 def test_nesting_in_any_order(run):
     w = keras.Variable(2.0)
 
     def f(x):
         return w * w * w * x * x
 
-    close(run(mg.grad(mg.grad(f), wrt=w))(tensor(5)), 120)
-    close(run(mg.grad(mg.grad(f, wrt=w)))(tensor(5)), 120)
-    close(run(mg.grad(mg.grad(f, wrt=w), wrt=w))(tensor(5)), 300)
+    close(run(mg.grad(mg.grad(f), wrt=w), [w])(tensor(5)), 120)
+    close(run(mg.grad(mg.grad(f, wrt=w)), [w])(tensor(5)), 120)
+    close(run(mg.grad(mg.grad(f, wrt=w), wrt=w), [w])(tensor(5)), 300)
 
 
 def test_inside_a_layer_in_fit_and_under_mixed_precision():

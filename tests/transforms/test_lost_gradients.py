@@ -1,13 +1,15 @@
-"""Ways in which a function can lose a gradient. Each gives the right value, a warning or an error."""
+"""Ways in which a function can lose a gradient. Each gives the right value or an error."""
 
-import contextlib
 import math
+import operator
+import re
 
 import multigrad as mg
 import keras
 import numpy as np
 import pytest
 from keras import ops
+from own_steps import stepping
 from sample_ops import declare
 from support import BACKEND, close, no_warning, numpy, sgd_step, tensor
 
@@ -17,6 +19,9 @@ X = np.float32([[1], [3]])
 def line(w=2.0):
     dense = keras.layers.Dense(1, use_bias=False, kernel_initializer=keras.initializers.Constant(w))
     return keras.Sequential([keras.Input((1,)), dense])
+
+
+LEAVES = r"leaves the engine.*host_op.*stop_gradient"
 
 
 @pytest.mark.parametrize(
@@ -31,18 +36,48 @@ def line(w=2.0):
         lambda x: line().predict(ops.reshape(x, (1, 1)), verbose=0),
     ],
 )
-def test_a_value_that_leaves_the_engine_is_pointed_out(outside):
-    with (
-        pytest.warns(UserWarning, match=r"leaves the engine.*host_op"),
-        contextlib.suppress(Exception),
-    ):
-        mg.grad(lambda x: x * tensor(outside(x + 0)))(tensor(1))
+def test_a_value_that_leaves_the_engine_is_refused(outside, run):
+    with pytest.raises(TypeError, match=LEAVES):
+        run(mg.grad(lambda x: x * tensor(outside(x + 0))))(tensor(1))
+
+
+@pytest.mark.parametrize(
+    "outside",
+    [
+        lambda net: np.matmul(X, net.weights[0]),
+        lambda net: np.asarray(net.weights[0]),
+        lambda net: net.weights[0].numpy(),
+        lambda net: net.get_weights()[0],
+        lambda net: math.exp(net(X)[0, 0]),
+        lambda net: net.predict(X, verbose=0),
+        lambda net: net.predict_on_batch(X),
+    ],
+)
+@pytest.mark.parametrize("in_step", [False, True])
+def test_a_weight_that_leaves_the_engine_is_refused(outside, in_step):
+    def step(self, x):
+        mg.grad(lambda: self.net(x) + outside(self.net), wrt=self.net)()
+
+    model = stepping(step)
+    with pytest.raises(TypeError, match=LEAVES):
+        model.train_on_batch(X) if in_step else step(model, X)
+    close(model.net.weights[0], [[1]])
+
+
+@pytest.mark.parametrize("product", [operator.matmul, operator.mul])
+def test_an_array_times_a_weight_is_right_or_refused(product, run):
+    (w,) = line().weights
+    try:
+        close(run(mg.grad(lambda: product(X, w), wrt=w), [w])(), [[4]])
+    except mg.Refusal as refusal:
+        assert re.search(LEAVES, str(refusal))
 
 
 def test_other_uses_of_values_are_not():
     model = line()
 
     def f(x):
+        print(x, repr(x), f"{x}")
         constants = float(ops.stop_gradient(x)), float(model.weights[0].numpy()[0, 0]), np.exp(0.0)
         return np.float32(math.prod(constants)) * x * (1 + len(np.shape(x))) if x > 0 else x
 
@@ -50,11 +85,11 @@ def test_other_uses_of_values_are_not():
         close(mg.grad(f)(tensor(3)), 6)
 
 
-def test_a_weight_reached_by_closure_is_pointed_out(run):
+def test_a_weight_reached_by_closure_is_refused(run):
     model = line()
-    with pytest.warns(UserWarning, match=r"reads the variable '.*kernel' itself.*wrt="):
+    with pytest.raises(ValueError, match=r"reads the variable '.*kernel' itself.*wrt="):
         run(lambda x: mg.grad(lambda w: ops.mean(model(x)))(model.trainable_weights))(tensor(X))
-    with pytest.warns(UserWarning, match="itself"):
+    with pytest.raises(ValueError, match="itself"):
         mg.grad(lambda w, x: ops.mean(model(x)), (0, 1))(model.trainable_weights, X)
     with no_warning():
         slope = mg.grad(lambda w: ops.mean(model.stateless_call(w, [], X)[0]))
@@ -70,6 +105,21 @@ def test_no_gradient_flows_through_assign():
         mg.grad(lambda x: (model.weights[0].assign(ops.full((1, 1), 5.0)), model(x))[1])(X),
         [[5], [5]],
     )
+
+
+@pytest.mark.skipif(not hasattr(ops, "grad"), reason="An older Keras has no `ops.grad`.")
+def test_through_keras_s_own_grad(run):
+    def cubes(z):
+        return ops.sum(z**3)
+
+    close(run(mg.grad(lambda z: ops.grad(cubes)(z)))(tensor([1, 2])), [6, 12])
+    model = line()
+    close(mg.grad(lambda: ops.grad(lambda x: model(x) ** 2)(tensor(X)), wrt=model)()[0], [[32]])
+    if BACKEND == "torch":
+        with pytest.raises(NotImplementedError, match=r"made outside.*multigrad\.grad"):
+            mg.grad(ops.grad(cubes))(tensor([1, 2]))
+    else:
+        close(mg.grad(ops.grad(cubes))(tensor([1, 2])), [6, 12])
 
 
 def test_a_layer_may_be_built_inside_a_transform():
