@@ -79,7 +79,7 @@ def full_precision():
 @pytest.fixture(params=["eager", "compiled"])
 def run(request):
     """Wraps a function so that it runs eagerly, or under the engine's compiler."""
-    return compiled if request.param == "compiled" else lambda function: function
+    return compiled if request.param == "compiled" else lambda function, variables=(): function
 
 
 @pytest.fixture(

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from multigrad.extend import Plugin, Tensor
+from multigrad.extend import Plugin, Tensor, noting
 
 from multigrad_jax.exports import is_converting
 
@@ -14,9 +14,14 @@ class JaxCompiler(Plugin):
     def compile(
         self, function: Callable[..., Any], purpose: str = "many calls"
     ) -> Callable[..., Any]:
-        if purpose == "shapes":
-            return functools.partial(jax.eval_shape, function)
-        return function if purpose in ("eager", "elementwise") else jax.jit(function)
+        if purpose in ("eager", "elementwise"):
+            return function
+
+        def traced(*args: Any, **kwargs: Any) -> Any:
+            with noting(in_own_jit=True):
+                return function(*args, **kwargs)
+
+        return functools.partial(jax.eval_shape, traced) if purpose == "shapes" else jax.jit(traced)
 
     def scan(
         self, body: Callable[..., Any], carry: list[Tensor], xs: Sequence[Tensor]

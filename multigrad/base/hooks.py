@@ -166,9 +166,13 @@ ESCAPES = Hook(
     "escapes",
     "A value that leaves the engine loses its gradient, and most engines say nothing.",
     (keras_internals.NUMPY_CONVERTER, "convert_to_numpy"),
-    *_defining("predict", keras.Model),
-    *_defining("predict_on_batch", keras.Model),
+    *_defining("numpy", keras.Variable),
     is_hidden=True,
+)
+TRAINERS = Hook(
+    "trainers",
+    "A trainer empties the variables, or compiles their values, and knows nothing of scopes.",
+    *(place for name in keras_internals.TRAINER_METHODS for place in _defining(name, keras.Model)),
 )
 DROPOUT = Hook(
     "dropout",

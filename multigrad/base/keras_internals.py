@@ -30,6 +30,8 @@ KERAS_STATE: Any = global_state
 # The 32-bit dtype that a result gets in place of each 64-bit one.
 NARROWED_DTYPES: dict[str, str] = dtypes.BIT64_TO_BIT32_DTYPE
 LOOPS = ("fit", "evaluate", "predict")
+TRAINER_METHODS = (*LOOPS, "train_on_batch", "test_on_batch", "predict_on_batch")
+_ADD_LOSS = inspect.unwrap(keras.Layer.add_loss).__code__
 _RNN_FILE = inspect.getfile(keras.layers.RNN)
 _TRAINER_FILE = inspect.unwrap(keras.Model.fit).__code__.co_filename
 
@@ -85,6 +87,16 @@ def initialize_new_variables() -> None:
 
 def in_layer_call() -> bool:
     return global_state.get_global_attribute("current_call_ctx") is not None
+
+
+def layer_adding_loss() -> keras.Layer:
+    """The layer whose `add_loss` is running. Keras hands a scope only the loss."""
+    return next(frame.f_locals["self"] for frame in call_stack() if frame.f_code is _ADD_LOSS)
+
+
+def ids_of_losses(layer: keras.Layer) -> set[int]:
+    """The `id` of each loss in a scope that counts as this layer's. A new call of a model clears them."""
+    return layer._loss_ids
 
 
 def loss_tracker(model: keras.Model) -> keras.Metric:
@@ -198,6 +210,12 @@ def call_stack(frame: FrameType | None = None) -> Iterator[FrameType]:
     while frame is not None:
         yield frame
         frame = frame.f_back
+
+
+def running_module(thread: int) -> str:
+    """The name of the module whose code another thread is running."""
+    frame = sys._current_frames().get(thread)
+    return frame.f_globals.get("__name__", "") if frame else ""
 
 
 def calling_modules() -> set[str | None]:

@@ -65,7 +65,7 @@ def _run_pure(
             "more than once. Draw random numbers outside and pass them as an input, and keep "
             "state in a layer.",
         )
-    if scope.losses:
+    if scope.would_lose_losses():
         raise RefusedValue.of(
             "impure", f"{who} adds a loss, but it must be pure. Call `add_loss` outside the op."
         )

@@ -29,7 +29,7 @@ Result = TypeVar("Result")
 GROUP = "multigrad.backends"
 Purpose = Literal["many calls", "xla", "eager", "differentiable", "elementwise", "shapes"]
 Setting = Literal["float64", "full precision", "own dtypes", "repeatable", "outside traces"]
-Use = Literal["state", "draw", "weight"]
+Use = Literal["state", "draw", "weight", "read"]
 
 
 class FrozenFile(NamedTuple):
@@ -93,7 +93,7 @@ class Plugin(abc.ABC):
     def depends_on(self, tensor: Tensor, primals: Tensors) -> bool:
         """Whether a gradient can flow from the tensor to one of the arguments of a running `vjp`.
 
-        It is asked only to warn or to refuse, so an engine that can't tell says no.
+        It is asked only to refuse, so an engine that can't tell says no.
         """
         return False
 
@@ -226,10 +226,18 @@ class Plugin(abc.ABC):
     ) -> str | None:
         """Names the place, such as "`keras.remat`", if the running code can't use these exactly once.
 
-        The use is to advance "state" to `values`, to "draw" from a seed, or to use a "weight" that a
-        scope has given another value.
+        The use is to advance "state" to `values`, to "draw" from a seed, to use a "weight" that a
+        scope has given another value, or to "read" them anew in each call.
         """
         return None
+
+    def run_uncached(self, function: Callable[[], Any], variables: Sequence[keras.Variable]) -> Any:
+        """Returns `function()`, in a scope that has given these variables other values.
+
+        Code that the engine has compiled before must use those values or be refused, and no code may keep
+        them for later calls. With no variables, the scope must see each read.
+        """
+        return function()
 
     # Compilers and exports.
 

@@ -17,6 +17,7 @@ from multigrad.base.keras_internals import (
     BACKEND_OPS,
     call_stack,
     current_scope,
+    in_layer_call,
     in_rnn_cell,
     is_building,
     running_loops,
@@ -30,10 +31,12 @@ from multigrad.engine.plugin import FrozenFile, Plugin
 from multigrad.engine.replicas import Replicas
 from multigrad.engine.rule import Caller, HostFunction, Pullback, ResultSpec, Rule, Tensor
 from multigrad.engine.rules import ignoring_last, mapped
+from multigrad.transforms.gradients import grad
 from multigrad.variables.scope import (
     Scope,
     current_value,
     given_value,
+    is_replaced,
     writes_are_held,
     writes_are_seen,
 )
@@ -66,10 +69,13 @@ __all__ = [
     "current_value",
     "export_refusal",
     "given_value",
+    "grad",
     "ignoring_last",
     "impure_map",
+    "in_layer_call",
     "in_rnn_cell",
     "is_building",
+    "is_replaced",
     "map_leaves",
     "mapped",
     "missing_derivative",

@@ -22,6 +22,7 @@ from multigrad.transforms.gradients import grad
 from multigrad.transforms.jacobians import jacobian
 from multigrad.transforms.mapping import vmap
 from multigrad.transforms.reverse import vjp
+from multigrad.variables.functional import functional
 
 __all__ = ["check_plugin"]
 
@@ -251,6 +252,13 @@ def _dependence_is_never_made_up() -> None:
     plugin().vjp(function, [_x()])
 
 
+def _compiled_code_sees_a_scope_s_values() -> None:
+    weight = keras.Variable(1.0, dtype="float32")
+    scaled = plugin().compile(lambda x: weight.value * x)
+    scaled(_x())
+    _expect(functional(scaled, [weight])([_x()[1]], _x()).result, [2, 4])
+
+
 def _gradients_are_refused() -> None:
     np.testing.assert_raises(NotImplementedError, grad(ops.square), _x())
 
@@ -329,6 +337,7 @@ _FORWARD = [
     _split_undoes_join,
     _wrappers_run_their_function,
     _values_are_real_outside_traces,
+    _compiled_code_sees_a_scope_s_values,
     _sizes_are_checked,
     _plain_code_is_refused_nothing,
     _settings_hold_in_their_block,

@@ -201,7 +201,7 @@ class Recurrent(keras.Layer):
 
         def body(carry: list[Tensor], slices: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
             (output, new), scope = pure(carry[count:], carry[:count], slices[: len(xs)])
-            if scope.written or scope.losses:
+            if scope.written or scope.would_lose_losses():
                 self._refuse_other_effects(scope)
                 written.update(scope.written)
             ys, structure = nests.flatten(output)
@@ -236,7 +236,7 @@ class Recurrent(keras.Layer):
                 )
 
     def _refuse_other_effects(self, scope: Scope) -> None:
-        if scope.losses:
+        if scope.would_lose_losses():
             raise RefusedValue.of(
                 "impure", f"{self._label} can't add a loss in its step. Return it as an output."
             )

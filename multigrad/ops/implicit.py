@@ -263,7 +263,7 @@ def _with_weights_as_params(
             new = fn(z, *nests.unflatten(structure, leaves))
         scope = current_scope()
         require(
-            scope is None or not scope.losses,
+            scope is None or not scope.would_lose_losses(),
             _NAME,
             "can't keep a loss that `fn` adds. Add it outside",
         )

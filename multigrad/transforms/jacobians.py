@@ -67,7 +67,7 @@ def jacobian(
             )
         errors: list[Exception] = []
         with contextlib.nullcontext() if mode == "reverse" else before_forward_mode(errors):
-            value, pull, given, finish = linearized(f, argnums, wrt, args, kwargs)
+            value, pull, given, finish, _ = linearized(f, argnums, wrt, args, kwargs)
         leaves, structure = nests.flatten(given)
         point = nests.unflatten(structure, tensors_of(leaves, structure, "input"))
         require_floats(point, "input", _REAL_ONLY)

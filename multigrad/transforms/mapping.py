@@ -83,7 +83,7 @@ def _map(function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
         scope = Scope(on_write=_refuse_write)
         with changed(row_marker=marker, shard=None):
             results = scope.run(on_rows, rows)
-        if scope.losses:
+        if scope.would_lose_losses():
             raise RefusedValue.of(
                 "map",
                 "A function under `multigrad.vmap` can't add a loss, by `add_loss` or an activity "

@@ -1,6 +1,5 @@
 """`minimize` on each engine: a function of tensors reaches the solver, and its result comes back."""
 
-import contextlib
 import math
 import warnings
 
@@ -132,8 +131,8 @@ def test_a_host_op_s_own_exception_leaves_each_driver():
         mg.fit_full_batch(model, COLUMN, COLUMN)
 
 
-def test_a_number_that_leaves_the_engine_is_pointed_out():
-    with pytest.warns(UserWarning, match="host_op"), contextlib.suppress(TypeError):
+def test_a_number_that_leaves_the_engine_is_refused():
+    with pytest.raises(TypeError, match=r"leaves the engine.*host_op"):
         mg.minimize(lambda p: p * p + math.exp(p), 1.0, run_eagerly=True, max_iterations=1)
 
 

@@ -36,10 +36,18 @@ def close(actual, expected, tolerance=1e-6):
     np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance)
 
 
-def compiled(function, *, fullgraph=False, xla=False):
+def compiled(function, variables=(), *, fullgraph=False, xla=False):
+    """On JAX, the values of `variables` become arguments, as in Keras's own steps."""
     if BACKEND == "jax":
         import jax
 
+        @jax.jit
+        def pure(values, *args):
+            with keras.StatelessScope(zip(variables, values, strict=True), collect_losses=True):
+                return function(*args)
+
+        if variables:
+            return lambda *args: pure([each.value for each in variables], *args)
         return jax.jit(function)
     if BACKEND == "tensorflow":
         import tensorflow as tf

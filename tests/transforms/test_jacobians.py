@@ -29,9 +29,8 @@ def test_each_mode_gives_the_same_nest(run, mode):
 def test_a_jacobian_by_weights(run, mode):
     layer, x = keras.layers.Dense(1), np.arange(8, dtype="float32").reshape(4, 2)
     layer.build((None, 2))
-    kernel, bias = run(mg.jacobian(lambda x: tripled_slope(layer(x)), wrt=layer, mode=mode))(
-        tensor(x)
-    )
+    by_weights = mg.jacobian(lambda x: tripled_slope(layer(x)), wrt=layer, mode=mode)
+    kernel, bias = run(by_weights, layer.weights)(tensor(x))
     close(kernel, 3 * x.reshape(4, 1, 2, 1))
     close(bias, np.full((4, 1, 1), 3))
 
@@ -79,7 +78,7 @@ def test_hessians(run):
     close(yy, 2 * np.log1p(np.exp(x)).sum(), 1e-5)
     weight = keras.Variable([1.0, 2.0])
     by_weight = mg.hessian(lambda c: c * weight[0] ** 2 * weight[1], wrt={"w": weight})
-    close(run(by_weight)(tensor(1))["w"]["w"], [[4, 2], [2, 0]])
+    close(run(by_weight, [weight])(tensor(1))["w"]["w"], [[4, 2], [2, 0]])
 
 
 class Curvature(keras.Layer):

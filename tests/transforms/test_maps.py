@@ -50,7 +50,7 @@ def test_closures_over_tensors_and_weights(run):
         return mg.vmap(lambda row: tripled_slope(weight) * tripled_slope(scale) * row)(x)
 
     close(run(mg.grad(f, 1))(tensor(X), tensor(1)), 3 * np.sum(X * [2, 3]))
-    close(run(mg.grad(f, wrt=weight))(tensor(X), tensor(2)), 6 * X.sum(0))
+    close(run(mg.grad(f, wrt=weight), [weight])(tensor(X), tensor(2)), 6 * X.sum(0))
 
 
 def test_what_the_engine_cannot_vectorize_is_looped_with_its_rule(run):

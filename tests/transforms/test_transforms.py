@@ -121,11 +121,7 @@ def test_inference_mode_and_losses_added_inside():
             mg.grad(softplus)(0.0)
     layer = Slope(lambda f: mg.grad(lambda x: layer.add_loss(ops.sum(layer.w * x)) or 0 * f(x)))
     model = keras.Sequential([keras.Input((1,)), layer])
-    if BACKEND == "jax":
-        with pytest.raises(NotImplementedError, match="add it outside"):
-            sgd_step(model, [[2.0]])
-    else:
-        close(sgd_step(model, [[2.0]])[0], 2)
+    close(sgd_step(model, [[2.0]])[0], 2)
 
 
 @pytest.mark.parametrize(
