@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
-from multigrad.extend import Plugin, Tensor
+from multigrad.extend import Plugin, Tensor, noting
 
 from multigrad_jax.eager_loops import reused_loops
 from multigrad_jax.exports import is_converting
@@ -16,9 +16,14 @@ class JaxCompiler(Plugin):
     def compile(
         self, function: Callable[..., Any], purpose: str = "many calls"
     ) -> Callable[..., Any]:
-        if purpose == "shapes":
-            return functools.partial(jax.eval_shape, function)
-        return function if purpose in ("eager", "elementwise") else jax.jit(function)
+        if purpose in ("eager", "elementwise"):
+            return function
+
+        def traced(*args: Any, **kwargs: Any) -> Any:
+            with noting(in_own_jit=True):
+                return function(*args, **kwargs)
+
+        return functools.partial(jax.eval_shape, traced) if purpose == "shapes" else jax.jit(traced)
 
     def setting(self, name: Any) -> AbstractContextManager[Any]:
         return reused_loops() if name == "reused loops" else super().setting(name)

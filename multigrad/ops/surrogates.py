@@ -8,7 +8,7 @@ from typing import Any
 import keras
 from keras import ops
 from multigrad.base.errors import Unsupported
-from multigrad.base.keras_internals import RUNS, is_building, running_loops
+from multigrad.base.keras_internals import TRAINER_METHODS, is_building, running_loops
 from multigrad.core.declaration import save
 from multigrad.core.op import op
 from multigrad.engine.rule import Tensor
@@ -108,7 +108,7 @@ def clip_gradient(x: Tensor, *, value: float | None = None, norm: float | None =
 
 
 def _refuse_loss_scaling() -> None:
-    loop = None if is_building() else next(running_loops(RUNS), None)
+    loop = None if is_building() else next(running_loops(TRAINER_METHODS), None)
     if loop is None or loop.method not in ("fit", "train_on_batch"):
         return
     optimizer = loop.model.optimizer
