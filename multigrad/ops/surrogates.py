@@ -22,6 +22,7 @@ from multigrad.ops.common import (
     require_whole_batch,
     widened,
 )
+from multigrad.variables.models import unwrapped
 
 _ROUNDINGS = {"round": ops.round, "floor": ops.floor, "sign": ops.sign}
 _BUMPS = {  # Each has area 1.
@@ -111,9 +112,8 @@ def _refuse_loss_scaling() -> None:
     loop = None if is_building() else next(running_loops(TRAINER_METHODS), None)
     if loop is None or loop.method not in ("fit", "train_on_batch"):
         return
-    optimizer = loop.model.optimizer
-    is_dynamic = isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
-    if is_dynamic or getattr(optimizer, "loss_scale_factor", None) not in (None, 1):
+    optimizers = (x for x in vars(loop.model).values() if isinstance(x, keras.Optimizer))
+    if any(unwrapped(x) is not x or x.loss_scale_factor not in (None, 1) for x in optimizers):
         raise Unsupported.of(
             "derivative",
             "Op 'multigrad.clip_gradient' would clip a gradient that the optimizer's loss scale has "

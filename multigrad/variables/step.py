@@ -25,7 +25,7 @@ from multigrad.engine.host_calls import original_error, waiting_as
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Caller
 from multigrad.engine.tensors import to_numpy
-from multigrad.variables.models import build_optimizer, innermost, optimizers_of, variables_of_run
+from multigrad.variables.models import build_optimizer, stepping_optimizers, variables_of_run
 from multigrad.variables.snapshot import Snapshot
 
 Kind = Literal["train", "test", "predict"]
@@ -127,7 +127,7 @@ class Step(Caller):
         self.trained = set(map(id, model.trainable_variables)) if self.kind == "train" else ()
 
     def _count_updates(self, args: tuple[Any, ...]) -> None:
-        parts = [part for each in optimizers_of(self.model).values() for part in innermost(each)]
+        parts = stepping_optimizers(self.model)
         counts = [part.variables[0] for part in parts]  # Unlike `iterations`, it counts each batch.
         counts = values_in(self.model, args[0], counts) if IS_STATELESS else counts
         self.updates = sum(int(to_numpy(count)) for count in counts)
