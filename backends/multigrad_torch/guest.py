@@ -23,6 +23,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, S
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from multigrad_torch import fused
 from multigrad_torch.modules import ModuleAdapter, tensors_in
 
 _READS = (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.is_nonzero.default)
@@ -94,9 +95,7 @@ class TorchGuest(Guest):
             if not seeds:
                 return list(map(torch.zeros_like, primals))
             ys, dys = [y for y, _ in seeds], [dy for _, dy in seeds]
-            gradients = torch.autograd.grad(
-                ys, inputs, dys, create_graph=is_nested, materialize_grads=True
-            )
+            gradients = fused.grad(ys, inputs, dys, create_graph=is_nested, materialize_grads=True)
         return [dx.to_dense() for dx in gradients]
 
     def compile(self, function: Flat) -> Flat:

@@ -253,7 +253,6 @@ KERAS_PARTS = {
     "activations": lambda: lambda x: ops.gelu(ops.elu(x)) + ops.softmax(x) * ops.softplus(x),
     "remat": lambda: keras.remat(ops.sin),
 }
-LACKING = {"tensorflow": ("nearest", "bicubic")}
 
 
 @pytest.mark.slow
@@ -262,11 +261,7 @@ def test_keras_s_own_parts_match_differences_or_are_refused(name):
     x, v = np.random.default_rng(0).normal(size=(2, 1, 4, 4, 2)).astype("float32")
     part = KERAS_PARTS[name]()
     wanted = (numpy(part(tensor(x + 2e-3 * v))) - numpy(part(tensor(x - 2e-3 * v)))) / 4e-3
-    if name in LACKING.get(BACKEND, ()):
-        with pytest.raises(NotImplementedError, match=r"no derivative of .*Resize"):
-            tangent_of(part, v)(x)
-    else:
-        close(tangent_of(part, v)(x), wanted, 1e-2)
+    close(tangent_of(part, v)(x), wanted, 1e-2)
 
 
 if BACKEND == "torch":
