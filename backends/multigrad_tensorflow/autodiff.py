@@ -17,6 +17,7 @@ from multigrad_tensorflow.gaps import (
     with_missing_gradients,
     without_remat,
 )
+from multigrad_tensorflow.images import with_differentiable_images
 from multigrad_tensorflow.maps import vectorized
 from multigrad_tensorflow.rules import is_inexact, untracked, with_rule
 
@@ -45,6 +46,7 @@ class TensorFlowAutodiff(Plugin):
             tape,
             without_remat(),
             with_missing_gradients(),
+            with_differentiable_images(),
             inlining_functions() if mode().forward_mode_errors else contextlib.nullcontext(),
             noting(tapes=tapes),
         ):

@@ -8,18 +8,19 @@ from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
-from multigrad.extend import Tensor, missing_derivative
+from multigrad.extend import missing_derivative
 from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function
 from tensorflow.python.framework.ops import _gradient_registry
 
 from multigrad_tensorflow.hooks import CUSTOM_GRADIENTS, FUNCTIONS, GRADIENT_FUNCTIONS
+from multigrad_tensorflow.transposes import TRANSPOSES, transposed
 
 _GRADIENT_KERNEL = re.compile(r"(?!Stop|TensorArray).*(Grad(ient|Image|Boxes)?|Backprop.*)(V\d)?")
 
 
 def with_missing_gradients() -> contextlib.AbstractContextManager[None]:
-    """A block in which no gradient kernel counts as constant, and a bilinear resize has a derivative."""
+    """A block in which no gradient kernel counts as constant, and resizes and FFTs have true ones."""
     return GRADIENT_FUNCTIONS.by(_look_up)
 
 
@@ -63,25 +64,14 @@ def _skip_remat(proceed: Callable[..., Any], function: Any, args: Any, kwargs: A
 def _look_up(proceed: Callable[..., Any], registry: Any, name: str) -> Any:
     if registry is not _gradient_registry:
         return proceed(registry, name)
-    if name == "ResizeBilinear":
-        return functools.partial(_resize_gradient, proceed(registry, name))
     name = tf.compat.as_str(name)
+    if name in TRANSPOSES:
+        return transposed(name, proceed(registry, name))
     if not _GRADIENT_KERNEL.fullmatch(name) or name.startswith("CustomGradient"):
         return proceed(registry, name)
     with contextlib.suppress(LookupError):
         return proceed(registry, name) or functools.partial(_refuse, name)
     return functools.partial(_refuse, name)
-
-
-def _resize_gradient(stock: Callable[..., Any], op: tf.Operation, dy: Tensor) -> list[Any]:
-    """The gradient of a resize is its transpose, whose own gradient is the resize again."""
-    settings = {name: op.get_attr(name) for name in ("align_corners", "half_pixel_centers")}
-    dx, size = tf.stop_gradient(stock(op, dy)[0]), tf.shape(dy)[1:3]
-
-    def resize(images: Tensor) -> Tensor:
-        return tf.raw_ops.ResizeBilinear(images=images, size=size, **settings)
-
-    return [tf.custom_gradient(lambda _: (dx, resize))(dy), None]
 
 
 def _refuse(kernel: str, *_: Any) -> None:

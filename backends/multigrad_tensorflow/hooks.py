@@ -72,6 +72,16 @@ GRADIENT_SUMS = Hook(
     "Keras adds the replicas' gradients, and an own step's are those of the whole batch already.",
     (keras.optimizers.Optimizer, "_all_reduce_sum_gradients"),
 )
+HSV_TO_RGB = Hook(
+    "tensorflow: hsv to rgb",
+    "Its kernel counts as a constant, and a tape keeps nothing from which to find its gradient.",
+    (tf.image, "hsv_to_rgb"),
+)
+WARPS = Hook(
+    "tensorflow: warps",
+    "The gradient of its kernel is not the transpose, and a tape doesn't keep the fill value.",
+    (tf.raw_ops, "ImageProjectiveTransformV3"),
+)
 PFOR_CONVERTERS = Hook(
     "tensorflow: pfor converters",
     "`pfor` drops an op's rule, and has no public hook for a node.",

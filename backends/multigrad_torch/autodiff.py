@@ -27,6 +27,7 @@ from multigrad.extend import (
 )
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from multigrad_torch import fused
 from multigrad_torch.exports import already_run, refuse_tracer
 from multigrad_torch.replicas import has_group, replicas
 
@@ -86,7 +87,8 @@ class TorchAutodiff(Plugin):
             )
         refuse_tracer("A derivative inside the model")  # Autograd's sizes would become constants.
         # The backwards of the fused attention kernels have no derivative.
-        with sdpa_kernel(SDPBackend.MATH) if mode().forward_mode_errors else _AS_IT_IS:
+        is_nested = mode().forward_mode_errors or mode().watches
+        with sdpa_kernel(SDPBackend.MATH) if is_nested else _AS_IT_IS:
             return (_functional_vjp if in_torch_func() else _recorded_vjp)(function, primals)
 
     def vmap(
@@ -334,7 +336,7 @@ def _gradients(
     if seeds and inputs:
         ys, dys = zip(*seeds, strict=True)
         with _pulling():
-            found = torch.autograd.grad(
+            found = fused.grad(
                 ys, inputs, dys, retain_graph=True, create_graph=keep, allow_unused=True
             )
     return [
