@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from multigrad.extend import Flat, Guest, ResultSpec, Tensor, Traits, Unfit
 
+from multigrad_jax.custom_gradients import checking_transposes
 from multigrad_jax.versions import enable_x64
 
 _ALIGNMENT = 16  # In bytes. XLA on a GPU takes no buffer that starts elsewhere.
@@ -53,7 +54,8 @@ class JaxGuest(Guest):
     def pull_back(
         self, function: Flat, primals: Sequence[Tensor], cotangents: Sequence[Tensor]
     ) -> list[Tensor]:
-        pull = jax.vjp(function, *primals)[1]
+        with checking_transposes():
+            pull = jax.vjp(function, *primals)[1]
         return [dx.conj() for dx in pull([dy.conj() for dy in cotangents])]
 
     def compile(self, function: Flat) -> Flat:

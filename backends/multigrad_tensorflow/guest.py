@@ -9,7 +9,9 @@ import tensorflow as tf
 from multigrad.extend import Flat, Guest, ResultSpec, Tensor, Traits, Unfit
 from tensorflow.python.framework import op_callbacks
 
+from multigrad_tensorflow.custom_gradients import checking_transposes
 from multigrad_tensorflow.gaps import with_missing_gradients
+from multigrad_tensorflow.images import with_differentiable_images
 
 _ALIGNMENT = 64  # TensorFlow aborts the process on a tensor whose address is no multiple of it.
 _DRAWING = re.compile(
@@ -66,7 +68,7 @@ class TensorFlowGuest(Guest):
         self, function: Flat, primals: Sequence[Tensor], cotangents: Sequence[Tensor]
     ) -> list[Tensor]:
         inputs = list(map(tf.identity, primals))
-        with with_missing_gradients():
+        with with_missing_gradients(), with_differentiable_images(), checking_transposes():
             with tf.GradientTape(watch_accessed_variables=False) as tape:
                 tape.watch(inputs)
                 outputs = list(map(tf.identity, function(*inputs)))

@@ -11,11 +11,8 @@ from multigrad.extend import RefusedValue, Rule, Tensor, mapped, noting
 from tensorflow.python.eager.record import could_possibly_record
 from tensorflow.python.ops.parallel_for import control_flow_ops, pfor
 
-from multigrad_tensorflow.gaps import (
-    inlining_functions,
-    is_builtin,
-    without_remat,
-)
+from multigrad_tensorflow.custom_gradients import is_custom_rule
+from multigrad_tensorflow.gaps import inlining_functions, without_remat
 from multigrad_tensorflow.hooks import CUSTOM_GRADIENTS, PFOR_CONVERTERS
 from multigrad_tensorflow.rules import makes_copies, marked_by, row_indices, untracked, with_rule
 
@@ -67,9 +64,9 @@ def _in_graph(
         return results
 
     def note_custom_gradient(proceed: Callable[..., Any], function: Any, *arguments: Any) -> Any:
-        """Only a loop keeps it. TensorFlow's own, as in `silu`, are true derivatives."""
+        """Only a loop keeps it."""
         nonlocal has_own_gradient
-        has_own_gradient |= not is_builtin(function)
+        has_own_gradient |= is_custom_rule(function)
         return proceed(function, *arguments)
 
     traced_rows: list[tuple[Tensor, list[tf.Operation]]] = []

@@ -10,6 +10,10 @@ from multigrad.extend import Tensor
 
 GradientFunction = Callable[..., Any]
 
+TRUE_TRANSPOSE = (
+    "multigrad_transpose"  # Marks a custom gradient that is linear, with its true slope.
+)
+
 _CORNERS = ("align_corners", "half_pixel_centers")
 _RESIZE_SETTINGS = {
     "ResizeBicubic": _CORNERS,
@@ -31,7 +35,8 @@ def _of_resize(stock: GradientFunction, op: tf.Operation, dy: Tensor) -> list[Te
     def resize(images: Tensor) -> Tensor:
         return kernel(images=images, size=size, **settings)
 
-    transposed = tf.custom_gradient(lambda _: (dx, resize))(dy)
+    with tf.name_scope(TRUE_TRANSPOSE):
+        transposed = tf.custom_gradient(lambda _: (dx, resize))(dy)
     return [tf.cast(transposed, images.dtype), None, *[None] * len(others)]
 
 

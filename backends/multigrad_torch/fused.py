@@ -3,7 +3,8 @@
 Their backwards take the statistics that the forward saved for constants. So torch's third derivative
 of layer, batch and instance norm is wrong, and so is its second of `weight_norm`, or of any of them
 under `vmap`. Where a backward pass is recorded for a further derivative, the gradients of those nodes
-are computed again here, in plain operations. A pass that is not recorded keeps the fused kernels.
+are computed again here, in plain operations. A pass that is not recorded keeps the fused kernels, and
+so does the first derivative of a norm, outside `vmap`.
 """
 
 import contextlib
@@ -21,7 +22,7 @@ PlainBackward = Callable[..., Gradients]
 
 def grad(
     outputs: Sequence[Tensor], inputs: Sequence[Tensor], cotangents: Gradients, **options: Any
-) -> Gradients:
+) -> Sequence[Tensor]:
     """`torch.autograd.grad`, whose results can be differentiated to any order."""
     with contextlib.ExitStack() as hooks:
         for node in _fused_nodes(outputs, inputs) if options["create_graph"] else ():
@@ -31,20 +32,22 @@ def grad(
 
 
 def _fused_nodes(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> Iterator[Any]:
+    # Only a private function tells whether `vmap` may be running.
+    mended = _UNDER_MAPS if torch._C._are_functorch_transforms_active() else _PLAIN_BACKWARDS
     pending = [y.grad_fn for y in outputs]
     seen = {None, *(x.grad_fn for x in inputs)}
     while pending:
         if (node := pending.pop()) not in seen:
             seen.add(node)
             pending += [parent for parent, _ in node.next_functions]
-            if type(node).__name__ in _PLAIN_BACKWARDS:
+            if type(node).__name__ in mended:
                 yield node
 
 
 def _plain_backward(node: Any) -> PlainBackward | None:
     """Reads what the node saved before the pass begins, as a checkpoint gives that out once in each."""
     try:
-        return _PLAIN_BACKWARDS[type(node).__name__](node)
+        return _UNDER_MAPS[type(node).__name__](node)
     except RuntimeError as error:  # It has been freed, which matters only if the pass comes here.
         return functools.partial(_raise, error)
 
@@ -160,7 +163,7 @@ def _of_weight_norm(node: Any) -> PlainBackward:
     return backward
 
 
-# The nodes below are backwards themselves. They appear where the function took a gradient by torch.
+# The nodes below are backwards themselves, which a recorded first derivative leaves in the graph.
 
 
 def _of_layer_norm_backward(node: Any) -> PlainBackward:
@@ -191,16 +194,19 @@ def _of_gpu_batch_norm_backward(node: Any) -> PlainBackward:
 
 
 _PLAIN_BACKWARDS: dict[str, Callable[[Any], PlainBackward | None]] = {
+    "WeightNormInterfaceBackward0": _of_weight_norm,
+    "NativeLayerNormBackwardBackward0": _of_layer_norm_backward,
+    "NativeBatchNormBackwardBackward0": _of_batch_norm_backward,  # Instance norm is made of it.
+    "CudnnBatchNormBackwardBackward0": _of_gpu_batch_norm_backward,
+    "MiopenBatchNormBackwardBackward0": _of_gpu_batch_norm_backward,
+}
+# There, a norm's backward leaves no node of its own, so the first derivative must be plain already.
+_UNDER_MAPS = _PLAIN_BACKWARDS | {
     "NativeLayerNormBackward0": _of_layer_norm,
-    "NativeBatchNormBackward0": _of_batch_norm,  # Instance norm is made of it.
+    "NativeBatchNormBackward0": _of_batch_norm,
     "NativeBatchNormLegitBackward0": _of_batch_norm,
     "NativeBatchNormLegitBackward1": _of_batch_norm,
     "BatchNormWithUpdateBackward0": _of_batch_norm,
     "CudnnBatchNormBackward0": _of_batch_norm,
     "MiopenBatchNormBackward0": _of_batch_norm,
-    "WeightNormInterfaceBackward0": _of_weight_norm,
-    "NativeLayerNormBackwardBackward0": _of_layer_norm_backward,
-    "NativeBatchNormBackwardBackward0": _of_batch_norm_backward,
-    "CudnnBatchNormBackwardBackward0": _of_gpu_batch_norm_backward,
-    "MiopenBatchNormBackwardBackward0": _of_gpu_batch_norm_backward,
 }

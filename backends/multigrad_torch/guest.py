@@ -24,7 +24,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from multigrad_torch import fused
+from multigrad_torch.custom_gradients import checking_transposes
 from multigrad_torch.modules import ModuleAdapter, tensors_in
+from multigrad_torch.programs import memory_of
 
 _READS = (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.is_nonzero.default)
 _NEED_VALUES = (
@@ -82,6 +84,7 @@ class TorchGuest(Guest):
         # The backwards of the fused attention kernels have no derivative.
         with (
             torch.enable_grad(),
+            checking_transposes(),
             sdpa_kernel(SDPBackend.MATH) if is_nested else contextlib.nullcontext(),
         ):
             inputs = [
@@ -147,7 +150,7 @@ class _Examiner(TorchDispatchMode):
         super().__init__()
         self.fake_mode, self.draws = fake_mode, False
         self.changed_input: int | None = None
-        self._inputs = {_memory(x): index for index, x in enumerate(inputs)}
+        self._inputs = {memory_of(x): index for index, x in enumerate(inputs)}
         self._made: set[int] = set()  # The memory that the code has allocated.
         self._valueless: set[int] = set()  # Real memory to which it has written a fake tensor.
 
@@ -170,16 +173,16 @@ class _Examiner(TorchDispatchMode):
         with self.fake_mode if is_fake else contextlib.nullcontext():
             result = operator(*args, **kwargs)
         if is_fake:
-            self._valueless.update(map(_memory, written))
-        new = set(map(_memory, tensors_in(result)))
+            self._valueless.update(map(memory_of, written))
+        new = set(map(memory_of, tensors_in(result)))
         if operator is not torch.ops.aten.lift_fresh.default:  # That is how `torch.tensor` shows.
-            new.difference_update(map(_memory, read))
+            new.difference_update(map(memory_of, read))
         self._made |= new
         self._valueless -= new  # Freed memory may come back under the same number.
         return result
 
     def _note_write(self, x: Tensor) -> None:
-        if (memory := _memory(x)) in self._inputs:
+        if (memory := memory_of(x)) in self._inputs:
             self.changed_input = self._inputs[memory]
         elif memory not in self._made and not fake_tensor.is_fake(x):
             raise Unfit(
@@ -193,17 +196,12 @@ class _Examiner(TorchDispatchMode):
                 "keeps a tensor from one call for the next, but it must be pure, as its gradient runs "
                 "it again. Keep state in a module's buffer, and use `multigrad.TorchLayer`."
             )
-        return fake_tensor.is_fake(x) or _memory(x) in self._valueless
+        return fake_tensor.is_fake(x) or memory_of(x) in self._valueless
 
 
 def _is_testing_a_mask() -> bool:
     """A transformer reads its mask only to choose between kernels that give the same shapes."""
     return any(frame.f_code.co_name == "_detect_is_causal_mask" for frame in call_stack())
-
-
-def _memory(x: Tensor) -> int:
-    """A number that a tensor shares with its views."""
-    return x.untyped_storage()._cdata if x.layout == torch.strided else id(x)
 
 
 def _draws(operator: Any, given: Mapping[str, Any]) -> bool:

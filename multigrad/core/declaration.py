@@ -33,11 +33,10 @@ def save(output: Any, /, **values: Any) -> Any:
 
 
 class Linearity(enum.Enum):
-    """Whether a backward is linear in dy."""
+    """Whether a backward is linear in dy, as far as the declaration says."""
 
     LINEAR = enum.auto()
     NOT_LINEAR = enum.auto()
-    UNTESTABLE = enum.auto()  # The op failed on each made-up input, or gave nothing finite.
     OPAQUE = enum.auto()  # It runs outside the engine, which could not transpose it anyway.
 
 
@@ -56,10 +55,10 @@ class Declaration:
     is_direct = False  # Whether the engine differentiates `forward` itself, with no rule.
     portable_forward: Callable[..., Any] | None = None  # The op's own, where `forward` is a kernel.
     kernels: Any = None  # A `Kernels`, once one is declared.
-    linearity: Linearity | None = None  # `None` leaves it to a probe.
+    linearity: Linearity | None = None  # `None` leaves it to the backward's operations.
     no_transpose_reason = (
-        "its backward is not linear in dy, or hides dy from the engine. Declare a rule with the op's "
-        "`jvp` decorator, or use reverse mode"
+        "its backward is not linear in dy. Declare a rule with the op's `jvp` decorator, or use "
+        "reverse mode"
     )
     forward_hint = (
         "An op gets tensors, which may be traced. For NumPy, or for `if` and `for` on values, use "

@@ -1,6 +1,6 @@
 """An op in forward mode: its backward is checked for a transpose, or gives way to its `jvp` rule."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from keras import ops
@@ -9,43 +9,53 @@ from multigrad.base.errors import Unsupported
 from multigrad.base.mode import Pull, changed, mode
 from multigrad.core.call import Call, dense
 from multigrad.core.declaration import BACKWARD, JVP, Declaration, Linearity
-from multigrad.core.linearity import require_transpose
+from multigrad.core.linearity import require_linear
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Backward, Gradients, Rule, Tensor, Tensors
 from multigrad.engine.tensors import Spec, cast_derivative, is_differentiable, with_shape
 
-FindLinearity = Callable[[], Linearity]
 
-
-def to_be_transposed(call: Call, linearity: FindLinearity) -> Backward:
+def to_be_transposed(call: Call) -> Backward:
     """The backward for a pull of zeros, whose derivative by its cotangents must be the op's tangent."""
     rules = call.layout.arguments
 
     def through_outputs(
         residuals: Tensors, cotangents: Gradients, needs: Sequence[bool]
     ) -> list[Tensor | None]:
-        # No jvp rule can agree with a backward that is not linear.
+        # Only a transpose is sure to give what reverse mode would, unless the op vouches for its rule.
         must_match = mode().pull is Pull.IN_PLACE_OF_REVERSE and BACKWARD in rules
-        if JVP in rules and not (must_match and linearity() is Linearity.NOT_LINEAR):
+        is_vouched_for = call.declaration.linearity in (Linearity.LINEAR, Linearity.OPAQUE)
+        if JVP in rules and (is_vouched_for or not must_match):
             return _zeros_that_push(call, residuals, cotangents, needs)
-        if BACKWARD in rules:
-            require_transpose(call.declaration, linearity())
-        with changed(pull=Pull.GRADIENT):  # Any gradients that the backward takes are its own.
-            return call.through_backward(residuals, cotangents, needs)
+        return _checked_backward(call, residuals, cotangents, needs)
 
     return through_outputs
 
 
-def before_forward_mode(rule: Rule, call: Call, linearity: FindLinearity) -> Rule:
+def before_forward_mode(rule: Rule, call: Call) -> Rule:
     """The rule for a function that forward mode may go through.
 
-    If the engine traces the backward ahead, forward mode meets that plain run, with no rule and no check.
+    If the engine traces the backward ahead, forward mode meets that plain run, and not `to_be_transposed`.
     """
+    is_early = False
+
+    def forward(inputs: Tensors) -> list[Tensor]:
+        with changed(
+            forward_mode_errors=()
+        ):  # Forward mode follows the rules, and never enters here.
+            return rule.forward(inputs)
 
     def on_early_backward() -> None:
-        if mode().pull is not Pull.UNKNOWN or not mode().forward_mode_errors:
-            return
-        if JVP in call.layout.arguments or linearity() in (Linearity.NOT_LINEAR, Linearity.OPAQUE):
+        nonlocal is_early
+        is_early = mode().pull is Pull.UNKNOWN and bool(mode().forward_mode_errors)
+
+    def backward(
+        residuals: Tensors, cotangents: Gradients, needs: Sequence[bool]
+    ) -> list[Tensor | None]:
+        nonlocal is_early
+        gradients = rule.backward(residuals, cotangents, needs)
+        was_early, is_early = is_early, False
+        if was_early and not _can_be_transposed(call, residuals, cotangents, needs):
             error = Unsupported.of(
                 "forward-mode",
                 f"{rule.label} has a jvp rule, or needs one, and on this backend forward mode can't "
@@ -53,8 +63,39 @@ def before_forward_mode(rule: Rule, call: Call, linearity: FindLinearity) -> Rul
             )
             for found in mode().forward_mode_errors:
                 found.append(error)
+        return gradients
 
-    return rule.but(on_early_backward=on_early_backward)
+    return rule.but(forward=forward, backward=backward, on_early_backward=on_early_backward)
+
+
+def _checked_backward(
+    call: Call, residuals: Tensors, cotangents: Gradients, needs: Sequence[bool]
+) -> list[Tensor | None]:
+    declaration = call.declaration
+    is_ruled_out = declaration.linearity in (Linearity.NOT_LINEAR, Linearity.OPAQUE)
+    if is_ruled_out and BACKWARD in call.layout.arguments:
+        raise Unsupported.of(
+            "forward-mode",
+            f"{declaration.label} has no forward mode: {declaration.no_transpose_reason}.",
+        )
+    with changed(pull=Pull.GRADIENT):  # Any gradients that the backward takes are its own.
+        gradients = call.through_backward(residuals, cotangents, needs)
+        require_linear(call, BACKWARD, call.through_backward, residuals, cotangents, needs)
+    return gradients
+
+
+def _can_be_transposed(
+    call: Call, residuals: Tensors, cotangents: Gradients, needs: Sequence[bool]
+) -> bool:
+    if JVP in call.layout.arguments:
+        return False
+    of_outputs = cotangents[: call.layout.output_count]
+    try:
+        if any(dy is not None for dy in of_outputs):
+            _checked_backward(call, residuals, of_outputs, needs)
+    except Unsupported:
+        return False
+    return True
 
 
 def _zeros_that_push(
@@ -79,7 +120,9 @@ def _zeros_that_push(
     def push(residuals: Tensors, given: Gradients, wanted: Sequence[bool]) -> list[Tensor | None]:
         gradients: list[Tensor | None] = [None] * len(wanted)
         if any(each is not None for each in given):
-            pushed = _push(call, residuals, nests.replaced([None] * len(needs), needed, given))
+            tangents = nests.replaced([None] * len(needs), needed, given)
+            pushed = _push(call, residuals, tangents)
+            require_linear(call, JVP, lambda *xs: _push(call, *xs[:2]), residuals, tangents, needs)
             for place, index in enumerate(used):
                 gradients[place] = pushed[index] if wanted[place] else None
         return gradients

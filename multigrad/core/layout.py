@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from multigrad.base import nests
+from multigrad.base.cache import Cache
 from multigrad.core.checks import check_complex, checked_once
 from multigrad.core.declaration import Declaration
 from multigrad.engine.rule import Tensors
@@ -80,6 +81,7 @@ class Layout:
             kind: Arguments(declaration, kind, places, [*self.kept, *constants])
             for kind in declaration.rules
         }
+        self.linear_rules: Cache[bool] = Cache()  # The uses of a rule that are known to be linear.
 
 
 class Arguments:

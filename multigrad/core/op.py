@@ -240,8 +240,9 @@ def op(
     Args:
         forward: A pure function that returns a tensor, a nest of them, or `save(...)`.
         name: The name in the registry and in saved models. Defaults to `module.qualname`.
-        linear: Whether the backward is linear in `dy`, which forward mode needs. By default a probe
-            finds out.
+        linear: Whether the backward is linear in `dy`, which forward mode needs. By default that is
+            read from its operations. `True` also vouches for a `jvp` rule: that it is linear, and agrees
+            with the backward.
 
     Examples:
         >>> @mg.op

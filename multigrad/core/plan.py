@@ -15,22 +15,20 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from keras import ops
 from multigrad.base import nests
 from multigrad.base.errors import RefusedValue
 from multigrad.base.keras_internals import is_building
-from multigrad.base.mode import changed, thread
+from multigrad.base.mode import thread
 from multigrad.base.stateless_trainer import refill_variables
 from multigrad.core.call import Call, InputForm
 from multigrad.core.checks import PLAIN, check_options, checking
 from multigrad.core.declaration import BACKWARD, Declaration, Linearity
 from multigrad.core.forward_mode import before_forward_mode, to_be_transposed
 from multigrad.core.gradients import check_gradients
-from multigrad.core.linearity import linearity_of
 from multigrad.engine.plugin import plugin
-from multigrad.engine.rule import Backward, Rule, Tensor, Tensors
-from multigrad.engine.rules import ignoring_last
-from multigrad.engine.tensors import dtype_of, is_differentiable
+from multigrad.engine.rule import Rule, Tensors
+from multigrad.engine.rules import apply_to_each_row
+from multigrad.engine.tensors import is_differentiable
 
 Options = Mapping[str, Any]
 _NO_OPTIONS: Options = {}
@@ -91,14 +89,15 @@ class Plan:
         self, declaration: Declaration, structure: nests.Structure, inputs: Tensors
     ) -> None:
         self.declaration, self.form = declaration, InputForm(declaration, structure, inputs)
-        self.form.in_forward_mode = self._in_forward_mode
-        self.linearity = declaration.linearity  # Of the backward. `None` until it has been probed.
+        self.form.in_forward_mode = to_be_transposed
         self.apply: Callable[[Rule, Tensors], Tensors] = plugin().custom_vjp
         self.wrappers: tuple[Callable[[Rule, Call], Rule], ...] = (self._checking,)
         if thread.mode.forward_mode_errors:
-            self.wrappers += (self._before_forward_mode,)
+            self.wrappers += (before_forward_mode,)
         if thread.mode.row_marker is not None:
-            self.apply = functools.partial(_apply_to_each_row, self.linearity)
+            self.apply = functools.partial(
+                apply_to_each_row, is_linear=declaration.linearity is Linearity.LINEAR
+            )
         self.needs_rehearsal = is_building() and BACKWARD in declaration.rules
 
     def run(self, inputs: Tensors, options: Options) -> Any:
@@ -113,27 +112,11 @@ class Plan:
             return results[0]
         return nests.unflatten(structure, results[: call.layout.output_count])
 
-    def _in_forward_mode(self, call: Call) -> Backward:
-        return to_be_transposed(call, functools.partial(self._find_linearity, call.options))
-
     def _checking(self, rule: Rule, call: Call) -> Rule:
         return checking(rule, self.declaration, self._stop_checking)
 
     def _stop_checking(self) -> None:
         self.wrappers = tuple(each for each in self.wrappers if each != self._checking)
-
-    def _before_forward_mode(self, rule: Rule, call: Call) -> Rule:
-        linearity = functools.partial(self._find_linearity, call.options)
-        return before_forward_mode(rule, call, linearity)
-
-    def _find_linearity(self, options: Options) -> Linearity:
-        if self.linearity is None and not is_building():
-            op = self.declaration.portable() if self.declaration.kernels else self.declaration
-            constants = op, self.form.structure, *op.flat_options(options)
-            self.linearity = linearity_of(
-                lambda xs: nests.flatten(run_op(constants, xs))[0], self.form.specs
-            )
-        return self.linearity or Linearity.LINEAR
 
     def _rehearse(self, call: Call, inputs: Tensors, results: Tensors) -> None:
         """Runs the backward on placeholders, so that its mistakes show when a model is built."""
@@ -155,27 +138,6 @@ class Plan:
                 gradients, self.declaration, self.form.structure, *call.specs(residuals)
             )
         self.needs_rehearsal = False
-
-
-def _apply_to_each_row(linearity: Linearity | None, rule: Rule, inputs: Tensors) -> Tensors:
-    """Makes an op under `vmap` run its backward once per row, as it would in a loop.
-
-    An engine keeps a result that doesn't depend on the row as one shared value, and sums the rows'
-    cotangents before the backward sees them. That is the same only if the backward is linear. So any
-    other op also gets the row's marker, on which all its results then depend.
-    """
-
-    def tied_to_row(inputs: Tensors) -> list[Tensor]:
-        results = rule.forward(inputs[:-1])
-        return [
-            ops.where(inputs[-1], y, y) if is_differentiable(dtype_of(y)) else y for y in results
-        ]
-
-    marker = thread.mode.row_marker
-    with changed(row_marker=None):
-        if linearity is Linearity.LINEAR:
-            return plugin().custom_vjp(rule, inputs)
-        return plugin().custom_vjp(ignoring_last(rule, 1, tied_to_row), [*inputs, marker])
 
 
 def _fingerprint(value: Any) -> Any:

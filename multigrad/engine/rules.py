@@ -6,8 +6,10 @@ from typing import NoReturn
 from keras import ops
 from multigrad.base import nests
 from multigrad.base.errors import Unsupported
+from multigrad.base.mode import changed, mode
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Forward, Gradients, Rule, Tensor, Tensors
+from multigrad.engine.tensors import dtype_of, is_differentiable
 
 
 def gradients_of(
@@ -87,6 +89,28 @@ def _map_some(function: Forward, values: Tensors, is_mapped: Sequence[bool]) -> 
             [values[index] for index in chosen],
         )
     )
+
+
+def apply_to_each_row(rule: Rule, inputs: Tensors, is_linear: bool = False) -> Tensors:
+    """Applies a rule whose backward, under `vmap`, runs once per row, as it would in a loop.
+
+    An engine keeps a result that doesn't depend on the row as one shared value, and sums the rows'
+    cotangents before the backward sees them. That is the same only if the backward is linear. So any
+    other rule also gets the row's marker, on which all its results then depend.
+    """
+
+    def tied_to_row(inputs: Tensors) -> list[Tensor]:
+        results = rule.forward(inputs[:-1])
+        return [
+            ops.where(inputs[-1], y, y) if is_differentiable(dtype_of(y)) else y for y in results
+        ]
+
+    if (marker := mode().row_marker) is None:
+        return plugin().custom_vjp(rule, inputs)
+    with changed(row_marker=None):
+        if is_linear:
+            return plugin().custom_vjp(rule, inputs)
+        return plugin().custom_vjp(ignoring_last(rule, 1, tied_to_row), [*inputs, marker])
 
 
 def ignoring_last(rule: Rule, count: int, forward: Forward) -> Rule:

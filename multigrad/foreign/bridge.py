@@ -10,6 +10,7 @@ from multigrad.engine.guests import Flat, ForeignFunction, Guest
 from multigrad.engine.host_calls import call_host, note_host_call
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import ResultSpec, Rule, Tensor
+from multigrad.engine.rules import apply_to_each_row
 from multigrad.engine.tensors import dtype_of, may_equal, with_shape
 
 
@@ -34,7 +35,7 @@ class Bridged(ForeignFunction):
     def apply(self, inputs: Sequence[Tensor], results: Sequence[ResultSpec]) -> Sequence[Tensor]:
         forward = functools.partial(self._call, results)
         rule = Rule(self.label, self.label, forward, self._backward, is_costly=True)
-        return plugin().custom_vjp(rule, inputs)
+        return apply_to_each_row(rule, inputs)
 
     def _call(self, results: Sequence[ResultSpec], inputs: Sequence[Tensor]) -> list[Tensor]:
         if (found := plugin().foreign_call(self, inputs, results)) is not None:

@@ -11,12 +11,13 @@ from keras import ops
 from multigrad.base import nests
 from multigrad.base.arguments import add_hint
 from multigrad.base.cache import Cache
-from multigrad.base.errors import RefusedValue
+from multigrad.base.errors import RefusedValue, Unsupported
 from multigrad.base.keras_internals import is_building
+from multigrad.base.mode import Pull, changed, mode
 from multigrad.engine.guests import Traits, Unfit, guest_for
 from multigrad.engine.plugin import plugin, plugin_name
 from multigrad.engine.rule import ResultSpec, Tensor
-from multigrad.engine.tensors import dtype_of, has_unknown
+from multigrad.engine.tensors import dtype_of, has_unknown, is_differentiable
 from multigrad.foreign.bridge import Bridged
 from multigrad.foreign.purity import run_if_pure
 from multigrad.foreign.snapshots import Named, PythonValues, differences, read_by, snapshot
@@ -130,6 +131,8 @@ class CallKind:
         elif self.code.is_at_home:
             outputs = self._run_at_home(inputs)
         else:
+            for errors in mode().forward_mode_errors:
+                errors += self._forward_mode_errors
             outputs = self.bridged.apply(inputs, self._results(None))
         return nests.unflatten(self.output_structure, outputs)
 
@@ -186,6 +189,8 @@ class CallKind:
                 if self.guest.needs_values(error):
                     break
                 continue
+            if not traces:
+                self._traced_inputs = known
             if not traces or _outline(trace) == _outline(traces[0]):
                 traces.append(trace)
             if len(traces) == (2 if self.is_open else 1):
@@ -193,6 +198,35 @@ class CallKind:
         if self.code.is_at_home:  # There it needs no shapes, and a real fault shows when it runs.
             return []
         raise self._explained(errors)
+
+    @functools.cached_property
+    def _forward_mode_errors(self) -> list[Exception]:
+        """Traces the gradient as for forward mode, so that the guest checks each custom one for a transpose.
+
+        Its real pulls come too late for that: in compiled code, they run when the program does.
+        """
+        varied = [index for index, x in enumerate(self.specs) if is_differentiable(x.dtype)]
+        used = [i for i, y in enumerate(self.traces[0].results) if is_differentiable(y.dtype)]
+        errors: list[Exception] = []
+
+        def pull(*values: Tensor) -> list[Tensor]:
+            with changed(pull=Pull.FORWARD_MODE, forward_mode_errors=(errors,)):
+                self.bridged.pullback(tuple(varied), tuple(used)).function(*values)
+            return []
+
+        specs = [*self._traced_inputs, *(self.traces[0].results[index] for index in used)]
+        try:
+            if varied and used:
+                probe(self.guest.trace, pull, specs)
+        except Unsupported as error:
+            errors.append(error.with_traceback(None))
+        except Exception as error:
+            message = (
+                f"{self.label} has no forward mode, as its gradient can't be traced without values. Use "
+                f"reverse mode. The trace raised: {error}"
+            )
+            errors.append(Unsupported.of("forward-mode", message))
+        return errors
 
     def _explained(self, errors: Sequence[Exception]) -> Exception:
         """The error for code that could not be traced."""

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from keras import ops
 from multigrad.base import nests
-from multigrad.base.errors import Unsupported
+from multigrad.base.errors import RefusedValue, Unsupported
 from multigrad.base.mode import Pull
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor
@@ -26,7 +26,9 @@ from multigrad.transforms.gradients import grad, linearized
 from multigrad.transforms.reverse import for_gradients
 
 _MODES = ("reverse", "forward", "auto")
-_BASIS_ENTRIES = 2**22  # The most entries of an identity matrix to hold at once.
+_MOST_ENTRIES = 2**32  # Of one result: 65,536², or 16 GiB in float32.
+_GROUP_ENTRIES = 2**22  # What the passes that run together may hold.
+_FEW_PASSES = 8  # So many run together, whatever they hold.
 _OPEN_SIZE = 128  # What "auto" takes a size to be that is known only at run time.
 _REAL_ONLY = "`jacobian` and `hessian` take real values, such as `ops.view_as_real(z)`"
 LinearMap = Callable[[Any], Any]
@@ -42,7 +44,7 @@ def jacobian(
     """Returns the function that gives the Jacobian of `f`, shaped `output.shape + input.shape`.
 
     With nests, the result is shaped like the output and holds a copy of the input's nest at each
-    leaf. `argnums` and `wrt` are as for `grad`.
+    leaf. `argnums` and `wrt` are as for `grad`. A result of more than 2³² entries is refused.
 
     Args:
         mode: "reverse" costs a backward pass per output entry, and "forward" about as much per input
@@ -72,6 +74,7 @@ def jacobian(
         point = nests.unflatten(structure, tensors_of(leaves, structure, "input"))
         require_floats(point, "input", _REAL_ONLY)
         require_floats(value, "output", _REAL_ONLY)
+        _require_room(_entries(value, 1), _entries(point, 1))
         purpose = Pull.IN_PLACE_OF_REVERSE if mode == "auto" else Pull.FORWARD_MODE
 
         def by_rows() -> Any:
@@ -117,11 +120,19 @@ def hessian(f: Callable[..., Any], argnums: Argnums = 0, *, wrt: Any = None) -> 
     return jacobian(grad(scalar, argnums, wrt=wrt), argnums, wrt=wrt)
 
 
-def _entries(nest: Any) -> int:
+def _entries(nest: Any, open_size: int = _OPEN_SIZE) -> int:
     shapes = [x.shape for x in nests.flatten(nest)[0]]
-    return sum(
-        math.prod(n if isinstance(n, int) else _OPEN_SIZE for n in shape) for shape in shapes
-    )
+    return sum(math.prod(n if isinstance(n, int) else open_size for n in shape) for shape in shapes)
+
+
+def _require_room(rows: int, columns: int) -> None:
+    if rows * columns > _MOST_ENTRIES:
+        raise RefusedValue.of(
+            "derivative",
+            f"This Jacobian or Hessian would have {rows:,} by {columns:,} entries, and the limit is "
+            f"{_MOST_ENTRIES:,}. Take its products with vectors by `jvp` or `vjp`. If the rows of a "
+            "batch are independent, map it over them with `multigrad.vmap`.",
+        )
 
 
 def _by_rows(pull: LinearMap, value: Any) -> Any:
@@ -166,8 +177,14 @@ def _on_unit_vectors(
         return [y[None][:count] for y in apply(ops.ones_like(x))], structures[0]
     places = ops.arange(count, dtype="int32")
     grid = ops.reshape(places, ops.shape(x))
-    at_once = max(2, _BASIS_ENTRIES // count) if isinstance(count, int) else None
+    at_once = _passes_at_once(apply, x, count) if isinstance(count, int) else None
     stacks = plugin().vmap(
         lambda i: apply(cast(ops.equal(grid, i), dtype_of(x))), [places], at_once
     )
     return stacks, structures[0]
+
+
+def _passes_at_once(apply: Callable[[Tensor], list[Tensor]], x: Tensor, count: int) -> int:
+    """Each pass holds values as large as the function's own, which the result's size doesn't show."""
+    held = plugin().entries_in_pull(apply, ops.ones_like(x)) if count > _FEW_PASSES else 0
+    return max(2, _GROUP_ENTRIES // max(count, held))

@@ -2,7 +2,7 @@ import multigrad as mg
 import keras
 import numpy as np
 import pytest
-from foreign_cases import library, wave, wave_model
+from foreign_cases import bent, library, wave, wave_model
 from keras import ops
 from support import BACKEND, close, compiled, numpy, reloaded, sgd_step, tensor
 
@@ -29,6 +29,20 @@ def test_jvp_vmap_and_hessian_use_that_engine_s_rule(engine, run):
     close(run(mg.vmap(mg.grad(f)))(x), slopes)
     close(run(mg.grad(mg.vmap(f)))(x), slopes)
     close(run(mg.hessian(lambda x: ops.sum(f(x))))(x[0]), np.diag(-3 * W**2 * np.sin(X[0] * W)))
+
+
+@pytest.mark.slow
+def test_a_custom_gradient_that_is_not_linear_is_not_summed_or_transposed(engine, run):
+    signed = bent(engine, library(engine).sign)
+    op = mg.foreign_op(engine)(lambda x: signed(x))
+    shared = mg.vmap(lambda w, row: op(w) * row, (None, 0))
+    close(run(mg.grad(shared))(tensor(W), ops.ones((4, 2))), 4 * np.cos(W))
+    tall = mg.jacobian(lambda x: ops.tile(op(x), 2), mode="auto")
+    close(run(tall)(tensor(W)), np.tile(np.diag(np.cos(W)), (2, 1)))
+    with pytest.raises(NotImplementedError, match=r"custom gradient.*has no forward mode"):
+        run(lambda x: mg.jvp(op, (x,), (x,)))(tensor(W))
+    op.jvp(lambda dx: 2 * dx)
+    close(mg.jvp(op, (W,), (W,))[1], 2 * W)
 
 
 def test_float64_and_complex(engine, run, float64):

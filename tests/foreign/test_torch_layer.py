@@ -7,6 +7,7 @@ import pytest
 import torch
 from foreign_cases import torch_network
 from keras import ops
+from nestings import assert_slopes, with_derivatives
 from support import BACKEND, close, compiled, numpy, reloaded, sgd_step, tensor
 from torch import nn
 
@@ -318,6 +319,51 @@ def test_modules_that_keep_or_read_tensors_train_and_stay_usable(make):
     wanted = module.eval()(torch.tensor(X)).detach().numpy()
     close(trained(torch.tensor(X)).detach().numpy(), wanted, 1e-5)
     close(model.predict(X, verbose=0), wanted, 1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.LayerNorm(4),
+        lambda: nn.BatchNorm1d(3),
+        lambda: nn.InstanceNorm1d(3, affine=True),
+        lambda: nn.utils.parametrizations.weight_norm(nn.Linear(4, 4)),
+    ],
+    ids=["layer", "batch", "instance", "weight"],
+)
+def test_a_fused_norm_has_true_higher_derivatives(make, float64):
+    layer, x, v = mg.TorchLayer(make()), tensor(X[:2], "float64"), tensor(Y[:2], "float64")
+    layer(x)
+    state = [each.value for each in layer.non_trainable_variables]
+
+    def f(t):
+        weights = [w + t * ops.cos(3 * w.value) for w in layer.trainable_variables]
+        y, _ = layer.stateless_call(weights, state, x + t * v, training=True)
+        return ops.sum(ops.sin(y + v))
+
+    for nesting in ("grad of grad of grad", "grad of jvp"):
+        assert_slopes(with_derivatives(f, nesting))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "make",
+    [torch_network, lambda: Custom(lambda self, x: self.rnn(x)[0], rnn=nn.LSTM(4, 4))],
+    ids=["network", "lstm"],
+)
+def test_a_tangent_is_the_transpose_of_the_gradient(make):
+    layer, x, v = mg.TorchLayer(make()), tensor(X[:2]), tensor(Y[:2])
+    slope = ops.sum(mg.vjp(layer, x)[1](x)[0] * v)
+    close(ops.sum(mg.jvp(layer, (x,), (v,))[1] * x), numpy(slope), 1e-4)
+
+
+def test_a_gru_can_be_mapped():
+    layer = mg.TorchLayer(nn.GRU(4, 2, batch_first=True))
+    wanted, slopes = mg.value_and_grad(lambda x: layer(x)[0])(X[:2])
+    found, dx = mg.value_and_grad(mg.vmap(lambda row: layer(row[None])[0][0]))(X[:2])
+    close(found, numpy(wanted))
+    close(dx, numpy(slopes))
 
 
 def test_a_transformer_takes_masks():

@@ -13,21 +13,21 @@ def library(engine):
     return importlib.import_module(names[engine])
 
 
-def bent(engine):
-    """sin x, with the slope 3·cos x by that engine's own custom gradient."""
+def bent(engine, of_dy=lambda dy: 3 * dy):
+    """sin x, with the gradient `of_dy(dy)`·cos x by that engine's own custom gradient."""
     m, module = library(engine), importlib.import_module(engine)
     if engine == "jax":
         f = module.custom_vjp(lambda x: m.sin(x))
-        f.defvjp(lambda x: (f(x), x), lambda x, dy: (3 * dy * m.cos(x),))
+        f.defvjp(lambda x: (f(x), x), lambda x, dy: (of_dy(dy) * m.cos(x),))
         return f
     if engine == "tensorflow":
-        return module.custom_gradient(lambda x: (m.sin(x), lambda dy: 3 * dy * m.cos(x)))
+        return module.custom_gradient(lambda x: (m.sin(x), lambda dy: of_dy(dy) * m.cos(x)))
 
     class Bent(module.autograd.Function):
         generate_vmap_rule = True
         forward = staticmethod(lambda x: m.sin(x))
         setup_context = staticmethod(lambda ctx, inputs, _: ctx.save_for_backward(*inputs))
-        backward = staticmethod(lambda ctx, dy: 3 * dy * m.cos(ctx.saved_tensors[0]))
+        backward = staticmethod(lambda ctx, dy: of_dy(dy) * m.cos(ctx.saved_tensors[0]))
 
     return Bent.apply
 

@@ -94,3 +94,16 @@ def declare(forward, backward=None, name="sample"):
     if backward is not None:
         op.backward(backward)
     return op
+
+
+def with_custom_gradient(backward):
+    """The identity, with `backward(dy, x)` as its gradient by `keras.ops.custom_gradient`."""
+
+    @ops.custom_gradient
+    def passed(x):
+        def gradient(*args, upstream=None):  # torch passes the inputs first.
+            return backward(args[0] if upstream is None else upstream, x)
+
+        return x * 1, gradient
+
+    return passed

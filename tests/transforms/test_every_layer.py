@@ -10,12 +10,12 @@ import inspect
 import os
 from typing import NamedTuple
 
-import multigrad as mg
 import keras
 import numpy as np
 import pytest
 from keras import layers, ops
 from multigrad.engine.plugin import plugin
+from nestings import assert_slopes, with_derivatives
 from support import BACKEND, compiled, numpy, tensor
 
 IS_FULL = bool(os.environ.get("FULL_SWEEP"))
@@ -184,11 +184,14 @@ def along_a_line(name, dtype):
         values = np.linspace(0.1, 0.9, np.prod(shape)) + index / 50
         return random.permutation(values).reshape(shape) - ("LU" in name) / 2  # Around a kink.
 
+    def states(x, sizes):
+        return x[:, :sizes] if isinstance(sizes, int) else [states(x, each) for each in sizes]
+
     def arguments(*xs):
         if "Embedding" in name:
             return [ops.cast(xs[0] > 0.5, "int32")]
         if "Cell" in name:
-            return [xs[0], keras.tree.map_structure(lambda n: xs[0][:, :n], layer.state_size)]
+            return [xs[0], states(xs[0], layer.state_size)]
         takes_a_list = len(xs) > 1 and "Query" not in name and "MultiHead" not in name
         return [list(xs)] if takes_a_list else list(xs)
 
@@ -214,40 +217,17 @@ def along_a_line(name, dtype):
     return f
 
 
-def with_derivatives(f, nesting):
-    """The function of t that gives `f` and each of the nested derivatives, in one vector."""
-
-    def derivatives(t, transforms):
-        if not transforms:
-            return [f(t)]
-
-        def lower(t):
-            found = derivatives(t, transforms[1:])
-            return found[-1], found
-
-        if transforms[0] == "jvp":
-            _, slope, found = mg.jvp(lower, (t,), (ops.ones_like(t),), has_aux=True)
-        else:
-            slope, found = mg.grad(lower, has_aux=True)(t)
-        return [*found, slope]
-
-    return lambda t: ops.stack(derivatives(t, nesting.split(" of ")))
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("nesting", NESTINGS)
 @pytest.mark.parametrize("name", [name for name in CASES if class_of(name) and name not in CHAINS])
 def test_each_derivative_is_the_slope_of_the_one_before(name, nesting):
     is_wide = name.partition(",")[0] not in IN_FLOAT32
-    dtype, step, tolerance = ("float64", 1e-6, 1e-6) if is_wide else ("float32", 1e-3, 1e-2)
+    dtype = "float64" if is_wide else "float32"
     with plugin().setting("float64") if is_wide else contextlib.nullcontext():
         keras.config.set_floatx(dtype)
         keras.config.set_dtype_policy(dtype)
         function = with_derivatives(along_a_line(name, dtype), nesting)
-        # One compilation is quicker than one for each operation. Keras can't compile this crop.
-        if BACKEND == "jax" and name != "RandomCrop":
+        # One compilation is quicker than one for each operation. Keras can't compile these two.
+        if BACKEND == "jax" and name not in ("RandomCrop", "RandomElasticTransform"):
             function = compiled(function)
-        below, above = (numpy(function(tensor(t, dtype))) for t in (-step, step))
-    slopes = (above - below)[:-1] / (2 * step)
-    assert np.abs(slopes).min() > 1e-3
-    np.testing.assert_allclose((above + below)[1:] / 2, slopes, rtol=tolerance)
+        assert_slopes(function, dtype)

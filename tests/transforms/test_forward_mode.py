@@ -3,7 +3,7 @@ import keras
 import numpy as np
 import pytest
 from keras import layers, ops
-from sample_ops import declare, dense, rounded_product, tripled_slope
+from sample_ops import declare, dense, rounded_product, tripled_slope, with_custom_gradient
 from scipy import special
 from support import BACKEND, close, compiled, no_warning, numpy, sgd_step, tensor
 
@@ -108,10 +108,17 @@ NOT_LINEAR = {
     "hidden": lambda dy: ops.stop_gradient(dy),
     "on one side": lambda dy, x: ops.where(x < 0, ops.tanh(dy), dy),
     "only in its domain": lambda dy, x: ops.tanh(dy * ops.sum(ops.sqrt(x))),
+    "beyond 6": lambda dy, x: ops.where(x > 6, ops.clip(dy, -1, 1), dy),
+    "beyond a billion": lambda dy: ops.clip(dy, -1e9, 1e9),
+    "slightly": lambda dy: dy + 1e-6 * dy * dy,
+    "on NaN": lambda dy: ops.nan_to_num(dy),
+    "rounded": lambda dy: ops.cast(ops.cast(dy, "int32"), "float32"),
+    "in a branch": lambda dy, x: ops.cond(x[0] > 0, lambda: ops.abs(dy), lambda: dy),
+    "late in a loop": lambda dy: ops.fori_loop(0, 2, lambda _, z: z * dy, ops.ones_like(dy)),
+    "by another rule": lambda dy: tripled_slope(dy),
 }
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", NOT_LINEAR)
 def test_a_backward_that_is_not_linear_is_refused(name, run):
     op = declare(lambda x: x * 1, NOT_LINEAR[name], name)
@@ -121,30 +128,99 @@ def test_a_backward_that_is_not_linear_is_refused(name, run):
     close(tangent_of(op)(X), 7 * V)
 
 
+def by_its_slope(f):
+    return lambda dy, x: mg.vjp(f, x)[1](dy)[0]
+
+
+LINEAR = {
+    "masked": lambda dy, x: ops.where(x > 0, dy, 0) + ops.where(x > 0, ops.zeros_like(x), dy / x),
+    "products": lambda dy, x: ops.einsum("ij,kj->ik", dy, x) - x @ ops.transpose(dy),
+    "moved": lambda dy: ops.roll(ops.flip(ops.pad(dy, 1), 0), 1, 1)[1:-1, :3] + ops.tril(dy),
+    "sums": lambda dy: ops.cumsum(dy, 1) + ops.mean(dy, 0) + ops.trace(dy) + ops.diag(ops.diag(dy)),
+    "indexed": lambda dy, x: ops.segment_sum(ops.take(dy, [2, 0], 0), tensor([1, 1], "int32"), 3),
+    "solved": lambda dy, x: ops.solve(x, dy),
+    "spectral": lambda dy: ops.irfft(ops.rfft(dy, 4), 4)[:, 1:],
+    "in a branch": lambda dy, x: ops.cond(x[0, 0] > 0, lambda: 2 * dy, lambda: -dy),
+    "in a loop": lambda dy, x: ops.scan(lambda z, row: (z * row + dy,) * 2, 0 * x, x)[0],
+    "a pullback of a resize": by_its_slope(
+        lambda x: ops.image.resize(x[..., None], (3, 7))[:, :3, 0]
+    ),
+    "a pullback": by_its_slope(lambda x: ops.softmax(ops.gelu(x) @ tripled_slope(x))),
+}
+
+
 @pytest.mark.slow
+@pytest.mark.parametrize("name", LINEAR)
+def test_a_linear_backward_is_transposed(name):
+    x, v, dy = map(tensor, np.random.default_rng(0).normal(size=(3, 3, 3)))
+    op = declare(lambda x: x * 1, LINEAR[name], name)
+    close(ops.sum(dy * tangent_of(op, v)(x)), numpy(ops.sum(mg.vjp(op, x)[1](dy)[0] * v)), 1e-4)
+
+
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
-def test_the_probe_passes_linear_backwards_and_runs_once(dtype):
+def test_a_backward_is_read_once_and_the_forward_never(dtype):
     seen = []
-    op = declare(lambda x: seen.append(x) or ops.sqrt(x), lambda dy, output: dy / output)
-    with no_warning():
-        for _ in range(3):
-            close(tangent_of(op)(tensor([1, 4], dtype)), [1, -1.5])
-        x, w, b = (ops.ones(shape, dtype) for shape in [(2, 3), (3, 2), (2,)])
-        close(mg.jvp(dense, (x, w, b), (x, None, None))[1], np.full((2, 2), 3))
-    assert len(seen) == 3 + 2
+    op = declare(
+        lambda x: seen.append("forward") or ops.sqrt(x),
+        lambda dy, output: seen.append("backward") or dy / output,
+    )
+    for _ in range(3):
+        close(tangent_of(op)(tensor([1, 4], dtype)), [1, -1.5])
+    assert (seen.count("forward"), seen.count("backward")) == (3, 3 + 1)
+    x, w, b = (ops.ones(shape, dtype) for shape in [(2, 3), (3, 2), (2,)])
+    close(mg.jvp(dense, (x, w, b), (x, None, None))[1], np.full((2, 2), 3))
 
 
-def test_the_probe_never_reaches_host_code():
+def test_a_forward_may_call_the_host():
     seen = []
     host = mg.host_op("(n)->(n)")(lambda x: seen.append(x.tolist()) or x)
-    op = declare(lambda x: host(x), lambda dy: 3 * dy)
-    with pytest.warns(UserWarning, match="nothing has checked"):
-        close(tangent_of(op)(X), 3 * V)
-    assert seen == [[1, 2]]
-    vouched = mg.op(lambda x: host(x), linear=True)
-    vouched.backward(lambda dy: 3 * dy)
     with no_warning():
-        close(tangent_of(vouched)(X), 3 * V)
+        close(tangent_of(declare(lambda x: host(x), lambda dy: 3 * dy))(X), 3 * V)
+    assert seen == [[1, 2]]
+
+
+def test_a_backward_that_is_declared_linear_is_believed(run):
+    flip = mg.op(lambda x: ops.flip(x, 0), linear=True)
+    flip.backward(lambda dy: flip(dy))
+    close(run(tangent_of(flip))(tensor(X)), V[::-1])
+
+
+def test_a_branch_in_python_is_right_or_refused():
+    def backward(dy, x):
+        return ops.clip(dy, -1, 1) if x[0] > 6 else 2 * dy
+
+    functions = [declare(lambda x: x * 1, backward), with_custom_gradient(backward)]
+    for f in functions[: 1 if BACKEND == "jax" else 2]:  # JAX's own takes no such branch at all.
+        try:  # Only an engine that records on real values can follow the branch.
+            close(tangent_of(f)(X), 2 * V)
+        except NotImplementedError as error:
+            assert BACKEND != "torch" and "reads a tensor in Python" in str(error)
+        with pytest.raises(NotImplementedError, match="has no forward mode"):
+            tangent_of(f)(X + 6)
+
+
+def test_a_jvp_rule_that_is_not_linear_is_refused(run):
+    op = declare(lambda x: x * 1, lambda dy: dy)
+    op.jvp(lambda dx: ops.clip(dx, -1, 1))
+    with pytest.raises(NotImplementedError, match="jvp rule is not linear in dx"):
+        run(tangent_of(op))(tensor(X))
+
+
+def test_a_custom_gradient_of_keras_s_must_be_linear_too(run):
+    close(run(tangent_of(with_custom_gradient(lambda dy, x: dy * x)))(tensor(X)), X * V)
+    clipping = with_custom_gradient(lambda dy, x: ops.clip(dy, -1, 1))
+    for f in (clipping, looped(clipping)):
+        with pytest.raises(NotImplementedError, match=r"custom gradient of 'passed'.*linear in dy"):
+            run(tangent_of(f))(tensor(X))
+
+
+def test_a_custom_gradient_of_keras_s_has_a_second_derivative(run):
+    @ops.custom_gradient
+    def exp(x):
+        y = ops.exp(x)
+        return y, lambda *args, upstream=None: y * (args[0] if upstream is None else upstream)
+
+    close(run(mg.grad(mg.grad(exp)))(tensor(X)), np.exp(X))
 
 
 def test_ready_made_ops_know_their_forward_mode(run):
@@ -275,7 +351,9 @@ if BACKEND == "torch":
                 torch.autograd.function.once_differentiable(lambda _, dy: 2 * dy)
             )
 
-        with pytest.raises(NotImplementedError, match="once_differentiable"):
+        with pytest.raises(
+            NotImplementedError, match=r"'Once' has no forward mode.*hides its slope"
+        ):
             tangent_of(Once.apply)(X)
 
 

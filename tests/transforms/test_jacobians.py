@@ -1,9 +1,15 @@
+import mmap
+import sys
+import threading
+from pathlib import Path
+
 import multigrad as mg
 import keras
 import numpy as np
 import pytest
 from keras import ops
-from sample_ops import declare, softplus, tripled_slope
+from multigrad.transforms import jacobians
+from sample_ops import declare, softplus, tripled_slope, with_custom_gradient
 from support import close, numpy, sgd_step, tensor
 
 MODES = ["reverse", "forward", "auto"]
@@ -36,19 +42,26 @@ def test_a_jacobian_by_weights(run, mode):
     close(bias, np.full((4, 1, 1), 3))
 
 
-def test_auto_takes_the_cheaper_mode_that_works(run):
-    op = declare(lambda x: x * 1, lambda dy: 3 * dy)
-    op.jvp(lambda dx: 5 * dx)
-
+def test_auto_gives_what_reverse_mode_does(run):
     def entry(f):
-        return run(mg.jacobian(f, mode="auto"))(ops.ones(2))[0, 0]
+        return run(mg.jacobian(lambda x: ops.tile(f(x), 2), mode="auto"))(tensor([7, 8]))[0, 0]
 
-    close(entry(lambda x: ops.tile(op(x), 2)), 5)
-    close(entry(lambda x: op(x)[:1]), 3)
-    close(entry(lambda x: ops.tile(mg.ops.clip_gradient(x, value=0.5), 2)), 0.5)
-    guarded = declare(lambda x: x * 1, lambda dy: ops.clip(dy, -1, 1))
-    guarded.jvp(lambda dx: dx)
-    close(entry(lambda x: ops.tile(5 * guarded(x), 2)), 1)
+    def with_rule(backward, rule):
+        op = declare(lambda x: x * 1, backward)
+        op.jvp(rule)
+        return op
+
+    def signs_beyond_6(dy, x):
+        return ops.where(x > 6, ops.sign(dy), dy)
+
+    close(entry(lambda x: mg.ops.clip_gradient(x, value=0.5)), 0.5)
+    close(entry(declare(lambda x: x * 1, signs_beyond_6)), 1)
+    close(entry(with_custom_gradient(signs_beyond_6)), 1)
+    close(entry(with_rule(lambda dy: 3 * dy, lambda dx: 5 * dx)), 3)
+    guarded = with_rule(lambda dy: ops.clip(dy, -1, 1), lambda dx: dx)
+    close(entry(lambda x: 5 * guarded(x)), 1)
+    clipping = with_rule(lambda dy: dy, lambda dx: ops.clip(dx, -1, 1))
+    close(entry(lambda x: clipping(5 * x)), 5)
 
 
 @pytest.mark.slow
@@ -65,6 +78,54 @@ def test_150_000_outputs_need_no_identity_matrix():
     jacobian = mg.jacobian(lambda p: ops.sum(ops.sin(ops.multiply(t, p)), 1), mode="auto")
     found = numpy(jacobian(ops.arange(6.0)))
     np.testing.assert_allclose(found, t * np.cos(t * np.arange(6)), atol=1e-5)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_matrix_past_the_limit_is_refused_before_it_is_made(run, mode):
+    x = ops.ones(200_000)
+    for matrix in (mg.jacobian(ops.sin, mode=mode), mg.hessian(lambda x: ops.sum(x**3))):
+        with pytest.raises(ValueError, match=r"200,000 by 200,000 entries.*4,294,967,296.*`jvp`"):
+            run(matrix)(x)
+
+
+def with_growth(function):
+    """Returns the result, and the most megabytes that the process gained meanwhile."""
+
+    def held():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE / 1e6
+
+    samples, done = [held()], threading.Event()
+
+    def sample():
+        while not done.wait(0.005):
+            samples.append(held())
+
+    threading.Thread(target=sample).start()
+    try:
+        return function(), max(samples) - samples[0]
+    finally:
+        done.set()
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="It reads the memory as Linux gives it.")
+def test_a_hessian_over_many_rows_takes_the_memory_of_a_few_gradients():
+    """With all 256 passes at once, each value of the backward would take 200 MB."""
+    rows = np.random.default_rng(0).normal(size=(6000, 8)).astype("float32") / 100
+    kernel = np.linspace(-9, 9, 256, dtype="float32").reshape(8, 32)
+    hessian = mg.hessian(lambda kernel: ops.sum(ops.sin(ops.matmul(rows, kernel))))
+    found, megabytes = with_growth(lambda: numpy(hessian(kernel)))
+    assert megabytes < 150
+    blocks = -np.einsum("ni,nk,nj->ijk", rows, rows, np.sin(rows @ kernel))
+    close(found, np.einsum("ijk,jl->ijkl", blocks, np.eye(32)), 1e-5)
+
+
+@pytest.mark.slow
+def test_groups_of_passes_can_be_differentiated_and_mapped(monkeypatch):
+    monkeypatch.setattr(jacobians, "_GROUP_ENTRIES", 1)
+    x, hessian = np.linspace(1, 2, 9, dtype="float32"), mg.hessian(lambda x: ops.sum(x**4))
+    close(mg.grad(hessian)(x), 24 * x, 1e-5)
+    close(mg.vmap(hessian)(np.stack([x, 2 * x])), [np.diag(12 * x * x), np.diag(48 * x * x)], 1e-5)
 
 
 def test_hessians(run):

@@ -4,7 +4,14 @@ import numpy as np
 import pytest
 from keras import layers, ops
 from sample_layers import Counter
-from sample_ops import declare, dense_layer, rounded_product, softplus, tripled_slope
+from sample_ops import (
+    declare,
+    dense_layer,
+    rounded_product,
+    softplus,
+    tripled_slope,
+    with_custom_gradient,
+)
 from support import BACKEND, close, compiled, numpy, sgd_step, tensor
 
 X = np.float32([[1, 2], [3, 4], [5, 6]])
@@ -38,7 +45,11 @@ def test_each_row_is_clipped_alone_as_in_a_loop(run):
     units = X / np.linalg.norm(X, axis=1, keepdims=True)
     each = mg.vmap(lambda w, x: ops.sum(clipped(w) * x), (0, 0))
     close(run(mg.grad(each))(tensor(X), tensor(X)), units)
-    for op in (clipped, declare(lambda x: x * 1, lambda dy: dy / ops.norm(dy))):
+    for op in (
+        clipped,
+        declare(lambda x: x * 1, lambda dy: dy / ops.norm(dy)),
+        with_custom_gradient(lambda dy, _: dy / ops.norm(dy)),
+    ):
         shared = mg.vmap(lambda w, x, op=op: ops.sum(op(2 * w) * x), (None, 0))
         close(run(mg.grad(shared))(ops.ones(2), tensor(X)), 2 * units.sum(0))
 
@@ -63,6 +74,55 @@ def test_what_the_engine_cannot_vectorize_is_looped_with_its_rule(run):
     in_python = mg.vmap(lambda x: tripled_slope(x) if ops.sum(x) > 4 else -x)
     close(mg.grad(in_python)(X), [[-1, -1], [3, 3], [3, 3]])
     close(in_python(np.tile(X, (20, 1))), np.tile(X * [[-1], [1], [1]], (20, 1)))
+
+
+@pytest.mark.parametrize("rows", [3, 40])
+def test_a_sum_in_place_is_as_in_a_loop(run, rows):
+    def total(row):
+        out = ops.zeros(2)
+        out += row
+        out *= row
+        return out
+
+    x = np.resize(X, (rows, 2))
+    close(run(mg.vmap(total))(tensor(x)), x * x)
+    close(run(mg.grad(mg.vmap(total)))(tensor(x)), 2 * x)
+    close(run(mg.vmap(mg.grad(total)))(tensor(x)), 2 * x)
+
+
+@pytest.mark.parametrize("rows", [3, 40])
+def test_a_forward_may_close_over_the_row(run, rows):
+    def scaled(w, row):
+        return declare(lambda w: w * row, lambda dy: 3 * dy)(w)
+
+    x, w = np.resize(X, (rows, 2)), tensor([2, 3])
+    mapped = mg.vmap(scaled, (None, 0))
+    close(run(mapped)(w, tensor(x)), x * [2, 3])
+    close(run(mg.grad(mapped))(w, tensor(x)), [3 * rows] * 2)
+    close(run(mg.vmap(mg.grad(scaled), (None, 0)))(w, tensor(x)), np.full_like(x, 3))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [layers.GRU, layers.LSTM])
+def test_a_recurrent_layer_gives_what_it_does_for_a_batch(kind):
+    layer, x = kind(2), tensor(X[..., None] / 6)
+    layer.build(x.shape)
+    mapped = mg.vmap(lambda row: layer(row[None])[0])
+    close(mapped(x), numpy(layer(x)))
+    close(mg.grad(mapped)(x), numpy(mg.grad(layer)(x)))
+
+
+def test_host_code_that_fails_is_not_called_again():
+    calls = []
+
+    @mg.host_op("(n)->(n)")
+    def failing(x):
+        calls.append(x)
+        raise RuntimeError("It diverged.")
+
+    with pytest.raises(RuntimeError, match="It diverged"):
+        mg.vmap(failing)(X)
+    assert len(calls) == 1
 
 
 @pytest.mark.slow
