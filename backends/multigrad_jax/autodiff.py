@@ -22,6 +22,8 @@ from multigrad.extend import (
     mode,
 )
 
+from multigrad_jax import programs
+from multigrad_jax.custom_gradients import checking_transposes, keeping_rows_apart
 from multigrad_jax.exports import convertible, is_converting, is_saving_gradients, require_in_export
 from multigrad_jax.refusals import refuse_forward_mode
 from multigrad_jax.versions import enable_x64, taking_zeros
@@ -38,6 +40,7 @@ _NEEDS_VALUES = (
 
 class JaxAutodiff(Plugin):
     differentiates_complex = True
+    record = staticmethod(programs.record)
 
     def custom_vjp(self, rule: Rule, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         if is_converting(self):
@@ -67,7 +70,7 @@ class JaxAutodiff(Plugin):
         def pure(*args: Tensor) -> tuple[list[Tensor], list[Tensor]]:
             return scope.run(function, *args), scope.new_values()
 
-        with _naming_gaps():
+        with _naming_gaps(), checking_transposes():
             outputs, pull, written = jax.vjp(pure, *primals, has_aux=True)
         if scope.would_lose_losses():
             raise Unsupported.of(
@@ -101,7 +104,8 @@ class JaxAutodiff(Plugin):
     ) -> Sequence[Tensor]:
         try:
             if at_once is None or inputs[0].shape[0] <= at_once:
-                return jax.vmap(function)(*inputs)
+                with keeping_rows_apart() as axis:
+                    return jax.vmap(function, axis_name=axis)(*inputs)
             return jax.lax.map(lambda rows: function(*rows), list(inputs), batch_size=at_once)
         except _NEEDS_VALUES:  # Outside `jit`, each row has them.
             return super().vmap(function, inputs)

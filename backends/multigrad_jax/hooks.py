@@ -20,3 +20,8 @@ SOLVES = Hook(
     "jax2onnx would fail once the trace is over, and name only a primitive.",
     (BACKEND_OPS.linalg, "solve"),
 )
+CUSTOM_GRADIENTS = Hook(
+    "jax: custom gradients",
+    "One that is not linear would be transposed unchecked, and under a map run once for all rows.",
+    (jax.custom_vjp, "__call__"),
+)

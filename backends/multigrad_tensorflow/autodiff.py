@@ -10,7 +10,9 @@ from multigrad.extend import Plugin, Pullback, Refusal, Rule, Tensor, mode, noti
 # Only private functions tell whether a tape tracks a tensor, and pause all tapes.
 from tensorflow.python.eager.record import should_record_backprop, stop_recording
 
+from multigrad_tensorflow import programs
 from multigrad_tensorflow.converter import convertible
+from multigrad_tensorflow.custom_gradients import checking_transposes
 from multigrad_tensorflow.exports import exportable, is_converting
 from multigrad_tensorflow.gaps import (
     inlining_functions,
@@ -24,6 +26,7 @@ from multigrad_tensorflow.rules import is_inexact, untracked, with_rule
 
 class TensorFlowAutodiff(Plugin):
     differentiates_complex = True
+    record = staticmethod(programs.record)
 
     def custom_vjp(self, rule: Rule, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         if not tf.executing_eagerly():
@@ -47,6 +50,7 @@ class TensorFlowAutodiff(Plugin):
             without_remat(),
             with_missing_gradients(),
             with_differentiable_images(),
+            checking_transposes(),
             inlining_functions() if mode().forward_mode_errors else contextlib.nullcontext(),
             noting(tapes=tapes),
         ):

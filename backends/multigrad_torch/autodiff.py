@@ -7,6 +7,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -20,6 +21,7 @@ from multigrad.extend import (
     Rule,
     Tensor,
     impure_map,
+    is_from_host,
     mapped,
     missing_derivative,
     mode,
@@ -27,7 +29,12 @@ from multigrad.extend import (
 )
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from multigrad_torch import fused
+from multigrad_torch import fused, programs
+from multigrad_torch.custom_gradients import (
+    checking_transposes,
+    keeping_rows_apart,
+    recording_closures,
+)
 from multigrad_torch.exports import already_run, refuse_tracer
 from multigrad_torch.replicas import has_group, replicas
 
@@ -35,7 +42,6 @@ from multigrad_torch.replicas import has_group, replicas
 in_torch_func = torch._C._are_functorch_transforms_active
 get_device = BACKEND_OPS.core.get_device  # `keras.device` sets it. Nothing public reads it.
 
-_UNMAPPABLE = re.compile("vmap|[Bb]atching rule|functorch|BatchedTensor|have storage")
 _NO_DERIVATIVE = re.compile(r"derivative for (\S+) is not implemented")
 _AS_IT_IS = contextlib.nullcontext()
 _any_autocast = torch._C._is_any_autocast_enabled
@@ -57,6 +63,7 @@ def _running() -> tuple[_Running, ...]:
 
 class TorchAutodiff(Plugin):
     differentiates_complex = True
+    record = staticmethod(programs.record)
 
     @staticmethod
     def custom_vjp(rule: Rule, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -88,8 +95,16 @@ class TorchAutodiff(Plugin):
         refuse_tracer("A derivative inside the model")  # Autograd's sizes would become constants.
         # The backwards of the fused attention kernels have no derivative.
         is_nested = mode().forward_mode_errors or mode().watches
-        with sdpa_kernel(SDPBackend.MATH) if is_nested else _AS_IT_IS:
+        with sdpa_kernel(SDPBackend.MATH) if is_nested else _AS_IT_IS, recording_closures():
             return (_functional_vjp if in_torch_func() else _recorded_vjp)(function, primals)
+
+    def entries_in_pull(self, pull: Callable[[Tensor], Sequence[Tensor]], cotangent: Tensor) -> int:
+        """The graph has each shape, so nothing needs to run."""
+        nodes: list[Any] = []
+        with noting(nodes_to_pull=nodes):
+            pull(cotangent)
+        shapes = (x.shape for node in nodes if node.next_functions for x in node._input_metadata)
+        return sum(map(math.prod, shapes))
 
     def vmap(
         self,
@@ -98,12 +113,15 @@ class TorchAutodiff(Plugin):
         at_once: int | None = None,
     ) -> Sequence[Tensor]:
         refuse_tracer("`multigrad.vmap`")
+        if at_once is not None and at_once < len(inputs[0]):
+            return _in_groups(functools.partial(self.vmap, function), inputs, at_once)
         if self.frozen_file():  # It can't hold an op under `torch.vmap`, so it loops.
             return super().vmap(function, inputs)
         try:
-            results = torch.func.vmap(function, chunk_size=at_once)(*inputs)
-        except RuntimeError as error:
-            if not _UNMAPPABLE.search(str(error)):
+            with keeping_rows_apart():
+                results = torch.func.vmap(function)(*inputs)
+        except RuntimeError as error:  # A loop can run more. A real fault shows again there.
+            if is_from_host(error):
                 raise
             before = _random_state()
             results = super().vmap(function, inputs)
@@ -116,6 +134,19 @@ class TorchAutodiff(Plugin):
         ids = set(map(id, ends))
         nodes = (getattr(node, "variable", node) for node in _nodes([tensor]))
         return any(id(each) in ids for each in itertools.chain([tensor], nodes))
+
+
+def _in_groups(
+    run: Callable[[Sequence[Tensor]], Sequence[Tensor]], inputs: Sequence[Tensor], size: int
+) -> list[Tensor]:
+    """Unlike torch's own chunks, each group frees its graph, and leaves no small block to split the heap."""
+    count, stacks = len(inputs[0]), list[Tensor]()
+    for start in range(0, count, size):
+        parts = run([x[start : start + size] for x in inputs])
+        stacks = stacks or [y.new_empty((count, *y.shape[1:])) for y in parts]
+        for stack, y in zip(stacks, parts, strict=True):
+            stack[start : start + size] = y
+    return stacks
 
 
 def _edits(tensors: Sequence[Tensor | None]) -> int:
@@ -333,9 +364,11 @@ def _gradients(
     seeds = [(y, dy) for y, dy in pairs if dy is not None and y.requires_grad]
     found: Sequence[Tensor | None] = [None] * len(inputs)
     keep = torch.is_grad_enabled()
-    if seeds and inputs:
+    if (nodes := mode().notes.get("nodes_to_pull")) is not None:
+        nodes += _nodes([y for y, _ in seeds])
+    elif seeds and inputs:
         ys, dys = zip(*seeds, strict=True)
-        with _pulling():
+        with _pulling(), checking_transposes():
             found = fused.grad(
                 ys, inputs, dys, retain_graph=True, create_graph=keep, allow_unused=True
             )

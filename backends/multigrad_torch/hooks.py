@@ -1,11 +1,26 @@
 """This plugin's rows of the table of hooks."""
 
 import torch
-from multigrad.extend import ESCAPES, Hook
+from multigrad.extend import BACKEND_OPS, ESCAPES, Hook
 
 ESCAPES.add(*((torch.Tensor, name) for name in ("__array__", "__float__", "item", "tolist")))
 OLD_TF32_FLAG = Hook(
     "torch: old TF32 flag",
     "`cudnn.flags` and `torch.export` read it to put it back, and it raises under the newer setting.",
     (torch._C, "_get_cudnn_allow_tf32"),
+)
+CUSTOM_BACKWARDS = Hook(
+    "torch: custom backwards",
+    "One that is not linear would be transposed unchecked.",
+    (torch.autograd.function.BackwardCFunction, "apply"),
+)
+CUSTOM_FUNCTIONS = Hook(
+    "torch: custom functions",
+    "Under a map, the backward of one with shared arguments would run once for all rows.",
+    (torch.autograd.function, "custom_function_call"),
+)
+KERAS_CUSTOM_GRADIENTS = Hook(
+    "torch: keras custom gradients",
+    "What its backward closes over is computed with no graph, which loses terms of a second derivative.",
+    (getattr(BACKEND_OPS.core, "CustomGradientFunction", None), "forward"),
 )

@@ -137,7 +137,16 @@ def original_error(error: BaseException, before: BaseException | None) -> BaseEx
             return original
     cause: BaseException | None = error
     while cause is not None and cause is not before:  # Keras rewraps at each layer.
-        if any(note.startswith(_NOTE) for note in getattr(cause, "__notes__", ())):
+        if _has_note(cause):
             return cause
         cause = cause.__context__
     return error
+
+
+def is_from_host(error: BaseException) -> bool:
+    """Whether an uncompiled host call raised it, or what it wraps. Such a call is not to be tried again."""
+    return _has_note(error) or (error.__context__ is not None and is_from_host(error.__context__))
+
+
+def _has_note(error: BaseException) -> bool:
+    return any(note.startswith(_NOTE) for note in getattr(error, "__notes__", ()))

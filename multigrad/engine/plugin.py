@@ -21,6 +21,7 @@ from multigrad.base.keras_internals import calling_modules, is_building
 from multigrad.base.mode import thread
 from multigrad.base.versions import keeping_64_bits
 from multigrad.engine.guests import ForeignFunction
+from multigrad.engine.programs import Program
 from multigrad.engine.replicas import Replicas
 from multigrad.engine.rule import Caller, HostFunction, Pullback, ResultSpec, Rule, Tensor, Tensors
 
@@ -96,6 +97,26 @@ class Plugin(abc.ABC):
         It is asked only to warn or to refuse, so an engine that can't tell says no.
         """
         return False
+
+    def record(
+        self, function: Callable[[Tensors, Tensors], Tensors], inputs: Tensors, constants: Tensors
+    ) -> Program | None:
+        """Returns the operations by which the pure `function(inputs, constants)` depends on `inputs`.
+
+        Without them, forward mode takes only ops that are declared linear.
+        """
+        return None
+
+    def entries_in_pull(self, pull: Callable[[Tensor], Tensors], cotangent: Tensor) -> int:
+        """Estimates the entries that a call of a pullback holds at one time, without running its rules.
+
+        A Jacobian sizes its groups of passes by that. Zero means unknown.
+        """
+        # What can't be recorded may yet run, and a real fault shows again when it does.
+        with contextlib.suppress(Exception):
+            if program := self.record(lambda inputs, _: pull(*inputs), [cotangent], []):
+                return program.peak_size()
+        return 0
 
     def vmap(
         self, function: Callable[..., list[Tensor]], inputs: Tensors, at_once: int | None = None

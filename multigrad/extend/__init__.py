@@ -26,7 +26,9 @@ from multigrad.base.nests import map_leaves
 from multigrad.base.stateless_trainer import take_execution
 from multigrad.base.versions import X64_REMEDY
 from multigrad.engine.guests import Flat, ForeignFunction, Guest, Traits, Unfit
+from multigrad.engine.host_calls import is_from_host
 from multigrad.engine.plugin import FrozenFile, Plugin
+from multigrad.engine.programs import Linear, Node, Program, require_transpose
 from multigrad.engine.replicas import Replicas
 from multigrad.engine.rule import Caller, HostFunction, Pullback, ResultSpec, Rule, Tensor
 from multigrad.engine.rules import ignoring_last, mapped
@@ -49,7 +51,10 @@ __all__ = [
     "Guest",
     "Hook",
     "HostFunction",
+    "Linear",
+    "Node",
     "Plugin",
+    "Program",
     "Pullback",
     "Refusal",
     "RefusedValue",
@@ -70,11 +75,13 @@ __all__ = [
     "impure_map",
     "in_rnn_cell",
     "is_building",
+    "is_from_host",
     "map_leaves",
     "mapped",
     "missing_derivative",
     "mode",
     "noting",
+    "require_transpose",
     "running_loops",
     "take_execution",
     "writes_are_held",

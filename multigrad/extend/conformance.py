@@ -10,8 +10,8 @@ import keras
 import numpy as np
 from keras import ops
 from multigrad.base.versions import keeps_64_bits
-from multigrad.core.declaration import Declaration, save
-from multigrad.core.op import Op
+from multigrad.core.declaration import Declaration, Linearity, save
+from multigrad.core.op import Op, declaration_of
 from multigrad.engine.guests import ForeignFunction
 from multigrad.engine.plugin import Use, plugin
 from multigrad.engine.rule import ResultSpec
@@ -261,6 +261,7 @@ def _the_rule_replaces_the_slope() -> None:
     _expect(grad(plugin().compile(odd, "differentiable"))(_x()), [1, 2])
     _expect(plugin().compile(grad(odd))(_x()), [1, 2])
     _expect(jacobian(odd)(_x()), [[1, 0], [0, 2]])
+    _expect(jacobian(odd)(ops.ones(10)), np.eye(10))  # So many passes are sized before they run.
 
 
 def _pullbacks_repeat_and_skip() -> None:
@@ -282,7 +283,11 @@ def _forward_mode_is_refused() -> None:
 
 
 def _forward_mode_follows_the_rules() -> None:
+    if program := plugin().record(lambda xs, ws: [xs[0] * ws[0], xs[0] * xs[0]], [_x()], [_x()]):
+        assert program.nonlinearity("x", is_transposed=True)
+        assert not program._replace(outputs=program.outputs[:1]).nonlinearity("x", True)
     tripled = _op(lambda x: x + 0, lambda dy: 3 * dy)
+    declaration_of(tripled).linearity = None if program else Linearity.LINEAR
     _expect(jvp(tripled, (_x(),), (_x(),))[1], [3, 6])
     tripled.jvp(lambda dx: 5 * dx)
     _expect(plugin().compile(lambda x: jvp(tripled, (x,), (x,))[1])(_x()), [5, 10])

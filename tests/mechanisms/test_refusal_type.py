@@ -58,6 +58,7 @@ def unfinished(*_):
 def test_a_jacobian_changes_mode_only_for_a_refusal():
     op = declare(lambda x: ops.tile(x, 3), lambda dy: ops.clip(dy[:2], -1, 1))
     close(mg.jacobian(op, mode="auto")(X), np.eye(6, 2))
+    op = mg.op(lambda x: ops.tile(x, 3), linear=True)
     op.jvp(lambda dx: unfinished())
     op.backward(lambda dy: dy[:2])
     with pytest.raises(NotImplementedError, match="mine"):
