@@ -30,3 +30,8 @@ EAGER_LOOPS = {
     )
     for loop in (scan_p, while_p)
 }
+CUSTOM_GRADIENTS = Hook(
+    "jax: custom gradients",
+    "One that is not linear would be transposed unchecked, and under a map run once for all rows.",
+    (jax.custom_vjp, "__call__"),
+)

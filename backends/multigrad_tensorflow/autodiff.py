@@ -11,7 +11,9 @@ from multigrad.extend import Plugin, Pullback, Refusal, Rule, Tensor, mode, noti
 # Only private functions tell whether a tape tracks a tensor, and pause all tapes.
 from tensorflow.python.eager.record import should_record_backprop, stop_recording
 
+from multigrad_tensorflow import programs
 from multigrad_tensorflow.converter import convertible
+from multigrad_tensorflow.custom_gradients import checking_transposes
 from multigrad_tensorflow.exports import exportable, is_converting
 from multigrad_tensorflow.gaps import (
     inlining_functions,
@@ -19,12 +21,14 @@ from multigrad_tensorflow.gaps import (
     without_remat,
 )
 from multigrad_tensorflow.hooks import STATIC_VALUES
+from multigrad_tensorflow.images import with_differentiable_images
 from multigrad_tensorflow.maps import vectorized
 from multigrad_tensorflow.rules import is_inexact, untracked, with_rule
 
 
 class TensorFlowAutodiff(Plugin):
     differentiates_complex = True
+    record = staticmethod(programs.record)
 
     def custom_vjp(self, rule: Rule, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         if not tf.executing_eagerly():
@@ -47,6 +51,8 @@ class TensorFlowAutodiff(Plugin):
             tape,
             without_remat(),
             with_missing_gradients(),
+            with_differentiable_images(),
+            checking_transposes(),
             inlining_functions() if mode().forward_mode_errors else contextlib.nullcontext(),
             STATIC_VALUES.by(_untaped),
             noting(tapes=tapes),
