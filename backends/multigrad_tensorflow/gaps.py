@@ -10,7 +10,7 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
-from multigrad.extend import missing_derivative
+from multigrad.extend import map_leaves, missing_derivative
 from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function
 from tensorflow.python.framework.ops import _gradient_registry
