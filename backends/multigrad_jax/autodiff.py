@@ -24,6 +24,7 @@ from multigrad.extend import (
 
 from multigrad_jax import programs
 from multigrad_jax.custom_gradients import checking_transposes, keeping_rows_apart
+from multigrad_jax.eager_loops import reused_loops
 from multigrad_jax.exports import convertible, is_converting, is_saving_gradients, require_in_export
 from multigrad_jax.refusals import refuse_forward_mode
 from multigrad_jax.versions import enable_x64, taking_zeros
@@ -101,7 +102,8 @@ class JaxAutodiff(Plugin):
             if at_once is None or inputs[0].shape[0] <= at_once:
                 with keeping_rows_apart() as axis:
                     return jax.vmap(function, axis_name=axis)(*inputs)
-            return jax.lax.map(lambda rows: function(*rows), list(inputs), batch_size=at_once)
+            with reused_loops():
+                return jax.lax.map(lambda rows: function(*rows), list(inputs), batch_size=at_once)
         except _NEEDS_VALUES:  # Outside `jit`, each row has them.
             return super().vmap(function, inputs)
 

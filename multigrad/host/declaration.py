@@ -41,6 +41,7 @@ from multigrad.engine.tensors import (
 )
 from multigrad.host import stash
 from multigrad.host.closures import refuse_weights
+from multigrad.host.difference_quotients import within_bounds
 from multigrad.host.finite_difference import FiniteDifference, estimate, estimate_tangents
 from multigrad.host.job import Arrays, Job
 from multigrad.host.parameters import RuleOverArgs, asks_for_all, named_parameters
@@ -243,7 +244,7 @@ class HostDeclaration(Declaration):
             group: Sequence[int], xs: Arrays, dys: Arrays, ys: Arrays, saved: Any
         ) -> Arrays:
             if self._rows_are_unchecked and BACKWARD not in self.host_rules:
-                self._rows_are_unchecked = not job.require_separate_rows(xs)
+                self._rows_are_unchecked = not job.require_separate_rows(xs, within_bounds)
             if self.differences is not None:
                 return [estimate(self.differences, job, index, xs, dys, ys) for index in group]
             if self.sampler is not None:

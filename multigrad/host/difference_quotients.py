@@ -204,6 +204,12 @@ def real_rows(x: np.ndarray, core: Shape) -> np.ndarray:
     return rows.view(np.finfo(x.dtype).dtype)
 
 
+def within_bounds(moved: np.ndarray, x: np.ndarray) -> np.ndarray:
+    """Other values for `x`, brought inside the bounds that a waiting solver has on it."""
+    bounds = _bounds_on(x) if x.dtype.kind == "f" else None
+    return moved if bounds is None else np.clip(moved, *bounds).astype(x.dtype)
+
+
 def _bounds_on(rows: np.ndarray) -> np.ndarray | None:
     """The lower and upper bounds, if a solver with bounds is waiting.
 

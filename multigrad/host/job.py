@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -65,14 +65,16 @@ class Job:
                     f"pairs, give {self.paths[other]!r} a first axis of 1.",
                 )
 
-    def require_separate_rows(self, inputs: Arrays) -> bool:
+    def require_separate_rows(
+        self, inputs: Arrays, within_bounds: Callable[..., np.ndarray]
+    ) -> bool:
         """Refuses a vectorized function whose result for one row changes when it fills the batch.
 
         Returns false if the rows are all alike, so that they show nothing.
         """
         shapes = self.shapes(inputs)
         copies = [
-            np.broadcast_to(_middle_row(x, core), x.shape)
+            within_bounds(np.broadcast_to(_middle_row(x, core), x.shape), x)
             for x, core in zip(inputs, shapes.inputs, strict=True)
             if x.size
         ]
