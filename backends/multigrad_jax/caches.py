@@ -21,50 +21,74 @@ class _Cache:
     """Stands for the traces that JAX has made under one key.
 
     Attributes:
-        reads: By `id`, each variable that those traces have read. If its value was a tracer, the entry
-            refers to that tracer's trace, which lives for as long as JAX keeps what has read it.
+        reads: By the `id` of each variable that those traces have read, references to things that live
+            for as long as JAX keeps such a trace. `None` stands for one that it may keep for ever.
         inner: The cache of the scopes that open inside this one's.
+        renew: Replaces this cache. It is set when that is due, but an inner scope is still open.
     """
 
     def __init__(self) -> None:
-        self.reads: dict[int, weakref.ref[Any] | None] = {}
+        self.reads: dict[int, list[weakref.ref[Any] | None]] = {}
         self.inner: _Cache | None = None
+        self.renew: Callable[[], None] | None = None
 
-    def holds(self, variable: keras.Variable) -> bool:
-        """Whether JAX may still have a trace with a value of the variable.
+    def holds(self, key: int) -> bool:
+        """Whether JAX may still have a trace with a value of that variable.
 
         Most loops have a new body in each call, and JAX drops its trace with it. A new cache would then
         be a waste, as it makes eager code compile each operation again.
         """
-        source = self.reads.get(id(variable), lambda: None)
-        return source is None or source() is not None
+        return any(source is None or source() is not None for source in self.reads.get(key, ()))
+
+    def note(self, key: int, source: object) -> None:
+        if None not in (earlier := self.reads.get(key, [])):
+            alive = [each for each in earlier if each and each() is not None]
+            self.reads[key] = [*alive, None if source is None else weakref.ref(source)]
 
 
 _CACHE = jax.make_user_context(_Cache())  # It is part of the key of each cached trace.
 
 
-def run_uncached(function: Callable[[], Any], variables: Sequence[keras.Variable]) -> Any:
+def run_uncached(function: Callable[[], Any], _: Sequence[keras.Variable]) -> Any:
     outer, depth = _CACHE.value, len(list(_staging_traces()))
     cache = outer.inner
-    # With no variables, the caller is looking for reads, which any kept trace would hide.
-    if cache is None or (any(map(cache.holds, variables)) if variables else cache.reads):
+    if cache is None or any(map(cache.holds, cache.reads)):
         outer.inner = cache = _Cache()
 
     def on_read(variable: keras.Variable, value: Tensor) -> Tensor:
-        if len(list(_staging_traces())) > depth and not cache.holds(variable):
-            source = getattr(given_value(variable), "_trace", None)
-            cache.reads[id(variable)] = source and weakref.ref(source)
+        if len(traces := list(_staging_traces())) <= depth:
+            return value
+        source = getattr(given_value(variable), "_trace", None)
+        is_concrete = isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer)
+        if is_concrete and all(x.frame.debug_info.traced_for != "jit" for x in traces):
+            with (
+                jax.ensure_compile_time_eval()
+            ):  # Only the trace gets this copy, and keeps it alive.
+                source = jax.numpy.copy(value)
+            weakref.finalize(source, id, value)  # The value may be an outer scope's copy.
+            value = source
+        cache.note(id(variable), source)
         return value
 
-    def on_write(variable: keras.Variable, _: Tensor) -> None:
+    def renew() -> None:
         nonlocal cache
-        if cache.holds(variable) and _CACHE.value is cache:
-            outer.inner = cache = _Cache()
-            blocks.enter_context(_CACHE(cache))
-
-    with contextlib.ExitStack() as blocks:
+        cache.renew = None
+        outer.inner = cache = _Cache()
         blocks.enter_context(_CACHE(cache))
-        return Scope(writes="pass", on_read=on_read, on_write=on_write).run(function)
+
+    def on_write(variable: keras.Variable, _: Tensor) -> None:
+        if cache.holds(id(variable)):
+            cache.renew = renew
+            if _CACHE.value is cache:
+                renew()
+
+    try:
+        with contextlib.ExitStack() as blocks:
+            blocks.enter_context(_CACHE(cache))
+            return Scope(writes="pass", on_read=on_read, on_write=on_write).run(function)
+    finally:
+        if outer.renew:
+            outer.renew()
 
 
 def is_frozen(variable: keras.Variable) -> bool:

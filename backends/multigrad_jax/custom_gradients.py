@@ -73,8 +73,16 @@ def _check(function: Any, kept: Sequence[Any], cotangent: Any) -> None:
     cells = [cell.cell_contents for cell in getattr(function.fun, "__closure__", None) or ()]
     is_wrapped = str(getattr(function.fun, "__module__", "")).startswith("jax.") and cells
     name = getattr(cells[0] if is_wrapped else function, "__name__", function)
-    with jax.ensure_compile_time_eval():  # A backward may branch on the values that it kept.
-        require_transpose(name, lambda: record(pull, list(filter(_is_inexact, leaves)), []))
+    inputs = list(filter(_is_inexact, leaves))
+
+    def program() -> Any:
+        try:
+            return record(pull, inputs, [])
+        except TypeError:  # It may branch on the values that it kept.
+            with jax.ensure_compile_time_eval():
+                return record(pull, inputs, [])
+
+    require_transpose(name, program)
 
 
 def _call_for_each_row(

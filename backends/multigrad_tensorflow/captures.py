@@ -11,7 +11,7 @@ from typing import Any
 
 import keras
 import tensorflow as tf
-from multigrad.extend import Tensor, Unsupported, current_value, is_replaced
+from multigrad.extend import Tensor, Unsupported, current_value, is_replaced, variables_read
 
 # Only these make a variable that dies with its handle, tell a tape of a rule, and type a handle's copy.
 from tensorflow.python.eager.context import anonymous_name
@@ -89,10 +89,11 @@ def _to_value(_: tf.Operation | None, of_handle: Any, __: Any) -> list[Tensor | 
 
 
 def _refuse_weights(call: Callable[..., Any], graph: Any, *args: Any, **kwargs: Any) -> Any:
-    if graph.trainable_variables:
+    seen = {id(each._value) for each in variables_read()}  # As by a graph that was traced just now.
+    if hidden := [each for each in graph.trainable_variables if id(each) not in seen]:
         raise Unsupported.of(
             "closure",
-            f"The variable {graph.trainable_variables[0].name!r} is read by a TensorFlow graph, as in a "
+            f"The variable {hidden[0].name!r} is read by a TensorFlow graph, as in a "
             "`TFSMLayer`, where multigrad can't find it. Name the weights with `wrt=`, or write that "
             "part with Keras layers.",
         )

@@ -12,6 +12,11 @@ KERAS_GRADS = Hook(
     "`keras.ops.grad` detaches its arguments and its result, so an outer gradient would be zero.",
     *((BACKEND_OPS.core, name) for name in _GRAD_NAMES),
 )
+KERAS_MAPS = Hook(
+    "torch: keras maps",
+    "`torch.vmap` drops a tensor's class, and with it the mark of a gradient that kept no graph.",
+    (BACKEND_OPS.core, "vectorized_map"),
+)
 OLD_TF32_FLAG = Hook(
     "torch: old TF32 flag",
     "`cudnn.flags` and `torch.export` read it to put it back, and it raises under the newer setting.",

@@ -5,6 +5,7 @@ its graph would pile up in a loop, and NumPy would refuse it. So it lets go, and
 does whatever is computed from it, and torch's own `backward` refuses those, as a term would be missing.
 """
 
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -12,6 +13,8 @@ from typing import Any
 import torch
 from multigrad.extend import Tensor, Unsupported, call_stack, mode, running_loops
 from torch.utils._pytree import tree_leaves, tree_map_only  # torch's nests have no public name.
+
+from multigrad_torch.hooks import KERAS_MAPS
 
 _as_plain_tensors = torch._C.DisableTorchFunctionSubclass
 _PULLS = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
@@ -40,7 +43,10 @@ class Released(torch.Tensor):
             if name == "__get__":  # Of a property.
                 name = function.__self__.__name__  # type: ignore[attr-defined]
             if _passes_gradient(name, args):
-                mark([changed] if isinstance(changed, torch.Tensor) else changed)
+                results = [changed] if isinstance(changed, torch.Tensor) else changed
+                # A result may be a view that was edited in place, and its base with it.
+                is_edit = name == "__setitem__" or (name.endswith("_") and name[-2] != "_")
+                mark([*results, getattr(args[0], "_base", None)] if is_edit else results)
         return result
 
     # `Parameter` sets this on a subclass, as its last step. A new weight owes nothing to its first value.
@@ -56,7 +62,26 @@ def mark(values: Sequence[Any]) -> Any:
     for x in values:
         if type(x) is torch.Tensor and (x.is_floating_point() or x.is_complex()):
             x.__class__ = Released
+            _carry_through_maps()
     return values
+
+
+@functools.cache
+def _carry_through_maps() -> None:
+    """From the first mark on."""
+
+    def carry(proceed: Callable[..., Any], function: Callable[..., Any], elements: Any) -> Any:
+        def noting(rows: Any) -> Any:
+            seen.extend(tree_leaves(result := function(rows)))
+            return result
+
+        seen = tree_leaves(elements)
+        result = proceed(noting, elements)
+        if any_released(seen) and torch.is_grad_enabled():
+            mark(tree_leaves(result))
+        return result
+
+    KERAS_MAPS.always(carry)
 
 
 def plain(x: Tensor) -> Tensor:
@@ -106,8 +131,14 @@ def _passes_gradient(name: str, args: Sequence[Any]) -> bool:
     if name in _WITHOUT_SLOPE or name.endswith("_like") or name.startswith("new_"):
         return False
     if name == "to" or name.endswith("_as"):  # A second tensor gives only its shape or type.
-        return torch.is_grad_enabled() and any_released(args[:1])
-    return torch.is_grad_enabled()
+        return _records() and any_released(args[:1])
+    return _records()
+
+
+def _records() -> bool:
+    """Whether a graph is being made. In a `Function`, one is, and torch turns both its modes off."""
+    in_function = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    return torch.is_grad_enabled() or in_function
 
 
 def _refuse_pull(outputs: Any, inputs: Any) -> None:

@@ -39,6 +39,7 @@ from multigrad.variables.scope import (
     current_value,
     given_value,
     is_replaced,
+    variables_read,
     writes_are_held,
     writes_are_seen,
 )
@@ -90,6 +91,7 @@ __all__ = [
     "require_transpose",
     "running_loops",
     "take_execution",
+    "variables_read",
     "writes_are_held",
     "writes_are_seen",
 ]

@@ -47,9 +47,10 @@ def _value_and_grad(
         def pull_output(cotangent: Any) -> Any:
             return pull((cotangent, None) if has_aux else cotangent)
 
-        if wrt is not None and (losses := mode().losses) is not None:
+        losses, shard = (None, None) if wrt is None else (mode().losses, shard_of_step())
+        if losses is not None:
             losses += nests.flatten(output)[0]
-        if wrt is None or (shard := shard_of_step()) is None:
+        if shard is None:
             gradient = pull_output(nests.map_leaves(BACKEND_OPS.numpy.ones_like, output))
         else:
             output, gradient = _over_replicas(output, pull_output, shard)

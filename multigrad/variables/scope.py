@@ -271,3 +271,12 @@ def is_varied(variable: keras.Variable) -> bool:
             return True
         scope = scope.original_scope
     return False
+
+
+def variables_read() -> list[keras.Variable]:
+    """Those that the open scopes have seen read."""
+    scope, variables = current_scope(), list[keras.Variable]()
+    while scope is not None:
+        variables += getattr(scope, "reads", {}).values()
+        scope = scope.original_scope
+    return variables

@@ -169,3 +169,42 @@ def test_a_compiled_gradient_follows_the_weights_or_is_refused():
         close(gradient(tensor(1)), 2)
         w.assign(5)
         close(gradient(tensor(1)), 10)
+
+
+def test_a_loop_body_that_is_kept_sees_each_assignment():
+    w, other, count = keras.Variable(1.0), keras.Variable(1.0), keras.Variable(1.0, trainable=False)
+
+    def body(total, _):
+        return total + count, total
+
+    def looped():
+        return ops.scan(body, ops.zeros(()), ops.zeros(1))[0]
+
+    def around_a_write():
+        before = looped()
+        mg.grad(lambda: (count.assign_add(1.0), other * other)[1], wrt=other)()
+        return w * (looped() - before)
+
+    slope = mg.grad(lambda: w * looped(), wrt=w)
+    close(slope(), 1)
+    count.assign(5.0)
+    close(slope(), 5)
+    close(mg.grad(around_a_write, wrt=w)(), 1)
+
+
+def test_a_mapped_layer_can_be_lifted():
+    (dense := keras.layers.Dense(1, use_bias=False)).build((None, 1))
+    pure, _ = mg.lift(mg.vmap(dense), x := ops.ones((100, 1, 1)))
+    close(mg.grad(lambda w: pure([w], x))(ops.ones((1, 1))), [[100]])
+
+
+def test_forward_mode_takes_a_custom_gradient_that_fills_in_zeros():
+    @ops.custom_gradient
+    def gated(x):
+        def backward(*dy, upstream=None):
+            dy = dy[0] if upstream is None else upstream
+            return ops.where(x > 0, 3 * dy, ops.zeros_like(dy))
+
+        return x * 1, backward
+
+    close(mg.jvp(gated, (tensor([1, -1]),), (tensor([1, 1]),))[1], [3, 0])

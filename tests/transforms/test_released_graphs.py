@@ -102,6 +102,9 @@ def test_a_penalty_in_torch_s_own_loop_is_right_or_refused():
         lambda: keras.layers.Lambda(mg.grad(ops.square))(slope(X)),
         lambda: mg.ops.straight_through(slope(X)),
         lambda: torch.zeros(4, 1).add_(slope(X)),
+        lambda: ops.custom_gradient(lambda x: (x * 1, lambda *_, upstream: upstream))(slope(X)),
+        lambda: ops.vectorized_map(ops.sin, slope(X)),
+        lambda: ((whole := torch.zeros(2, 4, 1))[0].copy_(slope(X)), whole)[1],
         lambda: keras.layers.ReLU()(ops.concatenate([slope(X), X])),
     ]
     for penalty in penalties:
