@@ -49,7 +49,7 @@ class _Cache:
 _CACHE = jax.make_user_context(_Cache())  # It is part of the key of each cached trace.
 
 
-def run_uncached(function: Callable[[], Any], _: Sequence[keras.Variable]) -> Any:
+def run_uncached(function: Callable[[], Any], variables: Sequence[keras.Variable]) -> Any:
     outer, depth = _CACHE.value, len(list(_staging_traces()))
     cache = outer.inner
     if cache is None or any(map(cache.holds, cache.reads)):

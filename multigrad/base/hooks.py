@@ -179,6 +179,11 @@ DROPOUT = Hook(
     "On torch, unseeded dropout writes no variable, so a scope doesn't see it draw.",
     (keras_internals.backend.random, "dropout"),
 )
+RNN_CALLS = Hook(
+    "rnn calls",
+    "An RNN draws its dropout masks even in inference, where they are unused, and a draw may be refused.",
+    (keras.layers.RNN, "call"),
+)
 DRAWS = Hook(
     "draws",
     "Noise would hide whether a loss is a sum over rows, so copies of a row must get the same draws.",

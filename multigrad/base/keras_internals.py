@@ -328,6 +328,17 @@ def unstacked(batches: Iterable[Any]) -> Any:
     return data_adapter_utils.PartialBatchList(batches)
 
 
+def without_idle_masks(
+    call: Callable[..., Value], rnn: keras.Layer, *args: Any, **kwargs: Any
+) -> Value:
+    """Runs an RNN's `call`, which in inference then draws nothing."""
+    is_training = kwargs.get("training") or any(args[3:4])
+    with contextlib.ExitStack() as stack:
+        for cell in () if is_training else all_layers(rnn)[1:]:
+            stack.enter_context(with_attribute(cell, "_create_dropout_mask", lambda *_: None))
+        return call(rnn, *args, **kwargs)
+
+
 def in_rnn_cell(running: Iterable[CodeType] | None = None) -> bool:
     """Whether a Keras `RNN` is calling its cell. It does so one extra time, to learn a shape.
 

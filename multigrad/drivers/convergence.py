@@ -21,6 +21,10 @@ _STALLED = (
     "Stalled: the method keeps stopping where lower points exist. Scale the unknowns to have similar "
     "effects, or use float64, or `multigrad.least_squares` for a sum of squares."
 )
+_UNBOUNDED = (
+    "The loss kept falling until the numbers were about to overflow, so it may have no minimum. Check "
+    "its sign, or give `bounds`."
+)
 _ON_KINK = (
     "Stalled on a kink, where the gradient jumps, and which may not be a minimum. Use RAlgorithm with "
     "`memory=None`, or a smooth function in place of `relu` or `abs`."
@@ -87,6 +91,8 @@ class Convergence:
     def _check_claim(self, progress: Progress, is_met: bool) -> Verdict | None:
         x, loss, gradient = progress.best, progress.best_loss, progress.gradient
         here = Point(x, loss, self.objective(x)[1].copy() if gradient is None else gradient)
+        if _ran_away(self.objective.start, self.first_loss, here):
+            return Verdict(FAILURE, _UNBOUNDED)
         if progress.status == Status.FAILED and (
             gradient is None or not is_gradient_true(self.objective, here)
         ):
@@ -163,6 +169,12 @@ class _SumOfSquares(Objective):
 
     def value_and_grad(self, x: np.ndarray) -> tuple[float, np.ndarray]:
         return self.descent.loss_and_gradient(x)
+
+
+def _ran_away(start: np.ndarray, first_loss: float, point: Point) -> bool:
+    """Whether the loss, or the square of an unknown, has grown to the end of its dtype's range."""
+    limit = float(np.finfo(start.dtype).max) / 1e3
+    return point.loss < -limit < first_loss or abs(point.x).max() > limit**0.5 > abs(start).max()
 
 
 def _least_gain(epsilon: float, point: Point, first_loss: float) -> float:

@@ -63,7 +63,8 @@ class Watch:
                 "closure",
                 "A value that is being differentiated leaves the engine here, for NumPy or Python, "
                 "and no gradient comes back that way. Use `keras.ops`, or wrap that code in "
-                "`multigrad.host_op`; call a model as `model(x)`. If no gradient is wanted, as for "
+                "`multigrad.host_op`; call a model as `model(x)`. In arithmetic with an array, convert "
+                "that by `keras.ops.convert_to_tensor`. If no gradient is wanted, as for "
                 "logging, pass the value through `keras.ops.stop_gradient` first.",
             )
 

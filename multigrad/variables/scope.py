@@ -7,7 +7,7 @@ from typing import Any, Literal, ParamSpec, TypeVar
 import keras
 from keras import ops
 from multigrad.base.errors import RefusedValue
-from multigrad.base.hooks import READS, TRAINERS, WRITES, with_handlers
+from multigrad.base.hooks import READS, RNN_CALLS, TRAINERS, WRITES, with_handlers
 from multigrad.base.keras_internals import (
     awaits_initializer,
     current_scope,
@@ -17,6 +17,7 @@ from multigrad.base.keras_internals import (
     is_building,
     layer_adding_loss,
     own_value,
+    without_idle_masks,
 )
 from multigrad.base.mode import Block, changed, thread
 from multigrad.engine.plugin import plugin
@@ -89,7 +90,11 @@ class Scope(keras.StatelessScope):
     def _run_to_the_end(
         self, function: Callable[P, Result], /, *args: P.args, **kwargs: P.kwargs
     ) -> Result:
-        result = function(*args, **kwargs)
+        if self.passes_writes or RNN_CALLS.name in thread.mode.handlers:
+            result = function(*args, **kwargs)
+        else:
+            with RNN_CALLS.by(without_idle_masks):
+                result = function(*args, **kwargs)
         if current_scope() is not self:
             raise RefusedValue.of(
                 "closure",

@@ -207,3 +207,9 @@ def test_numpy_in_the_function_points_to_host_ops(driver):
 def test_mistakes_are_named(mistake, message):
     with pytest.raises((TypeError, ValueError), match=message):
         mistake()
+
+
+@pytest.mark.parametrize("loss", [lambda p: -p * p, lambda p: -ops.log(1 + p * p)])
+def test_a_loss_with_no_minimum_is_a_failure(loss):
+    result = mg.minimize(loss, 1.0)
+    assert not result.success and "no minimum" in result.message

@@ -24,6 +24,7 @@ NAMES = {
         "keras:Layer._flatten_layers",
         "keras:Layer._post_build",
         "keras:Layer.get_config._is_default",
+        "keras:layers.GRUCell._create_dropout_mask",
         "keras:Model._get_metrics_result_or_logs",
         "keras:callbacks.SwapEMAWeights._finalize_ema_values",
         "keras:callbacks.SwapEMAWeights._swap_variables",

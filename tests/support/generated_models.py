@@ -318,13 +318,15 @@ class Case:
         blocks = [(pick(LAYERS), pick(USES)) for _ in range(random.integers(2, 4))]
         # Keras itself can't update batch statistics inside remat: see docs/backends.md.
         blocks = [("norm", "once") if block == ("norm", "remat") else block for block in blocks]
+        if job == "curvature":  # On top of a derivative in a layer, it takes minutes to compile.
+            blocks = [(name, "once" if use.startswith("in a") else use) for name, use in blocks]
         if job == "failure":
             blocks.append(("host op", "once"))
         is_driven = job in ("fit_full_batch", "minimize")
         optimizer = pick(
             ["lbfgs", "lbfgs", "sgd", "wrapped"] if is_driven else list(OPTIMIZERS)[:-2]
         )
-        if job == "fit_full_batch":
+        if job == "fit_full_batch" and all(use != USES[-1] for _, use in blocks):
             optimizer = pick([optimizer, "marquardt"])
         policy = pick(["float32"] * 4 + ["mixed_bfloat16", "mixed_float16"])
         if (job, policy) == ("saving", "mixed_float16"):  # Keras forgets `auto_scale_loss=False`.

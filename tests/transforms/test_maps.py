@@ -310,3 +310,13 @@ if BACKEND == "tensorflow":
         for f in (mg.vmap(ops.add), lambda x, v: mg.jvp(ops.sin, (x,), (v,))[1]):
             with pytest.raises(tf.errors.InvalidArgumentError, match=r"(args|tangents)\[.\] has"):
                 tf.function(lambda a, b, f=f: f(a, b), signature)(ops.ones(3), ops.ones(1))
+
+
+def test_an_rnn_with_dropout_can_be_mapped_in_inference():
+    ones = {"kernel_initializer": "ones", "recurrent_initializer": "ones"}
+    rnn = keras.layers.SimpleRNN(1, None, dropout=0.5, recurrent_dropout=0.5, **ones)
+    rnn.build((1, 2, 1))
+    rows = ops.reshape(ops.arange(4.0), (2, 1, 2, 1))
+    close(mg.vmap(lambda row: rnn(row, training=False))(rows), [[[1]], [[5]]])
+    with pytest.raises(mg.Refusal, match="draws random numbers"):
+        mg.vmap(lambda row: rnn(row, training=True))(rows)
