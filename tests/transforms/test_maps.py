@@ -318,5 +318,5 @@ def test_an_rnn_with_dropout_can_be_mapped_in_inference():
     rnn.build((1, 2, 1))
     rows = ops.reshape(ops.arange(4.0), (2, 1, 2, 1))
     close(mg.vmap(lambda row: rnn(row, training=False))(rows), [[[1]], [[5]]])
-    with pytest.raises(mg.Refusal, match="draws random numbers"):
+    with pytest.raises(mg.Refusal, match="must be pure"):
         mg.vmap(lambda row: rnn(row, training=True))(rows)
