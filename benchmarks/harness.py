@@ -72,8 +72,8 @@ def training_steps(model, x, y, steps=2):
 
         def run():
             for _ in range(steps):
-                _, state[0] = step(state[0], iter([batch]))
-            jax.block_until_ready(state[0])
+                logs, state[0] = step(state[0], iter([batch]))
+            jax.block_until_ready((logs, state))
 
         return run
     if BACKEND == "tensorflow":

@@ -2,9 +2,8 @@ import pytest
 from generated import run
 
 pytestmark = pytest.mark.slow
-# Seed 3 nests derivatives so deeply that it takes longer than all of these together. The last three
-# add foreign code, saving, and `fit` with a model's own step.
-SEEDS = [0, 1, 2, *range(4, 12), 123, 177, 284]
+# Quick ones that together have each job, foreign and compiled code, two optimizers and averages.
+SEEDS = [1, 4, 6, 7, 10, 12, 13, 14, 21, 24, 27, 32, 33, 49]
 
 
 def test_generated_models_keep_the_invariants():

@@ -341,7 +341,7 @@ def test_keras_s_nnx_mode():
         plain = mg.Model(x := keras.Input((1,)), line()(x))
         plain.compile(SGD(1.0), "mae")
         plain.fit(X, X - 99, shuffle=False, **RUN)
-        print(keras.config.is_nnx_enabled(), *(each.get_weights()[0][0, 0] for each in (own, plain)))
+        print(keras.config.is_nnx_enabled(), *(x.get_weights()[0][0, 0] for x in (own.net, plain)))
     """
     assert script(code, KERAS_NNX_ENABLED="true").stdout.split()[-3:] == ["True", "-4.0", "-4.0"]
 
