@@ -1,6 +1,5 @@
 """Compiles a rule to `tf.custom_gradient`, and differentiates by a `tf.GradientTape`."""
 
-import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,6 +16,7 @@ from multigrad_tensorflow.custom_gradients import checking_transposes
 from multigrad_tensorflow.exports import exportable, is_converting
 from multigrad_tensorflow.gaps import (
     inlining_functions,
+    inlining_in_scopes,
     with_missing_gradients,
     without_remat,
 )
@@ -53,7 +53,7 @@ class TensorFlowAutodiff(Plugin):
             with_missing_gradients(),
             with_differentiable_images(),
             checking_transposes(),
-            inlining_functions() if mode().forward_mode_errors else contextlib.nullcontext(),
+            inlining_functions() if mode().forward_mode_errors else inlining_in_scopes(),
             STATIC_VALUES.by(_untaped),
             noting(tapes=tapes),
         ):

@@ -10,7 +10,7 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
-from multigrad.extend import map_leaves, missing_derivative
+from multigrad.extend import current_scope, map_leaves, missing_derivative
 from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function
 from tensorflow.python.framework.ops import _gradient_registry
@@ -38,6 +38,16 @@ def without_remat() -> contextlib.AbstractContextManager[None]:
 def inlining_functions() -> contextlib.AbstractContextManager[None]:
     """A block in which a user's `tf.function` is a plain call. It would keep its first trace and backward."""
     return FUNCTIONS.by(_inline)
+
+
+def inlining_in_scopes() -> contextlib.AbstractContextManager[None]:
+    """The same, where a scope gives the variables other values, as in `stateless_call`."""
+
+    def inline(proceed: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        is_plain = current_scope() is None
+        return proceed(*args, **kwargs) if is_plain else _inline(proceed, *args, **kwargs)
+
+    return FUNCTIONS.by(inline)
 
 
 def is_builtin(function: Any) -> bool:

@@ -107,13 +107,15 @@ def gradient(case, model, x, y):
         require_close(
             flat(by_closure), flat(slopes), tolerance_of(case), "`wrt=` follows closures."
         )
-        for variable, value in zip(model.non_trainable_variables, others, strict=True):
-            variable.assign(value)
-    if case.policy == "float32":
+        for variable, old in zip(model.non_trainable_variables, others, strict=True):
+            variable.assign(old)
+    if case.has_true_gradient():
+        both = mg.value_and_grad(loss)  # Outside one, a `tf.function` ignores `stateless_call`.
+        value = (lambda weights: both(weights)[0]) if case.has("compiled") else loss
         random, step = np.random.default_rng(0), 4e-3
         ways = [random.uniform(-1, 1, each.shape).astype("float32") for each in weights]
         above, below = (
-            float(numpy(loss([w + side * way for w, way in zip(weights, ways, strict=True)])))
+            float(numpy(value([w + side * way for w, way in zip(weights, ways, strict=True)])))
             for side in (step, -step)
         )
         claimed = flat(slopes) @ flat(ways)
@@ -133,7 +135,7 @@ def curvature(case, model, x, y):
     random, step, slope = np.random.default_rng(0), 4e-3, mg.grad(loss)
     ways = [random.uniform(-1, 1, each.shape).astype("float32") for each in weights]
     found = numpy(mg.grad(slope)(tensor(0)))
-    if case.policy == "float32":
+    if case.has_true_gradient():
         above, below = (numpy(slope(tensor(side))) for side in (step, -step))
         require_close(found, (above - below) / (2 * step), 1e-2, "Curvature matches differences.")
     return {"curvature": found}

@@ -341,6 +341,10 @@ class Case:
     def has(self, name):
         return any(layer == name for layer, _ in self.blocks)
 
+    def has_true_gradient(self):
+        """Learned state stops the gradient on its way from one call to the next."""
+        return self.policy == "float32" and ("learned state", "twice") not in self.blocks
+
     def data(self):
         x, y = (
             np.random.default_rng(self.seed).normal(size=(2, ROWS, STEPS, WIDTH)).astype("float32")

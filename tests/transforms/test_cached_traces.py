@@ -208,3 +208,12 @@ def test_forward_mode_takes_a_custom_gradient_that_fills_in_zeros():
         return x * 1, backward
 
     close(mg.jvp(gated, (tensor([1, -1]),), (tensor([1, 1]),))[1], [3, 0])
+
+
+def test_a_compiled_layer_gets_the_weights_of_a_stateless_call():
+    net = used_before(Decorated)
+    slope = mg.grad(lambda w: net.stateless_call([w], [], tensor(ONES[:1]))[0] ** 2)
+    if (
+        BACKEND != "jax"
+    ):  # There, the layer keeps its first weights unless `wrt=` or `lift` names them.
+        close(slope(3.0), 6)
