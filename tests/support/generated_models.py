@@ -318,8 +318,11 @@ class Case:
         blocks = [(pick(LAYERS), pick(USES)) for _ in range(random.integers(2, 4))]
         # Keras itself can't update batch statistics inside remat: see docs/backends.md.
         blocks = [("norm", "once") if block == ("norm", "remat") else block for block in blocks]
-        if job == "curvature":  # On top of a derivative in a layer, it takes minutes to compile.
-            blocks = [(name, "once" if use.startswith("in a") else use) for name, use in blocks]
+        # On top of a derivative in a layer, curvature takes minutes to compile. And on torch, Keras's
+        # remat ignores the weights of a `stateless_call`: see docs/backends.md.
+        if job == "curvature":
+            plain = ("in a", "remat")
+            blocks = [(name, "once" if use.startswith(plain) else use) for name, use in blocks]
         if job == "failure":
             blocks.append(("host op", "once"))
         is_driven = job in ("fit_full_batch", "minimize")

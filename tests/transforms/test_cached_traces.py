@@ -213,7 +213,4 @@ def test_forward_mode_takes_a_custom_gradient_that_fills_in_zeros():
 def test_a_compiled_layer_gets_the_weights_of_a_stateless_call():
     net = used_before(Decorated)
     slope = mg.grad(lambda w: net.stateless_call([w], [], tensor(ONES[:1]))[0] ** 2)
-    if (
-        BACKEND != "jax"
-    ):  # There, the layer keeps its first weights unless `wrt=` or `lift` names them.
-        close(slope(3.0), 6)
+    close(slope(3.0), 6)
