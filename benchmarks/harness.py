@@ -47,6 +47,11 @@ def race(contenders, seconds=10, rounds=5):
     return {name: np.array(values) for name, values in times.items()}
 
 
+# CPython keeps frames in chunks of 16 KB, and maps and unmaps one whenever a call crosses an edge. Whichever
+# peer has a hot loop there takes up to twice as long. A frame this large opens a chunk with room for all.
+race.__code__ = race.__code__.replace(co_stacksize=2**15)
+
+
 def report(title, ours, theirs, at_most=None, at_least=None):
     """Prints the median ratio over the rounds, its quartiles, and how it meets its target."""
     low, median, high = np.percentile(np.divide(ours, theirs), [25, 50, 75])
