@@ -53,14 +53,23 @@ def current_scope() -> keras.StatelessScope | None:
     return getattr(global_state.GLOBAL_STATE_TRACKER, "stateless_scope", None)
 
 
+TRAINABLE = "_trainable"  # Where a layer or a variable keeps `trainable`.
+
+
 def own_value(variable: keras.Variable) -> Any:
     """What the variable itself holds, whatever the scope. A stateless trainer leaves `None` there."""
     return variable._value
 
 
-def set_own_value(variable: keras.Variable, value: Any) -> None:
+def own_values_of(variables: Iterable[keras.Variable]) -> list[Any]:
+    """`own_value` for many, with no call for each."""
+    return [variable._value for variable in variables]
+
+
+def set_own_values(pairs: Iterable[tuple[keras.Variable, Any]]) -> None:
     """Does what a stateless trainer's `assign` does, whatever the scope, and without its checks."""
-    variable._value = value
+    for variable, value in pairs:
+        variable._value = value
 
 
 def awaits_initializer(variable: keras.Variable) -> bool:

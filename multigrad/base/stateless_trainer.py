@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
-from multigrad.base.keras_internals import own_value, running_loops, set_own_value, unstacked
+from multigrad.base.keras_internals import own_value, running_loops, set_own_values, unstacked
 
 State = Sequence[Sequence[Any]]
 _STEP = getattr(keras.Model, "train_step", None)  # A backend that only predicts has none.
@@ -34,15 +34,12 @@ def refill_variables() -> None:
     """
     loop = next(running_loops(), None) if IS_STATELESS else None
     if loop is not None and (state := loop.local("state")):
-        for variable, value in _paired(loop.model, state):
-            if own_value(variable) is None:
-                set_own_value(variable, value)
+        set_own_values(pair for pair in _paired(loop.model, state) if own_value(pair[0]) is None)
 
 
 def put_back(model: keras.Model, state: State) -> None:
     """Gives the variables this state, and keeps the trainer from writing an older one over it."""
-    for variable, value in _paired(model, state):
-        set_own_value(variable, value)
+    set_own_values(_paired(model, state))
     setattr(model, _HELD_STATE, None)
 
 

@@ -88,7 +88,7 @@ def add_to_totals(model: keras.Model, logs: Logs, data: Any) -> None:
     with_rows = [x for x in nests.flatten(data)[0] if getattr(x, "shape", ()) != ()]
     rows = ops.shape(with_rows[0])[0] if with_rows else 1
     means = [x if x.shape == () else ops.mean(x) for x in (cast(x, dtype) for x in logs.values())]
-    values = ops.stack([*means, ops.ones((), dtype)])
+    values = plugin().join([*means, ops.ones((), dtype)])
     if not isinstance(rows, int) or not rows:  # A replica with no rows has the mean NaN.
         rows = ops.cast(rows, dtype)
         values = ops.where(rows > 0, values, ops.zeros_like(values))

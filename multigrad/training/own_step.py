@@ -14,7 +14,13 @@ from keras import ops
 from multigrad.base import nests
 from multigrad.base.errors import RefusedType, RefusedValue
 from multigrad.base.hooks import BUILDS, METRIC_VARIABLES, with_handlers
-from multigrad.base.keras_internals import all_layers, compiled_metrics, in_scope, own_value
+from multigrad.base.keras_internals import (
+    TRAINABLE,
+    all_layers,
+    compiled_metrics,
+    in_scope,
+    own_value,
+)
 from multigrad.base.mode import changed
 from multigrad.engine.plugin import plugin, run_as_written
 from multigrad.engine.shards import Shard, can_gather_rows
@@ -25,7 +31,7 @@ from multigrad.training.summed_losses import refuse_summed_loss
 from multigrad.training.updates import UNEQUAL, Updates
 from multigrad.variables.models import innermost, is_built
 from multigrad.variables.python_state import PythonState
-from multigrad.variables.reach import Cell
+from multigrad.variables.reach import Cell, attribute_cell
 from multigrad.variables.step import Kind, Step
 
 _TRACED_BRANCH = re.compile(
@@ -96,8 +102,8 @@ class OwnStep:
     def _python_state(self) -> PythonState:
         state = PythonState(self.label, self._roots())
         for part in (*all_layers(self.model), *self.model.weights):
-            get = functools.partial(getattr, part, "trainable")
-            state.add(Cell(f"{part.name}.trainable", "read by Keras", get))
+            cell = attribute_cell(f"{part.name}.trainable", part, TRAINABLE, "read by Keras")
+            state.add(cell._replace(put=None))
         return state
 
     def _roots(self) -> Iterator[tuple[str, Any]]:
@@ -168,7 +174,8 @@ class OwnStep:
             returned = flat_logs(self._call_method(data), self.label)
             plain, results = self._results.tell_apart(returned)
         logs = {name: plugin().as_tensor(value) for name, value in returned.items()}
-        add_to_totals(self.model, {name: logs[name] for name in plain} | results, data)
+        to_average = {name: logs[name] for name in plain} | results
+        self.ownership.unwatched(add_to_totals, self.model, to_average, data)
         return logs
 
     def _require_equal_replicas(self) -> None:

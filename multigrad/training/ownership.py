@@ -36,7 +36,7 @@ class Ownership:
         self.owned = set(map(id, variables_of_run(self.model)))
 
     def unwatched(self, function: Callable[..., Any], *args: Any) -> Any:
-        """Calls code of Keras's that needs the engine's own variables."""
+        """Calls code that is not the user's. Keras's may need the engine's own variables."""
         with self.scope.paused():
             return function(*args)
 

@@ -8,7 +8,7 @@ from typing import Any
 import keras
 from keras import ops
 from multigrad.base.errors import RefusedValue
-from multigrad.base.keras_internals import own_value, set_own_value
+from multigrad.base.keras_internals import own_values_of, set_own_values
 from multigrad.base.stateless_trainer import (
     State,
     as_executions,
@@ -47,8 +47,7 @@ class StatelessStep(OwnStepFunction):
             self._carried, batches = self._compile(execution), iter(execution)
         result, state = super().run(_unshared(_values(self._carried)), batches)
         for variables, values in zip(self._carried, state, strict=True):
-            for variable, value in zip(variables, values, strict=True):
-                set_own_value(variable, value)
+            set_own_values(zip(variables, values, strict=True))
         return result
 
     def _run_eagerly(self, _: State, batches: Iterator[Any]) -> tuple[Any, State]:
@@ -107,7 +106,7 @@ class StatelessStep(OwnStepFunction):
 
 
 def _values(groups: list[list[keras.Variable]]) -> State:
-    return tuple(list(map(own_value, group)) for group in groups)
+    return tuple(map(own_values_of, groups))
 
 
 def _unshared(state: State) -> State:

@@ -8,7 +8,7 @@ import keras
 from multigrad.base.errors import RefusedValue
 from multigrad.base.hooks import READS
 from multigrad.base.keras_internals import running_module
-from multigrad.base.mode import mode, noting
+from multigrad.base.mode import noting, thread
 from multigrad.engine.rule import Tensor
 
 _WAITING = ("threading", "queue", "concurrent.futures.thread", "concurrent.futures._base")
@@ -50,7 +50,7 @@ class OtherThreads:
 
 
 def _note_read(read: Callable[[keras.Variable], Tensor], variable: keras.Variable) -> Tensor:
-    if not (mode().notes.get("in_wrt") or mode().is_probing) and _running:
+    if _running and "in_wrt" not in thread.mode.notes and not thread.mode.is_probing:
         for each in list(_running):
             each.reads.add(id(variable))
             if running_module(each.thread) in _WAITING:

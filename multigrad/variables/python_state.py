@@ -9,7 +9,7 @@ import itertools
 import numbers
 import operator
 import random
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable
 from types import CodeType
 from typing import Any, NoReturn, TypeVar
 
@@ -29,27 +29,42 @@ _OR_EAGERLY = "or compile with `run_eagerly=True`."
 
 
 class _Values:
-    """Some cells, with the value that each had when it was last looked at."""
+    """Some cells, with the value that each had when it was last looked at.
+
+    That is done for each step, when they have left the processor's cache, so it touches few objects.
+    """
 
     def __init__(self, cells: Iterable[Cell] = ()) -> None:
-        self.cells: list[Cell] = []
-        self._getters: list[Any] = []
+        self._cells: list[Cell] = []  # Those with an entry come first.
         self._values: list[Any] = []
+        self._dicts: list[dict[str, Any]] = []
+        self._keys: list[str] = []
+        self._getters: list[Callable[[], Any]] = []
         for cell in cells:
             self.add(cell)
 
     def add(self, cell: Cell) -> None:
-        self.cells.append(cell)
-        self._getters.append(cell.get)
-        self._values.append(cell.get())
+        if cell.entry is None:
+            index, value = len(self._cells), cell.get()
+            self._getters.append(cell.get)
+        else:
+            (holder, key), index = cell.entry, len(self._keys)
+            value = holder[key]
+            self._dicts.append(holder)
+            self._keys.append(key)
+        self._cells.insert(index, cell)
+        self._values.insert(index, value)
 
-    def changes(self) -> Iterator[Change]:
+    def changes(self) -> list[Change]:
         """Those since the last look."""
-        olds, news = self._values, list(map(operator.call, self._getters))
+        entries = map(dict.get, self._dicts, self._keys, itertools.repeat(MISSING))
+        olds, news = self._values, [*entries, *map(operator.call, self._getters)]
+        if all(map(operator.is_, olds, news)):
+            return []
         self._values = news
-        for index in itertools.compress(itertools.count(), map(operator.is_not, olds, news)):
-            if not _are_equal(olds[index], news[index]):
-                yield self.cells[index], olds[index], news[index]
+        changes = zip(self._cells, olds, news, strict=True)
+        others = itertools.compress(changes, map(operator.is_not, olds, news))
+        return [(cell, old, new) for cell, old, new in others if not _are_equal(old, new)]
 
 
 class PythonState:
@@ -85,13 +100,13 @@ class PythonState:
 
     def run(self, function: Callable[..., Result], *args: Any) -> Result:
         """Calls the function. Refuses what that does to Python values, and undoes it."""
-        list(self._others.changes())  # Other code is free to draw, and to empty a log.
+        self._others.changes()  # Other code is free to draw, and to empty a log.
         if self._generator_makers or self._advancers:
             result, ran = noting_code(function, *args)
             self._refuse_unseen_changes(ran)
         else:
             result = function(*args)
-        changes = [*self._read.changes(), *self._others.changes()]
+        changes = self._read.changes() + self._others.changes()
         faults = [change for change in changes if self._is_fault(*change)]
         self._unbuilt = set()
         if faults:
@@ -100,7 +115,7 @@ class PythonState:
 
     def undo(self) -> None:
         """Puts back each value that has changed since it was last looked at."""
-        _put_back([*self._read.changes(), *self._others.changes()])
+        _put_back(self._read.changes() + self._others.changes())
 
     def _refuse_unseen_changes(self, ran: Container[CodeType]) -> None:
         """No cell shows a new generator, or an iterator's place. The first run tells if their code runs."""

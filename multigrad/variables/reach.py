@@ -39,6 +39,7 @@ _KERAS_OBJECTS = (
 )
 # Which of the methods that a subclass overrides Keras calls in a step.
 _OF_A_MODEL = {"call", "__call__", "compute_loss", "compute_mask", "compute_metrics"}
+_NO_SETTING = {"build", "call_signature_parameters", "name", "supports_jit"}  # Of a Keras object.
 _NEVER = {"__init__", "build", "get_config", "from_config"}
 
 Use = Literal["read", "read by Keras", "written", "drawn from"]
@@ -50,6 +51,7 @@ class Cell(NamedTuple):
     Attributes:
         owner: The object whose attribute it is, or lies in.
         put: Gives the place an earlier value back.
+        entry: The dict and the key that hold the value, if any do. Those are the quickest to read in bulk.
     """
 
     path: str
@@ -57,6 +59,7 @@ class Cell(NamedTuple):
     get: Callable[[], Any]
     put: Callable[[Any], None] | None = None
     owner: Any = None
+    entry: tuple[dict[str, Any], str] | None = None
 
 
 @functools.singledispatch
@@ -221,13 +224,19 @@ class Reach:
         # A model's other attributes are mostly the trainer's bookkeeping.
         if isinstance(value, _KERAS_OBJECTS) and not isinstance(value, keras.Model):
             for name in sorted(own):
-                if not name.startswith("_") or name == "_learning_rate":
+                if name == "_learning_rate" or not (name.startswith("_") or name in _NO_SETTING):
                     self._add_attribute(f"{path}.{name}", value, name, "read by Keras")
 
     def _add_attribute(self, path: str, owner: Any, name: str, use: Use) -> None:
         if self._is_new(owner, name, use):
-            get = functools.partial(getattr, owner, name, MISSING)
-            self._add(Cell(path, use, get, functools.partial(_set_attribute, owner, name), owner))
+            self._add(attribute_cell(path, owner, name, use))
+
+
+def attribute_cell(path: str, owner: Any, name: str, use: Use) -> Cell:
+    get = functools.partial(getattr, owner, name, MISSING)
+    own = getattr(owner, "__dict__", None)  # That of a class is no dict.
+    entry = (own, name) if isinstance(own, dict) and name in own else None
+    return Cell(path, use, get, functools.partial(_set_attribute, owner, name), owner, entry)
 
 
 def _is_searched(value: Any) -> bool:

@@ -19,7 +19,7 @@ from multigrad.base.keras_internals import (
     in_scope,
     initialize_new_variables,
     own_value,
-    set_own_value,
+    set_own_values,
 )
 from multigrad.base.mode import Mode, changed, mode
 from multigrad.base.stateless_trainer import IS_STATELESS
@@ -83,7 +83,7 @@ def _only_passes_on(scope: Any) -> bool:
 def _hold(variables: list[keras.Variable], values: Iterable[Tensor]) -> None:
     for variable, value in zip(variables, values, strict=True):
         if IS_STATELESS:
-            set_own_value(variable, value)
+            set_own_values([(variable, value)])
         elif _differs(variable, value):  # torch's backward refuses a weight that has been assigned.
             variable.assign(value)
 
