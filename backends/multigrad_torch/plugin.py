@@ -9,9 +9,10 @@ import keras
 import torch
 from multigrad.extend import Tensor
 
-from multigrad_torch.autodiff import TorchAutodiff, get_device
+from multigrad_torch.autodiff import TorchAutodiff
 from multigrad_torch.compiler import TorchCompiler
 from multigrad_torch.exports import TorchExports
+from multigrad_torch.functions import get_device
 from multigrad_torch.hooks import OLD_TF32_FLAG
 from multigrad_torch.host import TorchHostCalls
 from multigrad_torch.replicas import replicas

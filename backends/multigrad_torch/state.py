@@ -8,8 +8,8 @@ import keras
 import torch
 from multigrad.extend import Plugin, Tensor, in_rnn_cell, writes_are_seen
 
-from multigrad_torch.autodiff import in_torch_func
 from multigrad_torch.compiler import traces_rnn_cell
+from multigrad_torch.functions import in_torch_func
 from multigrad_torch.immutable import Rebinding, immutable
 from multigrad_torch.replicas import is_model_parallel
 from multigrad_torch.traced_reads import RefusingFrozenReads

@@ -148,7 +148,7 @@ if BACKEND == "torch":  # It has these settings alone.
         op = clipping()
 
         def check(count, expected):
-            monkeypatch.setattr("multigrad_torch.autodiff.has_group", lambda: count > 1)
+            monkeypatch.setattr("multigrad_torch.functions.has_group", lambda: count > 1)
             monkeypatch.setattr(replicas, "averaged_over", lambda: count)
             close(native_grad(lambda x: 3 * op(x), X), [expected] * 2)
 

@@ -9,6 +9,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from multigrad.optimizers.methods.box import Box, inside
 from multigrad.optimizers.methods.jacobian_gaps import Gaps
+from multigrad.optimizers.methods.linear_model import ROUNDING, Evaluated, LinearModel
 from multigrad.optimizers.methods.linear_systems import System, Triangle, form_for
 from multigrad.optimizers.methods.method import State, StateView, Status, require_room
 
@@ -17,8 +18,6 @@ _COLLAPSE = 1e-4  # Of a column's squared norm in one step, beyond which the ste
 _SHARPEST_BEND = 1.5  # |a|/|v|, beyond which a step is too long to trust.
 _GOOD_GAIN = 0.75  # The share of its promised decrease with which a step needs no correction.
 _MOST_RELIEF = 0.03
-_MOST_PASSES = 10  # Of pinning entries to the bounds that they would cross.
-_ROUNDING = 10  # In epsilons: the relative error that a computed value may have.
 _MOST_SUSPECTS = 8  # The unknowns whose slopes are checked when no step helps.
 
 
@@ -38,30 +37,6 @@ class Squares(Protocol):
 
     def name_of(self, entry: int) -> str:
         """What a message calls that unknown."""
-
-
-class _Point(NamedTuple):
-    x: np.ndarray
-    residuals: np.ndarray
-    loss: float
-
-
-class _Linear(NamedTuple):
-    """A point, with the linear model around it. The gradient and the columns include the ridge."""
-
-    x: np.ndarray
-    residuals: np.ndarray
-    loss: float
-    system: System
-    gradient: np.ndarray
-    squared_norms: np.ndarray
-    is_free: np.ndarray  # False where a bound holds an entry back.
-    gap: (
-        tuple[int, int] | None
-    )  # The row and column of an entry of the Jacobian that is not finite.
-
-    def is_finite(self) -> bool:
-        return bool(np.isfinite(self.gradient + self.squared_norms).all())
 
 
 class _Candidate(NamedTuple):
@@ -103,7 +78,7 @@ class Descent:
 
     @property
     def rounding(self) -> float:
-        return _ROUNDING * self.problem.epsilon
+        return ROUNDING * self.problem.epsilon
 
     def start(self, x: np.ndarray) -> None:
         self.state = StateView(self.arrays)
@@ -147,7 +122,7 @@ class Descent:
         """Tries one damping after another. `scale` holds a squared norm for each column."""
         metric = np.ones_like(scale)
         if self.is_scaled:  # An unknown with next to no effect would otherwise take a huge step.
-            metric = np.where(scale > 0, np.maximum(scale, self._least_effect()), 1)
+            metric = np.where(scale > 0, np.maximum(scale, self.here.least_effect()), 1)
         for damping, v, solve, promised in self._candidates(metric, first_damping):
             evaluations = self.evaluations
             trial = self._try(v, solve, promised, metric) if promised > 0 else None
@@ -166,8 +141,8 @@ class Descent:
     def _step_one(self) -> bool:
         """Moves one entry alone, which works where the others' columns spoil every joint step."""
         norms = self.here.squared_norms
-        for entry, move in self._suspects(norms)[:_MOST_SUSPECTS]:
-            if norms[entry] <= self._least_effect()[entry]:
+        for entry, move in self.here.suspects(norms, self.box)[:_MOST_SUSPECTS]:
+            if norms[entry] <= self.here.least_effect()[entry]:
                 continue
             trial = self._moved(entry, move)
             if self._is_clearly_lower(trial) and (new := self._with_finite_jacobian(trial)):
@@ -175,7 +150,7 @@ class Descent:
                 return True
         return False
 
-    def _with_finite_jacobian(self, point: _Point) -> _Linear | None:
+    def _with_finite_jacobian(self, point: Evaluated) -> LinearModel | None:
         if not (new := self._linearize(point)).is_finite():
             new = self._just_inside(new)
         if new.is_finite():
@@ -184,7 +159,7 @@ class Descent:
             self.refused = self._not_finite(new)
         return None
 
-    def _is_clearly_lower(self, point: _Point) -> bool:
+    def _is_clearly_lower(self, point: Evaluated) -> bool:
         return point.loss < (1 - self.problem.epsilon**0.5) * self.here.loss
 
     def _candidates(self, metric: np.ndarray, first_damping: float) -> Iterator[_Candidate]:
@@ -193,11 +168,11 @@ class Descent:
         The damping may date from another problem, or be so high that rounding hides a step's gain.
         """
         unit = float(np.max(self.here.squared_norms / metric))
-        least = self._least_damping() * unit
+        least = self.here.least_damping() * unit
 
         def candidate(damping: float) -> _Candidate:
-            v, solve = self._damped_step(damping * metric)
-            return _Candidate(damping, v, solve, self._promise(v))
+            v, solve = self.here.damped_step(damping * metric, self.box)
+            return _Candidate(damping, v, solve, self.here.promise(v))
 
         longest = candidate(max(first_damping or _FIRST_DAMPING * unit, least))
         while self._is_lost(longest) and longest.damping > 10 * least:
@@ -225,16 +200,18 @@ class Descent:
         """
         x, norms = self.here.x, self.here.squared_norms
         least_gain = self.rounding * self.here.loss
-        moves, gains = self._single_steps(norms)
-        if gains.max() > least_gain and norms @ moves**2 > x.size**2 * self._squared_noise():
+        moves, gains = self.here.single_steps(norms, self.box)
+        if gains.max() > least_gain and norms @ moves**2 > x.size**2 * self.here.squared_noise():
             return False  # One entry alone could do better, so the solve can be spared.
-        damping = self._least_damping() * np.where(norms > 0, norms, 1)
-        v = self._solve(damping, self.here.is_free, np.zeros_like(norms))[0]
-        if self._promise(v) <= least_gain:
+        damping = self.here.least_damping() * np.where(norms > 0, norms, 1)
+        v = self.here.solve(damping, self.here.is_free, np.zeros_like(norms))[0]
+        if self.here.promise(v) <= least_gain:
             return True
         # A column that is far too large also gives a tiny step.
         is_tiny = (abs(v) <= self.rounding * abs(x)).all()
-        return bool(is_tiny) and all(map(self._is_rounding, self._suspects(norms)[:1]))
+        return bool(is_tiny) and all(
+            map(self._is_rounding, self.here.suspects(norms, self.box)[:1])
+        )
 
     def loss_and_gradient(self, x: np.ndarray) -> tuple[float, np.ndarray]:
         """At any point, for a check. It costs a Jacobian."""
@@ -252,13 +229,13 @@ class Descent:
             return np.broadcast_to(np.inf, (unknowns, unknowns))
         return self.here.loss / (rows - unknowns) * inverse
 
-    def _evaluate(self, x: np.ndarray) -> _Point:
+    def _evaluate(self, x: np.ndarray) -> Evaluated:
         self.evaluations += 1
         residuals = np.asarray(self.problem.residuals(x), np.float64)
         penalty = np.sum(self.problem.ridge * x.astype(np.float64) ** 2)
-        return _Point(x, residuals, float(residuals @ residuals + penalty))
+        return Evaluated(x, residuals, float(residuals @ residuals + penalty))
 
-    def _linearize(self, point: _Point) -> _Linear:
+    def _linearize(self, point: Evaluated) -> LinearModel:
         # Among a network's many weights, differences would cost too much.
         gaps = Gaps(functools.partial(self._slopes, point) if self.form is Triangle else None)
 
@@ -273,9 +250,10 @@ class Descent:
             if self.box is None
             else ~self.box.holds_back(point.x, gradient)
         )
-        return _Linear(*point, system, gradient, system.squared_norms + ridge, is_free, gaps.first)
+        norms, epsilon = system.squared_norms + ridge, self.problem.epsilon
+        return LinearModel(*point, system, gradient, norms, is_free, gaps.first, ridge, epsilon)
 
-    def _slopes(self, point: _Point, entry: int, steps: int) -> np.ndarray:
+    def _slopes(self, point: Evaluated, entry: int, steps: int) -> np.ndarray:
         """The residuals' difference quotients, towards the farther bound."""
         x = point.x.copy()
         length = steps * self.problem.epsilon ** (1 / 3) * (abs(x[entry]) or 1)
@@ -283,7 +261,7 @@ class Descent:
         moved = self._evaluate(self.problem.rounded(inside(self.box, x)))
         return (moved.residuals - point.residuals) / (float(moved.x[entry]) - float(point.x[entry]))
 
-    def _just_inside(self, new: _Linear) -> _Linear:
+    def _just_inside(self, new: LinearModel) -> LinearModel:
         """The Jacobian may be infinite on a bound, as that of √x is at 0, and finite just inside it.
 
         If the descent presses on the bounds that `new` has just reached, they are moved in that far.
@@ -306,7 +284,7 @@ class Descent:
         self.box = tighter
         return near._replace(is_free=~is_held)
 
-    def _loses_an_unknown(self, new: _Linear) -> bool:
+    def _loses_an_unknown(self, new: LinearModel) -> bool:
         """A long step can leave an unknown where it no longer matters, as in exp(−kt) with a huge k."""
         here = self.here
         if self.form is not Triangle or any(_on_bound(self.box, x).any() for x in (here.x, new.x)):
@@ -317,43 +295,15 @@ class Descent:
             ).any()
         )
 
-    def _damped_step(self, damping: np.ndarray) -> tuple[np.ndarray, Callable[..., np.ndarray]]:
-        """An entry that would cross a bound stops on it, and the others are solved for again."""
-        x, free, pinned = self.here.x, self.here.is_free, np.zeros_like(damping)
-        v, solve = self._solve(damping, free, pinned)
-        for _ in range(_MOST_PASSES if self.box else 0):
-            allowed = inside(self.box, x + v)
-            crosses = free & (allowed != x + v) & np.isfinite(v)
-            if not crosses.any():
-                break
-            free, pinned = free & ~crosses, np.where(crosses, allowed - x, pinned)
-            v, solve = self._solve(damping, free, pinned)
-        return v if self.box is None else self.box.clip(x + v) - x, solve
-
-    def _solve(
-        self, damping: np.ndarray, free: np.ndarray, pinned: np.ndarray
-    ) -> tuple[np.ndarray, Callable[[np.ndarray], np.ndarray]]:
-        """The step, and the solver for other right sides. A ridge is damping about another center."""
-        system, total = self.here.system, damping + self.problem.ridge
-        solve_free = system.solver(total, free) if free.any() else lambda _: np.zeros(0)
-
-        def solve(right_side: np.ndarray) -> np.ndarray:
-            v = np.zeros_like(total)
-            v[free] = solve_free(right_side)
-            return v
-
-        center = np.where(free, -self.problem.ridge * self.here.x / total, pinned)
-        return center + solve(system.right_side + system.image(center)), solve
-
     def _try(
         self, v: np.ndarray, solve: Callable[..., np.ndarray], promised: float, metric: np.ndarray
-    ) -> _Point | None:
+    ) -> Evaluated | None:
         """The plain step also measures how the residuals bend along it, which gives the acceleration."""
         plain, system = self._evaluate(self._shifted(v)), self.here.system
         if not math.isfinite(plain.loss):
             return None
         is_good = self.here.loss - plain.loss >= _GOOD_GAIN * promised
-        is_rounding = system.squared_length(v) <= self._squared_noise()
+        is_rounding = system.squared_length(v) <= self.here.squared_noise()
         if is_rounding or (is_good and not system.is_kept):
             return plain
         bend = system.reduce(plain.residuals - self.here.residuals) - system.image(v)
@@ -369,43 +319,13 @@ class Descent:
         x = self.here.x
         return self.problem.rounded(inside(self.box, (x + v).astype(x.dtype)))
 
-    def _promise(self, v: np.ndarray) -> float:
-        """How much the linear model says that the loss will fall."""
-        return -float(
-            self.here.gradient @ v
-            + self.here.system.squared_length(v)
-            + np.sum(self.problem.ridge * v * v)
-        )
-
-    def _least_damping(self) -> float:
-        return max(self.form.least_damping, (4 * self.problem.epsilon) ** 2)
-
-    def _squared_noise(self) -> float:
-        """How far rounding may move the residuals, all together. It grows with the terms in them."""
-        return float(
-            self.here.squared_norms @ (self.rounding * self.here.x.astype(np.float64)) ** 2
-        )
-
-    def _single_steps(self, squared_norms: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """For each entry, the best move if the others stay, and how much that should lower the loss."""
-        x, slopes = self.here.x, self.here.gradient / 2
-        moves = -slopes / np.where(squared_norms > 0, squared_norms, 1)
-        if self.box is not None:
-            moves = np.clip(moves, self.box.lower - x, self.box.upper - x)
-        return moves, -moves * (2 * slopes + squared_norms * moves)
-
-    def _least_effect(self) -> np.ndarray:
-        """The squared norm below which a column means nothing, even if its unknown doubles."""
-        sizes = np.maximum(abs(self.here.x), 1, dtype=np.float64)
-        return self.problem.epsilon * self.here.loss / sizes**2
-
     # When no step helps.
 
     def _obstacle(self, scale: np.ndarray) -> str:
         """Why that is so, or "" at the precision floor."""
         here = self.here
         change = np.linalg.norm(self._evaluate(here.x).residuals - here.residuals)
-        if not change <= (self._squared_noise() + self.problem.epsilon * here.loss) ** 0.5:
+        if not change <= (self.here.squared_noise() + self.problem.epsilon * here.loss) ** 0.5:
             return (
                 "Stalled: the same point gave other residuals the second time. Fix the seed of "
                 "whatever they draw."
@@ -414,9 +334,9 @@ class Descent:
             return f"Stalled: at each lower point, {self.refused}."
         if here.squared_norms.max() ** 0.5 > np.finfo(here.x.dtype).max:
             return f"Stalled where the Jacobian overflows {here.x.dtype}. Start nearer, or use float64."
-        for suspect in self._suspects(scale)[:_MOST_SUSPECTS]:
+        for suspect in self.here.suspects(scale, self.box)[:_MOST_SUSPECTS]:
             entry = suspect[0]
-            if scale[entry] > self._least_effect()[entry]:
+            if scale[entry] > self.here.least_effect()[entry]:
                 if not self._is_rounding(suspect):
                     return (
                         "Stalled: no step lowered the sum of squares, though by the Jacobian a change of "
@@ -429,12 +349,6 @@ class Descent:
                     "to no effect on the residuals. Start where each unknown matters."
                 )
         return ""
-
-    def _suspects(self, squared_norms: np.ndarray) -> list[tuple[int, float]]:
-        """Each entry that alone should lower the loss clearly, with its move. The best comes first."""
-        moves, gains = self._single_steps(squared_norms)
-        count = np.count_nonzero(gains > self.problem.epsilon**0.5 * self.here.loss)
-        return [(int(entry), moves[entry]) for entry in np.argsort(-gains)[:count]]
 
     def _is_rounding(self, suspect: tuple[int, float]) -> bool:
         """Whether the Jacobian holds over a far longer move. Only rounding can then spoil the short one."""
@@ -454,12 +368,12 @@ class Descent:
         length, loss = max(abs(self.here.x[entry]), 1) / 10, self.here.loss * (1 + self.rounding)
         return all(self._moved(entry, side * length).loss > loss for side in (1, -1))
 
-    def _moved(self, entry: int, length: float) -> _Point:
+    def _moved(self, entry: int, length: float) -> Evaluated:
         v = np.zeros(self.here.x.size)
         v[entry] = length
         return self._evaluate(self._shifted(v))
 
-    def _not_finite(self, linear: _Linear) -> str:
+    def _not_finite(self, linear: LinearModel) -> str:
         if linear.gap is None:
             return "the Jacobian overflows"
         row, entry = linear.gap
