@@ -94,7 +94,7 @@ def test_on_torch_a_keras_without_ddp_is_refused(monkeypatch):
     one, outcome = np.ones((1, 1)), contextlib.nullcontext()
     if BACKEND == "torch":
         monkeypatch.setattr("multigrad_torch.replicas._FIT_USES_DDP", False)
-        for module in ("replicas", "autodiff"):
+        for module in ("replicas", "functions"):
             monkeypatch.setattr(f"multigrad_torch.{module}.has_group", lambda: True)
         monkeypatch.setattr("torch.distributed.get_world_size", lambda: 2)
         outcome = pytest.raises(RuntimeError, match=r"need Keras 3\.16 or later")
