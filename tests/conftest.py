@@ -16,6 +16,8 @@ from support import BACKEND, compiled
 
 # At Python's default of 700, looking for cycles among the engines' objects takes a tenth of the time.
 gc.set_threshold(50_000)
+# CPython maps and unmaps memory whenever a call crosses the edge of a chunk of frames. This opens a large one.
+pytest.Function.runtest.__code__ = pytest.Function.runtest.__code__.replace(co_stacksize=2**15)
 
 # Leave some of a GPU's memory for the processes that tests start.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -112,6 +114,12 @@ def pytest_runtest_call():
 
 
 pytest_runtest_setup = pytest_runtest_call
+
+
+def pytest_collection_modifyitems(config, items):
+    if not os.environ.get("FULL_SWEEP"):
+        config.hook.pytest_deselected(items=[x for x in items if x.get_closest_marker("sweep")])
+        items[:] = [x for x in items if not x.get_closest_marker("sweep")]
 
 
 def pytest_collection_finish():

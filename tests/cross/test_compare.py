@@ -118,6 +118,7 @@ def test_the_same_seed_gives_the_same_run(tmp_path):
     assert gaps["float32"] < 1e-5 and gaps["float64"] < 1e-10
 
 
+@pytest.mark.sweep
 def test_the_distributed_example_agrees_across_backends():
     output = python("-m", "multigrad", "compare", ROOT / "examples" / "distributed.py").stdout
     assert "jax, tensorflow, torch agree" in output

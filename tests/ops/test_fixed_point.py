@@ -55,7 +55,9 @@ def unrolled():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("how", [*SOLVERS, "symbolic"])
+@pytest.mark.parametrize(
+    "how", [pytest.param("iterate", marks=pytest.mark.sweep), "anderson", "symbolic"]
+)
 def test_sublayers_get_the_unrolled_gradient_and_are_saved(how, unrolled, tmp_path):
     model = model_of(how)
     for found, wanted in zip(sgd_step(model, X), unrolled, strict=True):

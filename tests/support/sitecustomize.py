@@ -1,7 +1,8 @@
-"""Python imports this in each process that a test starts. It saves over a second in each."""
+"""Speeds up each process that a test starts. Python imports a module of this name by itself."""
 
 import atexit
 import gc
 
+# At Python's default of 700, looking for cycles among the engines' objects takes a tenth of the time.
 gc.set_threshold(50_000)
-atexit.register(gc.freeze)
+atexit.register(gc.freeze)  # Spares the last search.

@@ -121,6 +121,7 @@ def test_any_composition_matches_its_closed_form(names, op, dtype, is_compiled, 
     check(names, op, dtype, is_compiled, seed)
 
 
+@pytest.mark.sweep
 @pytest.mark.slow
 @pytest.mark.parametrize("number", range(27), ids=map("-".join, itertools.product(NAMES, repeat=3)))
 def test_each_order_of_three(number):

@@ -331,6 +331,7 @@ KERAS_PARTS = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.slow
 @pytest.mark.parametrize("name", KERAS_PARTS)
 def test_keras_s_own_parts_match_differences_or_are_refused(name):
