@@ -16,7 +16,7 @@ from support import BACKEND, compiled
 
 # At Python's default of 700, looking for cycles among the engines' objects takes a tenth of the time.
 gc.set_threshold(50_000)
-# CPython maps and unmaps memory whenever a call crosses the edge of a chunk of frames. This opens a large one.
+# CPython maps memory whenever a call crosses the edge of a chunk of frames. This opens a large chunk.
 pytest.Function.runtest.__code__ = pytest.Function.runtest.__code__.replace(co_stacksize=2**15)
 
 # Leave some of a GPU's memory for the processes that tests start.

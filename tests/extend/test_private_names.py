@@ -193,3 +193,9 @@ if BACKEND == "tensorflow":
 
 def test_the_initial_epoch():
     assert keras_internals.take_initial_epoch(model_around(None)) == 0
+
+
+def test_where_trainable_is_kept():
+    for part in (keras.layers.Dense(1), keras.Variable(1.0)):
+        part.trainable = False
+        assert getattr(part, keras_internals.TRAINABLE) is False
