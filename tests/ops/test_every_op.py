@@ -19,7 +19,6 @@ def affine(z, w, b):
     return ops.matmul(z, w) + b
 
 
-@pytest.mark.sweep
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "options", "args"),
