@@ -7,6 +7,11 @@ import sys
 from pathlib import Path
 
 ENGINES = ("jax", "torch", "tensorflow")
+# Without these, an engine takes most of a GPU's memory as it starts, and leaves none for another.
+GROW_ON_DEMAND = {
+    "jax": ("XLA_PYTHON_CLIENT_PREALLOCATE", "false"),
+    "tensorflow": ("TF_FORCE_GPU_ALLOW_GROWTH", "true"),
+}
 
 
 def installed_engines() -> list[str]:

@@ -26,6 +26,8 @@ os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
 # `tox -e extras` has all of these packages, and runs these files on each backend.
 NEEDS = {
     "export/test_onnx.py": ["onnxruntime"],
+    "foreign/test_hugging_face.py": ["peft", "torch", "transformers"],
+    "foreign/test_torch_effects.py": ["torch"],
     "foreign/test_torch_layer.py": ["torch"],
     "host/test_simulator.py": ["grpc", "matplotlib"],
     "training/test_gan.py": ["matplotlib", "sklearn"],

@@ -132,6 +132,8 @@ class _Wanted:
 
 def _forward(rule: Rule, *primals: Any) -> tuple[list[Tensor], Any]:
     inputs = [primal.value for primal in primals]
+    if rule.on_gradient:
+        rule.on_gradient([primal.perturbed for primal in primals])
     # An enclosing derivative must meet the rule again, and not the forward's own slope.
     traced = any(isinstance(x, jax.core.Tracer) for x in inputs)
     results = _apply_named(rule, inputs) if traced else rule.forward(inputs)

@@ -10,18 +10,37 @@ from typing import Any
 import jax
 import numpy as np
 
-# What `pure_callback` lowers to, and its rule that one device alone makes the call.
+# What `pure_callback` lowers to, its rule that one device alone makes the call, and the kinds of effect.
+from jax._src import effects
 from jax._src.callback import _callback_op_sharding, emit_python_callback
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
-from multigrad.extend import Tensor, Unsupported
+from multigrad.extend import Tensor, Unsupported, mode
 
 from multigrad_jax.eager_loops import reused_loops
 from multigrad_jax.versions import jaxprs_in_params, takes
 
-_NO_TOKEN = {"returns_token": False} if takes(emit_python_callback, "returns_token") else {}
+_TAKES_TOKEN_FLAG = takes(emit_python_callback, "returns_token")
 _call = Primitive("multigrad_host_call")
 _call.multiple_results = True
+
+
+class _InOrder(effects.Effect):
+    """Keeps each call that has it, in the order of the program."""
+
+    def __repr__(self) -> str:  # JAX quotes it where it refuses effects, as in a remat.
+        return "multigrad: foreign code that draws or changes state, and must run exactly once"
+
+
+_IN_ORDER = _InOrder()
+for _allowed in (
+    effects.lowerable_effects,
+    effects.control_flow_allowed_effects,
+    effects.custom_derivatives_allowed_effects,
+    effects.ordered_effects,
+    effects.shardable_ordered_effects,
+):
+    _allowed.add_type(_InOrder)
 
 
 def call_python(
@@ -31,7 +50,12 @@ def call_python(
     export_refusal: str,
 ) -> list[Tensor]:
     """`results` are the `ShapedArray`s that the function returns."""
-    return _call.bind(*inputs, function=function, results=tuple(results), refusal=export_refusal)
+    parameters = {
+        "results": tuple(results),
+        "refusal": export_refusal,
+        "in_order": mode().has_effects,
+    }
+    return _call.bind(*inputs, function=function, **parameters)
 
 
 def has_host_call(jaxpr: Any) -> bool:
@@ -45,7 +69,9 @@ def _run(*inputs: Tensor, function: Callable[..., Any], **_: Any) -> list[Tensor
     return list(map(jax.numpy.asarray, function(*map(np.asarray, inputs))))
 
 
-def _lower(context: Any, *inputs: Any, function: Callable[..., Any], refusal: str, **_: Any) -> Any:
+def _lower(
+    context: Any, *inputs: Any, function: Callable[..., Any], refusal: str, in_order: bool, **_: Any
+) -> Any:
     module = context.module_context
     if module.lowering_parameters.for_export:
         raise Unsupported.of("export", refusal)
@@ -55,17 +81,20 @@ def _lower(context: Any, *inputs: Any, function: Callable[..., Any], refusal: st
         with jax.default_device("cpu"):
             return function(*arrays)
 
-    return emit_python_callback(
+    outputs, token, _ = emit_python_callback(
         context,
         on_cpu,
-        None,
+        context.tokens_in.get(_IN_ORDER) if in_order else None,
         list(inputs),
         context.avals_in,
         context.avals_out,
-        has_side_effect=False,
+        has_side_effect=in_order,
         sharding=_callback_op_sharding(module.axis_context, None, context.avals_out),
-        **_NO_TOKEN,
-    )[0]
+        **({"returns_token": in_order} if _TAKES_TOKEN_FLAG else {}),
+    )
+    if in_order:
+        context.set_tokens_out(context.tokens_in.update_tokens(mlir.TokenSet({_IN_ORDER: token})))
+    return outputs
 
 
 def _map(inputs: Sequence[Tensor], axes: Sequence[int | None], **parameters: Any) -> Any:
@@ -83,6 +112,8 @@ def _map(inputs: Sequence[Tensor], axes: Sequence[int | None], **parameters: Any
 
 
 _call.def_impl(_run)
-_call.def_abstract_eval(lambda *_, results, **__: results)
+_call.def_effectful_abstract_eval(
+    lambda *_, results, in_order, **__: (results, {_IN_ORDER} if in_order else set())
+)
 mlir.register_lowering(_call, _lower, cacheable=False)
 batching.primitive_batchers[_call] = _map

@@ -9,15 +9,22 @@ from typing import Any
 import jax
 import keras
 import numpy as np
-from multigrad.extend import Tensor
+from multigrad.extend import Fields, Tensor
 
 from multigrad_jax.autodiff import JaxAutodiff
 from multigrad_jax.compiler import JaxCompiler
 from multigrad_jax.exports import JaxExports
 from multigrad_jax.host import JaxHostCalls
+from multigrad_jax.precision import without_tf32
 from multigrad_jax.replicas import ShardedArrays
 from multigrad_jax.state import JaxState
 from multigrad_jax.versions import enable_x64
+
+jax.tree_util.register_pytree_node(
+    Fields,
+    lambda fields: ([fields[key] for key in sorted(fields)], tuple(sorted(fields))),
+    lambda keys, values: Fields(zip(keys, values, strict=True)),
+)
 
 
 class JaxPlugin(JaxAutodiff, JaxHostCalls, JaxState, JaxCompiler, JaxExports):
@@ -38,8 +45,7 @@ class JaxPlugin(JaxAutodiff, JaxHostCalls, JaxState, JaxCompiler, JaxExports):
             case "float64 by default":
                 return _float64_by_default(functools.partial(super().setting, name))
             case "full precision":
-                precision = jax.config.jax_default_matmul_precision or "highest"
-                return jax.default_matmul_precision(precision)
+                return without_tf32()
             case "outside traces":
                 return jax.ensure_compile_time_eval()
         return super().setting(name)

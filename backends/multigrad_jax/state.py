@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from multigrad.extend import (
     Scope,
     Tensor,
     Unsupported,
+    call_stack,
     current_scope,
     given_value,
     in_rnn_cell,
@@ -35,6 +37,7 @@ _ASSIGNED_IN_LOOP = (
     "On JAX, a step can't assign a variable inside `ops.scan`, a traced loop or `keras.remat`. Use a "
     "Python loop, or return the value and assign it outside. For a branch, use `keras.ops.cond`."
 )
+_REMAT_FILE = inspect.unwrap(jax.checkpoint).__code__.co_filename
 _copy = jax.jit(functools.partial(jax.tree.map, jax.numpy.copy))
 
 
@@ -60,6 +63,8 @@ class JaxState(Plugin):
             seed = variables[0].value if given is None else given
             is_lost = _trace_of(seed) is not _current_trace() or _in_map()
             return f"an RNN cell, {_WHERE}" if is_lost else None
+        if use == "effect" and any(x.f_code.co_filename == _REMAT_FILE for x in call_stack()):
+            return "`keras.remat`"
         if use == "read" and any(map(is_frozen, variables)):
             return None if is_building() or self.frozen_file() else "`jax.jit`"
         return None  # A remat runs the Python code once, and repeats only its trace.

@@ -1,5 +1,6 @@
 """Compiles a rule to `tf.custom_gradient`, and differentiates by a `tf.GradientTape`."""
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -31,9 +32,13 @@ class TensorFlowAutodiff(Plugin):
     record = staticmethod(programs.record)
 
     def custom_vjp(self, rule: Rule, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        if rule.on_gradient:
+            rule.on_gradient([is_inexact(x) and should_record_backprop([x]) for x in inputs])
         if not tf.executing_eagerly():
             rule = _in_two_parts(rule, inputs) if rule.is_costly else rule
             rule = convertible(rule, self.scan) if is_converting() else rule
+        elif rule.is_costly:
+            rule = _only_tracked(rule, inputs)
         results = rule.forward(untracked(inputs))
         if should_record_backprop(results):
             raise rule.closure_error()
@@ -109,6 +114,18 @@ class TensorFlowAutodiff(Plugin):
 def _untaped(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     with stop_recording():
         return function(*args, **kwargs)
+
+
+def _only_tracked(rule: Rule, inputs: Sequence[Tensor]) -> Rule:
+    """A tape asks for every gradient, though it can use only those by the tensors that it tracks."""
+    is_tracked = [should_record_backprop([x]) for x in inputs]
+
+    def backward(
+        residuals: Sequence[Tensor], cotangents: Sequence[Tensor | None], needs: Sequence[bool]
+    ) -> list[Tensor | None]:
+        return rule.backward(residuals, cotangents, list(map(operator.and_, needs, is_tracked)))
+
+    return rule.but(backward=backward)
 
 
 def _in_two_parts(rule: Rule, inputs: Sequence[Tensor]) -> Rule:

@@ -26,7 +26,10 @@ def call_jax(
         )
         for shapes in _namings(inputs):
             converted = jax2tf.convert(
-                foreign.function, with_gradient=False, polymorphic_shapes=shapes
+                foreign.function,
+                with_gradient=False,
+                polymorphic_shapes=shapes,
+                native_serialization_platforms=_platforms(),
             )
             try:
                 return converted(*narrowed)
@@ -42,6 +45,13 @@ def call_jax(
             f"The converter raised {failure}",
         )
     return None
+
+
+def _platforms() -> list[str]:
+    """Where TensorFlow may run the program. By default JAX would lower it only for its own device."""
+    gpu = "rocm" if tf.test.is_built_with_rocm() else "cuda"
+    kinds = {"GPU": gpu, "TPU": "tpu"}
+    return ["cpu", *(name for kind, name in kinds.items() if tf.config.list_logical_devices(kind))]
 
 
 def _namings(inputs: Sequence[Tensor]) -> list[list[str]]:
@@ -64,6 +74,12 @@ def _narrowed(x: Tensor, label: str) -> Tensor:
     if x.dtype != tf.int64:
         return x
     narrow = tf.cast(x, tf.int32)
+    if under_xla():
+        raise Unsupported.of(
+            "compile",
+            f"{label} got int64 values, which JAX narrows, and XLA drops the check that they fit. Cast "
+            "them to int32, set `JAX_ENABLE_X64=1`, or pass `jit_compile=False` to `compile`.",
+        )
     message = f"{label} got integers beyond int32. Set `JAX_ENABLE_X64=1`."
     with tf.control_dependencies(
         [tf.debugging.assert_equal(tf.cast(narrow, tf.int64), x, message)]

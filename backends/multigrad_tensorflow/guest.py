@@ -1,26 +1,29 @@
 """TensorFlow as the author of foreign code."""
 
+import contextlib
+import functools
 import re
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from multigrad.extend import Flat, Guest, ResultSpec, Tensor, Traits, Unfit
-from tensorflow.python.framework import op_callbacks
+from multigrad.extend import Flat, Guest, KeptPullback, Order, ResultSpec, Tensor, Traits, Unfit
 
-from multigrad_tensorflow.custom_gradients import checking_transposes
-from multigrad_tensorflow.gaps import with_missing_gradients
-from multigrad_tensorflow.images import with_differentiable_images
+from multigrad_tensorflow.precision import without_tf32
+from multigrad_tensorflow.pullbacks import SplitGraph, differentiated
 
-_ALIGNMENT = 64  # TensorFlow aborts the process on a tensor whose address is no multiple of it.
-_DRAWING = re.compile(
-    r"Random.*|(Parameterized)?TruncatedNormal|Multinomial|RngReadAndSkip|Stateful.*(Uniform|Normal).*"
+_DRAWING = re.compile(r"RngReadAndSkip|Stateful.*(Uniform|Normal|Binomial).*")
+_WRITING = re.compile(
+    r"Assign.*VariableOp|Resource(Scatter|Apply|SparseApply|StridedSlice|CountUpTo).*|LookupTable(Insert|Remove).*"
 )
+_precision_lock = threading.RLock()
 
 
 class TensorFlowGuest(Guest):
     name = "tensorflow"
+    alignment = 64  # TensorFlow aborts the process on a tensor whose address is no multiple of it.
     unknown_size_hint = (
         "In a graph, `x.shape` has `None` for a size that is not known yet, such as the batch size. Use "
         "`tf.shape(x)[0]` in place of `x.shape[0]`."
@@ -39,49 +42,68 @@ class TensorFlowGuest(Guest):
         whole = graph.as_graph_def()
         nodes = [*whole.node, *(node for each in whole.library.function for node in each.node_def)]
         results = [ResultSpec(tuple(y.shape), y.dtype.name) for y in graph.structured_outputs]
-        return Traits(results, any(_DRAWING.fullmatch(node.op) for node in nodes))
+        writes = any(_WRITING.fullmatch(node.op) for node in nodes)
+        return Traits(results, any(map(_draws, nodes)), "assigns a variable" if writes else None)
 
     def needs_values(self, error: Exception) -> bool:
         is_for_numpy = "symbolic tf.Tensor" in str(error) or "attribute 'numpy'" in str(error)
         return is_for_numpy or isinstance(error, tf.errors.OperatorNotAllowedInGraphError)
 
-    def plain_copies(self, inputs: Sequence[Tensor]) -> list[Tensor] | None:
-        return list(inputs) if tf.executing_eagerly() else None  # Tapes stay in their own thread.
-
-    def watch(self, function: Flat, inputs: Sequence[Tensor]) -> Traits:
-        kinds: set[str] = set()
-
-        def note(kind: str, *_: Any, **__: Any) -> None:
-            kinds.add(kind)
-
-        op_callbacks.add_op_callback(note)
-        try:
-            with tf.GradientTape() as tape:
-                function(*inputs)
-        finally:
-            op_callbacks.remove_op_callback(note)
-        for variable in tape.watched_variables():
-            raise Unfit.closure(f"the trainable variable {variable.name!r}")
-        return Traits([], any(map(_DRAWING.fullmatch, kinds)))
-
-    def pull_back(
-        self, function: Flat, primals: Sequence[Tensor], cotangents: Sequence[Tensor]
-    ) -> list[Tensor]:
-        inputs = list(map(tf.identity, primals))
-        with with_missing_gradients(), with_differentiable_images(), checking_transposes():
-            with tf.GradientTape(watch_accessed_variables=False) as tape:
-                tape.watch(inputs)
-                outputs = list(map(tf.identity, function(*inputs)))
-            gradients = tape.gradient(outputs, inputs, list(cotangents), "zero")
-        return list(map(tf.convert_to_tensor, gradients))
-
     def compile(self, function: Flat) -> Flat:
-        return tf.function(function, autograph=False)
+        return _by_shape(
+            lambda specs: tf.function(function, autograph=False).get_concrete_function(*specs)
+        )
+
+    def keeping(
+        self, function: Flat, varied: tuple[int, ...]
+    ) -> Callable[..., tuple[list[Tensor], KeptPullback]]:
+        return _by_shape(functools.partial(SplitGraph, function, varied))
+
+    def derivative(self, function: Flat, orders: tuple[Order, ...]) -> Flat:
+        return functools.reduce(differentiated, orders, function)
 
     def from_host(self, value: Any) -> Tensor:
         if isinstance(value, np.ndarray):
             return tf.constant(value)
-        is_aligned = value.data_ptr() % _ALIGNMENT == 0  # Only torch hands its tensors over.
-        return tf.experimental.dlpack.from_dlpack(
-            (value if is_aligned else value.clone()).__dlpack__()
-        )
+        if str(value.dtype).endswith(".int32"):  # Even a GPU's kernels read these from the host.
+            value = value.cpu()
+        return tf.experimental.dlpack.from_dlpack(value.__dlpack__())
+
+    def to_dlpack(self, tensor: Tensor, on_cpu: bool) -> Any:
+        """A capsule, as a tensor's own `__dlpack__` rejects the stream that a GPU's consumer passes."""
+        if on_cpu and "CPU" not in tensor.backing_device:
+            with tf.device("CPU"):
+                tensor = tf.identity(tensor)
+        return tf.experimental.dlpack.to_dlpack(tensor)
+
+    def run_untraced(self, function: Flat, inputs: Sequence[Tensor]) -> list[Tensor]:
+        with tf.GradientTape() as tape:
+            outputs = function(*inputs)
+        for variable in tape.watched_variables():
+            raise Unfit.closure(f"the trainable variable {variable.name!r}")
+        return outputs
+
+    def has_device(self, kind: str, index: int) -> bool:
+        return kind == "cuda" and index < len(tf.config.list_logical_devices("GPU"))
+
+    @contextlib.contextmanager
+    def full_precision(self) -> Iterator[None]:
+        with _precision_lock, without_tf32():  # The setting is the whole process's.
+            yield
+
+
+def _draws(node: Any) -> bool:
+    """Each kernel with a generator of its own takes two seeds. A recurrent one uses them for dropout."""
+    if node.op.startswith("CudnnRNN"):
+        return node.attr["dropout"].f > 0
+    return "seed2" in node.attr or bool(_DRAWING.fullmatch(node.op))
+
+
+def _by_shape(make: Callable[[list[tf.TensorSpec]], Callable[..., Any]]) -> Callable[..., Any]:
+    """As `tf.function` finds its trace, in less time."""
+
+    @functools.cache
+    def made(*forms: tuple[tuple[int, ...], tf.DType]) -> Callable[..., Any]:
+        return make([tf.TensorSpec(*form) for form in forms])
+
+    return lambda *inputs: made(*[(tuple(x.shape), x.dtype) for x in inputs])(*inputs)

@@ -15,6 +15,7 @@ from multigrad.extend import (
     Tensor,
     Unsupported,
     export_refusal,
+    mode,
 )
 from tensorflow.python.distribute import distribute_lib
 from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function
@@ -71,7 +72,7 @@ class TensorFlowHostCalls(Plugin):
             callback,
             inputs,
             [tf.as_dtype(spec.dtype) for spec in results],
-            stateful=False,  # Lets the graph drop a call whose results are unused.
+            stateful=mode().has_effects,  # Otherwise the graph can drop a call whose results are unused.
         )
         for y, spec in zip(outputs, results, strict=True):
             y.set_shape(spec.shape)

@@ -12,6 +12,7 @@ from multigrad_tensorflow.compiler import TensorFlowCompiler
 from multigrad_tensorflow.exports import TensorFlowExports, exportable
 from multigrad_tensorflow.hooks import ESCAPE_PLACES
 from multigrad_tensorflow.host import TensorFlowHostCalls
+from multigrad_tensorflow.precision import without_tf32
 from multigrad_tensorflow.python_floats import follow_floatx
 from multigrad_tensorflow.replicas import StrategyReplicas
 from multigrad_tensorflow.state import TensorFlowState
@@ -36,20 +37,10 @@ class TensorFlowPlugin(
         if name == "float64 by default":
             follow_floatx()
         if name == "full precision":
-            return _without_tf32()
+            return without_tf32()
         return tf.init_scope() if name == "outside traces" else super().setting(name)
 
     @contextlib.contextmanager
     def stepping(self, label: str, lock: Any = None) -> Iterator[None]:
         with super().stepping(label, lock), exportable(label):
             yield
-
-
-@contextlib.contextmanager
-def _without_tf32() -> Iterator[None]:
-    before = tf.config.experimental.tensor_float_32_execution_enabled()
-    tf.config.experimental.enable_tensor_float_32_execution(False)
-    try:
-        yield
-    finally:
-        tf.config.experimental.enable_tensor_float_32_execution(before)

@@ -39,6 +39,8 @@ class TensorFlowState(Plugin):
     ) -> str | None:
         if use == "draw":
             return _where_draws_repeat(variables[0])
+        if use == "effect":
+            return "`keras.remat`" if _in_remat() else None
         if use != "read" and (_in_remat() or (use == "state" and in_rnn_cell())):
             return "`keras.remat` or an RNN cell"
         return None

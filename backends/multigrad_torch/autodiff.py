@@ -32,6 +32,7 @@ from multigrad_torch.custom_gradients import (
 )
 from multigrad_torch.exports import refuse_tracer
 from multigrad_torch.functions import custom_vjp, get_device, in_torch_func
+from multigrad_torch.graphs import new_input, nodes_behind, refuse_single_use_backwards
 from multigrad_torch.keras_grad import differentiable_keras_grad
 from multigrad_torch.released import Marks, is_training, mark
 
@@ -116,7 +117,7 @@ class TorchAutodiff(Plugin):
             return False
         ends = [x if x.is_leaf else x.grad_fn for x in primals]  # Held, so that their ids stay.
         ids = set(map(id, ends))
-        nodes = (getattr(node, "variable", node) for node in _nodes([tensor]))
+        nodes = (getattr(node, "variable", node) for node in nodes_behind([tensor]))
         return any(id(each) in ids for each in itertools.chain([tensor], nodes))
 
 
@@ -156,14 +157,16 @@ def _reaches_other_leaves(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -
     if any(not x.is_leaf for x in inputs):
         return True
     live = {view for run in _running() for view in run.views}
-    if live and not live.isdisjoint(_nodes(outputs)):
+    if live and not live.isdisjoint(nodes_behind(outputs)):
         return True
     return not all(map(_is_spent, _leaves(outputs)))
 
 
 def _leaves(outputs: Sequence[Tensor]) -> list[Tensor | None]:
     """The tensors at which the graph behind the outputs ends. `None` stands for an unknown end."""
-    ends = [getattr(node, "variable", None) for node in _nodes(outputs) if not node.next_functions]
+    ends = [
+        getattr(node, "variable", None) for node in nodes_behind(outputs) if not node.next_functions
+    ]
     return [y for y in outputs if y.requires_grad and y.is_leaf] + ends
 
 
@@ -192,18 +195,6 @@ def _let_go(results: Sequence[Tensor], weights: Sequence[Any]) -> list[Tensor]:
     return mark(detached) if weights else detached
 
 
-def _nodes(outputs: Sequence[Tensor]) -> list[Any]:
-    """Each node of the graph behind the outputs."""
-    nodes = list({y.grad_fn for y in outputs} - {None})
-    seen = {None, *nodes}
-    for node in nodes:
-        for parent, _ in node.next_functions:
-            if parent not in seen:
-                seen.add(parent)
-                nodes.append(parent)
-    return nodes
-
-
 def _recorded_vjp(
     function: Callable[..., list[Tensor]], primals: Sequence[Tensor]
 ) -> tuple[list[Tensor], Pullback]:
@@ -211,15 +202,12 @@ def _recorded_vjp(
     recording = torch.is_grad_enabled()
     with torch.enable_grad():
         # A view is a node of its own, so uses of the same tensor by closure don't count.
-        inputs = [
-            x.view_as(x) if recording and x.requires_grad else x.detach().requires_grad_()
-            for x in primals
-        ]
+        inputs = [x.view_as(x) if recording and x.requires_grad else new_input(x) for x in primals]
         run = _Running([x.grad_fn for x in inputs if x.grad_fn] if recording else [])
         with noting(vjps=(*_running(), run)):
             outputs = function(*inputs)
     if run.has_pulled:
-        _refuse_single_use_backwards(outputs)
+        refuse_single_use_backwards(outputs)
     for x in inputs:  # From here on, no graph needs to be kept for their sake.
         x._multigrad_is_spent = True
     weights = _weights_behind(outputs)
@@ -264,7 +252,7 @@ def _gradients(
     found: Sequence[Tensor | None] = [None] * len(inputs)
     keep = torch.is_grad_enabled()
     if (nodes := mode().notes.get("nodes_to_pull")) is not None:
-        nodes += _nodes([y for y, _ in seeds])
+        nodes += nodes_behind([y for y, _ in seeds])
     elif seeds and inputs:
         ys, dys = zip(*seeds, strict=True)
         with _pulling(), checking_transposes():
@@ -282,12 +270,6 @@ def _released(results: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Tenso
     if in_torch_func() or (torch.is_grad_enabled() and _reaches_other_leaves(results, inputs)):
         return list(results)
     return [y.detach() for y in results]
-
-
-def _refuse_single_use_backwards(outputs: Sequence[Tensor]) -> None:
-    """`once_differentiable` cuts the graph, and its error node then lies on no path to the inputs."""
-    if any(kind.__name__ == "Error" for kind in set(map(type, _nodes(outputs)))):
-        raise missing_derivative("torch", "a backward that is `once_differentiable`")
 
 
 def _random_state() -> Tensor:

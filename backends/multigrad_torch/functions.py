@@ -29,16 +29,27 @@ get_device = BACKEND_OPS.core.get_device  # `keras.device` sets it. Nothing publ
 _AS_IT_IS = contextlib.nullcontext()
 _any_autocast = torch._C._is_any_autocast_enabled
 _unwrap_if_dead = torch._C._functorch.unwrap_if_dead
+_keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
 _as_device = functools.cache(torch.device)
 
 
-def custom_vjp(rule: Rule, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+def on_device(leaves: Sequence[Any]) -> Sequence[Any]:
+    """Each of Keras's ops would move a tensor, but not an operator or torch's own code."""
     device = get_device()
-    for x in inputs:
-        # Each of Keras's ops would move it, but not an operator.
-        if not (x.is_cpu if device == "cpu" else x.device == _as_device(device)):
-            inputs = [each if each.is_meta else each.to(device) for each in inputs]
-            break
+    for x in leaves:
+        if isinstance(x, torch.Tensor) and not (
+            x.is_cpu if device == "cpu" else x.device == _as_device(device)
+        ):
+            return [
+                x.to(device) if isinstance(x, torch.Tensor) and not x.is_meta else x for x in leaves
+            ]
+    return leaves
+
+
+def custom_vjp(rule: Rule, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+    inputs = on_device(inputs)
+    if rule.on_gradient and torch.is_grad_enabled():
+        rule.on_gradient([x.requires_grad for x in inputs])
     if torch._C._is_tracing():
         rule, inputs = already_run(rule, inputs)
     if in_torch_func():
@@ -94,7 +105,10 @@ _PLAIN = _Surroundings()
 
 
 def _backward_as_in_forward(
-    ctx: Any, residuals: Sequence[Tensor], cotangents: Sequence[Tensor | None]
+    ctx: Any,
+    residuals: Sequence[Tensor],
+    cotangents: Sequence[Tensor | None],
+    needs: Sequence[bool],
 ) -> list[Tensor | None]:
     kind, dtype, count = ctx.surroundings
     kind = kind or next((dy.device.type for dy in cotangents if dy is not None), "cpu")
@@ -105,8 +119,16 @@ def _backward_as_in_forward(
         count = 1
     is_set = _autocast_dtype(kind) == dtype  # What the forward kept has the dtypes that it gave.
     with _AS_IT_IS if is_set else torch.autocast(kind, dtype, enabled=dtype is not None):
-        gradients = ctx.rule.backward(residuals, cotangents, ctx.needs_input_grad[1:])
+        gradients = ctx.rule.backward(residuals, cotangents, needs)
     return gradients if count == 1 else [None if dx is None else dx * count for dx in gradients]
+
+
+def _is_wanted(node: Any) -> bool:
+    """Whether the running pass uses the gradient that goes to this node. Only a private function tells."""
+    try:
+        return node is not None and torch._C._will_engine_execute_node(node)
+    except RuntimeError:  # It won't answer for a leaf that `autograd.grad` was asked about.
+        return True
 
 
 def _autocast_dtype(kind: str) -> torch.dtype | None:
@@ -143,12 +165,19 @@ class _Function(torch.autograd.Function):
         for dy in cotangents:
             dense.append(dy.to_dense() if dy is not None and dy.is_sparse else dy)
         edits = _edits(watched := [*residuals, *dense])
+        rule, needs = ctx.rule, ctx.needs_input_grad[1:]
+        if rule.is_costly:
+            needs = [_is_wanted(node) for node, _ in ctx.next_functions]
         if ctx.surroundings is _PLAIN and not _any_autocast():
-            gradients = ctx.rule.backward(residuals, dense, ctx.needs_input_grad[1:])
+            gradients = rule.backward(residuals, dense, needs)
         else:
-            gradients = _backward_as_in_forward(ctx, residuals, dense)
+            gradients = _backward_as_in_forward(ctx, residuals, dense, needs)
         if edits != _edits(watched):
-            raise _edit_error(ctx.rule, "backward")
+            raise _edit_error(rule, "backward")
+        if rule.on_gradient and not _keeps_graph():
+            ctx.rule = (
+                None  # It holds the forward's work, which goes when torch frees the saved tensors.
+            )
         return None, *gradients
 
     @staticmethod

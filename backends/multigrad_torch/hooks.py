@@ -22,6 +22,11 @@ OLD_TF32_FLAG = Hook(
     "`cudnn.flags` and `torch.export` read it to put it back, and it raises under the newer setting.",
     (torch._C, "_get_cudnn_allow_tf32"),
 )
+REENTRANT_CHECKS = Hook(
+    "torch: reentrant checks",
+    "A reentrant checkpoint refuses a plain backward pass, if that runs inside `autograd.grad`.",
+    (torch.autograd, "_is_checkpoint_valid"),
+)
 CUSTOM_BACKWARDS = Hook(
     "torch: custom backwards",
     "One that is not linear would be transposed unchecked.",

@@ -2,10 +2,13 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
+import numpy as np
 import torch
 from multigrad.extend import (
-    ForeignFunction,
+    Guest,
+    GuestFunction,
     HostFunction,
     Plugin,
     ResultSpec,
@@ -28,11 +31,18 @@ class TorchHostCalls(Plugin):
     ) -> Sequence[Tensor]:
         return self._call(label, functools.partial(_run, function), inputs, results)
 
-    def foreign_call(
-        self, foreign: ForeignFunction, inputs: Sequence[Tensor], results: Sequence[ResultSpec]
-    ) -> Sequence[Tensor] | None:
+    def shared_call(
+        self,
+        label: str,
+        guest: Guest,
+        function: GuestFunction,
+        inputs: Sequence[Tensor],
+        results: Sequence[ResultSpec],
+    ) -> Sequence[Tensor]:
+        if guest.name == "torch":
+            return list(map(torch.as_tensor, function(inputs, lambda x: x)))
         return self._call(
-            foreign.label, functools.partial(_share, foreign, results), inputs, results
+            label, functools.partial(_share, guest, function, results), inputs, results
         )
 
     def _call(
@@ -68,16 +78,32 @@ def _run(function: HostFunction, inputs: Sequence[Tensor]) -> list[Tensor]:
 
 
 def _share(
-    foreign: ForeignFunction, results: Sequence[ResultSpec], inputs: Sequence[Tensor]
+    guest: Guest, function: GuestFunction, results: Sequence[ResultSpec], inputs: Sequence[Tensor]
 ) -> list[Tensor]:
     """Lends the inputs' memory by DLPack. Results are copied, as the other engine may still own them."""
-    lent = [
-        foreign.guest.from_host(x.detach().resolve_conj().resolve_neg().contiguous())
-        for x in inputs
-    ]
-    outputs = map(torch.from_dlpack, foreign.compiled(*lent))
-    like = {"device": inputs[0].device, "copy": True, "memory_format": torch.contiguous_format}
-    return [
-        y.to(dtype=getattr(torch, spec.dtype), **like)
-        for y, spec in zip(outputs, results, strict=True)
-    ]
+    device = inputs[0].device
+    on_cpu = device.type == "cpu" or not guest.has_device(device.type, device.index)
+
+    def lend(x: Tensor) -> Tensor:
+        x = x.detach().resolve_conj().resolve_neg().contiguous()
+        x = x.cpu() if on_cpu else x
+        x = x.clone() if x.data_ptr() % guest.alignment else x
+        if not on_cpu:  # The guest's stream does not wait for this one's.
+            torch.get_device_module(device).current_stream(device).synchronize()
+        return guest.from_host(x)
+
+    def take(y: Any, spec: ResultSpec) -> Tensor:
+        y = (
+            torch.from_numpy(y)
+            if isinstance(y, np.ndarray)
+            else torch.from_dlpack(guest.to_dlpack(y, on_cpu))
+        )
+        return y.to(
+            device, getattr(torch, spec.dtype), copy=True, memory_format=torch.contiguous_format
+        )
+
+    outputs = function(inputs, lend)
+    taken = list(map(take, outputs, results))
+    if not on_cpu:  # The guest may reuse the memory of its outputs as soon as they are dropped.
+        torch.get_device_module(device).current_stream(device).synchronize()
+    return taken

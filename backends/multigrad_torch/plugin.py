@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -12,9 +12,9 @@ from multigrad.extend import Tensor
 from multigrad_torch.autodiff import TorchAutodiff
 from multigrad_torch.compiler import TorchCompiler
 from multigrad_torch.exports import TorchExports
-from multigrad_torch.functions import get_device
-from multigrad_torch.hooks import OLD_TF32_FLAG
+from multigrad_torch.functions import get_device, on_device
 from multigrad_torch.host import TorchHostCalls
+from multigrad_torch.precision import without_tf32
 from multigrad_torch.replicas import replicas
 from multigrad_torch.state import TorchState
 
@@ -22,6 +22,7 @@ from multigrad_torch.state import TorchState
 class TorchPlugin(TorchAutodiff, TorchHostCalls, TorchState, TorchCompiler, TorchExports):
     tensor_type = torch.Tensor
     replicas = replicas
+    on_device = staticmethod(on_device)
 
     def as_tensor(self, value: Any) -> Tensor:
         if not isinstance(value, keras.Variable):
@@ -44,7 +45,7 @@ class TorchPlugin(TorchAutodiff, TorchHostCalls, TorchState, TorchCompiler, Torc
             case "float64 by default":
                 return _float64_by_default(super().setting(name))
             case "full precision":
-                return _without_tf32()
+                return without_tf32()
             case "own dtypes" if kind != "meta":
                 return torch.autocast(kind, enabled=False)
             case "repeatable":  # Unseeded Keras dropout draws from torch's own generator.
@@ -61,25 +62,3 @@ def _float64_by_default(in_keras: contextlib.AbstractContextManager[Any]) -> con
     undo.callback(torch.set_default_dtype, torch.get_default_dtype())
     torch.set_default_dtype(torch.float64)
     return undo
-
-
-@contextlib.contextmanager
-def _without_tf32() -> Iterator[None]:
-    # Only cuDNN rounds to TF32 unless asked to. Setting `allow_tf32` could not be undone: its
-    # layers would stop following the general setting.
-    cudnn = torch.backends.cudnn
-    if cudnn.fp32_precision != "none":  # The user has chosen.
-        yield
-        return
-    cudnn.fp32_precision = "ieee"
-    # These no longer follow it once anything has set `allow_tf32`, as `torch.export` does.
-    pinned = [kind for kind in (cudnn.conv, cudnn.rnn) if kind.fp32_precision == "tf32"]
-    for kind in pinned:
-        kind.fp32_precision = "ieee"
-    try:
-        with OLD_TF32_FLAG.by(lambda _: True):
-            yield
-    finally:
-        cudnn.fp32_precision = "none"
-        for kind in pinned:
-            kind.fp32_precision = "tf32"

@@ -67,6 +67,14 @@ class TorchState(Plugin):
             return "`keras.remat`" if use == "weight" and _in_remat() else None
         # A compiled graph recomputes from the values that it read.
         is_compiled = torch.compiler.is_dynamo_compiling()
+        if use == "effect":
+            return (
+                "`torch.compile`"
+                if torch.compiler.is_compiling()
+                else "`keras.remat`"
+                if _in_remat()
+                else None
+            )
         if use == "draw":
             if not is_compiled and (in_torch_func() or (torch.is_grad_enabled() and _in_remat())):
                 return "`keras.remat`, `vmap` or `vectorized_map`"

@@ -13,13 +13,13 @@ from types import CodeType, FrameType
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import keras
-from keras.src import backend
+from keras.src import backend, tree
 from keras.src.backend.common import AutocastScope, dtypes, global_state, masking
 from keras.src.backend.common.variables import initialize_all_variables
 from keras.src.models.functional import Functional as _Functional
 from keras.src.saving.keras_saveable import KerasSaveable
 from keras.src.trainers.data_adapters import data_adapter_utils
-from keras.src.utils import python_utils
+from keras.src.utils import python_utils, tracking
 
 Value = TypeVar("Value")
 Functional: Any = _Functional  # The class of `keras.Model(inputs, outputs)`.
@@ -39,9 +39,23 @@ _RNN_FILE = inspect.getfile(keras.layers.RNN)
 _TRAINER_FILE = inspect.unwrap(keras.Model.fit).__code__.co_filename
 
 
+def register_as_nest(cls: type) -> None:
+    """Makes `keras.tree` look into a subclass of `dict`, by the methods of Keras's own such class."""
+    flattening = ("tree_flatten", "tree_unflatten", "torchtree_")
+    for name, method in vars(tracking.TrackedDict).items():
+        if name.startswith(flattening):
+            setattr(cls, name, method)
+    tree.register_tree_node_class(cls)
+
+
 def is_building() -> bool:
     """Whether Keras is only inferring shapes, from placeholders or made-up values."""
     return getattr(global_state.GLOBAL_STATE_TRACKER, "symbolic_scope", None) is not None
+
+
+def output_spec(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """The function's results as `KerasTensor`s, for arguments that hold some."""
+    return backend.compute_output_spec(function, *args, **kwargs)
 
 
 def in_stateless_scope() -> bool:

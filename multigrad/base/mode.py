@@ -49,6 +49,8 @@ class Mode(NamedTuple):
         shard: This replica's rows, in a model's own step.
         stepping: The stateful layer whose `step` is running.
         workers: The pools and timers of host ops that are waiting for this code.
+        has_effects: In a plugin's `host_call`, whether the call draws or changes some state.
+        is_full_precision: Whether products of float32 values must keep all their digits.
         handlers: By a hook's name, what its calls pass through, from the outermost block inwards.
         notes: What a plugin keeps for the length of a block, by names of its own.
     """
@@ -64,6 +66,8 @@ class Mode(NamedTuple):
     shard: Any = None
     stepping: Any = None
     workers: tuple[object, ...] = ()
+    has_effects: bool = False
+    is_full_precision: bool = False
     handlers: Mapping[str, tuple[Callable[..., Any], ...]] = {}
     notes: Mapping[str, Any] = {}
 

@@ -8,11 +8,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from multigrad.base.fields import Fields
 
 # LEAF, None, or (container type, dict keys, child structures).
 Structure = Any
 LEAF = "*"
 _NESTS = (list, tuple, dict, type(None))
+_DICTS = (dict, Fields)
 
 
 def flatten(nest: Any) -> tuple[list[Any], Structure]:
@@ -34,7 +36,7 @@ def _collect(nest: Any, leaves: list[Any]) -> Structure:
         return None
     kind: type
     if isinstance(nest, dict):
-        kind, keys = dict, tuple(nest)
+        kind, keys = Fields if type(nest) is Fields else dict, tuple(nest)
         nest = [nest[key] for key in keys]
     else:
         kind, keys = list if isinstance(nest, list) else type(nest) if is_named(nest) else tuple, ()
@@ -57,8 +59,8 @@ def _build(structure: Structure, leaves: Iterator[Any]) -> Any:
     values = []
     for child in children:
         values.append(next(leaves) if child == LEAF else child and _build(child, leaves))
-    if kind is dict:
-        return dict(zip(keys, values, strict=True))
+    if kind in _DICTS:
+        return kind(zip(keys, values, strict=True))
     return kind(values) if kind in (list, tuple) else kind(*values)
 
 
@@ -112,9 +114,9 @@ def align(structure: Structure, nest: Any, *, lists_as_arrays: bool = False) -> 
             else [nest]
         )
     kind, keys, children = structure
-    if kind is dict and isinstance(nest, Mapping) and set(nest) == set(keys):
+    if kind in _DICTS and isinstance(nest, Mapping) and set(nest) == set(keys):
         nest = [nest[key] for key in keys]
-    elif kind is dict or not isinstance(nest, (list, tuple)) or len(nest) != len(children):
+    elif kind in _DICTS or not isinstance(nest, (list, tuple)) or len(nest) != len(children):
         return None
     entries = []
     for child, value in zip(children, nest, strict=True):

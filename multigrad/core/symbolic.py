@@ -1,13 +1,13 @@
 """An op called on `KerasTensor`s becomes a layer of the functional model."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
 from multigrad.base import nests, saving, sharing
 from multigrad.base.errors import RefusedValue
-from multigrad.base.keras_internals import Untracked
+from multigrad.base.keras_internals import Untracked, output_spec
 from multigrad.engine.plugin import run_as_written
 from multigrad.engine.rule import Tensor
 from multigrad.engine.tensors import is_tensor
@@ -31,6 +31,22 @@ def call_symbolically(op: Any, leaves: Sequence[Any], structure: nests.Structure
 def _hold(value: Any) -> Any:
     constant = is_tensor(value) and not isinstance(value, keras.Variable)
     return keras.ops.convert_to_numpy(value) if constant else nests.copied(value)
+
+
+def symbolic_outputs(label: str, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """A layer's `compute_output_spec`. It names a `None` among the outputs, on which Keras would fail."""
+
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        for path, y in keras.tree.flatten_with_path(outputs := call(*args, **kwargs)):
+            if y is None:
+                place = "".join(f"[{step!r}]" for step in path)
+                raise ValueError(
+                    f"{label} returns `None` as `output{place}`, and a functional model holds only "
+                    "tensors. Leave that out of what the code returns, or call it in a layer of your own."
+                )
+        return outputs
+
+    return output_spec(checked, *args, **kwargs)
 
 
 def layer_name(op: Any) -> str:
@@ -86,6 +102,11 @@ class OpCall(keras.Layer):
         given = iter(inputs)
         filled = [next(given) if _is_place(leaf) else leaf for leaf in leaves]
         return call_owned(self, *nests.unflatten(structure, filled))
+
+    def compute_output_spec(self, inputs: list[Any]) -> Any:
+        spec = symbolic_outputs(self.op._declaration.label, self.call, inputs)
+        self.supports_jit &= self.op.supports_jit  # A trace may show that XLA can't take the op.
+        return spec
 
     def get_config(self) -> dict[str, Any]:
         leaves, structure = self._arguments.value

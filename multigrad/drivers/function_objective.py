@@ -26,6 +26,7 @@ from multigrad.drivers.objective import (
 )
 from multigrad.engine.host_calls import waiting_as
 from multigrad.engine.plugin import plugin
+from multigrad.engine.precision import full_precision
 from multigrad.engine.rule import Tensor
 from multigrad.engine.tensors import (
     as_pairs,
@@ -131,7 +132,7 @@ class FunctionObjective(Objective):
         compiled = engine.compile(function, "eager" if self.run_eagerly else "many calls")
 
         def run(x: np.ndarray) -> Any:
-            with engine.setting("full precision"), engine.setting("repeatable"):
+            with full_precision(), engine.setting("repeatable"):
                 return nests.map_leaves(self._to_host, compiled(engine.as_tensor(x)))
 
         return lambda x: waiting_as(self.caller_at(x, directions), self.as_called, run, x)

@@ -21,6 +21,7 @@ from multigrad.drivers.objective import Objective, coarsest_epsilon
 from multigrad.drivers.survey import Survey
 from multigrad.engine.host_calls import waiting_as
 from multigrad.engine.plugin import Purpose, plugin
+from multigrad.engine.precision import full_precision
 from multigrad.engine.rule import Pullback, Tensor
 from multigrad.engine.shards import Shard, can_gather_rows, whole_batch
 from multigrad.engine.tensors import cast, is_float, is_tensor, to_numpy
@@ -116,7 +117,7 @@ class ModelObjective(Objective):
         compiled = plugin().compile(spread, "eager" if model.run_eagerly else purpose)
 
         def run(*arguments: Any) -> list[Tensor]:
-            with plugin().setting("full precision"):  # In TF32, a line search sees mostly rounding.
+            with full_precision():  # In TF32, a line search sees mostly rounding.
                 return compiled(*arguments)
 
         return run

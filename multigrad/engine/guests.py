@@ -4,20 +4,28 @@ A guest knows nothing of the active backend. It is loaded only once some code as
 """
 
 import abc
+import contextlib
 import dataclasses
 import functools
 import importlib.util
+import os
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from importlib import metadata
 from typing import Any, NamedTuple
 
+import keras
 import numpy as np
 from multigrad.engine.rule import ResultSpec, Tensor
-from multigrad.startup import install_command
+from multigrad.startup import GROW_ON_DEMAND, install_command
 
 GROUP = "multigrad.guests"
 Flat = Callable[..., list[Tensor]]
 """A function from the guest's tensors to a list of them."""
+
+
+GuestFunction = Callable[[Sequence[Any], Callable[[Any], Tensor]], list[Any]]
+"""Takes the backend's values, and what turns one into the guest's tensor. Returns such tensors, or arrays."""
 
 
 class Traits(NamedTuple):
@@ -25,7 +33,22 @@ class Traits(NamedTuple):
 
     results: list[ResultSpec]
     draws: bool = False  # From the engine's own random generator.
-    changed_input: int | None = None  # The index of one that it edits in place.
+    effect: str | None = None  # What else would make a second run differ, as "assigns a variable".
+
+
+class Order(NamedTuple):
+    """One step from a flat function to its derivative.
+
+    That takes the function's inputs and then a cotangent for each `used` result, and returns the dense
+    gradients by the `varied` inputs.
+    """
+
+    varied: tuple[int, ...]
+    used: tuple[int, ...]
+
+
+KeptPullback = Callable[[tuple[Order, ...], Sequence[Tensor]], list[Tensor] | None]
+"""Gives a derivative from what one forward kept, for the cotangents of all its orders, or else `None`."""
 
 
 class Unfit(ValueError):
@@ -48,10 +71,23 @@ class Unfit(ValueError):
         )
 
 
+class ChangedInput(Unfit):
+    """The code edits an input in place. The argument is its index."""
+
+
 class Guest(abc.ABC):
-    """One engine, as the author of foreign code."""
+    """One engine, as the author of foreign code.
+
+    Attributes:
+        runs_python: Whether each call runs the code's Python, and not a trace of it.
+        lock: Held while any such call runs, so that no other thread sees what it swaps.
+        alignment: In bytes, of memory that it borrows.
+    """
 
     name: str
+    runs_python = False
+    lock: AbstractContextManager[Any] = contextlib.nullcontext()
+    alignment = 1
     unknown_size_hint = "One of its inputs has a size that is not known yet."
 
     @abc.abstractmethod
@@ -66,22 +102,18 @@ class Guest(abc.ABC):
         """Whether `trace` raised this because the function asked for the values of a tensor."""
 
     @abc.abstractmethod
-    def plain_copies(self, inputs: Sequence[Tensor]) -> list[Tensor] | None:
-        """The inputs' values, outside any derivative. `None` if they are being traced."""
-
-    @abc.abstractmethod
-    def watch(self, function: Flat, inputs: Sequence[Tensor]) -> Traits:
-        """As `trace`, but on tensors from `plain_copies`. It leaves `results` empty."""
-
-    @abc.abstractmethod
-    def pull_back(
-        self, function: Flat, primals: Sequence[Tensor], cotangents: Sequence[Tensor]
-    ) -> list[Tensor]:
-        """The dense gradients of `function(*primals)`, by multigrad's convention, and differentiable."""
-
-    @abc.abstractmethod
     def compile(self, function: Flat) -> Flat:
         """Readies the function for many calls, from any thread, on tensors from `from_host`."""
+
+    @abc.abstractmethod
+    def keeping(
+        self, function: Flat, varied: tuple[int, ...]
+    ) -> Callable[..., tuple[list[Tensor], KeptPullback]]:
+        """As `compile`, but each call also returns its pullback by the varied inputs."""
+
+    @abc.abstractmethod
+    def derivative(self, function: Flat, orders: tuple[Order, ...]) -> Flat:
+        """A derivative that runs the function again. Complex gradients follow multigrad's convention."""
 
     @abc.abstractmethod
     def from_host(self, value: Any) -> Tensor:
@@ -90,9 +122,25 @@ class Guest(abc.ABC):
     def to_numpy(self, tensor: Tensor) -> np.ndarray:
         return np.asarray(tensor)
 
+    def to_dlpack(self, tensor: Tensor, on_cpu: bool) -> Any:
+        """A capsule, or an object with `__dlpack__`."""
+        return self.to_numpy(tensor)
+
+    def has_device(self, kind: str, index: int) -> bool:
+        """Whether it can borrow memory on an accelerator, such as "cuda" 0."""
+        return False
+
+    def full_precision(self) -> AbstractContextManager[Any]:
+        """A block in which products of float32 values keep all their digits."""
+        return contextlib.nullcontext()
+
     def run_at_home(self, function: Flat, inputs: Sequence[Tensor]) -> list[Tensor]:
         """Runs the function on its own backend, with the dtypes that it would get on another."""
         return function(*inputs)
+
+    def run_untraced(self, function: Flat, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """As `run_at_home`, for code that no trace has shown to close over nothing trainable."""
+        return self.run_at_home(function, inputs)
 
     def adapt_module(self, module: Any) -> Any:
         """The engine's side of a layer made from one of its modules."""
@@ -112,14 +160,6 @@ class ForeignFunction:
     function: Flat
     bridges: dict[Any, Any] = dataclasses.field(default_factory=dict)
 
-    def compiled(self, *inputs: Tensor) -> list[Tensor]:
-        """Calls the function on its own engine's tensors, as that engine compiled it."""
-        return self._compiled(*inputs)
-
-    @functools.cached_property
-    def _compiled(self) -> Flat:
-        return self.guest.compile(self.function)
-
 
 @functools.cache
 def guest_for(engine: str) -> Guest:
@@ -127,7 +167,7 @@ def guest_for(engine: str) -> Guest:
 
 
 def require_guest(engine: Any, user: str) -> metadata.EntryPoint:
-    """Checks the name, and that the engine is installed, without importing it."""
+    """Checks the name and that the engine is installed, and readies it to share a GPU. Imports nothing."""
     entries = metadata.entry_points(group=GROUP)
     if not isinstance(engine, str) or engine not in entries.names:
         raise ValueError(
@@ -137,4 +177,6 @@ def require_guest(engine: Any, user: str) -> metadata.EntryPoint:
         raise ImportError(
             f"{user} needs {engine}, which is not installed. Run `{install_command(engine)}`."
         )
+    if engine in GROW_ON_DEMAND and engine != keras.config.backend():
+        os.environ.setdefault(*GROW_ON_DEMAND[engine])
     return entries[engine]

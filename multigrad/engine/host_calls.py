@@ -38,8 +38,12 @@ def call_host(
     function: Callable[..., Sequence[np.ndarray]],
     inputs: Tensors,
     results: Sequence[ResultSpec],
+    has_effects: bool = False,
 ) -> list[Tensor]:
-    """Returns `function(*arrays)` as tensors. The arrays may be views, and must not be changed."""
+    """Returns `function(*arrays)` as tensors. The arrays may be views, and must not be changed.
+
+    Calls that have effects each run once, and in order. A compiler may drop, merge or move the others.
+    """
     if mode().losses is not None:  # It only matters how they grow with the rows.
         return [ops.ones(spec.shape, spec.dtype) for spec in results]
     if mode().is_probing:
@@ -64,7 +68,7 @@ def call_host(
             raise
 
     # Host code starts outside all blocks, as it does on the thread that a compiled step calls from.
-    plain = Mode(workers=mode().workers)
+    plain = Mode(workers=mode().workers, has_effects=has_effects)
     return list(plain.run(plugin().host_call, label, run, inputs, results))
 
 
@@ -79,9 +83,17 @@ def waiting_as(caller: Caller, function: Callable[..., Result], /, *args: Any) -
 
 def callers() -> list[Caller]:
     """Who waits for the running code, from the outermost inwards. On an engine's thread, anyone may."""
-    waiting, here = _waiting.copy(), threading.get_ident()
-    own = [caller for caller, thread in waiting.items() if thread == here]
-    return own or list(waiting)
+    return own_callers() or list(_waiting.copy())
+
+
+def own_callers() -> list[Caller]:
+    """Those that are waiting on this very thread."""
+    here = threading.get_ident()
+    return [caller for caller, thread in _waiting.copy().items() if thread == here]
+
+
+def is_waiting(caller: Caller | None) -> bool:
+    return caller in _waiting
 
 
 def note_host_call() -> None:

@@ -20,7 +20,7 @@ from keras import ops
 from multigrad.base.keras_internals import calling_modules, is_building
 from multigrad.base.mode import thread
 from multigrad.base.versions import defaulting_to_float64, keeping_64_bits
-from multigrad.engine.guests import ForeignFunction
+from multigrad.engine.guests import ForeignFunction, Guest, GuestFunction
 from multigrad.engine.programs import Program
 from multigrad.engine.replicas import Replicas
 from multigrad.engine.rule import Caller, HostFunction, Pullback, ResultSpec, Rule, Tensor, Tensors
@@ -38,7 +38,7 @@ Setting = Literal[
     "outside traces",
     "reused loops",
 ]
-Use = Literal["state", "draw", "weight", "read"]
+Use = Literal["state", "draw", "weight", "read", "effect"]
 
 
 class FrozenFile(NamedTuple):
@@ -178,13 +178,25 @@ class Plugin(abc.ABC):
     ) -> Tensors:
         """Calls `function` on the values of `inputs`: never on made-up ones, nor in an export.
 
-        It is pure, leaves its arguments alone, and returns new arrays as `results` describes.
+        It leaves its arguments alone, and returns new arrays as `results` describes. It is pure, unless
+        `mode().has_effects`: a compiler must then keep each such call, and their order.
         """
 
     def foreign_call(
         self, foreign: ForeignFunction, inputs: Tensors, results: Sequence[ResultSpec]
     ) -> Tensors | None:
-        """Runs another engine's function by a better way than `host_call`, or returns `None`."""
+        """Converts another engine's pure function to this engine's operations, or returns `None`."""
+        return None
+
+    def shared_call(
+        self,
+        label: str,
+        guest: Guest,
+        function: GuestFunction,
+        inputs: Tensors,
+        results: Sequence[ResultSpec],
+    ) -> Tensors | None:
+        """As `host_call`, but lends the inputs' memory to the guest. `None` leaves it to `host_call`."""
         return None
 
     def compiles_calls_to(self, callee: str) -> bool:
@@ -198,6 +210,10 @@ class Plugin(abc.ABC):
         if isinstance(value, np.ndarray):
             return ops.convert_to_tensor(value, value.dtype.name)
         return value.value if isinstance(value, keras.Variable) else value
+
+    def on_device(self, leaves: Sequence[Any]) -> Sequence[Any]:
+        """Moves the tensors among these to Keras's device. Returns `leaves` itself if none has to move."""
+        return leaves
 
     def join(self, tensors: Tensors) -> Tensor:
         """Flattens tensors of one dtype into a new vector. A flat optimizer does this in each step."""
@@ -256,7 +272,8 @@ class Plugin(abc.ABC):
         """Names the place, such as "`keras.remat`", if the running code can't use these exactly once.
 
         The use is to advance "state" to `values`, to "draw" from a seed, to use a "weight" that a
-        scope has given another value, or to "read" them anew in each call.
+        scope has given another value, or to "read" them anew in each call. An "effect" has no variables:
+        it is anything that foreign code draws or changes.
         """
         return None
 

@@ -1,7 +1,9 @@
-"""The one call for 64 bits."""
+"""The one call for 64 bits, and the block for all 32."""
 
 import contextlib
+from collections.abc import Iterator
 
+from multigrad.base.mode import changed
 from multigrad.engine.plugin import plugin
 
 SETTINGS = contextlib.ExitStack()  # Closing it undoes `use_float64`.
@@ -14,3 +16,10 @@ def use_float64() -> None:
     and its x64 mode, and whatever else the engine needs.
     """
     SETTINGS.enter_context(plugin().setting("float64 by default"))
+
+
+@contextlib.contextmanager
+def full_precision() -> Iterator[None]:
+    """A block in which no product rounds to TF32, in the backend or in foreign code."""
+    with plugin().setting("full precision"), changed(is_full_precision=True):
+        yield

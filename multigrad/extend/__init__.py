@@ -12,6 +12,7 @@ from multigrad.base.errors import (
     impure_map,
     missing_derivative,
 )
+from multigrad.base.fields import Fields
 from multigrad.base.hooks import ESCAPES, Hook
 from multigrad.base.keras_internals import (
     BACKEND_OPS,
@@ -23,10 +24,20 @@ from multigrad.base.keras_internals import (
     running_loops,
 )
 from multigrad.base.mode import mode, noting
-from multigrad.base.nests import map_leaves
+from multigrad.base.nests import map_leaves, replaced
 from multigrad.base.stateless_trainer import take_execution
 from multigrad.base.versions import X64_REMEDY
-from multigrad.engine.guests import Flat, ForeignFunction, Guest, Traits, Unfit
+from multigrad.engine.guests import (
+    ChangedInput,
+    Flat,
+    ForeignFunction,
+    Guest,
+    GuestFunction,
+    KeptPullback,
+    Order,
+    Traits,
+    Unfit,
+)
 from multigrad.engine.host_calls import is_from_host
 from multigrad.engine.plugin import FrozenFile, Plugin
 from multigrad.engine.programs import Linear, Node, Program, require_transpose
@@ -49,14 +60,19 @@ __all__ = [
     "ESCAPES",
     "X64_REMEDY",
     "Caller",
+    "ChangedInput",
+    "Fields",
     "Flat",
     "ForeignFunction",
     "FrozenFile",
     "Guest",
+    "GuestFunction",
     "Hook",
     "HostFunction",
+    "KeptPullback",
     "Linear",
     "Node",
+    "Order",
     "Plugin",
     "Program",
     "Pullback",
@@ -88,6 +104,7 @@ __all__ = [
     "missing_derivative",
     "mode",
     "noting",
+    "replaced",
     "require_transpose",
     "running_loops",
     "take_execution",

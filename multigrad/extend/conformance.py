@@ -327,11 +327,20 @@ def _complex_gradients_point_uphill() -> None:
 
 def _an_unknown_guest_runs_or_is_left_to_the_host() -> None:
     engine = plugin()
-    guest = types.SimpleNamespace(name="conformance", from_host=ops.convert_to_numpy)
-    foreign = ForeignFunction("conformance", guest, lambda x: [x * 2])  # type: ignore[arg-type]
-    foreign._compiled = foreign.function
-    if (results := engine.foreign_call(foreign, [_x()], [ResultSpec((2,), "float32")])) is not None:
-        _expect(results[0], [2, 4])
+    guest: Any = types.SimpleNamespace(
+        name="conformance", alignment=1, from_host=ops.convert_to_numpy, has_device=lambda *_: False
+    )
+    foreign, specs = (
+        ForeignFunction("conformance", guest, lambda x: [x * 2]),
+        [ResultSpec((2,), "float32")],
+    )
+    for results in (
+        engine.foreign_call(foreign, [_x()], specs),
+        engine.shared_call("conformance", guest, lambda xs, lend: [lend(xs[0]) * 2], [_x()], specs),
+    ):
+        if results is not None:
+            _expect(results[0], [2, 4])
+    _expect(engine.on_device([_x(), "text"])[0], [1, 2])
     assert engine.compiles_calls_to("conformance") == engine.compiles_calls_to("python")
 
 

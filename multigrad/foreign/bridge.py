@@ -1,61 +1,126 @@
-"""Runs a flat foreign function on the active backend. Its gradient is another such function."""
+"""Runs a flat foreign function on the active backend, and differentiates it by the guest's own pullback.
 
+The forward runs once, and its pullback waits in a stash. Only a ticket passes through the backend, to the
+backward. Each call in the user's code has a stash of its own, which its rule owns, so no pullback can be
+taken for another's, or outlive the backend's own graph. If the pullback is gone, or the backend has
+converted the code, a pure function runs again. Any other is refused.
+"""
+
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 from keras import ops
 from multigrad.base import nests
-from multigrad.engine.guests import Flat, ForeignFunction, Guest
-from multigrad.engine.host_calls import call_host, note_host_call
+from multigrad.base.errors import RefusedValue, Unsupported
+from multigrad.base.mode import mode
+from multigrad.engine import stash
+from multigrad.engine.guests import Flat, ForeignFunction, Guest, GuestFunction, Order, Unfit
+from multigrad.engine.host_calls import call_host, is_waiting, note_host_call, own_callers
 from multigrad.engine.plugin import plugin
-from multigrad.engine.rule import ResultSpec, Rule, Tensor
+from multigrad.engine.rule import Gradients, ResultSpec, Rule, Tensor, Tensors
 from multigrad.engine.rules import apply_to_each_row
-from multigrad.engine.tensors import dtype_of, may_equal, with_shape
+from multigrad.engine.tensors import cast, dtype_of, is_differentiable, may_equal, with_shape
+from multigrad.variables.step import Step
+
+Orders = tuple[Order, ...]
+Lend = Callable[[Any], Tensor]
+_TICKET = ResultSpec((), "int32")
 
 
-class Bridged(ForeignFunction):
-    """A pure function whose results are known by shape. It can be differentiated to any order.
+class Bridge:
+    """What the calls of one kind share: the function and its derivatives, as the guest compiled them.
 
     Args:
         require_unchanged: Raises if the function no longer computes what it did.
+
+    Attributes:
+        effect: What the function does that a second run would not repeat, if anything.
     """
 
     def __init__(
         self, label: str, guest: Guest, function: Flat, require_unchanged: Callable[[], None]
     ) -> None:
-        super().__init__(label, guest, function)
-        self.require_unchanged = require_unchanged
-        self.pullback = functools.cache(self._pullback)
+        self.label, self.guest, self.require_unchanged = label, guest, require_unchanged
+        self.effect: str | None = None
+        self.precision = (
+            guest.full_precision if mode().is_full_precision else contextlib.nullcontext
+        )
 
-    def compiled(self, *inputs: Tensor) -> list[Tensor]:
-        note_host_call()  # However the plugin gets here, it is Python that may fail.
-        return super().compiled(*inputs)
+        @functools.cache
+        def pure(orders: Orders) -> ForeignFunction:
+            return ForeignFunction(
+                label, guest, guest.derivative(function, orders) if orders else function
+            )
 
-    def apply(self, inputs: Sequence[Tensor], results: Sequence[ResultSpec]) -> Sequence[Tensor]:
-        forward = functools.partial(self._call, results)
-        rule = Rule(self.label, self.label, forward, self._backward, is_costly=True)
-        return apply_to_each_row(rule, inputs)
+        self.pure = pure
+        self.compiled = functools.cache(lambda orders: guest.compile(pure(orders).function))
+        self.keeping = functools.cache(functools.partial(guest.keeping, function))
 
-    def _call(self, results: Sequence[ResultSpec], inputs: Sequence[Tensor]) -> list[Tensor]:
-        if (found := plugin().foreign_call(self, inputs, results)) is not None:
-            return [self._fitted(y, spec) for y, spec in zip(found, results, strict=True)]
+    def apply(self, inputs: Tensors, results: Sequence[ResultSpec]) -> Tensors:
+        call = _Call(self, [is_differentiable(dtype_of(x)) for x in inputs])
+        rule = Rule(
+            self.label,
+            self.label,
+            functools.partial(call.forward, results),
+            functools.partial(call.backward, ()),
+            lambda inputs, results: [*inputs, results[-1]],
+            is_costly=True,
+            on_gradient=call.expect_gradient,
+        )
+        return apply_to_each_row(rule, inputs)[:-1]
+
+    def converted(
+        self, orders: Orders, inputs: Tensors, results: Sequence[ResultSpec]
+    ) -> Tensors | None:
+        """The results as the backend's own operations, if it can convert the code."""
+        if self.effect:
+            return None
+        with self.precision():
+            found = plugin().foreign_call(self.pure(orders), inputs, results)
+        return (
+            None
+            if found is None
+            else [self._fitted(y, spec) for y, spec in zip(found, results, strict=True)]
+        )
+
+    def called(
+        self,
+        function: GuestFunction,
+        inputs: Tensors,
+        results: Sequence[ResultSpec],
+        has_effects: bool,
+    ) -> list[Tensor]:
+        """The results of a call into the guest, from the backend's eager or compiled code."""
+
+        def run(values: Sequence[Any], lend: Lend) -> list[Any]:
+            note_host_call()  # However the plugin gets here, it is Python that may fail.
+            try:
+                with self.precision():
+                    return function(values, lend)
+            except Unfit as error:
+                raise RefusedValue.of("closure", f"{self.label} {error}") from None
 
         def on_host(*arrays: np.ndarray) -> list[np.ndarray]:
-            outputs = self.compiled(*map(self.guest.from_host, arrays))
-            for y, spec in zip(outputs, results, strict=True):
-                if not may_equal(tuple(y.shape), spec.shape):
-                    raise ValueError(self._misfit(spec))
             # Copies, as a result may share memory with an input, or be the engine's own constant.
             return [
-                np.array(self.guest.to_numpy(y), spec.dtype)
-                for y, spec in zip(outputs, results, strict=True)
+                np.array(y if isinstance(y, np.ndarray) else self.guest.to_numpy(y), spec.dtype)
+                for y, spec in zip(run(arrays, self.guest.from_host), results, strict=True)
             ]
 
-        return call_host(self.label, on_host, inputs, results)
+        found = plugin().shared_call(self.label, self.guest, run, inputs, results)
+        return list(found or call_host(self.label, on_host, inputs, results, has_effects))
+
+    def require_fit(self, outputs: Tensors, results: Sequence[ResultSpec]) -> None:
+        """At home there are no `results` to fit."""
+        for y, spec in zip(outputs, results, strict=False):
+            if not may_equal(tuple(y.shape), spec.shape):
+                raise ValueError(self._misfit(spec))
 
     def _fitted(self, y: Tensor, spec: ResultSpec) -> Tensor:
-        """Checks, when the graph runs, each size that looked fixed and that the bridge left open."""
+        """Checks, when the graph runs, each size that looked fixed and that the converter left open."""
         if len(y.shape) != len(spec.shape):
             raise ValueError(self._misfit(spec))
         if tuple(y.shape) == spec.shape:
@@ -67,34 +132,99 @@ class Bridged(ForeignFunction):
         return (
             f"{self.label} gave an output of another shape than {spec.shape}, which was found on "
             "stand-ins for its inputs. Give the inputs' sizes in `keras.Input`, or pad the output to a "
-            "fixed size."
+            "fixed size. After changing a value that the code reads, `compile` again."
         )
 
-    def _backward(
+
+class _Call:
+    """One call in the user's code. In a compiled program it runs many times, and each run has a ticket.
+
+    The rule of each derivative takes the inputs, the cotangents of all its orders, and last the ticket.
+    """
+
+    def __init__(self, bridge: Bridge, has_gradient: Sequence[bool]) -> None:
+        self.bridge, self.has_gradient, self.input_count = bridge, has_gradient, len(has_gradient)
+        self.stash, self.has_kept = stash.Stash(), False
+        self.expected: set[int] = (
+            set()
+        )  # The inputs by which the engine said that it may differentiate.
+        self.unexpected: frozenset[int] = frozenset()  # Others, by which it has traced a gradient.
+        # The first run under a remat is never pulled back, and would hold what the remat is to save.
+        self.may_keep = not plugin().repeats("effect", [])
+        self.step = next((x for x in reversed(own_callers()) if isinstance(x, Step)), None)
+        if self.step is not None:
+            self.step.stashes.add(self.stash)
+
+    def expect_gradient(self, needs: Sequence[bool]) -> None:
+        if self.may_keep:
+            self.expected.update(i for i, flag in enumerate(self.has_gradient) if flag and needs[i])
+
+    def forward(self, results: Sequence[ResultSpec], inputs: Tensors) -> list[Tensor]:
+        bridge = self.bridge
+        if (found := bridge.converted((), inputs, results)) is not None:
+            return [*found, cast(stash.NOTHING, _TICKET.dtype)]
+        run = functools.partial(self._run, frozenset(self.expected), results)
+        return bridge.called(run, inputs, [*results, _TICKET], bool(bridge.effect))
+
+    def _run(
         self,
-        inputs: Sequence[Tensor],
-        cotangents: Sequence[Tensor | None],
-        needs: Sequence[bool],
+        expected: frozenset[int],
+        results: Sequence[ResultSpec],
+        values: Sequence[Any],
+        lend: Lend,
+    ) -> list[Any]:
+        bridge, ticket = self.bridge, stash.NOTHING
+        if varied := expected | self.unexpected:
+            self.stash.drop_used()  # Before the new one is made, or the peak would be twice as high.
+            outputs, pullback = bridge.keeping(tuple(sorted(varied)))(*map(lend, values))
+            ticket = self.stash.put(pullback, is_bounded=not is_waiting(self.step))
+            self.has_kept = True
+        else:
+            outputs = bridge.compiled(())(*map(lend, values))
+        bridge.require_fit(outputs, results)
+        return [*outputs, np.array(ticket, _TICKET.dtype)]
+
+    def backward(
+        self, orders: Orders, residuals: Tensors, cotangents: Gradients, needs: Sequence[bool]
     ) -> list[Tensor | None]:
-        self.require_unchanged()
+        *inputs, ticket = residuals
         used = tuple(index for index, dy in enumerate(cotangents) if dy is not None)
-        varied = tuple(index for index, needed in enumerate(needs) if needed)
+        varied = tuple(
+            i for i, x in enumerate(inputs) if needs[i] and is_differentiable(dtype_of(x))
+        )
         if not (varied and used):
-            return [None] * len(inputs)
+            return [None] * len(needs)
+        if orders or not self.has_kept:
+            self.bridge.require_unchanged()
+        if self.bridge.effect:  # A graph may be differentiated from outside, after it was traced.
+            self.unexpected |= {i for i in varied if i < self.input_count} - self.expected
+        orders = (*orders, Order(varied, used))
         specs = [ResultSpec(tuple(inputs[i].shape), dtype_of(inputs[i])) for i in varied]
-        pulled = self.pullback(varied, used).apply([*inputs, *(cotangents[i] for i in used)], specs)
-        return nests.replaced([None] * len(inputs), varied, pulled)
+        label, pull = self.bridge.label, functools.partial(self._pull, orders, specs)
+        rule = Rule(label, label, pull, functools.partial(self.backward, orders), is_costly=True)
+        gradients = apply_to_each_row(rule, [*inputs, *(cotangents[i] for i in used), ticket])
+        return nests.replaced([None] * len(needs), varied, gradients)
 
-    def _pullback(self, varied: tuple[int, ...], used: tuple[int, ...]) -> "Bridged":
-        """Maps the inputs, then the used results' cotangents, to the varied inputs' gradients."""
+    def _pull(self, orders: Orders, results: Sequence[ResultSpec], inputs: Tensors) -> list[Tensor]:
+        if (found := self.bridge.converted(orders, inputs[:-1], results)) is not None:
+            return list(found)
+        return self.bridge.called(functools.partial(self._run_pull, orders), inputs, results, False)
 
-        def pull(*values: Tensor) -> list[Tensor]:
-            inputs, cotangents = values[: -len(used)], values[-len(used) :]
-
-            def of_varied(*primals: Tensor) -> list[Tensor]:
-                results = self.function(*nests.replaced(inputs, varied, primals))
-                return [results[index] for index in used]
-
-            return self.guest.pull_back(of_varied, [inputs[index] for index in varied], cotangents)
-
-        return Bridged(self.label, self.guest, pull, self.require_unchanged)
+    def _run_pull(self, orders: Orders, values: Sequence[Any], lend: Lend) -> list[Any]:
+        bridge, pullback = self.bridge, self.stash.get(int(values[-1]))
+        cotangents = list(map(lend, values[self.input_count : -1]))
+        if pullback is not None and (gradients := pullback(orders, cotangents)) is not None:
+            return gradients
+        if bridge.effect:
+            reason = (
+                "its pullback is gone. Outside `fit`, compiled code keeps 16 for each call in its text. "
+                "Make fewer calls for one gradient, or don't compile them"
+                if pullback is None
+                else "its pullback does not give this derivative. Take a first derivative"
+            )
+            raise Unsupported.of(
+                "derivative",
+                f"{bridge.label} {bridge.effect}, so it can't be run again, and {reason}. Or pass random "
+                "numbers and state in as inputs.",
+            )
+        return bridge.compiled(orders)(*map(lend, values[: self.input_count]), *cotangents)

@@ -1,27 +1,32 @@
 """A user's foreign function on nests, and what is learned about it for each kind of input."""
 
-import contextlib
 import functools
 import pathlib
 import traceback
+import types
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
+import keras
+import numpy as np
 from keras import ops
 from multigrad.base import nests
 from multigrad.base.arguments import add_hint
 from multigrad.base.cache import Cache
-from multigrad.base.errors import RefusedValue, Unsupported
+from multigrad.base.errors import RefusedValue, Unsupported, impure_map
 from multigrad.base.keras_internals import is_building
 from multigrad.base.mode import Pull, changed, mode
-from multigrad.engine.guests import Traits, Unfit, guest_for
+from multigrad.engine.guests import ChangedInput, Order, Traits, Unfit, guest_for
 from multigrad.engine.plugin import plugin, plugin_name
 from multigrad.engine.rule import ResultSpec, Tensor
+from multigrad.engine.shards import sees_only_some_rows
 from multigrad.engine.tensors import dtype_of, has_unknown, is_differentiable
-from multigrad.foreign.bridge import Bridged
-from multigrad.foreign.purity import run_if_pure
-from multigrad.foreign.snapshots import Named, PythonValues, differences, read_by, snapshot
+from multigrad.foreign.bridge import Bridge
+from multigrad.foreign.effects import trace_effects
+from multigrad.variables.cells import PLAIN, Values
 from multigrad.variables.functional import probe
+from multigrad.variables.reach import Reach
+from multigrad.variables.scope import Scope
 from multigrad.variables.step import wrap_new_steps
 
 # For a size that is not known yet. The first two that the code accepts tell which outputs follow that
@@ -46,7 +51,9 @@ class ForeignCode:
         self.engine, self.function, self.label = engine, function, label
         self.input_names = input_names
         self.needs_host_call = False  # Set when a converter turns out not to take the code.
-        self.caches: set[str] = set()  # The paths, in a snapshot, that the code fills by itself.
+        self.written: set[str] = (
+            set()
+        )  # The paths of the Python values that the code sets by itself.
         self._kinds: Cache[CallKind] = Cache(most_kept=64)
         if not self.is_at_home:
             wrap_new_steps()
@@ -63,37 +70,47 @@ class ForeignCode:
     def kind_of(
         self, inputs: Sequence[Tensor], structure: nests.Structure, options: Mapping[str, Any]
     ) -> "CallKind":
-        """Compiled code holds the Python values that it read, so other values make another kind."""
+        """A trace holds the Python values that it read, so other values make another kind."""
         specs = [
             ResultSpec(tuple(n if isinstance(n, int) else None for n in x.shape), dtype_of(x))
             for x in inputs
         ]
-        form = (structure, nests.flatten(options)[1], *specs)
-        if (kind := self._kinds.find((form, self.stamp(options)))) is None:
-            kind = CallKind(self, specs, structure, nests.copied(options))
-            # A new stamp, which leaves out the caches that the code has just filled.
-            self._kinds.keep((form, self.stamp(options)), kind)
+        leaves, form = nests.flatten(options)
+        key = (
+            structure,
+            form,
+            *map(_identity, leaves),
+            *specs,
+            mode().is_full_precision,
+            self.stamp(),
+        )
+        kind = self._kinds.find(key)
+        # At home the code runs as it is, so what it reads matters only for shapes.
+        if kind is None or ((not self.is_at_home or is_building()) and kind.changed_value()):
+            if kind is not None:
+                self._kinds.pop(key, None)
+            kind = self._kinds.keep(key, CallKind(self, specs, structure, options))
         return kind
 
-    def stamp(self, options: Mapping[str, Any]) -> Hashable:
-        """Changes when what was learned about the code may no longer hold."""
-        # At home the code runs as it is, so what it reads matters only for shapes.
-        runs_as_it_is = self.is_at_home and not is_building()
-        found = snapshot(options.items()) if runs_as_it_is else self.settings(options)
-        return tuple(found.items())
+    # What a module does in its own way.
 
-    def snapshot(self, options: Mapping[str, Any], with_generators: bool = False) -> PythonValues:
-        with self.surroundings() as named:
-            return snapshot([*options.items(), *named], with_generators=with_generators)
+    def stamp(self) -> Hashable:
+        """Changes when what was learned about the code no longer holds, even at home."""
+        return None
 
-    def surroundings(self) -> contextlib.AbstractContextManager[Named]:
-        """A block that gives what the code can read besides its arguments."""
-        return contextlib.nullcontext(read_by(self.function))
+    def bound_to(self, options: Mapping[str, Any]) -> Callable[..., Any]:
+        return functools.partial(self.function, **options)
 
-    def settings(self, options: Mapping[str, Any]) -> PythonValues:
-        """The part of a snapshot that only the user changes."""
-        found = self.snapshot(options)
-        return {path: found[path] for path in found if path not in self.caches}
+    def reach(self, options: Mapping[str, Any]) -> Reach:
+        """The Python values that the code can read."""
+        return Reach([("self", self.function), *options.items()], is_thorough=True)
+
+    def seeds_draws(self, options: Mapping[str, Any]) -> bool:
+        """Whether the inputs decide what the engine's own generator draws."""
+        return False
+
+    def needs_bridge_at_home(self, inputs: Sequence[Tensor]) -> bool:
+        return False
 
 
 class CallKind:
@@ -111,65 +128,135 @@ class CallKind:
         structure: nests.Structure,
         options: Mapping[str, Any],
     ) -> None:
-        self.code, self.specs, self.structure, self.options = code, specs, structure, options
+        self.code, self.specs, self.structure = code, specs, structure
         self.label, self.guest = code.label, guest_for(code.engine)
+        self.options = nests.copied(options)
+        self.function = code.bound_to(self.options)
         self.is_open = any(has_unknown(spec.shape) for spec in specs)
-        self.bridged = Bridged(self.label, self.guest, self._flat, self._require_same_settings)
+        self.bridge = Bridge(self.label, self.guest, self._flat, self._require_unchanged)
+        self._traced_structure: nests.Structure = None
         self.traces = self._find_traces()
-        self.is_examined = bool(self.traces)
         self.draws = any(trace.draws for trace in self.traces) if self.traces else None
-        self.settings = {} if code.is_at_home else code.settings(options)
+        self.bridge.effect = next((trace.effect for trace in self.traces if trace.effect), None)
+        if self.draws and not code.seeds_draws(options):
+            self.bridge.effect = "draws random numbers"
+        with self.guest.lock:
+            self._values = Values(
+                x for x in code.reach(self.options).cells if x.use.startswith("read")
+            )
+        self._changed: str | None = None
 
-    def __call__(self, inputs: Sequence[Tensor], draw_refusal: str | None) -> Any:
-        """Runs the code. If it draws random numbers, `draw_refusal` is raised, unless it is `None`."""
-        if not self.is_examined and not is_building():
-            self._examine_on_values(inputs)
-        if self.draws and draw_refusal:
-            raise RefusedValue.of("draw", f"{self.label} {draw_refusal}")
+    def __call__(self, inputs: Sequence[Tensor]) -> Any:
+        if self.bridge.effect and not is_building():
+            self._require_one_run(self.bridge.effect)
         if is_building() and self.traces:
             outputs: Sequence[Tensor] = self._placeholders(inputs)
-        elif self.code.is_at_home:
+            return nests.unflatten(self._traced_structure, outputs)
+        if self.code.is_at_home:
             outputs = self._run_at_home(inputs)
         else:
             for errors in mode().forward_mode_errors:
                 errors += self._forward_mode_errors
-            outputs = self.bridged.apply(inputs, self._results(None))
+            outputs = self.bridge.apply(inputs, self._results(None))
         return nests.unflatten(self.output_structure, outputs)
 
     def _flat(self, *inputs: Tensor) -> list[Tensor]:
-        returned = self.code.function(*nests.unflatten(self.structure, inputs), **self.options)
-        outputs, self.output_structure = nests.flatten(returned)
-        for y in outputs or [returned]:
-            if not self.guest.is_tensor(y):
-                raise Unfit(
-                    f"returned a value of type `{type(y).__name__}`, which has no gradient. Return "
-                    f"its engine's tensors, and compute them with {self.guest.name}."
-                )
+        try:
+            outputs, structure = self._outputs(
+                self.function(*nests.unflatten(self.structure, inputs))
+            )
+        except Unfit as error:
+            raise self._refusal(error) from None
+        if self._traced_structure not in (None, structure) and not self.code.is_at_home:
+            raise RefusedValue.of(
+                "impure",
+                f"{self.label} returned other outputs, or moved other buffers, than when it was traced. "
+                "Do the same in each call, as by adding 0 to a buffer that stays. After changing a value "
+                "that the code reads, `compile` again.",
+            )
+        self.output_structure = structure
         return outputs
 
-    def _require_same_settings(self) -> None:
-        for path in differences(self.settings, self.code.settings(self.options)):
-            if path not in self.code.caches:
-                raise RefusedValue.of(
-                    "impure",
-                    f"{self.label} reads `{' '.join(path.split())}`, which changed between its forward "
-                    "and its gradient. Pass that value as an input, or as a plain option.",
+    def _outputs(self, returned: Any) -> tuple[list[Tensor], nests.Structure]:
+        outputs, structure = nests.flatten(returned)
+        for y in outputs or [returned]:
+            if not self.guest.is_tensor(y):
+                name = type(y).__name__
+                remedy = f"Return its engine's tensors, and compute them with {self.guest.name}."
+                raise Unfit(
+                    f"returned a value of type `{name}`, which has no gradient. "
+                    + (
+                        "Pass `use_cache=False`, as it is a decoder's cache."
+                        if name.endswith("Cache")
+                        else remedy
+                    )
                 )
+        return outputs, structure
+
+    def _refusal(self, error: Unfit) -> Exception:
+        what = str(error)
+        if isinstance(error, ChangedInput):
+            parts = zip(self.structure[2], self.code.input_names, strict=True)
+            paths = [path for part, name in parts for path in nests.paths(part, name)]
+            what = (
+                f"changes `{paths[error.args[0]]}` in place. Make a new tensor, as with `x = x * 2` for "
+                "`x *= 2`. To bound a weight, as `max_norm` does, set its Keras variable's `constraint`."
+            )
+        return RefusedValue.of("impure", f"{self.label} {what}")
+
+    def changed_value(self) -> str | None:
+        """The path of a Python value that other code has changed, which outdates this kind for good."""
+        with self.guest.lock:
+            for cell, _, _ in self._values.changes():
+                if cell.path not in self.code.written:
+                    self._changed = cell.path
+        return self._changed
+
+    def _require_unchanged(self) -> None:
+        if not self.code.is_at_home and (path := self.changed_value()):
+            raise RefusedValue.of(
+                "impure",
+                f"{self.label} reads `{path}`, which changed between its forward and its gradient. Pass "
+                "that value as an input, or as a plain option.",
+            )
+
+    def _require_one_run(self, effect: str) -> None:
+        """Refuses the places where a call is repeated, shared or frozen."""
+        if mode().row_marker is not None:
+            raise impure_map(f"calls {self._owner}, which {effect}")
+        if sees_only_some_rows():
+            raise Unsupported.of(
+                "replicas", f"{self.label} {effect}, on each replica. Use one device."
+            )
+        file = plugin().frozen_file()
+        if where := file.name if file else plugin().repeats("effect", []):
+            raise Unsupported.of(
+                "state",
+                f"{self.label} {effect}, which can't happen exactly once inside {where}. Call it outside "
+                "of that, or pass random numbers and state in as inputs.",
+            )
 
     # Learning what the code does.
 
-    def _examine(self, run: Callable[[], Traits]) -> Traits:
-        take_snapshot = functools.partial(self.code.snapshot, self.options, with_generators=True)
-        traits, filled = probe(run_if_pure, run, take_snapshot)
-        self.code.caches.update(filled)
-        if traits.changed_input is not None:
-            parts = zip(self.structure[2], self.code.input_names, strict=True)
-            paths = [path for part, name in parts for path in nests.paths(part, name)]
-            raise Unfit(
-                f"changes `{paths[traits.changed_input]}` in place. Make a new tensor, as "
-                "with `x = x * 2` for `x *= 2`. To bound a weight, as `max_norm` does, set its Keras "
-                "variable's `constraint`."
+    def _trace(self, specs: Sequence[ResultSpec]) -> Traits:
+        structures = []
+
+        def flat(*inputs: Tensor) -> list[Tensor]:
+            outputs, structure = self._outputs(
+                self.function(*nests.unflatten(self.structure, inputs))
             )
+            structures.append(structure)
+            return outputs
+
+        def trace() -> Traits:
+            scope = Scope(on_read=_refuse_variable, on_write=_refuse_variable)
+            return scope.run(self.guest.trace, flat, specs)
+
+        reach = functools.partial(self.code.reach, self.options)
+        with self.guest.lock:
+            traits, written = trace_effects(trace, reach, self.guest.runs_python)
+        self.code.written |= written
+        self.output_structure = self._traced_structure = structures[0]
         return traits
 
     def _find_traces(self) -> list[Traits]:
@@ -181,9 +268,9 @@ class CallKind:
                 for spec in self.specs
             ]
             try:
-                trace = self._examine(functools.partial(self.guest.trace, self._flat, known))
+                trace = probe(self._trace, known)
             except Unfit as error:
-                raise RefusedValue.of("impure", f"{self.label} {error}") from None
+                raise self._refusal(error) from None
             except Exception as error:
                 errors.append(error)
                 if self.guest.needs_values(error):
@@ -211,13 +298,18 @@ class CallKind:
 
         def pull(*values: Tensor) -> list[Tensor]:
             with changed(pull=Pull.FORWARD_MODE, forward_mode_errors=(errors,)):
-                self.bridged.pullback(tuple(varied), tuple(used)).function(*values)
+                self.bridge.pure((Order(tuple(varied), tuple(used)),)).function(*values)
             return []
+
+        def trace() -> None:
+            reach, guest = functools.partial(self.code.reach, self.options), self.guest
+            with guest.lock:
+                trace_effects(functools.partial(guest.trace, pull, specs), reach, guest.runs_python)
 
         specs = [*self._traced_inputs, *(self.traces[0].results[index] for index in used)]
         try:
             if varied and used:
-                probe(self.guest.trace, pull, specs)
+                probe(trace)
         except Unsupported as error:
             errors.append(error.with_traceback(None))
         except Exception as error:
@@ -254,29 +346,23 @@ class CallKind:
             add_hint(explained, self._owner, f"{_BUILDING_HINT} {hint}" if is_building() else hint)
         return explained
 
-    def _examine_on_values(self, inputs: Sequence[Tensor]) -> None:
-        """Code that can't be traced meets the guards in an extra run, on its first real inputs."""
-        if (values := self.guest.plain_copies(inputs)) is None:
-            return
-        try:
-            traits = self._examine(functools.partial(self.guest.watch, self._flat, values))
-        except Unfit as error:
-            raise RefusedValue.of("impure", f"{self.label} {error}") from None
-        except Exception:  # The call itself raises it again, in the caller's thread.
-            return
-        self.is_examined, self.draws = True, traits.draws or None  # Another branch may yet draw.
-
     # Running it.
 
     @property
     def _owner(self) -> str:
         return self.label[0].lower() + self.label[1:]
 
-    def _run_at_home(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+    def _run_at_home(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        inputs = plugin().on_device(inputs)
         try:
-            return self.guest.run_at_home(self._flat, inputs)
+            if not is_building() and self.code.needs_bridge_at_home(inputs):
+                return self.bridge.apply(inputs, [])
+            if self.traces:
+                return self.guest.run_at_home(self._flat, inputs)
+            watch = Scope(writes="pass", on_read=_refuse_variable, on_write=_refuse_variable)
+            return watch.run(self.guest.run_untraced, self._flat, inputs)
         except Unfit as error:
-            raise RefusedValue.of("impure", f"{self.label} {error}") from None
+            raise self._refusal(error) from None
         except Exception as error:
             if is_building():
                 add_hint(error, self._owner, _BUILDING_HINT)
@@ -288,8 +374,9 @@ class CallKind:
         code, engine = self.code, plugin()
         if not code.is_at_home and code.supports_jit() and not engine.compiles_calls_to("python"):
             # Only a converter can compile it, and `compile` will ask whether it can.
-            converted = engine.foreign_call(self.bridged, inputs, self._results(None))
-            code.needs_host_call = converted is None
+            converted = self.bridge.converted((), inputs, self._results(None))
+            # XLA would drop the check that such integers fit in 32 bits.
+            code.needs_host_call = converted is None or any(x.dtype == "int64" for x in self.specs)
         sizes = (
             n
             for x in inputs
@@ -310,6 +397,19 @@ class CallKind:
             ResultSpec(tuple(map(size, first.shape, last.shape)), first.dtype)
             for first, last in zip(self.traces[0].results, self.traces[-1].results, strict=True)
         ]
+
+
+def _identity(option: Any) -> object:
+    """The kind keeps its options alive, so no other object gets one's `id`."""
+    if isinstance(option, np.ndarray):
+        return option.shape, option.dtype, hash(option.tobytes())
+    if isinstance(option, (*PLAIN, types.MethodType)):  # A method is a new object at each mention.
+        return type(option), option
+    return id(option)
+
+
+def _refuse_variable(variable: keras.Variable, _: object) -> NoReturn:
+    raise Unfit.closure(f"the variable {variable.path!r}")
 
 
 def _outline(trace: Traits) -> list[tuple[int, str]]:

@@ -10,10 +10,6 @@ from multigrad.engine.guests import require_guest
 from multigrad.foreign.code import ForeignCode
 
 P = ParamSpec("P")
-_DRAW_REFUSAL = (
-    "draws random numbers, but it must be pure, as its gradient may run it again. Pass them in as an "
-    "input. For dropout in a module, use `multigrad.TorchLayer`."
-)
 
 
 def foreign_op(engine: str, *, name: str | None = None) -> Callable[[Callable[P, Any]], Op[P]]:
@@ -50,4 +46,4 @@ class ForeignDeclaration(Declaration):
 
     def _forward(self, /, *arguments: Any, **options: Any) -> Any:
         inputs, structure = nests.flatten(arguments)
-        return self.code.kind_of(inputs, structure, options)(inputs, _DRAW_REFUSAL)
+        return self.code.kind_of(inputs, structure, options)(inputs)

@@ -1,10 +1,10 @@
 """A torch module as a Keras layer, on any backend."""
 
-import contextlib
+import functools
 import inspect
 import warnings
 import weakref
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -22,13 +22,15 @@ from multigrad.base.keras_internals import (
 )
 from multigrad.base.stateless_trainer import sync_variables
 from multigrad.base.versions import X64_REMEDY, keeps_64_bits
+from multigrad.core.symbolic import symbolic_outputs
 from multigrad.engine.guests import guest_for, require_guest
 from multigrad.engine.plugin import plugin, run_as_written
+from multigrad.engine.rule import Tensor
 from multigrad.engine.shards import sees_only_some_rows
 from multigrad.engine.tensors import cast, dtype_of, is_float, is_tensor
 from multigrad.foreign.code import ForeignCode
-from multigrad.foreign.snapshots import Named
 from multigrad.random.draws import check_seed
+from multigrad.variables.reach import Reach
 from multigrad.variables.state import check_draw, constant_initializer, stored, write_state
 
 _OWN = ("training", "module_constants")
@@ -38,15 +40,26 @@ _alive: "weakref.WeakSet[TorchLayer]" = weakref.WeakSet()
 
 class _ModuleCode(ForeignCode):
     def __init__(self, adapter: Any, label: str) -> None:
-        super().__init__("torch", adapter.run, label, ("parameters", "inputs", "seed"))
+        super().__init__("torch", adapter.module, label, ("parameters", "inputs", "seed"))
         self.adapter = adapter
 
-    def stamp(self, options: Mapping[str, Any]) -> Hashable:
-        """Even at home, dropout that was switched on means that the seed must now advance."""
-        return super().stamp(options), self.adapter.rates_in_use()
+    def stamp(self) -> Hashable:
+        """Dropout that was switched on means that the seed must now advance."""
+        return self.adapter.rates_in_use()
 
-    def surroundings(self) -> contextlib.AbstractContextManager[Named]:
-        return self.adapter.attributes()
+    def bound_to(self, options: Mapping[str, Any]) -> Callable[..., Any]:
+        return self.adapter.bound_to(**options)
+
+    def reach(self, options: Mapping[str, Any]) -> Reach:
+        roots = [*self.adapter.code(), ("arguments", options["call"])]
+        return Reach(roots, self.adapter.attributes(), is_thorough=True)
+
+    def seeds_draws(self, options: Mapping[str, Any]) -> bool:
+        return options["training"]
+
+    def needs_bridge_at_home(self, inputs: Sequence[Tensor]) -> bool:
+        """A checkpoint or a hook reads the module on the way back, when it must hold these inputs again."""
+        return self.adapter.records_graph(inputs)
 
 
 class _Parts(NamedTuple):
@@ -162,6 +175,11 @@ class TorchLayer(keras.Layer):
             kwargs["module_constants"] = {name: kwargs.pop(name) for name in names}
         return super().__call__(*args, **kwargs)
 
+    def compute_output_spec(self, *args: Any, module_constants: Any = None, **kwargs: Any) -> Any:
+        """Keeps the constants from Keras, which on JAX would trace them."""
+        call = functools.partial(self.call, module_constants=module_constants)
+        return symbolic_outputs(self._parts.value.code.label, call, *args, **kwargs)
+
     def call(
         self, *args: Any, training: bool = False, module_constants: Any = None, **kwargs: Any
     ) -> Any:
@@ -195,8 +213,7 @@ class TorchLayer(keras.Layer):
                 )
             check_draw(code.label, self.generator)
             self.generator.next()
-        refusal = "draws random numbers outside training. Pass them as an input."
-        output, moved = kind(inputs, None if training else refusal)
+        output, moved = kind(inputs)
         if moved and not is_building():
             targets = [variables[name] for name in moved]
             write_state(code.label, targets, list(moved.values()))

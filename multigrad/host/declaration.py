@@ -23,6 +23,7 @@ from multigrad.core.declaration import (
     save,
 )
 from multigrad.core.layout import NEEDS, OUTPUT
+from multigrad.engine import stash
 from multigrad.engine.host_calls import call_host
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import ResultSpec, Tensor
@@ -39,7 +40,6 @@ from multigrad.engine.tensors import (
     widen_half,
     widest,
 )
-from multigrad.host import stash
 from multigrad.host.closures import refuse_weights
 from multigrad.host.difference_quotients import within_bounds
 from multigrad.host.finite_difference import FiniteDifference, estimate, estimate_tangents

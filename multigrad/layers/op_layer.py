@@ -12,7 +12,7 @@ from multigrad.base.errors import RefusedValue
 from multigrad.base.keras_internals import Untracked, add_dotted_weight, is_building
 from multigrad.base.stateless_trainer import own_values
 from multigrad.core.op import Op, declaration_of
-from multigrad.core.symbolic import adopt_layers, call_owned, layer_name
+from multigrad.core.symbolic import adopt_layers, call_owned, layer_name, symbolic_outputs
 from multigrad.engine.plugin import plugin, run_as_written
 from multigrad.engine.tensors import to_numpy
 from multigrad.layers.weights import (
@@ -179,9 +179,10 @@ class OpLayer(keras.Layer):
 
     def compute_output_spec(self, *args: Any, **kwargs: Any) -> Any:
         """Traces the op, since a layer with `compute_output_shape` would only guess at dtypes."""
-        is_overridden = type(self).compute_output_shape is not OpLayer.compute_output_shape
-        base = keras.Layer if is_overridden else keras.Operation
-        spec = base.compute_output_spec(self, *args, **kwargs)
+        if type(self).compute_output_shape is OpLayer.compute_output_shape:
+            spec = symbolic_outputs(declaration_of(self.op).label, self.call, *args, **kwargs)
+        else:
+            spec = super().compute_output_spec(*args, **kwargs)
         self.supports_jit &= self.op.supports_jit  # A trace may show that XLA can't take the op.
         return spec
 

@@ -11,6 +11,7 @@ from multigrad.base import nests
 from multigrad.base.errors import Refusal, Unsupported
 from multigrad.core.op import Op, declaration_of
 from multigrad.engine.plugin import plugin
+from multigrad.engine.precision import full_precision
 from multigrad.engine.tensors import (
     as_pairs,
     as_tensors,
@@ -75,7 +76,7 @@ def gradcheck(
     dtypes = [real_dtype(ops.dtype(tensors[index])) for index in varied]
     name = getattr(f, "__name__", f)
     random = np.random.default_rng(seed)
-    with plugin().setting("full precision"), _best_precision(flat, point, dtypes) as dtypes:
+    with full_precision(), _best_precision(flat, point, dtypes) as dtypes:
         function = flat
         for level in range(1, order + 1):
             probe = Probe(function, point, dtypes, random, rtol, atol)

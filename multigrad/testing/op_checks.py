@@ -15,6 +15,7 @@ from multigrad.base.errors import Unsupported
 from multigrad.core.kernels import declaration_with
 from multigrad.core.op import Op, declaration_of
 from multigrad.engine.plugin import Purpose, plugin
+from multigrad.engine.precision import full_precision
 from multigrad.engine.tensors import as_tensors, cast, dtype_of, is_differentiable, is_float
 from multigrad.testing.gradcheck import gradcheck
 from multigrad.transforms.forward import jvp
@@ -123,7 +124,7 @@ def _kernels_for(op: Op[...], args: Sequence[Any]) -> Iterator[tuple[str, Op[...
 @contextlib.contextmanager
 def _checking(op: Op[...], what: str) -> Iterator[None]:
     try:
-        with plugin().setting("full precision"):
+        with full_precision():
             yield
     except Exception as error:
         raise AssertionError(

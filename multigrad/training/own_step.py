@@ -29,9 +29,10 @@ from multigrad.training.logs import Results, add_to_totals, flat_logs, made_outs
 from multigrad.training.ownership import Ownership
 from multigrad.training.summed_losses import refuse_summed_loss
 from multigrad.training.updates import UNEQUAL, Updates
+from multigrad.variables.cells import Cell
 from multigrad.variables.models import innermost, is_built
 from multigrad.variables.python_state import PythonState
-from multigrad.variables.reach import Cell, attribute_cell
+from multigrad.variables.reach import attribute_cell
 from multigrad.variables.step import Kind, Step
 
 _TRACED_BRANCH = re.compile(
@@ -102,7 +103,7 @@ class OwnStep:
     def _python_state(self) -> PythonState:
         state = PythonState(self.label, self._roots())
         for part in (*all_layers(self.model), *self.model.weights):
-            cell = attribute_cell(f"{part.name}.trainable", part, TRAINABLE, "read by Keras")
+            cell = attribute_cell(f"{part.name}.trainable", part, TRAINABLE, "read by a library")
             state.add(cell._replace(put=None))
         return state
 
@@ -116,7 +117,7 @@ class OwnStep:
     def _hold_as_constant(self, variable: keras.Variable) -> None:
         """A stateless trainer compiles the value in. Elsewhere, a variable holds one object for good."""
         if self.python:
-            self.python.add(Cell(variable.path, "read by Keras", lambda: own_value(variable)))
+            self.python.add(Cell(variable.path, "read by a library", lambda: own_value(variable)))
 
     def require_compiled_optimizer(self, scheduler: str) -> None:
         """Refuses a callback of that name if the step doesn't use the optimizer that it schedules."""
@@ -231,12 +232,18 @@ def has_call(model: keras.Model) -> bool:
 
 
 def _as_in_fit(data: Any, model: keras.Model) -> Any:
-    """The `_on_batch` methods pad their data with `None`, and may leave it float64 or in NumPy."""
+    """The `_on_batch` methods pad their data with `None`, and may leave it float64 or in NumPy.
+
+    A torch `DataLoader` leaves it on the CPU.
+    """
     data = tuple(data) if isinstance(data, list) else data  # As torch's loader packs it.
     if isinstance(data, tuple) and (len(data) == 1 or (len(data) == 3 and data[2] is None)):
         data = keras.utils.pack_x_y_sample_weight(*data)
     if any(isinstance(x, np.ndarray) for x in nests.flatten(data)[0]):
         data = nests.map_leaves(lambda x: x if x is None else ops.convert_to_tensor(x), data)
+    leaves, structure = nests.flatten(data)
+    if (moved := plugin().on_device(leaves)) is not leaves:
+        data = nests.unflatten(structure, moved)
 
     def is_wide(x: Any) -> bool:
         return bool(ops.is_tensor(x)) and dtype_of(x) == "float64"

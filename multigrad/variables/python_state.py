@@ -5,66 +5,21 @@ value that the function reads, it is compiled again. If the function itself chan
 tensor or draws in Python, it is refused, on every backend alike.
 """
 
-import itertools
 import numbers
-import operator
-import random
 from collections.abc import Callable, Container, Iterable
 from types import CodeType
 from typing import Any, NoReturn, TypeVar
 
 import keras
-import numpy as np
 from keras import ops
 from multigrad.base import nests
 from multigrad.base.errors import RefusedValue
 from multigrad.base.keras_internals import noting_code
-from multigrad.variables.reach import MISSING, Cell, Reach
+from multigrad.variables.cells import MISSING, PLAIN, Cell, Change, Values, put_back
+from multigrad.variables.reach import Reach
 
 Result = TypeVar("Result")
-Change = tuple[Cell, Any, Any]  # With its old value and its new one.
-_ENTROPY = random.SystemRandom.getrandbits.__code__  # Where NumPy gets a seed if it is given none.
-_PLAIN = (numbers.Number, str, bytes, np.generic)
 _OR_EAGERLY = "or compile with `run_eagerly=True`."
-
-
-class _Values:
-    """Some cells, with the value that each had when it was last looked at.
-
-    That is done for each step, when they have left the processor's cache, so it touches few objects.
-    """
-
-    def __init__(self, cells: Iterable[Cell] = ()) -> None:
-        self._cells: list[Cell] = []  # Those with an entry come first.
-        self._values: list[Any] = []
-        self._dicts: list[dict[str, Any]] = []
-        self._keys: list[str] = []
-        self._getters: list[Callable[[], Any]] = []
-        for cell in cells:
-            self.add(cell)
-
-    def add(self, cell: Cell) -> None:
-        if cell.entry is None:
-            index, value = len(self._cells), cell.get()
-            self._getters.append(cell.get)
-        else:
-            (holder, key), index = cell.entry, len(self._keys)
-            value = holder[key]
-            self._dicts.append(holder)
-            self._keys.append(key)
-        self._cells.insert(index, cell)
-        self._values.insert(index, value)
-
-    def changes(self) -> list[Change]:
-        """Those since the last look."""
-        entries = map(dict.get, self._dicts, self._keys, itertools.repeat(MISSING))
-        olds, news = self._values, [*entries, *map(operator.call, self._getters)]
-        if all(map(operator.is_, olds, news)):
-            return []
-        self._values = news
-        changes = zip(self._cells, olds, news, strict=True)
-        others = itertools.compress(changes, map(operator.is_not, olds, news))
-        return [(cell, old, new) for cell, old, new in others if not _are_equal(old, new)]
 
 
 class PythonState:
@@ -81,10 +36,10 @@ class PythonState:
     def __init__(self, label: str, roots: Iterable[tuple[str, Any]]) -> None:
         reach = Reach(roots)
         self.label, self.attributes_read = label, reach.reads
-        self._generator_makers, self._advancers = reach.generator_makers, reach.advancers
+        self._reach, self._has_unseen = reach, reach.has_unseen_changes
         self._attributes_written = reach.writes
-        self._read = _Values(each for each in reach.cells if each.use.startswith("read"))
-        self._others = _Values(each for each in reach.cells if not each.use.startswith("read"))
+        self._read = Values(each for each in reach.cells if each.use.startswith("read"))
+        self._others = Values(each for each in reach.cells if not each.use.startswith("read"))
         self._unbuilt = {id(each.owner) for each in reach.cells if _is_unbuilt(each.owner)}
         self._changed: str | None = None
 
@@ -101,7 +56,7 @@ class PythonState:
     def run(self, function: Callable[..., Result], *args: Any) -> Result:
         """Calls the function. Refuses what that does to Python values, and undoes it."""
         self._others.changes()  # Other code is free to draw, and to empty a log.
-        if self._generator_makers or self._advancers:
+        if self._has_unseen:
             result, ran = noting_code(function, *args)
             self._refuse_unseen_changes(ran)
         else:
@@ -115,23 +70,21 @@ class PythonState:
 
     def undo(self) -> None:
         """Puts back each value that has changed since it was last looked at."""
-        _put_back(self._read.changes() + self._others.changes())
+        put_back(self._read.changes() + self._others.changes())
 
     def _refuse_unseen_changes(self, ran: Container[CodeType]) -> None:
         """No cell shows a new generator, or an iterator's place. The first run tells if their code runs."""
-        for code, (name, is_unseeded) in self._generator_makers.items():
-            if code in ran and (is_unseeded or _ENTROPY in ran):
-                self._refuse_draw(f"{name}()")
-        for code, path in self._advancers.items():
-            if code in ran:
-                self._refuse(
-                    f"takes the next item of `{path}`",
-                    f"Make that part of the data, or count in a `keras.Variable`, {_OR_EAGERLY}",
-                )
-        self._generator_makers, self._advancers = {}, {}
+        if name := self._reach.unseeded_generator_in(ran):
+            self._refuse_draw(f"{name}()")
+        if path := self._reach.iterator_advanced_in(ran):
+            self._refuse(
+                f"takes the next item of `{path}`",
+                f"Make that part of the data, or count in a `keras.Variable`, {_OR_EAGERLY}",
+            )
+        self._has_unseen = False
 
     def _refuse_changes(self, faults: list[Change]) -> NoReturn:
-        _put_back(faults)
+        put_back(faults)
         self._changed = (cell := faults[0][0]).path
         if cell.use == "drawn from":
             self._refuse_draw(cell.path)
@@ -150,7 +103,7 @@ class PythonState:
         if cell.use == "drawn from":
             return True
         # Keras changes some of its own. A step may freeze a layer, which is then compiled again.
-        if cell.use == "read by Keras":
+        if cell.use == "read by a library":
             return cell.path.rpartition(".")[2] in self._attributes_written - {"trainable"}
         if _holds_tensor(new):
             return True
@@ -159,7 +112,7 @@ class PythonState:
         # A metric or an optimizer may set itself up at its first use, and any code may fill a cache.
         if isinstance(cell.owner, (keras.Metric, keras.Optimizer)) and (old is MISSING or not old):
             return isinstance(old, numbers.Number) and not isinstance(old, bool)
-        return not (old is None or old is MISSING) or isinstance(new, _PLAIN)
+        return not (old is None or old is MISSING) or isinstance(new, PLAIN)
 
     def _refuse_draw(self, path: str) -> NoReturn:
         self._refuse(
@@ -173,20 +126,6 @@ class PythonState:
             f"{self.label} {what}, but on JAX and TensorFlow its Python code runs only while it is "
             f"compiled, and not for each batch. {remedy}",
         )
-
-
-def _put_back(changes: list[Change]) -> None:
-    for cell, old, _ in reversed(changes):
-        if cell.put is not None:
-            cell.put(old)
-
-
-def _are_equal(old: Any, new: Any) -> bool:
-    if type(old) is not type(new):
-        return False
-    if isinstance(old, tuple):
-        return len(old) == len(new) and all(map(_are_equal, old, new))
-    return old is new or (isinstance(old, _PLAIN) and bool(old == new))
 
 
 def _is_unbuilt(owner: Any) -> bool:

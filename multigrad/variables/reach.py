@@ -15,16 +15,18 @@ import pickle
 import random
 import sys
 import types
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Literal, NamedTuple
+from collections.abc import Container, Iterable, Iterator
+from typing import Any
 
 import keras
 import numpy as np
 from multigrad.base.bytecode import CALLED, is_installed, names_in
 from multigrad.startup import ENGINES
+from multigrad.variables.cells import MISSING, Cell, Use
 
-MISSING: Any = object()
 MOST_ITEMS, MOST_BYTES = 256, 4096  # Of a larger container or array, the contents are not watched.
+_MOST_BYTES_IF_THOROUGH, _SAMPLES = 2**20, 256
+_ENTROPY = random.SystemRandom.getrandbits.__code__  # Where NumPy gets a seed if it is given none.
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 _SEEDED_BY_ARGUMENT = (np.random.RandomState, random.Random)
 _FRAMEWORKS = ("builtins", "abc", "typing", "keras", "multigrad", "flax", *ENGINES)
@@ -41,25 +43,6 @@ _KERAS_OBJECTS = (
 _OF_A_MODEL = {"call", "__call__", "compute_loss", "compute_mask", "compute_metrics"}
 _NO_SETTING = {"build", "call_signature_parameters", "name", "supports_jit"}  # Of a Keras object.
 _NEVER = {"__init__", "build", "get_config", "from_config"}
-
-Use = Literal["read", "read by Keras", "written", "drawn from"]
-
-
-class Cell(NamedTuple):
-    """One place that holds a value, such as an attribute, a global or an entry of a dict.
-
-    Attributes:
-        owner: The object whose attribute it is, or lies in.
-        put: Gives the place an earlier value back.
-        entry: The dict and the key that hold the value, if any do. Those are the quickest to read in bulk.
-    """
-
-    path: str
-    use: Use
-    get: Callable[[], Any]
-    put: Callable[[Any], None] | None = None
-    owner: Any = None
-    entry: tuple[dict[str, Any], str] | None = None
 
 
 @functools.singledispatch
@@ -78,22 +61,37 @@ run_by.register(types.MethodType, lambda value: (value.__func__, value.__self__)
 class Reach:
     """The cells within reach of some named values.
 
+    Args:
+        roots: Functions and other values, each with its path.
+        records: Objects, each with its path and the attributes to watch whether or not code names them.
+        is_thorough: Whether to also watch arrays of up to 1 MB, a sample of each larger one, and the
+            public attributes that the code names in an installed package's objects.
+
     Attributes:
         reads: The names of the attributes that the user's code reads.
         writes: Those that it sets, or adds to.
-        generator_makers: The code that may make a generator with no seed, with the name that it calls,
-            and whether it surely does.
-        advancers: The code that calls `next` on an iterator that outlives it, with the iterator's path.
     """
 
-    def __init__(self, roots: Iterable[tuple[str, Any]]) -> None:
+    def __init__(
+        self,
+        roots: Iterable[tuple[str, Any]],
+        records: Iterable[tuple[str, Any, Iterable[str]]] = (),
+        is_thorough: bool = False,
+    ) -> None:
         self.cells: list[Cell] = []
         self.reads: set[str] = set()
-        self.generator_makers: dict[types.CodeType, tuple[str, bool]] = {}
-        self._advanced: dict[str, types.CodeType] = {}
         self.writes: set[str] = set()
+        self._is_thorough = is_thorough
+        # The code that may make a generator with no seed, the name that it calls, and whether it surely does.
+        self._generator_makers: dict[types.CodeType, tuple[str, bool]] = {}
+        self._advanced: dict[str, types.CodeType] = {}
         self._seen: dict[Any, Any] = {}  # It keeps each value alive, and so its `id` taken.
         self._objects: list[tuple[str, Any]] = []
+        for path, owner, names in records:
+            own = vars(owner)
+            self.cells.append(Cell(path, "read", own.__len__, functools.partial(_truncate, own)))
+            for name in names:
+                self._add_attribute(f"{path}.{name}", owner, name, "read")
         for path, value in roots:
             self._visit(path, value)
             if inspect.isfunction(value):  # A root counts even if a package has installed it.
@@ -105,12 +103,28 @@ class Reach:
                 self._search_attributes(path, value)
         if "rvs" in self.reads:  # How SciPy draws from NumPy's generator.
             self._visit("scipy.stats", np.random.random)
-        self.advancers = {
+        self._advancers = {
             code: cell.path
             for cell in self.cells
             if (code := self._advanced.get(cell.path.rpartition(".")[2]))
             and isinstance(cell.get(), Iterator)
         }
+
+    @property
+    def has_unseen_changes(self) -> bool:
+        """Whether some code may make a generator or advance an iterator, which no cell shows."""
+        return bool(self._generator_makers or self._advancers)
+
+    def unseeded_generator_in(self, ran: Container[types.CodeType]) -> str | None:
+        """The name by which some of the code that ran made a generator with no seed."""
+        for code, (name, is_unseeded) in self._generator_makers.items():
+            if code in ran and (is_unseeded or _ENTROPY in ran):
+                return name
+        return None
+
+    def iterator_advanced_in(self, ran: Container[types.CodeType]) -> str | None:
+        """The path of an iterator that outlives some of the code that ran and called `next` on it."""
+        return next((path for code, path in self._advancers.items() if code in ran), None)
 
     def _is_new(self, value: Any, *key: Any) -> bool:
         is_new = (id(value), *key) not in self._seen
@@ -134,12 +148,18 @@ class Reach:
         if not self._is_new(value, use if is_container else None):
             return
         if isinstance(value, _GENERATORS) and not isinstance(value, random.SystemRandom):
-            self.cells.append(Cell(path, "drawn from", functools.partial(pickle.dumps, value)))
+            get, put = functools.partial(pickle.dumps, value), functools.partial(_rewind, value)
+            self.cells.append(Cell(path, "drawn from", get, put))
         elif isinstance(source := _bound_to(value), _GENERATORS):
             self._visit(path, source)
         elif isinstance(value, np.ndarray):
-            if value.nbytes <= MOST_BYTES:
+            if value.nbytes <= (_MOST_BYTES_IF_THOROUGH if self._is_thorough else MOST_BYTES):
                 self.cells.append(Cell(path, use, value.tobytes, None, owner))
+            elif self._is_thorough:
+                places = np.linspace(0, value.size - 1, _SAMPLES, dtype=int)
+                self.cells.append(
+                    Cell(path, use, lambda: value.flat[places].tobytes(), None, owner)
+                )
         elif is_container:
             self._search_items(Cell(path, use, value.__len__, None, owner), value)
         elif inspect.isfunction(value) and not is_installed(value.__globals__.get("__name__")):
@@ -148,9 +168,11 @@ class Reach:
             self._objects.append((path, value))
             for method in _implied_methods(type(value)):
                 self._search_code(method)
-        elif callable(value):
-            for part in run_by(value):
+        else:
+            for part in run_by(value) if callable(value) else ():
                 self._visit(path, part)
+            if self._is_thorough and _is_a_package_s(value):
+                self._objects.append((path, value))
 
     def _search_items(self, length: Cell, container: Any) -> None:
         path = length.path
@@ -176,6 +198,8 @@ class Reach:
         self._advanced |= dict.fromkeys(names.advanced, function.__code__)
         if is_installed(function.__globals__.get("__name__")):
             return  # A package's globals are its own bookkeeping.
+        for default in (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):
+            self._visit(f"{function.__name__}.defaults", default)
         for name in names.outer_writes:
             self._add_outer(function, name, "written")
         for name, *attributes in names.outer_reads:
@@ -190,7 +214,7 @@ class Reach:
                     self._add_attribute(name, module, attribute, "read")
             is_bare = attributes[:1] == [CALLED] and any(value is x for x in _SEEDED_BY_ARGUMENT)
             if is_bare or value is np.random.default_rng:
-                self.generator_makers[function.__code__] = name, is_bare
+                self._generator_makers[function.__code__] = name, is_bare
 
     def _add_outer(self, function: Any, name: str, use: Use) -> Any:
         """Adds the cell of a global or closed-over name, and returns its value."""
@@ -210,6 +234,10 @@ class Reach:
 
     def _search_attributes(self, path: str, value: Any) -> None:
         own = set(getattr(value, "__dict__", ()))
+        if not _is_searched(value):
+            for name in sorted(name for name in own & self.reads if not name.startswith("_")):
+                self._add_attribute(f"{path}.{name}", value, name, "read by a library")
+            return
         cls = value if isinstance(value, type) else type(value)
         members = {name for base in _user_classes(cls) for name in vars(base)}
         # An attribute that the code both reads and sets may not exist yet.
@@ -225,7 +253,7 @@ class Reach:
         if isinstance(value, _KERAS_OBJECTS) and not isinstance(value, keras.Model):
             for name in sorted(own):
                 if name == "_learning_rate" or not (name.startswith("_") or name in _NO_SETTING):
-                    self._add_attribute(f"{path}.{name}", value, name, "read by Keras")
+                    self._add_attribute(f"{path}.{name}", value, name, "read by a library")
 
     def _add_attribute(self, path: str, owner: Any, name: str, use: Use) -> None:
         if self._is_new(owner, name, use):
@@ -247,6 +275,13 @@ def _is_searched(value: Any) -> bool:
     if is_record or dataclasses.is_dataclass(value) or isinstance(value, _KERAS_OBJECTS):
         return True
     return not is_installed(type(value).__module__)
+
+
+def _is_a_package_s(value: Any) -> bool:
+    """Whether it is an object with attributes, and none of Python's, multigrad's or a tensor."""
+    root = type(value).__module__.partition(".")[0]
+    is_plumbing = root in sys.stdlib_module_names or root.startswith("multigrad")
+    return hasattr(value, "__dict__") and not (is_plumbing or hasattr(type(value), "dtype"))
 
 
 def _is_framework(cls: type) -> bool:
@@ -310,6 +345,13 @@ def _set_attribute(owner: Any, name: str, value: Any) -> None:
         delattr(owner, name)
     else:
         setattr(owner, name, value)
+
+
+def _rewind(generator: Any, pickled: bytes) -> None:
+    earlier = pickle.loads(pickled)
+    if isinstance(generator, np.random.Generator):
+        generator, earlier = generator.bit_generator, earlier.bit_generator
+    generator.__setstate__(earlier.__getstate__())
 
 
 def _truncate(container: Any, length: int) -> None:

@@ -24,6 +24,7 @@ from multigrad.base.stateless_trainer import IS_STATELESS, put_back, values_in
 from multigrad.engine.host_calls import original_error, waiting_as
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Caller
+from multigrad.engine.stash import Stash
 from multigrad.engine.tensors import to_numpy
 from multigrad.variables.models import build_optimizer, stepping_optimizers, variables_of_run
 from multigrad.variables.snapshot import Snapshot
@@ -49,6 +50,7 @@ class Step(Caller):
         new_variables: The first values of the variables made in this step, which no other snapshot has.
         updates: For host code that draws, how many updates the optimizers had made before this step.
         draws: By its own keys, counts of that code's draws since then.
+        stashes: Those of the calls that it has made or traced. They are emptied whenever a step ends.
     """
 
     def __init__(
@@ -60,6 +62,7 @@ class Step(Caller):
         self.new_variables = Snapshot()
         self.updates = 0
         self.draws: dict[Hashable, Iterator[int]] = collections.defaultdict(itertools.count)
+        self.stashes: weakref.WeakSet[Stash] = weakref.WeakSet()
         self._variables: list[keras.Variable] = []
         self._roll_back: tuple[Snapshot, Loop | None] | None = None
         self.use(function)
@@ -112,6 +115,9 @@ class Step(Caller):
             if original is error:
                 raise
             raise original from original.__cause__
+        finally:
+            for stash in list(self.stashes) if self.stashes else ():
+                stash.clear()
         self._finish()
         return result
 

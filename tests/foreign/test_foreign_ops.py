@@ -152,20 +152,40 @@ def trainable(engine):
 
 
 def test_unfit_code_is_refused_on_every_backend(engine):
-    weight, module = trainable(engine), __import__(engine)
+    weight = trainable(engine)
     mistakes = {
         "size depends on the data": lambda x: x[x > 0],
         "closes over.*Pass it in": lambda x: x * (weight.value if engine == "jax" else weight),
         "Return its engine's tensors": lambda x: "text",
     }
-    if engine != "jax":  # Its random numbers come from a key, which is an input.
-        draw = module.rand if engine == "torch" else module.random.uniform
-        mistakes["draws random numbers"] = lambda x: x + draw(())
     if engine == "torch":
         mistakes["in place"] = lambda x: x.mul_(2)
     for message, function in mistakes.items():
         with pytest.raises(ValueError, match=message):
             mg.foreign_op(engine)(function)(X)
+
+
+def test_none_is_passed_or_named(engine):
+    op = mg.foreign_op(engine)(lambda x: (x * x, None))
+    assert op(X)[1] is None
+    close(mg.grad(lambda x: op(x)[0])(X), 2 * X)
+    for call in (op, mg.OpLayer(op)):
+        with pytest.raises(ValueError, match=r"returns `None` as `output\[1\]`"):
+            call(keras.Input((2,)))
+
+
+@pytest.mark.extras
+def test_wide_integers_into_jax_code_are_refused():
+    pytest.importorskip("jax")
+    op = mg.foreign_op("jax")(lambda n: n // 2)
+    if BACKEND == "jax":  # There, the caller's own conversion has narrowed them.
+        return close(op(np.int32([6])), [3])
+    with pytest.raises(Exception, match="beyond int32"):
+        op(tensor([2**32 + 5], "int64"))
+    with pytest.raises(Exception, match=r"beyond int32|got int64 values.*XLA"):
+        compiled(op, xla=True)(tensor([2**32 + 5], "int64"))
+    model = keras.Sequential([keras.Input((1,), dtype="int64"), mg.OpLayer(op)])
+    assert model.layers[0].supports_jit == (BACKEND == "torch")
 
 
 def test_unknown_and_missing_engines(monkeypatch):

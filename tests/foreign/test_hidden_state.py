@@ -11,9 +11,10 @@ import multigrad as mg
 import keras
 import numpy as np
 import pytest
+import scipy.optimize
 from foreign_cases import library
 from keras import ops
-from support import BACKEND, close, tensor
+from support import BACKEND, close, compiled, numpy, tensor
 
 X = np.float32([1, 2])
 GAIN = 1.0
@@ -64,14 +65,31 @@ def test_a_change_between_the_passes_is_right_or_refused(engine):
             x = op(x)
         return x
 
-    if engine == BACKEND:
-        close(mg.grad(twice)(X), [6, 6])
-    else:
+    close(mg.grad(twice)(X), [6, 6])
+    if BACKEND not in (engine, "torch"):  # A compiled call reads its values later.
         with pytest.raises(ValueError, match=r"`settings\.scale`, which changed between"):
-            mg.grad(twice)(X)
+            compiled(mg.grad(twice))(tensor(X))
 
 
-def test_python_s_randomness_and_counters_are_refused(engine):
+def test_a_large_array_or_a_package_s_object_that_changes_is_seen(engine):
+    table, settings = np.ones(2**19, "float32"), keras.optimizers.schedules.CosineDecay(1.0, 1)
+    bounds = scipy.optimize.Bounds(0, 1)
+    bounds.ub = 1.0
+
+    @mg.foreign_op(engine)
+    def scaled(x, *, schedule=settings):
+        return x * float(table[7]) * bounds.ub * schedule.initial_learning_rate
+
+    close(scaled(X), X)
+    table *= 2
+    close(scaled(X), 2 * X)
+    bounds.ub = 3.0
+    close(scaled(X), 6 * X)
+    settings.initial_learning_rate = 5.0
+    close(scaled(X), 30 * X)
+
+
+def test_python_s_randomness_and_counters_run_once_or_are_refused(engine):
     generator, own, counter = np.random.default_rng(0), random.Random(0), itertools.count()
 
     class Counting:
@@ -81,18 +99,29 @@ def test_python_s_randomness_and_counters_are_refused(engine):
             self.n += 1
             return x * self.n
 
-    for function, message in (
-        (lambda x: x * random.random(), "from Python or NumPy"),
-        (lambda x: x if np.random.rand() < 2 else -x, "from Python or NumPy"),
-        (lambda x: x * np.random.default_rng().random(), "from Python or NumPy"),
-        (lambda x: x * keras.initializers.Orthogonal().seed, "from Python or NumPy"),
-        (lambda x: x * generator.random(), r"changes `generator\.state"),
-        (lambda x: x * own.random(), r"changes `own\.state"),
-        (lambda x: x * next(counter), "changes `counter"),
-        (Counting(), r"changes `self\.n`"),
+    random.seed(1), np.random.seed(2)
+    for function, message, draw in (
+        (lambda x: x * random.random(), "from Python or NumPy", random.Random(1).random),
+        (lambda x: x * np.random.rand(), "from Python or NumPy", np.random.RandomState(2).rand),
+        (lambda x: x * np.random.default_rng().random(), "from Python or NumPy", None),
+        (lambda x: x * keras.initializers.Orthogonal().seed, "from Python or NumPy", None),
+        (lambda x: x * generator.random(), "from `generator`", np.random.default_rng(0).random),
+        (lambda x: x * own.random(), "from `own`", random.Random(0).random),
+        (Counting(), r"changes `self\.n`", itertools.count(1).__next__),
     ):
-        with pytest.raises(ValueError, match=message):
-            mg.foreign_op(engine)(function)(X)
+        op = mg.foreign_op(engine)(function)
+        if engine != "torch":
+            with pytest.raises(ValueError, match=message):
+                op(X)
+            continue
+        for _ in range(2):
+            y, dx = mg.value_and_grad(op)(X)
+            close(y, numpy(dx) * X)
+            close(dx, np.full(2, draw() if draw else numpy(dx)[0]))
+        with pytest.raises(ValueError, match=f"vmap.*{message}"):
+            mg.vmap(op)(X)
+    with pytest.raises(ValueError, match="uses up or edits `counter`"):
+        mg.foreign_op(engine)(lambda x: x * next(counter))(X)
 
 
 def test_caches_and_seeded_generators_are_pure(engine):
@@ -109,18 +138,13 @@ def test_caches_and_seeded_generators_are_pure(engine):
 
 
 def test_code_that_cannot_be_traced_meets_the_guards_at_home():
-    module, variable, calls = __import__(BACKEND), keras.Variable(1.0), []
-    mistakes = [
-        ("closes over the variable", lambda x: x * variable.value),
-        ("from Python or NumPy", lambda x: x * random.random()),
-        ("changes `.*calls", lambda x: calls.append(1) or x),
-    ]
-    if BACKEND == "torch":
-        weight, draw = module.ones((), requires_grad=True), module.rand
-    elif BACKEND == "tensorflow":
-        weight, draw = module.Variable(1.0), module.random.uniform
+    module, variable = __import__(BACKEND), keras.Variable(1.0)
+    mistakes = [("closes over the variable", lambda x: x * variable.value)]
     if BACKEND != "jax":
-        mistakes += [("closes over", lambda x: x * weight), ("draws", lambda x: x * draw(()))]
+        weight = (
+            module.nn.Parameter(module.ones(())) if BACKEND == "torch" else module.Variable(1.0)
+        )
+        mistakes += [("closes over.*trainable", lambda x: x * weight)]
 
     def branching(function):
         return mg.foreign_op(BACKEND)(lambda x: function(x) if x[0] > 0 else -x)

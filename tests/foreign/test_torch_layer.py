@@ -10,6 +10,7 @@ from keras import ops
 from nestings import assert_slopes, with_derivatives
 from support import BACKEND, close, compiled, numpy, reloaded, sgd_step, tensor
 from torch import nn
+from torch_cases import Custom
 
 pytestmark = [] if BACKEND == "torch" else pytest.mark.extras
 X, Y = np.random.default_rng(0).normal(size=(2, 10, 3, 4)).astype("float32")
@@ -155,20 +156,6 @@ def test_mistakes_are_named():
             branching(-1.0)
 
 
-class Custom(nn.Module):
-    """A module from a function of it and its input. Tensors among the attributes are buffers."""
-
-    def __init__(self, function, **attributes):
-        super().__init__()
-        self.function = function
-        for name, value in attributes.items():
-            is_buffer = type(value) is torch.Tensor
-            self.register_buffer(name, value) if is_buffer else setattr(self, name, value)
-
-    def forward(self, x):
-        return self.function(self, x)
-
-
 def test_complex_parameters_are_refused_and_buffers_are_not():
     with pytest.raises(TypeError, match=r"'weight' is complex.*view_as_complex"):
         mg.TorchLayer(nn.Linear(2, 2, dtype=torch.complex64))
@@ -234,52 +221,6 @@ def test_a_parameter_tied_across_layers_is_refused():
     with pytest.raises(ValueError, match="'first' and 'second' share the parameter 'weight'"):
         keras.Sequential([keras.Input((3, 4)), *layers])(X)
     close(layers[1](X), second(torch.tensor(X)).detach().numpy())
-
-
-def counting(self, x):
-    self.n += 1
-    return x * self.n
-
-
-def remembering(self, x):
-    self.h = x if self.h is None else self.h.detach() + x
-    return self.h
-
-
-def calibrating(self, x):
-    self.h = x.detach().std() if self.h is None else self.h
-    return x / self.h
-
-
-def starting(self, x):
-    is_first, self.n = self.n == 0, 1
-    return x * 0 if is_first else x
-
-
-def collecting(self, x):
-    self.past.append(x.detach())
-    return x * len(self.past)
-
-
-@pytest.mark.parametrize(
-    ("function", "message"),
-    [
-        (counting, r"state in `module\.n`"),
-        (remembering, r"state in `module\.h`"),
-        (calibrating, r"state in `module\.h`"),
-        (starting, r"state in `module\.n`"),
-        (collecting, r"state in `module\.past"),
-        (lambda self, x: x * self.generator.random(), r"changes `module\.generator\.state"),
-        (lambda self, x: x * np.random.rand(), "from Python or NumPy"),
-        (lambda self, x: x * self.held[0].add_(1), "changes a tensor that it was not given"),
-    ],
-)
-def test_state_outside_buffers_is_refused(function, message):
-    generator, held = np.random.default_rng(0), [torch.zeros(1)]
-    module = Custom(function, n=0, h=None, past=[], generator=generator, held=held)
-    with pytest.raises(ValueError, match=message):
-        mg.TorchLayer(module)(X, training=True)
-    assert (module.n, module.h, module.past, float(held[0])) == (0, None, [], 0)
 
 
 @functools.cache

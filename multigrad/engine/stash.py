@@ -1,4 +1,4 @@
-"""Keeps saved Python objects from a forward to its backward, in bounded memory.
+"""Keeps Python objects from a forward to its backward, in bounded memory.
 
 No engine says when a backward will never come, so old entries are pushed out. The backward then
 reruns the forward.
@@ -19,17 +19,26 @@ class Stash:
         self._capacity = _FIRST_CAPACITY
         self._lock = threading.Lock()
 
-    def put(self, value: Any) -> int:
-        """Returns a ticket that fits in an int32."""
+    def put(self, value: Any, is_bounded: bool = True) -> int:
+        """Returns a ticket that fits in an int32. Without a bound, someone must call `clear`."""
+        self.drop_used()
         with self._lock:
-            # A Jacobian uses an entry many times, so a used one stays until the next forward.
-            while self._used:
-                self._entries.pop(self._used.pop(), None)
-            if len(self._entries) >= self._capacity:
+            if is_bounded and len(self._entries) >= self._capacity:
                 del self._entries[next(iter(self._entries))]
             self._ticket = self._ticket % (2**31 - 1) + 1
             self._entries[self._ticket] = value
             return self._ticket
+
+    def drop_used(self) -> None:
+        """A Jacobian uses an entry many times, so a used one stays until the next forward."""
+        with self._lock:
+            while self._used:
+                self._entries.pop(self._used.pop(), None)
+
+    def clear(self) -> None:
+        with self._lock:
+            self._entries.clear()
+            self._used.clear()
 
     def get(self, ticket: int) -> Any | None:
         with self._lock:

@@ -1,0 +1,30 @@
+"""Full float32 products, for torch as the backend and as a guest."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+
+from multigrad_torch.hooks import OLD_TF32_FLAG
+
+
+@contextlib.contextmanager
+def without_tf32() -> Iterator[None]:
+    # Only cuDNN rounds to TF32 unless asked to. Setting `allow_tf32` could not be undone: its
+    # layers would stop following the general setting.
+    cudnn = torch.backends.cudnn
+    if cudnn.fp32_precision != "none":  # The user has chosen.
+        yield
+        return
+    cudnn.fp32_precision = "ieee"
+    # These no longer follow it once anything has set `allow_tf32`, as `torch.export` does.
+    pinned = [kind for kind in (cudnn.conv, cudnn.rnn) if kind.fp32_precision == "tf32"]
+    for kind in pinned:
+        kind.fp32_precision = "ieee"
+    try:
+        with OLD_TF32_FLAG.by(lambda _: True):
+            yield
+    finally:
+        cudnn.fp32_precision = "none"
+        for kind in pinned:
+            kind.fp32_precision = "tf32"

@@ -1,0 +1,104 @@
+"""Finds what a trace of foreign code does to Python values, so that it can be undone or refused."""
+
+import contextlib
+import random
+import sys
+from collections.abc import Callable
+from types import CodeType
+from typing import NamedTuple
+
+import numpy as np
+from multigrad.base.keras_internals import noting_code
+from multigrad.engine.guests import Traits, Unfit
+from multigrad.startup import ENGINES
+from multigrad.variables.cells import PLAIN, Values, put_back
+from multigrad.variables.reach import Reach
+
+_DRAWS = "draws random numbers from Python or NumPy"
+_SHARED_GENERATORS = (("random", random.random), ("np.random", np.random.random))
+_DRAWING_NAMES = {
+    name
+    for name in (*random.__all__, *dir(np.random.RandomState))
+    if name[0].islower() and not name.endswith(("state", "seed"))
+} - {"beta", "f", "gamma", "power"}  # Pure code has these too. A draw also names `random`.
+_NEVER_DRAW = (
+    *("keras", "multigrad", "numpy", *ENGINES),
+    *(f"multigrad_{x}" for x in ENGINES),
+    *sys.stdlib_module_names,
+)
+
+
+class Traced(NamedTuple):
+    traits: Traits
+    written: set[str]  # The paths of the Python values that the code sets by itself.
+
+
+def trace_effects(
+    trace: Callable[[], Traits], reach: Callable[[], Reach], runs_python: bool
+) -> Traced:
+    """Traces the code. A first run may fill a cache, so only a change that repeats is an effect.
+
+    If each call will run the Python code, the trace must count for nothing, and is undone. If not, its
+    effects would happen only once, and are refused.
+    """
+    found, shared = reach(), Reach(_SHARED_GENERATORS).cells
+    first, at_start, undone = (Values(found.cells) for _ in range(3))
+    drawn, generators = Values(shared), Values(shared)
+    effect, keeps_changes = None, False
+    try:
+        traits = trace()
+        written = {cell.path for cell, _, _ in first.changes()}
+        may_have_drawn = bool(drawn.changes())
+        if written or may_have_drawn or found.has_unseen_changes:
+            effect = _effect_of_another(trace, reach(), may_have_drawn)
+        keeps_changes = not (runs_python or effect)
+    finally:
+        put_back([] if keeps_changes else at_start.changes())
+    if effect == _DRAWS:
+        put_back(generators.changes())
+    if effect and not runs_python:
+        raise Unfit(
+            f"{effect}, but its Python code runs only while it is traced, and not for each call. Pass "
+            "random numbers and counters in as inputs."
+        )
+    if effect and (lasting := undone.changes()):
+        raise _cannot_undo(lasting[0][0].path)
+    return Traced(traits._replace(effect=traits.effect or effect), written)
+
+
+def _effect_of_another(
+    trace: Callable[[], Traits], reach: Reach, may_have_drawn: bool
+) -> str | None:
+    values, ran = Values(reach.cells), dict[CodeType, str]()
+    with contextlib.suppress(Exception):
+        ran = noting_code(trace)[1]
+    if not ran:  # It met a tensor of the first trace.
+        return "keeps a tensor from one call for the next"
+    if path := reach.iterator_advanced_in(ran):
+        raise _cannot_undo(path)
+    # A data loader's thread may have moved the shared generators, so the code must show a draw too.
+    if reach.unseeded_generator_in(ran) or (
+        may_have_drawn and any(map(_may_draw, ran, ran.values()))
+    ):
+        return _DRAWS
+    for cell, _, new in values.changes():
+        if cell.use == "drawn from":
+            return f"draws random numbers from `{cell.path}`"
+        if cell.use == "read" and isinstance(new, PLAIN):
+            return f"changes `{cell.path}` at each call"
+    return None
+
+
+def _may_draw(code: CodeType, module: str) -> bool:
+    """The generators are written in C, so only their callers' code shows a draw."""
+    if module == "random" or module.startswith("scipy.stats"):
+        return True
+    is_suspect = module.partition(".")[0] not in _NEVER_DRAW
+    return is_suspect and not _DRAWING_NAMES.isdisjoint(code.co_names)
+
+
+def _cannot_undo(path: str) -> Unfit:
+    return Unfit(
+        f"uses up or edits `{path}` at each call, which can't be undone after the extra calls that find "
+        "its shapes. Pass that value in as an input, or count in a number."
+    )

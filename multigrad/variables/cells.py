@@ -1,0 +1,86 @@
+"""Cells: places that hold Python values, and how to tell and undo what has changed in them."""
+
+import itertools
+import numbers
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+MISSING: Any = object()
+PLAIN = (numbers.Number, str, bytes, np.generic)
+Use = Literal["read", "read by a library", "written", "drawn from"]
+
+
+class Cell(NamedTuple):
+    """One place that holds a value, such as an attribute, a global or an entry of a dict.
+
+    Attributes:
+        owner: The object whose attribute it is, or lies in.
+        put: Gives the place an earlier value back.
+        entry: The dict and the key that hold the value, if any do. Those are the quickest to read in bulk.
+    """
+
+    path: str
+    use: Use
+    get: Callable[[], Any]
+    put: Callable[[Any], None] | None = None
+    owner: Any = None
+    entry: tuple[dict[str, Any], str] | None = None
+
+
+Change = tuple[Cell, Any, Any]  # With its old value and its new one.
+
+
+class Values:
+    """Some cells, with the value that each had when it was last looked at.
+
+    That is done for each step, when they have left the processor's cache, so it touches few objects.
+    """
+
+    def __init__(self, cells: Iterable[Cell] = ()) -> None:
+        self._cells: list[Cell] = []  # Those with an entry come first.
+        self._values: list[Any] = []
+        self._dicts: list[dict[str, Any]] = []
+        self._keys: list[str] = []
+        self._getters: list[Callable[[], Any]] = []
+        for cell in cells:
+            self.add(cell)
+
+    def add(self, cell: Cell) -> None:
+        if cell.entry is None:
+            index, value = len(self._cells), cell.get()
+            self._getters.append(cell.get)
+        else:
+            (holder, key), index = cell.entry, len(self._keys)
+            value = holder[key]
+            self._dicts.append(holder)
+            self._keys.append(key)
+        self._cells.insert(index, cell)
+        self._values.insert(index, value)
+
+    def changes(self) -> list[Change]:
+        """Those since the last look."""
+        entries = map(dict.get, self._dicts, self._keys, itertools.repeat(MISSING))
+        olds, news = self._values, [*entries, *map(operator.call, self._getters)]
+        if all(map(operator.is_, olds, news)):
+            return []
+        self._values = news
+        changes = zip(self._cells, olds, news, strict=True)
+        others = itertools.compress(changes, map(operator.is_not, olds, news))
+        return [(cell, old, new) for cell, old, new in others if not _are_equal(old, new)]
+
+
+def put_back(changes: list[Change]) -> None:
+    for cell, old, _ in reversed(changes):
+        if cell.put is not None:
+            cell.put(old)
+
+
+def _are_equal(old: Any, new: Any) -> bool:
+    if type(old) is not type(new):
+        return False
+    if isinstance(old, tuple):
+        return len(old) == len(new) and all(map(_are_equal, old, new))
+    return old is new or (isinstance(old, PLAIN) and bool(old == new))
