@@ -85,6 +85,10 @@ class JaxGuest(Guest):
     def from_host(self, value: Any) -> Tensor:
         if isinstance(value, np.ndarray):  # A compiled function takes it as it is.
             return value
+        if value.is_cpu and "bfloat16" not in str(
+            value.dtype
+        ):  # So it needs no DLPack, which is slow.
+            return value.numpy()
         with enable_x64(True):  # Or 64-bit values would be narrowed without a word.
             return jax.dlpack.from_dlpack(value)
 

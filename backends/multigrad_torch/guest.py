@@ -9,7 +9,7 @@ import torch
 from multigrad.extend import Flat, Guest, KeptPullback, Order, Tensor, Unfit
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from multigrad_torch import pullbacks, tracing
+from multigrad_torch import borrowed, pullbacks, tracing
 from multigrad_torch.graphs import leaves_behind
 from multigrad_torch.modules import ModuleAdapter
 from multigrad_torch.precision import without_tf32
@@ -22,6 +22,7 @@ class TorchGuest(Guest):
     runs_python = True
     lock = pullbacks.lock
     trace = staticmethod(tracing.trace)
+    borrowing = staticmethod(borrowed.borrowing)
     needs_values = staticmethod(tracing.needs_values)
 
     def is_tensor(self, value: Any) -> bool:
@@ -30,7 +31,9 @@ class TorchGuest(Guest):
     def compile(self, function: Flat) -> Flat:
         def run(*inputs: Tensor) -> list[Tensor]:
             with self.lock, torch.no_grad():
-                return function(*widened(inputs))
+                return [
+                    y.detach() for y in function(*widened(inputs))
+                ]  # Apart from the code's own.
 
         return run
 
@@ -59,17 +62,13 @@ class TorchGuest(Guest):
         return run
 
     def from_host(self, value: Any) -> Tensor:
-        if value.dtype.name == "bfloat16":  # torch doesn't know NumPy's.
-            return self.from_host(value.view(np.int16)).view(torch.bfloat16)
-        if value.flags.writeable:
-            return torch.from_numpy(np.require(value, requirements=["C", "A"]))
-        # Such an array is lent only for the call, and the graph or the code may keep the tensor.
-        tensor = torch.empty(value.shape, dtype=getattr(torch, value.dtype.name))
-        np.copyto(tensor.numpy(), value)
-        return tensor
+        return borrowed.as_tensor(np.require(value, requirements=["C", "A", "W"]))
 
     def to_numpy(self, tensor: Tensor) -> np.ndarray:
-        return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
+        is_own = borrowed.is_sole_owner(
+            tensor
+        )  # As a gradient is, which may be as large as the model.
+        return borrowed.as_array(tensor) if is_own else borrowed.as_array(tensor).copy()
 
     @contextlib.contextmanager
     def full_precision(self) -> Iterator[None]:
@@ -87,4 +86,4 @@ class TorchGuest(Guest):
         return outputs
 
     def adapt_module(self, module: Any) -> Any:
-        return ModuleAdapter(module, self.to_numpy)
+        return ModuleAdapter(module)

@@ -1,13 +1,14 @@
 """A torch module, as the source of a layer's variables and of the functions that it calls."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from multigrad.extend import Tensor
 
+from multigrad_torch.borrowed import as_array
 from multigrad_torch.module_calls import ModuleCall, has_values
 from multigrad_torch.parameter_hooks import ParameterHooks
 from multigrad_torch.pullbacks import lock
@@ -20,7 +21,7 @@ _HOOKS = sorted(
 
 
 class ModuleAdapter:
-    def __init__(self, module: Any, to_numpy: Callable[[Tensor], np.ndarray]) -> None:
+    def __init__(self, module: Any) -> None:
         if not isinstance(module, torch.nn.Module):
             raise TypeError(
                 f"TorchLayer takes a `torch.nn.Module`, or a function that makes one, not {module!r:.60}."
@@ -30,7 +31,7 @@ class ModuleAdapter:
                 "TorchLayer got a TorchScript module, whose tensors can't be swapped for Keras's. Pass "
                 "the module that it was scripted from."
             )
-        self.module, self.to_numpy = module, to_numpy
+        self.module = module
         self.parameters, self.buffers = (
             dict(module.named_parameters()),
             dict(module.named_buffers()),
@@ -99,7 +100,7 @@ class ModuleAdapter:
     def entries(self) -> Iterator[tuple[str, np.ndarray, bool]]:
         """Each tensor's name, value and whether it is trained. A tied one comes once."""
         for name, x in (self.parameters | self.buffers).items():
-            yield name, self.to_numpy(x), name in self.parameters and x.requires_grad
+            yield name, as_array(x), name in self.parameters and x.requires_grad
 
     def copy_with(self, values: Mapping[str, np.ndarray]) -> torch.nn.Module:
         with lock:

@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from multigrad.extend import RefusedValue, Tensor
+from multigrad.extend import RefusedValue, Tensor, Unfit
 from torch._subclasses.fake_tensor import is_fake
 
 
@@ -21,10 +21,9 @@ class ParameterHooks:
         if (
             self.parameter._post_accumulate_grad_hooks
         ):  # torch lists hooks only in private attributes.
-            raise RefusedValue.of(
-                "impure",
-                f"The parameter {self.name!r} has a hook that runs after its `grad` is set, but Keras "
-                "trains a copy. Use `register_hook`, or a Keras callback.",
+            raise Unfit(
+                f"has a hook that runs after the `grad` of {self.name!r} is set, but Keras trains a copy "
+                "of that parameter. Use `register_hook`, or a Keras callback."
             )
         self._last = None
         return _Hooked.apply(stand_in, self) if self.parameter._backward_hooks else stand_in

@@ -29,6 +29,11 @@ class TorchState(Plugin):
     def read(self, variable: keras.Variable) -> Tensor:
         return variable.value.detach().clone()
 
+    def read_again(self, variable: keras.Variable, earlier: Tensor) -> Tensor:
+        if earlier.is_inference() or earlier.device != variable.value.device:
+            return self.read(variable)
+        return earlier.copy_(variable.value.detach())
+
     def as_value(self, held: Any) -> Tensor:
         # A remat must record the same graph when it runs again, where nothing stands in for a weight.
         return held if _in_remat() else held.detach()

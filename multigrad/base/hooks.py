@@ -253,3 +253,8 @@ TIME_DISTRIBUTED = Hook(
     "Keras doesn't tell a stateful layer that it is wrapped, and so gets no gradient through time.",
     (keras.layers.TimeDistributed, "build"),
 )
+COMPILED_LOSSES = Hook(
+    "compiled losses",
+    "Keras matches a dict of losses or targets only to outputs that are of that very type.",
+    (keras_internals.CompileLoss, "call"),
+)

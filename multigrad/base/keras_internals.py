@@ -18,11 +18,13 @@ from keras.src.backend.common import AutocastScope, dtypes, global_state, maskin
 from keras.src.backend.common.variables import initialize_all_variables
 from keras.src.models.functional import Functional as _Functional
 from keras.src.saving.keras_saveable import KerasSaveable
+from keras.src.trainers import compile_utils
 from keras.src.trainers.data_adapters import data_adapter_utils
 from keras.src.utils import python_utils, tracking
 
 Value = TypeVar("Value")
 Functional: Any = _Functional  # The class of `keras.Model(inputs, outputs)`.
+CompileLoss: Any = compile_utils.CompileLoss  # It matches a model's losses to its outputs.
 pythonify_logs = python_utils.pythonify_logs
 # The modules behind `keras.ops`. Before Keras 3.16 they lay in `backend` itself.
 BACKEND_OPS: Any = getattr(backend, "ops", backend)

@@ -119,8 +119,13 @@ class Guest(abc.ABC):
     def from_host(self, value: Any) -> Tensor:
         """A tensor of the same dtype, for an array or any object with `__dlpack__`. It may share memory."""
 
+    def borrowing(self) -> AbstractContextManager[Callable[[np.ndarray], Tensor]]:
+        """A block that gives a `from_host` for arrays whose memory may be gone once it has ended."""
+        return contextlib.nullcontext(self.from_host)
+
     def to_numpy(self, tensor: Tensor) -> np.ndarray:
-        return np.asarray(tensor)
+        """An array that shares no memory with an input, a constant or a pullback."""
+        return np.array(tensor)
 
     def to_dlpack(self, tensor: Tensor, on_cpu: bool) -> Any:
         """A capsule, or an object with `__dlpack__`."""

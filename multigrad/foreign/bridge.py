@@ -104,11 +104,13 @@ class Bridge:
                 raise RefusedValue.of("closure", f"{self.label} {error}") from None
 
         def on_host(*arrays: np.ndarray) -> list[np.ndarray]:
-            # Copies, as a result may share memory with an input, or be the engine's own constant.
-            return [
-                np.array(y if isinstance(y, np.ndarray) else self.guest.to_numpy(y), spec.dtype)
-                for y, spec in zip(run(arrays, self.guest.from_host), results, strict=True)
-            ]
+            with self.guest.borrowing() as lend:
+                return [
+                    np.asarray(
+                        y if isinstance(y, np.ndarray) else self.guest.to_numpy(y), spec.dtype, "C"
+                    )
+                    for y, spec in zip(run(arrays, lend), results, strict=True)
+                ]
 
         found = plugin().shared_call(self.label, self.guest, run, inputs, results)
         return list(found or call_host(self.label, on_host, inputs, results, has_effects))

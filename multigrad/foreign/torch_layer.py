@@ -12,6 +12,8 @@ import numpy as np
 from keras import ops
 from multigrad.base import nests, saving
 from multigrad.base.errors import RefusedValue, Unsupported
+from multigrad.base.fields import as_dicts
+from multigrad.base.hooks import COMPILED_LOSSES
 from multigrad.base.keras_internals import (
     Untracked,
     add_dotted_weight,
@@ -214,6 +216,8 @@ class TorchLayer(keras.Layer):
             check_draw(code.label, self.generator)
             self.generator.next()
         output, moved = kind(inputs)
+        if isinstance(output, (dict, list, tuple)):
+            _let_losses_take_fields()
         if moved and not is_building():
             targets = [variables[name] for name in moved]
             write_state(code.label, targets, list(moved.values()))
@@ -257,6 +261,16 @@ class TorchLayer(keras.Layer):
         if "multigrad_stream" in extra:
             state = self.generator.state
             state.assign(np.asarray(extra["multigrad_stream"]).astype(dtype_of(state)))
+
+
+@functools.cache
+def _let_losses_take_fields() -> None:
+    def on_dicts(
+        proceed: Callable[..., Any], loss: Any, y_true: Any, y_pred: Any, *args: Any
+    ) -> Any:
+        return proceed(loss, y_true, as_dicts(y_pred), *args)
+
+    COMPILED_LOSSES.always(on_dicts)
 
 
 def _backend_holds(dtype: str) -> bool:

@@ -20,5 +20,10 @@ class Snapshot:
         self._values += map(plugin().read, new)
         self.variables += new
 
+    def renewed(self) -> "Snapshot":
+        """Itself, with the values that the variables have now."""
+        self._values = list(map(plugin().read_again, self.variables, self._values))
+        return self
+
     def restore(self) -> None:
         plugin().assign(self.variables, self._values)

@@ -11,6 +11,7 @@ import contextlib
 import functools
 import inspect
 import itertools
+import math
 import sys
 import typing
 import weakref
@@ -33,6 +34,7 @@ Kind = Literal["train", "test", "predict"]
 # By `id`, since a model that defines `==` has no hash.
 _kept_whole: weakref.WeakValueDictionary[int, keras.Model] = weakref.WeakValueDictionary()
 _without_host_calls: weakref.WeakSet[Callable[..., Any]] = weakref.WeakSet()
+_MOST_SPARE_VALUES = 2**24  # A larger snapshot is not kept between steps.
 _NO_SNAPSHOT = (
     "This model had not called the host before, so this one step had no snapshot. Its "
     "layers' state may have advanced. `multigrad.callbacks.RollBackOnError` covers that."
@@ -64,6 +66,8 @@ class Step(Caller):
         self.draws: dict[Hashable, Iterator[int]] = collections.defaultdict(itertools.count)
         self.stashes: weakref.WeakSet[Stash] = weakref.WeakSet()
         self._variables: list[keras.Variable] = []
+        self._spare: list[Snapshot] = []  # Of earlier steps, for their memory.
+        self._is_small = False
         self._roll_back: tuple[Snapshot, Loop | None] | None = None
         self.use(function)
 
@@ -98,9 +102,9 @@ class Step(Caller):
         if self.kind == "train" and (self.is_new or self.draws):
             self._count_updates(args)
         is_protected = self.is_new or self.calls_host or roll_back is not None
-        snapshot = roll_back[0] if roll_back else None
+        snapshot, own = roll_back[0] if roll_back else None, None
         if is_protected and snapshot is None and not IS_STATELESS:  # There, the state is one.
-            snapshot = Snapshot(self._variables)
+            snapshot = own = self._new_snapshot()
         handled = sys.exception()
         try:
             result = waiting_as(self, self._protected if is_protected else self.function, *args)
@@ -118,8 +122,17 @@ class Step(Caller):
         finally:
             for stash in list(self.stashes) if self.stashes else ():
                 stash.clear()
+        if own is not None and self.calls_host and self._is_small:
+            self._spare.append(own)
         self._finish()
         return result
+
+    def _new_snapshot(self) -> Snapshot:
+        """Fresh memory would cost a small step a third of its time, in page faults."""
+        try:
+            return self._spare.pop().renewed()
+        except IndexError:
+            return Snapshot(self._variables)
 
     def _take_stock(self) -> None:
         model = self.model
@@ -130,6 +143,8 @@ class Step(Caller):
             if has_optimizers
             else [*model.variables, *model.metrics_variables]
         )
+        self._spare.clear()
+        self._is_small = sum(math.prod(x.shape) for x in self._variables) <= _MOST_SPARE_VALUES
         self.trained = set(map(id, model.trainable_variables)) if self.kind == "train" else ()
 
     def _count_updates(self, args: tuple[Any, ...]) -> None:

@@ -7,7 +7,8 @@ import peft
 import pytest
 import torch
 import transformers
-from support import close, numpy, reloaded
+from pages import run_page
+from support import ROOT, close, numpy, reloaded
 from torch_cases import assert_same_weights, made, plain_losses
 
 pytestmark = [pytest.mark.extras, pytest.mark.slow]
@@ -109,3 +110,7 @@ def test_a_decoder_s_cache_is_named():
         layer(input_ids=IDS)
     module.config.use_cache = False
     assert list(layer(input_ids=IDS)) == ["logits"]
+
+
+def test_the_manual_s_example(tmp_path, monkeypatch):
+    run_page(ROOT / "docs" / "foreign-code.md", tmp_path, monkeypatch, ("jax", "torch"))

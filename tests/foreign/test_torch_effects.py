@@ -206,7 +206,7 @@ def accumulating():
         (clamping, r"changes `parameters\['linear\.weight'\]` in place.*constraint"),
         (writing_back, "buffer 'norm' in the backward"),
         (leaving_a_graph, "closes over"),
-        (accumulating, "'bias' has a hook that runs after"),
+        (accumulating, "hook that runs after the `grad` of 'bias'"),
     ],
 )
 def test_what_keras_would_drop_is_refused_and_loses_nothing(make, message):

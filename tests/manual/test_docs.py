@@ -22,8 +22,9 @@ PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
     ids=lambda page: page.name,
 )
 def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
-    # A block that imports another engine runs on that backend, and one for ONNX with those tests.
-    run_page(page, tmp_path, monkeypatch, {*BACKENDS, "onnxruntime"} - {BACKEND})
+    # A block that imports another engine runs on that backend, and one for ONNX or Hugging Face with
+    # those tests.
+    run_page(page, tmp_path, monkeypatch, {*BACKENDS, "onnxruntime", "peft"} - {BACKEND})
 
 
 @pytest.mark.slow

@@ -48,11 +48,17 @@ def sampled_sine(x):
 
 @register
 def torch_block():
-    import torch
+    import torch.utils.checkpoint
 
     linear = torch.nn.Linear(WIDTH, WIDTH, bias=False)
     linear.weight.data = torch.linspace(-0.5, 0.8, WIDTH * WIDTH).reshape(WIDTH, WIDTH)
-    return torch.nn.Sequential(linear, torch.nn.Tanh())
+
+    class Checkpointed(torch.nn.Sequential):
+        def forward(self, x):
+            return torch.utils.checkpoint.checkpoint(super().forward, x, use_reentrant=False)
+
+    linear.weight.register_hook(lambda gradient: gradient * 1)
+    return Checkpointed(linear, torch.nn.Tanh())
 
 
 @functools.cache
