@@ -1,8 +1,6 @@
 """A user's foreign function on nests, and what is learned about it for each kind of input."""
 
 import functools
-import pathlib
-import traceback
 import types
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NoReturn
@@ -20,22 +18,15 @@ from multigrad.engine.guests import ChangedInput, Order, Traits, Unfit, guest_fo
 from multigrad.engine.plugin import plugin, plugin_name
 from multigrad.engine.rule import ResultSpec, Tensor
 from multigrad.engine.shards import sees_only_some_rows
-from multigrad.engine.tensors import dtype_of, has_unknown, is_differentiable
+from multigrad.engine.tensors import dtype_of, is_differentiable
 from multigrad.foreign.bridge import Bridge
 from multigrad.foreign.effects import trace_effects
+from multigrad.foreign.shapes import BUILDING_HINT, Shapes, in_a_sentence
 from multigrad.variables.cells import PLAIN, Values
 from multigrad.variables.functional import probe
 from multigrad.variables.reach import Reach
 from multigrad.variables.scope import Scope
 from multigrad.variables.step import wrap_new_steps
-
-# For a size that is not known yet. The first two that the code accepts tell which outputs follow that
-# size. One is small, so that `x[:, :16]` is seen to follow it.
-_STAND_IN_SIZES = (96, 2, 48, 32, 16, 8, 4, 3, 128, 256, 512)
-_BUILDING_HINT = (
-    "To build a model, Keras may put a stand-in, such as 83, for a size that is not known yet. If the "
-    "code can't take that, give the size in `keras.Input`."
-)
 
 
 class ForeignCode:
@@ -117,7 +108,6 @@ class CallKind:
     """The calls that have these shapes, dtypes, options and surroundings.
 
     Attributes:
-        traces: One, or two if a size is unknown. At home there are none if the code can't be traced.
         draws: Whether the calls use the engine's own random generator. `None` if that is unknown.
     """
 
@@ -132,10 +122,17 @@ class CallKind:
         self.label, self.guest = code.label, guest_for(code.engine)
         self.options = nests.copied(options)
         self.function = code.bound_to(self.options)
-        self.is_open = any(has_unknown(spec.shape) for spec in specs)
         self.bridge = Bridge(self.label, self.guest, self._flat, self._require_unchanged)
         self._traced_structure: nests.Structure = None
-        self.traces = self._find_traces()
+        try:
+            self.shapes = Shapes(self.guest, specs, functools.partial(probe, self._trace))
+        except Unfit as error:
+            raise self._refusal(error) from None
+        self.traces = self.shapes.traces
+        # At home it needs no shapes, and a real fault shows when it runs.
+        if not (self.traces or code.is_at_home):
+            raise self.shapes.explained(self.label)
+        self.shapes.errors.clear()  # Their frames hold the code's values.
         self.draws = any(trace.draws for trace in self.traces) if self.traces else None
         self.bridge.effect = next((trace.effect for trace in self.traces if trace.effect), None)
         if self.draws and not code.seeds_draws(options):
@@ -157,7 +154,7 @@ class CallKind:
         else:
             for errors in mode().forward_mode_errors:
                 errors += self._forward_mode_errors
-            outputs = self.bridge.apply(inputs, self._results(None))
+            outputs = self.bridge.apply(inputs, self.shapes.results(None))
         return nests.unflatten(self.output_structure, outputs)
 
     def _flat(self, *inputs: Tensor) -> list[Tensor]:
@@ -223,7 +220,7 @@ class CallKind:
     def _require_one_run(self, effect: str) -> None:
         """Refuses the places where a call is repeated, shared or frozen."""
         if mode().row_marker is not None:
-            raise impure_map(f"calls {self._owner}, which {effect}")
+            raise impure_map(f"calls {in_a_sentence(self.label)}, which {effect}")
         if sees_only_some_rows():
             raise Unsupported.of(
                 "replicas", f"{self.label} {effect}, on each replica. Use one device."
@@ -259,33 +256,6 @@ class CallKind:
         self.output_structure = self._traced_structure = structures[0]
         return traits
 
-    def _find_traces(self) -> list[Traits]:
-        traces: list[Traits] = []
-        errors: list[Exception] = []
-        for size in _STAND_IN_SIZES if self.is_open else _STAND_IN_SIZES[:1]:
-            known = [
-                spec._replace(shape=tuple(size if n is None else n for n in spec.shape))
-                for spec in self.specs
-            ]
-            try:
-                trace = probe(self._trace, known)
-            except Unfit as error:
-                raise self._refusal(error) from None
-            except Exception as error:
-                errors.append(error)
-                if self.guest.needs_values(error):
-                    break
-                continue
-            if not traces:
-                self._traced_inputs = known
-            if not traces or _outline(trace) == _outline(traces[0]):
-                traces.append(trace)
-            if len(traces) == (2 if self.is_open else 1):
-                return traces
-        if self.code.is_at_home:  # There it needs no shapes, and a real fault shows when it runs.
-            return []
-        raise self._explained(errors)
-
     @functools.cached_property
     def _forward_mode_errors(self) -> list[Exception]:
         """Traces the gradient as for forward mode, so that the guest checks each custom one for a transpose.
@@ -306,7 +276,7 @@ class CallKind:
             with guest.lock:
                 trace_effects(functools.partial(guest.trace, pull, specs), reach, guest.runs_python)
 
-        specs = [*self._traced_inputs, *(self.traces[0].results[index] for index in used)]
+        specs = [*self.shapes.traced_inputs, *(self.traces[0].results[index] for index in used)]
         try:
             if varied and used:
                 probe(trace)
@@ -320,37 +290,7 @@ class CallKind:
             errors.append(Unsupported.of("forward-mode", message))
         return errors
 
-    def _explained(self, errors: Sequence[Exception]) -> Exception:
-        """The error for code that could not be traced."""
-        remedy = "For code that needs them, use `multigrad.host_op`."
-        explained: Exception
-        if errors and self.guest.needs_values(errors[-1]):
-            explained = RuntimeError(
-                f"{self.label} reads the values of a tensor{_place_of(errors[-1], self.guest.name)}, "
-                "but on another backend its shapes are found without values. Use `where` or a mask in "
-                f"place of a branch or of lengths. {remedy}"
-            )
-            explained.__cause__ = errors[-1]
-        elif self.is_open:
-            cause = errors[0] if errors else None
-            explained = ValueError(
-                f"{self.label} got a size that is not known yet. Its output shapes are then found by "
-                f"trying stand-in sizes, {sorted(_STAND_IN_SIZES)}, and no two of them worked alike. If "
-                "the code needs a certain size, give it in `keras.Input`, as `shape` or `batch_size`."
-                + (f" The first error was {type(cause).__name__}: {cause}" if cause else "")
-            )
-            explained.__cause__ = cause
-        else:
-            explained = errors[0]
-            hint = f"Shapes are found without values. {remedy}"
-            add_hint(explained, self._owner, f"{_BUILDING_HINT} {hint}" if is_building() else hint)
-        return explained
-
     # Running it.
-
-    @property
-    def _owner(self) -> str:
-        return self.label[0].lower() + self.label[1:]
 
     def _run_at_home(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         inputs = plugin().on_device(inputs)
@@ -365,16 +305,16 @@ class CallKind:
             raise self._refusal(error) from None
         except Exception as error:
             if is_building():
-                add_hint(error, self._owner, _BUILDING_HINT)
-            elif self.is_open and self.traces:  # It did run on known sizes.
-                add_hint(error, self._owner, self.guest.unknown_size_hint)
+                add_hint(error, in_a_sentence(self.label), BUILDING_HINT)
+            elif self.shapes.is_open and self.traces:  # It did run on known sizes.
+                add_hint(error, in_a_sentence(self.label), self.guest.unknown_size_hint)
             raise
 
     def _placeholders(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         code, engine = self.code, plugin()
         if not code.is_at_home and code.supports_jit() and not engine.compiles_calls_to("python"):
             # Only a converter can compile it, and `compile` will ask whether it can.
-            converted = self.bridge.converted((), inputs, self._results(None))
+            converted = self.bridge.converted((), inputs, self.shapes.results(None))
             # XLA would drop the check that such integers fit in 32 bits.
             code.needs_host_call = converted is None or any(x.dtype == "int64" for x in self.specs)
         sizes = (
@@ -383,19 +323,8 @@ class CallKind:
             for n, known in zip(ops.shape(x), x.shape, strict=True)
             if not isinstance(known, int)
         )
-        return [ops.zeros(spec.shape, spec.dtype) for spec in self._results(next(sizes, None))]
-
-    def _results(self, open_size: Any) -> list[ResultSpec]:
-        """A size that may follow an unknown one is `open_size`. It only needs to be unknown."""
-
-        def size(first: int | None, last: int | None) -> Any:
-            # A graph would drop a result that looks empty, and with it the check of its real size.
-            is_fixed = first == last and (first or not self.is_open)
-            return first if is_fixed else open_size
-
         return [
-            ResultSpec(tuple(map(size, first.shape, last.shape)), first.dtype)
-            for first, last in zip(self.traces[0].results, self.traces[-1].results, strict=True)
+            ops.zeros(spec.shape, spec.dtype) for spec in self.shapes.results(next(sizes, None))
         ]
 
 
@@ -410,20 +339,3 @@ def _identity(option: Any) -> object:
 
 def _refuse_variable(variable: keras.Variable, _: object) -> NoReturn:
     raise Unfit.closure(f"the variable {variable.path!r}")
-
-
-def _outline(trace: Traits) -> list[tuple[int, str]]:
-    return [(len(spec.shape), spec.dtype) for spec in trace.results]
-
-
-def _place_of(error: Exception, engine: str) -> str:
-    """The last line that ran outside the engine and multigrad."""
-    for frame in reversed(traceback.extract_tb(error.__traceback__)):
-        path = pathlib.Path(frame.filename)
-        is_ours = any(part.startswith("multigrad") for part in path.parts[-3:-1])
-        is_python_s = path.is_relative_to(pathlib.Path(traceback.__file__).parent) and (
-            "site-packages" not in path.parts
-        )
-        if frame.line and not (is_ours or is_python_s or engine in path.parts):
-            return f", in `{frame.line}` ({path.name}, line {frame.lineno})"
-    return ""
