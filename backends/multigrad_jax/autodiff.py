@@ -26,6 +26,7 @@ from multigrad_jax import programs
 from multigrad_jax.custom_gradients import checking_transposes, keeping_rows_apart
 from multigrad_jax.eager_loops import reused_loops
 from multigrad_jax.exports import convertible, is_converting, is_saving_gradients, require_in_export
+from multigrad_jax.hoisting import held_in_loops
 from multigrad_jax.refusals import refuse_forward_mode
 from multigrad_jax.versions import enable_x64, taking_zeros
 
@@ -46,6 +47,8 @@ class JaxAutodiff(Plugin):
     def custom_vjp(self, rule: Rule, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         if is_converting(self):
             rule = convertible(rule)
+        if rule.has_effects:
+            inputs = [held_in_loops(inputs[0]), *inputs[1:]]
         try:
             results = _apply_named(rule, inputs)
         except jax.errors.UnexpectedTracerError as error:

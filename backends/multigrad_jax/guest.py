@@ -25,7 +25,11 @@ from multigrad_jax.precision import without_tf32
 from multigrad_jax.versions import enable_x64, taking_zeros
 
 Result = TypeVar("Result")
-_WRITES = ("WriteEffect", "AccumEffect")  # To a `jax.Ref`. Their classes are private.
+# By the names of their classes, which are private.
+_EFFECTS = {
+    **dict.fromkeys(("WriteEffect", "AccumEffect"), "assigns a `jax.Ref`"),
+    **dict.fromkeys(("IOEffect", "OrderedIOEffect"), "calls Python by `io_callback`"),
+}
 _WIDE = (np.dtype("float64"), np.dtype("complex128"))
 _NEED_VALUES = (
     jax.errors.ConcretizationTypeError,
@@ -54,12 +58,17 @@ class JaxGuest(Guest):
                 if "size argument" not in str(error) and "`size`" not in str(error):
                     raise
                 raise Unfit.size_from_data() from None
-        writes = any(type(each).__name__ in _WRITES for each in traced.effects)
+        effects = (_EFFECTS.get(type(each).__name__) for each in traced.effects)
         results = [ResultSpec(y.shape, y.dtype.name) for y in traced.out_avals]
-        return Traits(results, effect="assigns a `jax.Ref`" if writes else None)
+        return Traits(results, effect=next(filter(None, effects), None))
 
     def needs_values(self, error: Exception) -> bool:
         return isinstance(error, _NEED_VALUES)
+
+    def contents(self, value: Any) -> tuple[Any, ...] | None:
+        """The leaves and the structure of a pytree, such as a Flax module."""
+        leaves, tree = jax.tree.flatten(value)
+        return None if jax.tree_util.treedef_is_leaf(tree) else (hash(tree), *leaves)
 
     def compile(self, function: Flat) -> Flat:
         return _for_any_width(jax.jit(function))

@@ -63,8 +63,10 @@ class JaxState(Plugin):
             seed = variables[0].value if given is None else given
             is_lost = _trace_of(seed) is not _current_trace() or _in_map()
             return f"an RNN cell, {_WHERE}" if is_lost else None
-        if use == "effect" and any(x.f_code.co_filename == _REMAT_FILE for x in call_stack()):
-            return "`keras.remat`"
+        if use in ("effect", "pullback"):
+            if any(frame.f_code.co_filename == _REMAT_FILE for frame in call_stack()):
+                return "`keras.remat`"
+            return "`vectorized_map`" if use == "effect" and _in_map() else None
         if use == "read" and any(map(is_frozen, variables)):
             return None if is_building() or self.frozen_file() else "`jax.jit`"
         return None  # A remat runs the Python code once, and repeats only its trace.

@@ -9,7 +9,11 @@ import tensorflow as tf
 from multigrad.extend import Plugin, Pullback, Refusal, Rule, Tensor, mode, noting
 
 # Only private functions tell whether a tape tracks a tensor, and pause all tapes.
-from tensorflow.python.eager.record import should_record_backprop, stop_recording
+from tensorflow.python.eager.record import (
+    could_possibly_record,
+    should_record_backprop,
+    stop_recording,
+)
 
 from multigrad_tensorflow import programs
 from multigrad_tensorflow.converter import convertible
@@ -33,7 +37,7 @@ class TensorFlowAutodiff(Plugin):
 
     def custom_vjp(self, rule: Rule, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         if rule.on_gradient:
-            rule.on_gradient([is_inexact(x) and should_record_backprop([x]) for x in inputs])
+            rule.on_gradient(_may_be_tracked(inputs))
         if not tf.executing_eagerly():
             rule = _in_two_parts(rule, inputs) if rule.is_costly else rule
             rule = convertible(rule, self.scan) if is_converting() else rule
@@ -114,6 +118,13 @@ class TensorFlowAutodiff(Plugin):
 def _untaped(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     with stop_recording():
         return function(*args, **kwargs)
+
+
+def _may_be_tracked(inputs: Sequence[Tensor]) -> list[bool]:
+    """No tape knows a loop's variables, though it will differentiate by them."""
+    graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
+    in_body = getattr(graph, "is_control_flow_graph", False) and could_possibly_record()
+    return [is_inexact(x) and (in_body or should_record_backprop([x])) for x in inputs]
 
 
 def _only_tracked(rule: Rule, inputs: Sequence[Tensor]) -> Rule:

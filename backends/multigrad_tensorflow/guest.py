@@ -42,8 +42,9 @@ class TensorFlowGuest(Guest):
         whole = graph.as_graph_def()
         nodes = [*whole.node, *(node for each in whole.library.function for node in each.node_def)]
         results = [ResultSpec(tuple(y.shape), y.dtype.name) for y in graph.structured_outputs]
-        writes = any(_WRITING.fullmatch(node.op) for node in nodes)
-        return Traits(results, any(map(_draws, nodes)), "assigns a variable" if writes else None)
+        return Traits(
+            results, any(map(_draws, nodes)), next(filter(None, map(_effect, nodes)), None)
+        )
 
     def needs_values(self, error: Exception) -> bool:
         is_for_numpy = "symbolic tf.Tensor" in str(error) or "attribute 'numpy'" in str(error)
@@ -97,6 +98,12 @@ def _draws(node: Any) -> bool:
     if node.op.startswith("CudnnRNN"):
         return node.attr["dropout"].f > 0
     return "seed2" in node.attr or bool(_DRAWING.fullmatch(node.op))
+
+
+def _effect(node: Any) -> str | None:
+    if node.op in ("PyFunc", "EagerPyFunc"):
+        return "calls Python without `numpy_function(..., stateful=False)`"
+    return "assigns a variable" if _WRITING.fullmatch(node.op) else None
 
 
 def _by_shape(make: Callable[[list[tf.TensorSpec]], Callable[..., Any]]) -> Callable[..., Any]:

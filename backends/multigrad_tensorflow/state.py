@@ -39,8 +39,11 @@ class TensorFlowState(Plugin):
     ) -> str | None:
         if use == "draw":
             return _where_draws_repeat(variables[0])
-        if use == "effect":
-            return "`keras.remat`" if _in_remat() else None
+        if use in (
+            "effect",
+            "pullback",
+        ):  # A remat's first run is under no tape, and keeps nothing.
+            return _where_calls_repeat() if use == "effect" else None
         if use != "read" and (_in_remat() or (use == "state" and in_rnn_cell())):
             return "`keras.remat` or an RNN cell"
         return None
@@ -55,9 +58,15 @@ class TensorFlowState(Plugin):
             yield
 
 
-def _where_draws_repeat(seed: keras.Variable) -> str | None:
+def _where_calls_repeat() -> str | None:
     if _in_remat() or any("parallel_for" in each.f_code.co_filename for each in call_stack()):
         return "`keras.remat`, `vmap` or `vectorized_map`"
+    return None
+
+
+def _where_draws_repeat(seed: keras.Variable) -> str | None:
+    if where := _where_calls_repeat():
+        return where
     graph = tf.compat.v1.get_default_graph()
     if writes_are_held() and getattr(graph, "is_control_flow_graph", False) and not is_building():
         given: Any = given_value(seed)

@@ -31,9 +31,16 @@ from multigrad_torch.custom_gradients import (
     recording_closures,
 )
 from multigrad_torch.exports import refuse_tracer
-from multigrad_torch.functions import custom_vjp, get_device, in_torch_func
-from multigrad_torch.graphs import new_input, nodes_behind, refuse_single_use_backwards
+from multigrad_torch.functions import custom_vjp, get_device
+from multigrad_torch.graphs import (
+    in_torch_func,
+    new_input,
+    nodes_behind,
+    refuse_escapes,
+    refuse_single_use_backwards,
+)
 from multigrad_torch.keras_grad import differentiable_keras_grad
+from multigrad_torch.pullbacks import Graph
 from multigrad_torch.released import Marks, is_training, mark
 
 _NO_DERIVATIVE = re.compile(r"derivative for (\S+) is not implemented")
@@ -206,6 +213,8 @@ def _recorded_vjp(
         run = _Running([x.grad_fn for x in inputs if x.grad_fn] if recording else [])
         with noting(vjps=(*_running(), run)):
             outputs = function(*inputs)
+    if Graph.have_run:
+        refuse_escapes(_leaves(outputs))
     if run.has_pulled:
         refuse_single_use_backwards(outputs)
     for x in inputs:  # From here on, no graph needs to be kept for their sake.

@@ -21,7 +21,7 @@ def borrowing() -> Iterator[Callable[[np.ndarray], Tensor]]:
     def lend(array: np.ndarray) -> Tensor:
         is_dense = array.flags.c_contiguous and array.flags.aligned
         if array.flags.writeable or not (_CAN_MOVE and is_dense and array.size):
-            return as_tensor(np.require(array, requirements=["C", "A", "W"]))
+            return own_tensor(array)
         # torch has no read-only tensors, and warns of such an array.
         interface = {"data": (array.ctypes.data, False), "shape": (array.nbytes,), "typestr": "|u1"}
         memory = np.asarray(types.SimpleNamespace(__array_interface__=interface, owner=array))
@@ -35,6 +35,11 @@ def borrowing() -> Iterator[Callable[[np.ndarray], Tensor]]:
         for storage, memory in loans:
             if _uses(storage._cdata) > 1:
                 storage._swap_data_ptr_(torch.from_numpy(memory.copy()).untyped_storage())
+
+
+def own_tensor(array: np.ndarray) -> Tensor:
+    """An engine lends only read-only arrays, so only those are copied."""
+    return as_tensor(np.require(array, requirements=["C", "A", "W"]))
 
 
 def as_tensor(array: np.ndarray) -> Tensor:

@@ -19,11 +19,10 @@ from multigrad.extend import (
 )
 
 from multigrad_torch.exports import already_run
+from multigrad_torch.graphs import in_torch_func
 from multigrad_torch.released import Marks, Released
 from multigrad_torch.replicas import has_group, replicas
 
-# torch has no public way to ask whether `vmap`, `jvp` or another `torch.func` transform is running.
-in_torch_func = torch._C._are_functorch_transforms_active
 get_device = BACKEND_OPS.core.get_device  # `keras.device` sets it. Nothing public reads it.
 
 _AS_IT_IS = contextlib.nullcontext()

@@ -28,12 +28,14 @@ class TorchGuest(Guest):
     def is_tensor(self, value: Any) -> bool:
         return isinstance(value, torch.Tensor)
 
+    def is_traced(self, value: Any) -> bool:
+        return self.is_tensor(value) and tracing.is_fake(value)
+
     def compile(self, function: Flat) -> Flat:
         def run(*inputs: Tensor) -> list[Tensor]:
             with self.lock, torch.no_grad():
-                return [
-                    y.detach() for y in function(*widened(inputs))
-                ]  # Apart from the code's own.
+                outputs = function(*widened(inputs))
+            return [y.detach() for y in outputs]  # None is then the code's own constant.
 
         return run
 
@@ -62,12 +64,11 @@ class TorchGuest(Guest):
         return run
 
     def from_host(self, value: Any) -> Tensor:
-        return borrowed.as_tensor(np.require(value, requirements=["C", "A", "W"]))
+        return borrowed.own_tensor(value)
 
     def to_numpy(self, tensor: Tensor) -> np.ndarray:
-        is_own = borrowed.is_sole_owner(
-            tensor
-        )  # As a gradient is, which may be as large as the model.
+        """A gradient, which may be as large as the model, needs no copy."""
+        is_own = borrowed.is_sole_owner(tensor)
         return borrowed.as_array(tensor) if is_own else borrowed.as_array(tensor).copy()
 
     @contextlib.contextmanager

@@ -18,7 +18,7 @@ from multigrad.extend import (
     is_building,
 )
 
-from multigrad_torch.functions import in_torch_func
+from multigrad_torch.graphs import in_torch_func
 
 
 class TorchHostCalls(Plugin):

@@ -15,6 +15,7 @@ import torch
 from multigrad.extend import Fields, RefusedValue, Tensor, Unfit, Unsupported, map_leaves
 from torch._subclasses.fake_tensor import is_fake
 
+from multigrad_torch.graphs import in_torch_func
 from multigrad_torch.hooks import CUSTOM_FUNCTIONS
 from multigrad_torch.programs import memory_of
 from multigrad_torch.pullbacks import around_each_pull, lock
@@ -22,7 +23,6 @@ from multigrad_torch.tracing import running_tracer
 
 Tensors = dict[str, Tensor]
 Modes = dict[torch.nn.Module, bool]
-_in_torch_func = torch._C._are_functorch_transforms_active  # Nothing public tells.
 _NEEDS_LOOP = (
     "Under `torch.func`, a TorchLayer can't run a checkpoint, a hook or a custom gradient, as it would not "
     "find the module's weights on the way back. Use `multigrad.vmap` and `multigrad.grad`."
@@ -53,10 +53,11 @@ class ModuleCall:
         device = next(iter([*tensors, *values.values()])).device
         values = {name: self._as_in_module(name, x) for name, x in values.items()}
         with lock, self._in_settings(None if self.draws is False else seed, device):
-            # Copies, as a module may change its input or a buffer in place.
-            args, kwargs = map_leaves(lambda x: next(given).clone() if x is ... else x, self.call)
+            args, kwargs = map_leaves(
+                lambda x: self._as_data(next(given)) if x is ... else x, self.call
+            )
             start = {name: self._stand_in(name, x) for name, x in values.items()}
-            memories = {name: memory_of(x) for name, x in start.items() if not _in_torch_func()}
+            memories = {name: memory_of(x) for name, x in start.items() if not in_torch_func()}
             state, modes = dict(start), Modes()
             with self._holding(state, modes):
                 self._set_mode()
@@ -71,6 +72,12 @@ class ModuleCall:
                 f"replaces its parameter {name!r}, which only Keras's optimizer may change. Set a "
                 "`constraint` on the Keras variable, or compute the new value under another name."
             )
+        for name in adapter.parameters if running_tracer() else ():
+            if start[name]._backward_hooks:
+                raise Unfit(
+                    f"puts a hook on its parameter {name!r} in `forward`, where it would last for one call. "
+                    "Register it in `__init__`."
+                )
         moved = self._moved(values, state, written)
         still = {name: values[name] for name in adapter.buffers if name not in moved}
         around_each_pull(functools.partial(self._for_pull, state, modes, still))
@@ -84,11 +91,15 @@ class ModuleCall:
             return torch.zeros(x.shape, dtype=x.dtype)
         return x.to(self.adapter.fixed_dtypes[name]) if name in self.adapter.fixed_dtypes else x
 
+    def _as_data(self, x: Tensor) -> Tensor:
+        """A copy, which the module may edit. In a trace, as in a batch, it may set `requires_grad`."""
+        return (x.detach() if running_tracer() and self.adapter.parameters else x).clone()
+
     def _stand_in(self, name: str, x: Tensor) -> Tensor:
-        if name in self.adapter.buffers:
+        if name in self.adapter.buffers:  # A copy, which the module may edit.
             return x.detach().clone()
         is_varied = torch.is_grad_enabled() and (
-            _in_torch_func() or (x.requires_grad and not _is_exported())
+            in_torch_func() or (x.requires_grad and not _is_exported())
         )
         return self.adapter.hooks[name].on(x) if is_varied else x
 
@@ -125,7 +136,7 @@ class ModuleCall:
                 stack.enter_context(_seeded(seed, device))
             if self.half:
                 stack.enter_context(torch.autocast(device.type, self.half))
-            if _in_torch_func():
+            if in_torch_func():
                 stack.enter_context(CUSTOM_FUNCTIONS.by(_refuse_in_torch_func))
                 stack.enter_context(torch.autograd.graph.disable_saved_tensors_hooks(_NEEDS_LOOP))
             yield
@@ -171,7 +182,7 @@ class ModuleCall:
 
 
 def has_values(x: Tensor) -> bool:
-    return not (_in_torch_func() or _is_exported() or x.is_meta or is_fake(x))
+    return not (in_torch_func() or _is_exported() or x.is_meta or is_fake(x))
 
 
 def _is_exported() -> bool:

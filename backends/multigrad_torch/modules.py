@@ -15,8 +15,11 @@ from multigrad_torch.pullbacks import lock
 from multigrad_torch.tracing import tensors_in
 
 _TORCH_S_OWN = frozenset(vars(torch.nn.Module()))
-_HOOKS = sorted(
-    name for name in _TORCH_S_OWN if name.endswith("_hooks") and "state_dict" not in name
+# Of those, a call may add to these, as Hugging Face's models add hooks when first asked for their states.
+_REGISTRIES = sorted(
+    name
+    for name, value in vars(torch.nn.Module()).items()
+    if isinstance(value, dict) and "state_dict" not in name
 )
 
 
@@ -66,8 +69,8 @@ class ModuleAdapter:
         ]
         self.hooks = {name: ParameterHooks(name, x) for name, x in self.parameters.items()}
 
-    def bound_to(self, **options: Any) -> ModuleCall:
-        return ModuleCall(self, **options)
+    def bound_to(self, call: Any, training: bool, is_frozen: bool, dtype: str) -> ModuleCall:
+        return ModuleCall(self, call, training, is_frozen, dtype)
 
     def records_graph(self, inputs: Sequence[Tensor]) -> bool:
         """Whether plain autograd will differentiate a call on these."""
@@ -79,23 +82,25 @@ class ModuleAdapter:
         return {id(x): name for name, x in self.parameters.items() if x.requires_grad}
 
     def code(self) -> Iterator[tuple[str, Any]]:
-        """What a call runs: each module, its `forward` and its hooks."""
+        """What a call runs: each module and its `forward`, and the parameters' hooks."""
         for path, each in self.module.named_modules(prefix="module"):
             yield from ((path, each), (path, type(each).forward))
-            yield from ((path, hook) for name in _HOOKS for hook in vars(each)[name].values())
         for name, x in self.parameters.items():
             yield from ((name, hook) for hook in (x._backward_hooks or {}).values())
 
     def attributes(self) -> Iterator[tuple[str, Any, list[str]]]:
         """Each module, with the attributes in which a call may read or leave a value."""
         for path, each in self.module.named_modules(prefix="module"):
-            yield path, each, [*sorted(vars(each).keys() - _TORCH_S_OWN), "_buffers"]
+            yield path, each, [*sorted(vars(each).keys() - _TORCH_S_OWN), *_REGISTRIES]
 
-    def rates_in_use(self) -> tuple[bool, ...]:
-        """Whether each float among the attributes, such as a dropout rate, is other than zero."""
+    def switches(self) -> tuple[bool | str, ...]:
+        """Each string among the attributes, and whether each number, such as a dropout rate, is zero."""
         with lock:
-            spaces = map(vars, self.module.modules())
-            return tuple(bool(x) for space in spaces for x in space.values() if type(x) is float)
+            items = (item for each in self.module.modules() for item in vars(each).items())
+            plain = (
+                x for name, x in items if type(x) in (bool, int, float, str) and name != "training"
+            )
+            return tuple(x if type(x) is str else bool(x) for x in plain)
 
     def entries(self) -> Iterator[tuple[str, np.ndarray, bool]]:
         """Each tensor's name, value and whether it is trained. A tied one comes once."""

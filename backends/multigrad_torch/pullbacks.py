@@ -1,12 +1,23 @@
 """The graph of one run of torch code, from which derivatives of every order are taken."""
 
 import contextlib
+import functools
 import threading
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from multigrad.extend import Flat, Order, Tensor, Unsupported, mode, noting, replaced
+from multigrad.extend import (
+    Flat,
+    Order,
+    Tensor,
+    Unsupported,
+    missing_derivative,
+    mode,
+    noting,
+    replaced,
+)
 
 from multigrad_torch import fused
 from multigrad_torch.custom_gradients import checking_transposes
@@ -14,6 +25,7 @@ from multigrad_torch.graphs import (
     is_differentiated,
     new_input,
     nodes_behind,
+    refuse_escapes,
     refuse_single_use_backwards,
 )
 from multigrad_torch.hooks import REENTRANT_CHECKS
@@ -28,8 +40,15 @@ def around_each_pull(block: Block) -> None:
     mode().notes.get("blocks_for_pulls", []).append(block)
 
 
+def _refuse_outside_pulls(leaf: "weakref.ref[Tensor]", _: Tensor) -> None:
+    if "is_pulling" not in mode().notes:
+        refuse_escapes([leaf()])
+
+
 class Graph:
     """Runs a function on leaves of its own, and is then its pullback."""
+
+    have_run = False  # Until then, no transform needs to look for such leaves.
 
     def __init__(self, function: Flat, varied: Sequence[int], inputs: Sequence[Tensor]) -> None:
         self.inputs = replaced(inputs, varied, [new_input(inputs[index]) for index in varied])
@@ -40,10 +59,15 @@ class Graph:
         nodes, own = nodes_behind(self.outputs), set(map(id, self.inputs))
         leaves = [node.variable for node in nodes if hasattr(node, "variable")]
         self.closes_over_leaf = any(is_differentiated(x) and id(x) not in own for x in leaves)
+        Graph.have_run = True
+        for leaf in map(self.inputs.__getitem__, varied):
+            leaf._multigrad_is_private = True
+            leaf.register_hook(functools.partial(_refuse_outside_pulls, weakref.ref(leaf)))
         kinds = set(map(type, nodes))
         self.runs_python = any(
             issubclass(x, torch.autograd.function.BackwardCFunction) for x in kinds
         )
+        self.attention = [x for x in nodes if type(x).__name__.startswith("ScaledDotProduct")]
         self.names = {kind.__name__ for kind in kinds}
 
     def __call__(
@@ -52,10 +76,14 @@ class Graph:
         count = len(self.inputs)
         if any(i < count and i not in self.varied for order in orders for i in order.varied):
             return None
-        if len(orders) > 1 and any(name.startswith("ScaledDotProduct") for name in self.names):
-            return None  # The backwards of the fused attention kernels have no derivative.
+        # The backwards of the fused attention kernels have no derivative. A plain one draws another mask.
+        if len(orders) > 1 and self.attention:
+            if any(getattr(node, "_saved_dropout_p", 0) for node in self.attention):
+                raise missing_derivative("torch", "fused attention with dropout")
+            return None
         with contextlib.ExitStack() as stack:
             stack.enter_context(lock)
+            stack.enter_context(noting(is_pulling=True))
             for block in self.blocks:
                 stack.enter_context(block())
             # A GPU's backward would otherwise run on a thread of its own, which may be waiting for the lock.

@@ -9,7 +9,7 @@ import torch
 from multigrad.extend import Plugin, Tensor, in_rnn_cell, writes_are_seen
 
 from multigrad_torch.compiler import traces_rnn_cell
-from multigrad_torch.functions import in_torch_func
+from multigrad_torch.graphs import in_torch_func
 from multigrad_torch.immutable import Rebinding, immutable
 from multigrad_torch.replicas import is_model_parallel
 from multigrad_torch.traced_reads import RefusingFrozenReads
@@ -72,14 +72,12 @@ class TorchState(Plugin):
             return "`keras.remat`" if use == "weight" and _in_remat() else None
         # A compiled graph recomputes from the values that it read.
         is_compiled = torch.compiler.is_dynamo_compiling()
-        if use == "effect":
-            return (
-                "`torch.compile`"
-                if torch.compiler.is_compiling()
-                else "`keras.remat`"
-                if _in_remat()
-                else None
-            )
+        if use in ("effect", "pullback"):
+            if torch.compiler.is_compiling():
+                return "`torch.compile` or an export"
+            if use == "effect" and in_torch_func():
+                return "`vectorized_map` or `torch.func`"
+            return "`keras.remat`" if _in_remat() else None
         if use == "draw":
             if not is_compiled and (in_torch_func() or (torch.is_grad_enabled() and _in_remat())):
                 return "`keras.remat`, `vmap` or `vectorized_map`"

@@ -1,7 +1,7 @@
 """Runs torch code on tensors that have no values, to learn its shapes and effects."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from multigrad.extend import (
 
 # Tensors that have shapes and no values, and a view of each operator. Neither has a public name.
 from torch._subclasses import fake_tensor
+from torch._subclasses.fake_tensor import is_fake
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -27,6 +28,9 @@ from multigrad_torch.graphs import leaves_behind
 from multigrad_torch.programs import memory_of
 
 _READS = (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.is_nonzero.default)
+_STRICTER_WITHOUT_VALUES = (
+    "aten::_grouped_mm",
+)  # There, it takes only the dtypes of a GPU's kernel.
 _NEED_VALUES = (
     GuardOnDataDependentSymNode,
     fake_tensor.DataDependentOutputException,
@@ -54,7 +58,7 @@ def trace(function: Flat, inputs: Sequence[ResultSpec]) -> Traits:
         # Code may put a hook on a result. These are no leaves, so that an edit gets as far as the tracer.
         fakes = [x.requires_grad_().clone() if _is_inexact(x) else x for x in fakes]
     memories = list(map(memory_of, fakes))
-    with Tracer(memories, fake_mode) as tracer, noting(tracer=tracer):
+    with _undoing_reseeds(), Tracer(memories, fake_mode) as tracer, noting(tracer=tracer):
         outputs = function(*fakes)
     for index, x in enumerate(fakes):
         if memory_of(x) != memories[index]:  # No operator shows `x.data = y`.
@@ -91,7 +95,7 @@ def tensors_in(nest: Any) -> list[Tensor]:
 class Tracer(TorchDispatchMode):
     """Notes draws and edits in place, and keeps them from reaching anything that outlives the trace.
 
-    An operator runs without values if it has such an effect, or depends on an input. Constants are really
+    An operator runs without values if it depends on an input. Constants and their draws are really
     computed, so the code may read them, and a cache that it fills is valid afterwards.
 
     Attributes:
@@ -104,6 +108,7 @@ class Tracer(TorchDispatchMode):
         self.draws, self.written = False, set[int]()
         self.effect: str | None = None
         self._fake_mode, self._inputs = fake_mode, {memory: i for i, memory in enumerate(inputs)}
+        self._generators: dict[int, Tensor] = {}  # Their states, as the trace sees them.
         self._made: set[int] = set()  # The memory that the code has allocated.
         self._valueless: set[int] = set()  # Real memory that has missed a write.
 
@@ -116,24 +121,22 @@ class Tracer(TorchDispatchMode):
         written = tensors_in(
             [given.get(p.name) for p in parameters if p.alias_info and p.alias_info.is_write]
         )
+        # No schema says that batch normalization moves its statistics.
         if (
             "running_mean" in given
             and given.get("training", True)
             and "backward" not in operator.name()
         ):
-            written += tensors_in(
-                [given["running_mean"], given["running_var"]]
-            )  # No schema says so.
-        has_effect = self._note_writes(written) | self._note_draw(operator, given)
-        is_fake = any([self._has_no_values(x) for x in read]) or has_effect  # noqa: C419 (each is checked)
-        if is_fake and operator in _READS and _is_testing_a_mask():
-            return False
-        with self._fake_mode if is_fake else contextlib.nullcontext():
-            if lasting := [x for x in written if self.is_closed_over(x)]:
-                self._valueless.update(map(memory_of, lasting))
-                return _sparing(lasting, operator, args, kwargs)
-            result = operator(*args, **kwargs)
-        if is_fake:
+            written += tensors_in([given["running_mean"], given["running_var"]])
+        lasting, generator = self._note_writes(written), self._note_draw(operator, given)
+        valueless = [self._has_no_values(x) for x in read]
+        if not (lasting or any(valueless)):
+            with self._drawing_apart(generator) if generator else contextlib.nullcontext():
+                result = operator(*args, **kwargs)
+        elif operator in _READS and (answer := _assumed_answer()) is not None:
+            return answer
+        else:
+            result = self._without_values(operator, args, kwargs, lasting)
             self._valueless.update(map(memory_of, written))
         new = set(map(memory_of, tensors_in(result)))
         if operator is not torch.ops.aten.lift_fresh.default:  # That is how `torch.tensor` shows.
@@ -144,25 +147,56 @@ class Tracer(TorchDispatchMode):
         return result
 
     def is_closed_over(self, x: Tensor) -> bool:
-        return not fake_tensor.is_fake(x) and memory_of(x) not in self._made
+        return not is_fake(x) and memory_of(x) not in self._made
 
-    def _note_writes(self, written: Sequence[Tensor]) -> bool:
+    def _note_writes(self, written: Sequence[Tensor]) -> list[Tensor]:
+        """Returns those that outlive the trace."""
         for memory in map(memory_of, written):
             if memory in self._inputs:
                 raise ChangedInput(self._inputs[memory])
             self.written.add(memory)
-        if lasts := any(map(self.is_closed_over, written)):
+        if lasting := list(filter(self.is_closed_over, written)):
             self.effect = "changes a tensor that it was not given"
-        return lasts
+        return lasting
 
-    def _note_draw(self, operator: Any, given: Mapping[str, Any]) -> bool:
-        if draws := _draws(operator, given):
-            generator = given.get("generator")
-            if generator is None or generator._cdata == torch.default_generator._cdata:
-                self.draws = True
-            else:
-                self.effect = "draws random numbers from a generator of its own"
-        return draws
+    def _note_draw(self, operator: Any, given: Mapping[str, Any]) -> torch.Generator | None:
+        """Returns the generator that it draws from."""
+        if not _draws(operator, given):
+            return None
+        generator = given.get("generator") or torch.default_generator
+        if generator._cdata == torch.default_generator._cdata:
+            self.draws = True
+        else:
+            self.effect = "draws random numbers from a generator of its own"
+        return generator
+
+    @contextlib.contextmanager
+    def _drawing_apart(self, generator: torch.Generator) -> Iterator[None]:
+        """A block that draws on from where the trace's last draw ended, and leaves the generator alone."""
+        state = generator.get_state()
+        generator.set_state(self._generators.get(generator._cdata, state))
+        try:
+            yield
+        finally:
+            self._generators[generator._cdata] = generator.get_state()
+            generator.set_state(state)
+
+    def _without_values(
+        self, operator: Any, args: Any, kwargs: Any, lasting: Sequence[Tensor]
+    ) -> Any:
+        # The fake mode would really edit a real tensor, so it gets stand-ins for those that last.
+        with self._fake_mode:
+            stand_ins = {id(x): torch.empty(x.shape, dtype=x.dtype) for x in lasting}
+        originals = {id(stand_ins[id(x)]): x for x in lasting}
+        if lasting:
+            args, kwargs = map_leaves(lambda x: stand_ins.get(id(x), x), [args, kwargs])
+        if operator.name() in _STRICTER_WITHOUT_VALUES:
+            return self._fake_mode.from_tensor(
+                operator(*map_leaves(_zeros_like, args), **map_leaves(_zeros_like, kwargs))
+            )
+        with self._fake_mode:
+            result = operator(*args, **kwargs)
+        return map_leaves(lambda y: originals.get(id(y), y), result) if lasting else result
 
     def _has_no_values(self, x: Tensor) -> bool:
         if getattr(x, "fake_mode", self._fake_mode) is not self._fake_mode:
@@ -170,24 +204,39 @@ class Tracer(TorchDispatchMode):
                 "keeps a tensor where multigrad can't take it back after tracing. Keep it in a module's "
                 "buffer or attribute, and use `multigrad.TorchLayer`."
             )
-        return fake_tensor.is_fake(x) or memory_of(x) in self._valueless
+        return is_fake(x) or memory_of(x) in self._valueless
 
 
-def _sparing(lasting: Sequence[Tensor], operator: Any, args: Any, kwargs: Any) -> Any:
-    """Runs an operator on empty stand-ins for those real tensors, which the fake mode would really edit."""
-    stand_ins = {id(x): torch.empty(x.shape, dtype=x.dtype, device=x.device) for x in lasting}
-    originals = {id(stand_ins[id(x)]): x for x in lasting}
-    args, kwargs = map_leaves(lambda x: stand_ins.get(id(x), x), [args, kwargs])
-    return map_leaves(lambda y: originals.get(id(y), y), operator(*args, **kwargs))
+def _zeros_like(x: Any) -> Any:
+    if not isinstance(x, torch.Tensor):
+        return x
+    return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype).zero_()
+
+
+@contextlib.contextmanager
+def _undoing_reseeds() -> Iterator[None]:
+    """A generator that has only moved on was drawn from by another thread, and stays as it is."""
+    generator, before = torch.default_generator, torch.get_rng_state()
+    try:
+        yield
+    finally:
+        reseeded = torch.Generator().manual_seed(generator.initial_seed())
+        if torch.equal(generator.get_state(), reseeded.get_state()):
+            generator.set_state(before)
 
 
 def _is_inexact(x: Tensor) -> bool:
     return x.is_floating_point() or x.is_complex()
 
 
-def _is_testing_a_mask() -> bool:
-    """A transformer reads its mask only to choose between kernels that give the same shapes."""
-    return any(frame.f_code.co_name == "_detect_is_causal_mask" for frame in call_stack())
+def _assumed_answer() -> bool | None:
+    """For the places where torch reads a tensor, but goes on with the same shapes whatever it finds."""
+    for frame in call_stack():
+        if frame.f_code.co_name == "_detect_is_causal_mask":  # It chooses between two kernels.
+            return False
+        if frame.f_globals.get("__name__") == "torch.distributions.distribution":
+            return True if frame.f_code.co_name in ("__init__", "_validate_sample") else None
+    return None
 
 
 def _draws(operator: Any, given: Mapping[str, Any]) -> bool:

@@ -67,7 +67,7 @@ class Unfit(ValueError):
         """The error for code that closes over `what`."""
         return cls(
             f"closes over {what}, whose gradient would be lost. Pass it in as an input. For a torch "
-            "module, use `multigrad.TorchLayer`."
+            "module, use `multigrad.TorchLayer`, made after the module has got all its parameters."
         )
 
 
@@ -100,6 +100,14 @@ class Guest(abc.ABC):
     @abc.abstractmethod
     def needs_values(self, error: Exception) -> bool:
         """Whether `trace` raised this because the function asked for the values of a tensor."""
+
+    def is_traced(self, value: Any) -> bool:
+        """Whether it is one of the tensors of a `trace`. Only a guest that `runs_python` is asked to tell."""
+        return False
+
+    def contents(self, value: Any) -> tuple[Any, ...] | None:
+        """What a trace would freeze of an object, if it is one of the engine's containers."""
+        return None
 
     @abc.abstractmethod
     def compile(self, function: Flat) -> Flat:

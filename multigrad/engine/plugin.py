@@ -38,7 +38,7 @@ Setting = Literal[
     "outside traces",
     "reused loops",
 ]
-Use = Literal["state", "draw", "weight", "read", "effect"]
+Use = Literal["state", "draw", "weight", "read", "effect", "pullback"]
 
 
 class FrozenFile(NamedTuple):
@@ -276,8 +276,8 @@ class Plugin(abc.ABC):
         """Names the place, such as "`keras.remat`", if the running code can't use these exactly once.
 
         The use is to advance "state" to `values`, to "draw" from a seed, to use a "weight" that a
-        scope has given another value, or to "read" them anew in each call. An "effect" has no variables:
-        it is anything that foreign code draws or changes.
+        scope has given another value, or to "read" them anew in each call. Two uses have no variables:
+        an "effect" is whatever foreign code draws or changes, and a "pullback" is kept by it in vain.
         """
         return None
 

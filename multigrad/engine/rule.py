@@ -53,6 +53,7 @@ class Rule:
         count_saved: How many of the results are saved values. Known once `forward` has run.
         first_call: Whether this kind of call is new, which is the time for checks that cost something.
         is_costly: Whether each gradient costs enough to be worth a call of `backward` that a graph can drop.
+        has_effects: Whether `forward` draws or changes state, and so may not be moved out of a loop.
         on_early_backward: To be called if the engine traces `backward` ahead, for any pull that may come.
         on_gradient: To be called before `forward` if a gradient may follow, with whether it may be by each
             input. That makes no result differ, but lets the forward keep its work for the backward.
@@ -67,6 +68,7 @@ class Rule:
     count_saved: Callable[[], int] = _none_saved
     first_call: bool = False
     is_costly: bool = False
+    has_effects: bool = False
     on_early_backward: Callable[[], None] | None = None
     on_gradient: Callable[[Sequence[bool]], None] | None = None
     refusal: str | None = None

@@ -1,14 +1,14 @@
 """Keeps Python objects from a forward to its backward, in bounded memory.
 
-No engine says when a backward will never come, so old entries are pushed out. The backward then
-reruns the forward.
+No engine says when a backward will never come, so old entries are pushed out. The backward must then
+run the forward again, or refuse.
 """
 
 import threading
 from typing import Any
 
 NOTHING = 0
-_FIRST_CAPACITY, _LARGEST_CAPACITY = 16, 1024  # In calls of the op.
+_FIRST_CAPACITY, _LARGEST_CAPACITY = 16, 1024  # In entries.
 
 
 class Stash:

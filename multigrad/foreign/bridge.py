@@ -8,7 +8,8 @@ converted the code, a pure function runs again. Any other is refused.
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,12 +18,22 @@ from multigrad.base import nests
 from multigrad.base.errors import RefusedValue, Unsupported
 from multigrad.base.mode import mode
 from multigrad.engine import stash
-from multigrad.engine.guests import Flat, ForeignFunction, Guest, GuestFunction, Order, Unfit
+from multigrad.engine.guests import (
+    Flat,
+    ForeignFunction,
+    Guest,
+    GuestFunction,
+    KeptPullback,
+    Order,
+    Unfit,
+)
 from multigrad.engine.host_calls import call_host, is_waiting, note_host_call, own_callers
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Gradients, ResultSpec, Rule, Tensor, Tensors
 from multigrad.engine.rules import apply_to_each_row
 from multigrad.engine.tensors import cast, dtype_of, is_differentiable, may_equal, with_shape
+from multigrad.foreign.surroundings import Surroundings
+from multigrad.variables.cells import Cell, holding
 from multigrad.variables.step import Step
 
 Orders = tuple[Order, ...]
@@ -34,17 +45,19 @@ class Bridge:
     """What the calls of one kind share: the function and its derivatives, as the guest compiled them.
 
     Args:
-        require_unchanged: Raises if the function no longer computes what it did.
-
-    Attributes:
         effect: What the function does that a second run would not repeat, if anything.
+        surroundings: The Python values that it reads. `None` on its own backend.
     """
 
     def __init__(
-        self, label: str, guest: Guest, function: Flat, require_unchanged: Callable[[], None]
+        self,
+        label: str,
+        guest: Guest,
+        function: Flat,
+        effect: str | None,
+        surroundings: Surroundings | None,
     ) -> None:
-        self.label, self.guest, self.require_unchanged = label, guest, require_unchanged
-        self.effect: str | None = None
+        self.label, self.guest, self.effect, self.surroundings = label, guest, effect, surroundings
         self.precision = (
             guest.full_precision if mode().is_full_precision else contextlib.nullcontext
         )
@@ -68,6 +81,7 @@ class Bridge:
             functools.partial(call.backward, ()),
             lambda inputs, results: [*inputs, results[-1]],
             is_costly=True,
+            has_effects=bool(self.effect),
             on_gradient=call.expect_gradient,
         )
         return apply_to_each_row(rule, inputs)[:-1]
@@ -91,28 +105,37 @@ class Bridge:
         function: GuestFunction,
         inputs: Tensors,
         results: Sequence[ResultSpec],
-        has_effects: bool,
+        *,
+        has_effects: bool = False,
+        borrows: bool = False,
     ) -> list[Tensor]:
-        """The results of a call into the guest, from the backend's eager or compiled code."""
+        """The results of a call into the guest, from the backend's eager or compiled code.
+
+        With `borrows`, the function is known to keep no input, and a callback need not copy any.
+        """
+        guest = self.guest
 
         def run(values: Sequence[Any], lend: Lend) -> list[Any]:
-            note_host_call()  # However the plugin gets here, it is Python that may fail.
+            if (
+                self.surroundings is not None
+            ):  # However the plugin gets here, it is Python that may fail.
+                note_host_call()
             try:
                 with self.precision():
                     return function(values, lend)
             except Unfit as error:
                 raise RefusedValue.of("closure", f"{self.label} {error}") from None
 
-        def on_host(*arrays: np.ndarray) -> list[np.ndarray]:
-            with self.guest.borrowing() as lend:
-                return [
-                    np.asarray(
-                        y if isinstance(y, np.ndarray) else self.guest.to_numpy(y), spec.dtype, "C"
-                    )
-                    for y, spec in zip(run(arrays, lend), results, strict=True)
-                ]
+        def as_array(y: Any, spec: ResultSpec) -> np.ndarray:
+            return np.asarray(
+                y if isinstance(y, np.ndarray) else guest.to_numpy(y), spec.dtype, "C"
+            )
 
-        found = plugin().shared_call(self.label, self.guest, run, inputs, results)
+        def on_host(*arrays: np.ndarray) -> list[np.ndarray]:
+            with guest.borrowing() if borrows else contextlib.nullcontext(guest.from_host) as lend:
+                return list(map(as_array, run(arrays, lend), results))
+
+        found = plugin().shared_call(self.label, guest, run, inputs, results)
         return list(found or call_host(self.label, on_host, inputs, results, has_effects))
 
     def require_fit(self, outputs: Tensors, results: Sequence[ResultSpec]) -> None:
@@ -146,16 +169,13 @@ class _Call:
 
     def __init__(self, bridge: Bridge, has_gradient: Sequence[bool]) -> None:
         self.bridge, self.has_gradient, self.input_count = bridge, has_gradient, len(has_gradient)
-        self.stash, self.has_kept = stash.Stash(), False
-        self.expected: set[int] = (
-            set()
-        )  # The inputs by which the engine said that it may differentiate.
-        self.unexpected: frozenset[int] = frozenset()  # Others, by which it has traced a gradient.
+        self.stash, self.has_kept, self.is_eager = stash.Stash(), False, False
+        self.expected: set[int] = set()  # The inputs by which the engine may differentiate.
+        self.unexpected: frozenset[int] = frozenset()  # If it named none, those by which it does.
         # The first run under a remat is never pulled back, and would hold what the remat is to save.
-        self.may_keep = not plugin().repeats("effect", [])
+        self.may_keep = not plugin().repeats("pullback", [])
         self.step = next((x for x in reversed(own_callers()) if isinstance(x, Step)), None)
-        if self.step is not None:
-            self.step.stashes.add(self.stash)
+        self.pinned: list[tuple[Cell, Any]] | None = None  # Known from the first run on.
 
     def expect_gradient(self, needs: Sequence[bool]) -> None:
         if self.may_keep:
@@ -166,7 +186,13 @@ class _Call:
         if (found := bridge.converted((), inputs, results)) is not None:
             return [*found, cast(stash.NOTHING, _TICKET.dtype)]
         run = functools.partial(self._run, frozenset(self.expected), results)
-        return bridge.called(run, inputs, [*results, _TICKET], bool(bridge.effect))
+        options = {
+            "has_effects": bool(bridge.effect),
+            "borrows": not (self.expected or bridge.effect),
+        }
+        outputs = bridge.called(run, inputs, [*results, _TICKET], **options)
+        self.is_eager = self.pinned is not None
+        return outputs
 
     def _run(
         self,
@@ -176,15 +202,35 @@ class _Call:
         lend: Lend,
     ) -> list[Any]:
         bridge, ticket = self.bridge, stash.NOTHING
-        if varied := expected | self.unexpected:
-            self.stash.drop_used()  # Before the new one is made, or the peak would be twice as high.
-            outputs, pullback = bridge.keeping(tuple(sorted(varied)))(*map(lend, values))
-            ticket = self.stash.put(pullback, is_bounded=not is_waiting(self.step))
-            self.has_kept = True
-        else:
-            outputs = bridge.compiled(())(*map(lend, values))
+        with self._in_surroundings():
+            if varied := expected | self.unexpected:
+                self.stash.drop_used()  # First, or the peak would be twice as high.
+                outputs, pullback = bridge.keeping(tuple(sorted(varied)))(*map(lend, values))
+                ticket = self._keep(pullback)
+            else:
+                outputs = bridge.compiled(())(*map(lend, values))
         bridge.require_fit(outputs, results)
         return [*outputs, np.array(ticket, _TICKET.dtype)]
+
+    def _keep(self, pullback: KeptPullback) -> int:
+        self.has_kept = True
+        if self.step is None or not is_waiting(self.step):
+            return self.stash.put(pullback)
+        self.step.stashes.append(weakref.ref(self.stash))
+        return self.stash.put(pullback, is_bounded=False)
+
+    @contextlib.contextmanager
+    def _in_surroundings(self) -> Iterator[None]:
+        """A compiled call runs after its function has been traced to the end.
+
+        If that function went on to change a value, as by switching an adapter back on, the call gets the
+        one that it saw. Other values are read anew in each run.
+        """
+        guest, surroundings = self.bridge.guest, self.bridge.surroundings
+        if self.pinned is None:
+            self.pinned = surroundings.as_traced() if surroundings and guest.runs_python else []
+        with guest.lock if self.pinned else contextlib.nullcontext(), holding(self.pinned):
+            yield
 
     def backward(
         self, orders: Orders, residuals: Tensors, cotangents: Gradients, needs: Sequence[bool]
@@ -196,10 +242,12 @@ class _Call:
         )
         if not (varied and used):
             return [None] * len(needs)
-        if orders or not self.has_kept:
-            self.bridge.require_unchanged()
-        if self.bridge.effect:  # A graph may be differentiated from outside, after it was traced.
-            self.unexpected |= {i for i in varied if i < self.input_count} - self.expected
+        bridge = self.bridge
+        is_pinned_later = bridge.guest.runs_python and not self.is_eager
+        if bridge.surroundings and (orders or not self.has_kept) and not is_pinned_later:
+            bridge.surroundings.require_unchanged()
+        if bridge.effect and not self.expected:  # A graph is being differentiated from outside.
+            self.unexpected |= {index for index in varied if index < self.input_count}
         orders = (*orders, Order(varied, used))
         specs = [ResultSpec(tuple(inputs[i].shape), dtype_of(inputs[i])) for i in varied]
         label, pull = self.bridge.label, functools.partial(self._pull, orders, specs)
@@ -210,9 +258,13 @@ class _Call:
     def _pull(self, orders: Orders, results: Sequence[ResultSpec], inputs: Tensors) -> list[Tensor]:
         if (found := self.bridge.converted(orders, inputs[:-1], results)) is not None:
             return list(found)
-        return self.bridge.called(functools.partial(self._run_pull, orders), inputs, results, False)
+        return self.bridge.called(functools.partial(self._run_pull, orders), inputs, results)
 
     def _run_pull(self, orders: Orders, values: Sequence[Any], lend: Lend) -> list[Any]:
+        with self._in_surroundings():
+            return self._gradients(orders, values, lend)
+
+    def _gradients(self, orders: Orders, values: Sequence[Any], lend: Lend) -> list[Any]:
         bridge, pullback = self.bridge, self.stash.get(int(values[-1]))
         cotangents = list(map(lend, values[self.input_count : -1]))
         if pullback is not None and (gradients := pullback(orders, cotangents)) is not None:

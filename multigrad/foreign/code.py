@@ -22,7 +22,8 @@ from multigrad.engine.tensors import dtype_of, is_differentiable
 from multigrad.foreign.bridge import Bridge
 from multigrad.foreign.effects import trace_effects
 from multigrad.foreign.shapes import BUILDING_HINT, Shapes, in_a_sentence
-from multigrad.variables.cells import PLAIN, Values
+from multigrad.foreign.surroundings import Surroundings, refuse_readers
+from multigrad.variables.cells import PLAIN, Cell
 from multigrad.variables.functional import probe
 from multigrad.variables.reach import Reach
 from multigrad.variables.scope import Scope
@@ -42,9 +43,7 @@ class ForeignCode:
         self.engine, self.function, self.label = engine, function, label
         self.input_names = input_names
         self.needs_host_call = False  # Set when a converter turns out not to take the code.
-        self.written: set[str] = (
-            set()
-        )  # The paths of the Python values that the code sets by itself.
+        self.written: set[str] = set()  # The Python values that it sets by itself.
         self._kinds: Cache[CallKind] = Cache(most_kept=64)
         if not self.is_at_home:
             wrap_new_steps()
@@ -77,7 +76,7 @@ class ForeignCode:
         )
         kind = self._kinds.find(key)
         # At home the code runs as it is, so what it reads matters only for shapes.
-        if kind is None or ((not self.is_at_home or is_building()) and kind.changed_value()):
+        if kind is None or ((not self.is_at_home or is_building()) and kind.surroundings.changed()):
             if kind is not None:
                 self._kinds.pop(key, None)
             kind = self._kinds.keep(key, CallKind(self, specs, structure, options))
@@ -94,7 +93,8 @@ class ForeignCode:
 
     def reach(self, options: Mapping[str, Any]) -> Reach:
         """The Python values that the code can read."""
-        return Reach([("self", self.function), *options.items()], is_thorough=True)
+        roots = [("self", self.function), *options.items()]
+        return Reach(roots, is_thorough=True, contents=guest_for(self.engine).contents)
 
     def seeds_draws(self, options: Mapping[str, Any]) -> bool:
         """Whether the inputs decide what the engine's own generator draws."""
@@ -109,6 +109,7 @@ class CallKind:
 
     Attributes:
         draws: Whether the calls use the engine's own random generator. `None` if that is unknown.
+        effect: What they do that a second run would not repeat, if anything.
     """
 
     def __init__(
@@ -122,7 +123,7 @@ class CallKind:
         self.label, self.guest = code.label, guest_for(code.engine)
         self.options = nests.copied(options)
         self.function = code.bound_to(self.options)
-        self.bridge = Bridge(self.label, self.guest, self._flat, self._require_unchanged)
+        self._left: list[Cell] = []
         self._traced_structure: nests.Structure = None
         try:
             self.shapes = Shapes(self.guest, specs, functools.partial(probe, self._trace))
@@ -134,18 +135,25 @@ class CallKind:
             raise self.shapes.explained(self.label)
         self.shapes.errors.clear()  # Their frames hold the code's values.
         self.draws = any(trace.draws for trace in self.traces) if self.traces else None
-        self.bridge.effect = next((trace.effect for trace in self.traces if trace.effect), None)
+        self.effect = next((trace.effect for trace in self.traces if trace.effect), None)
         if self.draws and not code.seeds_draws(options):
-            self.bridge.effect = "draws random numbers"
+            self.effect = "draws random numbers"
         with self.guest.lock:
-            self._values = Values(
-                x for x in code.reach(self.options).cells if x.use.startswith("read")
-            )
-        self._changed: str | None = None
+            reach = code.reach(self.options)
+            self.surroundings = Surroundings(self.label, self.guest, reach, code.written)
+        # At home the code runs at once, on the values that it finds.
+        watched = None if code.is_at_home else self.surroundings
+        self.bridge = Bridge(self.label, self.guest, self._flat, self.effect, watched)
 
     def __call__(self, inputs: Sequence[Tensor]) -> Any:
-        if self.bridge.effect and not is_building():
-            self._require_one_run(self.bridge.effect)
+        if self._left and not self.code.is_at_home:
+            refuse_readers(self.label, self.code.function, self._left)
+        if self.effect and not is_building():
+            # A stateful layer or a loss is being tried on made-up values.
+            if mode().is_probing and (mode().stepping is not None or mode().losses is not None):
+                ones = [ops.ones(spec.shape, spec.dtype) for spec in self.shapes.results(1)]
+                return nests.unflatten(self._traced_structure, ones)
+            self._require_one_run(self.effect)
         if is_building() and self.traces:
             outputs: Sequence[Tensor] = self._placeholders(inputs)
             return nests.unflatten(self._traced_structure, outputs)
@@ -201,22 +209,6 @@ class CallKind:
             )
         return RefusedValue.of("impure", f"{self.label} {what}")
 
-    def changed_value(self) -> str | None:
-        """The path of a Python value that other code has changed, which outdates this kind for good."""
-        with self.guest.lock:
-            for cell, _, _ in self._values.changes():
-                if cell.path not in self.code.written:
-                    self._changed = cell.path
-        return self._changed
-
-    def _require_unchanged(self) -> None:
-        if not self.code.is_at_home and (path := self.changed_value()):
-            raise RefusedValue.of(
-                "impure",
-                f"{self.label} reads `{path}`, which changed between its forward and its gradient. Pass "
-                "that value as an input, or as a plain option.",
-            )
-
     def _require_one_run(self, effect: str) -> None:
         """Refuses the places where a call is repeated, shared or frozen."""
         if mode().row_marker is not None:
@@ -251,7 +243,7 @@ class CallKind:
 
         reach = functools.partial(self.code.reach, self.options)
         with self.guest.lock:
-            traits, written = trace_effects(trace, reach, self.guest.runs_python)
+            traits, written, self._left = trace_effects(trace, reach, self.guest)
         self.code.written |= written
         self.output_structure = self._traced_structure = structures[0]
         return traits
@@ -274,7 +266,7 @@ class CallKind:
         def trace() -> None:
             reach, guest = functools.partial(self.code.reach, self.options), self.guest
             with guest.lock:
-                trace_effects(functools.partial(guest.trace, pull, specs), reach, guest.runs_python)
+                trace_effects(functools.partial(guest.trace, pull, specs), reach, guest)
 
         specs = [*self.shapes.traced_inputs, *(self.traces[0].results[index] for index in used)]
         try:

@@ -5,13 +5,14 @@ import random
 import sys
 from collections.abc import Callable
 from types import CodeType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from multigrad.base import nests
 from multigrad.base.keras_internals import noting_code
-from multigrad.engine.guests import Traits, Unfit
+from multigrad.engine.guests import Guest, Traits, Unfit
 from multigrad.startup import ENGINES
-from multigrad.variables.cells import PLAIN, Values, put_back
+from multigrad.variables.cells import PLAIN, Cell, Values, put_back
 from multigrad.variables.reach import Reach
 
 _DRAWS = "draws random numbers from Python or NumPy"
@@ -29,13 +30,19 @@ _NEVER_DRAW = (
 
 
 class Traced(NamedTuple):
+    """What tracing some code has shown.
+
+    Attributes:
+        written: The paths of the Python values that the code sets by itself.
+        left: The cells in which it leaves tensors.
+    """
+
     traits: Traits
-    written: set[str]  # The paths of the Python values that the code sets by itself.
+    written: set[str]
+    left: list[Cell]
 
 
-def trace_effects(
-    trace: Callable[[], Traits], reach: Callable[[], Reach], runs_python: bool
-) -> Traced:
+def trace_effects(trace: Callable[[], Traits], reach: Callable[[], Reach], guest: Guest) -> Traced:
     """Traces the code. A first run may fill a cache, so only a change that repeats is an effect.
 
     If each call will run the Python code, the trace must count for nothing, and is undone. If not, its
@@ -44,49 +51,65 @@ def trace_effects(
     found, shared = reach(), Reach(_SHARED_GENERATORS).cells
     first, at_start, undone = (Values(found.cells) for _ in range(3))
     drawn, generators = Values(shared), Values(shared)
-    effect, keeps_changes = None, False
+    effect, left, keeps_changes = None, [], False
     try:
         traits = trace()
         written = {cell.path for cell, _, _ in first.changes()}
         may_have_drawn = bool(drawn.changes())
         if written or may_have_drawn or found.has_unseen_changes:
-            effect = _effect_of_another(trace, reach(), may_have_drawn)
-        keeps_changes = not (runs_python or effect)
+            later = reach()
+            left = [x for x in later.cells if any(map(guest.is_traced, nests.flatten(x.get())[0]))]
+            effect, again = _trace_again(trace, later, may_have_drawn)
+            traits = traits._replace(
+                draws=traits.draws or again.draws, effect=traits.effect or again.effect
+            )
+        keeps_changes = not (guest.runs_python or effect)
     finally:
         put_back([] if keeps_changes else at_start.changes())
     if effect == _DRAWS:
         put_back(generators.changes())
-    if effect and not runs_python:
+    if effect and not guest.runs_python:
         raise Unfit(
             f"{effect}, but its Python code runs only while it is traced, and not for each call. Pass "
             "random numbers and counters in as inputs."
         )
     if effect and (lasting := undone.changes()):
         raise _cannot_undo(lasting[0][0].path)
-    return Traced(traits._replace(effect=traits.effect or effect), written)
+    return Traced(traits._replace(effect=traits.effect or effect), written, left)
 
 
-def _effect_of_another(
+def _trace_again(
     trace: Callable[[], Traits], reach: Reach, may_have_drawn: bool
-) -> str | None:
-    values, ran = Values(reach.cells), dict[CodeType, str]()
-    with contextlib.suppress(Exception):
-        ran = noting_code(trace)[1]
-    if not ran:  # It met a tensor of the first trace.
-        return "keeps a tensor from one call for the next"
+) -> tuple[str | None, Traits]:
+    """What a second trace does to Python values, if that is an effect, and what else it shows."""
+    values = Values(reach.cells)
+    try:
+        traits, ran = noting_code(trace)
+    except Exception:  # It has met a tensor of the first trace.
+        return "keeps a tensor from one call for the next", Traits([])
     if path := reach.iterator_advanced_in(ran):
         raise _cannot_undo(path)
     # A data loader's thread may have moved the shared generators, so the code must show a draw too.
-    if reach.unseeded_generator_in(ran) or (
-        may_have_drawn and any(map(_may_draw, ran, ran.values()))
-    ):
-        return _DRAWS
-    for cell, _, new in values.changes():
+    is_drawing = may_have_drawn and any(map(_may_draw, ran, ran.values()))
+    if is_drawing or reach.unseeded_generator_in(ran):
+        return _DRAWS, traits
+    for cell, old, new in values.changes():
         if cell.use == "drawn from":
-            return f"draws random numbers from `{cell.path}`"
-        if cell.use == "read" and isinstance(new, PLAIN):
-            return f"changes `{cell.path}` at each call"
-    return None
+            return f"draws random numbers from `{cell.path}`", traits
+        if cell.use == "read" and _has_moved(old, new):
+            return f"changes `{cell.path}` at each call", traits
+    return None, traits
+
+
+def _has_moved(old: Any, new: Any) -> bool:
+    """Whether some number differs. A constant that is computed again is another object, but no state."""
+    (olds, structure), (news, new_structure) = nests.flatten(old), nests.flatten(new)
+    for a, b in zip(olds, news, strict=False):
+        with contextlib.suppress(Exception):  # A traced tensor has no values.
+            is_number = isinstance(b, PLAIN) or hasattr(b, "shape")
+            if is_number and not np.array_equal(np.asarray(a), np.asarray(b)):
+                return True
+    return structure != new_structure
 
 
 def _may_draw(code: CodeType, module: str) -> bool:

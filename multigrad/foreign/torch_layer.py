@@ -30,7 +30,7 @@ from multigrad.engine.plugin import plugin, run_as_written
 from multigrad.engine.rule import Tensor
 from multigrad.engine.shards import sees_only_some_rows
 from multigrad.engine.tensors import cast, dtype_of, is_float, is_tensor
-from multigrad.foreign.code import ForeignCode
+from multigrad.foreign.code import CallKind, ForeignCode
 from multigrad.random.draws import check_seed
 from multigrad.variables.reach import Reach
 from multigrad.variables.state import check_draw, constant_initializer, stored, write_state
@@ -47,17 +47,19 @@ class _ModuleCode(ForeignCode):
 
     def stamp(self) -> Hashable:
         """Dropout that was switched on means that the seed must now advance."""
-        return self.adapter.rates_in_use()
+        return self.adapter.switches()
 
     def bound_to(self, options: Mapping[str, Any]) -> Callable[..., Any]:
-        return self.adapter.bound_to(**options)
+        return self.adapter.bound_to(
+            options["call"], options["training"], options["is_frozen"], options["dtype"]
+        )
 
     def reach(self, options: Mapping[str, Any]) -> Reach:
         roots = [*self.adapter.code(), ("arguments", options["call"])]
         return Reach(roots, self.adapter.attributes(), is_thorough=True)
 
     def seeds_draws(self, options: Mapping[str, Any]) -> bool:
-        return options["training"]
+        return options["is_seeded"]
 
     def needs_bridge_at_home(self, inputs: Sequence[Tensor]) -> bool:
         """A checkpoint or a hook reads the module on the way back, when it must hold these inputs again."""
@@ -83,7 +85,7 @@ class TorchLayer(keras.Layer):
         module: A module, or a function of no arguments that makes one. A saved model loads by that
             function's registered name, or else needs the module in `custom_objects`, under the
             layer's name.
-        seed: Of the module's dropout. The same seed gives the same masks on every backend.
+        seed: Of the module's dropout and other draws. The same seed gives the same masks on every backend.
         **layer_kwargs: As for `keras.Layer`. Under mixed precision the module runs in `torch.autocast`.
     """
 
@@ -194,10 +196,7 @@ class TorchLayer(keras.Layer):
         leaves, call_structure = nests.flatten([args, kwargs])
         places = [index for index, leaf in enumerate(leaves) if is_tensor(leaf)]
         values = {name: plugin().as_tensor(variable) for name, variable in variables.items()}
-        seed = cast(plugin().as_tensor(self.generator.state), "int32") if training else None
-        inputs, structure = nests.flatten(
-            (values, [plugin().as_tensor(leaves[i]) for i in places], seed)
-        )
+        tensors = [plugin().as_tensor(leaves[i]) for i in places]
         options = {
             "call": nests.unflatten(
                 call_structure, nests.replaced(leaves, places, [...] * len(places))
@@ -206,8 +205,17 @@ class TorchLayer(keras.Layer):
             "is_frozen": not self.trainable,
             "dtype": self.compute_dtype,
         }
-        kind = code.kind_of(inputs, structure, options)
-        if training and kind.draws is not False:
+
+        def prepared(is_seeded: bool) -> tuple[CallKind, list[Tensor]]:
+            seed = cast(plugin().as_tensor(self.generator.state), "int32") if is_seeded else None
+            inputs, structure = nests.flatten((values, tensors, seed))
+            return code.kind_of(inputs, structure, {**options, "is_seeded": is_seeded}), inputs
+
+        # Few modules draw in inference, and the others then needn't read the seed.
+        kind, inputs = prepared(training)
+        if kind.draws and not training:
+            kind, inputs = prepared(True)
+        if kind.draws or (training and kind.draws is None):
             if sees_only_some_rows():
                 raise Unsupported.of(
                     "replicas",

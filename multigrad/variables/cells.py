@@ -1,9 +1,10 @@
 """Cells: places that hold Python values, and how to tell and undo what has changed in them."""
 
+import contextlib
 import itertools
 import numbers
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -20,6 +21,7 @@ class Cell(NamedTuple):
         owner: The object whose attribute it is, or lies in.
         put: Gives the place an earlier value back.
         entry: The dict and the key that hold the value, if any do. Those are the quickest to read in bulk.
+        container: The list, dict or the like that it is a part of.
     """
 
     path: str
@@ -28,6 +30,12 @@ class Cell(NamedTuple):
     put: Callable[[Any], None] | None = None
     owner: Any = None
     entry: tuple[dict[str, Any], str] | None = None
+    container: Any = None
+
+    @property
+    def can_swap(self) -> bool:
+        """Whether `put` works both ways. A container's length can only be cut."""
+        return self.put is not None and getattr(self.get, "__name__", None) != "__len__"
 
 
 Change = tuple[Cell, Any, Any]  # With its old value and its new one.
@@ -69,7 +77,7 @@ class Values:
         self._values = news
         changes = zip(self._cells, olds, news, strict=True)
         others = itertools.compress(changes, map(operator.is_not, olds, news))
-        return [(cell, old, new) for cell, old, new in others if not _are_equal(old, new)]
+        return [(cell, old, new) for cell, old, new in others if not are_equal(old, new)]
 
 
 def put_back(changes: list[Change]) -> None:
@@ -78,9 +86,22 @@ def put_back(changes: list[Change]) -> None:
             cell.put(old)
 
 
-def _are_equal(old: Any, new: Any) -> bool:
+def are_equal(old: Any, new: Any) -> bool:
     if type(old) is not type(new):
         return False
     if isinstance(old, tuple):
-        return len(old) == len(new) and all(map(_are_equal, old, new))
+        return len(old) == len(new) and all(map(are_equal, old, new))
+    if isinstance(old, frozenset):
+        return old == new
     return old is new or (isinstance(old, PLAIN) and bool(old == new))
+
+
+@contextlib.contextmanager
+def holding(values: Iterable[tuple[Cell, Any]]) -> Iterator[None]:
+    """A block in which these cells have these values."""
+    with contextlib.ExitStack() as stack:
+        for cell, value in values:
+            assert cell.put is not None
+            stack.callback(cell.put, cell.get())
+            cell.put(value)
+        yield

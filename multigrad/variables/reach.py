@@ -15,7 +15,7 @@ import pickle
 import random
 import sys
 import types
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any
 
 import keras
@@ -64,8 +64,9 @@ class Reach:
     Args:
         roots: Functions and other values, each with its path.
         records: Objects, each with its path and the attributes to watch whether or not code names them.
-        is_thorough: Whether to also watch arrays of up to 1 MB, a sample of each larger one, and the
-            public attributes that the code names in an installed package's objects.
+        is_thorough: Whether to also watch arrays of up to 1 MB, a sample of each larger one, the items of
+            sets and queues, and the public attributes of an installed package's objects.
+        contents: Gives all that another library's container holds, or `None` for any other object.
 
     Attributes:
         reads: The names of the attributes that the user's code reads.
@@ -77,6 +78,7 @@ class Reach:
         roots: Iterable[tuple[str, Any]],
         records: Iterable[tuple[str, Any, Iterable[str]]] = (),
         is_thorough: bool = False,
+        contents: Callable[[Any], tuple[Any, ...] | None] = lambda _: None,
     ) -> None:
         self.cells: list[Cell] = []
         self.reads: set[str] = set()
@@ -101,6 +103,11 @@ class Reach:
             searched = size  # Each method may name more attributes, of any object.
             for path, value in list(self._objects):
                 self._search_attributes(path, value)
+        for path, value in self._objects:
+            if contents(value) is not None:
+                self.cells.append(
+                    Cell(path, "read by a library", functools.partial(contents, value))
+                )
         if "rvs" in self.reads:  # How SciPy draws from NumPy's generator.
             self._visit("scipy.stats", np.random.random)
         self._advancers = {
@@ -126,6 +133,9 @@ class Reach:
         """The path of an iterator that outlives some of the code that ran and called `next` on it."""
         return next((path for code, path in self._advancers.items() if code in ran), None)
 
+    def includes(self, value: Any) -> bool:
+        return any(each is value for each in self._seen.values())
+
     def _is_new(self, value: Any, *key: Any) -> bool:
         is_new = (id(value), *key) not in self._seen
         self._seen[id(value), *key] = value
@@ -133,10 +143,15 @@ class Reach:
 
     def _add(self, cell: Cell) -> None:
         self.cells.append(cell)
+        if self._is_thorough and _forgets(items := cell.get()) and len(items) <= MOST_ITEMS:
+            get = functools.partial(frozenset if isinstance(items, set) else tuple, items)
+            self.cells.append(Cell(cell.path, "written", get, functools.partial(_refill, items)))
+            if cell.use == "written":
+                return
         if cell.use != "written":
             self._visit(cell.path, cell.get(), cell)
         elif isinstance(log := cell.get(), (list, collections.deque)):
-            last = Cell(cell.path, "written", functools.partial(_item, log, -1))
+            last = Cell(cell.path, "written", functools.partial(_item, log, -1), container=log)
             self.cells.append(last._replace(put=functools.partial(_truncate_after, log)))
         elif _is_searched(log):  # Its `add` or `append` is the user's own.
             self._visit(cell.path, log)
@@ -161,7 +176,7 @@ class Reach:
                     Cell(path, use, lambda: value.flat[places].tobytes(), None, owner)
                 )
         elif is_container:
-            self._search_items(Cell(path, use, value.__len__, None, owner), value)
+            self._search_items(Cell(path, use, value.__len__, None, owner, container=value), value)
         elif inspect.isfunction(value) and not is_installed(value.__globals__.get("__name__")):
             self._search_code(value)
         elif _is_searched(value):
@@ -235,8 +250,13 @@ class Reach:
     def _search_attributes(self, path: str, value: Any) -> None:
         own = set(getattr(value, "__dict__", ()))
         if not _is_searched(value):
-            for name in sorted(name for name in own & self.reads if not name.startswith("_")):
-                self._add_attribute(f"{path}.{name}", value, name, "read by a library")
+            for name in sorted(name for name in own if not name.startswith("_")):
+                if name in self.reads:
+                    self._add_attribute(f"{path}.{name}", value, name, "read by a library")
+                elif (id(value), name, "read") not in self._seen and self._is_new(value, name):
+                    self.cells.append(
+                        attribute_cell(f"{path}.{name}", value, name, "read by a library")
+                    )
             return
         cls = value if isinstance(value, type) else type(value)
         members = {name for base in _user_classes(cls) for name in vars(base)}
@@ -352,6 +372,16 @@ def _rewind(generator: Any, pickled: bytes) -> None:
     if isinstance(generator, np.random.Generator):
         generator, earlier = generator.bit_generator, earlier.bit_generator
     generator.__setstate__(earlier.__getstate__())
+
+
+def _forgets(value: Any) -> bool:
+    """Whether adding to it can't be undone by cutting its end off."""
+    return isinstance(value, set) or (isinstance(value, collections.deque) and bool(value.maxlen))
+
+
+def _refill(container: Any, items: Iterable[Any]) -> None:
+    container.clear()
+    (container.update if isinstance(container, set) else container.extend)(items)
 
 
 def _truncate(container: Any, length: int) -> None:

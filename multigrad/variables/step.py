@@ -52,7 +52,7 @@ class Step(Caller):
         new_variables: The first values of the variables made in this step, which no other snapshot has.
         updates: For host code that draws, how many updates the optimizers had made before this step.
         draws: By its own keys, counts of that code's draws since then.
-        stashes: Those of the calls that it has made or traced. They are emptied whenever a step ends.
+        stashes: Those that the running step has put a pullback in. They are emptied when it ends.
     """
 
     def __init__(
@@ -64,7 +64,7 @@ class Step(Caller):
         self.new_variables = Snapshot()
         self.updates = 0
         self.draws: dict[Hashable, Iterator[int]] = collections.defaultdict(itertools.count)
-        self.stashes: weakref.WeakSet[Stash] = weakref.WeakSet()
+        self.stashes: list[weakref.ref[Stash]] = []
         self._variables: list[keras.Variable] = []
         self._spare: list[Snapshot] = []  # Of earlier steps, for their memory.
         self._is_small = False
@@ -120,12 +120,17 @@ class Step(Caller):
                 raise
             raise original from original.__cause__
         finally:
-            for stash in list(self.stashes) if self.stashes else ():
-                stash.clear()
+            self._empty_stashes()
         if own is not None and self.calls_host and self._is_small:
             self._spare.append(own)
         self._finish()
         return result
+
+    def _empty_stashes(self) -> None:
+        with contextlib.suppress(IndexError):  # Another thread may take the last one.
+            while self.stashes:
+                if (stash := self.stashes.pop()()) is not None:
+                    stash.clear()
 
     def _new_snapshot(self) -> Snapshot:
         """Fresh memory would cost a small step a third of its time, in page faults."""

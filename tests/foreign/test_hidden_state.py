@@ -66,7 +66,10 @@ def test_a_change_between_the_passes_is_right_or_refused(engine):
         return x
 
     close(mg.grad(twice)(X), [6, 6])
-    if BACKEND not in (engine, "torch"):  # A compiled call reads its values later.
+    if BACKEND != "torch" and engine == "torch":  # It runs after the last change.
+        close(compiled(mg.grad(twice))(tensor(X)), [6, 6])
+        close(compiled(twice)(tensor(X)), 6 * X)
+    elif BACKEND not in (engine, "torch"):  # Its gradient is converted after the last change.
         with pytest.raises(ValueError, match=r"`settings\.scale`, which changed between"):
             compiled(mg.grad(twice))(tensor(X))
 
@@ -122,6 +125,30 @@ def test_python_s_randomness_and_counters_run_once_or_are_refused(engine):
             mg.vmap(op)(X)
     with pytest.raises(ValueError, match="uses up or edits `counter`"):
         mg.foreign_op(engine)(lambda x: x * next(counter))(X)
+
+
+def test_a_count_in_an_array_is_state_too(engine):
+    state = {"count": np.ones(1)}
+
+    @mg.foreign_op(engine)
+    def scaled(x):
+        state["count"] = state["count"] + 1
+        return x * float(state["count"][0])
+
+    if engine == "torch":
+        close(ops.stack([scaled(X), scaled(X)]), [2 * X, 3 * X])
+    with pytest.raises(ValueError, match=r"changes `state\['count'\]` at each call"):
+        mg.vmap(scaled)(X)
+
+
+@pytest.mark.extras
+def test_new_weights_in_a_flax_module_are_seen():
+    nnx = pytest.importorskip("flax.nnx")
+    network = nnx.Sequential(nnx.Linear(2, 2, use_bias=False, rngs=nnx.Rngs(0)))
+    op = mg.foreign_op("jax")(lambda x: network(x))
+    for factor in (2, 3):
+        network.layers[0].kernel[...] = factor * np.eye(2, dtype="float32")
+        close(op(X), factor * X)
 
 
 def test_caches_and_seeded_generators_are_pure(engine):

@@ -1,5 +1,7 @@
 """Small Hugging Face models, built from a configuration, against a plain torch loop."""
 
+import copy
+
 import multigrad as mg
 import keras
 import numpy as np
@@ -102,6 +104,45 @@ def test_an_encoder_s_whole_output_is_a_model_s():
     model.compile(keras.optimizers.Adam(0.02), {"logits": LOSS}, metrics={"logits": "accuracy"})
     losses = model.fit(data, {"logits": IDS[:, 0] % 2}, epochs=20, verbose=0).history["loss"]
     assert losses[-1] < 0.7 * losses[0]
+
+
+def test_hidden_states_and_a_disabled_adapter():
+    module = made(lora).eval()
+    for each in module.parameters():
+        each.data += 0.1 * each.requires_grad
+    layer, wanted = mg.TorchLayer(module), copy.deepcopy(module)
+
+    def both(module, call, ids):
+        adapted = call(input_ids=ids, use_cache=False, output_hidden_states=True).hidden_states
+        with module.disable_adapter():
+            return adapted, call(input_ids=ids, use_cache=False).logits
+
+    class Reference(keras.Model):
+        def call(self, ids):
+            return both(module, self.layer, ids)
+
+    model = Reference()
+    model.layer = layer
+    with torch.no_grad():
+        states, logits = both(wanted, wanted, torch.tensor(IDS))
+    found = model.predict(IDS, verbose=0)
+    close(np.stack(found[0]), torch.stack(states).numpy(), 1e-5)
+    close(found[1], logits.numpy(), 1e-5)
+
+
+def test_a_mixture_of_experts():
+    sizes = {
+        "hidden_size": 8,
+        "intermediate_size": 8,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 2,
+    }
+    config = transformers.MixtralConfig(
+        vocab_size=16, num_hidden_layers=1, num_local_experts=3, **sizes
+    )
+    module = transformers.MixtralForCausalLM(config).eval()
+    wanted = module(input_ids=torch.tensor(IDS)).logits.detach().numpy()
+    close(mg.TorchLayer(module)(input_ids=IDS, use_cache=False).logits, wanted, 1e-5)
 
 
 def test_a_decoder_s_cache_is_named():

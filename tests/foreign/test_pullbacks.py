@@ -114,6 +114,22 @@ def test_each_step_of_a_loop_in_fit_has_its_own(noisy, calls):
     assert kept() <= before
 
 
+def test_a_loop_makes_a_call_whose_inputs_stay_the_same(noisy):
+    class Loop(mg.StatefulLayer):
+        def build(self, shape):
+            self.w = self.add_weight((1,), "ones")
+
+        def initial_state(self, shape):
+            return np.zeros(1, "float32")
+
+        def step(self, state, x):
+            return noisy(self.w) * x, state
+
+    model = keras.Sequential([keras.Input((4, 1)), mg.Recurrent(Loop(), return_sequences=True)])
+    model.compile("sgd", lambda _, y: ops.max(y) - ops.min(y))
+    assert model.train_on_batch(np.ones((1, 4, 1)), np.ones((1, 4, 1))) > 0
+
+
 def test_a_remat_or_a_map_runs_pure_code_again_and_refuses_other(noisy, engine):
     pure = mg.foreign_op(engine)(lambda x: library(engine).sin(x))
     close(native_grad(keras.remat(lambda x: pure(x)), tensor(X)), np.cos(X))
@@ -121,6 +137,8 @@ def test_a_remat_or_a_map_runs_pure_code_again_and_refuses_other(noisy, engine):
         native_grad(keras.remat(lambda x: noisy(x)), tensor(X))
     with pytest.raises(ValueError, match=r"vmap` must be pure, but this one calls foreign op"):
         mg.vmap(noisy)(X)
+    with pytest.raises(NotImplementedError, match=r"exactly once inside .*`vectorized_map`"):
+        ops.vectorized_map(lambda x: noisy(x), tensor(X))
     rows = np.linspace(0, 1, 40, dtype="float32")  # More than a compiled call keeps.
     close(staged(mg.grad(mg.vmap(pure)))(tensor(rows)), np.cos(rows))
 
@@ -202,3 +220,24 @@ def test_tensorflow_s_samplers_and_variables_run_once():
         for _ in range(3):
             assert_consistent(X, *slope(tensor(X)))
     assert count.numpy() == 3
+
+
+@pytest.mark.extras
+@pytest.mark.parametrize("guest", ["jax", "tensorflow"])
+def test_a_callback_that_may_have_effects_is_not_repeated(guest):
+    module = pytest.importorskip(guest)
+
+    def factor():
+        if guest == "tensorflow":
+            return module.reshape(module.numpy_function(draw, [], "float32"), ())
+        from jax.experimental import io_callback
+
+        return io_callback(draw, module.ShapeDtypeStruct((), "float32"))
+
+    def draw():
+        return np.float32(1 + np.random.rand())
+
+    op = mg.foreign_op(guest)(lambda x: x * x * factor())
+    assert_consistent(X, *mg.value_and_grad(op)(X))
+    with pytest.raises(NotImplementedError, match=r"calls Python.*`keras\.remat`"):
+        native_grad(keras.remat(lambda x: op(x)), tensor(X))

@@ -1,7 +1,9 @@
 """Checkpoints, hooks, draws and state in a torch module, against a plain torch loop."""
 
+import collections
 import copy
 import dataclasses
+import functools
 
 import multigrad as mg
 import keras
@@ -86,6 +88,13 @@ def starting(self, x):
     return self.linear(x) * (3 if is_first else 1)
 
 
+def hooking_once(self, x):
+    if not self.n:
+        self.n = 1
+        self.linear.register_forward_hook(lambda _, __, y: 2 * y)
+    return self.linear(x)
+
+
 def collecting(self, x):
     self.past.append(x.detach())
     return self.linear(x) / len(self.past)
@@ -98,6 +107,7 @@ def collecting(self, x):
         remembering,
         starting,
         collecting,
+        hooking_once,
         lambda self, x: self.linear(x) * torch.rand(4, generator=self.generator),
         lambda self, x: self.linear(x) * self.rng.random(),
         lambda self, x: self.linear(x) / self.held[0].add_(1).clone(),
@@ -276,3 +286,78 @@ def test_a_record_is_read_by_attribute_and_takes_a_dict_of_losses():
     loss = model.fit(X, {"low": Y[:, :2], "high": Y[:, 2:]}, 40, verbose=0).history["loss"][0]
     low, high = wanted.low.detach().numpy() - Y[:, :2], wanted.high.detach().numpy() - Y[:, 2:]
     close(loss, np.mean(low**2) + 2 * np.mean(abs(high)), 1e-5)
+
+
+def test_a_trace_leaves_queues_sets_caches_and_the_generator_as_they_were():
+    recent, seen, noise = collections.deque([1, 2], 2), set(), functools.cache(torch.randn)
+
+    def forward(_, x):
+        recent.append(x), seen.add(x), torch.manual_seed(5)
+        return x + noise(4)
+
+    before = torch.get_rng_state()
+    model = keras.Sequential([keras.Input((4,)), mg.TorchLayer(Custom(forward))])
+    assert list(recent) == [1, 2] and not seen and torch.equal(before, torch.get_rng_state())
+    close(model(X), X + noise(4).numpy())
+
+
+def test_a_backward_may_keep_its_gradient_as_an_array():
+    def forward(self, x):
+        if (y := self.linear(x)).requires_grad:
+            y.register_hook(lambda dy: log.append(dy.numpy()))
+        return y
+
+    log, layer = [], mg.TorchLayer(Custom(forward, linear=nn.Linear(4, 4)))
+    model = keras.Sequential([keras.Input((4,)), layer])
+    model.compile("sgd", lambda target, y: ops.sum(target * y))
+    model.fit(X, Y, batch_size=4, shuffle=False, verbose=0)
+    close(np.concatenate(log), Y, 0)
+
+
+def test_draws_follow_the_seed_in_inference_and_after_a_switch():
+    def sample(self, x):
+        if self.is_on and torch.rand(()) < 2:  # As LayerDrop decides.
+            return torch.distributions.Normal(x, 1.0).rsample()
+        return x
+
+    layer, x = mg.TorchLayer(module := Custom(sample, is_on=False), seed=3), tensor(X)
+    close(layer(x), X)
+    module.is_on = True
+    first, second = numpy(layer(x)), numpy(layer(x))
+    close(mg.TorchLayer(module, seed=3)(x), first, 0)
+    assert 0.7 < np.std(first - X) < 1.3 and (first != second).all()
+
+
+def test_a_module_may_differentiate_by_its_input():
+    def forward(self, x):
+        x.requires_grad = True
+        with torch.enable_grad():
+            return torch.autograd.grad(self.linear(x).sum(), x, create_graph=True)[0]
+
+    assert_trains_as_in_torch(lambda: Custom(forward, linear=nn.Linear(4, 4, bias=False)))
+
+
+@pytest.mark.parametrize("by_hook", [False, True])
+@pytest.mark.parametrize("base", [keras.Model, mg.Model])
+def test_a_loss_on_a_tensor_that_the_module_left_is_refused(base, by_hook):
+    def forward(self, x):
+        self.penalty = self.linear(x).square().mean()
+        return self.linear(x)
+
+    module, found = Custom(forward, linear=nn.Linear(4, 4)), {"y": torch.zeros(())}
+    module.penalty = torch.zeros(())
+    module.linear.register_forward_hook(lambda _, __, y: found.update(y=y.square().mean()))
+
+    class Penalized(base):
+        def __init__(self):
+            super().__init__()
+            self.inner = mg.TorchLayer(module)
+
+    def by_attribute(self, x):
+        return self.inner(x) + ops.convert_to_tensor(module.penalty)
+
+    Penalized.call = (lambda self, x: self.inner(x) + found["y"]) if by_hook else by_attribute
+    model = Penalized()
+    model.compile("sgd", "mse")
+    with pytest.raises((mg.Refusal, RuntimeError), match=r"Only results carry.*so return it"):
+        model.fit(X, Y, verbose=0)
