@@ -41,6 +41,7 @@ OLDER_REFUSALS = {
     "Unrecognized format=torch": ("Keras", "3.15"),
     "keras/src/tree/torchtree_impl.py": ("Keras", "3.15"),  # A break in a compiled graph.
     "`steps_per_execution` must be 1": ("Keras", "3.16"),
+    "`JaxprInputEffect` Write": ("JAX", "0.10"),  # A closed-over `Ref`, in nested `jit`s.
     "No registered 'TensorListScatterIntoExistingList'": ("TensorFlow", "2.22"),
 }
 
