@@ -94,6 +94,5 @@ class SplitGraph:
         captured = [kept.get(id(x), x) for x in backward.captured_inputs]
         if any(map(tf.is_symbolic_tensor, captured)):
             return None
-        return backward._call_flat(
-            list(cotangents), captured
-        )  # Nothing public takes other captures.
+        # No public call takes other captures.
+        return backward._call_flat(list(cotangents), captured)

@@ -94,11 +94,7 @@ class Bridge:
             return None
         with self.precision():
             found = plugin().foreign_call(self.pure(orders), inputs, results)
-        return (
-            None
-            if found is None
-            else [self._fitted(y, spec) for y, spec in zip(found, results, strict=True)]
-        )
+        return None if found is None else list(map(self._fitted, found, results))
 
     def called(
         self,
@@ -116,10 +112,8 @@ class Bridge:
         guest = self.guest
 
         def run(values: Sequence[Any], lend: Lend) -> list[Any]:
-            if (
-                self.surroundings is not None
-            ):  # However the plugin gets here, it is Python that may fail.
-                note_host_call()
+            if self.surroundings is not None:
+                note_host_call()  # However the plugin gets here, it is Python that may fail.
             try:
                 with self.precision():
                     return function(values, lend)
@@ -186,12 +180,10 @@ class _Call:
         if (found := bridge.converted((), inputs, results)) is not None:
             return [*found, cast(stash.NOTHING, _TICKET.dtype)]
         run = functools.partial(self._run, frozenset(self.expected), results)
-        options = {
-            "has_effects": bool(bridge.effect),
-            "borrows": not (self.expected or bridge.effect),
-        }
-        outputs = bridge.called(run, inputs, [*results, _TICKET], **options)
-        self.is_eager = self.pinned is not None
+        has_effects, specs = bool(bridge.effect), [*results, _TICKET]
+        borrows = not (self.expected or has_effects)
+        outputs = bridge.called(run, inputs, specs, has_effects=has_effects, borrows=borrows)
+        self.is_eager = self.pinned is not None  # It has run already.
         return outputs
 
     def _run(
@@ -229,8 +221,13 @@ class _Call:
         guest, surroundings = self.bridge.guest, self.bridge.surroundings
         if self.pinned is None:
             self.pinned = surroundings.as_traced() if surroundings and guest.runs_python else []
-        with guest.lock if self.pinned else contextlib.nullcontext(), holding(self.pinned):
+        with guest.lock, holding(self.pinned):
+            if surroundings is None or not self.bridge.effect:
+                yield
+                return
+            surroundings.changed()
             yield
+            surroundings.take_changes_as_own()
 
     def backward(
         self, orders: Orders, residuals: Tensors, cotangents: Gradients, needs: Sequence[bool]
@@ -271,7 +268,7 @@ class _Call:
             return gradients
         if bridge.effect:
             reason = (
-                "its pullback is gone. Outside `fit`, compiled code keeps 16 for each call in its text. "
+                "its pullback is gone. Outside `fit`, a call in a compiled loop keeps only its last 16. "
                 "Make fewer calls for one gradient, or don't compile them"
                 if pullback is None
                 else "its pullback does not give this derivative. Take a first derivative"

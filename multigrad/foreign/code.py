@@ -167,9 +167,7 @@ class CallKind:
 
     def _flat(self, *inputs: Tensor) -> list[Tensor]:
         try:
-            outputs, structure = self._outputs(
-                self.function(*nests.unflatten(self.structure, inputs))
-            )
+            outputs, structure = self._outputs(inputs)
         except Unfit as error:
             raise self._refusal(error) from None
         if self._traced_structure not in (None, structure) and not self.code.is_at_home:
@@ -182,20 +180,16 @@ class CallKind:
         self.output_structure = structure
         return outputs
 
-    def _outputs(self, returned: Any) -> tuple[list[Tensor], nests.Structure]:
+    def _outputs(self, inputs: Sequence[Tensor]) -> tuple[list[Tensor], nests.Structure]:
+        returned = self.function(*nests.unflatten(self.structure, inputs))
         outputs, structure = nests.flatten(returned)
         for y in outputs or [returned]:
             if not self.guest.is_tensor(y):
                 name = type(y).__name__
                 remedy = f"Return its engine's tensors, and compute them with {self.guest.name}."
-                raise Unfit(
-                    f"returned a value of type `{name}`, which has no gradient. "
-                    + (
-                        "Pass `use_cache=False`, as it is a decoder's cache."
-                        if name.endswith("Cache")
-                        else remedy
-                    )
-                )
+                if name.endswith("Cache"):
+                    remedy = "Pass `use_cache=False`, as it is a decoder's cache."
+                raise Unfit(f"returned a value of type `{name}`, which has no gradient. {remedy}")
         return outputs, structure
 
     def _refusal(self, error: Unfit) -> Exception:
@@ -231,9 +225,7 @@ class CallKind:
         structures = []
 
         def flat(*inputs: Tensor) -> list[Tensor]:
-            outputs, structure = self._outputs(
-                self.function(*nests.unflatten(self.structure, inputs))
-            )
+            outputs, structure = self._outputs(inputs)
             structures.append(structure)
             return outputs
 

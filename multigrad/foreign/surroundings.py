@@ -1,6 +1,6 @@
 """The Python values that foreign code reads, and those in which it leaves tensors."""
 
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from multigrad.base.errors import Refusal, RefusedValue
@@ -19,7 +19,7 @@ class Surroundings:
         written: The paths of those that it sets by itself, and that therefore don't count.
     """
 
-    def __init__(self, label: str, guest: Guest, reach: Reach, written: Container[str]) -> None:
+    def __init__(self, label: str, guest: Guest, reach: Reach, written: set[str]) -> None:
         self.label, self.guest, self.written = label, guest, written
         self._traced = [(x, x.get()) for x in reach.cells if x.use.startswith("read")]
         self._values = Values(cell for cell, _ in self._traced)
@@ -32,6 +32,10 @@ class Surroundings:
                 if cell.path not in self.written:
                     self._changed = cell.path
         return self._changed
+
+    def take_changes_as_own(self) -> None:
+        """Those since the last look. Code with state may set a value that its traces left alone."""
+        self.written.update(cell.path for cell, _, _ in self._values.changes())
 
     def require_unchanged(self) -> None:
         if path := self.changed():

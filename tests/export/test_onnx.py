@@ -394,7 +394,7 @@ def test_a_torch_layer_exports_only_from_torch(check, rows):
     w, b = (each.detach().numpy().copy() for each in linear.parameters())
     module = torch.nn.Sequential(linear, torch.nn.Dropout(), torch.nn.BatchNorm1d(2, eps=3))
     model = model_of(mg.TorchLayer(module, name="wrapped"))
-    with refused("torch layer 'wrapped'", when=BACKEND != "torch" or not rows, kind=RuntimeError):
+    with refused("torch layer 'wrapped'", when=BACKEND != "torch", kind=RuntimeError):
         check(model, lambda x: (x @ w.T + b) / 2, rows)
 
 

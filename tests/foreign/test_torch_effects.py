@@ -88,6 +88,17 @@ def starting(self, x):
     return self.linear(x) * (3 if is_first else 1)
 
 
+def halving(self, x):
+    self.n += 1
+    if self.n % 3 == 0:
+        self.gain /= 2
+    return self.linear(x) * self.gain
+
+
+def test_state_that_moves_only_in_later_calls():
+    assert_trains_as_in_torch(lambda: Custom(halving, linear=nn.Linear(4, 4), n=0, gain=1.0), 4)
+
+
 def hooking_once(self, x):
     if not self.n:
         self.n = 1
