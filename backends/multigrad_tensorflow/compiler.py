@@ -46,7 +46,9 @@ class TensorFlowCompiler(Plugin):
         sources = [
             tf.TensorArray(x.dtype, length, element_shape=x.shape[1:]).unstack(x) for x in xs
         ]
-        samples = body(carry, [x[0] for x in xs])[1]  # For dtypes and shapes. The graph prunes it.
+        # For dtypes and shapes. In the real graph, its effects would keep this call from being pruned.
+        with tf.__internal__.FuncGraph("samples").as_default():
+            samples = body(carry, [x[0] for x in xs])[1]
 
         def advance(index: Tensor, old: list[Tensor], stacks: list[tf.TensorArray]) -> Any:
             new, ys = body(old, [source.read(index) for source in sources])

@@ -1,5 +1,6 @@
 """A forward runs once, and its pullback is neither leaked nor taken for another's."""
 
+import functools
 import gc
 import importlib
 from concurrent.futures import ThreadPoolExecutor
@@ -241,3 +242,25 @@ def test_a_callback_that_may_have_effects_is_not_repeated(guest):
     assert_consistent(X, *mg.value_and_grad(op)(X))
     with pytest.raises(NotImplementedError, match=r"calls Python.*`keras\.remat`"):
         native_grad(keras.remat(lambda x: op(x)), tensor(X))
+
+
+def test_a_loop_makes_no_extra_call(engine):
+    module = importlib.import_module(engine)
+    if engine == "jax":
+        count = module.new_ref(0.0)
+        advance = lambda: module.ref.addupdate(count, (), 1.0) or count[...]  # noqa: E731
+    elif engine == "torch":
+        advance = functools.partial(module.zeros(()).add_, 1)
+    else:
+        advance = functools.partial(module.Variable(0.0, trainable=False).assign_add, 1.0)
+    counted = mg.foreign_op(engine)(lambda x: x * advance())
+
+    class Loop(mg.StatefulLayer):
+        def initial_state(self, shape):
+            return np.zeros(1, "float32")
+
+        def step(self, state, x):
+            return counted(x), state
+
+    model = keras.Sequential([keras.Input((4, 1)), mg.Recurrent(Loop(), return_sequences=True)])
+    close(model.predict(np.ones((1, 4, 1)), verbose=0).ravel(), [1, 2, 3, 4])
