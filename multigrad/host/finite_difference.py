@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import numbers
+import threading
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal
 
@@ -106,9 +107,12 @@ def _columns(
         point = [(x.shape, x.dtype, x.tobytes()) for x in inputs]
         options = [x if isinstance(x, PLAIN) else id(x) for x in nests.flatten(job.options)[0]]
         key = (id(job.declaration), index, *options, *point)
-        if key not in jacobian.differences:
-            jacobian.differences[key] = list(columns)
-        return jacobian.differences[key]
+        # A graph runs several rows at once, and the first to come measures for all.
+        lock, shared = jacobian.differences.setdefault(key, (threading.Lock(), []))
+        with lock:
+            if not shared:
+                shared += list(columns)
+        return shared
     return columns
 
 
