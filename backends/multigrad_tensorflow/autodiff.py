@@ -1,6 +1,5 @@
 """Compiles a rule to `tf.custom_gradient`, and differentiates by a `tf.GradientTape`."""
 
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -38,11 +37,10 @@ class TensorFlowAutodiff(Plugin):
     def custom_vjp(self, rule: Rule, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         if rule.on_gradient:
             rule.on_gradient(_may_be_tracked(inputs))
-        if not tf.executing_eagerly():
-            rule = _in_two_parts(rule, inputs) if rule.is_costly else rule
-            rule = convertible(rule, self.scan) if is_converting() else rule
-        elif rule.is_costly:
-            rule = _only_tracked(rule, inputs)
+        if rule.is_costly:
+            rule = _tracked_first(rule, inputs)
+        if not tf.executing_eagerly() and is_converting():
+            rule = convertible(rule, self.scan)
         results = rule.forward(untracked(inputs))
         if should_record_backprop(results):
             raise rule.closure_error()
@@ -127,27 +125,21 @@ def _may_be_tracked(inputs: Sequence[Tensor]) -> list[bool]:
     return [is_inexact(x) and (in_body or should_record_backprop([x])) for x in inputs]
 
 
-def _only_tracked(rule: Rule, inputs: Sequence[Tensor]) -> Rule:
-    """A tape asks for every gradient, though it can use only those by the tensors that it tracks."""
-    is_tracked = [should_record_backprop([x]) for x in inputs]
+def _tracked_first(rule: Rule, inputs: Sequence[Tensor]) -> Rule:
+    """TensorFlow asks for every gradient, even the data's.
 
-    def backward(
-        residuals: Sequence[Tensor], cotangents: Sequence[Tensor | None], needs: Sequence[bool]
-    ) -> list[Tensor | None]:
-        return rule.backward(residuals, cotangents, list(map(operator.and_, needs, is_tracked)))
-
-    return rule.but(backward=backward)
-
-
-def _in_two_parts(rule: Rule, inputs: Sequence[Tensor]) -> Rule:
-    """A graph asks for every gradient, even the data's. Those that no tape tracks get a call to drop."""
-    is_tracked = [should_record_backprop([x]) for x in inputs]
+    An eager tape can use only those by the tensors that it tracks. A graph may be differentiated from
+    outside, so there the others get a call of their own, which it can drop.
+    """
+    is_tracked, is_eager = [should_record_backprop([x]) for x in inputs], tf.executing_eagerly()
 
     def backward(
         residuals: Sequence[Tensor], cotangents: Sequence[Tensor | None], needs: Sequence[bool]
     ) -> list[Tensor | None]:
         pairs = list(zip(needs, is_tracked, strict=True))
         likely = rule.backward(residuals, cotangents, [need and flag for need, flag in pairs])
+        if is_eager:
+            return likely
         others = rule.backward(residuals, cotangents, [need and not flag for need, flag in pairs])
         return [a if flag else b for a, b, flag in zip(likely, others, is_tracked, strict=True)]
 

@@ -10,12 +10,15 @@ from multigrad.extend import Tensor
 
 # Only private functions tell who uses a storage, and move it. An older torch has only the first.
 _CAN_MOVE = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
-_uses = torch._C._storage_Use_Count
+
+
+def uses_of(storage: torch.UntypedStorage) -> int:
+    return torch._C._storage_Use_Count(storage._cdata)
 
 
 @contextlib.contextmanager
 def borrowing() -> Iterator[Callable[[np.ndarray], Tensor]]:
-    """Copies only what a graph or the code still holds at the end. A prediction then copies no weight."""
+    """Copies only what the code still holds at the end. A prediction then copies no weight."""
     loans: list[tuple[torch.UntypedStorage, np.ndarray]] = []
 
     def lend(array: np.ndarray) -> Tensor:
@@ -33,7 +36,7 @@ def borrowing() -> Iterator[Callable[[np.ndarray], Tensor]]:
         yield lend
     finally:
         for storage, memory in loans:
-            if _uses(storage._cdata) > 1:
+            if uses_of(storage) > 1:
                 storage._swap_data_ptr_(torch.from_numpy(memory.copy()).untyped_storage())
 
 
@@ -55,4 +58,4 @@ def as_array(tensor: Tensor) -> np.ndarray:
 def is_sole_owner(tensor: Tensor) -> bool:
     """Whether torch allocated its memory, and no other tensor has it too."""
     storage = tensor.untyped_storage()
-    return storage.resizable() and _uses(storage._cdata) == 2  # The tensor, and `storage`.
+    return storage.resizable() and uses_of(storage) == 2  # The tensor, and `storage`.

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
-from multigrad.extend import RefusedValue, Tensor, missing_derivative
+from multigrad.extend import Refusal, RefusedValue, Tensor, missing_derivative
 
 # torch has no public way to ask whether `vmap`, `jvp` or another `torch.func` transform is running.
 in_torch_func = torch._C._are_functorch_transforms_active
@@ -37,11 +37,15 @@ def new_input(x: Tensor) -> Tensor:
 def refuse_escapes(leaves: Iterable[Tensor | None]) -> None:
     """Refuses a graph that ends in foreign code's own leaves, where its gradient would be lost."""
     if any(getattr(x, "_multigrad_is_private", False) for x in leaves):
-        raise RefusedValue.of(
-            "closure",
-            "A gradient goes through a tensor that a TorchLayer left in an attribute or gave to a hook. "
-            "Only results carry gradients out of foreign code, so return it.",
-        )
+        raise escape_error()
+
+
+def escape_error() -> Refusal:
+    return RefusedValue.of(
+        "closure",
+        "A gradient goes through a tensor that a TorchLayer left in an attribute or gave to a hook. "
+        "Only results carry gradients out of foreign code, so return it.",
+    )
 
 
 def is_differentiated(leaf: Tensor) -> bool:

@@ -224,9 +224,8 @@ def _seeded(seed: Tensor, device: torch.device) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.callback(torch.set_rng_state, torch.get_rng_state())
         torch.default_generator.manual_seed(number)
-        if (
-            device.type != "cpu"
-        ):  # Each kind has these two functions, but not a list of its generators.
+        if device.type != "cpu":
+            # Each kind has these two functions, but not a list of its generators.
             engine = torch.get_device_module(device)
             stack.callback(engine.set_rng_state, engine.get_rng_state(device), device)
             engine.set_rng_state(torch.Generator(device).manual_seed(number).get_state(), device)

@@ -1,9 +1,7 @@
 """The graph of one run of torch code, from which derivatives of every order are taken."""
 
 import contextlib
-import functools
 import threading
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -22,10 +20,10 @@ from multigrad.extend import (
 from multigrad_torch import fused
 from multigrad_torch.custom_gradients import checking_transposes
 from multigrad_torch.graphs import (
+    escape_error,
     is_differentiated,
     new_input,
     nodes_behind,
-    refuse_escapes,
     refuse_single_use_backwards,
 )
 from multigrad_torch.hooks import REENTRANT_CHECKS
@@ -40,9 +38,9 @@ def around_each_pull(block: Block) -> None:
     mode().notes.get("blocks_for_pulls", []).append(block)
 
 
-def _refuse_outside_pulls(leaf: "weakref.ref[Tensor]", _: Tensor) -> None:
+def _refuse_outside_pulls(_: Tensor) -> None:
     if "is_pulling" not in mode().notes:
-        refuse_escapes([leaf()])
+        raise escape_error()
 
 
 class Graph:
@@ -62,7 +60,7 @@ class Graph:
         Graph.have_run = True
         for leaf in map(self.inputs.__getitem__, varied):
             leaf._multigrad_is_private = True
-            leaf.register_hook(functools.partial(_refuse_outside_pulls, weakref.ref(leaf)))
+            leaf.register_hook(_refuse_outside_pulls)
         kinds = set(map(type, nodes))
         self.runs_python = any(
             issubclass(x, torch.autograd.function.BackwardCFunction) for x in kinds

@@ -8,6 +8,7 @@ import keras
 import torch
 from multigrad.extend import Plugin, Tensor, in_rnn_cell, writes_are_seen
 
+from multigrad_torch.borrowed import uses_of
 from multigrad_torch.compiler import traces_rnn_cell
 from multigrad_torch.graphs import in_torch_func
 from multigrad_torch.immutable import Rebinding, immutable
@@ -39,10 +40,10 @@ class TorchState(Plugin):
         return held if _in_remat() else held.detach()
 
     def copy_on_write(self, variables: Sequence[keras.Variable]) -> None:
-        """Gives a variable new memory if anything else uses the old. Only a private count tells."""
+        """Gives a variable new memory if anything else uses the old."""
         for variable in variables:
             tensor = variable._value
-            if torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > _OWN_USES:
+            if uses_of(tensor.untyped_storage()) > _OWN_USES:
                 tensor.data = tensor.data.clone()
 
     def assign(
