@@ -27,12 +27,14 @@ if not _startup.is_command():
     from multigrad.optimizers.flat import FlatOptimizer
     from multigrad.testing.gradcheck import gradcheck
     from multigrad.training.model import Model
+    from multigrad.transforms.checkpoints import checkpoint
+    from multigrad.transforms.compiling import jit
     from multigrad.transforms.forward import jvp
-    from multigrad.transforms.gradients import grad, value_and_grad
-    from multigrad.transforms.jacobians import hessian, jacobian
+    from multigrad.transforms.gradients import grad, value_and_grad, vjp
+    from multigrad.transforms.jacobians import hessian, hvp, jacobian
     from multigrad.transforms.lifting import lift
+    from multigrad.transforms.loops import scan, while_loop
     from multigrad.transforms.mapping import vmap
-    from multigrad.transforms.reverse import vjp
 
     _preload()
 
@@ -51,13 +53,16 @@ __all__ = [
     "TorchLayer",
     "Weight",
     "callbacks",
+    "checkpoint",
     "fit_full_batch",
     "foreign_op",
     "grad",
     "gradcheck",
     "hessian",
     "host_op",
+    "hvp",
     "jacobian",
+    "jit",
     "jvp",
     "least_squares",
     "lift",
@@ -70,11 +75,13 @@ __all__ = [
     "registry",
     "reset_states",
     "save",
+    "scan",
     "testing",
     "use_float64",
     "value_and_grad",
     "vjp",
     "vmap",
+    "while_loop",
 ]
 
 

@@ -205,8 +205,8 @@ def _naming_gaps() -> Iterator[None]:
             raise
         raise _WhileLoopError.of(
             "derivative",
-            "On JAX, multigrad's transforms can't go through a `while_loop`, in forward mode either. "
-            "Use `ops.scan`, `multigrad.ops.fixed_point`, or an op with rules of your own.",
+            "On JAX, multigrad's transforms can't go through Keras's `while_loop`, in forward mode either. "
+            "Use `multigrad.while_loop`, `multigrad.ops.fixed_point`, or an op with rules of your own.",
         ) from error
 
 

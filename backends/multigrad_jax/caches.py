@@ -14,7 +14,7 @@ import jax
 import keras
 from multigrad.extend import Scope, Tensor, given_value, mode
 
-from multigrad_jax.versions import find_top_trace
+from multigrad_jax.versions import running_traces
 
 
 class _Cache:
@@ -100,9 +100,5 @@ def is_frozen(variable: keras.Variable) -> bool:
 
 
 def _staging_traces() -> Iterator[Any]:
-    """The running traces that record a program, from the innermost outwards. No public name shows them."""
-    trace = find_top_trace(())
-    while trace is not None:
-        if hasattr(trace, "frame"):
-            yield trace
-        trace = getattr(trace, "parent_trace", None)
+    """The running traces that record a program, from the innermost outwards."""
+    return (trace for trace in running_traces() if hasattr(trace, "frame"))

@@ -6,10 +6,14 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
+import numpy as np
+from jax._src.core import EvalTrace  # No public name tells the kinds of trace apart.
+from jax._src.interpreters.ad import JVPTrace, LinearizeTrace
 from multigrad.extend import Plugin, Tensor, noting
 
 from multigrad_jax.eager_loops import reused_loops
 from multigrad_jax.exports import is_converting
+from multigrad_jax.versions import find_top_trace, running_traces
 
 
 class JaxCompiler(Plugin):
@@ -25,6 +29,14 @@ class JaxCompiler(Plugin):
 
         return functools.partial(jax.eval_shape, traced) if purpose == "shapes" else jax.jit(traced)
 
+    def jit(
+        self, function: Callable[..., Any], around: Callable[..., Any], jit_compile: bool
+    ) -> Callable[..., Any]:
+        return self.compile(functools.partial(around, function))
+
+    def is_tracing(self) -> bool:
+        return not isinstance(find_top_trace(()), EvalTrace)
+
     def setting(self, name: Any) -> AbstractContextManager[Any]:
         return reused_loops() if name == "reused loops" else super().setting(name)
 
@@ -33,6 +45,24 @@ class JaxCompiler(Plugin):
     ) -> tuple[list[Tensor], list[Tensor]]:
         with reused_loops():
             return jax.lax.scan(body, carry, list(xs))
+
+    def while_loop(
+        self, body: Callable[..., Any], carry: list[Tensor], max_steps: int
+    ) -> list[Tensor]:
+        def counted(state: tuple[Tensor, list[Tensor]]) -> tuple[Tensor, list[Tensor]]:
+            return state[0] + 1, body(state[1])
+
+        def if_due(carry: list[Tensor], _: None) -> tuple[list[Tensor], None]:
+            return jax.lax.cond(carry[0], body, lambda same: same, carry), None
+
+        with reused_loops():
+            if _is_differentiating():  # `lax.while_loop` has no reverse mode.
+                return jax.lax.scan(if_due, carry, length=max_steps)[0]
+            goes_on = lambda state: state[1][0] & (state[0] < max_steps)  # noqa: E731
+            return jax.lax.while_loop(goes_on, counted, (np.int32(0), carry))[1]
+
+    def checkpoint(self, function: Callable[..., Any], inputs: Sequence[Tensor]) -> list[Tensor]:
+        return jax.checkpoint(function)(list(inputs))
 
     def fold_columns(
         self, body: Callable[..., Any], carry: Any, matrix: Tensor, size: int
@@ -56,3 +86,7 @@ class JaxCompiler(Plugin):
                 state = jax.lax.fori_loop(0, whole, lambda i, now: run(i * size, size, *now), state)
         carry, joined = run(whole * size, rest, *state) if rest else state
         return carry, joined if has_blocks else None
+
+
+def _is_differentiating() -> bool:
+    return any(isinstance(trace, (JVPTrace, LinearizeTrace)) for trace in running_traces())

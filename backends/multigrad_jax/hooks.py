@@ -6,12 +6,6 @@ from multigrad.extend import BACKEND_OPS, ESCAPES, Hook
 
 _WAYS_OUT = ("__array__", "__float__", "__complex__", "item", "tolist")
 ESCAPES.add(*((jax.core.Tracer, name) for name in _WAYS_OUT))
-BRANCHES = Hook(
-    "jax: branches",
-    "A value that a branch assigns would leak from its trace.",
-    (BACKEND_OPS.core, "cond"),
-    (BACKEND_OPS, "cond"),  # Keras's optimizers call it by this name.
-)
 COUNTED_LOOPS = Hook(
     "jax: counted loops",
     "jax2onnx's `fori_loop` takes only constant bounds.",

@@ -14,28 +14,22 @@ from multigrad.extend import (
     Plugin,
     Scope,
     Tensor,
-    Unsupported,
     call_stack,
     current_scope,
     given_value,
     in_rnn_cell,
     is_building,
+    leak_refusal,
     take_execution,
 )
 
-from multigrad_jax.branches import cond_with_writes
 from multigrad_jax.caches import is_frozen, run_uncached
-from multigrad_jax.hooks import BRANCHES
 from multigrad_jax.host_primitive import has_host_call
-from multigrad_jax.versions import find_top_trace
+from multigrad_jax.versions import running_traces
 
 _WHERE = (
     "`keras.remat`, a traced loop, branch or map, or a `jax.jit` that does not pass the state to "
     "`stateless_call`"
-)
-_ASSIGNED_IN_LOOP = (
-    "On JAX, a step can't assign a variable inside `ops.scan`, a traced loop or `keras.remat`. Use a "
-    "Python loop, or return the value and assign it outside. For a branch, use `keras.ops.cond`."
 )
 _REMAT_FILE = inspect.unwrap(jax.checkpoint).__code__.co_filename
 _copy = jax.jit(functools.partial(jax.tree.map, jax.numpy.copy))
@@ -43,6 +37,9 @@ _copy = jax.jit(functools.partial(jax.tree.map, jax.numpy.copy))
 
 class JaxState(Plugin):
     run_uncached = staticmethod(run_uncached)
+
+    def wait_for(self, tensors: Sequence[Tensor]) -> None:
+        jax.block_until_ready([x for x in map(_primal, tensors) if _trace_of(x) is None])
 
     def assign(
         self,
@@ -65,7 +62,7 @@ class JaxState(Plugin):
             return f"an RNN cell, {_WHERE}" if is_lost else None
         if use in ("effect", "pullback"):
             if any(frame.f_code.co_filename == _REMAT_FILE for frame in call_stack()):
-                return "`keras.remat`"
+                return "`keras.remat` or a checkpoint"
             return "`vectorized_map`" if use == "effect" and _in_map() else None
         if use == "read" and any(map(is_frozen, variables)):
             return None if is_building() or self.frozen_file() else "`jax.jit`"
@@ -73,15 +70,11 @@ class JaxState(Plugin):
 
     @contextlib.contextmanager
     def in_own_step(self, model: keras.Model) -> Iterator[None]:
-        try:
-            with BRANCHES.by(functools.partial(cond_with_writes, model.non_trainable_variables)):
-                yield
-        except jax.errors.UnexpectedTracerError as error:
-            raise Unsupported.of("step", _ASSIGNED_IN_LOOP) from error
+        yield
         here, scope = _current_trace(), current_scope()
         assert isinstance(scope, Scope)
         if any(_trace_of(value) not in (here, None) for value in scope.new_values()):
-            raise Unsupported.of("step", _ASSIGNED_IN_LOOP)
+            raise leak_refusal(f"The step of {type(model).__name__}")
 
     def protect_step(
         self, model: keras.Model, function: Callable[..., Any], caller: Caller
@@ -129,10 +122,7 @@ def _current_trace() -> Any:
 
 
 def _in_map() -> bool:
-    trace = find_top_trace(())
-    while trace is not None and not isinstance(trace, BatchTrace):
-        trace = getattr(trace, "parent_trace", None)
-    return trace is not None
+    return any(isinstance(trace, BatchTrace) for trace in running_traces())
 
 
 def _constant(x: Tensor) -> Tensor:

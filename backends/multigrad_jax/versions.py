@@ -1,7 +1,7 @@
 """What differs between the versions of JAX that multigrad supports."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax.experimental
@@ -23,3 +23,11 @@ def taking_zeros(pull: Any) -> Callable[[Sequence[Any]], Any]:
     if isinstance(pull, jax.tree_util.Partial):
         return lambda seeds: pull.args[0](*seeds)
     return pull
+
+
+def running_traces() -> Iterator[Any]:
+    """From the innermost outwards. No public name shows them."""
+    trace = find_top_trace(())
+    while trace is not None:
+        yield trace
+        trace = getattr(trace, "parent_trace", None)

@@ -1,11 +1,10 @@
 """Compiles a rule to `tf.custom_gradient`, and differentiates by a `tf.GradientTape`."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import keras
 import tensorflow as tf
-from multigrad.extend import Plugin, Pullback, Refusal, Rule, Tensor, mode, noting
+from multigrad.extend import Plugin, Pullback, Refusal, Rule, Tensor, mode
 
 # Only private functions tell whether a tape tracks a tensor, and pause all tapes.
 from tensorflow.python.eager.record import (
@@ -16,18 +15,10 @@ from tensorflow.python.eager.record import (
 
 from multigrad_tensorflow import programs
 from multigrad_tensorflow.converter import convertible
-from multigrad_tensorflow.custom_gradients import checking_transposes
 from multigrad_tensorflow.exports import exportable, is_converting
-from multigrad_tensorflow.gaps import (
-    inlining_functions,
-    inlining_in_scopes,
-    with_missing_gradients,
-    without_remat,
-)
-from multigrad_tensorflow.hooks import STATIC_VALUES
-from multigrad_tensorflow.images import with_differentiable_images
 from multigrad_tensorflow.maps import vectorized
 from multigrad_tensorflow.rules import is_inexact, untracked, with_rule
+from multigrad_tensorflow.tapes import taped
 
 
 class TensorFlowAutodiff(Plugin):
@@ -49,39 +40,7 @@ class TensorFlowAutodiff(Plugin):
     def vjp(
         self, function: Callable[..., list[Tensor]], primals: Sequence[Tensor]
     ) -> tuple[list[Tensor], Pullback]:
-        # A copy is a node of its own, so uses of the same tensor by closure don't count.
-        inputs = [tf.identity(x) for x in primals]
-        tape = tf.GradientTape(persistent=True, watch_accessed_variables=False)
-        tapes = {**mode().notes.get("tapes", {}), **dict.fromkeys(map(id, inputs), tape)}
-        with (
-            exportable("A derivative inside the model"),
-            tape,
-            without_remat(),
-            with_missing_gradients(),
-            with_differentiable_images(),
-            checking_transposes(),
-            inlining_functions() if mode().forward_mode_errors else inlining_in_scopes(),
-            STATIC_VALUES.by(_untaped),
-            noting(tapes=tapes),
-        ):
-            tape.watch(inputs)
-            # A tape seeds each tensor once, even if it is returned twice.
-            outputs = [tf.identity(y) for y in function(*inputs)]
-
-        def pull(cotangents: Sequence[Tensor | None]) -> list[Tensor]:
-            seeds = zip(outputs, cotangents, strict=True)
-            pairs = [(y, dy) for y, dy in seeds if dy is not None and is_inexact(y)]
-            gradients = [None] * len(inputs)
-            if pairs and inputs:
-                ys, dys = map(list, zip(*pairs, strict=True))
-                with with_missing_gradients():
-                    gradients = tape.gradient(ys, inputs, dys)
-            return [
-                tf.zeros_like(x) if dx is None else tf.ensure_shape(self.as_tensor(dx), x.shape)
-                for x, dx in zip(inputs, gradients, strict=True)
-            ]
-
-        return outputs, pull
+        return taped(function, primals)
 
     def depends_on(self, tensor: Tensor, primals: Sequence[Tensor]) -> bool:
         if not primals or not should_record_backprop([tensor]):
@@ -109,13 +68,7 @@ class TensorFlowAutodiff(Plugin):
                 return function(*[x[index] for x in inputs])
 
             indices = keras.ops.arange(keras.ops.shape(inputs[0])[0], dtype="int32")
-            dtypes = [y.dtype for y in on_row(indices[0])]  # The graph prunes this call.
-            return tf.map_fn(on_row, indices, fn_output_signature=dtypes)
-
-
-def _untaped(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    with stop_recording():
-        return function(*args, **kwargs)
+            return self.scan(lambda _, row: ([], on_row(*row)), [], [indices])[1]
 
 
 def _may_be_tracked(inputs: Sequence[Tensor]) -> list[bool]:

@@ -7,8 +7,6 @@ from typing import Any
 import tensorflow as tf
 from multigrad.extend import Plugin, Tensor
 
-from multigrad_tensorflow.exports import exportable
-
 _as_written = tf.autograph.experimental.do_not_convert
 _LENGTHS = [2**power for power in range(10, 31)]
 
@@ -30,44 +28,26 @@ class TensorFlowCompiler(Plugin):
     ) -> Any:
         return function(*args)
 
-    @_as_written
-    def scan(
-        self, body: Callable[..., Any], carry: list[Tensor], xs: Sequence[Tensor]
-    ) -> tuple[list[Tensor], list[Tensor]]:
-        if tf.executing_eagerly():
-            return super().scan(body, carry, xs)
-        with exportable("`multigrad.Recurrent`"):
-            return self._scan_in_graph(body, carry, xs)
+    def jit(
+        self, function: Callable[..., Any], around: Callable[..., Any], jit_compile: bool
+    ) -> Callable[..., Any]:
+        graph = None
 
-    def _scan_in_graph(
-        self, body: Callable[..., Any], carry: list[Tensor], xs: Sequence[Tensor]
-    ) -> tuple[list[Tensor], list[Tensor]]:
-        length = tf.shape(xs[0])[0]
-        sources = [
-            tf.TensorArray(x.dtype, length, element_shape=x.shape[1:]).unstack(x) for x in xs
-        ]
-        # For dtypes and shapes. In the real graph, its effects would keep this call from being pruned.
-        with tf.__internal__.FuncGraph("samples").as_default():
-            samples = body(carry, [x[0] for x in xs])[1]
+        def call(inputs: Sequence[Any]) -> list[Tensor]:
+            nonlocal graph
+            tensors = list(map(tf.convert_to_tensor, inputs))
+            if graph is None:
+                traced = tf.function(
+                    lambda *xs: around(function, xs), jit_compile=jit_compile, autograph=False
+                )
+                graph = traced.get_concrete_function(*map(_spec_of, tensors))
+            # The public call spends longer on its signature than a small graph takes to run.
+            return graph._call_flat(tensors, graph.captured_inputs)
 
-        def advance(index: Tensor, old: list[Tensor], stacks: list[tf.TensorArray]) -> Any:
-            new, ys = body(old, [source.read(index) for source in sources])
-            for value, earlier in zip(new, old, strict=True):
-                value.set_shape(earlier.shape)
-            return (
-                index + 1,
-                new,
-                [stack.write(index, y) for stack, y in zip(stacks, ys, strict=True)],
-            )
+        return call
 
-        empty = [tf.TensorArray(y.dtype, length, element_shape=y.shape) for y in samples]
-        _, carry, stacks = tf.while_loop(
-            lambda index, *_: index < length, advance, (0, carry, empty), maximum_iterations=length
-        )
-        results = [stack.stack() for stack in stacks]
-        for result in results:
-            result.set_shape(xs[0].shape[:1] + result.shape[1:])
-        return carry, results
+    def is_tracing(self) -> bool:
+        return not tf.executing_eagerly()
 
     @_as_written
     def fold_columns(
@@ -114,6 +94,10 @@ def _run_elementwise(
     padded = tf.reduce_min(tf.where(length <= _LENGTHS, _LENGTHS, tf.int32.max))
     results = _fused(function)(tf.pad(vector, [(0, padded - length)]), shared)
     return [result[:length] for result in results]
+
+
+def _spec_of(x: Tensor) -> tf.TensorSpec:
+    return tf.TensorSpec(x.shape, x.dtype)
 
 
 @functools.cache

@@ -6,7 +6,15 @@ import keras
 import numpy as np
 import tensorflow as tf
 from keras.src.losses import loss
-from multigrad.extend import BACKEND_OPS, Hook, Tensor
+from multigrad.extend import (
+    BACKEND_OPS,
+    CONDITIONS,
+    ESCAPES,
+    UPDATES_IN_PLACE,
+    VARIABLE_KEYS,
+    Hook,
+    Tensor,
+)
 from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction
 from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function
 from tensorflow.python.framework import tensor_util
@@ -24,7 +32,7 @@ def _as_numpy_would(_: Tensor, function: Any, types: Any, args: Any, kwargs: Any
 
 
 # NumPy reads an eager tensor's memory directly. It calls the tensor only if the first two exist.
-ESCAPE_PLACES = (
+_WAYS_OUT = (
     (EagerTensor, "__array_wrap__", _unwrapped),
     (EagerTensor, "__array_function__", _as_numpy_would),
     (EagerTensor, "__float__"),
@@ -35,6 +43,27 @@ ESCAPE_PLACES = (
     # `math` falls back on this one, which an older TensorFlow lacks.
     *([(SymbolicTensor, "__index__")] if hasattr(SymbolicTensor, "__index__") else []),
 )
+_UPDATES_IN_PLACE = (
+    "assign",
+    "assign_add",
+    "assign_sub",
+    "_apply_weight_decay",
+    "_backend_update_step",
+    "_backend_increment_gradient_accumulators",
+    "_backend_maybe_overwrite_model_variables",
+    "_overwrite_model_variables_with_average_value",
+)
+
+
+def add_places_to_shared_hooks() -> None:
+    """For the active backend. TensorFlow imports this module as a guest too."""
+    optimizer = keras.optimizers.Optimizer.__base__
+    ESCAPES.add(*_WAYS_OUT)
+    CONDITIONS.add((EagerTensor, "__bool__"))
+    UPDATES_IN_PLACE.add(*((optimizer, x) for x in _UPDATES_IN_PLACE if x in vars(optimizer)))
+    VARIABLE_KEYS.add((optimizer, "_var_key"))
+
+
 STATIC_VALUES = Hook(
     "tensorflow: static values",
     "TensorFlow looks at values for checks and constants of its own, which lose no gradient.",
@@ -68,7 +97,7 @@ DATASETS = Hook(
 )
 CONVERSIONS = Hook(
     "tensorflow: conversions",
-    "Keras hands a variable back as it is, where an own step must get its present value.",
+    "Keras hands a variable back as it is, where compiled code must get its present value.",
     (BACKEND_OPS.core, "convert_to_tensor"),
     (BACKEND_OPS.numpy, "array"),
 )

@@ -5,23 +5,29 @@ from collections.abc import Iterator
 from typing import Any
 
 import tensorflow as tf
-from multigrad.extend import ESCAPES, Tensor
+from multigrad.extend import Tensor
 
 from multigrad_tensorflow.autodiff import TensorFlowAutodiff
 from multigrad_tensorflow.compiler import TensorFlowCompiler
 from multigrad_tensorflow.exports import TensorFlowExports, exportable
-from multigrad_tensorflow.hooks import ESCAPE_PLACES
+from multigrad_tensorflow.hooks import add_places_to_shared_hooks
 from multigrad_tensorflow.host import TensorFlowHostCalls
+from multigrad_tensorflow.loops import TensorFlowLoops
 from multigrad_tensorflow.precision import without_tf32
 from multigrad_tensorflow.python_floats import follow_floatx
 from multigrad_tensorflow.replicas import StrategyReplicas
-from multigrad_tensorflow.state import TensorFlowState
+from multigrad_tensorflow.state import TensorFlowState, variables_as_values
 
-ESCAPES.add(*ESCAPE_PLACES)  # Not in `hooks`, which TensorFlow imports as a guest too.
+add_places_to_shared_hooks()
 
 
 class TensorFlowPlugin(
-    TensorFlowAutodiff, TensorFlowHostCalls, TensorFlowState, TensorFlowCompiler, TensorFlowExports
+    TensorFlowAutodiff,
+    TensorFlowHostCalls,
+    TensorFlowState,
+    TensorFlowCompiler,
+    TensorFlowLoops,
+    TensorFlowExports,
 ):
     tensor_type = tf.Tensor
     replicas = StrategyReplicas()
@@ -36,6 +42,8 @@ class TensorFlowPlugin(
     def setting(self, name: Any) -> contextlib.AbstractContextManager[Any]:
         if name == "float64 by default":
             follow_floatx()
+        if name == "compiled code":
+            return variables_as_values()
         if name == "full precision":
             return without_tf32()
         return tf.init_scope() if name == "outside traces" else super().setting(name)

@@ -18,7 +18,7 @@ from multigrad.extend import (
 )
 
 from multigrad_tensorflow.captures import substituting_captures
-from multigrad_tensorflow.gaps import inlining_functions
+from multigrad_tensorflow.gaps import inlining_functions, inlining_in_scopes
 from multigrad_tensorflow.hooks import CONVERSIONS
 from multigrad_tensorflow.replicas import with_whole_gradients
 
@@ -52,10 +52,14 @@ class TensorFlowState(Plugin):
         with inlining_functions(), substituting_captures(variables):
             return function()
 
-    @contextlib.contextmanager
-    def in_own_step(self, model: keras.Model) -> Iterator[None]:
-        with CONVERSIONS.by(_read_now), with_whole_gradients(self.replicas.position()[1]):
-            yield
+    def in_own_step(self, model: keras.Model) -> contextlib.AbstractContextManager[None]:
+        return with_whole_gradients(self.replicas.position()[1])
+
+
+@contextlib.contextmanager
+def variables_as_values() -> Iterator[None]:
+    with CONVERSIONS.by(_read_now), inlining_in_scopes():
+        yield
 
 
 def _where_calls_repeat() -> str | None:

@@ -184,12 +184,12 @@ def _is_spent(leaf: Tensor | None) -> bool:
 def _weights_behind(tensors: Sequence[Tensor]) -> list[Any] | None:
     """The weights at which their graph ends, or `None` if a derivative may be wanted through it.
 
-    That is so inside a transform, a backward pass, a layer or a training step, and if the graph has
-    a leaf that is no weight, which the user has asked torch to follow.
+    That is so inside a transform, a backward pass, a checkpoint, a layer or a training step, and if
+    the graph has a leaf that is no weight, which the user has asked torch to follow.
     """
     is_in_backward = torch._C._current_graph_task_id() != -1  # Nothing public tells.
     is_inside = _running() or in_torch_func() or is_in_backward or in_layer_call()
-    if is_inside or not torch.is_grad_enabled():
+    if is_inside or "own_checkpoint" in mode().notes or not torch.is_grad_enabled():
         return None
     ends = [x for x in _leaves(tensors) if not _is_spent(x)]
     if ends and (set(map(type, ends)) != {torch.nn.Parameter} or is_training()):

@@ -3,21 +3,31 @@
 Dynamo would otherwise interpret its bytecode, and break the graph at anything it does not model.
 """
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from multigrad.extend import Plugin, RefusedValue, Scope, Tensor, Unsupported, in_rnn_cell
+from multigrad.extend import Plugin, RefusedValue, Scope, Tensor, Unsupported, in_rnn_cell, noting
 from torch._dynamo import nonstrict_trace  # Documented, but exported from no public module.
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, guard_scalar
 
 from multigrad_torch.graph_data import Entry, look_up
+from multigrad_torch.released import Marks, is_training
 from multigrad_torch.traced_reads import RefusingFrozenReads
 
 # An older Dynamo can't hand an object such as an op to `_store`.
 HOLDS_OPS = bool(torch.__version__ >= "2.13")
+
+
+@dataclasses.dataclass
+class _JitCall:
+    """A weight that it reads leaves no graph, unless Keras's step is about to call `backward`."""
+
+    keeps_graph: bool
+    has_dropped_weights: bool = False
 
 
 class TorchCompiler(Plugin):
@@ -30,6 +40,22 @@ class TorchCompiler(Plugin):
             # It needs no C++ compiler.
             return torch.compile(_own_code(function), backend="aot_eager")
         return torch.no_grad()(function)  # A compiled graph could not be differentiated twice.
+
+    def jit(
+        self, function: Callable[..., Any], around: Callable[..., Any], jit_compile: bool
+    ) -> Callable[..., Any]:
+        """The first call runs as it is even with `jit_compile`, since it may build optimizers."""
+        later = torch.compile(_own_code(function)) if jit_compile else function
+
+        def call(inputs: Sequence[Any]) -> list[Tensor]:
+            nonlocal function
+            marks, run = Marks(), _JitCall(keeps_graph=torch.is_grad_enabled() and is_training())
+            with noting(jit=run):
+                results = around(function, self.on_device(marks.take_off(inputs)))
+            function, marks.is_due = later, marks.is_due or run.has_dropped_weights
+            return marks.put_on([y.as_subclass(torch.Tensor) for y in results])
+
+        return call
 
     def run_as_written(
         self, function: Callable[..., Any], args: Sequence[Any], op_label: str | None = None

@@ -31,10 +31,22 @@ class TorchExports(Plugin):
         if torch.jit.is_tracing() and xs[0].shape[0] == 1:  # Keras puts 1 for an unknown size.
             raise Unsupported.of(
                 "export",
-                "An export from torch unrolls `multigrad.Recurrent`, so it must know the number of time "
-                "steps. Give that in `input_signature`. If it is 1, give the batch size too.",
+                "An export from torch unrolls `multigrad.Recurrent` and `scan`, so it must know the "
+                "number of time steps. Give that in `input_signature`. If it is 1, give the batch "
+                "size too.",
             )
         return super().scan(body, carry, xs)
+
+    def while_loop(
+        self, body: Callable[..., Any], carry: list[Tensor], max_steps: int
+    ) -> list[Tensor]:
+        if torch.jit.is_tracing() or torch.compiler.is_exporting():
+            raise Unsupported.of(
+                "export",
+                "An export from torch would keep the number of steps that `multigrad.while_loop` took "
+                "once. Use `multigrad.scan`, or export from another backend.",
+            )
+        return super().while_loop(body, carry, max_steps)
 
     def ensure_shapes(
         self,

@@ -1,7 +1,7 @@
 """This plugin's rows of the table of hooks."""
 
 import torch
-from multigrad.extend import BACKEND_OPS, ESCAPES, Hook
+from multigrad.extend import BACKEND_OPS, CONDITIONS, ESCAPES, UPDATES_IN_PLACE, Hook
 
 _WAYS_OUT = ("__array__", "__float__", "__complex__", "item", "tolist", "numpy")
 ESCAPES.add(*((torch.Tensor, name) for name in _WAYS_OUT))
@@ -42,3 +42,16 @@ KERAS_CUSTOM_GRADIENTS = Hook(
     "What its backward closes over is computed with no graph, which loses terms of a second derivative.",
     (getattr(BACKEND_OPS.core, "CustomGradientFunction", None), "forward"),
 )
+
+
+def add_places_to_shared_hooks() -> None:
+    """For the active backend. torch imports this module as a guest too."""
+    optimizers = "keras.src.backend.torch.optimizers"
+    parallel = f"{optimizers}.torch_parallel_optimizer:TorchParallelOptimizer"
+    CONDITIONS.add((torch.Tensor, "__bool__"))
+    UPDATES_IN_PLACE.add(
+        (f"{optimizers}.torch_optimizer:TorchOptimizer", "_apply_weight_decay"),
+        (parallel, "_backend_update_step"),
+        (parallel, "_backend_reset_gradient_accumulators"),
+        (parallel, "_backend_increment_gradient_accumulators"),
+    )

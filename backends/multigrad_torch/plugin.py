@@ -10,18 +10,23 @@ import torch
 from multigrad.extend import Tensor
 
 from multigrad_torch.autodiff import TorchAutodiff
+from multigrad_torch.checkpoints import checkpoint
 from multigrad_torch.compiler import TorchCompiler
 from multigrad_torch.exports import TorchExports
 from multigrad_torch.functions import get_device, on_device
+from multigrad_torch.hooks import add_places_to_shared_hooks
 from multigrad_torch.host import TorchHostCalls
 from multigrad_torch.precision import without_tf32
 from multigrad_torch.replicas import replicas
 from multigrad_torch.state import TorchState
 
+add_places_to_shared_hooks()
+
 
 class TorchPlugin(TorchAutodiff, TorchHostCalls, TorchState, TorchCompiler, TorchExports):
     tensor_type = torch.Tensor
     replicas = replicas
+    checkpoint = staticmethod(checkpoint)
     on_device = staticmethod(on_device)
 
     def as_tensor(self, value: Any) -> Tensor:

@@ -6,9 +6,10 @@ from typing import Any
 
 import keras
 import torch
-from multigrad.extend import Plugin, Tensor, in_rnn_cell, writes_are_seen
+from multigrad.extend import Plugin, Tensor, in_rnn_cell, mode, writes_are_seen
 
 from multigrad_torch.borrowed import uses_of
+from multigrad_torch.checkpoints import in_any_checkpoint, in_remat
 from multigrad_torch.compiler import traces_rnn_cell
 from multigrad_torch.graphs import in_torch_func
 from multigrad_torch.immutable import Rebinding, immutable
@@ -37,7 +38,13 @@ class TorchState(Plugin):
 
     def as_value(self, held: Any) -> Tensor:
         # A remat must record the same graph when it runs again, where nothing stands in for a weight.
-        return held if _in_remat() else held.detach()
+        if in_remat():
+            return held
+        if held.requires_grad and (call := mode().notes.get("jit")):
+            if call.keeps_graph:
+                return held.clone()
+            call.has_dropped_weights = True
+        return held.detach()
 
     def copy_on_write(self, variables: Sequence[keras.Variable]) -> None:
         """Gives a variable new memory if anything else uses the old."""
@@ -70,7 +77,7 @@ class TorchState(Plugin):
         self, use: str, variables: Sequence[keras.Variable], values: Sequence[Tensor] = ()
     ) -> str | None:
         if use in ("weight", "read"):
-            return "`keras.remat`" if use == "weight" and _in_remat() else None
+            return "`keras.remat`" if use == "weight" and in_remat() else None
         # A compiled graph recomputes from the values that it read.
         is_compiled = torch.compiler.is_dynamo_compiling()
         if use in ("effect", "pullback"):
@@ -78,11 +85,11 @@ class TorchState(Plugin):
                 return "`torch.compile` or an export"
             if use == "effect" and in_torch_func():
                 return "`vectorized_map` or `torch.func`"
-            return "`keras.remat`" if _in_remat() else None
+            return "`keras.remat` or a checkpoint" if in_any_checkpoint() else None
         if use == "draw":
-            if not is_compiled and (in_torch_func() or (torch.is_grad_enabled() and _in_remat())):
+            if not is_compiled and (in_torch_func() or (torch.is_grad_enabled() and in_remat())):
                 return "`keras.remat`, `vmap` or `vectorized_map`"
-        elif traces_rnn_cell() if is_compiled else _in_remat() or in_torch_func() or in_rnn_cell():
+        elif traces_rnn_cell() if is_compiled else in_remat() or in_torch_func() or in_rnn_cell():
             return "`keras.remat`, `vmap`, `vectorized_map` or an RNN cell"
         return None
 
@@ -99,9 +106,3 @@ def _both(
 ) -> Iterator[None]:
     with first, second:
         yield
-
-
-def _in_remat() -> bool:
-    """A checkpoint shows only in the hooks that it sets for saved tensors, which are private."""
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
-    return hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"

@@ -169,6 +169,22 @@ ESCAPES = Hook(
     *_defining("numpy", keras.Variable),
     is_hidden=True,
 )
+CONDITIONS = Hook(
+    "conditions",
+    "An eager engine would let Python branch on a tensor, in code that the others trace.",
+    is_hidden=True,
+)
+BRANCHES = Hook(
+    "branches",
+    "A value that a branch assigns in a scope would leak from its trace.",
+    (keras_internals.BACKEND_OPS.core, "cond"),
+    (keras_internals.BACKEND_OPS, "cond"),  # Keras's optimizers call it by this name.
+)
+GLOBAL_SEEDS = Hook(
+    "global seeds",
+    "On JAX, Keras refuses a draw with no seed in any trace, though its state can be carried like any other.",
+    (keras_internals.SEED_GENERATORS, "global_seed_generator"),
+)
 TRAINERS = Hook(
     "trainers",
     "A trainer empties the variables, or compiles their values, and knows nothing of scopes.",
@@ -200,8 +216,16 @@ TORCH_MODULES = Hook(
 )
 UPDATES = Hook(
     "updates",
-    "An own step's optimizers must be built outside its trace, and be given whole gradients.",
+    "Compiled code's optimizers must be built outside its trace, and may write past `assign`.",
     *_defining("apply", *_OPTIMIZERS),
+)
+UPDATES_IN_PLACE = Hook(
+    "updates in place",
+    "These methods of a backend's optimizers change its own variables, and so get past a scope.",
+)
+VARIABLE_KEYS = Hook(
+    "variable keys",
+    "TensorFlow's optimizers tell variables apart by what they hold, which a scope replaces.",
 )
 LOSS_SCALES = Hook(
     "loss scales",
@@ -215,7 +239,7 @@ BUILDS = Hook(
 )
 METRIC_VARIABLES = Hook(
     "metric variables",
-    "An own step builds its compiled metrics, and a TensorFlow graph can't give replicas their first values.",
+    "Compiled code builds metrics, and a TensorFlow graph can't give replicas their first values.",
     (keras.Metric, "add_variable"),
 )
 BACKUPS = Hook(

@@ -8,7 +8,7 @@ import copy
 import inspect
 import itertools
 import sys
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from types import CodeType, FrameType
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -17,6 +17,8 @@ from keras.src import backend, tree
 from keras.src.backend.common import AutocastScope, dtypes, global_state, masking
 from keras.src.backend.common.variables import initialize_all_variables
 from keras.src.models.functional import Functional as _Functional
+from keras.src.optimizers import base_optimizer
+from keras.src.random import seed_generator
 from keras.src.saving.keras_saveable import KerasSaveable
 from keras.src.trainers import compile_utils
 from keras.src.trainers.data_adapters import data_adapter_utils
@@ -25,6 +27,8 @@ from keras.src.utils import python_utils, tracking
 Value = TypeVar("Value")
 Functional: Any = _Functional  # The class of `keras.Model(inputs, outputs)`.
 CompileLoss: Any = compile_utils.CompileLoss  # It matches a model's losses to its outputs.
+BaseOptimizer: Any = base_optimizer.BaseOptimizer  # It changes variables only by `assign`.
+SEED_GENERATORS: Any = seed_generator
 pythonify_logs = python_utils.pythonify_logs
 # The modules behind `keras.ops`. Before Keras 3.16 they lay in `backend` itself.
 BACKEND_OPS: Any = getattr(backend, "ops", backend)
@@ -36,6 +40,7 @@ KERAS_STATE: Any = global_state
 NARROWED_DTYPES: dict[str, str] = dtypes.BIT64_TO_BIT32_DTYPE
 LOOPS = ("fit", "evaluate", "predict")
 TRAINER_METHODS = (*LOOPS, "train_on_batch", "test_on_batch", "predict_on_batch")
+_CONTEXTS = ("stateless_scope", "symbolic_scope", "autocast_scope", "current_call_ctx")
 _ADD_LOSS = inspect.unwrap(keras.Layer.add_loss).__code__
 _RNN_FILE = inspect.getfile(keras.layers.RNN)
 _TRAINER_FILE = inspect.unwrap(keras.Model.fit).__code__.co_filename
@@ -58,6 +63,12 @@ def is_building() -> bool:
 def output_spec(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """The function's results as `KerasTensor`s, for arguments that hold some."""
     return backend.compute_output_spec(function, *args, **kwargs)
+
+
+def is_plain_keras() -> bool:
+    """Whether no layer is being called or built, and no scope is open."""
+    state = vars(global_state.GLOBAL_STATE_TRACKER)
+    return not any(map(state.get, _CONTEXTS))
 
 
 def in_stateless_scope() -> bool:
@@ -108,6 +119,11 @@ def in_scope(
         global_state.GLOBAL_STATE_TRACKER.stateless_scope = outer
 
 
+def has_new_variables() -> bool:
+    """Whether any was made inside a scope, and still waits for its value."""
+    return bool(global_state.get_global_attribute("uninitialized_variables"))
+
+
 def initialize_new_variables() -> None:
     """Does now what Keras would do on leaving the outermost scope."""
     in_scope(None, initialize_all_variables)
@@ -125,6 +141,31 @@ def layer_adding_loss() -> keras.Layer:
 def ids_of_losses(layer: keras.Layer) -> set[int]:
     """The `id` of each loss in a scope that counts as this layer's. A new call of a model clears them."""
     return layer._loss_ids
+
+
+def own_losses(layer: keras.Layer) -> list[Any]:
+    """What its last call passed to `add_loss`."""
+    return layer._get_own_losses()
+
+
+def set_losses(layers: Sequence[keras.Layer], losses: Sequence[Any]) -> None:
+    """Makes each loss its layer's, in place of all that these layers had."""
+    for layer in layers:
+        layer._losses[:] = []
+    for layer, loss in zip(layers, losses, strict=True):
+        layer._losses.append(loss)
+
+
+def existing_global_seed() -> keras.random.SeedGenerator | None:
+    """The generator of draws that have no seed. `set_random_seed` drops it."""
+    return global_state.get_global_attribute("global_seed_generator")
+
+
+def global_seed_generator() -> keras.random.SeedGenerator:
+    """That generator, made if need be. Keras's own function refuses to give it to a JAX trace."""
+    if existing_global_seed() is None:
+        global_state.set_global_attribute("global_seed_generator", keras.random.SeedGenerator())
+    return existing_global_seed()
 
 
 def loss_tracker(model: keras.Model) -> keras.Metric:
@@ -182,13 +223,18 @@ def call_context() -> Any:
     return copy.copy(global_state.get_global_attribute("current_call_ctx"))
 
 
+def autocast_dtype() -> str | None:
+    """The dtype that the running layer reads its variables in, under mixed precision."""
+    return getattr(global_state.get_global_attribute("autocast_scope"), "dtype", None)
+
+
 @contextlib.contextmanager
-def in_call_context(context: Any) -> Iterator[None]:
-    """A block in which layers get that context, and variables are read in their own dtype."""
+def in_call_context(context: Any, dtype: str | None = None) -> Iterator[None]:
+    """A block in which layers get that context, and variables are read in that dtype, or their own."""
     outer = global_state.get_global_attribute("current_call_ctx")
     global_state.set_global_attribute("current_call_ctx", copy.copy(context))
     try:
-        with AutocastScope(None):
+        with AutocastScope(dtype):
             yield
     finally:
         global_state.set_global_attribute("current_call_ctx", outer)
@@ -232,6 +278,21 @@ def all_layers(root: keras.Layer) -> list[keras.Layer]:
     return root._flatten_layers()
 
 
+def sublayers(root: keras.Layer) -> list[keras.Layer]:
+    """Those that it holds directly."""
+    return root._layers
+
+
+def own_weights(layer: keras.Layer) -> list[keras.Variable]:
+    """Those of the layer itself, and not of its sublayers."""
+    return [*layer._trainable_variables, *layer._non_trainable_variables]
+
+
+def untrained_weights(layer: keras.Layer) -> list[keras.Variable]:
+    """Those of its own that were made not to be trained, as statistics are."""
+    return layer._non_trainable_variables
+
+
 def add_dotted_weight(layer: keras.Layer, name: str, **settings: Any) -> keras.Variable:
     """`add_weight` for a name such as "block.0.bias". On torch, a variable's path may hold no dot."""
     variable = layer.add_weight(name=name.replace(".", "__").replace("/", "__"), **settings)
@@ -261,6 +322,14 @@ def running_module(thread: int) -> str:
 def calling_modules() -> set[str | None]:
     """The names of the modules on the call stack."""
     return {frame.f_globals.get("__name__") for frame in call_stack()}
+
+
+def callers_modules(after: Collection[str], until: str) -> Iterator[str]:
+    """The module of each frame, outwards from the first one beyond `after`, as far as that module."""
+    names = (frame.f_globals.get("__name__") or "" for frame in call_stack())
+    beyond = itertools.dropwhile(lambda name: name == __name__ or name in after, names)
+    yield next(beyond)
+    yield from itertools.takewhile(until.__ne__, beyond)
 
 
 def is_being_made(layer: keras.Layer) -> bool:

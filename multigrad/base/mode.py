@@ -7,7 +7,7 @@ can read a thread's attribute, which it can't do with a context variable.
 
 import enum
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 from multigrad.base.keras_internals import KERAS_STATE, current_scope
@@ -43,6 +43,8 @@ class Mode(NamedTuple):
         row_marker: Inside `vmap`, a scalar that is always true, and that the engine takes to differ by row.
         watches: One for each function that a transform is differentiating.
         scopes: Those that only watch the variables, from the outermost inwards.
+        body: The user's functions that the innermost loop, checkpoint or map runs.
+        carried: In a trace that may yet be abandoned, the `id`s of the variables that can leave it.
         is_probing: Whether the values are made up.
         losses: On made-up values, a list that collects the loss of each `wrt=`.
         sees_all_rows: Whether the code sees the whole batch. `None` leaves that to the plugin.
@@ -60,6 +62,8 @@ class Mode(NamedTuple):
     row_marker: Any = None
     watches: tuple[Any, ...] = ()
     scopes: tuple[Any, ...] = ()
+    body: tuple[Callable[..., Any], ...] = ()
+    carried: Container[int] | None = None
     is_probing: bool = False
     losses: list[Any] | None = None
     sees_all_rows: bool | None = None

@@ -3,6 +3,7 @@
 `keras.tree` has no hashable structure, and its rules differ between backends.
 """
 
+import itertools
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -79,6 +80,12 @@ def replaced(leaves: Sequence[Any], indices: Sequence[int], values: Sequence[Any
     for index, value in zip(indices, values, strict=True):
         copy[index] = value
     return copy
+
+
+def cut(leaves: Sequence[Any], *counts: int) -> list[list[Any]]:
+    """Lists of so many leaves each, and then one of the rest."""
+    ends = [0, *itertools.accumulate(counts), len(leaves)]
+    return [list(leaves[start:stop]) for start, stop in itertools.pairwise(ends)]
 
 
 def paths(structure: Structure, root: str) -> list[str]:

@@ -28,10 +28,9 @@ from multigrad.engine.tensors import cast, to_numpy
 from multigrad.optimizers.methods.box import inside
 from multigrad.optimizers.methods.gauss_newton import form_that_fits
 from multigrad.optimizers.methods.method import require_room
-from multigrad.transforms.gradients import grad, value_and_grad
+from multigrad.transforms.gradients import grad, value_and_grad, vjp
 from multigrad.transforms.jacobians import jacobian
 from multigrad.transforms.mapping import vmap
-from multigrad.transforms.reverse import vjp
 from multigrad.variables.models import row_count, unwrapped
 from multigrad.variables.scope import Scope
 

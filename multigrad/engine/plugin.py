@@ -6,6 +6,7 @@ check in `extend/conformance.py`.
 
 import abc
 import contextlib
+import functools
 import itertools
 import math
 import operator
@@ -37,7 +38,10 @@ Setting = Literal[
     "repeatable",
     "outside traces",
     "reused loops",
+    "compiled code",
 ]
+OnLists = Callable[[Tensors], list[Tensor]]
+Around = Callable[[OnLists, Tensors], list[Tensor]]
 Use = Literal["state", "draw", "weight", "read", "effect", "pullback"]
 
 
@@ -148,13 +152,32 @@ class Plugin(abc.ABC):
     ) -> tuple[list[Tensor], list[Tensor]]:
         """Runs `carry, ys = body(carry, slices)` along the first axis of `xs`, which is not empty.
 
-        Returns the last carry and the stacked `ys`. The body is pure. A compiler traces it as a loop.
+        Returns the last carry and the stacked `ys`. The body is pure if `is_tracing` is true in it, and
+        must otherwise run once for each step. It may close over any tensor.
         """
         steps = []
         for slices in zip(*map(ops.unstack, xs), strict=True):
             carry, ys = body(carry, list(slices))
             steps.append(ys)
         return carry, [ops.stack(list(column)) for column in zip(*steps, strict=True)]
+
+    def while_loop(
+        self, body: Callable[[list[Tensor]], list[Tensor]], carry: list[Tensor], max_steps: int
+    ) -> list[Tensor]:
+        """Runs `carry = body(carry)` while `carry[0]` is true, at most so often. The body is as in `scan`."""
+        for _ in range(max_steps):
+            if not carry[0]:
+                break
+            carry = body(carry)
+        return carry
+
+    def checkpoint(self, function: OnLists, inputs: Tensors) -> list[Tensor]:
+        """Returns `function(inputs)`, and keeps only the inputs for its gradient.
+
+        The function is pure, but may read variables and close over any tensor. To run it again later, an
+        engine must keep those values, and use a `Replay`.
+        """
+        return function(inputs)
 
     def fold_columns(
         self, body: Callable[..., tuple[Any, Tensor | None]], carry: Any, matrix: Tensor, size: int
@@ -254,11 +277,11 @@ class Plugin(abc.ABC):
         return self.read(variable)
 
     def as_value(self, held: Any) -> Tensor:
-        """What an own step gets when it reads a variable that holds this. See also `copy_on_write`."""
+        """What compiled code gets when it reads a variable that holds this. See also `copy_on_write`."""
         return held
 
     def copy_on_write(self, variables: Sequence[keras.Variable]) -> None:  # noqa: B027
-        """Called before an own step changes these, so that results of `as_value` keep their values."""
+        """Called before compiled code changes these, so that results of `as_value` keep their values."""
 
     def assign(
         self, variables: Sequence[keras.Variable], values: Tensors, as_constants: bool = False
@@ -305,6 +328,21 @@ class Plugin(abc.ABC):
         """
         return function
 
+    def jit(self, function: OnLists, around: Around, jit_compile: bool) -> OnLists:
+        """Compiles `around(function, inputs)`, for inputs of one kind, of which some may be NumPy arrays.
+
+        Unless Keras's trainer is stateless, it reads and assigns variables, and its first run builds some.
+        `function` is the user's part, which is all that a compiler of Python should see.
+        """
+        return functools.partial(around, function)
+
+    def is_tracing(self) -> bool:
+        """Whether the running code is traced, so that its tensors can't be kept in a variable's place."""
+        return False
+
+    def wait_for(self, tensors: Tensors) -> None:  # noqa: B027
+        """Returns once these are computed, or raises the error that kept them from it."""
+
     def run_as_written(
         self, function: Callable[..., Any], args: Sequence[Any], op_label: str | None = None
     ) -> Any:
@@ -328,7 +366,8 @@ class Plugin(abc.ABC):
                 float32 products. "own dtypes" stops casts to half precision of the engine's own accord.
                 "repeatable" leaves its random generator as it was. "outside traces" makes operations
                 give real values, even while Keras builds a model. "reused loops" keeps an eager loop
-                from being compiled again at each call.
+                from being compiled again at each call. "compiled code" makes Keras's ops treat
+                variables as values, and the engine's cached traces follow a scope.
         """
         if name == "float64 by default":
             return defaulting_to_float64()
@@ -346,7 +385,7 @@ class Plugin(abc.ABC):
         return lock or contextlib.nullcontext()
 
     def in_own_step(self, model: keras.Model) -> AbstractContextManager[Any]:
-        """A block around a model's own step, in which Keras's ops treat variables as values."""
+        """A block around a model's own step, for what the engine's trainer needs there."""
         return contextlib.nullcontext()
 
     def protect_step(

@@ -4,8 +4,12 @@ No engine says when a backward will never come, so old entries are pushed out. T
 run the forward again, or refuse.
 """
 
+import contextlib
 import threading
+import weakref
 from typing import Any
+
+from multigrad.engine.rule import Caller
 
 NOTHING = 0
 _FIRST_CAPACITY, _LARGEST_CAPACITY = 16, 1024  # In entries.
@@ -48,3 +52,21 @@ class Stash:
             if len(self._entries) >= self._capacity:  # A step makes more calls than fit: an RNN.
                 self._capacity = min(2 * self._capacity, _LARGEST_CAPACITY)
             return None
+
+
+class StashOwner(Caller):
+    """A step or a compiled function, at whose end no backward is still to come.
+
+    Attributes:
+        stashes: Those that the running call has put a pullback in.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.stashes: list[weakref.ref[Stash]] = []
+
+    def empty_stashes(self) -> None:
+        with contextlib.suppress(IndexError):  # Another thread may take the last one.
+            while self.stashes:
+                if (stash := self.stashes.pop()()) is not None:
+                    stash.clear()

@@ -13,7 +13,7 @@ from multigrad.base.errors import (
     missing_derivative,
 )
 from multigrad.base.fields import Fields
-from multigrad.base.hooks import ESCAPES, Hook
+from multigrad.base.hooks import CONDITIONS, ESCAPES, UPDATES_IN_PLACE, VARIABLE_KEYS, Hook
 from multigrad.base.keras_internals import (
     BACKEND_OPS,
     call_stack,
@@ -24,7 +24,7 @@ from multigrad.base.keras_internals import (
     running_loops,
 )
 from multigrad.base.mode import mode, noting
-from multigrad.base.nests import map_leaves, replaced
+from multigrad.base.nests import cut, map_leaves, replaced
 from multigrad.base.stateless_trainer import take_execution
 from multigrad.base.versions import X64_REMEDY
 from multigrad.engine.guests import (
@@ -45,6 +45,8 @@ from multigrad.engine.replicas import Replicas
 from multigrad.engine.rule import Caller, HostFunction, Pullback, ResultSpec, Rule, Tensor
 from multigrad.engine.rules import ignoring_last, mapped
 from multigrad.transforms.gradients import grad
+from multigrad.variables.compiled_code import leak_refusal
+from multigrad.variables.replay import Replay
 from multigrad.variables.scope import (
     Scope,
     current_value,
@@ -57,7 +59,10 @@ from multigrad.variables.scope import (
 
 __all__ = [
     "BACKEND_OPS",
+    "CONDITIONS",
     "ESCAPES",
+    "UPDATES_IN_PLACE",
+    "VARIABLE_KEYS",
     "X64_REMEDY",
     "Caller",
     "ChangedInput",
@@ -78,6 +83,7 @@ __all__ = [
     "Pullback",
     "Refusal",
     "RefusedValue",
+    "Replay",
     "Replicas",
     "ResultSpec",
     "Rule",
@@ -89,6 +95,7 @@ __all__ = [
     "call_stack",
     "current_scope",
     "current_value",
+    "cut",
     "export_refusal",
     "given_value",
     "grad",
@@ -99,6 +106,7 @@ __all__ = [
     "is_building",
     "is_from_host",
     "is_replaced",
+    "leak_refusal",
     "map_leaves",
     "mapped",
     "missing_derivative",

@@ -17,11 +17,12 @@ from multigrad.engine.plugin import Use, plugin
 from multigrad.engine.rule import ResultSpec
 from multigrad.host.declaration import HostDeclaration
 from multigrad.training.model import Model
+from multigrad.transforms.compiling import jit
 from multigrad.transforms.forward import jvp
-from multigrad.transforms.gradients import grad
+from multigrad.transforms.gradients import grad, vjp
 from multigrad.transforms.jacobians import jacobian
+from multigrad.transforms.loops import scan
 from multigrad.transforms.mapping import vmap
-from multigrad.transforms.reverse import vjp
 from multigrad.variables.functional import functional
 
 __all__ = ["check_plugin"]
@@ -141,6 +142,31 @@ def _a_scan_carries_and_stacks() -> None:
 
     (total,), (doubled,) = plugin().compile(scanned)(_x())
     _expect(ops.append(doubled, total), [2, 4, 4])
+
+
+def _a_while_loop_stops_at_its_flag_or_its_limit() -> None:
+    def doubled(x: Any, limit: int) -> Any:
+        first = [ops.convert_to_tensor(True), x]
+        return plugin().while_loop(lambda old: [old[1][0] < 4, 2 * old[1]], first, limit)[1]
+
+    _expect(plugin().compile(lambda x: doubled(x, 9))(_x()), [8, 16])
+    _expect(plugin().compile(lambda x: doubled(x, 2))(_x()), [4, 8])
+
+
+def _a_compiled_function_assigns_once_in_each_call() -> None:
+    total = keras.Variable(np.zeros(2, "float32"))
+    add = jit(lambda x: scan(lambda _, y: (None, total.assign_add(y * x)), None, x)[1])
+    add(_x())
+    _expect(add(_x()), [[4, 8], [6, 12]])
+    plugin().wait_for([total.value])
+    _expect(total, [6, 12])
+
+
+def _a_checkpoint_keeps_the_gradient_of_a_closure() -> None:
+    def cubed(x: Any) -> Any:
+        return plugin().checkpoint(lambda given: [given[0] * x * x], [x])[0]
+
+    _expect(plugin().compile(grad(cubed))(_x()), [3, 12])
 
 
 def _a_fold_visits_each_column_in_order() -> None:
@@ -351,6 +377,8 @@ _FORWARD = [
     _host_calls_get_real_arrays_once,
     _a_read_is_a_snapshot,
     _a_scan_carries_and_stacks,
+    _a_while_loop_stops_at_its_flag_or_its_limit,
+    _a_compiled_function_assigns_once_in_each_call,
     _a_fold_visits_each_column_in_order,
     _elementwise_code_keeps_its_values,
     _an_unknown_guest_runs_or_is_left_to_the_host,
@@ -365,6 +393,7 @@ _FORWARD = [
     _one_replica_changes_nothing,
 ]
 _BACKWARD = [
+    _a_checkpoint_keeps_the_gradient_of_a_closure,
     _an_own_step_keeps_its_updates,
     _a_failed_step_changes_nothing,
     _dependence_is_never_made_up,

@@ -34,7 +34,6 @@ from multigrad.engine.rules import apply_to_each_row
 from multigrad.engine.tensors import cast, dtype_of, is_differentiable, may_equal, with_shape
 from multigrad.foreign.surroundings import Surroundings
 from multigrad.variables.cells import Cell, holding
-from multigrad.variables.step import Step
 
 Orders = tuple[Order, ...]
 Lend = Callable[[Any], Tensor]
@@ -168,7 +167,8 @@ class _Call:
         self.unexpected: frozenset[int] = frozenset()  # If it named none, those by which it does.
         # The first run under a remat is never pulled back, and would hold what the remat is to save.
         self.may_keep = not plugin().repeats("pullback", [])
-        self.step = next((x for x in reversed(own_callers()) if isinstance(x, Step)), None)
+        owners = (x for x in reversed(own_callers()) if isinstance(x, stash.StashOwner))
+        self.step = next(owners, None)
         self.pinned: list[tuple[Cell, Any]] | None = None  # Known from the first run on.
 
     def expect_gradient(self, needs: Sequence[bool]) -> None:

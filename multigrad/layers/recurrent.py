@@ -7,24 +7,37 @@ from typing import Any
 import keras
 from keras import ops
 from multigrad.base import nests, saving, sharing
+from multigrad.base.arguments import is_count
 from multigrad.base.errors import RefusedValue
-from multigrad.base.keras_internals import Untracked, all_layers, is_building, set_mask, set_masks
+from multigrad.base.hooks import BRANCHES
+from multigrad.base.keras_internals import (
+    Untracked,
+    all_layers,
+    is_building,
+    set_mask,
+    set_masks,
+    untrained_weights,
+)
+from multigrad.base.mode import changed
 from multigrad.engine.plugin import plugin, run_as_written
 from multigrad.engine.rule import Tensor
 from multigrad.engine.tensors import (
     Spec,
     cast,
     dtype_of,
+    is_float,
     may_equal,
     with_shape,
 )
+from multigrad.layers.padding import by_row, skipping_padding
 from multigrad.layers.row_mixing import mixes_rows
 from multigrad.layers.stateful import StatefulLayer, carriers_of_state
 from multigrad.layers.stepping import cast_floats, keep_state, run_on_state, state_for, take_step
+from multigrad.transforms.loops import Step, scanned
+from multigrad.variables.carrier import cond_with_writes
 from multigrad.variables.functional import functional, probe
 from multigrad.variables.models import is_built
-from multigrad.variables.scope import Scope, current_value
-from multigrad.variables.state import write_state
+from multigrad.variables.scope import Scope
 
 _ROWS_HINT = " In `Recurrent`, each row has its own state, so `step` may not reduce over the batch."
 
@@ -40,6 +53,7 @@ class Recurrent(keras.Layer):
     Args:
         layer: A `StatefulLayer`, whose step treats each row by itself.
         return_sequences: If false, it returns only each row's last output that is not masked.
+        checkpoint: As for `scan`. Only one state in so many time steps is kept for the gradient.
         **kwargs: As for `keras.Layer`. `dtype` is that of the outputs, and defaults to the layer's.
 
     Examples:
@@ -55,7 +69,12 @@ class Recurrent(keras.Layer):
     _is_recurrent = True  # For `carriers_of_state`, which can't import this class.
 
     def __init__(
-        self, layer: StatefulLayer, *, return_sequences: bool = True, **kwargs: Any
+        self,
+        layer: StatefulLayer,
+        *,
+        return_sequences: bool = True,
+        checkpoint: int | None = None,
+        **kwargs: Any,
     ) -> None:
         if not isinstance(layer, StatefulLayer):
             raise TypeError(
@@ -66,6 +85,10 @@ class Recurrent(keras.Layer):
             raise TypeError(
                 f"Recurrent's `return_sequences` must be True or False, not {return_sequences!r}."
             )
+        if checkpoint is not None and not is_count(checkpoint):
+            raise ValueError(
+                f"Recurrent's `checkpoint` must be None or a positive integer, not {checkpoint!r:.60}."
+            )
         if layer.activity_regularizer is not None:
             raise ValueError(
                 f"{layer._label} has an `activity_regularizer`, which a step would skip. Pass it to "
@@ -73,6 +96,7 @@ class Recurrent(keras.Layer):
             )
         super().__init__(**{"dtype": layer.dtype_policy, **kwargs, "autocast": False})
         self.layer, self.return_sequences, self.supports_masking = layer, return_sequences, True
+        self.checkpoint = checkpoint and int(checkpoint)
         sharing.hold(self, layer)
         if not self.trainable:  # Keras passes this on only to the layers that it already holds.
             layer.trainable = False
@@ -130,7 +154,11 @@ class Recurrent(keras.Layer):
         self._build_sublayers(step, state, xs, training)
         self._check_once(step, state, xs, training)
         outputs, state = self._loop(
-            functools.partial(step, training=training), state, xs, time_mask
+            functools.partial(step, training=training),
+            state,
+            xs,
+            time_mask,
+            nests.size(structure[2][0]),
         )
         if layer.streams is not None:
             keep_state(layer, whole, state, training)
@@ -158,7 +186,7 @@ class Recurrent(keras.Layer):
     ) -> None:
         """A traced loop can't make variables, so the first step runs once before it."""
         if not self._has_stepped and not is_built(self.layer):
-            Scope().run(step, state, [x[0] for x in xs], training)
+            Scope().run(plugin().compile(step, "eager"), state, [x[0] for x in xs], training)
         self._has_stepped = True
 
     def _check_once(
@@ -184,46 +212,39 @@ class Recurrent(keras.Layer):
             self._checked_modes.value.add(flag)
 
     def _loop(
-        self, step: Callable[..., Any], state: list[Tensor], xs: list[Tensor], mask: Any
+        self, step: Callable[..., Any], state: list[Tensor], xs: list[Tensor], mask: Any, count: int
     ) -> Any:
-        """Returns the outputs, with time first, and the last state."""
-        own = set(map(id, self.layer._state_variables))
-        # Seeds and batch statistics go round the loop beside the state. A frozen layer's
-        # `non_trainable_variables` would also list the weights of a sublayer that is not frozen.
-        carried = [
-            each for each in self.layer.variables if not each.trainable and id(each) not in own
-        ]
-        pure = functional(step, carried)
-        count, written = len(state), set[int]()
+        """Returns the outputs, with time first, and the last state. All but `count` of `xs` are masks."""
         structures: list[nests.Structure] = []
 
-        def body(carry: list[Tensor], slices: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-            (output, new), scope = pure(carry[count:], carry[:count], slices[: len(xs)])
-            if scope.written or scope.would_lose_losses():
-                self._refuse_other_effects(scope)
-                written.update(scope.written)
+        def advance(state: list[Tensor], slices: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+            output, new = step(state, slices)
             ys, structure = nests.flatten(output)
             if not structures:
                 self._require_rows(ys, slices[0].shape[0])
                 structures.append(structure)
-            new = [*new, *map(scope.get_current_value, carried)]
-            if mask is None:
-                return new, ys
-            is_on = slices[-1]
-            for index, kept in enumerate(carry):
-                if index < count:
-                    new[index] = ops.where(_by_row(is_on, kept), new[index], kept)
-                elif id(carried[index - count]) in scope.written:  # Pure padding moves nothing.
-                    new[index] = ops.where(ops.any(is_on), new[index], kept)
-            return new, [ops.where(_by_row(is_on, y), y, ops.zeros_like(y)) for y in ys]
+            return new, ys
 
-        first = [*state, *map(current_value, carried)]
-        scan = _scan_for_shapes if is_building() else plugin().scan
-        last, ys = scan(body, first, xs if mask is None else [*xs, ops.transpose(mask)])
-        moved = [pair for pair in zip(carried, last[count:], strict=True) if id(pair[0]) in written]
-        if moved and not is_building():
-            write_state(self._label, *zip(*moved, strict=True))
-        return nests.unflatten(structures[0], ys), last[:count]
+        run: Step = advance
+        if mask is not None:
+            # A statistic of the batch must go on seeing which rows are padding.
+            replaced = [index < count or not self._keeps_statistics() for index in range(len(xs))]
+            run, xs = skipping_padding(advance, state, xs, ops.transpose(mask), replaced)
+        with changed(body=(self.layer,)), BRANCHES.by(cond_with_writes):
+            pure = functional(scanned, differentiated_by=self._label)
+            (last, ys), scope = pure([], self._label, run, state, xs, self.checkpoint)
+        if scope.would_lose_losses():
+            raise RefusedValue.of(
+                "impure", f"{self._label} can't add a loss in its step. Return it as an output."
+            )
+        if not is_building():
+            scope.pass_on(scope.new_values())
+        return nests.unflatten(structures[0], ys), last
+
+    def _keeps_statistics(self) -> bool:
+        own = set(map(id, self.layer._state_variables))
+        others = (x for each in all_layers(self.layer) for x in untrained_weights(each))
+        return any(is_float(each.dtype) and id(each) not in own for each in others)
 
     def _require_rows(self, outputs: Sequence[Any], rows: Any) -> None:
         for y in outputs:
@@ -233,38 +254,16 @@ class Recurrent(keras.Layer):
                     f"the batch.{_ROWS_HINT}"
                 )
 
-    def _refuse_other_effects(self, scope: Scope) -> None:
-        if scope.would_lose_losses():
-            raise RefusedValue.of(
-                "impure", f"{self._label} can't add a loss in its step. Return it as an output."
-            )
-        if others := scope.written.keys() - scope.state_mapping.keys():
-            path = scope.written[others.pop()][0].path
-            raise RefusedValue.of(
-                "impure",
-                f"{self._label} writes the variable {path!r} in its step. It may advance only "
-                "the seeds and statistics that it owns: make a `SeedGenerator` an attribute.",
-            )
-
     def get_config(self) -> dict[str, Any]:
         layer = sharing.serialize(self.layer)
-        return saving.versioned(
-            {**super().get_config(), "layer": layer, "return_sequences": self.return_sequences}
-        )
+        own = {"return_sequences": self.return_sequences, "checkpoint": self.checkpoint}
+        return saving.versioned({**super().get_config(), "layer": layer, **own})
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Recurrent":
         config = saving.unversioned(config)
         layer = sharing.deserialize(saving.entry(config, "layer", dict, "Recurrent"))
         return cls(layer, **config)
-
-
-def _scan_for_shapes(
-    body: Callable[..., Any], carry: list[Tensor], xs: Sequence[Tensor]
-) -> tuple[list[Tensor], list[Tensor]]:
-    """One step is enough while Keras builds. JAX would then refuse learned state inside a loop."""
-    carry, ys = body(carry, [x[0] for x in xs])
-    return carry, [ops.broadcast_to(y[None], (ops.shape(xs[0])[0], *ops.shape(y))) for y in ys]
 
 
 def _attach_masks(inputs: Any, masks: Any) -> None:
@@ -287,15 +286,9 @@ def _time_mask(masks: Any) -> Tensor | None:
     return functools.reduce(ops.logical_and, by_step) if by_step else None
 
 
-def _by_row(flags: Tensor, x: Tensor) -> Tensor:
-    return flags[(..., *[None] * (len(x.shape) - len(flags.shape)))]
-
-
 def _last(mask: Tensor | None, ys: Tensor) -> Tensor:
     if mask is None:
         return ys[-1]
     counts = ops.cumsum(ops.cast(ops.transpose(mask), "int32"), axis=0)
     is_last = ops.equal(counts, counts[-1:])  # So are the masked steps after it, which hold zeros.
-    return ops.cast(
-        ops.sum(ops.where(_by_row(is_last, ys), ys, ops.zeros_like(ys)), axis=0), dtype_of(ys)
-    )
+    return ops.cast(ops.sum(by_row(is_last, ys, ops.zeros_like(ys)), axis=0), dtype_of(ys))

@@ -38,8 +38,8 @@ from multigrad.ops.common import (
 )
 from multigrad.ops.iteration import iterate
 from multigrad.transforms.forward import jvp
+from multigrad.transforms.gradients import vjp
 from multigrad.transforms.lifting import lift
-from multigrad.transforms.reverse import vjp
 from multigrad.variables.scope import current_value
 
 _NAME = "fixed_point"

@@ -22,8 +22,8 @@ from multigrad.engine.tensors import (
 )
 from multigrad.testing.slopes import Probe, to_numpy
 from multigrad.transforms.forward import jvp
+from multigrad.transforms.gradients import vjp
 from multigrad.transforms.mapping import vmap
-from multigrad.transforms.reverse import vjp
 
 
 def gradcheck(

@@ -19,8 +19,8 @@ from multigrad.engine.precision import full_precision
 from multigrad.engine.tensors import as_tensors, cast, dtype_of, is_differentiable, is_float
 from multigrad.testing.gradcheck import gradcheck
 from multigrad.transforms.forward import jvp
+from multigrad.transforms.gradients import vjp
 from multigrad.transforms.mapping import vmap
-from multigrad.transforms.reverse import vjp
 
 Flat = Callable[..., list[Any]]
 

@@ -16,7 +16,7 @@ from multigrad.base.stateless_trainer import sync_variables
 from multigrad.compare import records
 from multigrad.engine.plugin import plugin_name
 from multigrad.engine.tensors import cast, is_float, is_tensor
-from multigrad.transforms.reverse import vjp
+from multigrad.transforms.gradients import vjp
 from multigrad.variables.functional import functional
 from multigrad.variables.models import build_on, loss_of_model, to_tensors
 from multigrad.variables.scope import Scope

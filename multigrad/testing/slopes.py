@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from keras import ops
 from multigrad.engine.plugin import plugin
-from multigrad.transforms.reverse import vjp
+from multigrad.transforms.gradients import vjp
 
 _ENTRYWISE_LIMIT = 128  # Larger inputs are checked along random directions.
 _DIRECTIONS = 4

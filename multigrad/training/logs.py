@@ -2,17 +2,18 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 from keras import ops
 from multigrad.base import nests
-from multigrad.base.keras_internals import in_scope, with_attribute
+from multigrad.base.keras_internals import with_attribute
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor
 from multigrad.engine.tensors import cast, dtype_of, is_tensor, widest
+from multigrad.variables.compiled_code import made_outside
 from multigrad.variables.models import log_totals
 
 Logs = dict[str, Tensor]
@@ -35,11 +36,9 @@ def flat_logs(logs: Any, label: str) -> Logs:
 class Results:
     """A block that notes what a model's metrics give as their results. Replicas enter it side by side."""
 
-    def __init__(self, model: keras.Model) -> None:
-        self._places = [
-            (model, "get_metrics_result"),
-            *((each, "result") for each in model.metrics),
-        ]
+    def __init__(self, model: keras.Model, others: Sequence[keras.Metric]) -> None:
+        metrics = {id(each): each for each in (*model.metrics, *others)}.values()
+        self._places = [(model, "get_metrics_result"), *((each, "result") for each in metrics)]
         self._noted: list[tuple[Callable[[], Any], list[Tensor]]] = []
         self._stack, self._entries = contextlib.ExitStack(), 0
 
@@ -93,12 +92,6 @@ def add_to_totals(model: keras.Model, logs: Logs, data: Any) -> None:
         rows = ops.cast(rows, dtype)
         values = ops.where(rows > 0, values, ops.zeros_like(values))
     total.assign(total.value + ops.stop_gradient(values) * rows)
-
-
-def made_outside(make: Callable[..., Any], *args: Any, **kwargs: Any) -> keras.Variable:
-    """Makes a variable at once, outside the trace and the scopes of the step that needs it."""
-    with plugin().setting("outside traces"):
-        return in_scope(None, functools.partial(make, *args, **kwargs))
 
 
 def _new_total(size: int, dtype: str) -> keras.Variable:

@@ -3,8 +3,6 @@
 import contextlib
 import functools
 import inspect
-import re
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,33 +10,28 @@ import keras
 import numpy as np
 from keras import ops
 from multigrad.base import nests
-from multigrad.base.errors import RefusedType, RefusedValue
-from multigrad.base.hooks import BUILDS, METRIC_VARIABLES, with_handlers
+from multigrad.base.errors import RefusedValue
+from multigrad.base.hooks import with_handlers
 from multigrad.base.keras_internals import (
-    TRAINABLE,
     all_layers,
     compiled_metrics,
     in_scope,
-    own_value,
 )
 from multigrad.base.mode import changed
 from multigrad.engine.plugin import plugin, run_as_written
 from multigrad.engine.shards import Shard, can_gather_rows
 from multigrad.engine.tensors import cast, dtype_of
-from multigrad.training.logs import Results, add_to_totals, flat_logs, made_outside
+from multigrad.training.logs import Results, add_to_totals, flat_logs
 from multigrad.training.ownership import Ownership
 from multigrad.training.summed_losses import refuse_summed_loss
 from multigrad.training.updates import UNEQUAL, Updates
-from multigrad.variables.cells import Cell
+from multigrad.variables.compiled_code import run_as_compiled
 from multigrad.variables.models import innermost, is_built
 from multigrad.variables.python_state import PythonState
-from multigrad.variables.reach import attribute_cell
+from multigrad.variables.scope import unwatched
 from multigrad.variables.step import Kind, Step
 
-_TRACED_BRANCH = re.compile(
-    "TracerBoolConversionError|boolean conversion of traced|as a Python `bool`"
-)
-_FEW_STEPS, _MANY_COMPILATIONS = 1000, 5
+_REMEDY = "or compile with `run_eagerly=True`."
 
 
 class OwnStep:
@@ -51,8 +44,8 @@ class OwnStep:
         self.model, self.kind = model, kind = step.model, step.kind
         self.method = getattr(type(model), f"{kind}_step")
         self.label = f"The `{kind}_step` of {type(model).__name__}"
-        self.ownership = Ownership(model, self.label, self._hold_as_constant)
-        self.updates = Updates(step, self.ownership)
+        self.ownership, self.updates = Ownership(step, self.label), Updates(self.label)
+        self.predecessor: PythonState | None = None  # That of a step which was outdated.
         self.has_run = False
         self.python: PythonState | None = None  # From the first run on, unless the step is eager.
         self._scheduler: str | None = None
@@ -84,11 +77,19 @@ class OwnStep:
         if is_first := not self.has_run:
             self.build(data)
             self.ownership.take_stock()
-            self._results = Results(self.model)
-            self.python = None if self.model.run_eagerly else self._python_state()
-        run = functools.partial(self._run_watched, data)
-        watched = self.ownership.scope.run
-        result = self.python.run(watched, run) if self.python else watched(run)
+            python = self._python_state()
+            self._results = Results(self.model, python.metrics)
+            self.python = None if self.model.run_eagerly else python
+            if self.predecessor:
+                python.succeed(self.predecessor)
+                self.predecessor = None
+        remedy = _REMEDY if self.python else None
+        run = self.ownership.usage.scope.run, self._run_watched, data
+        run_by_rules = functools.partial(run_as_compiled, self.label, remedy, *run)
+        result = self.python.run(run_by_rules) if self.python else run_by_rules()
+        if self.python:
+            for variable in self.ownership.take_constants():
+                self.python.hold_as_constant(variable)
         if is_first:
             self.ownership.refuse_new_weights()
         if is_first and self._trains_on_replicas:
@@ -101,23 +102,16 @@ class OwnStep:
         return result
 
     def _python_state(self) -> PythonState:
-        state = PythonState(self.label, self._roots())
-        for part in (*all_layers(self.model), *self.model.weights):
-            cell = attribute_cell(f"{part.name}.trainable", part, TRAINABLE, "read by a library")
-            state.add(cell._replace(put=None))
+        state = PythonState(self.label, self._roots(), _REMEDY)
+        state.watch_layers("read by a library")
         return state
 
     def _roots(self) -> Iterator[tuple[str, Any]]:
         model = self.model
         yield from (("self", model), (f"{self.kind}_step", self.method))
-        yield from ((each.name, each) for each in (*all_layers(model), *model.metrics))
+        yield from ((each.name, each) for each in model.metrics)
         yield "metrics", compiled_metrics(model)
         yield from ((f"self.{name}", getattr(model, name, None)) for name in ("loss", "optimizer"))
-
-    def _hold_as_constant(self, variable: keras.Variable) -> None:
-        """A stateless trainer compiles the value in. Elsewhere, a variable holds one object for good."""
-        if self.python:
-            self.python.add(Cell(variable.path, "read by a library", lambda: own_value(variable)))
 
     def require_compiled_optimizer(self, scheduler: str) -> None:
         """Refuses a callback of that name if the step doesn't use the optimizer that it schedules."""
@@ -142,7 +136,6 @@ class OwnStep:
 
     def _run_watched(self, data: Any) -> Any:
         engine, handlers = plugin(), self.updates.handlers()
-        handlers |= {BUILDS: self.ownership.unwatched, METRIC_VARIABLES: made_outside}
         # torch's processes work together only when told to.
         is_alone = engine.replicas.position()[1] == 1
         with engine.replicas.of_model(self.model) if is_alone else contextlib.nullcontext():
@@ -158,17 +151,7 @@ class OwnStep:
         return result
 
     def _call_method(self, data: Any) -> Any:
-        try:
-            return self.method(self.model, data)
-        except Exception as error:
-            if _TRACED_BRANCH.search(f"{type(error).__name__} {error}"):
-                raise RefusedType.of(
-                    "compile",
-                    f"{self.label} branches in Python on a tensor, which has no value yet when the "
-                    "step is compiled. Use `keras.ops.cond` or `keras.ops.where`, or compile with "
-                    "`run_eagerly=True`.",
-                ) from error
-            raise
+        return self.method(self.model, data)
 
     def _logs(self, data: Any) -> dict[str, Any]:
         with self._results:
@@ -176,7 +159,8 @@ class OwnStep:
             plain, results = self._results.tell_apart(returned)
         logs = {name: plugin().as_tensor(value) for name, value in returned.items()}
         to_average = {name: logs[name] for name in plain} | results
-        self.ownership.unwatched(add_to_totals, self.model, to_average, data)
+        with unwatched():
+            add_to_totals(self.model, to_average, data)
         return logs
 
     def _require_equal_replicas(self) -> None:
@@ -189,37 +173,27 @@ class OwnStep:
 
 
 class OwnStepFunction(Step):
-    """The trainer's function for an own step. Once a Python value in it is outdated, it makes its successor.
-
-    Attributes:
-        short_lives: How many of its predecessors in a row were outdated after only a few steps.
-    """
+    """The trainer's function for an own step. Once a Python value is outdated, it makes its successor."""
 
     def __init__(self, model: keras.Model, kind: Kind, function: Callable[..., Any]) -> None:
         super().__init__(model, kind, function, is_own=True)
         self.own = OwnStep(self)
-        self.calls = self.short_lives = 0
 
     def __call__(self, *args: Any) -> Any:
-        if self.own.python and (path := self.own.python.changed_from_outside()):
-            return self._hand_over(path, *args)
-        self.calls += 1
+        if python := self.own.python:
+            if python.changed_from_outside():
+                return self._hand_over(*args)
+            python.calls += 1
         return self.run(*args)
 
     def run(self, *args: Any) -> Any:
         return super().__call__(*args)
 
-    def _hand_over(self, path: str, *args: Any) -> Any:
+    def _hand_over(self, *args: Any) -> Any:
         successor = getattr(self.model, f"make_{self.kind}_function")(force=True)
         successor._roll_back = self._roll_back
         successor.own._scheduler = self.own._scheduler
-        successor.short_lives = self.short_lives + 1 if self.calls < _FEW_STEPS else 0
-        if successor.short_lives == _MANY_COMPILATIONS:
-            warnings.warn(
-                f"{self.own.label} can reach `{path}`, which keeps changing. On JAX and TensorFlow, each "
-                "change compiles the step again. Keep that value in a `keras.Variable` of the model.",
-                stacklevel=2,
-            )
+        successor.own.predecessor = self.own.python
         return OwnStepFunction.__call__(successor, *args)
 
 

@@ -1,80 +1,69 @@
-"""Makes variables in a step behave as they do on JAX.
-
-JAX carries only a model's own variables through a step, so no backend lets it assign any other. And a
-read there gives a value, which a later assignment does not change.
-"""
-
-from collections.abc import Callable, Sequence
-from typing import Any
+"""Tells the variables that a step uses apart: the model's own, and others."""
 
 import keras
 from multigrad.base.errors import RefusedValue
-from multigrad.base.keras_internals import is_building, own_value
-from multigrad.engine.plugin import plugin
-from multigrad.engine.rule import Tensor
+from multigrad.base.keras_internals import own_value
+from multigrad.base.stateless_trainer import IS_STATELESS
+from multigrad.engine.shards import shard_of_step
+from multigrad.variables.compiled_code import made_outside
 from multigrad.variables.models import variables_of_run
-from multigrad.variables.scope import Scope
+from multigrad.variables.step import Step
+from multigrad.variables.usage import Usage
 
 
 class Ownership:
-    """The model's variables, and the scope that watches a step use them.
+    """Keeps a step's list of the other variables that it assigns, and its snapshot of new ones."""
 
-    Args:
-        on_other_read: Gets each variable from outside the model, at its first read.
-    """
-
-    def __init__(
-        self, model: keras.Model, label: str, on_other_read: Callable[[keras.Variable], None]
-    ) -> None:
-        self.model, self.label, self.on_other_read = model, label, on_other_read
-        self.others: dict[int, keras.Variable] = {}
-        self.scope = Scope(writes="pass", on_read=self._read, on_write=self._write)
+    def __init__(self, step: Step, label: str) -> None:
+        self.step, self.model, self.label = step, step.model, label
+        self.usage = Usage(self._note_read, self._note_write)
+        self._others_read: list[keras.Variable] = []
         self.take_stock()
 
     def take_stock(self) -> None:
-        self.weights = set(map(id, self.model.variables))
-        self.owned = set(map(id, variables_of_run(self.model)))
-
-    def unwatched(self, function: Callable[..., Any], *args: Any) -> Any:
-        """Calls code that is not the user's. Keras's may need the engine's own variables."""
-        with self.scope.paused():
-            return function(*args)
+        self._weights = set(map(id, self.model.variables))
+        self._owned = set(map(id, variables_of_run(self.model)))
 
     def refuse_new_weights(self) -> None:
         for variable in self.model.variables:
-            if id(variable) not in self.weights:
+            if id(variable) not in self._weights:
                 raise RefusedValue.of(
                     "step",
                     f"{self.label} created the weight {variable.path!r}. Build each layer before "
                     "`fit`, with a `keras.Input`, its `build`, or a call.",
                 )
 
-    def _read(self, variable: keras.Variable, value: Tensor) -> Tensor:
-        if (key := id(variable)) not in self.owned and key not in self.others:
-            for other in self._others_among([variable]):
-                self.others[key] = other
-                self.on_other_read(other)
-        return plugin().as_value(value) if value is own_value(variable) else value
+    def take_constants(self) -> list[keras.Variable]:
+        """The other variables that the step has begun to read since it was last asked, and doesn't assign."""
+        reads, self._others_read = self._others_read, []
+        return [each for each in reads if id(each) not in self.usage.written]
 
-    def _write(self, variable: keras.Variable, value: Tensor) -> None:
-        self.require(variable)
-        if own_value(variable) is not None:
-            plugin().copy_on_write([variable])
+    def _note_read(self, variable: keras.Variable) -> None:
+        if not self._owns(variable):
+            self._others_read.append(variable)
 
-    def _others_among(self, variables: Sequence[keras.Variable]) -> list[keras.Variable]:
-        if self.owned.issuperset(map(id, variables)) or is_building():
-            return []
-        self.refuse_new_weights()
-        # Optimizers and metrics may be new.
-        self.owned.update(map(id, variables_of_run(self.model)))
-        return [each for each in variables if id(each) not in self.owned]
+    def _note_write(self, variable: keras.Variable) -> None:
+        if not self._owns(variable):
+            self._refuse_on_several_devices(variable)
+            self.step.others.append(variable)
+        is_kept = (
+            IS_STATELESS or own_value(variable) is None or self.step.has_in_snapshots(variable)
+        )
+        if not is_kept:
+            made_outside(self.step.new_variables.add, [variable])
 
-    def require(self, *variables: keras.Variable) -> None:
-        if others := self._others_among(variables):
+    def _owns(self, variable: keras.Variable) -> bool:
+        if id(variable) not in self._owned:
+            self.refuse_new_weights()
+            self._owned.update(map(id, variables_of_run(self.model)))  # An optimizer may be new.
+        return id(variable) in self._owned
+
+    def _refuse_on_several_devices(self, variable: keras.Variable) -> None:
+        if shard_of_step() is not None or keras.distribution.distribution() is not None:
             raise RefusedValue.of(
-                "step",
-                f"{self.label} assigns the variable {others[0].path!r}, which the model doesn't own. Make "
-                "it, or its layer or metric, an attribute of the model, and list a metric in any "
-                "`metrics` property. For random numbers, pass `seed=` a `keras.random.SeedGenerator` "
-                "that is an attribute.",
+                "replicas",
+                f"{self.label} assigns the variable {variable.path!r}, which the model doesn't own, so "
+                "it isn't kept alike on the devices. Make it, or its layer, metric or optimizer, an "
+                "attribute of the model, and list a metric in any `metrics` property. For random numbers, "
+                "pass `seed=` a `keras.random.SeedGenerator` that is an attribute.",
             )

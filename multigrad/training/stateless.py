@@ -18,9 +18,8 @@ from multigrad.base.stateless_trainer import (
 )
 from multigrad.engine.plugin import plugin
 from multigrad.training.own_step import OwnStepFunction, symbols_of
-from multigrad.variables.functional import functional
+from multigrad.variables.functional import functional, rehearse
 from multigrad.variables.models import is_built, variables_of_run
-from multigrad.variables.scope import current_value
 from multigrad.variables.step import Kind
 
 
@@ -60,19 +59,17 @@ class StatelessStep(OwnStepFunction):
     def _compile(self, execution: list[Any]) -> list[list[keras.Variable]]:
         """Optimizers and metrics are built at their first use, so the step is first run for shapes."""
 
-        def rehearse(data: Any) -> None:
-            variables = variables_of_run(self.model)
-            # State and seeds can be advanced only in the trace that their values belong to.
-            copies = [ops.copy(current_value(variable)) for variable in variables]
-            functional(self.own, variables)(copies, data)
+        def find_variables(data: Any) -> None:
+            rehearse(self.own, data)
 
         if not is_built(self.model):  # In Keras's NNX mode, a trace can't build a layer.
             batches: list[Any] = []
             self._trace(lambda data: batches.append(symbols_of(data)), execution)
             self.own.build(batches[0])
-        self._trace(rehearse, execution)
+        self._trace(find_variables, execution)
         known = set(map(id, itertools.chain(*self._groups())))
-        others = [each for each in variables_of_run(self.model) if id(each) not in known]
+        found = [*variables_of_run(self.model), *self.others]
+        others = [each for each in found if id(each) not in known]
         groups = self._groups(others)
         self.use(self._looped(functools.partial(self._pure, groups), groups))
         return groups

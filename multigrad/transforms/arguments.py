@@ -119,3 +119,8 @@ def output_of(value: Any, has_aux: bool) -> Any:
     if has_aux and not (isinstance(value, (list, tuple)) and len(value) == 2):
         raise TypeError("With `has_aux=True`, the function must return a pair (output, aux).")
     return value[0] if has_aux else value
+
+
+def without_aux(pull: Callable[[Any], Any], has_aux: bool) -> Callable[[Any], Any]:
+    """The pullback from the part that `output_of` picks."""
+    return (lambda cotangent: pull((cotangent, None))) if has_aux else pull

@@ -17,13 +17,26 @@ from multigrad.engine.tensors import (
     is_differentiable,
     with_shape,
 )
-from multigrad.transforms.arguments import output_of, require_function, tensors_of, uncompiled
-from multigrad.transforms.reverse import for_gradients, linearize
+from multigrad.transforms.arguments import (
+    output_of,
+    require_function,
+    tensors_of,
+    uncompiled,
+    without_aux,
+)
+from multigrad.transforms.reverse import Linearized, for_gradients, linearize
+from multigrad.transforms.weights import linearize_by_weights, refuse_replicas, variables_in
+from multigrad.variables.scope import current_value
 
 
 @uncompiled
 def jvp(
-    f: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any], *, has_aux: bool = False
+    f: Callable[..., Any],
+    primals: Sequence[Any],
+    tangents: Any,
+    *,
+    wrt: Any = None,
+    has_aux: bool = False,
 ) -> tuple[Any, ...]:
     """Returns `f(*primals)`, and its derivative along `tangents`.
 
@@ -32,6 +45,7 @@ def jvp(
         primals: A tuple or list of its arguments.
         tangents: Shaped like `primals`, with `None` for zeros, and for integers and booleans. An
             integer output's tangent is `None` too.
+        wrt: As for `grad`. `tangents` are then shaped like it, and `primals` stay still.
         has_aux: If true, `f` returns `(output, aux)` and the result is `(output, tangent, aux)`.
 
     Examples:
@@ -40,15 +54,22 @@ def jvp(
         (9.0, 3.0)
     """
     require_function(f)
-    for name, value in (("primals", primals), ("tangents", tangents)):
-        if not isinstance(value, (list, tuple)):
-            raise TypeError(
-                f"jvp's `{name}` must be a tuple with one entry per argument, such as `(x,)`, not "
-                f"{nests.outline_of(value):.80}."
-            )
-    leaves, structure = nests.flatten(tuple(primals))
-    inputs = tensors_of(leaves, structure, "primals")
-    directions = _checked_tangents(tangents, inputs, structure)
+    errors: list[Exception] = []
+    with before_forward_mode(errors):
+        found, directions = _along(f, primals, tangents, wrt)
+    output = output_of(found.value, has_aux)
+    tangent = pushforward(output, without_aux(found.pull, has_aux), errors)(directions)
+    found.finish()
+    return (output, tangent, found.value[1]) if has_aux else (output, tangent)
+
+
+def _along(f: Callable[..., Any], primals: Any, tangents: Any, wrt: Any) -> tuple[Linearized, Any]:
+    """`f` at the primals, and the tangents in the form of its gradients."""
+    inputs, structure, directions = checked_tangents("jvp", primals, tangents, wrt)
+    if wrt is not None:
+        found = linearize_by_weights(lambda: f(*primals), wrt)
+        return found, nests.unflatten(structure, directions)
+    leaves = nests.flatten(tuple(primals))[0]
     varied = [index for index, tangent in enumerate(directions) if tangent is not None]
 
     def of_varied(*values: Tensor) -> Any:
@@ -56,13 +77,7 @@ def jvp(
 
     # A variable goes in as it was given, so that a read by closure is noticed.
     given = [leaves[i] if isinstance(leaves[i], keras.Variable) else inputs[i] for i in varied]
-    errors: list[Exception] = []
-    with before_forward_mode(errors):
-        value, pull = linearize(of_varied, given)
-    output = output_of(value, has_aux)
-    push = pushforward(output, lambda dy: pull((dy, None) if has_aux else dy), errors)
-    tangent = push(tuple(directions[index] for index in varied))
-    return (output, tangent, value[1]) if has_aux else (output, tangent)
+    return Linearized(*linearize(of_varied, given), given), tuple(directions[i] for i in varied)
 
 
 def before_forward_mode(errors: list[Exception]) -> Block:
@@ -98,13 +113,29 @@ def pushforward(
     )
 
 
-def _checked_tangents(
-    tangents: Sequence[Any], inputs: Sequence[Tensor], structure: nests.Structure
-) -> list[Tensor | None]:
+def checked_tangents(
+    name: str, primals: Any, tangents: Any, wrt: Any
+) -> tuple[list[Tensor], nests.Structure, list[Tensor | None]]:
+    """The leaves and structure of what the transform varies, and a tangent or `None` for each leaf."""
+    for argument, value in (("primals", primals), ("tangents", tangents))[
+        : 2 if wrt is None else 1
+    ]:
+        if not isinstance(value, (list, tuple)):
+            raise TypeError(
+                f"{name}'s `{argument}` must be a tuple with one entry per argument, such as `(x,)`, "
+                f"not {nests.outline_of(value):.80}."
+            )
+    if wrt is None:
+        root, (leaves, structure) = "primals", nests.flatten(tuple(primals))
+        inputs = tensors_of(leaves, structure, root)
+    else:
+        refuse_replicas(f"`{name}`")
+        root, (leaves, structure) = "wrt", variables_in(wrt)
+        inputs = list(map(current_value, leaves))
     entries = nests.align(structure, tangents)
     if entries is None:
         raise ValueError(
-            f"jvp's `tangents` are {nests.outline_of(tangents)}, but must be shaped like `primals`, "
+            f"{name}'s `tangents` are {nests.outline_of(tangents)}, but must be shaped like `{root}`, "
             f"{nests.outline(structure, [tuple(x.shape) for x in inputs])}."
         )
     checked: list[Tensor | None] = []
@@ -112,17 +143,17 @@ def _checked_tangents(
         if entry is None:
             checked.append(None)
             continue
-        dtype, who = dtype_of(x), f"jvp's tangents{path}"
+        dtype, who = dtype_of(x), f"{name}'s tangents{path}"
         if not is_differentiable(dtype):
             raise TypeError(
-                f"{who} must be None, as primals{path} is {dtype}. Or cast that to a float."
+                f"{who} must be None, as {root}{path} is {dtype}. Or cast that to a float."
             )
         tangent = _beside(x, entry, who)
         if is_complex(dtype_of(tangent)) and not is_complex(dtype):
-            raise TypeError(f"{who} is complex, but primals{path} is {dtype}. Make both complex.")
-        message = f"{who} has shape {tuple(tangent.shape)}, but primals{path} has {tuple(x.shape)}."
+            raise TypeError(f"{who} is complex, but {root}{path} is {dtype}. Make both complex.")
+        message = f"{who} has shape {tuple(tangent.shape)}, but {root}{path} has {tuple(x.shape)}."
         checked.append(with_shape(cast(tangent, dtype), ops.shape(x), message))
-    return checked
+    return inputs, structure, checked
 
 
 def _beside(primal: Tensor, tangent: Any, who: str) -> Tensor:

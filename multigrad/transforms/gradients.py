@@ -1,4 +1,4 @@
-"""Gradients of a function, by some of its arguments or by weights."""
+"""Gradients and pullbacks of a function, by some of its arguments or by weights."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,15 +11,17 @@ from multigrad.base.mode import mode
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor
 from multigrad.engine.shards import Shard, shard_of_step
-from multigrad.engine.tensors import cast, dtype_of
+from multigrad.engine.tensors import cast, dtype_of, is_float
 from multigrad.transforms.arguments import (
     Argnums,
+    cotangents_for,
     output_of,
     positions_of,
     require_floats,
     require_function,
     require_one_of,
     uncompiled,
+    without_aux,
 )
 from multigrad.transforms.reverse import Linearized, for_gradients, linearize
 from multigrad.transforms.weights import linearize_by_weights
@@ -43,18 +45,11 @@ def _value_and_grad(
         output = output_of(value, has_aux)
         require_floats(output, "output", "`grad` needs a real output, such as `ops.abs(y) ** 2`")
 
-        @for_gradients
-        def pull_output(cotangent: Any) -> Any:
-            return pull((cotangent, None) if has_aux else cotangent)
-
-        losses, shard = (None, None) if wrt is None else (mode().losses, shard_of_step())
-        if losses is not None:
-            losses += nests.flatten(output)[0]
-        if shard is None:
-            gradient = pull_output(nests.map_leaves(BACKEND_OPS.numpy.ones_like, output))
-        else:
-            output, gradient = _over_replicas(output, pull_output, shard)
+        pull_output = for_gradients(without_aux(pull, has_aux))
+        if wrt is not None and (shard := _shard_for(output)) is not None:
+            output, pull_output = _over_replicas(output, pull_output, shard)
             value = (output, value[1]) if has_aux else output
+        gradient = pull_output(nests.map_leaves(BACKEND_OPS.numpy.ones_like, output))
         finish()
         return value, for_optimizer(gradient)
 
@@ -91,6 +86,41 @@ def grad(
     return gradient
 
 
+@uncompiled
+def vjp(
+    f: Callable[..., Any], *args: Any, wrt: Any = None, has_aux: bool = False
+) -> tuple[Any, ...]:
+    """Returns `f(*args)` and `pull`, which maps a cotangent to one gradient per argument.
+
+    The cotangent is shaped like the output, with `None` for zeros. Integer and boolean arguments
+    get `None`. `pull` can be called many times, and differentiated.
+
+    Args:
+        wrt: As for `grad`. `pull` then returns one gradient, which is shaped like it.
+        has_aux: If true, `f` returns `(output, aux)` and the result is `(output, pull, aux)`.
+
+    Examples:
+        >>> y, pull = mg.vjp(ops.square, 3.0)
+        >>> float(y), float(pull(0.5)[0])
+        (9.0, 3.0)
+    """
+    require_function(f)
+    if wrt is None:
+        found = Linearized(*linearize(f, args), args)
+    else:
+        found = linearize_by_weights(lambda: f(*args), wrt, outlives_updates=True)
+    output, pull = output_of(found.value, has_aux), for_gradients(without_aux(found.pull, has_aux))
+    if wrt is not None and (shard := _shard_for(output)) is not None:
+        output, pull = _over_replicas(output, pull, shard)
+    found.finish()
+
+    @uncompiled
+    def pull_back(cotangent: Any) -> Any:
+        return found.for_optimizer(pull(cotangent))
+
+    return (output, pull_back, found.value[1]) if has_aux else (output, pull_back)
+
+
 def linearized(
     f: Callable[..., Any], argnums: Argnums, wrt: Any, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Linearized:
@@ -111,17 +141,36 @@ def linearized(
     return Linearized(value, pull, point)
 
 
-def _over_replicas(loss: Any, pull: Callable[[Any], Any], shard: Shard) -> tuple[Tensor, Any]:
-    """The loss and its gradient on the whole batch, given this replica's mean over its own rows."""
-    if not ops.is_tensor(loss) or len(loss.shape):
+def _shard_for(losses: Any) -> Shard | None:
+    """This replica's rows, for a derivative of these losses by weights."""
+    if (noted := mode().losses) is not None:
+        noted += nests.flatten(losses)[0]
+    return shard_of_step()
+
+
+def _over_replicas(
+    output: Any, pull: Callable[[Any], Any], shard: Shard
+) -> tuple[Any, Callable[[Any], Any]]:
+    """The losses and their pullback on the whole batch, given this replica's means over its own rows."""
+    losses, structure = nests.flatten(output)
+    if any(len(loss.shape) or not is_float(dtype_of(loss)) for loss in losses):
         raise RefusedValue.of(
             "replicas",
             f"On several replicas, `wrt=` needs a loss that is a mean over rows, and the function "
-            f"returned {nests.outline_of(loss)}. Return one scalar.",
+            f"returned {nests.outline_of(output)}. Return scalars, and all else as `aux`.",
         )
-    share = cast(shard.rows, dtype_of(loss)) / cast(shard.total, dtype_of(loss))
-    gradients, structure = nests.flatten(pull(share))
-    # A replica with no rows has the mean NaN.
-    parts = [ops.where(share > 0, x, ops.zeros_like(x)) for x in (share * loss, *gradients)]
-    loss, *gradients = plugin().replicas.sum(parts)
-    return loss, nests.unflatten(structure, gradients)
+
+    def share_of(x: Tensor) -> Tensor:
+        return x * (cast(shard.rows, dtype_of(x)) / cast(shard.total, dtype_of(x)))
+
+    def summed(nest: Any) -> Any:
+        parts, form = nests.flatten(nest)
+        # A replica with no rows has the mean NaN.
+        parts = [ops.where(ops.greater(shard.rows, 0), x, ops.zeros_like(x)) for x in parts]
+        return nests.unflatten(form, plugin().replicas.sum(parts))
+
+    def pull_whole(cotangent: Any) -> Any:
+        given = nests.unflatten(structure, cotangents_for(cotangent, losses, structure))
+        return summed(pull(nests.map_leaves(share_of, given)))
+
+    return summed(nests.map_leaves(share_of, output)), pull_whole

@@ -1,4 +1,4 @@
-"""Whole matrices of derivatives."""
+"""Whole matrices of derivatives, and the product of a Hessian with a vector."""
 
 import contextlib
 import math
@@ -11,19 +11,21 @@ from multigrad.base.errors import RefusedValue, Unsupported
 from multigrad.base.mode import Pull
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor
-from multigrad.engine.shards import shard_of_step
 from multigrad.engine.tensors import cast, dtype_of
 from multigrad.transforms.arguments import (
     Argnums,
+    output_of,
     require_floats,
     require_function,
     require_one_of,
     tensors_of,
     uncompiled,
+    without_aux,
 )
-from multigrad.transforms.forward import before_forward_mode, pushforward
-from multigrad.transforms.gradients import grad, linearized
-from multigrad.transforms.reverse import for_gradients
+from multigrad.transforms.forward import before_forward_mode, checked_tangents, pushforward
+from multigrad.transforms.gradients import grad, linearized, vjp
+from multigrad.transforms.reverse import Linearized, for_gradients, linearize
+from multigrad.transforms.weights import linearize_by_weights, refuse_replicas
 
 _MODES = ("reverse", "forward", "auto")
 _MOST_ENTRIES = 2**32  # Of one result: 65,536², or 16 GiB in float32.
@@ -38,13 +40,14 @@ def jacobian(
     f: Callable[..., Any],
     argnums: Argnums = 0,
     *,
+    has_aux: bool = False,
     wrt: Any = None,
     mode: Literal["reverse", "forward", "auto"] = "reverse",
 ) -> Callable[..., Any]:
     """Returns the function that gives the Jacobian of `f`, shaped `output.shape + input.shape`.
 
     With nests, the result is shaped like the output and holds a copy of the input's nest at each
-    leaf. `argnums` and `wrt` are as for `grad`. A result of more than 2³² entries is refused.
+    leaf. `argnums`, `has_aux` and `wrt` are as for `grad`. A result of more than 2³² entries is refused.
 
     Args:
         mode: "reverse" costs a backward pass per output entry, and "forward" about as much per input
@@ -61,15 +64,12 @@ def jacobian(
 
     @uncompiled
     def jacobian_of_f(*args: Any, **kwargs: Any) -> Any:
-        if wrt is not None and shard_of_step() is not None:
-            raise Unsupported.of(
-                "replicas",
-                "On several replicas, a step's `jacobian` or `hessian` by weights would cover only one "
-                "replica's rows. Use `grad` of a mean over rows, or one device.",
-            )
+        if wrt is not None:
+            refuse_replicas("`jacobian` or `hessian`")
         errors: list[Exception] = []
         with contextlib.nullcontext() if mode == "reverse" else before_forward_mode(errors):
-            value, pull, given, finish, _ = linearized(f, argnums, wrt, args, kwargs)
+            returned, pull, given, finish, _ = linearized(f, argnums, wrt, args, kwargs)
+        value, pull = output_of(returned, has_aux), without_aux(pull, has_aux)
         leaves, structure = nests.flatten(given)
         point = nests.unflatten(structure, tensors_of(leaves, structure, "input"))
         require_floats(point, "input", _REAL_ONLY)
@@ -92,32 +92,74 @@ def jacobian(
                 raise
             matrix = second()
         finish()
-        return matrix
+        return (matrix, returned[1]) if has_aux else matrix
 
     return jacobian_of_f
 
 
-def hessian(f: Callable[..., Any], argnums: Argnums = 0, *, wrt: Any = None) -> Callable[..., Any]:
+def hessian(
+    f: Callable[..., Any], argnums: Argnums = 0, *, has_aux: bool = False, wrt: Any = None
+) -> Callable[..., Any]:
     """Returns the function that gives the Hessian of a scalar `f`, shaped `input.shape + input.shape`.
 
-    It is the Jacobian of the gradient, with `argnums` and `wrt` as for `grad`.
+    It is the Jacobian of the gradient, with `argnums`, `has_aux` and `wrt` as for `grad`.
 
     Examples:
         >>> float(mg.hessian(lambda x: x**3)(2.0))
         12.0
     """
+    gradient = grad(_as_scalar("hessian", f, has_aux), argnums, has_aux=has_aux, wrt=wrt)
+    return jacobian(gradient, argnums, has_aux=has_aux, wrt=wrt)
+
+
+@uncompiled
+def hvp(
+    f: Callable[..., Any],
+    primals: Sequence[Any],
+    tangents: Any,
+    wrt: Any = None,
+    *,
+    has_aux: bool = False,
+) -> Any:
+    """Returns the product of `tangents` with the Hessian of a scalar `f`, without forming that.
+
+    It costs a few gradients. The arguments are as for `jvp`, and the product is shaped like `tangents`.
+    With `has_aux`, the result is `(product, aux)`.
+
+    Examples:
+        >>> float(mg.hvp(lambda x: x**3, (2.0,), (0.5,))[0])
+        6.0
+    """
+    scalar = _as_scalar("hvp", f, has_aux)
+    _, structure, directions = checked_tangents("hvp", primals, tangents, wrt)
+
+    def gradient(*args: Any) -> Any:
+        y, pull, *aux = vjp(scalar, *args, wrt=wrt, has_aux=has_aux)
+        require_floats(y, "output", "`hvp` needs a real output")
+        return pull(ops.ones_like(y)), aux
+
+    if wrt is None:
+        found = Linearized(*linearize(gradient, primals), primals)
+    else:
+        found = linearize_by_weights(lambda: gradient(*primals), wrt)
+    product = for_gradients(found.pull)((nests.unflatten(structure, directions), None))
+    found.finish()
+    return (product, *found.value[1]) if has_aux else product
+
+
+def _as_scalar(name: str, f: Callable[..., Any], has_aux: bool) -> Callable[..., Any]:
     require_function(f)
 
     def scalar(*args: Any, **kwargs: Any) -> Any:
-        y = f(*args, **kwargs)
+        y = output_of(returned := f(*args, **kwargs), has_aux)
         if isinstance(y, (list, tuple, dict)) or len(getattr(y, "shape", ())):
             raise ValueError(
-                f"`hessian` needs a scalar, and the function returned {nests.outline_of(y)}. Sum it, "
-                "or map `hessian` over rows with `multigrad.vmap`."
+                f"`{name}` needs a scalar, and the function returned {nests.outline_of(y)}. Sum it, "
+                f"or map `{name}` over rows with `multigrad.vmap`."
             )
-        return y
+        return returned
 
-    return jacobian(grad(scalar, argnums, wrt=wrt), argnums, wrt=wrt)
+    return scalar
 
 
 def _entries(nest: Any, open_size: int = _OPEN_SIZE) -> int:

@@ -12,12 +12,14 @@ from multigrad.engine.plugin import plugin, run_as_written
 from multigrad.engine.rule import Tensors
 from multigrad.engine.tensors import on_keras_device
 from multigrad.transforms.arguments import uncompiled
-from multigrad.variables.functional import functional, noticing_dropout
+from multigrad.transforms.weights import require_reads, variables_in
+from multigrad.variables.functional import functional, noticing_dropout, rehearse
+from multigrad.variables.models import is_built
 from multigrad.variables.scope import Scope
 
 
 def lift(
-    f: Callable[..., Any], *example_args: Any
+    f: Callable[..., Any], *example_args: Any, wrt: Any = None
 ) -> tuple[Callable[..., Any], list[keras.Variable]]:
     """Returns `pure` and the variables that `f` reads, frozen ones too, in the order of first use.
 
@@ -25,8 +27,11 @@ def lift(
     forward of an op, or be differentiated at weights that the layers don't hold.
 
     Args:
-        f: A function that uses layers or variables, and writes none.
-        *example_args: `f` runs once on these, which also builds its layers.
+        f: A function that uses layers or variables. Without `wrt`, it may write none.
+        *example_args: `f` runs once on these, which also builds its layers. With `wrt`, they are
+            needed only for that.
+        wrt: As for `grad`. Exactly these variables are lifted, in this order, as a flat list. All
+            others act as usual, so `f` may update statistics and draw.
 
     Examples:
         >>> dense, x = keras.layers.Dense(1, use_bias=False), ops.ones((1, 1))
@@ -41,15 +46,15 @@ def lift(
             "`lift` got a symbolic KerasTensor, on which a layer may not read its weights. Pass real "
             "values, such as `keras.ops.zeros(...)`, or call `lift` inside a layer's `call`."
         )
+    if wrt is not None:
+        return _lift_chosen(f, example_args, wrt)
     variables = run_as_written(_variables_read, f, example_args)
     of_values = functional(f, variables, differentiated_by="a lifted function")
 
     @uncompiled
     def pure(values: Tensors, /, *args: Any, **kwargs: Any) -> Any:
-        _require_one_value_each(values, variables)
-        values = [on_keras_device(x) if ops.is_tensor(x) else x for x in values]
         with noticing_dropout(_refuse_dropout):
-            result, scope = of_values(values, *args, **kwargs)
+            result, scope = of_values(_one_for_each(values, variables), *args, **kwargs)
         _refuse_writes(scope)
         if others := scope.reads.keys() - map(id, variables):
             raise RefusedValue.of(
@@ -60,6 +65,34 @@ def lift(
         return result
 
     return pure, list(variables)
+
+
+def _lift_chosen(
+    f: Callable[..., Any], example_args: Sequence[Any], wrt: Any
+) -> tuple[Callable[..., Any], list[keras.Variable]]:
+    layers = [leaf for leaf in nests.flatten(wrt)[0] if isinstance(leaf, keras.Layer)]
+    if example_args and not all(map(is_built, layers)):
+        with plugin().setting("repeatable"):
+            run_as_written(rehearse, f, *example_args)
+    by_id = {id(variable): variable for variable in variables_in(wrt)[0]}
+    variables = list(by_id.values())
+    of_values = functional(f, variables, differentiated_by="a lifted function")
+
+    @uncompiled
+    def lifted(values: Tensors, /, *args: Any, **kwargs: Any) -> Any:
+        result, scope = of_values(_one_for_each(values, variables), *args, **kwargs)
+        require_reads(variables, scope.reads)
+        if lost := scope.written.keys() & by_id.keys():
+            raise RefusedValue.of(
+                "impure",
+                f"A lifted function assigns to {by_id[lost.pop()].path!r}, whose value is its argument, "
+                "so the new one would be lost. Leave that variable out of `wrt`, or call its layer with "
+                "`training=False`.",
+            )
+        scope.pass_all_on()
+        return result
+
+    return lifted, variables
 
 
 def _variables_read(f: Callable[..., Any], args: Sequence[Any]) -> list[keras.Variable]:
@@ -91,11 +124,11 @@ def _impurity(what: str) -> Exception:
     return RefusedValue.of(
         "impure",
         f"A lifted function must be pure, but this one {what}. Call its layers with "
-        "`training=False`, and pass random numbers in as an argument.",
+        "`training=False`, and pass random numbers in as an argument. Or name the weights to lift by `wrt=`.",
     )
 
 
-def _require_one_value_each(values: Any, variables: Sequence[keras.Variable]) -> None:
+def _one_for_each(values: Any, variables: Sequence[keras.Variable]) -> list[Any]:
     shapes = [tuple(variable.shape) for variable in variables]
     is_list = isinstance(values, (list, tuple))
     if not is_list or [tuple(getattr(value, "shape", ())) for value in values] != shapes:
@@ -103,3 +136,4 @@ def _require_one_value_each(values: Any, variables: Sequence[keras.Variable]) ->
             f"A lifted function first takes a list of values, with the shapes {shapes} of its "
             f"variables, and got {nests.outline_of(values):.200}."
         )
+    return [on_keras_device(x) if ops.is_tensor(x) else x for x in values]

@@ -62,7 +62,8 @@ def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable
             result = f(*args, **kwargs)
             return result, list(map(mask_of, nests.flatten(result)[0]))
 
-        return _with_new_axis_at(out_axes, *_map(on_one_row, [stacks, masks]))
+        with changed(body=(f,)):
+            return _with_new_axis_at(out_axes, *_map(on_one_row, [stacks, masks]))
 
     return mapped
 

@@ -1,4 +1,4 @@
-"""Reverse mode: `vjp`, which all the other transforms are built on."""
+"""Reverse mode on nests, which all the transforms are built on."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -9,11 +9,7 @@ from multigrad.base.mode import Pull, changed
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor
 from multigrad.engine.tensors import dtype_of, is_differentiable
-from multigrad.transforms.arguments import (
-    cotangents_for,
-    tensors_of,
-    uncompiled,
-)
+from multigrad.transforms.arguments import cotangents_for, tensors_of
 from multigrad.transforms.watch import Watch
 
 
@@ -30,22 +26,6 @@ class Linearized(NamedTuple):
     point: Any
     finish: Callable[[], None] = lambda: None
     for_optimizer: Callable[[Any], Any] = lambda gradient: gradient
-
-
-@uncompiled
-def vjp(f: Callable[..., Any], *args: Any) -> tuple[Any, Callable[[Any], tuple[Any, ...]]]:
-    """Returns `f(*args)` and `pull`, which maps a cotangent to one gradient per argument.
-
-    The cotangent is shaped like the output, with `None` for zeros. Integer and boolean arguments
-    get `None`. `pull` can be called many times, and differentiated.
-
-    Examples:
-        >>> y, pull = mg.vjp(ops.square, 3.0)
-        >>> float(y), float(pull(0.5)[0])
-        (9.0, 3.0)
-    """
-    output, pull = linearize(f, args)
-    return output, uncompiled(for_gradients(pull))
 
 
 def for_gradients(pull: Callable[[Any], Any]) -> Callable[[Any], Any]:

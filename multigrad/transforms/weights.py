@@ -5,12 +5,14 @@ from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import keras
+from keras import ops
 from multigrad.base import nests
-from multigrad.base.errors import RefusedValue
+from multigrad.base.errors import RefusedValue, Unsupported
 from multigrad.base.keras_internals import all_layers
 from multigrad.engine.host_calls import waiting_as
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Caller, Gradients, Rule, Tensor, Tensors
+from multigrad.engine.shards import shard_of_step
 from multigrad.engine.tensors import is_float, refuse_complex_weight
 from multigrad.transforms.reverse import Linearized, linearize
 from multigrad.transforms.threads import OtherThreads
@@ -54,8 +56,13 @@ def variables_in(wrt: Any) -> tuple[list[keras.Variable], nests.Structure]:
     return variables, structure
 
 
-def linearize_by_weights(f: Callable[[], Any], wrt: Any) -> Linearized:
-    """`f()`, with a pullback to the nest of variables that `wrt` stands for."""
+def linearize_by_weights(
+    f: Callable[[], Any], wrt: Any, outlives_updates: bool = False
+) -> Linearized:
+    """`f()`, with a pullback to the nest of variables that `wrt` stands for.
+
+    `outlives_updates` says that it may be pulled after they have changed, which may happen in place.
+    """
     leaves, structure = variables_in(wrt)
     variables = list({id(variable): variable for variable in leaves}.values())
     layers = [leaf for leaf in nests.flatten(wrt)[0] if isinstance(leaf, keras.Layer)]
@@ -82,11 +89,13 @@ def linearize_by_weights(f: Callable[[], Any], wrt: Any) -> Linearized:
                 "first, with a `keras.Input` or by calling it.",
             )
         other_threads.refuse_reads(variables, scope.reads)
-        _require_reads(variables, scope.reads)
+        require_reads(variables, scope.reads)
         scopes.append(scope)
         return result, scope.new_values(), scope.added_losses()
 
     point = list(map(current_value, variables))
+    if outlives_updates:
+        point = list(map(ops.copy, point))
     (result, new_values, losses), pull = linearize(of_values, [point])
 
     def pull_to_weights(cotangent: Any) -> Any:
@@ -110,6 +119,15 @@ def linearize_by_weights(f: Callable[[], Any], wrt: Any) -> Linearized:
     return Linearized(result, pull_to_weights, variables_nest, finish, keep_unused_state)
 
 
+def refuse_replicas(transform: str) -> None:
+    if shard_of_step() is not None:
+        raise Unsupported.of(
+            "replicas",
+            f"On several replicas, a step's {transform} by weights would cover only one replica's "
+            "rows. Use `grad` of a mean over rows, or one device.",
+        )
+
+
 def _calling_on_pull(value: Tensor, call: Callable[[], None]) -> Tensor:
     """The value, which calls `call` when a gradient reaches it."""
 
@@ -126,12 +144,12 @@ def _refuse_frozen(variables: Sequence[keras.Variable]) -> None:
         raise RefusedValue.of(
             "compile",
             f"`wrt=` is called inside {where}, which would keep the present values of the weights for "
-            "all later calls. Call it outside, or in a step of a `multigrad.Model`. Or make the values "
-            "an argument, through `multigrad.lift`.",
+            "all later calls. Compile with `multigrad.jit` instead, or make the values an argument, "
+            "through `multigrad.lift`.",
         )
 
 
-def _require_reads(variables: Sequence[keras.Variable], reads: Container[int]) -> None:
+def require_reads(variables: Sequence[keras.Variable], reads: Container[int]) -> None:
     if not any(id(each) in reads for each in variables):
         raise RefusedValue.of(
             "closure",

@@ -1,7 +1,7 @@
 """Turns a function that uses variables into a pure function of their values.
 
-`lift`, `wrt=`, `Recurrent`, the drivers, `record_model` and a stateless trainer's own steps all run the
-user's code through `functional`.
+`lift`, `wrt=`, `jit`, the loops, the drivers, `record_model` and a stateless trainer's own steps all run
+the user's code through `functional`.
 """
 
 import functools
@@ -10,10 +10,11 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 import keras
+from keras import ops
 from multigrad.base.errors import Unsupported
 from multigrad.base.hooks import DROPOUT, TORCH_MODULES
 from multigrad.base.keras_internals import in_stateless_scope
-from multigrad.base.mode import Block, Mode
+from multigrad.base.mode import Block, Mode, changed
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor, Tensors
 from multigrad.variables.scope import Scope
@@ -104,6 +105,16 @@ class _Guard:
                 "reads them behind Keras's back. Freeze it, or write it with Keras layers.",
             )
         return proceed(layer, *args, **kwargs)
+
+
+def rehearse(f: Callable[..., Any], *args: Any) -> Scope:
+    """Runs `f` only to build its layers and find its variables. Returns the scope that saw them."""
+    # Under a trace, a copy is traced too, so host code doesn't run on it.
+    scope = Scope(on_read=lambda _, value: ops.copy(value))
+    with changed(carried=()):
+        scope.run(plugin().run_uncached, functools.partial(f, *args), ())
+    scope.take_losses()
+    return scope
 
 
 def noticing_dropout(on_draw: Callable[[], None]) -> Block:

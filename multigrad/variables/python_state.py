@@ -6,7 +6,9 @@ tensor or draws in Python, it is refused, on every backend alike.
 """
 
 import numbers
+import warnings
 from collections.abc import Callable, Container, Iterable
+from functools import partial
 from types import CodeType
 from typing import Any, NoReturn, TypeVar
 
@@ -14,12 +16,19 @@ import keras
 from keras import ops
 from multigrad.base import nests
 from multigrad.base.errors import RefusedValue
-from multigrad.base.keras_internals import noting_code
-from multigrad.variables.cells import MISSING, PLAIN, Cell, Change, Values, put_back
-from multigrad.variables.reach import Reach
+from multigrad.base.keras_internals import (
+    TRAINABLE,
+    existing_global_seed,
+    noting_code,
+    own_value,
+    own_weights,
+    sublayers,
+)
+from multigrad.variables.cells import MISSING, PLAIN, Cell, Change, Use, Values, put_back
+from multigrad.variables.reach import Reach, attribute_cell
 
 Result = TypeVar("Result")
-_OR_EAGERLY = "or compile with `run_eagerly=True`."
+_SHORT_LIFE, _MANY_COMPILATIONS = 1000, 5  # In calls, and in short lives that follow one another.
 
 
 class PythonState:
@@ -28,24 +37,64 @@ class PythonState:
     Args:
         label: Names the function in errors.
         roots: The function, and the objects that it is given, each with a name.
+        remedy: Ends each refusal, and says how to keep the function from being compiled.
 
     Attributes:
+        calls: How often the compiled function has been called, which its owner counts.
+        layers: Those within reach.
+        metrics: Likewise.
         attributes_read: The names of the attributes that the user's code may read.
     """
 
-    def __init__(self, label: str, roots: Iterable[tuple[str, Any]]) -> None:
+    def __init__(self, label: str, roots: Iterable[tuple[str, Any]], remedy: str) -> None:
         reach = Reach(roots)
-        self.label, self.attributes_read = label, reach.reads
+        self.label, self.remedy, self.attributes_read = label, remedy, reach.reads
+        self.layers, self.metrics = reach.instances(keras.Layer), reach.instances(keras.Metric)
+        self.calls = self._short_lives = 0
         self._reach, self._has_unseen = reach, reach.has_unseen_changes
         self._attributes_written = reach.writes
         self._read = Values(each for each in reach.cells if each.use.startswith("read"))
         self._others = Values(each for each in reach.cells if not each.use.startswith("read"))
         self._unbuilt = {id(each.owner) for each in reach.cells if _is_unbuilt(each.owner)}
         self._changed: str | None = None
+        self._flagged: set[int] = set()
+        self._use_of_flags: Use = "read"
 
-    def add(self, cell: Cell) -> None:
-        """Adds a value that the compiled function holds as a constant."""
-        self._read.add(cell)
+    def watch_layers(self, use: Use) -> None:
+        """Watches which layers and weights are trainable. With "read", the function may not change that."""
+        self._use_of_flags = use
+        for layer in self.layers:
+            self._watch_flag(layer)
+            if isinstance(layer, keras.Sequential):
+                self._read.add(Cell(layer.name, "read by a library", partial(_count_layers, layer)))
+        for weight in (each for layer in self.layers for each in own_weights(layer)):
+            self._watch_flag(weight)
+
+    def watch_variable(self, variable: keras.Variable) -> None:
+        """Does that for a variable which the function turns out to read."""
+        self._watch_flag(variable)
+        if variable is getattr(existing_global_seed(), "state", None):
+            self._read.add(Cell("Keras's global seed", "read by a library", existing_global_seed))
+
+    def hold_as_constant(self, variable: keras.Variable) -> None:
+        """For a variable whose value a stateless engine has compiled in. Elsewhere it holds one object."""
+        self._read.add(Cell(variable.path, "read by a library", partial(own_value, variable)))
+
+    def _watch_flag(self, part: keras.Layer | keras.Variable) -> None:
+        if id(part) not in self._flagged:
+            self._flagged.add(id(part))
+            cell = attribute_cell(f"{part.name}.trainable", part, TRAINABLE, self._use_of_flags)
+            self._read.add(cell._replace(put=partial(setattr, part, "trainable")))
+
+    def succeed(self, earlier: "PythonState") -> None:
+        """Takes the place of a state that is outdated, and warns if that keeps happening."""
+        self._short_lives = earlier._short_lives + 1 if earlier.calls < _SHORT_LIFE else 0
+        if self._short_lives == _MANY_COMPILATIONS:
+            warnings.warn(
+                f"{self.label} can reach `{earlier._changed}`, which keeps changing. On JAX and "
+                "TensorFlow, each change compiles it again. Keep that value in a `keras.Variable`.",
+                stacklevel=2,
+            )
 
     def changed_from_outside(self) -> str | None:
         """The path of a value that has changed since the function ran, which outdates it for good."""
@@ -79,7 +128,7 @@ class PythonState:
         if path := self._reach.iterator_advanced_in(ran):
             self._refuse(
                 f"takes the next item of `{path}`",
-                f"Make that part of the data, or count in a `keras.Variable`, {_OR_EAGERLY}",
+                f"Make that part of the data, or count in a `keras.Variable`, {self.remedy}",
             )
         self._has_unseen = False
 
@@ -91,12 +140,12 @@ class PythonState:
         if _holds_tensor(faults[0][2]):
             self._refuse(
                 f"keeps a tensor in `{cell.path}`",
-                f"Return it, assign it to a `keras.Variable`, {_OR_EAGERLY}",
+                f"Return it, assign it to a `keras.Variable`, {self.remedy}",
             )
         self._refuse(
             f"changes `{cell.path}`, which it also reads",
             f"Keep that value in a `keras.Variable` and branch on it with `keras.ops.cond`, fill a cache "
-            f"before `fit`, {_OR_EAGERLY}",
+            f"beforehand, {self.remedy}",
         )
 
     def _is_fault(self, cell: Cell, old: Any, new: Any) -> bool:
@@ -117,15 +166,19 @@ class PythonState:
     def _refuse_draw(self, path: str) -> NoReturn:
         self._refuse(
             f"draws random numbers from `{path}`",
-            f"Draw with `multigrad.random` and a `keras.random.SeedGenerator`, {_OR_EAGERLY}",
+            f"Draw with `multigrad.random` and a `keras.random.SeedGenerator`, {self.remedy}",
         )
 
     def _refuse(self, what: str, remedy: str) -> NoReturn:
         raise RefusedValue.of(
             "impure",
             f"{self.label} {what}, but on JAX and TensorFlow its Python code runs only while it is "
-            f"compiled, and not for each batch. {remedy}",
+            f"compiled, and not for each call or step. {remedy}",
         )
+
+
+def _count_layers(model: keras.Sequential) -> int:
+    return len(sublayers(model))
 
 
 def _is_unbuilt(owner: Any) -> bool:

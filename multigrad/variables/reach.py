@@ -21,6 +21,7 @@ from typing import Any
 import keras
 import numpy as np
 from multigrad.base.bytecode import CALLED, is_installed, names_in
+from multigrad.base.keras_internals import sublayers
 from multigrad.startup import ENGINES
 from multigrad.variables.cells import MISSING, Cell, Use
 
@@ -133,6 +134,9 @@ class Reach:
         """The path of an iterator that outlives some of the code that ran and called `next` on it."""
         return next((path for code, path in self._advancers.items() if code in ran), None)
 
+    def instances(self, cls: type) -> list[Any]:
+        return [value for _, value in self._objects if isinstance(value, cls)]
+
     def includes(self, value: Any) -> bool:
         return any(each is value for each in self._seen.values())
 
@@ -183,6 +187,8 @@ class Reach:
             self._objects.append((path, value))
             for method in _implied_methods(type(value)):
                 self._search_code(method)
+            for layer in sublayers(value) if isinstance(value, keras.Layer) else ():
+                self._visit(layer.name, layer)
         else:
             for part in run_by(value) if callable(value) else ():
                 self._visit(path, part)

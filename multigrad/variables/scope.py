@@ -2,7 +2,7 @@
 
 import collections
 from collections.abc import Callable, Iterable
-from typing import Any, Literal, ParamSpec, TypeVar
+from typing import Any, Literal, NamedTuple, ParamSpec, TypeVar
 
 import keras
 from keras import ops
@@ -11,6 +11,7 @@ from multigrad.base.hooks import READS, RNN_CALLS, TRAINERS, WRITES, with_handle
 from multigrad.base.keras_internals import (
     awaits_initializer,
     current_scope,
+    has_new_variables,
     ids_of_losses,
     in_scope,
     initialize_new_variables,
@@ -27,6 +28,13 @@ from multigrad.variables.trainers import TRAINER_HANDLERS
 P = ParamSpec("P")
 Result = TypeVar("Result")
 _WATCHING = (READS.name, WRITES.name)
+
+
+class LossSource(NamedTuple):
+    """The layer that added a loss, and whether a gradient by weights has had its chance to include it."""
+
+    layer: keras.Layer
+    is_counted: bool
 
 
 class Scope(keras.StatelessScope):
@@ -84,8 +92,9 @@ class Scope(keras.StatelessScope):
         try:
             return in_scope(self, self._run_to_the_end, function, *args, **kwargs)
         finally:
-            if self.original_scope is None:
-                initialize_new_variables()
+            if self.original_scope is None and has_new_variables():
+                with plugin().setting("outside traces"):
+                    initialize_new_variables()
 
     def _run_to_the_end(
         self, function: Callable[P, Result], /, *args: P.args, **kwargs: P.kwargs
@@ -102,10 +111,6 @@ class Scope(keras.StatelessScope):
                 "longer had the values that multigrad gave them. Call that outside.",
             )
         return result
-
-    def paused(self) -> Block:
-        """A block that this watching scope doesn't see."""
-        return _watched_by(tuple([each for each in thread.mode.scopes if each is not self]))
 
     def get_current_value(self, variable: keras.Variable) -> Tensor | None:
         """The variable's value in this scope. Keras calls this for each read."""
@@ -140,8 +145,12 @@ class Scope(keras.StatelessScope):
 
     def pass_on(self, values: Iterable[Tensor]) -> None:
         """Makes the held writes happen here, with `new_values` as they came out of a transform."""
-        for (variable, _), value in zip(self.written.values(), values, strict=True):
-            _assign_in(current_scope(), variable, value)
+        assign_here([variable for variable, _ in self.written.values()], values)
+
+    def pass_all_on(self) -> None:
+        """Makes the held writes and the added losses happen here, as they are."""
+        self.pass_on(self.new_values())
+        self.pass_on_losses(self.added_losses())
 
     def add_loss(self, loss: Tensor) -> None:
         """Keras calls this for each loss that a layer adds."""
@@ -157,17 +166,49 @@ class Scope(keras.StatelessScope):
 
         `are_counted` says that a gradient by weights has had its chance to include them.
         """
-        outer = current_scope()
-        for loss, value in zip(self.added_losses(), values, strict=True):
-            layer = self._loss_layers[id(loss)]
-            ids_of_losses(layer).discard(id(loss))
-            keras.Layer.add_loss(layer, value)
-            if isinstance(outer, Scope) and (are_counted or id(loss) in self._counted_losses):
-                outer._counted_losses.add(id(value))
+        add_losses(self.take_losses(are_counted)[1], values)
+
+    def take_losses(self, are_counted: bool = False) -> tuple[list[Tensor], list[LossSource]]:
+        """Returns `added_losses` and their sources. Their layers then list them no longer."""
+        losses, sources = self.added_losses(), []
+        for key in map(id, losses):
+            ids_of_losses(self._loss_layers[key]).discard(key)
+            is_counted = are_counted or key in self._counted_losses
+            sources.append(LossSource(self._loss_layers[key], is_counted))
+        return losses, sources
 
     def would_lose_losses(self) -> bool:
         """Whether a loss was added that no gradient by weights has seen."""
         return any(id(loss) not in self._counted_losses for loss in self.losses)
+
+
+def assign_here(variables: Iterable[keras.Variable], values: Iterable[Tensor]) -> None:
+    """Makes writes that were held happen, in the open scope or to the variables themselves."""
+    for variable, value in zip(variables, values, strict=True):
+        _assign_in(current_scope(), variable, value)
+
+
+def add_losses(sources: Iterable[LossSource], values: Iterable[Tensor]) -> None:
+    """Adds losses that were taken out of a scope."""
+    outer = current_scope()
+    for source, value in zip(sources, values, strict=True):
+        keras.Layer.add_loss(source.layer, value)
+        if isinstance(outer, Scope) and source.is_counted:
+            outer._counted_losses.add(id(value))
+
+
+def announce_writes(variables: Iterable[keras.Variable]) -> None:
+    """Tells the watching scopes that these are about to change by other means than `assign`."""
+    listeners = [scope.on_write for scope in reversed(thread.mode.scopes) if scope.on_write]
+    with unwatched():
+        for variable in variables:
+            for listener in listeners:
+                listener(variable, None)
+
+
+def unwatched() -> Block:
+    """A block that no watching scope sees."""
+    return _watched_by(())
 
 
 def _watched_by(scopes: tuple[Scope, ...]) -> Block:
@@ -227,8 +268,12 @@ def _assign_in(scope: keras.StatelessScope | None, variable: keras.Variable, val
 
 def current_value(variable: keras.Variable) -> Tensor:
     """What a read would find, before any cast for mixed precision."""
-    value = _value_in(current_scope(), variable)
-    return plugin().as_tensor(variable if value is None else value)  # `None` while Keras builds.
+    if (value := _value_in(current_scope(), variable)) is None:  # Keras is building.
+        return plugin().as_tensor(variable)
+    for scope in thread.mode.scopes:
+        if scope.on_read:
+            value = scope.on_read(variable, value)
+    return plugin().as_tensor(value)
 
 
 def given_value(variable: keras.Variable) -> Tensor | None:

@@ -9,7 +9,7 @@ from keras import ops
 from multigrad.base import nests
 from multigrad.base.errors import Unsupported, impure_map
 from multigrad.base.keras_internals import is_building
-from multigrad.base.mode import mode
+from multigrad.base.mode import mode, thread
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor
 from multigrad.engine.tensors import Shape, cast, is_float, is_tensor, may_equal
@@ -138,22 +138,33 @@ def as_stored(values: Sequence[Tensor], variables: Sequence[keras.Variable]) -> 
 
 def write_state(label: str, variables: Sequence[keras.Variable], values: Sequence[Tensor]) -> None:
     """Assigns new state, as constants, or refuses if the call could be run twice or be lost."""
-    engine = plugin()
-    if file := engine.frozen_file():
+    require_one_write(label, variables, values)
+    if not is_building():
+        plugin().assign(variables, as_stored(values, variables), as_constants=True)
+
+
+def require_one_write(
+    label: str, variables: Sequence[keras.Variable], values: Sequence[Tensor]
+) -> None:
+    if file := plugin().frozen_file():
         raise Unsupported.of(
             "export",
             f"{label} can't advance its state inside {file.name}, which holds only constants. To export "
             "the state as it is now, make the layer with `update='training'`. Or export with "
             f"`format={file.other_format!r}`, which keeps the variables.",
         )
-    if where := engine.repeats("state", variables, values):
+    if not _is_being_found(variables) and (where := plugin().repeats("state", variables, values)):
         raise Unsupported.of(
             "state",
             f"{label} can't advance its state exactly once inside {where}. Call the layer outside of it, "
-            "from a model that holds it.",
+            "from a model that holds it, or use `multigrad.scan`, `multigrad.checkpoint` or `multigrad.jit`.",
         )
-    if not is_building():
-        engine.assign(variables, as_stored(values, variables), as_constants=True)
+
+
+def _is_being_found(variables: Sequence[keras.Variable]) -> bool:
+    """Whether a write to these ends the running trace. The next one carries them, and is checked."""
+    carried = thread.mode.carried
+    return carried is not None and not all(id(each) in carried for each in variables)
 
 
 def check_draw(label: str, seed: object) -> None:
@@ -166,9 +177,12 @@ def _refuse_repeated_draw(label: str, state: keras.Variable) -> None:
     file = plugin().frozen_file()
     if mode().row_marker is not None:
         raise impure_map("draws random numbers")
+    if _is_being_found([state]):
+        return
     if where := file.name if file else plugin().repeats("draw", [state]):
         raise Unsupported.of(
             "draw",
-            f"{label} can't draw new numbers exactly once inside {where}. Draw them outside, and pass "
-            "them in. A layer must hold the generator as an attribute.",
+            f"{label} can't draw new numbers exactly once inside {where}. Use `multigrad.scan`, "
+            "`multigrad.checkpoint` or `multigrad.jit`, or draw them outside and pass them in. A "
+            "layer must hold the generator as an attribute.",
         )

@@ -24,8 +24,7 @@ from multigrad.base.keras_internals import TRAINER_METHODS, Loop, running_loops,
 from multigrad.base.stateless_trainer import IS_STATELESS, put_back, values_in
 from multigrad.engine.host_calls import original_error, waiting_as
 from multigrad.engine.plugin import plugin
-from multigrad.engine.rule import Caller
-from multigrad.engine.stash import Stash
+from multigrad.engine.stash import StashOwner
 from multigrad.engine.tensors import to_numpy
 from multigrad.variables.models import build_optimizer, stepping_optimizers, variables_of_run
 from multigrad.variables.snapshot import Snapshot
@@ -41,7 +40,7 @@ _NO_SNAPSHOT = (
 )
 
 
-class Step(Caller):
+class Step(StashOwner):
     """Stands in for the model's `train_function`, `test_function` or `predict_function`.
 
     Args:
@@ -49,10 +48,10 @@ class Step(Caller):
 
     Attributes:
         is_new: Whether no step has succeeded yet.
-        new_variables: The first values of the variables made in this step, which no other snapshot has.
+        new_variables: The first values of those that this step made or found, which no snapshot has.
         updates: For host code that draws, how many updates the optimizers had made before this step.
         draws: By its own keys, counts of that code's draws since then.
-        stashes: Those that the running step has put a pullback in. They are emptied when it ends.
+        others: The variables from outside the model that an own step assigns.
     """
 
     def __init__(
@@ -64,8 +63,9 @@ class Step(Caller):
         self.new_variables = Snapshot()
         self.updates = 0
         self.draws: dict[Hashable, Iterator[int]] = collections.defaultdict(itertools.count)
-        self.stashes: list[weakref.ref[Stash]] = []
+        self.others: list[keras.Variable] = []
         self._variables: list[keras.Variable] = []
+        self._kept: set[int] = set()  # Their `id`s.
         self._spare: list[Snapshot] = []  # Of earlier steps, for their memory.
         self._is_small = False
         self._roll_back: tuple[Snapshot, Loop | None] | None = None
@@ -86,6 +86,9 @@ class Step(Caller):
         """Makes this the function to run."""
         self.function = function
         self._protected = plugin().protect_step(self.model, function, self)
+
+    def has_in_snapshots(self, variable: keras.Variable) -> bool:
+        return id(variable) in self._kept
 
     def roll_back_to(self, snapshot: Snapshot) -> None:
         """Restores the snapshot if the next step of this run fails, for any reason."""
@@ -120,17 +123,11 @@ class Step(Caller):
                 raise
             raise original from original.__cause__
         finally:
-            self._empty_stashes()
+            self.empty_stashes()
         if own is not None and self.calls_host and self._is_small:
             self._spare.append(own)
         self._finish()
         return result
-
-    def _empty_stashes(self) -> None:
-        with contextlib.suppress(IndexError):  # Another thread may take the last one.
-            while self.stashes:
-                if (stash := self.stashes.pop()()) is not None:
-                    stash.clear()
 
     def _new_snapshot(self) -> Snapshot:
         """Fresh memory would cost a small step a third of its time, in page faults."""
@@ -144,10 +141,11 @@ class Step(Caller):
         # Only an own step can reach an optimizer outside training.
         has_optimizers = self.kind == "train" or self.is_own
         self._variables = (
-            variables_of_run(model)
+            [*variables_of_run(model), *self.others]
             if has_optimizers
             else [*model.variables, *model.metrics_variables]
         )
+        self._kept = set(map(id, self._variables))
         self._spare.clear()
         self._is_small = sum(math.prod(x.shape) for x in self._variables) <= _MOST_SPARE_VALUES
         self.trained = set(map(id, model.trainable_variables)) if self.kind == "train" else ()

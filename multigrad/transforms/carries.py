@@ -1,0 +1,98 @@
+"""The form of a loop's carry and of its outputs, which each step must keep."""
+
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+from keras import ops
+from multigrad.base import nests
+from multigrad.base.keras_internals import mask_of, set_mask
+from multigrad.engine.plugin import plugin
+from multigrad.engine.rule import Tensor, Tensors
+from multigrad.engine.tensors import (
+    cast,
+    dtype_of,
+    form_of,
+    is_differentiable,
+    is_tensor,
+    may_equal,
+    with_shape,
+)
+from multigrad.transforms.signatures import each_as_tensor
+
+
+class FixedForm:
+    """The structure, shapes and dtypes of a nest, and which of its tensors have a Keras mask.
+
+    Args:
+        nest: Its first value.
+        name: What errors call it.
+        changes: Starts the error for a value of another form.
+        remedy: Ends that error.
+
+    Attributes:
+        first: The tensors of the first value, and then their masks.
+    """
+
+    def __init__(self, nest: Any, name: str, changes: str, remedy: str) -> None:
+        leaves, self.structure = nests.flatten(nest)
+        self.paths, self.changes, self.remedy = nests.paths(self.structure, name), changes, remedy
+        self.name, self.count = name, len(leaves)
+        self.masked = [index for index, leaf in enumerate(leaves) if mask_of(leaf) is not None]
+        self.first = each_as_tensor(leaves, self.paths.__getitem__)
+        self.first += [mask_of(leaves[index]) for index in self.masked]
+        self._forms: object = None  # Of leaves that have passed the checks as they were.
+        self._immutable = plugin().immutable
+
+    def nest_of(self, tensors: Tensors) -> Any:
+        for position, index in enumerate(self.masked, self.count):
+            set_mask(tensors[index], tensors[position])
+        return nests.unflatten(self.structure, tensors)
+
+    def argument_of(self, tensors: Tensors) -> Any:
+        """The nest for the user's function, in which `x += 1` changes no one else's `x`."""
+        return self.nest_of(list(map(self._immutable, tensors)))
+
+    def tensors_of(self, nest: Any) -> list[Tensor]:
+        """The inverse of `nest_of`, for a value that must have this form."""
+        leaves, structure = nests.flatten(nest)
+        if structure == self.structure and _forms_of(leaves) == self._forms:
+            return leaves
+        aligned = nests.align(self.structure, nest)
+        if aligned is None or len(leaves) != self.count:
+            first = nests.outline(self.structure, [tuple(x.shape) for x in self.first])
+            raise self._error(f"the structure of {self.name}", first, nests.outline_of(nest))
+        tensors = [self._checked(index, leaf) for index, leaf in enumerate(aligned)]
+        if not self.masked and all(a is b for a, b in zip(tensors, leaves, strict=True)):
+            self._forms = _forms_of(leaves)
+        return tensors + [mask_of(aligned[index]) for index in self.masked]
+
+    def _checked(self, index: int, leaf: Any) -> Tensor:
+        old, path = self.first[index], self.paths[index]
+        if (has_mask := mask_of(leaf) is not None) != (index in self.masked):
+            states = ("none", "one") if has_mask else ("one", "none")
+            raise self._error(f"the Keras mask of {path}", *states)
+        if isinstance(leaf, numbers.Real) and is_differentiable(dtype_of(old)):
+            leaf = cast(leaf, dtype_of(old))
+        (new,) = each_as_tensor([leaf], lambda _: path) if not is_tensor(leaf) else [leaf]
+        new = plugin().as_tensor(new)
+        if dtype_of(new) != dtype_of(old):
+            raise self._error(f"the dtype of {path}", dtype_of(old), dtype_of(new))
+        error = self._error(f"the shape of {path}", tuple(old.shape), tuple(new.shape))
+        if not may_equal(new.shape, old.shape):
+            raise error
+        is_open = None in (*old.shape, *new.shape)
+        return with_shape(new, ops.shape(old), str(error)) if is_open else new
+
+    def _error(self, what: str, old: Any, new: Any) -> ValueError:
+        return ValueError(f"{self.changes} {what} from {old} to {new}. {self.remedy}")
+
+
+def _forms_of(leaves: Sequence[Any]) -> list[Any] | bool:
+    """False unless all are plain tensors."""
+    tensor_type, forms = plugin().tensor_type, []
+    for leaf in leaves:
+        if not isinstance(leaf, tensor_type):
+            return False
+        forms.append(form_of(leaf))
+    return forms

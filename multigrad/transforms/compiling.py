@@ -1,0 +1,186 @@
+"""`jit`: compiles any function, and finds the variables that it reads and assigns."""
+
+import functools
+import inspect
+import types
+import warnings
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, overload
+
+import keras
+import numpy as np
+from multigrad.base import nests
+from multigrad.base.cache import Cache
+from multigrad.base.keras_internals import Untracked, is_plain_keras
+from multigrad.base.mode import thread
+from multigrad.engine.plugin import plugin
+from multigrad.engine.rule import Tensor
+from multigrad.transforms.arguments import Function, require_function
+from multigrad.transforms.compiled_call import CompiledCall
+from multigrad.transforms.signatures import Signature, each_as_tensor, is_plain_tensor, name_of
+
+_MOST_KINDS, _MANY_INTEGERS = 128, 10
+_OF_EVERY_ENGINE = frozenset(map(np.dtype, ("bool", "uint8", "int32", "float16", "float32")))
+_HOST_VALUES = (float, complex, np.ndarray, np.number, np.bool_)
+
+
+@overload
+def jit(f: Function, *, jit_compile: bool = False) -> Function: ...
+@overload
+def jit(*, jit_compile: bool = False) -> Callable[[Function], Function]: ...
+def jit(f: Any = None, *, jit_compile: bool = False) -> Any:
+    """Returns a function that does what `f` does, and is compiled once for each kind of input.
+
+    `f` may read and assign any Keras variables: weights, optimizers, metrics, seeds and state. Arrays,
+    tensors and Python floats are traced. Other arguments, such as integers, strings and layers, are static.
+    Inside other compiled code, a transform or a layer, `f` becomes a part of that.
+
+    Args:
+        f: A function, a method or a layer. Without one, `jit` returns a decorator.
+        jit_compile: Whether to use XLA on TensorFlow, and `torch.compile` on torch. JAX always uses XLA.
+
+    Examples:
+        >>> total = keras.Variable(0.0)
+        >>> add = mg.jit(lambda x: total.assign_add(x))
+        >>> float(add(1.5)), float(add(2.0)), float(total.value)
+        (1.5, 3.5, 3.5)
+    """
+    if not isinstance(jit_compile, bool):
+        raise TypeError(f"jit's `jit_compile` must be True or False, not {jit_compile!r:.60}.")
+    if f is None:
+        return functools.partial(jit, jit_compile=jit_compile)
+    require_function(f)
+    return _Jitted(f, jit_compile)
+
+
+class _Jitted:
+    def __init__(self, f: Callable[..., Any], jit_compile: bool) -> None:
+        functools.update_wrapper(self, f, updated=())
+        self._f, self._jit_compile = f, jit_compile
+        self._calls: Cache[CompiledCall] = Cache(_MOST_KINDS)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return plugin().run_as_written(self._call, (self._calls, args, kwargs))
+
+    def __get__(self, owner: Any, cls: type | None = None) -> Any:
+        """As a method. The object keeps what was compiled for it, so that both die together."""
+        if owner is None:
+            return self
+        calls = self._calls
+        if hasattr(owner, "__dict__"):
+            held = vars(owner).setdefault("_multigrad_compiled", Untracked(Cache())).value
+            calls = held.find(self) or held.keep(self, Cache(_MOST_KINDS))
+        return types.MethodType(_Method(self, calls), owner)
+
+    def _call(self, calls: Cache[CompiledCall], args: Any, kwargs: Any) -> Any:
+        signature, inputs = Signature.split((args, kwargs), _is_traced)
+        tensor_type, key = plugin().tensor_type, [signature.structure, signature.masked]
+        for index, x in enumerate(inputs):
+            if not isinstance(x, tensor_type):
+                x = inputs[index] = self._converted(x, signature, index)
+            key += x.shape, x.dtype
+        for index, leaf in enumerate(signature.leaves):
+            key.append(leaf if leaf is None else self._static_key(leaf, signature, index))
+        if _is_inside_other_code():
+            args, kwargs = signature.join(each_as_tensor(inputs, str))
+            return self._f(*args, **kwargs)
+        call = calls.get(kind := tuple(key))
+        if call is None or call.python.changed_from_outside():
+            if any(isinstance(leaf, keras.KerasTensor) for leaf in signature.leaves):
+                return self._f(*args, **kwargs)
+            earlier, call = call, self._new_call(signature)
+            if earlier is None:
+                self._warn_of_integers(calls, call)
+            else:
+                call.python.succeed(calls.pop(kind, earlier).python)
+            return self._first_run(calls, kind, call, inputs)
+        return call.run(inputs)
+
+    def _first_run(
+        self, calls: Cache[CompiledCall], kind: Hashable, call: CompiledCall, inputs: list[Tensor]
+    ) -> Any:
+        result = call.run(inputs)
+        calls.keep(kind, call)
+        return result
+
+    def _new_call(self, signature: Signature) -> CompiledCall:
+        return CompiledCall(self._f, signature, self._paths(signature), self._jit_compile)
+
+    def _converted(self, x: Any, signature: Signature, position: int) -> Any:
+        """An engine may read an array after the call has returned, when its owner is refilling it."""
+        if type(x) is np.ndarray and x.dtype in _OF_EVERY_ENGINE:
+            return x.copy()
+        if type(x) is float and keras.config.floatx() == "float32":
+            return np.array(x, np.float32)
+        if isinstance(x, np.ndarray):
+            x = np.array(x)
+        return each_as_tensor([x], lambda _: self._paths(signature)[signature.traced[position]])[0]
+
+    def _static_key(self, leaf: Any, signature: Signature, index: int) -> object:
+        """Each call that is kept keeps its static arguments alive, and so their `id` taken."""
+        if isinstance(leaf, keras.Variable) or type(leaf).__eq__ is object.__eq__:
+            return id(leaf)
+        try:
+            hash(leaf)
+        except TypeError:
+            if index == 0 and hasattr(leaf, "_multigrad_compiled"):  # The `self` of a method.
+                return id(leaf)
+            raise TypeError(
+                f"The compiled function {name_of(self._f)!r} got {leaf!r:.60} as "
+                f"`{self._paths(signature)[index]}`. Whatever is no array, tensor or float is static, and "
+                "must be hashable. Pass a tuple, a dict or a frozen dataclass in its place."
+            ) from None
+        return type(leaf), leaf
+
+    def _paths(self, signature: Signature) -> list[str]:
+        """Spells each leaf of the arguments by its parameter's name."""
+        (_, _, positional), (_, keywords, named) = signature.structure[2]
+        names = [*_names_of_parameters(self._f, len(positional)), *keywords]
+        pairs = zip((*positional, *named), names, strict=True)
+        return [path for structure, name in pairs for path in nests.paths(structure, name)]
+
+    def _warn_of_integers(self, calls: Cache[CompiledCall], new: CompiledCall) -> None:
+        alike = [
+            x.signature for x in calls.values() if x.signature.structure == new.signature.structure
+        ]
+        for index, leaf in enumerate(new.signature.leaves):
+            seen = {each.leaves[index] for each in alike if type(each.leaves[index]) is int}
+            if type(leaf) is int and leaf not in seen and len(seen) + 1 == _MANY_INTEGERS:
+                warnings.warn(
+                    f"{new.label} has had {_MANY_INTEGERS} values of the integer "
+                    f"`{self._paths(new.signature)[index]}`, which is static. On JAX and TensorFlow, each "
+                    "compiles it again. Pass it as an array or a float, or count in a `keras.Variable`.",
+                    stacklevel=2,
+                )
+
+
+class _Method:
+    """A jitted function, with the calls that were compiled for one object."""
+
+    def __init__(self, jitted: _Jitted, calls: Cache[CompiledCall]) -> None:
+        self.__wrapped__, self.calls = jitted, calls
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return plugin().run_as_written(self.__wrapped__._call, (self.calls, args, kwargs))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__wrapped__, name)
+
+
+def _is_traced(leaf: Any) -> bool:
+    return isinstance(leaf, (plugin().tensor_type, _HOST_VALUES)) or is_plain_tensor(leaf)
+
+
+def _is_inside_other_code() -> bool:
+    """Whether something is running that must see each read, write and operation for itself."""
+    mode = thread.mode
+    return bool(mode.handlers or mode.is_probing or not is_plain_keras() or plugin().is_tracing())
+
+
+def _names_of_parameters(f: Callable[..., Any], count: int) -> Sequence[str]:
+    try:
+        parameters = inspect.signature(f).parameters.values()
+    except ValueError:  # Some builtins have no signature.
+        parameters = {}.values()
+    names = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
+    return [names[index] if index < len(names) else f"args[{index}]" for index in range(count)]

@@ -1,0 +1,156 @@
+"""The rules of compiled code, which hold whether or not the engine compiles it.
+
+`jit`, own steps, loops and checkpoints run the user's function by them. An optimizer or a metric is built
+at its first use, a branch of `ops.cond` may assign, and Python can't branch on a tensor.
+"""
+
+import functools
+import re
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import keras
+from multigrad.base import hooks
+from multigrad.base.bytecode import is_installed
+from multigrad.base.errors import Refusal, RefusedType, Unsupported
+from multigrad.base.keras_internals import (
+    BaseOptimizer,
+    callers_modules,
+    global_seed_generator,
+    in_scope,
+    weights_of,
+)
+from multigrad.base.mode import changed, mode, noting
+from multigrad.engine.plugin import plugin
+from multigrad.variables.carrier import cond_with_writes
+from multigrad.variables.models import build_on_weights
+from multigrad.variables.scope import announce_writes, unwatched, writes_are_held
+
+Result = TypeVar("Result")
+_BRANCH = "A tensor is used as a Python `bool`."
+# What the engines say, as that is all that Keras keeps when it wraps an error.
+_NEEDS_A_VALUE = re.compile(
+    "TracerBoolConversionError|boolean conversion of traced|as a Python `bool`"
+    "|Abstract tracer value encountered|called on traced array|symbolic tf.Tensor .*to a numpy array"
+    "|'SymbolicTensor' object (has no attribute 'numpy'|cannot be interpreted as an integer)"
+    "|not 'SymbolicTensor'"
+)
+_LEAKED = re.compile("Encountered an unexpected tracer|is out of scope and cannot be used here")
+_OF_AN_OP = ("multigrad.core.", "multigrad.foreign.", "keras.src.utils.torch_utils")
+
+
+def run_as_compiled(
+    label: str, remedy: str | None, function: Callable[..., Result], *args: Any
+) -> Result:
+    """Calls the function by these rules.
+
+    Args:
+        label: Names it in errors.
+        remedy: How to keep it from being traced. With `None` it never is, and may branch in Python.
+    """
+    outer, handlers = mode().handlers, {}
+    if hooks.BRANCHES.name not in outer:
+        handlers.update(_HANDLERS)
+    if remedy and hooks.CONDITIONS.name not in outer:
+        handlers[hooks.CONDITIONS] = _refuse_branch
+    try:
+        with changed(handlers=hooks.with_handlers(handlers)), plugin().setting("compiled code"):
+            return function(*args)
+    except Exception as error:
+        if refusal := refusal_for(error, label, remedy):
+            raise refusal from error
+        raise
+
+
+def refusal_for(error: Exception, label: str, remedy: str | None) -> Refusal | None:
+    """What to raise in place of an engine's error about a trace, if it is one."""
+    text = f"{type(error).__name__} {error}"
+    if "[multigrad: " in text:
+        return None
+    if remedy and _NEEDS_A_VALUE.search(text):
+        return RefusedType.of(
+            "compile",
+            f"{label} branches in Python on a tensor, or takes its value, which it doesn't have yet when "
+            f"it is compiled. Use `keras.ops.cond` or `keras.ops.where`, {remedy}",
+        )
+    return leak_refusal(label) if _LEAKED.search(text) else None
+
+
+def leak_refusal(label: str) -> Refusal:
+    return Unsupported.of(
+        "state",
+        f"{label} assigns a variable, or keeps a tensor, inside `ops.scan`, another traced loop of "
+        "Keras's or `keras.remat`, which that value can't leave. Use `multigrad.scan`, "
+        "`multigrad.while_loop` or `multigrad.checkpoint`.",
+    )
+
+
+def made_outside(make: Callable[..., Result], *args: Any, **kwargs: Any) -> Result:
+    """Makes variables at once, outside the trace and the scopes of the code that needs them."""
+    with plugin().setting("outside traces"), unwatched():
+        return in_scope(None, functools.partial(make, *args, **kwargs))
+
+
+def is_applying() -> bool:
+    """Whether an optimizer's `apply` is running, which may call a base class's or an inner optimizer's."""
+    return "is_applying" in mode().notes
+
+
+def _refuse_branch(as_bool: Callable[[Any], bool], tensor: Any) -> bool:
+    """An engine that runs Python each time could branch. It may, in a library and in an op's own code."""
+    modules = callers_modules(after=(__name__, hooks.__name__), until=__name__)
+    if is_installed(next(modules)) or plugin().is_tracing():
+        return as_bool(tensor)
+    if any(module.startswith(_OF_AN_OP) for module in modules):
+        return as_bool(tensor)
+    raise TypeError(_BRANCH)
+
+
+def _apply(
+    apply: Callable[..., Any], optimizer: Any, grads: Any, trainable_variables: Any = None
+) -> Any:
+    if is_applying():
+        return apply(optimizer, grads, trainable_variables)
+    grads = [plugin().as_tensor(x) if isinstance(x, keras.Variable) else x for x in grads]
+    weights = trainable_variables and list(trainable_variables)
+    if weights and not optimizer.built:
+        made_outside(build_on_weights, optimizer, weights)
+    with noting(is_applying=True):
+        if writes_are_held():
+            with hooks.UPDATES_IN_PLACE.by(_update_by_assign):
+                return plugin().compile(apply, "eager")(optimizer, grads, weights)
+        if optimizer.built:
+            announce_writes([*(weights or weights_of(optimizer)), *optimizer.variables])
+        with unwatched():  # Keras's updates need the engine's own variables.
+            return apply(optimizer, grads, weights)
+
+
+def _update_by_assign(method: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+    """Keras's portable version of a method that would write past the scope."""
+    if plugin().replicas.position()[1] > 1 and mode().shard is None:
+        raise Unsupported.of(
+            "replicas",
+            "On several replicas, an optimizer inside a multigrad loop would apply one replica's "
+            "gradient. Do that in a step of a `multigrad.Model`.",
+        )
+    return getattr(BaseOptimizer, method.__name__)(optimizer, *args, **kwargs)
+
+
+def _outside_scopes(function: Callable[..., Result], *args: Any) -> Result:
+    with unwatched():
+        return in_scope(None, function, *args)
+
+
+def _unwatched(function: Callable[..., Result], *args: Any) -> Result:
+    with unwatched():
+        return function(*args)
+
+
+_HANDLERS: dict[hooks.Hook, hooks.Handler] = {
+    hooks.BRANCHES: cond_with_writes,
+    hooks.BUILDS: _unwatched,
+    hooks.GLOBAL_SEEDS: lambda _: made_outside(global_seed_generator),
+    hooks.METRIC_VARIABLES: made_outside,
+    hooks.UPDATES: _apply,
+    hooks.VARIABLE_KEYS: _outside_scopes,
+}

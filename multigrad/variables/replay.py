@@ -1,0 +1,43 @@
+"""Runs a function again for its gradient, in the surroundings that it had."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from multigrad.base.errors import RefusedValue
+from multigrad.base.keras_internals import autocast_dtype, call_context, in_call_context
+from multigrad.base.mode import mode
+from multigrad.variables.cells import Cell, are_equal, holding
+from multigrad.variables.reach import Reach
+
+Result = TypeVar("Result")
+
+
+class Replay:
+    """The mode and the layer's call that it was made in, and the Python values after its first `run`.
+
+    By the time of a gradient, a name that the user's function closes over may have been bound again, as
+    in `for layer in layers: x = checkpoint(lambda x: layer(x))(x)`.
+    """
+
+    def __init__(self) -> None:
+        self._mode, self._context, self._dtype = mode(), call_context(), autocast_dtype()
+        self._values: list[tuple[Cell, Any]] | None = None
+
+    def run(self, function: Callable[..., Result], *args: Any) -> Result:
+        with holding(self._outdated()), in_call_context(self._context, self._dtype):
+            result = self._mode.run(function, *args)
+        if self._values is None:
+            cells = Reach([("f", self._mode.body)]).cells
+            self._values = [(cell, cell.get()) for cell in cells if cell.use.startswith("read")]
+        return result
+
+    def _outdated(self) -> list[tuple[Cell, Any]]:
+        pairs = [(cell, old) for cell, old in self._values or () if not are_equal(old, cell.get())]
+        for cell, _ in pairs:
+            if not cell.can_swap and cell.use == "read":
+                raise RefusedValue.of(
+                    "impure",
+                    f"A function that is computed again for its gradient reads `{cell.path}`, which "
+                    "has been edited since. Pass that value as an argument.",
+                )
+        return [(cell, old) for cell, old in pairs if cell.can_swap]
