@@ -18,6 +18,7 @@ NAMES = [
     "recurrent",
     "training_steps",
     "transforms",
+    "custom_loops",
     "optimizers",
     "solvers",
     "dropout",

@@ -29,6 +29,7 @@ NEEDS = {
     "foreign/test_hugging_face.py": ["peft", "torch", "transformers"],
     "foreign/test_torch_effects.py": ["torch"],
     "foreign/test_torch_layer.py": ["torch"],
+    "loops/test_against_torch.py": ["torch"],
     "host/test_simulator.py": ["grpc", "matplotlib"],
     "training/test_gan.py": ["matplotlib", "sklearn"],
 }

@@ -22,7 +22,7 @@ from multigrad_tensorflow.tapes import taped
 
 # They count as having state because what they hold may have, or so that they are not dropped.
 _HARMLESS = {"While", "If", "Case", "StatefulPartitionedCall", "Assert", "ReadVariableOp"}
-_HARMLESS |= {"CheckNumerics", "CheckNumericsV2", "ResourceGather"}
+_HARMLESS |= {"CheckNumerics", "CheckNumericsV2", "ResourceGather", "VarIsInitializedOp"}
 
 
 class Repeatable:

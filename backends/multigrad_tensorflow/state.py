@@ -18,6 +18,7 @@ from multigrad.extend import (
 )
 
 from multigrad_tensorflow.captures import substituting_captures
+from multigrad_tensorflow.exports import under_xla
 from multigrad_tensorflow.gaps import inlining_functions, inlining_in_scopes
 from multigrad_tensorflow.hooks import CONVERSIONS
 from multigrad_tensorflow.replicas import with_whole_gradients
@@ -32,7 +33,12 @@ class TensorFlowState(Plugin):
         return tf.stop_gradient(self.as_tensor(variable))
 
     def as_value(self, held: Any) -> Tensor:
-        return tf.convert_to_tensor(held)
+        """Grappler can drop the edge that keeps a later write behind this read, but not this detour."""
+        value = tf.convert_to_tensor(held)
+        if tf.is_symbolic_tensor(value) and value.op.type == "ReadVariableOp" and not under_xla():
+            with tf.control_dependencies([value]):
+                tf.raw_ops.VarIsInitializedOp(resource=value.op.inputs[0])
+        return value
 
     def repeats(
         self, use: str, variables: Sequence[keras.Variable], values: Sequence[Tensor] = ()

@@ -4,6 +4,7 @@ Dynamo would otherwise interpret its bytecode, and break the graph at anything i
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -45,7 +46,11 @@ class TorchCompiler(Plugin):
         self, function: Callable[..., Any], around: Callable[..., Any], jit_compile: bool
     ) -> Callable[..., Any]:
         """The first call runs as it is even with `jit_compile`, since it may build optimizers."""
-        later = torch.compile(_own_code(function)) if jit_compile else function
+        later = (
+            functools.partial(_on_copies, torch.compile(_own_code(function)))
+            if jit_compile
+            else function
+        )
 
         def call(inputs: Sequence[Any]) -> list[Tensor]:
             nonlocal function
@@ -134,6 +139,11 @@ def traces_rnn_cell() -> bool:
         codes.append(record.f_code)
         record = getattr(record, "parent", None)
     return in_rnn_cell(codes) or in_rnn_cell()
+
+
+def _on_copies(function: Callable[..., Any], inputs: Sequence[Tensor]) -> Any:
+    """A compiled graph can't take the class of `immutable`."""
+    return function([x.clone() for x in inputs])
 
 
 def _own_code(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -60,7 +60,7 @@ class StatelessStep(OwnStepFunction):
         """Optimizers and metrics are built at their first use, so the step is first run for shapes."""
 
         def find_variables(data: Any) -> None:
-            rehearse(self.own, data)
+            rehearse(functools.partial(self.own, data), variables_of_run(self.model))
 
         if not is_built(self.model):  # In Keras's NNX mode, a trace can't build a layer.
             batches: list[Any] = []

@@ -33,7 +33,7 @@ from multigrad.variables.python_state import PythonState
 from multigrad.variables.snapshot import Snapshot
 from multigrad.variables.usage import Usage
 
-_REMEDY = "or call it without `multigrad.jit`."
+REMEDY = "or call it without `multigrad.jit`."
 _is_given = functools.partial(operator.is_not, None)
 
 
@@ -45,15 +45,15 @@ class CompiledCall(StashOwner):
     ) -> None:
         super().__init__()
         self.f, self.signature = f, signature
-        self.label = f"The compiled function {name_of(f)!r}"
+        self.label = label_of(f)
         statics = zip(paths, signature.leaves, strict=True)
-        self.python = PythonState(self.label, [(name_of(f), f), *statics], _REMEDY)
+        self.python = PythonState(self.label, [(name_of(f), f), *statics], REMEDY)
         self.python.watch_layers("read")
         traced = ", ".join(f"`{paths[index]}`" for index in signature.traced[:5])
         self._remedy = (
             f"or pass a bool or an integer, which is static, for what it needs of {traced}."
             if traced
-            else _REMEDY
+            else REMEDY
         )
         self._usage = Usage(self.python.watch_variable, self._keep_value)
         self._snapshot = Snapshot()
@@ -122,7 +122,7 @@ class CompiledCall(StashOwner):
         return outputs[count:]
 
     def _find_variables(self, inputs: Tensors) -> None:
-        scope = rehearse(self._by_rules, self._call_f, inputs)
+        scope = rehearse(functools.partial(self._by_rules, self._call_f, inputs))
         written = {key: variable for key, (variable, _) in scope.written.items()}
         self._carried = list((scope.reads | written).values())
 
@@ -154,3 +154,7 @@ class CompiledCall(StashOwner):
         args, kwargs = self.signature.join(inputs)
         self._result, results = split_results(self.f(*args, **kwargs), self.label)
         return results
+
+
+def label_of(f: Callable[..., Any]) -> str:
+    return f"The compiled function {name_of(f)!r}"

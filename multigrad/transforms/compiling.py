@@ -4,7 +4,7 @@ import functools
 import inspect
 import types
 import warnings
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, overload
 
 import keras
@@ -12,12 +12,18 @@ import numpy as np
 from multigrad.base import nests
 from multigrad.base.cache import Cache
 from multigrad.base.keras_internals import Untracked, is_plain_keras
-from multigrad.base.mode import thread
+from multigrad.base.mode import mode, thread
 from multigrad.engine.plugin import plugin
-from multigrad.engine.rule import Tensor
+from multigrad.engine.tensors import dtype_of
 from multigrad.transforms.arguments import Function, require_function
-from multigrad.transforms.compiled_call import CompiledCall
-from multigrad.transforms.signatures import Signature, each_as_tensor, is_plain_tensor, name_of
+from multigrad.transforms.compiled_call import REMEDY, CompiledCall, label_of
+from multigrad.transforms.signatures import (
+    Signature,
+    each_as_tensor,
+    is_plain_tensor,
+    narrowed,
+)
+from multigrad.variables.compiled_code import run_as_compiled
 
 _MOST_KINDS, _MANY_INTEGERS = 128, 10
 _OF_EVERY_ENGINE = frozenset(map(np.dtype, ("bool", "uint8", "int32", "float16", "float32")))
@@ -60,60 +66,53 @@ class _Jitted:
         self._calls: Cache[CompiledCall] = Cache(_MOST_KINDS)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return plugin().run_as_written(self._call, (self._calls, args, kwargs))
+        return plugin().run_as_written(self._call, (args, kwargs))
 
     def __get__(self, owner: Any, cls: type | None = None) -> Any:
         """As a method. The object keeps what was compiled for it, so that both die together."""
         if owner is None:
             return self
-        calls = self._calls
-        if hasattr(owner, "__dict__"):
-            held = vars(owner).setdefault("_multigrad_compiled", Untracked(Cache())).value
-            calls = held.find(self) or held.keep(self, Cache(_MOST_KINDS))
-        return types.MethodType(_Method(self, calls), owner)
+        if not hasattr(owner, "__dict__"):
+            return types.MethodType(self, owner)
+        held = vars(owner).setdefault("_multigrad_compiled", Untracked(Cache())).value
+        method = held.find(self) or held.keep(self, _Jitted(self._f, self._jit_compile))
+        return types.MethodType(method, owner)
 
-    def _call(self, calls: Cache[CompiledCall], args: Any, kwargs: Any) -> Any:
+    def _call(self, args: Any, kwargs: Any) -> Any:
         signature, inputs = Signature.split((args, kwargs), _is_traced)
         tensor_type, key = plugin().tensor_type, [signature.structure, signature.masked]
         for index, x in enumerate(inputs):
             if not isinstance(x, tensor_type):
                 x = inputs[index] = self._converted(x, signature, index)
-            key += x.shape, x.dtype
+            key += tuple(x.shape), dtype_of(x)
         for index, leaf in enumerate(signature.leaves):
             key.append(leaf if leaf is None else self._static_key(leaf, signature, index))
         if _is_inside_other_code():
-            args, kwargs = signature.join(each_as_tensor(inputs, str))
+            args, kwargs = signature.join(
+                list(map(plugin().immutable, each_as_tensor(inputs, str)))
+            )
+            call_f = functools.partial(self._f, *args, **kwargs)
+            return mode().run(run_as_compiled, label_of(self._f), REMEDY, call_f)
+        earlier = self._calls.get(kind := tuple(key))
+        if earlier is not None and not earlier.python.changed_from_outside():
+            return earlier.run(inputs)
+        if any(isinstance(leaf, keras.KerasTensor) for leaf in signature.leaves):
             return self._f(*args, **kwargs)
-        call = calls.get(kind := tuple(key))
-        if call is None or call.python.changed_from_outside():
-            if any(isinstance(leaf, keras.KerasTensor) for leaf in signature.leaves):
-                return self._f(*args, **kwargs)
-            earlier, call = call, self._new_call(signature)
-            if earlier is None:
-                self._warn_of_integers(calls, call)
-            else:
-                call.python.succeed(calls.pop(kind, earlier).python)
-            return self._first_run(calls, kind, call, inputs)
-        return call.run(inputs)
-
-    def _first_run(
-        self, calls: Cache[CompiledCall], kind: Hashable, call: CompiledCall, inputs: list[Tensor]
-    ) -> Any:
+        call = CompiledCall(self._f, signature, self._paths(signature), self._jit_compile)
+        if earlier is None:
+            self._warn_of_integers(call)
+        else:
+            call.python.succeed(self._calls.pop(kind, earlier).python)
         result = call.run(inputs)
-        calls.keep(kind, call)
+        self._calls.keep(kind, call)
         return result
-
-    def _new_call(self, signature: Signature) -> CompiledCall:
-        return CompiledCall(self._f, signature, self._paths(signature), self._jit_compile)
 
     def _converted(self, x: Any, signature: Signature, position: int) -> Any:
         """An engine may read an array after the call has returned, when its owner is refilling it."""
-        if type(x) is np.ndarray and x.dtype in _OF_EVERY_ENGINE:
-            return x.copy()
-        if type(x) is float and keras.config.floatx() == "float32":
-            return np.array(x, np.float32)
-        if isinstance(x, np.ndarray):
-            x = np.array(x)
+        if isinstance(x, (float, np.ndarray, np.generic)):
+            x = narrowed(np.array(x))
+            if x.dtype in _OF_EVERY_ENGINE:
+                return x
         return each_as_tensor([x], lambda _: self._paths(signature)[signature.traced[position]])[0]
 
     def _static_key(self, leaf: Any, signature: Signature, index: int) -> object:
@@ -126,7 +125,7 @@ class _Jitted:
             if index == 0 and hasattr(leaf, "_multigrad_compiled"):  # The `self` of a method.
                 return id(leaf)
             raise TypeError(
-                f"The compiled function {name_of(self._f)!r} got {leaf!r:.60} as "
+                f"{label_of(self._f)} got {leaf!r:.60} as "
                 f"`{self._paths(signature)[index]}`. Whatever is no array, tensor or float is static, and "
                 "must be hashable. Pass a tuple, a dict or a frozen dataclass in its place."
             ) from None
@@ -139,9 +138,11 @@ class _Jitted:
         pairs = zip((*positional, *named), names, strict=True)
         return [path for structure, name in pairs for path in nests.paths(structure, name)]
 
-    def _warn_of_integers(self, calls: Cache[CompiledCall], new: CompiledCall) -> None:
+    def _warn_of_integers(self, new: CompiledCall) -> None:
         alike = [
-            x.signature for x in calls.values() if x.signature.structure == new.signature.structure
+            x.signature
+            for x in self._calls.values()
+            if x.signature.structure == new.signature.structure
         ]
         for index, leaf in enumerate(new.signature.leaves):
             seen = {each.leaves[index] for each in alike if type(each.leaves[index]) is int}
@@ -154,27 +155,14 @@ class _Jitted:
                 )
 
 
-class _Method:
-    """A jitted function, with the calls that were compiled for one object."""
-
-    def __init__(self, jitted: _Jitted, calls: Cache[CompiledCall]) -> None:
-        self.__wrapped__, self.calls = jitted, calls
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return plugin().run_as_written(self.__wrapped__._call, (self.calls, args, kwargs))
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.__wrapped__, name)
-
-
 def _is_traced(leaf: Any) -> bool:
     return isinstance(leaf, (plugin().tensor_type, _HOST_VALUES)) or is_plain_tensor(leaf)
 
 
 def _is_inside_other_code() -> bool:
     """Whether something is running that must see each read, write and operation for itself."""
-    mode = thread.mode
-    return bool(mode.handlers or mode.is_probing or not is_plain_keras() or plugin().is_tracing())
+    is_watched = thread.mode.scopes or thread.mode.is_probing
+    return bool(is_watched or not is_plain_keras() or plugin().is_tracing())
 
 
 def _names_of_parameters(f: Callable[..., Any], count: int) -> Sequence[str]:

@@ -13,7 +13,7 @@ from multigrad.engine.rule import Tensors
 from multigrad.engine.tensors import on_keras_device
 from multigrad.transforms.arguments import uncompiled
 from multigrad.transforms.weights import require_reads, variables_in
-from multigrad.variables.functional import functional, noticing_dropout, rehearse
+from multigrad.variables.functional import functional, noticing_dropout
 from multigrad.variables.models import is_built
 from multigrad.variables.scope import Scope
 
@@ -73,7 +73,7 @@ def _lift_chosen(
     layers = [leaf for leaf in nests.flatten(wrt)[0] if isinstance(leaf, keras.Layer)]
     if example_args and not all(map(is_built, layers)):
         with plugin().setting("repeatable"):
-            run_as_written(rehearse, f, *example_args)
+            run_as_written(Scope().run, f, *example_args)
     by_id = {id(variable): variable for variable in variables_in(wrt)[0]}
     variables = list(by_id.values())
     of_values = functional(f, variables, differentiated_by="a lifted function")

@@ -16,6 +16,8 @@ from multigrad.transforms.carries import FixedForm
 from multigrad.transforms.checkpoints import checkpointed
 from multigrad.transforms.signatures import each_as_tensor
 from multigrad.variables.carrier import Carrier
+from multigrad.variables.reach import Reach
+from multigrad.variables.scope import current_value
 
 Step = Callable[[list[Tensor], list[Tensor]], tuple[list[Tensor], list[Tensor]]]
 _REMEDY = "or use a Python loop."
@@ -195,12 +197,14 @@ def while_loop(
     _require_count("while_loop", "max_steps", max_steps, least=0)
     label = "A function of `multigrad.while_loop`"
     carry = FixedForm(init, "init", "The `body` of `multigrad.while_loop` changes", _KEEP_FORM)
-    carrier, count = Carrier(label), 1 + len(carry.first)
+    carrier, count, has_stepped = Carrier(label), 1 + len(carry.first), False
 
     def with_flag(tensors: list[Tensor]) -> list[Tensor]:
         return [_checked_flag(cond(carry.argument_of(tensors))), *tensors]
 
     def step(old: list[Tensor]) -> list[Tensor]:
+        nonlocal has_stepped
+        has_stepped = True
         return with_flag(carry.tensors_of(body(carry.argument_of(old))))
 
     def pure(old: list[Tensor]) -> list[Tensor]:
@@ -212,12 +216,13 @@ def while_loop(
         first = with_flag(carry.first)
         if is_building():  # One step shows any mistake.
             return carry.nest_of(step(first[1:])[1:])
-        if not max_steps:
-            return carry.nest_of(first[1:])
         last = carrier.until_found(
             lambda values: plugin().while_loop(pure, first + values, int(max_steps))
         )
         carrier.pass_on(last[count:])
+        if not has_stepped:  # Their gradient is zero, which is no mistake of the caller's.
+            for variable in Reach([("body", body)]).variables():
+                current_value(variable)
         return carry.nest_of(last[1:count])
 
     return run_body(label, _REMEDY, [cond, body], run)

@@ -77,10 +77,22 @@ def each_as_tensor(leaves: Sequence[Any], path_of: Callable[[int], str]) -> list
     """Converts each by itself, so that its dtype doesn't depend on the others."""
 
     def convert(index: int, leaf: Any) -> Tensor:
+        if isinstance(leaf, (np.ndarray, np.generic)):
+            leaf = narrowed(leaf)
         (tensor,) = tensors_at([leaf], lambda _: path_of(index))
         return ops.convert_to_tensor(tensor) if isinstance(tensor, np.ndarray) else tensor
 
     return [convert(index, leaf) for index, leaf in enumerate(leaves)]
+
+
+def narrowed(array: Any) -> Any:
+    """NumPy's 64 bits are kept only if Keras's `floatx` has them. Keras would keep them on TensorFlow."""
+    if array.itemsize < 8 or keras.config.floatx() == "float64":
+        return array
+    if array.dtype == np.float64:
+        return array.astype(np.float32)
+    fits = array.dtype == np.int64 and np.array_equal(narrow := array.astype(np.int32), array)
+    return narrow if fits else array
 
 
 def name_of(f: Callable[..., Any]) -> str:

@@ -36,7 +36,7 @@ _NEEDS_A_VALUE = re.compile(
     "|not 'SymbolicTensor'"
 )
 _LEAKED = re.compile("Encountered an unexpected tracer|is out of scope and cannot be used here")
-_OF_AN_OP = ("multigrad.core.", "multigrad.foreign.", "keras.src.utils.torch_utils")
+_OF_AN_OP = ("multigrad.core.", "multigrad.foreign.", keras.layers.TorchModuleWrapper.__module__)
 
 
 def run_as_compiled(

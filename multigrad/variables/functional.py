@@ -13,11 +13,11 @@ import keras
 from keras import ops
 from multigrad.base.errors import Unsupported
 from multigrad.base.hooks import DROPOUT, TORCH_MODULES
-from multigrad.base.keras_internals import in_stateless_scope
+from multigrad.base.keras_internals import in_stateless_scope, own_value
 from multigrad.base.mode import Block, Mode, changed
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor, Tensors
-from multigrad.variables.scope import Scope
+from multigrad.variables.scope import Scope, current_value
 
 Result = TypeVar("Result")
 
@@ -107,12 +107,16 @@ class _Guard:
         return proceed(layer, *args, **kwargs)
 
 
-def rehearse(f: Callable[..., Any], *args: Any) -> Scope:
+def rehearse(f: Callable[[], Any], known: Sequence[keras.Variable] = ()) -> Scope:
     """Runs `f` only to build its layers and find its variables. Returns the scope that saw them."""
-    # Under a trace, a copy is traced too, so host code doesn't run on it.
-    scope = Scope(on_read=lambda _, value: ops.copy(value))
+
+    def traced(variable: keras.Variable, value: Tensor) -> Tensor:
+        """Under a trace, a copy is traced too, so host code doesn't run on it."""
+        return ops.copy(value) if value is own_value(variable) else value
+
+    scope = Scope([(each, ops.copy(current_value(each))) for each in known], on_read=traced)
     with changed(carried=()):
-        scope.run(plugin().run_uncached, functools.partial(f, *args), ())
+        scope.run(plugin().run_uncached, f, ())
     scope.take_losses()
     return scope
 

@@ -21,7 +21,7 @@ from typing import Any
 import keras
 import numpy as np
 from multigrad.base.bytecode import CALLED, is_installed, names_in
-from multigrad.base.keras_internals import sublayers
+from multigrad.base.keras_internals import own_weights, sublayers
 from multigrad.startup import ENGINES
 from multigrad.variables.cells import MISSING, Cell, Use
 
@@ -136,6 +136,13 @@ class Reach:
 
     def instances(self, cls: type) -> list[Any]:
         return [value for _, value in self._objects if isinstance(value, cls)]
+
+    def variables(self) -> list[keras.Variable]:
+        """Those that the code names, and the weights of its layers."""
+        named = [value for value in self._seen.values() if isinstance(value, keras.Variable)]
+        return named + [
+            each for layer in self.instances(keras.Layer) for each in own_weights(layer)
+        ]
 
     def includes(self, value: Any) -> bool:
         return any(each is value for each in self._seen.values())

@@ -1,0 +1,318 @@
+"""`mg.scan`, `mg.while_loop` and `mg.checkpoint`, against values worked out by hand."""
+
+import functools
+import math
+
+import multigrad as mg
+import keras
+import numpy as np
+import pytest
+from keras import layers, ops
+from sample_host_ops import host
+from sample_ops import declare, tripled_slope
+from support import BACKEND, close, numpy, sgd_step, tensor
+
+X = np.float32([[1], [3]])
+
+
+@pytest.fixture(params=["eager", "jit", *["xla"] * (BACKEND == "tensorflow")])
+def how(request):
+    """XLA is no further case on JAX, and `torch.compile` leaves loops and transforms as they are."""
+    if request.param == "eager":
+        return lambda f: f
+    return functools.partial(mg.jit, jit_compile=request.param == "xla")
+
+
+# Each computes x⁴ as three products with what it closes over, and passes each through `rule`.
+def by_scan(rule, x, **options):
+    return mg.scan(lambda y, _: (rule(y * x), None), x, length=3, **options)[0]
+
+
+def by_while_loop(rule, x):
+    def body(carry):
+        return carry[0] + 1, rule(carry[1] * x)
+
+    return mg.while_loop(lambda carry: carry[0] < 3, body, (0, x), max_steps=5)[1]
+
+
+def by_checkpoints(rule, x):
+    times = mg.checkpoint(lambda y: rule(y * x))
+    return times(mg.checkpoint(lambda y: times(times(y)))(x))
+
+
+def by_slices(rule, x):
+    step = mg.checkpoint(lambda y, factor: (rule(y * factor),) * 2)
+    return mg.scan(step, x, ops.stack([x] * 3))[1][-1]
+
+
+POWERS = pytest.mark.parametrize(
+    "power",
+    [by_scan, functools.partial(by_scan, checkpoint=2), by_while_loop, by_checkpoints, by_slices],
+    ids=["scan", "chunks", "while_loop", "checkpoints", "slices"],
+)
+
+
+@pytest.mark.slow
+@POWERS
+def test_both_modes_and_a_map_follow_the_rules(power, how):
+    fivefold = declare(lambda x: x, lambda dy: 3 * dy)
+    fivefold.jvp(lambda dx: 5 * dx)
+
+    def derivatives(x):
+        f = functools.partial(power, fivefold)
+        rows = ops.stack([x, x / 2])
+        return f(x), mg.grad(f)(x), mg.jvp(f, (x,), (1.0,))[1], mg.grad(mg.vmap(f))(rows)
+
+    def slope(factor, x=2):
+        return (2 * factor**3 + factor**2 + factor) * x**3
+
+    found = how(derivatives)(tensor(2))
+    close(np.hstack(list(map(numpy, found))), [16, slope(3), slope(5), slope(3), slope(3, 1)])
+
+
+@pytest.mark.slow
+@POWERS
+def test_a_second_derivative(power, how):
+    close(how(mg.grad(mg.grad(functools.partial(power, ops.copy))))(tensor(2)), 48)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("power", [by_scan, by_while_loop])
+def test_a_third_derivative_and_a_hessian(power, how):
+    f = functools.partial(power, ops.copy)
+    close(how(mg.grad(mg.grad(mg.grad(f))))(tensor(2)), 48)
+    close(how(mg.hessian(lambda x: ops.sum(f(x))))(tensor([1, 2])), [[12, 0], [0, 48]])
+
+
+def test_nests_numbers_and_integers(how):
+    def step(carry, x):
+        carry["total"] += x[0] * x[1]["weight"]
+        return {"count": carry["count"] + 1, "total": carry["total"], "last": 1}, [
+            carry["count"],
+            None,
+        ]
+
+    def scanned(start):
+        xs = np.float32([1, 2, 3]), {"weight": np.float32([1, 10, 100])}
+        return mg.scan(step, {"total": start, "count": 0, "last": 0.0}, xs)
+
+    last, (counts, none) = how(scanned)(start := tensor(1000))
+    assert {name: numpy(x).item() for name, x in last.items()} == {
+        "total": 1321,
+        "count": 3,
+        "last": 1,
+    }
+    assert numpy(counts).tolist() == [0, 1, 2] and none is None
+    close(start, 1000)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("checkpoint", [None, 2])
+def test_statistics_and_seeds_move_once_and_both_passes_see_one_mask(checkpoint, how):
+    dropout, alone = (mg.random.Dropout(0.5, seed=1) for _ in range(2))
+    norm, w = layers.BatchNormalization(momentum=0.5), keras.Variable(np.ones(8, "float32"))
+
+    def step(carry, x):
+        norm(x, training=True)
+        return carry, dropout(w * 1, training=True)
+
+    def masks():
+        return mg.scan(step, None, np.stack([X, 2 * X, 4 * X]), checkpoint=checkpoint)[1]
+
+    found, slope = how(mg.value_and_grad(masks, wrt=w))()
+    wanted = np.stack([numpy(alone(ops.ones(8), training=True)) for _ in range(4)])
+    close(found, wanted[:3])
+    close(slope, wanted[:3].sum(0))
+    close(dropout(ops.ones(8), training=True), wanted[3])
+    close(norm.moving_mean, [2 / 8 + 4 / 4 + 8 / 2])
+
+
+def test_keras_s_unseeded_dropout_has_one_mask_in_a_checkpoint(how):
+    drop = mg.checkpoint(functools.partial(layers.Dropout(0.5), training=True))
+    found, slope = how(mg.value_and_grad(drop))(ops.ones(64))
+    assert 0 < numpy(found).mean() < 2
+    close(slope, numpy(found))
+
+
+def test_an_optimizer_in_a_scan_and_the_weights_on_its_way(how):
+    w, optimizer = keras.Variable(1.0), keras.optimizers.SGD(0.5, momentum=0.5)
+
+    def step(_, x):
+        before = w.value
+        optimizer.apply([mg.grad(lambda: x * w, wrt=w)()], [w])
+        return None, (before, w)
+
+    before, after = how(lambda xs: mg.scan(step, None, xs)[1])(np.float32([2, 4]))
+    close(ops.stack([before, after]), [[1, 0], [0, -2.5]])
+    close(w, -2.5)
+
+
+def test_steps_that_do_not_run_reach_no_gradient(how):
+    def halved_root(x):  # A further step would take the root of a negative number.
+        return mg.while_loop(lambda y: y > 0, lambda y: ops.sqrt(y) - 2 * w, x, max_steps=6)
+
+    w, x = keras.Variable(1.0), np.float32([1, 9, -4])
+    close(how(mg.vmap(halved_root))(x), [-1, -1, -4])
+    close(how(mg.grad(mg.vmap(halved_root)))(x), [1 / 2, 1 / 12, 1])
+    close(how(mg.vmap(mg.grad(halved_root, wrt=w)))(x), [-2, -3, 0])
+
+
+def test_a_while_loop_stops_at_its_limit_and_its_condition_may_assign(how):
+    asked = keras.Variable(0.0, trainable=False)
+
+    def doubled(x, limit):
+        return mg.while_loop(
+            lambda _: asked.assign_add(1.0) > 0, lambda y: 2 * y, x, max_steps=limit
+        )
+
+    close(np.stack([numpy(how(doubled)(1.0, limit)) for limit in (3, 0)]), [8, 1])
+    close(asked, 4 + 1)
+    close(
+        how(lambda x: mg.while_loop(lambda y: y < 5, lambda y: y + 1, x, max_steps=2**31 - 1))(0.0),
+        5,
+    )
+
+
+def test_a_checkpoint_sees_the_names_that_it_closed_over_as_they_were(how):
+    def f(x):
+        for factor in (2.0, 3.0):
+            x = mg.checkpoint(lambda y: ops.sin(factor * y) * x)(x)  # noqa: B023
+        return x
+
+    inner = math.sin(1) / 2
+    wanted = (3 * math.cos(3 * inner) * inner + math.sin(3 * inner)) * (math.cos(1) + math.sin(1))
+    close(how(mg.grad(f))(0.5), wanted, 1e-5)
+
+
+@pytest.mark.slow
+def test_a_gradient_inside_a_checkpointed_loop_runs_its_steps_twice_at_most():
+    runs = []
+
+    def step(x, _):
+        runs.append(1)
+        return x - 0.25 * mg.grad(ops.square)(x), None
+
+    close(mg.grad(lambda x: mg.scan(step, x, length=16, checkpoint=8)[0])(1.0), 0.5**16)
+    assert len(runs) <= 2 * 16 + 8  # Some engines also trace it.
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("policy", "jit"), [("float32", True), ("mixed_bfloat16", False)])
+def test_in_a_layer_of_keras_s_own_step_with_masks_losses_and_any_length(policy, jit):
+    class Block(keras.Layer):
+        def build(self, _):
+            self.w = self.add_weight((), "ones")
+            self.pool = layers.GlobalAveragePooling1D(dtype=policy)
+
+        def costly(self, x, training):
+            self.add_loss(self.w * 100 * training)
+            return self.pool(x) * tripled_slope(self.w * 1)
+
+        def call(self, x, training=False, mask=None):
+            def step(total, row):
+                self.add_loss(self.w * 1000)
+                return total + row * self.w, None
+
+            rows = ops.swapaxes(x, 0, 1)
+            total, _ = mg.scan(step, ops.zeros_like(rows[0]), rows, checkpoint=2)
+            return total + mg.checkpoint(self.costly)(x, training)
+
+        def compute_mask(self, x, mask):
+            return None
+
+    model = keras.Sequential([keras.Input((None, 1)), layers.Masking(), Block(dtype=policy)])
+    slope = sgd_step(model, [[[2], [0], [4]]], jit_compile=jit)[0]
+    close(slope, 6 + 3 * 3 + 100 + 3000, 1e-6 if policy == "float32" else 2**-7)
+
+
+def test_a_scan_is_traced_as_often_at_any_length():
+    def step(x, _):
+        runs.append(1)
+        return x + 1, None
+
+    counts, runs = [], []
+    for length in (3, 300):
+        close(mg.jit(lambda x, n: mg.scan(step, x, length=n)[0])(0.0, length), length)
+        counts.append(len(runs) - length * (BACKEND == "torch"))
+        runs.clear()
+    assert counts[0] == counts[1]
+
+
+def scanning(step, init=X, xs=None, **options):
+    return lambda touch: mg.scan(lambda c, x: (touch(), step(c, x))[1], init, xs, **options)
+
+
+def looping(cond, body):
+    return lambda touch: mg.while_loop(cond, lambda c: (touch(), body(c))[1], X, max_steps=2)
+
+
+def counting(touch):
+    count = 0
+
+    def step(carry, _):
+        nonlocal count
+        count += touch() is not None
+        return carry, None
+
+    mg.scan(step, X, length=2)
+
+
+def masked(x):
+    return layers.Masking()(x)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (
+            scanning(lambda c, _: ({"a": c["a"][0]}, None), {"a": X}, length=2),
+            r"the shape of init\['a'\] from \(2, 1\) to \(1,\)\. Start `init`",
+        ),
+        (
+            scanning(lambda c, x: (ops.add(c, x), None), 0, X[:, 0]),
+            r"the dtype of init from int32 to float32\. Start `init`",
+        ),
+        (scanning(lambda c, _: ((c, c), None), length=2), "the structure of init from <tensor"),
+        (scanning(lambda c, _: (masked(c), None), length=2), "mask of init from none to one"),
+        (scanning(lambda c, _: c, length=2), r"Return the pair \(carry, y\)"),
+        (scanning(lambda c, _: (c, "text"), length=2), "y is 'text'"),
+        (
+            scanning(lambda c, x: (c if x > 0 else -c, None), X, X[:, 0]),
+            r"`multigrad.scan` branches in Python.*keras.ops.cond",
+        ),
+        (scanning(lambda c, _: (c + np.random.normal(), None), length=2), "draws random numbers"),
+        (counting, "changes `count`"),
+        (scanning(None), "needs `xs` to run along, or else a `length`"),
+        (scanning(None, xs=(X, X.T)), r"xs\[0\] has 2 and xs\[1\] has 1"),
+        (scanning(None, xs=X, length=3), "`length` is 3 and xs has 2"),
+        (scanning(None, xs=X[:0]), r"at least one slice.*\(0, 1\)"),
+        (scanning(None, xs=[1.0, 2.0]), "Use an array for a list of numbers"),
+        (scanning(None, length=2.0), "Python integer from 1 .* as `length`"),
+        (scanning(None, length=2, checkpoint=True), "as `checkpoint`, not True"),
+        (looping(lambda c: c > 0, ops.sin), r"one boolean, not bool of shape \(2, 1\).*ops.any"),
+        (looping(ops.sum, ops.sin), r"`cond`.*one boolean, not float32 of shape \(\)"),
+        (looping(lambda _: True, ops.sum), r"`body`.*the shape of init from \(2, 1\) to \(\)"),
+        (looping(lambda c: c[0, 0] > 0 and c[1, 0] > 0, ops.sin), "while_loop` branches in Python"),
+        (
+            lambda touch: mg.checkpoint(lambda x: (touch(), x if x[0, 0] > 0 else -x))(X),
+            "checkpointed function '<lambda>' branches in Python",
+        ),
+    ],
+)
+def test_a_mistake_gets_one_error_and_changes_nothing(mistake, message, how):
+    touched = keras.Variable(0.0, trainable=False)
+    with pytest.raises((TypeError, ValueError), match=message):
+        how(lambda: mistake(lambda: touched.assign_add(1.0)))()
+    close(touched, 0)
+
+
+def test_a_host_op_that_fails_in_a_later_step_changes_nothing():
+    def checked(x):
+        if x > 2:
+            raise KeyError("planted")
+        return x
+
+    total, check = keras.Variable(0.0, trainable=False), host("()->()", checked)
+    with pytest.raises(KeyError, match="planted"):
+        mg.scan(lambda c, x: (c, total.assign_add(check(x))), None, X[:, 0])
+    close(total, 0)
