@@ -22,6 +22,7 @@ nav:
       - kernels.md
   - Training:
       - training-steps.md
+      - custom-loops.md
       - stateful-layers.md
       - optimizers.md
       - solvers.md

@@ -143,7 +143,7 @@ def on_scans(size, length, rows, width):
     w, xs = normal(width, width) / (2 * width**0.5), normal(length, rows, width)
     ours, theirs = recurrence(mg.scan), recurrence(own_scan)
     for title, pair in (("", (ours, theirs)), (" gradient", (mg.grad(ours), own_gradient(theirs)))):
-        runs = [waiting(mg.jit(pair[0]), w, xs), waiting(own_jit(pair[1]), w, xs)]
+        runs = [waiting(own_jit(each), w, xs) for each in pair]
         found, wanted = (ops.convert_to_numpy(run()) for run in runs)
         np.testing.assert_allclose(found, wanted, atol=1e-3 * np.abs(wanted).max())
         seconds = race(dict(enumerate(runs)), seconds=4)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
-from multigrad.extend import Plugin, Tensor
+from multigrad.extend import Plugin, Tensor, noting
 
 _as_written = tf.autograph.experimental.do_not_convert
 _LENGTHS = [2**power for power in range(10, 31)]
@@ -40,7 +40,8 @@ class TensorFlowCompiler(Plugin):
                 traced = tf.function(
                     lambda *xs: around(function, xs), jit_compile=jit_compile, autograph=False
                 )
-                graph = traced.get_concrete_function(*map(_spec_of, tensors))
+                with noting(in_jit=True):
+                    graph = traced.get_concrete_function(*map(_spec_of, tensors))
             # The public call spends longer on its signature than a small graph takes to run.
             return graph._call_flat(tensors, graph.captured_inputs)
 

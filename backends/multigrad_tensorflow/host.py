@@ -55,7 +55,7 @@ class TensorFlowHostCalls(Plugin):
             raise Unsupported.of(
                 "compile",
                 f"{label} calls Python, which TensorFlow can't do under XLA. Pass `jit_compile=False` "
-                "to `compile`.",
+                "to `compile`, or to `multigrad.jit`.",
             )
         # Exported, the call would look up whatever function had the same number in the new process.
         tf.compat.v1.get_default_graph().mark_as_unsaveable(export_refusal(label))

@@ -103,9 +103,9 @@ class _Loop:
         specs: Sequence[tf.TensorSpec] | None = None,
     ) -> None:
         self.plugin, self.carry, self.xs = plugin, carry, xs
-        self.count, self.is_reversed = count, is_reversed
+        self.count, self.is_reversed, self.is_backward = count, is_reversed, specs is not None
         self.step = functools.partial(_flat_step, body, len(carry))
-        is_due = specs is not None or bool(mode().forward_mode_errors)
+        is_due = self.is_backward or bool(mode().forward_mode_errors)
         if specs is None or can_repeat():
             self.call = Repeatable(self.step, [*carry, *map(_spec_of_slice, xs)])
             specs, is_due = self.call.specs[len(carry) :], is_due or self.call.asks_to_repeat
@@ -189,7 +189,12 @@ class _Loop:
 
         empty = [tf.TensorArray(y.dtype, length, element_shape=y.shape) for y in specs]
         _, carry, stacks = tf.while_loop(
-            lambda done, *_: done < count, advance, (0, carry, empty), maximum_iterations=length
+            lambda done, *_: done < count,
+            advance,
+            (0, carry, empty),
+            # Steps that are computed again don't wait for each other, and would all hold memory.
+            parallel_iterations=1 if self.is_backward else 10,
+            maximum_iterations=length,
         )
         return carry, [_stacked(stack, xs[0].shape[0], length) for stack in stacks]
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import keras
 import tensorflow as tf
-from multigrad.extend import Replicas, Tensor, mode, noting
+from multigrad.extend import Replicas, Tensor, Unsupported, mode, noting
 
 from multigrad_tensorflow.hooks import GRADIENT_SUMS, LOSS_SCALING
 
@@ -26,6 +26,12 @@ class StrategyReplicas(Replicas):
     def sum(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         if self.position()[1] == 1:
             return list(tensors)
+        if "requests_to_repeat" in mode().notes:  # It is in the sample trace of a loop's body.
+            raise Unsupported.of(
+                "replicas",
+                "On TensorFlow, replicas can't exchange values inside a multigrad loop or checkpoint, as "
+                "`wrt=`, an optimizer, `mg.random.Dropout` or a stateful layer must. Use a Python loop.",
+            )
         dense = [tf.convert_to_tensor(x) for x in tensors]
         return list(tf.distribute.get_replica_context().all_reduce("sum", dense))
 

@@ -10,10 +10,12 @@ import tensorflow as tf
 from multigrad.extend import (
     Plugin,
     Tensor,
+    Unsupported,
     call_stack,
     given_value,
     in_rnn_cell,
     is_building,
+    mode,
     writes_are_held,
 )
 
@@ -39,6 +41,17 @@ class TensorFlowState(Plugin):
             with tf.control_dependencies([value]):
                 tf.raw_ops.VarIsInitializedOp(resource=value.op.inputs[0])
         return value
+
+    def copy_on_write(self, variables: Sequence[keras.Variable]) -> None:
+        """TensorFlow does that by itself. But one graph can't keep the copies of a variable alike."""
+        for variable in variables if "in_jit" in mode().notes else ():
+            if isinstance(variable._value, tf.distribute.DistributedValues):
+                raise Unsupported.of(
+                    "replicas",
+                    f"`multigrad.jit` runs on one device, and can't assign {variable.path!r}, which is "
+                    "mirrored. Make it outside the strategy's scope, or train by a step of a "
+                    "`multigrad.Model`.",
+                )
 
     def repeats(
         self, use: str, variables: Sequence[keras.Variable], values: Sequence[Tensor] = ()

@@ -35,7 +35,12 @@ class TorchExports(Plugin):
                 "number of time steps. Give that in `input_signature`. If it is 1, give the batch "
                 "size too.",
             )
-        return super().scan(body, carry, xs)
+        steps = []
+        for slices in zip(*map(torch.unbind, self.on_device(xs)), strict=True):
+            carry, ys = body(carry, list(slices))
+            steps.append(ys)
+        # Keras would convert each of them again.
+        return carry, [torch.stack(column) for column in zip(*steps, strict=True)]
 
     def while_loop(
         self, body: Callable[..., Any], carry: list[Tensor], max_steps: int

@@ -17,6 +17,11 @@ KERAS_MAPS = Hook(
     "`torch.vmap` drops a tensor's class, and with it the mark of a gradient that kept no graph.",
     (BACKEND_OPS.core, "vectorized_map"),
 )
+AUGMENTED_ASSIGNMENTS = Hook(
+    "torch: augmented assignments",
+    "In compiled code, `x += y` would change a carry or an argument for everyone, and elsewhere it doesn't.",
+    is_hidden=True,
+)
 OLD_TF32_FLAG = Hook(
     "torch: old TF32 flag",
     "`cudnn.flags` and `torch.export` read it to put it back, and it raises under the newer setting.",

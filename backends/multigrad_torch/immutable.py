@@ -1,16 +1,33 @@
 """Tensors on which `x += y` rebinds `x`, as it does on the other engines."""
 
 import operator
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
-from multigrad.extend import Tensor
+from multigrad.extend import Tensor, called_by_engine_code, mode
+
+from multigrad_torch.hooks import AUGMENTED_ASSIGNMENTS
 
 
 def immutable(tensor: Tensor) -> Tensor:
     if torch.compiler.is_dynamo_compiling():
         return torch.alias_copy(tensor)  # `Rebinding` knows this copy by its operator.
+    if AUGMENTED_ASSIGNMENTS.name in mode().handlers and not torch.compiler.is_compiling():
+        return tensor
     return tensor.clone() if torch.compiler.is_compiling() else tensor.as_subclass(_Immutable)
+
+
+def rebinding_all() -> AbstractContextManager[None]:
+    """A block in which that holds for every tensor in the user's code, views and closures too."""
+    is_open = AUGMENTED_ASSIGNMENTS.name in mode().handlers
+    return nullcontext() if is_open else AUGMENTED_ASSIGNMENTS.by(_rebind)
+
+
+def _rebind(in_place: Callable[..., Tensor], x: Tensor, y: Any) -> Tensor:
+    is_meant = isinstance(x, torch.nn.Parameter) or called_by_engine_code(__name__)
+    return in_place(x, y) if is_meant else _OUT_OF_PLACE[in_place.__name__](x, y)
 
 
 class _Immutable(torch.Tensor):
@@ -44,8 +61,9 @@ _OPERATORS = {
     "mod": "remainder_", "pow": "pow_", "and": "bitwise_and_", "or": "bitwise_or_",
     "xor": "bitwise_xor_", "lshift": "bitwise_left_shift_", "rshift": "bitwise_right_shift_",
 }  # fmt: skip
-_OUT_OF_PLACE = {}
+_OUT_OF_PLACE = {"__idiv__": operator.truediv}  # What `/=` is called.
 for _name, _method in _OPERATORS.items():
+    AUGMENTED_ASSIGNMENTS.add((torch.Tensor, f"__i{_name}__"))
     setattr(_Immutable, f"__i{_name}__", getattr(torch.Tensor, f"__{_name}__"))
     for _in_place in (f"__i{_name}__", _method):
         _OUT_OF_PLACE[_in_place] = getattr(operator, f"__{_name}__")

@@ -16,6 +16,7 @@ from multigrad_torch.exports import TorchExports
 from multigrad_torch.functions import get_device, on_device
 from multigrad_torch.hooks import add_places_to_shared_hooks
 from multigrad_torch.host import TorchHostCalls
+from multigrad_torch.immutable import rebinding_all
 from multigrad_torch.precision import without_tf32
 from multigrad_torch.replicas import replicas
 from multigrad_torch.state import TorchState
@@ -45,6 +46,8 @@ class TorchPlugin(TorchAutodiff, TorchHostCalls, TorchState, TorchCompiler, Torc
         return [x if len(shape) == 1 else x.reshape(shape) for x, shape in pairs]
 
     def setting(self, name: Any) -> contextlib.AbstractContextManager[Any]:
+        if name == "compiled code":
+            return rebinding_all()
         kind = torch.device(get_device()).type  # It is "meta" while Keras infers shapes.
         match name:
             case "float64 by default":

@@ -31,10 +31,16 @@ class TorchState(Plugin):
     def read(self, variable: keras.Variable) -> Tensor:
         return variable.value.detach().clone()
 
-    def read_again(self, variable: keras.Variable, earlier: Tensor) -> Tensor:
-        if earlier.is_inference() or earlier.device != variable.value.device:
-            return self.read(variable)
-        return earlier.copy_(variable.value.detach())
+    def read_again(
+        self, variables: Sequence[keras.Variable], earlier: list[Tensor]
+    ) -> list[Tensor]:
+        held = [each._value for each in variables]
+        is_plain = held and not (writes_are_seen() or is_model_parallel())
+        if not is_plain or earlier[0].is_inference() or earlier[0].device != held[0].device:
+            return super().read_again(variables, earlier)
+        with torch.no_grad():
+            torch._foreach_copy_(earlier, held)
+        return earlier
 
     def as_value(self, held: Any) -> Tensor:
         # A remat must record the same graph when it runs again, where nothing stands in for a weight.

@@ -272,9 +272,11 @@ class Plugin(abc.ABC):
         """Returns the variable's value as a constant that a later assignment does not change."""
         return ops.stop_gradient(ops.copy(self.as_tensor(variable)))
 
-    def read_again(self, variable: keras.Variable, earlier: Tensor) -> Tensor:
-        """As `read`, but it may reuse the memory of an earlier result, which nothing else holds."""
-        return self.read(variable)
+    def read_again(
+        self, variables: Sequence[keras.Variable], earlier: list[Tensor]
+    ) -> list[Tensor]:
+        """`read` for many. It may reuse the memory of their earlier results, which nothing else holds."""
+        return list(map(self.read, variables))
 
     def as_value(self, held: Any) -> Tensor:
         """What compiled code gets when it reads a variable that holds this. See also `copy_on_write`."""

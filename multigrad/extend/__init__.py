@@ -45,7 +45,7 @@ from multigrad.engine.replicas import Replicas
 from multigrad.engine.rule import Caller, HostFunction, Pullback, ResultSpec, Rule, Tensor
 from multigrad.engine.rules import ignoring_last, mapped
 from multigrad.transforms.gradients import grad
-from multigrad.variables.compiled_code import leak_refusal
+from multigrad.variables.compiled_code import called_by_engine_code, leak_refusal
 from multigrad.variables.replay import Replay
 from multigrad.variables.scope import (
     Scope,
@@ -93,6 +93,7 @@ __all__ = [
     "Unfit",
     "Unsupported",
     "call_stack",
+    "called_by_engine_code",
     "current_scope",
     "current_value",
     "cut",

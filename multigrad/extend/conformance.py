@@ -95,7 +95,7 @@ def _a_read_is_a_snapshot() -> None:
     _expect(old, [1, 2])
     plugin().assign([variable], [plugin().read(variable) * 2])
     _expect(variable, [4, 6])
-    _expect(plugin().read_again(variable, old), [4, 6])
+    _expect(plugin().read_again([variable], [old])[0], [4, 6])
     seen = plugin().as_value(variable.value)
     plugin().copy_on_write([variable])
     variable.assign([0, 0])

@@ -1,24 +1,25 @@
 """The form of a loop's carry and of its outputs, which each step must keep."""
 
 import numbers
-from collections.abc import Sequence
+import operator
 from typing import Any
 
 from keras import ops
 from multigrad.base import nests
-from multigrad.base.keras_internals import mask_of, set_mask
+from multigrad.base.keras_internals import mask_of, set_masks
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor, Tensors
 from multigrad.engine.tensors import (
     cast,
     dtype_of,
-    form_of,
     is_differentiable,
     is_tensor,
     may_equal,
     with_shape,
 )
 from multigrad.transforms.signatures import each_as_tensor
+
+_kind_of = operator.attrgetter("__class__", "shape", "dtype")
 
 
 class FixedForm:
@@ -41,30 +42,29 @@ class FixedForm:
         self.masked = [index for index, leaf in enumerate(leaves) if mask_of(leaf) is not None]
         self.first = each_as_tensor(leaves, self.paths.__getitem__)
         self.first += [mask_of(leaves[index]) for index in self.masked]
-        self._forms: object = None  # Of leaves that have passed the checks as they were.
-        self._immutable = plugin().immutable
+        self._kinds: object = None  # Of leaves that have passed the checks as they were.
 
     def nest_of(self, tensors: Tensors) -> Any:
-        for position, index in enumerate(self.masked, self.count):
-            set_mask(tensors[index], tensors[position])
+        if self.masked:
+            set_masks([tensors[index] for index in self.masked], tensors[self.count :])
         return nests.unflatten(self.structure, tensors)
-
-    def argument_of(self, tensors: Tensors) -> Any:
-        """The nest for the user's function, in which `x += 1` changes no one else's `x`."""
-        return self.nest_of(list(map(self._immutable, tensors)))
 
     def tensors_of(self, nest: Any) -> list[Tensor]:
         """The inverse of `nest_of`, for a value that must have this form."""
         leaves, structure = nests.flatten(nest)
-        if structure == self.structure and _forms_of(leaves) == self._forms:
-            return leaves
+        # An eager loop comes here twice in each step.
+        try:
+            if structure == self.structure and list(map(_kind_of, leaves)) == self._kinds:
+                return leaves
+        except AttributeError:
+            pass
         aligned = nests.align(self.structure, nest)
         if aligned is None or len(leaves) != self.count:
             first = nests.outline(self.structure, [tuple(x.shape) for x in self.first])
             raise self._error(f"the structure of {self.name}", first, nests.outline_of(nest))
         tensors = [self._checked(index, leaf) for index, leaf in enumerate(aligned)]
         if not self.masked and all(a is b for a, b in zip(tensors, leaves, strict=True)):
-            self._forms = _forms_of(leaves)
+            self._kinds = list(map(_kind_of, leaves))
         return tensors + [mask_of(aligned[index]) for index in self.masked]
 
     def _checked(self, index: int, leaf: Any) -> Tensor:
@@ -86,13 +86,3 @@ class FixedForm:
 
     def _error(self, what: str, old: Any, new: Any) -> ValueError:
         return ValueError(f"{self.changes} {what} from {old} to {new}. {self.remedy}")
-
-
-def _forms_of(leaves: Sequence[Any]) -> list[Any] | bool:
-    """False unless all are plain tensors."""
-    tensor_type, forms = plugin().tensor_type, []
-    for leaf in leaves:
-        if not isinstance(leaf, tensor_type):
-            return False
-        forms.append(form_of(leaf))
-    return forms

@@ -56,29 +56,36 @@ def scan(
     label = "The function of `multigrad.scan`"
     carry = FixedForm(init, "init", f"{label} changes", _KEEP_FORM)
     stacks, structure = _stacks_of(xs, length)
-    immutable, count = plugin().immutable, nests.size(structure)
+    is_tracing = plugin().is_tracing
     outputs: FixedForm | None = None
 
     def step(old: list[Tensor], slices: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         nonlocal outputs
-        x = nests.unflatten(structure, list(map(immutable, slices[:count])))
-        pair = f(carry.argument_of(old), x)
+        pair = f(carry.nest_of(old), nests.unflatten(structure, slices))
         if not (isinstance(pair, (tuple, list)) and len(pair) == 2):
             raise TypeError(
                 f"{label} returned {nests.outline_of(pair):.200}. Return the pair (carry, y), where `y` "
                 "may be None."
             )
-        if outputs is None or plugin().is_tracing():
+        if outputs is None or is_tracing():
             outputs = FixedForm(pair[1], "y", f"{label} changes", "Return one form in every step.")
             return carry.tensors_of(pair[0]), outputs.first
         return carry.tensors_of(pair[0]), outputs.tensors_of(pair[1])
 
     def run() -> tuple[Any, Any]:
-        last, ys = scanned(label, step, carry.first, stacks, checkpoint)
+        last, ys = scanned(label, _on_immutables(step, stacks[0]), carry.first, stacks, checkpoint)
         assert outputs is not None
         return carry.nest_of(last), outputs.nest_of(ys)
 
     return run_body(label, _REMEDY, [f], run)
+
+
+def _on_immutables(step: Step, example: Tensor) -> Step:
+    """In it, `x += 1` changes no one else's `x`. Most engines need nothing for that."""
+    immutable = plugin().immutable
+    if immutable(example) is example:
+        return step
+    return lambda old, slices: step(list(map(immutable, old)), list(map(immutable, slices)))
 
 
 def scanned(
@@ -97,10 +104,12 @@ def scanned(
 def _loop(
     carrier: Carrier, step: Step, carry: list[Tensor], xs: Tensors
 ) -> tuple[list[Tensor], list[Tensor]]:
-    count = len(carry)
+    count, is_tracing = len(carry), plugin().is_tracing
 
     def body(old: list[Tensor], slices: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        (new, ys), values, losses = carrier.call_if_traced(old[count:], step, old[:count], slices)
+        if len(old) == count and not is_tracing():  # Python code that runs each time needs no help.
+            return step(old, slices)
+        (new, ys), values, losses = carrier.call(old[count:], step, old[:count], slices)
         return new + values, losses + ys
 
     last, stacks = carrier.until_found(lambda values: plugin().scan(body, carry + values, xs))
@@ -199,13 +208,16 @@ def while_loop(
     carry = FixedForm(init, "init", "The `body` of `multigrad.while_loop` changes", _KEEP_FORM)
     carrier, count, has_stepped = Carrier(label), 1 + len(carry.first), False
 
+    def argument_of(tensors: Tensors) -> Any:
+        return carry.nest_of(list(map(plugin().immutable, tensors)))
+
     def with_flag(tensors: list[Tensor]) -> list[Tensor]:
-        return [_checked_flag(cond(carry.argument_of(tensors))), *tensors]
+        return [_checked_flag(cond(argument_of(tensors))), *tensors]
 
     def step(old: list[Tensor]) -> list[Tensor]:
         nonlocal has_stepped
         has_stepped = True
-        return with_flag(carry.tensors_of(body(carry.argument_of(old))))
+        return with_flag(carry.tensors_of(body(argument_of(old))))
 
     def pure(old: list[Tensor]) -> list[Tensor]:
         new, values, _ = carrier.call_if_traced(old[count:], step, old[1:count])

@@ -70,14 +70,17 @@ class Values:
 
     def changes(self) -> list[Change]:
         """Those since the last look."""
-        entries = map(dict.get, self._dicts, self._keys, itertools.repeat(MISSING))
-        olds, news = self._values, [*entries, *map(operator.call, self._getters)]
-        if all(map(operator.is_, olds, news)):
+        if all(map(operator.is_, self._values, self._present())):
             return []
+        olds, news = self._values, list(self._present())
         self._values = news
         changes = zip(self._cells, olds, news, strict=True)
         others = itertools.compress(changes, map(operator.is_not, olds, news))
         return [(cell, old, new) for cell, old, new in others if not are_equal(old, new)]
+
+    def _present(self) -> Iterator[Any]:
+        entries = map(dict.get, self._dicts, self._keys, itertools.repeat(MISSING))
+        return itertools.chain(entries, map(operator.call, self._getters))
 
 
 def put_back(changes: list[Change]) -> None:

@@ -11,7 +11,6 @@ from typing import Any, TypeVar
 
 import keras
 from multigrad.base import hooks
-from multigrad.base.bytecode import is_installed
 from multigrad.base.errors import Refusal, RefusedType, Unsupported
 from multigrad.base.keras_internals import (
     BaseOptimizer,
@@ -22,6 +21,8 @@ from multigrad.base.keras_internals import (
 )
 from multigrad.base.mode import changed, mode, noting
 from multigrad.engine.plugin import plugin
+from multigrad.engine.shards import can_gather_rows
+from multigrad.startup import ENGINES
 from multigrad.variables.carrier import cond_with_writes
 from multigrad.variables.models import build_on_weights
 from multigrad.variables.scope import announce_writes, unwatched, writes_are_held
@@ -96,12 +97,17 @@ def is_applying() -> bool:
     return "is_applying" in mode().notes
 
 
+def called_by_engine_code(handler_module: str) -> bool:
+    """Whether a hook's caller is Keras, an engine or an op's own code, which go by the engine's rules."""
+    modules = callers_modules(after=(handler_module, hooks.__name__, __name__), until=__name__)
+    caller = next(modules)
+    is_library = caller.partition(".")[0] in ("keras", *ENGINES) or caller.startswith("multigrad")
+    return is_library or any(module.startswith(_OF_AN_OP) for module in modules)
+
+
 def _refuse_branch(as_bool: Callable[[Any], bool], tensor: Any) -> bool:
-    """An engine that runs Python each time could branch. It may, in a library and in an op's own code."""
-    modules = callers_modules(after=(__name__, hooks.__name__), until=__name__)
-    if is_installed(next(modules)) or plugin().is_tracing():
-        return as_bool(tensor)
-    if any(module.startswith(_OF_AN_OP) for module in modules):
+    """An engine that runs Python each time could branch."""
+    if plugin().is_tracing() or called_by_engine_code(__name__):
         return as_bool(tensor)
     raise TypeError(_BRANCH)
 
@@ -111,6 +117,12 @@ def _apply(
 ) -> Any:
     if is_applying():
         return apply(optimizer, grads, trainable_variables)
+    if mode().shard is None and can_gather_rows():
+        raise Unsupported.of(
+            "replicas",
+            f"The optimizer {optimizer.name!r} is applied on one of several replicas, to the gradient of "
+            "its own rows. Do that in a step of a `multigrad.Model`.",
+        )
     grads = [plugin().as_tensor(x) if isinstance(x, keras.Variable) else x for x in grads]
     weights = trainable_variables and list(trainable_variables)
     if weights and not optimizer.built:
@@ -127,12 +139,6 @@ def _apply(
 
 def _update_by_assign(method: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any) -> Any:
     """Keras's portable version of a method that would write past the scope."""
-    if plugin().replicas.position()[1] > 1 and mode().shard is None:
-        raise Unsupported.of(
-            "replicas",
-            "On several replicas, an optimizer inside a multigrad loop would apply one replica's "
-            "gradient. Do that in a step of a `multigrad.Model`.",
-        )
     return getattr(BaseOptimizer, method.__name__)(optimizer, *args, **kwargs)
 
 

@@ -22,7 +22,7 @@ class Snapshot:
 
     def renewed(self) -> "Snapshot":
         """Itself, with the values that the variables have now."""
-        self._values = list(map(plugin().read_again, self.variables, self._values))
+        self._values = plugin().read_again(self.variables, self._values)
         return self
 
     def restore(self) -> None:

@@ -98,6 +98,11 @@ def test_foreign_code(runs):
     assert figure("friction", output) == pytest.approx(0.3, abs=0.01)
 
 
+def test_cartpole(runs):
+    assert figure("Mean return", runs["cartpole.py"].output) >= 475
+    assert runs["cartpole.py"].files["cartpole.png"].startswith(b"\x89PNG")
+
+
 def test_spiking_digits(runs):
     run = runs["spiking_digits.py"]
     assert figure("Test accuracy", run.output) > 90 and figure("Spread", run.output) > 0.1

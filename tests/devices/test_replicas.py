@@ -7,6 +7,7 @@ import keras
 import numpy as np
 import pytest
 from replica_cases import CASES, RANDOM_CASES, WHOLE_BATCH_CASES, copies, sharded_case, summed_case
+from replica_steps import LOOP_CASES
 from sample_ops import product, scale_layer
 from support import BACKEND, SUPPORT, close, python
 from two_replicas import Replica
@@ -62,6 +63,17 @@ def test_what_needs_the_whole_batch_is_right_or_refused(on_two, name, message):
         expect_as_on_one_device(on_two(name), WHOLE_BATCH_CASES[name])
     else:
         assert all(message in error for error in on_two(name))
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("a loop of its own", "which is mirrored"), ("updates in a loop", "Use a Python loop")],
+)
+def test_loops_are_as_on_one_device_or_refused(on_two, name, message):
+    if BACKEND == "tensorflow":
+        assert all(message in error for error in on_two(name))
+    else:
+        expect_as_on_one_device(on_two(name), LOOP_CASES[name])
 
 
 @pytest.mark.parametrize("name", RANDOM_CASES)

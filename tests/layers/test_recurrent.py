@@ -247,6 +247,55 @@ def test_padding_does_not_move_batch_statistics():
     close(norm.moving_mean, [0.5 * (0.5 * 2) + 0.5 * 2] * 2, 1e-5)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("checkpoint", [None, 2])
+def test_padding_does_not_reach_the_gradient(checkpoint, tmp_path):
+    model = keras.Sequential([keras.Input((None, 2)), layers.Masking()])
+    model.add(mg.Recurrent(Normalizing(), checkpoint=checkpoint))
+    model.add(layers.Lambda(lambda y: y * 1))  # It drops the mask, which would rescale the loss.
+    x = np.float32([[[0, 0], [3, 4], [0, 0]], [[0, 0], [0, 2], [5, 0]], [[0, 0]] * 3])
+    # The outputs are w·u for the first unit vector u of a row, and w·(u + v) for the second.
+    for rows, wanted in ((x, 1.4 + 1 + 2), (x[:, :2], 1.4 + 1), (0 * x, 0)):
+        close(sgd_step(model, rows)[0], wanted, 1e-5)
+    slopes = mg.grad(lambda x: model.layers[1](x, mask=ops.any(x != 0, axis=-1)))(tensor(x))
+    close(numpy(slopes)[~x.any(-1)], np.zeros((6, 2)))
+    inner = keras.Sequential(model.layers[:2])
+    inner.build(x.shape)
+    assert reloaded(inner, tmp_path).layers[1].checkpoint == checkpoint
+
+
+@register
+class Normalizing(Total):
+    """On padding its slope is infinite, by the input and by the weight."""
+
+    def build(self, input_shape):
+        self.w = self.add_weight((), "ones")
+
+    def step(self, state, x):
+        state = state + self.w * x / ops.sqrt(ops.sum(x * x, axis=-1, keepdims=True))
+        return state, state
+
+
+def test_padding_within_a_time_step_does_not_reach_it_either():
+    cell = cell_of(
+        lambda cell, s, x: (cell.sum(cell.pool(x)), s),
+        sum=summing(),
+        pool=layers.GlobalAveragePooling1D(),
+    )
+    model = keras.Sequential([layers.Masking(), mg.Recurrent(cell)])
+    model(x := np.float32([[[2, 0], [0, 0], [4, 6]]])[..., None])
+    close(mg.grad(lambda: model(x), wrt=model)()[0], [[2 + 5]])
+
+
+def test_a_step_may_assign_a_variable_that_it_does_not_hold():
+    calls = keras.Variable(0.0, trainable=False)
+    close(
+        stepping(lambda _, state, x: (x * calls.assign_add(1.0), state)),
+        X * np.arange(1, 6)[:, None],
+    )
+    close(calls, 5)
+
+
 def test_freezing_reaches_the_cell_s_sublayers():
     cell = around(summing())
     cell.inner.build((None, 2))  # On TensorFlow, a weight that is made frozen can't be thawed.
@@ -292,6 +341,7 @@ def test_the_dtype_of_the_outputs():
     [
         (lambda: mg.Recurrent(layers.Dense(1)), "must be a `multigrad.StatefulLayer`"),
         (lambda: mg.Recurrent(Total(), return_sequences="yes"), "`return_sequences`"),
+        (lambda: mg.Recurrent(Total(), checkpoint=0), "`checkpoint`"),
         (lambda: mg.Recurrent(Total())(X[:, 0, 0]), r"\(batch, time, ...\)"),
         (lambda: mg.Recurrent(Mixed())({"a": X, "b": X[:, 1:, 0]}), "share their batch and time"),
         (lambda: mg.Recurrent(Total())(X[:, :3], mask=ops.ones(3, "bool")), "masks that share"),

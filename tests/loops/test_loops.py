@@ -205,12 +205,12 @@ def test_in_a_layer_of_keras_s_own_step_with_masks_losses_and_any_length(policy,
             self.pool = layers.GlobalAveragePooling1D(dtype=policy)
 
         def costly(self, x, training):
-            self.add_loss(self.w * 100 * training)
+            self.add_loss(ops.cast(self.w, "float32") * 100 * training)
             return self.pool(x) * tripled_slope(self.w * 1)
 
         def call(self, x, training=False, mask=None):
             def step(total, row):
-                self.add_loss(self.w * 1000)
+                self.add_loss(ops.cast(self.w, "float32") * 1000)
                 return total + row * self.w, None
 
             rows = ops.swapaxes(x, 0, 1)

@@ -24,6 +24,7 @@ ARGUMENTS = {
     "phase_retrieval.py": [],
     "neural_ode.py": ["--iterations", 150, "--steps", 1],
     "foreign_code.py": [],
+    "cartpole.py": [],
     "spiking_digits.py": ["--epochs", 6],
     # Last, as it switches to float64.
     "burgers_pinn.py": ["--rounds", 1, "--iterations", 40, "--points", 1000, "--depth", 3],

@@ -144,6 +144,12 @@ class Around(keras.Layer):
         if self.how == "remat":
             # Keras's remat drops a mask on some backends. The product drops it on all.
             return keras.remat(lambda x: self.layer(x, training=training))(x * 1)
+        if self.how == "checkpointed":
+            return mg.checkpoint(self.layer)(x, training=training)
+        if self.how == "scanned":
+            first = self.layer(x, training=training)
+            step = lambda y, _: (ops.cast(self.layer(y, training=training), y.dtype), None)  # noqa: E731
+            return mg.scan(step, first, length=2)[0]
         if self.how == "in a jvp":
             y, dy = mg.jvp(lambda x: self.layer(x, training=training), (x,), (ops.ones_like(x),))
             return y + dy / 4
@@ -236,6 +242,7 @@ LAYERS = {
     "state": lambda start: Leaky(streams=ROWS),
     "recurrent": lambda start: mg.Recurrent(Cell(streams=ROWS)),
     "recurrent from zero": lambda start: mg.Recurrent(Cell()),
+    "recurrent in chunks": lambda start: mg.Recurrent(Cell(), checkpoint=2),
     "dropout": lambda start: mg.random.Dropout(0.25, seed=start.seed),
     "norm": pretrained_norm,
     "layer norm": lambda start: layers.LayerNormalization(epsilon=0.5),
@@ -250,7 +257,7 @@ LAYERS = {
     "time distributed": lambda start: layers.TimeDistributed(dense_op(start)),
 }
 USES = [*["once"] * 4, "twice", "in inference", "remat", "in a gradient", "in a jvp", "mapped"]
-USES.append("in a second derivative")
+USES += ["checkpointed", "scanned", "in a second derivative"]
 OPTIMIZERS = {
     "sgd": lambda **ema: keras.optimizers.SGD(0.05, momentum=0.5, **ema),
     "flat": lambda **ema: Momentum(0.05, momentum=0.5, global_clipnorm=1.0, **ema),

@@ -8,7 +8,7 @@ import multigrad as mg
 import keras
 import numpy as np
 from keras import ops
-from replica_steps import STEP_CASES, WHOLE_BATCH_STEP_CASES
+from replica_steps import LOOP_CASES, STEP_CASES, WHOLE_BATCH_STEP_CASES
 from sample_host_ops import host
 from sample_layers import Affine, Total
 from sample_ops import declare, dense_layer
@@ -249,7 +249,7 @@ def copies(model):
 
 def main():
     split_the_cpu()
-    cases = CASES | WHOLE_BATCH_CASES | RANDOM_CASES | {"a summed loss": summed_case}
+    cases = CASES | LOOP_CASES | WHOLE_BATCH_CASES | RANDOM_CASES | {"a summed loss": summed_case}
     # Keras has no `ModelParallel` on TensorFlow, so there the same model is mirrored.
     cases["sharded weights"] = sharded_case if BACKEND == "tensorflow" else model_parallel
     outcomes = {}

@@ -62,6 +62,47 @@ class SecondOrder(Adversarial):
         return {}
 
 
+class OneForward(Adversarial):
+    """Two pulls, through a checkpoint."""
+
+    def train_step(self, data):
+        def losses():
+            score = mg.checkpoint(self.critic)(self.generator.layers[0](data[0]))
+            return -ops.mean(score), ops.mean(ops.square(score - data[1]))
+
+        values, pull = mg.vjp(losses, wrt=[self.generator, self.critic])
+        self.first.apply(pull((1.0, None))[0], self.generator.trainable_weights)
+        self.second.apply(pull((None, 0.5))[1], self.critic.trainable_weights)
+        return {"loss": values[1]}
+
+
+class UpdatesInALoop(Adversarial):
+    def train_step(self, data):
+        def update(_, scale):
+            gradients = mg.grad(
+                lambda: ops.mean(self.critic(scale * data[0]) ** 2), wrt=self.critic
+            )()
+            return self.first.apply(gradients, self.critic.trainable_weights), None
+
+        mg.scan(update, None, ops.arange(1, 3, dtype="float32"))
+        return {}
+
+
+def own_loop(replica):
+    """Each process, or the one that has both devices, gets the whole batch."""
+    model = Adversarial()
+
+    @mg.jit
+    def update(x):
+        gradients = mg.grad(lambda: ops.mean(model.critic(x) ** 2), wrt=model.critic)()
+        model.first.apply(gradients, model.critic.trainable_weights)
+        model.generator.weights[1].assign_add(ops.mean(x, axis=0))
+
+    for x in X.reshape(3, 8, 3):
+        update(x)
+    return model
+
+
 class ThroughSuper(Adversarial):
     def call(self, x):
         return self.critic(x)
@@ -106,7 +147,10 @@ def case_of(cls, loss="mse"):
     return case
 
 
-STEP_CASES = {cls.__name__: case_of(cls) for cls in (Adversarial, SecondOrder, ThroughSuper)}
+STEP_CASES = {
+    cls.__name__: case_of(cls) for cls in (Adversarial, SecondOrder, OneForward, ThroughSuper)
+}
+LOOP_CASES = {"a loop of its own": own_loop, "updates in a loop": case_of(UpdatesInALoop)}
 WHOLE_BATCH_STEP_CASES = {
     cls.__name__: case_of(cls) for cls in (PerExample, ByHand, AssignsAStatistic, SumsByHand)
 }
