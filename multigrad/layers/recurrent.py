@@ -256,7 +256,8 @@ class Recurrent(keras.Layer):
 
     def get_config(self) -> dict[str, Any]:
         layer = sharing.serialize(self.layer)
-        own = {"return_sequences": self.return_sequences, "checkpoint": self.checkpoint}
+        own: dict[str, Any] = {"return_sequences": self.return_sequences}
+        own |= {"checkpoint": self.checkpoint} if self.checkpoint else {}
         return saving.versioned({**super().get_config(), "layer": layer, **own})
 
     @classmethod
