@@ -27,6 +27,7 @@ from multigrad_jax.custom_gradients import checking_transposes, keeping_rows_apa
 from multigrad_jax.eager_loops import reused_loops
 from multigrad_jax.exports import convertible, is_converting, is_saving_gradients, require_in_export
 from multigrad_jax.hoisting import held_in_loops
+from multigrad_jax.hooks import COTANGENT_SUMS
 from multigrad_jax.refusals import refuse_forward_mode
 from multigrad_jax.versions import enable_x64, taking_zeros
 
@@ -82,7 +83,11 @@ class JaxAutodiff(Plugin):
         def pullback(cotangents: Sequence[Tensor | None]) -> list[Tensor]:
             seeds = list(map(_as_cotangent, outputs, _conjugated(cotangents)))
             purpose = mode().pull
-            with _naming_gaps(), _traced_for(purpose.name if purpose.is_transposing else ""):
+            with (
+                _naming_gaps(),
+                _traced_for(purpose.name if purpose.is_transposing else ""),
+                COTANGENT_SUMS.by(_add_unless_zero),
+            ):
                 return _conjugated(_in_64_bits_if_needed(taking_zeros(pull), seeds))
 
         return outputs, pullback
@@ -174,6 +179,11 @@ _apply.defvjp(_forward, _backward, symbolic_zeros=True)
 def _traced_for(purpose: str) -> contextlib.AbstractContextManager[Any]:
     """A block whose traces of a backward are not mixed up with those for another purpose."""
     return contextlib.nullcontext() if _PURPOSE.value == purpose else _PURPOSE(purpose)
+
+
+def _add_unless_zero(add: Callable[..., None], total: Any, cotangent: Any) -> None:
+    if not isinstance(cotangent, ad.Zero):
+        add(total, cotangent)
 
 
 def _conjugated(values: Sequence[Tensor | None]) -> list[Any]:

@@ -1,6 +1,7 @@
 """This plugin's rows of the table of hooks."""
 
 import jax
+from jax._src.interpreters import ad
 from jax.extend.core.primitives import scan_p, while_p
 from multigrad.extend import BACKEND_OPS, ESCAPES, Hook
 
@@ -24,6 +25,11 @@ EAGER_LOOPS = {
     )
     for loop in (scan_p, while_p)
 }
+COTANGENT_SUMS = Hook(
+    "jax: cotangent sums",
+    "A scan gives the symbolic zero of a whole stack to each step, whose check of its shape then fails.",
+    *([(ad.ValAccum, "accum")] if hasattr(ad, "ValAccum") else []),
+)
 CUSTOM_GRADIENTS = Hook(
     "jax: custom gradients",
     "One that is not linear would be transposed unchecked, and under a map run once for all rows.",

@@ -45,9 +45,11 @@ class TensorFlowAutodiff(Plugin):
     def depends_on(self, tensor: Tensor, primals: Sequence[Tensor]) -> bool:
         if not primals or not should_record_backprop([tensor]):
             return False
+        if (tape := mode().notes["tapes"][id(primals[0])]()) is None:
+            return False
         try:  # A tape tells which of its sources a tensor depends on in no other way.
             with stop_recording():
-                gradients = mode().notes["tapes"][id(primals[0])].gradient(tensor, list(primals))
+                gradients = tape.gradient(tensor, list(primals))
         except Refusal:  # It met an op without a backward, on the way to one of them.
             return True
         return any(each is not None for each in gradients)

@@ -1,6 +1,7 @@
 """Runs a function under a `tf.GradientTape`, with the repairs that its gradients need."""
 
 import contextlib
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -31,7 +32,8 @@ def taped(
     # A copy is a node of its own, so uses of the same tensor by closure don't count.
     inputs = [tf.identity(x) for x in primals]
     tape = tf.GradientTape(persistent=True, watch_accessed_variables=False)
-    tapes = {**mode().notes.get("tapes", {}), **dict.fromkeys(map(id, inputs), tape)}
+    # A rule that keeps the mode would otherwise tie a cycle through C++, where nothing collects it.
+    tapes = {**mode().notes.get("tapes", {}), **dict.fromkeys(map(id, inputs), weakref.ref(tape))}
     graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
     is_nested, sources = could_possibly_record(), [*inputs, *closed]
     with (

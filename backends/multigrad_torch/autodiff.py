@@ -161,7 +161,8 @@ def _pulling() -> Iterator[None]:
 
 def _reaches_other_leaves(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> bool:
     """Whether the outputs depend on weights or on the argument of an enclosing derivative."""
-    if any(not x.is_leaf for x in inputs):
+    # A checkpoint's second run must record what its first did, when those were still wanted.
+    if any(not x.is_leaf for x in inputs) or "own_checkpoint" in mode().notes:
         return True
     live = {view for run in _running() for view in run.views}
     if live and not live.isdisjoint(nodes_behind(outputs)):

@@ -11,6 +11,8 @@ from multigrad.extend import RefusedValue, Replay, Scope, Tensor, is_building, m
 
 from multigrad_torch.graphs import in_torch_func
 
+_SMALL = 2**14  # Entries, as of a seed or a statistic, which later layers may assign.
+
 
 def checkpoint(
     function: Callable[[Sequence[Tensor]], list[Tensor]], inputs: Sequence[Tensor]
@@ -23,7 +25,8 @@ def checkpoint(
 
     def marked(inputs: Sequence[Tensor]) -> list[Tensor]:
         with _keeping_while_it_runs(), noting(own_checkpoint=_saving_hooks()):
-            return Scope(on_read=values.read).run(function, inputs)
+            watch = Scope(writes="pass", on_write=values.before_write)
+            return watch.run(Scope(on_read=values.read).run, function, inputs)
 
     # It keeps the random state of the devices that its arguments are on.
     return torch.utils.checkpoint.checkpoint(
@@ -56,15 +59,15 @@ def _keeping_while_it_runs() -> Iterator[None]:
 
 
 class _Values:
-    """What the first run read. A weight is not copied, as that would cost the memory that is to be saved."""
+    """What the first run read. A large one is copied only if it is assigned, as memory is to be saved."""
 
     def __init__(self) -> None:
         self._kept: dict[int, tuple[Tensor, int]] = {}
 
     def read(self, variable: keras.Variable, value: Tensor) -> Tensor:
         if id(variable) not in self._kept:
-            alias = value.view_as(value) if variable.trainable else value.clone()
-            self._kept[id(variable)] = alias, alias._version
+            is_state = not variable.trainable and value.numel() <= _SMALL
+            self._keep(variable, value.clone() if is_state else value.view_as(value))
         kept, version = self._kept[id(variable)]
         if kept._version != version:
             raise RefusedValue.of(
@@ -73,6 +76,14 @@ class _Values:
                 "gradient, which needs the old value. Take all gradients before you apply any.",
             )
         return kept
+
+    def before_write(self, variable: keras.Variable, _: Tensor) -> None:
+        if id(variable) in self._kept and (kept := self._kept[id(variable)][0])._is_view():
+            with torch.enable_grad():
+                self._keep(variable, kept.clone())
+
+    def _keep(self, variable: keras.Variable, value: Tensor) -> None:
+        self._kept[id(variable)] = value, value._version
 
 
 def in_any_checkpoint() -> bool:

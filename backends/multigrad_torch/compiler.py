@@ -58,7 +58,7 @@ class TorchCompiler(Plugin):
             with noting(jit=run):
                 results = around(function, self.on_device(marks.take_off(inputs)))
             function, marks.is_due = later, marks.is_due or run.has_dropped_weights
-            return marks.put_on([y.as_subclass(torch.Tensor) for y in results])
+            return marks.put_on([y.clone() for y in results])  # None may be a variable's memory.
 
         return call
 

@@ -50,7 +50,7 @@ class TorchState(Plugin):
             if call.keeps_graph:
                 return held.clone()
             call.has_dropped_weights = True
-        return held.detach()
+        return held.data  # Unlike `detach`, it has a count of edits of its own.
 
     def copy_on_write(self, variables: Sequence[keras.Variable]) -> None:
         """Gives a variable new memory if anything else uses the old."""

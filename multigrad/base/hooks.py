@@ -180,6 +180,16 @@ BRANCHES = Hook(
     (keras_internals.BACKEND_OPS.core, "cond"),
     (keras_internals.BACKEND_OPS, "cond"),  # Keras's optimizers call it by this name.
 )
+SWITCHES = Hook(
+    "switches",
+    "A value that one of its branches assigns in a scope would leak too.",
+    (keras_internals.BACKEND_OPS.core, "switch"),
+)
+NEW_VARIABLES = Hook(
+    "new variables",
+    "Compiled code would make a variable once, where an eager engine makes one in each call.",
+    *_defining("__init__", keras.Variable),
+)
 GLOBAL_SEEDS = Hook(
     "global seeds",
     "On JAX, Keras refuses a draw with no seed in any trace, though its state can be carried like any other.",

@@ -17,7 +17,6 @@ from keras.src import backend, tree
 from keras.src.backend.common import AutocastScope, dtypes, global_state, masking
 from keras.src.backend.common.variables import initialize_all_variables
 from keras.src.models.functional import Functional as _Functional
-from keras.src.optimizers import base_optimizer
 from keras.src.random import seed_generator
 from keras.src.saving.keras_saveable import KerasSaveable
 from keras.src.trainers import compile_utils
@@ -27,7 +26,6 @@ from keras.src.utils import python_utils, tracking
 Value = TypeVar("Value")
 Functional: Any = _Functional  # The class of `keras.Model(inputs, outputs)`.
 CompileLoss: Any = compile_utils.CompileLoss  # It matches a model's losses to its outputs.
-BaseOptimizer: Any = base_optimizer.BaseOptimizer  # It changes variables only by `assign`.
 SEED_GENERATORS: Any = seed_generator
 pythonify_logs = python_utils.pythonify_logs
 # The modules behind `keras.ops`. Before Keras 3.16 they lay in `backend` itself.
@@ -154,6 +152,19 @@ def set_losses(layers: Sequence[keras.Layer], losses: Sequence[Any]) -> None:
         layer._losses[:] = []
     for layer, loss in zip(layers, losses, strict=True):
         layer._losses.append(loss)
+
+
+@contextlib.contextmanager
+def keeping_losses(layers: Sequence[keras.Layer]) -> Iterator[None]:
+    """A block after which these layers list the losses that they did before."""
+    before = [(list(layer._losses), set(layer._loss_ids)) for layer in layers]
+    try:
+        yield
+    finally:
+        for layer, (losses, ids) in zip(layers, before, strict=True):
+            layer._losses[:] = losses
+            layer._loss_ids.clear()
+            layer._loss_ids.update(ids)
 
 
 def existing_global_seed() -> keras.random.SeedGenerator | None:
@@ -336,6 +347,12 @@ def is_being_made(layer: keras.Layer) -> bool:
     """Whether a constructor of the layer is running. A copy made from its config runs it again."""
     constructors = (each for each in call_stack() if each.f_code.co_name == "__init__")
     return any(frame.f_locals.get("self") is layer for frame in constructors)
+
+
+def layers_being_built() -> Iterator[Any]:
+    """From the innermost outwards."""
+    frames = (each for each in call_stack() if each.f_code.co_name in ("build", "_maybe_build"))
+    return (frame.f_locals.get("self") for frame in frames)
 
 
 def is_in_a_graph(layer: keras.Layer) -> bool:

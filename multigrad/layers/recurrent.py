@@ -238,7 +238,7 @@ class Recurrent(keras.Layer):
                 "impure", f"{self._label} can't add a loss in its step. Return it as an output."
             )
         if not is_building():
-            scope.pass_on(scope.new_values())
+            scope.pass_all_on()
         return nests.unflatten(structures[0], ys), last
 
     def _keeps_statistics(self) -> bool:

@@ -58,7 +58,7 @@ def checkpoint(f: Function) -> Function:
             )
             return of_results[0].join(results)
 
-        return run_body(label, _REMEDY, [f], run)
+        return run_body(label, _REMEDY, [f, *signature.leaves], run)
 
     return functools.update_wrapper(call, f, updated=())  # type: ignore[return-value]
 

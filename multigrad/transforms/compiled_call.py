@@ -8,7 +8,7 @@ import functools
 import operator
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import keras
 from multigrad.base import nests
@@ -33,6 +33,7 @@ from multigrad.variables.python_state import PythonState
 from multigrad.variables.snapshot import Snapshot
 from multigrad.variables.usage import Usage
 
+Result = TypeVar("Result")
 REMEDY = "or call it without `multigrad.jit`."
 _is_given = functools.partial(operator.is_not, None)
 
@@ -50,11 +51,11 @@ class CompiledCall(StashOwner):
         self.python = PythonState(self.label, [(name_of(f), f), *statics], REMEDY)
         self.python.watch_layers("read")
         traced = ", ".join(f"`{paths[index]}`" for index in signature.traced[:5])
-        self._remedy = (
-            f"or pass a bool or an integer, which is static, for what it needs of {traced}."
-            if traced
-            else REMEDY
-        )
+        self._remedy = REMEDY
+        if traced:
+            self._remedy = (
+                f"or note that arrays and floats are traced, as {traced}, and integers are not."
+            )
         self._usage = Usage(self.python.watch_variable, self._keep_value)
         self._snapshot = Snapshot()
         self._is_new, self._is_graph = True, False
@@ -141,8 +142,7 @@ class CompiledCall(StashOwner):
     def _by_rules(self, call_f: Callable[[Tensors], list[Tensor]], inputs: Tensors) -> list[Tensor]:
         layers = self.python.layers if self._is_graph or IS_STATELESS else ()
         earlier = [x for layer in layers for x in own_losses(layer)]
-        inputs = list(map(plugin().immutable, each_as_tensor(inputs, str)))
-        arguments = self.label, self._remedy, self._usage.scope.run, call_f, inputs
+        arguments = self.label, self._remedy, self._usage.scope.run, on_immutables, call_f, inputs
         results = self.python.run(run_as_compiled, *arguments)
         # They leave a trace as results, so that `layer.losses` can be read afterwards.
         added = [(layer, x) for layer in layers for x in own_losses(layer)]
@@ -154,6 +154,10 @@ class CompiledCall(StashOwner):
         args, kwargs = self.signature.join(inputs)
         self._result, results = split_results(self.f(*args, **kwargs), self.label)
         return results
+
+
+def on_immutables(function: Callable[[Tensors], Result], inputs: Sequence[Any]) -> Result:
+    return function(list(map(plugin().immutable, each_as_tensor(inputs, str))))
 
 
 def label_of(f: Callable[..., Any]) -> str:

@@ -14,9 +14,10 @@ from multigrad.base.cache import Cache
 from multigrad.base.keras_internals import Untracked, is_plain_keras
 from multigrad.base.mode import mode, thread
 from multigrad.engine.plugin import plugin
+from multigrad.engine.rule import Tensors
 from multigrad.engine.tensors import dtype_of
 from multigrad.transforms.arguments import Function, require_function
-from multigrad.transforms.compiled_call import REMEDY, CompiledCall, label_of
+from multigrad.transforms.compiled_call import REMEDY, CompiledCall, label_of, on_immutables
 from multigrad.transforms.signatures import (
     Signature,
     each_as_tensor,
@@ -88,10 +89,7 @@ class _Jitted:
         for index, leaf in enumerate(signature.leaves):
             key.append(leaf if leaf is None else self._static_key(leaf, signature, index))
         if _is_inside_other_code():
-            args, kwargs = signature.join(
-                list(map(plugin().immutable, each_as_tensor(inputs, str)))
-            )
-            call_f = functools.partial(self._f, *args, **kwargs)
+            call_f = functools.partial(on_immutables, self._joined_with(signature), inputs)
             return mode().run(run_as_compiled, label_of(self._f), REMEDY, call_f)
         earlier = self._calls.get(kind := tuple(key))
         if earlier is not None and not earlier.python.changed_from_outside():
@@ -106,6 +104,13 @@ class _Jitted:
         result = call.run(inputs)
         self._calls.keep(kind, call)
         return result
+
+    def _joined_with(self, signature: Signature) -> Callable[[Tensors], Any]:
+        def call(inputs: Tensors) -> Any:
+            args, kwargs = signature.join(inputs)
+            return self._f(*args, **kwargs)
+
+        return call
 
     def _converted(self, x: Any, signature: Signature, position: int) -> Any:
         """An engine may read an array after the call has returned, when its owner is refilling it."""
@@ -127,7 +132,7 @@ class _Jitted:
             raise TypeError(
                 f"{label_of(self._f)} got {leaf!r:.60} as "
                 f"`{self._paths(signature)[index]}`. Whatever is no array, tensor or float is static, and "
-                "must be hashable. Pass a tuple, a dict or a frozen dataclass in its place."
+                "must be hashable. Pass a tuple, a named tuple or a dict in its place."
             ) from None
         return type(leaf), leaf
 
@@ -150,7 +155,7 @@ class _Jitted:
                 warnings.warn(
                     f"{new.label} has had {_MANY_INTEGERS} values of the integer "
                     f"`{self._paths(new.signature)[index]}`, which is static. On JAX and TensorFlow, each "
-                    "compiles it again. Pass it as an array or a float, or count in a `keras.Variable`.",
+                    "compiles it again. Pass it as a float or an array, or count in a `keras.Variable`.",
                     stacklevel=2,
                 )
 

@@ -102,21 +102,36 @@ def cond_with_writes(
     cond: Callable[..., Any], pred: Tensor, true_fn: Callable[[], Any], false_fn: Callable[[], Any]
 ) -> Any:
     """Stands in for `keras.ops.cond`, whose branches may then assign while a scope holds the writes."""
-    if not writes_are_held():
-        return cond(pred, true_fn, false_fn)
-    carrier = Carrier("`keras.ops.cond`")
+    return _branch("`keras.ops.cond`", lambda both: cond(pred, *both), [true_fn, false_fn])
 
-    def branch(function: Callable[[], Any], values: Sequence[Tensor]) -> Callable[[], Any]:
-        def pure() -> tuple[Any, list[Tensor]]:
+
+def switch_with_writes(
+    switch: Callable[..., Any],
+    index: Tensor,
+    branches: Sequence[Callable[..., Any]],
+    *operands: Any,
+) -> Any:
+    """The same for `keras.ops.switch`."""
+    return _branch("`keras.ops.switch`", lambda each: switch(index, each, *operands), branches)
+
+
+def _branch(
+    label: str, choose: Callable[[Any], Any], branches: Sequence[Callable[..., Any]]
+) -> Any:
+    if not writes_are_held():
+        return choose(branches)
+    carrier = Carrier(label)
+
+    def pure(function: Callable[..., Any], values: Tensors) -> Callable[..., Any]:
+        def run(*operands: Any) -> tuple[Any, list[Tensor]]:
             # State and seeds can be advanced only in the trace that their values belong to.
-            result, new, _ = carrier.call_if_traced(list(map(ops.copy, values)), function)
+            copies = list(map(ops.copy, values))
+            result, new, _ = carrier.call_if_traced(copies, function, *operands)
             carrier.refuse_losses()
             return result, new
 
-        return pure
+        return run
 
-    result, new = carrier.until_found(
-        lambda values: cond(pred, branch(true_fn, values), branch(false_fn, values))
-    )
+    result, new = carrier.until_found(lambda values: choose([pure(x, values) for x in branches]))
     carrier.pass_on(new)
     return result

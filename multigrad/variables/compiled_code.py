@@ -5,15 +5,16 @@ at its first use, a branch of `ops.cond` may assign, and Python can't branch on 
 """
 
 import functools
+import inspect
 import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import keras
 from multigrad.base import hooks
-from multigrad.base.errors import Refusal, RefusedType, Unsupported
+from multigrad.base.bytecode import names_in
+from multigrad.base.errors import Refusal, RefusedType, RefusedValue, Unsupported
 from multigrad.base.keras_internals import (
-    BaseOptimizer,
     callers_modules,
     global_seed_generator,
     in_scope,
@@ -23,9 +24,15 @@ from multigrad.base.mode import changed, mode, noting
 from multigrad.engine.plugin import plugin
 from multigrad.engine.shards import can_gather_rows
 from multigrad.startup import ENGINES
-from multigrad.variables.carrier import cond_with_writes
-from multigrad.variables.models import build_on_weights
-from multigrad.variables.scope import announce_writes, unwatched, writes_are_held
+from multigrad.variables.carrier import cond_with_writes, switch_with_writes
+from multigrad.variables.models import build_on_weights, innermost
+from multigrad.variables.scope import (
+    Scope,
+    announce_writes,
+    run_unwatched,
+    unwatched,
+    writes_are_held,
+)
 
 Result = TypeVar("Result")
 _BRANCH = "A tensor is used as a Python `bool`."
@@ -34,7 +41,7 @@ _NEEDS_A_VALUE = re.compile(
     "TracerBoolConversionError|boolean conversion of traced|as a Python `bool`"
     "|Abstract tracer value encountered|called on traced array|symbolic tf.Tensor .*to a numpy array"
     "|'SymbolicTensor' object (has no attribute 'numpy'|cannot be interpreted as an integer)"
-    "|not 'SymbolicTensor'"
+    "|not 'SymbolicTensor'|len is not well defined for a symbolic"
 )
 _LEAKED = re.compile("Encountered an unexpected tracer|is out of scope and cannot be used here")
 _OF_AN_OP = ("multigrad.core.", "multigrad.foreign.", keras.layers.TorchModuleWrapper.__module__)
@@ -72,9 +79,20 @@ def refusal_for(error: Exception, label: str, remedy: str | None) -> Refusal | N
         return RefusedType.of(
             "compile",
             f"{label} branches in Python on a tensor, or takes its value, which it doesn't have yet when "
-            f"it is compiled. Use `keras.ops.cond` or `keras.ops.where`, {remedy}",
+            "it is compiled. Use `keras.ops.cond` or `keras.ops.where` to branch, `keras.ops.take` to "
+            f"index an array, and `assign` to copy weights, {remedy}",
         )
+    if "only supports singleton tf.Variables" in text:
+        return new_variable_refusal(label)
     return leak_refusal(label) if _LEAKED.search(text) else None
+
+
+def new_variable_refusal(label: str) -> Refusal:
+    return RefusedValue.of(
+        "impure",
+        f"{label} makes a variable, or a layer, optimizer, metric or seed generator that has one. Compiled, "
+        "it would do so only once. Make that outside, and build any layer that it doesn't name.",
+    )
 
 
 def leak_refusal(label: str) -> Refusal:
@@ -88,7 +106,7 @@ def leak_refusal(label: str) -> Refusal:
 
 def made_outside(make: Callable[..., Result], *args: Any, **kwargs: Any) -> Result:
     """Makes variables at once, outside the trace and the scopes of the code that needs them."""
-    with plugin().setting("outside traces"), unwatched():
+    with plugin().setting("outside traces"), unwatched(), noting(is_made_outside=True):
         return in_scope(None, functools.partial(make, *args, **kwargs))
 
 
@@ -129,34 +147,42 @@ def _apply(
         made_outside(build_on_weights, optimizer, weights)
     with noting(is_applying=True):
         if writes_are_held():
-            with hooks.UPDATES_IN_PLACE.by(_update_by_assign):
-                return plugin().compile(apply, "eager")(optimizer, grads, weights)
+            return _apply_by_assign(apply, optimizer, grads, weights)
+        if mode().shard is None and any(map(_reads_values, innermost(optimizer))):
+            result = (scope := Scope()).run(_apply_by_assign, apply, optimizer, grads, weights)
+            scope.pass_all_on()
+            return result
         if optimizer.built:
             announce_writes([*(weights or weights_of(optimizer)), *optimizer.variables])
         with unwatched():  # Keras's updates need the engine's own variables.
             return apply(optimizer, grads, weights)
 
 
-def _update_by_assign(method: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-    """Keras's portable version of a method that would write past the scope."""
-    return getattr(BaseOptimizer, method.__name__)(optimizer, *args, **kwargs)
+def _reads_values(optimizer: Any) -> bool:
+    """Whether it may keep a variable's `value` past an update in place, as `ScheduleFreeAdamW` does."""
+    return "value" in names_in(inspect.unwrap(optimizer.update_step).__code__).reads
 
 
-def _outside_scopes(function: Callable[..., Result], *args: Any) -> Result:
-    with unwatched():
-        return in_scope(None, function, *args)
+def _apply_by_assign(apply: Callable[..., Any], *args: Any) -> Any:
+    with hooks.UPDATES_IN_PLACE.by(_skip_backend_s_method):
+        return plugin().compile(apply, "eager")(*args)
 
 
-def _unwatched(function: Callable[..., Result], *args: Any) -> Result:
-    with unwatched():
-        return function(*args)
+def _skip_backend_s_method(
+    method: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """Calls the portable one that it overrides."""
+    owner, name = method.__qualname__.split(".")
+    cls = next(each for each in type(optimizer).__mro__ if each.__name__ == owner)
+    return getattr(super(cls, optimizer), name)(*args, **kwargs)
 
 
 _HANDLERS: dict[hooks.Hook, hooks.Handler] = {
     hooks.BRANCHES: cond_with_writes,
-    hooks.BUILDS: _unwatched,
+    hooks.BUILDS: run_unwatched,
     hooks.GLOBAL_SEEDS: lambda _: made_outside(global_seed_generator),
     hooks.METRIC_VARIABLES: made_outside,
+    hooks.SWITCHES: switch_with_writes,
     hooks.UPDATES: _apply,
-    hooks.VARIABLE_KEYS: _outside_scopes,
+    hooks.VARIABLE_KEYS: functools.partial(run_unwatched, in_scope, None),
 }

@@ -16,15 +16,19 @@ import keras
 from keras import ops
 from multigrad.base import nests
 from multigrad.base.errors import RefusedValue
+from multigrad.base.hooks import NEW_VARIABLES
 from multigrad.base.keras_internals import (
     TRAINABLE,
     existing_global_seed,
+    layers_being_built,
     noting_code,
     own_value,
     own_weights,
     sublayers,
 )
+from multigrad.base.mode import mode
 from multigrad.variables.cells import MISSING, PLAIN, Cell, Change, Use, Values, put_back
+from multigrad.variables.compiled_code import new_variable_refusal
 from multigrad.variables.reach import Reach, attribute_cell
 
 Result = TypeVar("Result")
@@ -105,11 +109,12 @@ class PythonState:
     def run(self, function: Callable[..., Result], *args: Any) -> Result:
         """Calls the function. Refuses what that does to Python values, and undoes it."""
         self._others.changes()  # Other code is free to draw, and to empty a log.
-        if self._has_unseen:
-            result, ran = noting_code(function, *args)
-            self._refuse_unseen_changes(ran)
-        else:
-            result = function(*args)
+        with NEW_VARIABLES.by(self._make_variable):
+            if self._has_unseen:
+                result, ran = noting_code(function, *args)
+                self._refuse_unseen_changes(ran)
+            else:
+                result = function(*args)
         changes = self._read.changes() + self._others.changes()
         faults = [change for change in changes if self._is_fault(*change)]
         self._unbuilt = set()
@@ -120,6 +125,15 @@ class PythonState:
     def undo(self) -> None:
         """Puts back each value that has changed since it was last looked at."""
         put_back(self._read.changes() + self._others.changes())
+
+    def _make_variable(self, make: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        """Only what is built once, and outlives the function, may make one."""
+        known = set(map(id, self.layers))
+        if "is_made_outside" not in mode().notes and known.isdisjoint(
+            map(id, layers_being_built())
+        ):
+            raise new_variable_refusal(self.label)
+        make(*args, **kwargs)
 
     def _refuse_unseen_changes(self, ran: Container[CodeType]) -> None:
         """No cell shows a new generator, or an iterator's place. The first run tells if their code runs."""

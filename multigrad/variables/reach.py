@@ -43,6 +43,8 @@ _KERAS_OBJECTS = (
 # Which of the methods that a subclass overrides Keras calls in a step.
 _OF_A_MODEL = {"call", "__call__", "compute_loss", "compute_mask", "compute_metrics"}
 _NO_SETTING = {"build", "call_signature_parameters", "name", "supports_jit"}  # Of a Keras object.
+_SETTINGS = {"_dtype_policy", "_learning_rate"}  # Private ones, behind a property.
+_TRANSFORMS = ("multigrad.transforms.", "multigrad.variables.functional")
 _NEVER = {"__init__", "build", "get_config", "from_config"}
 
 
@@ -57,6 +59,14 @@ run_by.register(
     functools.partial, lambda value: (value.func, *value.args, *value.keywords.values())
 )
 run_by.register(types.MethodType, lambda value: (value.__func__, value.__self__))
+
+
+@run_by.register(types.FunctionType)
+def _run_by_function(function: Any) -> Iterable[Any]:
+    """One that a transform returns has the user's function in its closure."""
+    is_ours = function.__globals__.get("__name__", "").startswith(_TRANSFORMS)
+    closed = map(_contents, function.__closure__ or ()) if is_ours else ()
+    return (*run_by.dispatch(object)(function), *filter(callable, closed))
 
 
 class Reach:
@@ -285,7 +295,7 @@ class Reach:
         # A model's other attributes are mostly the trainer's bookkeeping.
         if isinstance(value, _KERAS_OBJECTS) and not isinstance(value, keras.Model):
             for name in sorted(own):
-                if name == "_learning_rate" or not (name.startswith("_") or name in _NO_SETTING):
+                if name in _SETTINGS or not (name.startswith("_") or name in _NO_SETTING):
                     self._add_attribute(f"{path}.{name}", value, name, "read by a library")
 
     def _add_attribute(self, path: str, owner: Any, name: str, use: Use) -> None:

@@ -3,11 +3,19 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import keras
 from multigrad.base.errors import RefusedValue
-from multigrad.base.keras_internals import autocast_dtype, call_context, in_call_context
+from multigrad.base.keras_internals import (
+    TRAINABLE,
+    autocast_dtype,
+    call_context,
+    in_call_context,
+    keeping_losses,
+)
 from multigrad.base.mode import mode
 from multigrad.variables.cells import Cell, are_equal, holding
-from multigrad.variables.reach import Reach
+from multigrad.variables.reach import Reach, attribute_cell
+from multigrad.variables.scope import run_unwatched
 
 Result = TypeVar("Result")
 
@@ -22,13 +30,20 @@ class Replay:
     def __init__(self) -> None:
         self._mode, self._context, self._dtype = mode(), call_context(), autocast_dtype()
         self._values: list[tuple[Cell, Any]] | None = None
+        self._layers: list[keras.Layer] = []
 
     def run(self, function: Callable[..., Result], *args: Any) -> Result:
-        with holding(self._outdated()), in_call_context(self._context, self._dtype):
+        with in_call_context(self._context, self._dtype):
+            if self._values is not None:  # The scopes that watch have seen the first run.
+                with holding(self._outdated()), keeping_losses(self._layers):
+                    return self._mode.run(run_unwatched, function, *args)
             result = self._mode.run(function, *args)
-        if self._values is None:
-            cells = Reach([("f", self._mode.body)]).cells
-            self._values = [(cell, cell.get()) for cell in cells if cell.use.startswith("read")]
+        reach = Reach([("f", self._mode.body)])
+        self._layers = reach.instances(keras.Layer)
+        cells = [cell for cell in reach.cells if cell.use.startswith("read")]
+        parts = *self._layers, *reach.variables()
+        cells += [attribute_cell(each.name, each, TRAINABLE, "read") for each in parts]
+        self._values = [(cell, cell.get()) for cell in cells]
         return result
 
     def _outdated(self) -> list[tuple[Cell, Any]]:

@@ -149,7 +149,9 @@ class Scope(keras.StatelessScope):
 
     def pass_all_on(self) -> None:
         """Makes the held writes and the added losses happen here, as they are."""
-        self.pass_on(self.new_values())
+        values = self.new_values()
+        # One may be the memory of another variable, which is about to change in place.
+        self.pass_on(values if writes_are_held() else list(map(ops.copy, values)))
         self.pass_on_losses(self.added_losses())
 
     def add_loss(self, loss: Tensor) -> None:
@@ -209,6 +211,11 @@ def announce_writes(variables: Iterable[keras.Variable]) -> None:
 def unwatched() -> Block:
     """A block that no watching scope sees."""
     return _watched_by(())
+
+
+def run_unwatched(function: Callable[..., Result], *args: Any) -> Result:
+    with unwatched():
+        return function(*args)
 
 
 def _watched_by(scopes: tuple[Scope, ...]) -> Block:

@@ -22,6 +22,8 @@ if BACKEND == "tensorflow":  # The only backend on which its replacement matters
 NAMES = {
     "keras": [
         "keras:Layer._flatten_layers",
+        "keras:Layer._get_own_losses",
+        "keras:Layer._maybe_build",
         "keras:Layer._post_build",
         "keras:Layer.get_config._is_default",
         "keras:layers.GRUCell._create_dropout_mask",
@@ -33,6 +35,7 @@ NAMES = {
     ],
     "jax": [
         "jax._src.callback:_callback_op_sharding",
+        "jax._src.core:EvalTrace",
         "jax._src.interpreters.batching:BatchTracer.val",
         "jax._src.export.shape_poly:shape_assertion",
         "jax._src.interpreters.ad:LinearizeTracer.primal",
@@ -48,6 +51,8 @@ NAMES = {
         "tensorflow.python.eager.record:could_possibly_record",
         "tensorflow.python.eager.record:record_operation",
         "tensorflow.python.eager.context:anonymous_name",
+        "tensorflow.python.pywrap_tfe:TFE_Py_TapeSetRestartOnThread",
+        "tensorflow.python.framework.op_def_registry:get",
         "tensorflow.python.ops.handle_data_util:copy_handle_data",
         "tensorflow.python.ops.parallel_for.control_flow_ops:_pfor_impl",
         "tensorflow.python.ops.control_flow_util_v2:get_func_graph",

@@ -23,7 +23,9 @@ def test_a_compiled_function_does_what_plain_python_does(seed):
     is_optimized, is_compiled = seed % 2 == 1, seed % 10 != 4
     # On TensorFlow, XLA can't call the host, and draws other numbers for Keras.
     without = ("host", "keras_dropout") if is_optimized and BACKEND == "tensorflow" else ()
-    without += () if is_compiled else ("branch",)  # In plain code on JAX, a branch can't assign.
+    without += (
+        () if is_compiled else ("branch", "update")
+    )  # In plain code on JAX, a branch can't assign.
     plain, ours = (Drawn(seed, spelling, without) for spelling in (PYTHON, OURS))
     function = mg.jit(ours.function, jit_compile=is_optimized) if is_compiled else ours.function
     found = outcome(ours, function)

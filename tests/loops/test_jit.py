@@ -112,6 +112,22 @@ def test_an_argument_is_not_edited_and_a_result_is_not_tied_to_it():
     assert np.asarray(mg.jit(line(2))(X)).tolist() == [[2], [6]]
 
 
+def test_a_result_outlives_the_variable_s_value_and_a_new_policy_is_seen():
+    total, layer = keras.metrics.Sum(), line(1.003)
+    result = mg.jit(total)(3.0)
+    total.reset_state()
+    close(result, 3)
+    run = mg.jit(layer)
+    for layer.dtype_policy, wanted in (("float32", 1.003), ("mixed_bfloat16", 1)):
+        close(run(X[:1]), [[wanted]])
+
+
+def test_a_gradient_has_the_state_that_was_read():
+    count = keras.Variable(3.0, trainable=False)
+    slope = mg.jit(mg.grad(lambda x: (x * count.value, count.assign_add(1.0))[0]))
+    close(np.stack([numpy(slope(1.0)) for _ in range(2)]), [3, 4])
+
+
 def test_masks_and_added_losses_cross_it():
     x = np.float32([[[2], [0]]])
     masked = mg.jit(layers.Masking())(x)
@@ -214,6 +230,22 @@ def test_it_sees_python_values_that_change_and_warns_if_they_keep_changing():
         assert list(map(mg.jit(lambda step: step), range(10))) == list(range(10))
 
 
+@pytest.mark.parametrize(
+    "transform",
+    [
+        mg.grad,
+        mg.jacobian,
+        mg.checkpoint,
+        lambda f: mg.vmap(mg.jit(mg.hessian(lambda x: f(x) * x / 2))),
+    ],
+)
+def test_it_sees_them_through_a_transform(transform):
+    settings = types.SimpleNamespace(factor=2.0)
+    f = mg.jit(transform(lambda x: settings.factor * x))
+    for settings.factor in (2.0, 3.0):
+        close(ops.sum(f(np.float32([1]))), settings.factor)
+
+
 def test_a_draw_without_a_seed_moves_on_and_follows_set_random_seed():
     draw, runs = mg.jit(lambda: keras.random.normal((4,))), []
     for function in (draw, draw, draw.__wrapped__):
@@ -244,6 +276,8 @@ def freezing(box):
         (lambda box: np.random.normal(), "draws random numbers.*multigrad.random"),
         (branching, r"'update' branches in Python.*keras.ops.cond.*`x`"),
         (freezing, r"changes `.*\.trainable`"),
+        (lambda box: keras.optimizers.SGD(), "makes a variable.*Make that outside"),
+        (lambda box: layers.Dropout(0.5)(box.x, training=True), "makes a variable"),
         (lambda box: box, r"returns .* as result\[1\]"),
     ],
 )
@@ -267,7 +301,7 @@ def test_an_unhashable_static_argument_is_named():
     f = mg.jit(lambda x, options: x)
     with pytest.raises(TypeError, match=r"\{1\} as `options\['ids'\]`.*must be hashable.*tuple"):
         f(X, {"ids": {1}})
-    with pytest.raises(TypeError, match=r"as `options`.*frozen dataclass"):
+    with pytest.raises(TypeError, match=r"as `options`.*named tuple"):
         f(X, options=types.SimpleNamespace())
     with pytest.raises(TypeError, match="`jit_compile` must be True or False"):
         mg.jit(f, jit_compile="auto")

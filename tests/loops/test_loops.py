@@ -1,7 +1,10 @@
 """`mg.scan`, `mg.while_loop` and `mg.checkpoint`, against values worked out by hand."""
 
 import functools
+import gc
 import math
+import types
+import weakref
 
 import multigrad as mg
 import keras
@@ -157,6 +160,112 @@ def test_steps_that_do_not_run_reach_no_gradient(how):
     close(how(mg.vmap(mg.grad(halved_root, wrt=w)))(x), [-2, -3, 0])
 
 
+@pytest.mark.parametrize("checkpoint", [None, 2])
+def test_an_output_that_is_only_reported_reaches_no_gradient(checkpoint, how):
+    def f(x):
+        return mg.scan(lambda y, _: (y + x, y * x), 0.0, length=3, checkpoint=checkpoint)
+
+    slope, reported = how(mg.grad(f, has_aux=True))(2.0)
+    close(ops.append(reported, slope), [0, 4, 8, 3])
+
+
+class Lagging(keras.optimizers.Optimizer):
+    """It steps by the gradient before, which it reads as Keras's `ScheduleFreeAdamW` reads its momentum."""
+
+    def build(self, variables):
+        super().build(variables)
+        self.last = self.add_variable_from_reference(variables[0])
+
+    def update_step(self, gradient, variable, learning_rate):
+        before = self.last.value
+        self.assign(self.last, gradient)
+        self.assign_sub(variable, learning_rate * before)
+
+
+def weights_on_the_way(optimizer, run):
+    w, grads = keras.Variable(1.0), tensor([1, 2, 3])
+    step = lambda _, g: (optimizer.apply([g * w], [w]), w * 1)  # noqa: E731
+    if run is mg.scan:
+        return mg.scan(step, None, grads)[1]
+    return ops.stack([step(None, g)[1] for step in [run(step)] for g in ops.unstack(grads)])
+
+
+@pytest.mark.parametrize("run", [mg.scan, mg.jit])
+def test_an_optimizer_keeps_its_own_methods_and_the_values_that_it_read(run):
+    close(weights_on_the_way(Lagging(0.1), run), [1, 0.9, 0.7])
+    plain = weights_on_the_way(keras.optimizers.Nadam(0.1), lambda step: step)
+    close(weights_on_the_way(keras.optimizers.Nadam(0.1), run), numpy(plain), 1e-5)
+
+
+@pytest.mark.parametrize("trainable", [True, False])
+def test_variables_swap_and_a_gradient_has_the_state_that_was_read(trainable, how):
+    a, b = (keras.Variable(x, trainable=trainable) for x in (1.0, 2.0))
+
+    def step(x, _):
+        old = a.value
+        a.assign(b)
+        ops.switch(ops.zeros((), "int32"), [lambda: b.assign(old), lambda: b.assign(0.0)])
+        return x, None
+
+    how(lambda: mg.scan(step, None, length=1))()
+    close(ops.stack([a.value, b.value]), [2, 1])
+    count = keras.Variable(3.0, trainable=False)
+    scaled = lambda y, _: (y * count.value, count.assign_add(1.0))  # noqa: E731
+    close(how(mg.grad(lambda x: mg.scan(scaled, x, length=2)[0]))(1.0), 12)
+
+
+@pytest.mark.parametrize("checkpoint", [None, 1])
+def test_the_losses_of_a_model_that_a_step_calls(checkpoint, how):
+    model = layers.Dense(1, None, False, "ones", activity_regularizer=lambda y: ops.sum(y * y))
+    model.build((None, 1))
+
+    def total(x):
+        each = mg.scan(
+            lambda y, _: (model(y), sum(model.losses)), x, length=2, checkpoint=checkpoint
+        )
+        mg.checkpoint(model)(10 * x)
+        return ops.sum(each[1]) + sum(model.losses)
+
+    close(how(mg.grad(total, wrt=model))(tensor([[1]]))[0], [[2 + 4 + 200]])
+
+
+def test_a_checkpoint_sees_its_static_arguments_and_frozen_layers_as_they_were():
+    settings, norm = types.SimpleNamespace(factor=2.0), layers.BatchNormalization(epsilon=3.0)
+
+    def f(x):
+        return mg.checkpoint(lambda x, by: norm(by.factor * x, training=True))(x, settings)
+
+    _, pull = mg.vjp(f, np.float32([[1], [2]]))
+    settings.factor, norm.trainable = 5.0, False
+    close(pull(np.float32([[1], [0]]))[0], [[3 / 8], [-3 / 8]])
+
+
+def test_a_layer_may_normalize_its_weight_in_a_checkpoint(how):
+    start = keras.initializers.Constant(2)
+    layer = layers.SpectralNormalization(layers.Dense(1, None, False, start))
+    layer.build((None, 1))
+    close(how(mg.grad(lambda x: mg.checkpoint(layer)(x, training=True), wrt=layer))(X)[0], [[4]])
+    close(layer.kernel, [[1]])
+
+
+def test_a_gradient_by_weights_through_an_inner_gradient_in_a_checkpoint(how):
+    w = keras.Variable(3.0)
+    step = mg.checkpoint(lambda x: x + mg.grad(lambda x: w * w * x * x)(x) * ops.array([1.0, 2.0]))
+    close(how(mg.grad(lambda x: step(x) ** 2, wrt=w))(np.float32([1, 0])), 2 * 19 * 12)
+
+
+def test_a_gradient_through_a_checkpoint_leaves_nothing_behind():
+    def run():
+        layer = layers.Dense(1)
+        layer.build((None, 1))
+        mg.grad(lambda x: mg.checkpoint(layer)(x), wrt=layer)(tensor(X))
+        return weakref.ref(layer)
+
+    alive = run()
+    gc.collect()
+    assert alive() is None
+
+
 def test_a_while_loop_stops_at_its_limit_and_its_condition_may_assign(how):
     asked = keras.Variable(0.0, trainable=False)
 
@@ -282,6 +391,10 @@ def masked(x):
         ),
         (scanning(lambda c, _: (c + np.random.normal(), None), length=2), "draws random numbers"),
         (counting, "changes `count`"),
+        (
+            scanning(lambda c, _: (layers.Dense(1)(c), None), length=2),
+            "makes a variable, or a layer",
+        ),
         (scanning(None), "needs `xs` to run along, or else a `length`"),
         (scanning(None, xs=(X, X.T)), r"xs\[0\] has 2 and xs\[1\] has 1"),
         (scanning(None, xs=X, length=3), "`length` is 3 and xs has 2"),

@@ -4,7 +4,9 @@ One seed gives one function in two spellings: with multigrad's loops and `jit`, 
 """
 
 import functools
+import importlib
 import types
+from contextlib import nullcontext
 
 import multigrad as mg
 import keras
@@ -13,7 +15,7 @@ from keras import layers, ops
 from sample_layers import Total
 from sample_ops import tripled_slope
 from sample_optimizers import Momentum
-from support import numpy
+from support import BACKEND, numpy
 
 ROWS, WIDTH = 4, 2
 
@@ -49,7 +51,13 @@ def python_while_loop(cond, body, carry, max_steps):
     return carry
 
 
+def untraced():
+    """On JAX, Keras's optimizers can't assign in their branches unless those run as Python."""
+    return importlib.import_module("jax").disable_jit() if BACKEND == "jax" else nullcontext()
+
+
 PYTHON = types.SimpleNamespace(
+    updating=untraced,
     scan=python_scan,
     while_loop=python_while_loop,
     checkpoint=lambda f: f,
@@ -57,7 +65,12 @@ PYTHON = types.SimpleNamespace(
     cond=lambda flag, yes, no: yes() if flag else no(),
 )
 OURS = types.SimpleNamespace(
-    scan=mg.scan, while_loop=mg.while_loop, checkpoint=mg.checkpoint, jit=mg.jit, cond=ops.cond
+    updating=nullcontext,
+    scan=mg.scan,
+    while_loop=mg.while_loop,
+    checkpoint=mg.checkpoint,
+    jit=mg.jit,
+    cond=ops.cond,
 )
 OPTIMIZERS = [
     lambda: keras.optimizers.Adam(0.05, epsilon=0.01),
@@ -66,6 +79,7 @@ OPTIMIZERS = [
     ),
     lambda: keras.optimizers.RMSprop(0.01, epsilon=0.01, gradient_accumulation_steps=2),
     lambda: keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(0.05), initial_scale=4.0),
+    lambda: keras.optimizers.Nadam(0.05, epsilon=0.01),
     lambda: Momentum(0.05, momentum=0.5, global_clipnorm=1.0),
 ]
 PURE = ["dense", "op", "host"]
@@ -105,7 +119,7 @@ class Drawn:
             self.names.append(name)
             return getattr(self, name)()
         derivatives = ["grad", "jvp"] * (order < 2) + ["update"] * 3 * (not order and not is_mapped)
-        name = self.pick([*LOOPS, "vmap", *derivatives])
+        name = self.pick([x for x in (*LOOPS, "vmap", *derivatives) if x not in self.without])
         self.names.append(f"{name}(")
         order += {"grad": 1, "jvp": 1, "update": 1}.get(name, 0)
         inner = self.chain(depth - 1, order=order, is_mapped=is_mapped or name == "vmap")
@@ -216,7 +230,8 @@ class Drawn:
 
         def updated(x):
             grads, y = mg.grad(loss, has_aux=True, wrt=dense)(x)
-            optimizer.apply(grads, dense.trainable_weights)
+            with self.spelling.updating():
+                optimizer.apply(grads, dense.trainable_weights)
             return y
 
         return updated
