@@ -349,8 +349,8 @@ def is_being_made(layer: keras.Layer) -> bool:
     return any(frame.f_locals.get("self") is layer for frame in constructors)
 
 
-def layers_being_built() -> Iterator[Any]:
-    """From the innermost outwards."""
+def objects_being_built() -> Iterator[Any]:
+    """The layers, optimizers and metrics whose `build` is running."""
     frames = (each for each in call_stack() if each.f_code.co_name in ("build", "_maybe_build"))
     return (frame.f_locals.get("self") for frame in frames)
 

@@ -96,7 +96,7 @@ def scanned(
         carry, ys = step(carry, [x[0] for x in xs])
         length = ops.shape(xs[0])[0]
         return carry, [ops.broadcast_to(y[None], (length, *ops.shape(y))) for y in ys]
-    if every is None:
+    if every is None or plugin().frozen_file():  # Such a file has no gradient.
         return _loop(Carrier(label), step, carry, xs)
     return _in_chunks(Carrier(label), step, carry, xs, every)
 

@@ -20,8 +20,8 @@ from multigrad.base.hooks import NEW_VARIABLES
 from multigrad.base.keras_internals import (
     TRAINABLE,
     existing_global_seed,
-    layers_being_built,
     noting_code,
+    objects_being_built,
     own_value,
     own_weights,
     sublayers,
@@ -128,10 +128,9 @@ class PythonState:
 
     def _make_variable(self, make: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         """Only what is built once, and outlives the function, may make one."""
-        known = set(map(id, self.layers))
-        if "is_made_outside" not in mode().notes and known.isdisjoint(
-            map(id, layers_being_built())
-        ):
+        known, built = set(map(id, self.layers)), objects_being_built()
+        is_kept = any(id(each) in known or isinstance(each, keras.Optimizer) for each in built)
+        if not is_kept and "is_made_outside" not in mode().notes:
             raise new_variable_refusal(self.label)
         make(*args, **kwargs)
 

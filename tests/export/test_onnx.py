@@ -81,6 +81,24 @@ def test_declared_ops_agree_with_numpy(check, rows):
     check(model, lambda x: np.round(3 * np.tanh(x @ w + [1, 0])), rows)
 
 
+@each_batch
+@pytest.mark.parametrize("checkpoint", [None, 2])
+def test_a_scan(check, rows, checkpoint):
+    def halved(x):
+        return mg.scan(lambda y, _: (y / 2 + x, None), x, length=3, checkpoint=checkpoint)[0]
+
+    check(model_of(Apply(halved)), lambda x: 15 / 8 * x, rows)
+
+
+@each_batch
+def test_a_while_loop(check, rows):
+    def grown(x):
+        return mg.while_loop(lambda y: ops.max(ops.abs(y)) < 20, lambda y: 2 * y, x, max_steps=9)
+
+    with refused("number of steps that `multigrad.while_loop` took", when=BACKEND == "torch"):
+        check(model_of(Apply(grown)), lambda x: x * 2 ** np.ceil(np.log2(20 / abs(x).max())), rows)
+
+
 def test_a_model_with_its_own_step(check):
     class Doubler(mg.Model):
         def train_step(self, data):

@@ -52,6 +52,19 @@ def test_each_write_happens_once_and_an_optimizer_is_built_at_its_first_use(jit)
     assert int(numpy(optimizer.iterations)) == 3
 
 
+def test_it_may_build_an_optimizer_itself():
+    model, optimizer = line(), keras.optimizers.SGD(0.1, momentum=0.5)
+
+    def update(x):
+        if not optimizer.built:
+            optimizer.build(model.trainable_weights)
+        descent(model, optimizer)(x)
+
+    for _ in map(mg.jit(update), [X, X]):
+        pass
+    close(model.kernel, [[1 - 0.6 - 0.9]])
+
+
 def test_it_sees_a_variable_that_other_code_assigns_without_compiling_again():
     model, runs = line(), []
     optimizer = keras.optimizers.SGD(0.1)
