@@ -43,7 +43,7 @@ class Mode(NamedTuple):
         row_marker: Inside `vmap`, a scalar that is always true, and that the engine takes to differ by row.
         watches: One for each function that a transform is differentiating.
         scopes: Those that only watch the variables, from the outermost inwards.
-        body: The functions that the innermost loop, checkpoint or map runs, and their static arguments.
+        reach: Gives the Python values that the function of the innermost loop, checkpoint or map can reach.
         carried: In a trace that may yet be abandoned, the `id`s of the variables that can leave it.
         is_probing: Whether the values are made up.
         losses: On made-up values, a list that collects the loss of each `wrt=`.
@@ -62,7 +62,7 @@ class Mode(NamedTuple):
     row_marker: Any = None
     watches: tuple[Any, ...] = ()
     scopes: tuple[Any, ...] = ()
-    body: tuple[Any, ...] = ()
+    reach: Callable[[], Any] | None = None
     carried: Container[int] | None = None
     is_probing: bool = False
     losses: list[Any] | None = None

@@ -7,6 +7,7 @@ is infinite, as a norm's is at zero, the weights' gradient is NaN. So it runs on
 from collections.abc import Sequence
 
 from keras import ops
+from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor, Tensors
 from multigrad.engine.tensors import dtype_of, is_differentiable
 from multigrad.transforms.loops import Step
@@ -23,6 +24,28 @@ def skipping_padding(
         xs: The inputs, which like `is_on` begin with the axes (time, row).
         replaced: For each input, whether its padding is to be replaced.
     """
+    stand_ins, inputs = None, list(xs)
+    if not plugin().frozen_file():  # Such a file has no gradient.
+        stand_ins, inputs = _with_stand_ins(state, xs, is_on, replaced)
+
+    def skipping(old: list[Tensor], slices: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        (*slices, is_on), scope = slices, Scope(is_differentiated=True)
+        given = old if stand_ins is None else list(map(by_row, [is_on] * len(old), old, stand_ins))
+        new, ys = scope.run(step, given, slices)
+        # A time step of pure padding moves no seed and no statistic.
+        writes = scope.written.values()
+        scope.pass_on([ops.where(ops.any(is_on), x, current_value(each)) for each, x in writes])
+        scope.pass_on_losses(scope.added_losses())
+        new = [by_row(is_on, x, kept) for x, kept in zip(new, old, strict=True)]
+        return new, [by_row(is_on, y, ops.zeros_like(y)) for y in ys]
+
+    return skipping, [*inputs, is_on]
+
+
+def _with_stand_ins(
+    state: Tensors, xs: Tensors, is_on: Tensor, replaced: Sequence[bool]
+) -> tuple[list[Tensor], list[Tensor]]:
+    """One row's state before a real step, and the inputs with that step's in place of their padding."""
     # No row has moved before the first real step, so that one is known in advance.
     place = ops.argmax(ops.cast(ops.reshape(is_on, (-1,)), "int32"))
     rows, is_any_on = ops.cast(ops.shape(is_on)[1], dtype_of(place)), ops.any(is_on)
@@ -36,24 +59,10 @@ def skipping_padding(
         is_float = is_differentiable(dtype_of(x))
         return ops.where(is_any_on, real, ops.full_like(real, 0.5)) if is_float else real
 
-    stand_ins = list(map(stand_in, state))
-    inputs = [
+    return list(map(stand_in, state)), [
         by_row(is_on, x, stand_in(ops.take(x, time, axis=0))) if flag else x
         for x, flag in zip(xs, replaced, strict=True)
     ]
-
-    def skipping(old: list[Tensor], slices: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        (*slices, is_on), scope = slices, Scope(is_differentiated=True)
-        given = [by_row(is_on, x, other) for x, other in zip(old, stand_ins, strict=True)]
-        new, ys = scope.run(step, given, slices)
-        # A time step of pure padding moves no seed and no statistic.
-        writes = scope.written.values()
-        scope.pass_on([ops.where(ops.any(is_on), x, current_value(each)) for each, x in writes])
-        scope.pass_on_losses(scope.added_losses())
-        new = [by_row(is_on, x, kept) for x, kept in zip(new, old, strict=True)]
-        return new, [by_row(is_on, y, ops.zeros_like(y)) for y in ys]
-
-    return skipping, [*inputs, is_on]
 
 
 def by_row(flags: Tensor, x: Tensor, other: Tensor) -> Tensor:

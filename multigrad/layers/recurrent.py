@@ -18,7 +18,6 @@ from multigrad.base.keras_internals import (
     set_masks,
     untrained_weights,
 )
-from multigrad.base.mode import changed
 from multigrad.engine.plugin import plugin, run_as_written
 from multigrad.engine.rule import Tensor
 from multigrad.engine.tensors import (
@@ -37,6 +36,7 @@ from multigrad.transforms.loops import Step, scanned
 from multigrad.variables.carrier import cond_with_writes
 from multigrad.variables.functional import functional, probe
 from multigrad.variables.models import is_built
+from multigrad.variables.reach import reaching
 from multigrad.variables.scope import Scope
 
 _ROWS_HINT = " In `Recurrent`, each row has its own state, so `step` may not reduce over the batch."
@@ -230,7 +230,7 @@ class Recurrent(keras.Layer):
             # A statistic of the batch must go on seeing which rows are padding.
             replaced = [index < count or not self._keeps_statistics() for index in range(len(xs))]
             run, xs = skipping_padding(advance, state, xs, ops.transpose(mask), replaced)
-        with changed(body=(self.layer,)), BRANCHES.by(cond_with_writes):
+        with reaching(self.layer), BRANCHES.by(cond_with_writes):
             pure = functional(scanned, differentiated_by=self._label)
             (last, ys), scope = pure([], self._label, run, state, xs, self.checkpoint)
         if scope.would_lose_losses():

@@ -28,6 +28,7 @@ from multigrad.training.updates import UNEQUAL, Updates
 from multigrad.variables.compiled_code import run_as_compiled
 from multigrad.variables.models import innermost, is_built
 from multigrad.variables.python_state import PythonState
+from multigrad.variables.reach import Reach
 from multigrad.variables.scope import unwatched
 from multigrad.variables.step import Kind, Step
 
@@ -102,7 +103,7 @@ class OwnStep:
         return result
 
     def _python_state(self) -> PythonState:
-        state = PythonState(self.label, self._roots(), _REMEDY)
+        state = PythonState(self.label, Reach(self._roots()), _REMEDY)
         state.watch_layers("read by a library")
         return state
 

@@ -13,7 +13,6 @@ from multigrad.base.keras_internals import (
     own_value,
     with_mask_of,
 )
-from multigrad.base.mode import changed
 from multigrad.engine.host_calls import raising_original_errors
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor
@@ -22,6 +21,7 @@ from multigrad.transforms.watch import in_transform
 from multigrad.variables.compiled_code import run_as_compiled
 from multigrad.variables.functional import functional
 from multigrad.variables.python_state import PythonState
+from multigrad.variables.reach import present_reach, reaching
 from multigrad.variables.scope import Scope
 
 Result = TypeVar("Result")
@@ -32,8 +32,8 @@ def run_body(label: str, remedy: str, bodies: Sequence[Any], run: Callable[[], R
 
     `bodies` are those functions, and any static arguments of theirs.
     """
-    python = PythonState(label, [("f", body) for body in bodies], remedy)
-    with changed(body=tuple(bodies)), raising_original_errors():
+    with reaching(*bodies), raising_original_errors():
+        python = PythonState(label, present_reach(), remedy)
         pure = functional(run_as_compiled, differentiated_by=label)
         result, scope = python.run(pure, [], label, remedy, _copying_state(run))
         if scope.written and not in_stateless_scope():

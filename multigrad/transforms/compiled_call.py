@@ -30,6 +30,7 @@ from multigrad.transforms.signatures import Signature, each_as_tensor, name_of, 
 from multigrad.variables.compiled_code import made_outside, refusal_for, run_as_compiled
 from multigrad.variables.functional import functional, rehearse
 from multigrad.variables.python_state import PythonState
+from multigrad.variables.reach import Reach
 from multigrad.variables.snapshot import Snapshot
 from multigrad.variables.usage import Usage
 
@@ -48,7 +49,7 @@ class CompiledCall(StashOwner):
         self.f, self.signature = f, signature
         self.label = label_of(f)
         statics = zip(paths, signature.leaves, strict=True)
-        self.python = PythonState(self.label, [(name_of(f), f), *statics], REMEDY)
+        self.python = PythonState(self.label, Reach([(name_of(f), f), *statics]), REMEDY)
         self.python.watch_layers("read")
         traced = ", ".join(f"`{paths[index]}`" for index in signature.traced[:5])
         self._remedy = REMEDY

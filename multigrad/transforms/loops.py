@@ -16,7 +16,7 @@ from multigrad.transforms.carries import FixedForm
 from multigrad.transforms.checkpoints import checkpointed
 from multigrad.transforms.signatures import each_as_tensor
 from multigrad.variables.carrier import Carrier
-from multigrad.variables.reach import Reach
+from multigrad.variables.reach import present_reach
 from multigrad.variables.scope import current_value
 
 Step = Callable[[list[Tensor], list[Tensor]], tuple[list[Tensor], list[Tensor]]]
@@ -233,7 +233,7 @@ def while_loop(
         )
         carrier.pass_on(last[count:])
         if not has_stepped:  # Their gradient is zero, which is no mistake of the caller's.
-            for variable in Reach([("body", body)]).variables():
+            for variable in present_reach().variables():
                 current_value(variable)
         return carry.nest_of(last[1:count])
 

@@ -16,6 +16,7 @@ from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor
 from multigrad.engine.tensors import with_shape
 from multigrad.transforms.arguments import require_function, tensors_at, tensors_of, uncompiled
+from multigrad.variables.reach import reaching
 from multigrad.variables.scope import Scope
 
 
@@ -62,7 +63,7 @@ def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable
             result = f(*args, **kwargs)
             return result, list(map(mask_of, nests.flatten(result)[0]))
 
-        with changed(body=(f,)):
+        with reaching(f):
             return _with_new_axis_at(out_axes, *_map(on_one_row, [stacks, masks]))
 
     return mapped

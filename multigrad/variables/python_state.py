@@ -7,7 +7,7 @@ tensor or draws in Python, it is refused, on every backend alike.
 
 import numbers
 import warnings
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container
 from functools import partial
 from types import CodeType
 from typing import Any, NoReturn, TypeVar
@@ -40,7 +40,7 @@ class PythonState:
 
     Args:
         label: Names the function in errors.
-        roots: The function, and the objects that it is given, each with a name.
+        reach: From the function, and the objects that it is given.
         remedy: Ends each refusal, and says how to keep the function from being compiled.
 
     Attributes:
@@ -50,8 +50,7 @@ class PythonState:
         attributes_read: The names of the attributes that the user's code may read.
     """
 
-    def __init__(self, label: str, roots: Iterable[tuple[str, Any]], remedy: str) -> None:
-        reach = Reach(roots)
+    def __init__(self, label: str, reach: Reach, remedy: str) -> None:
         self.label, self.remedy, self.attributes_read = label, remedy, reach.reads
         self.layers, self.metrics = reach.instances(keras.Layer), reach.instances(keras.Metric)
         self.calls = self._short_lives = 0

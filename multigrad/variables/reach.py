@@ -22,6 +22,7 @@ import keras
 import numpy as np
 from multigrad.base.bytecode import CALLED, is_installed, names_in
 from multigrad.base.keras_internals import own_weights, sublayers
+from multigrad.base.mode import Block, changed, mode
 from multigrad.startup import ENGINES
 from multigrad.variables.cells import MISSING, Cell, Use
 
@@ -301,6 +302,16 @@ class Reach:
     def _add_attribute(self, path: str, owner: Any, name: str, use: Use) -> None:
         if self._is_new(owner, name, use):
             self._add(attribute_cell(path, owner, name, use))
+
+
+def reaching(*values: Any) -> Block:
+    """A block that runs these functions. `present_reach` searches from them once, if it is asked."""
+    return changed(reach=functools.cache(lambda: Reach([("f", value) for value in values])))
+
+
+def present_reach() -> Reach:
+    search = mode().reach
+    return search() if search else Reach([])
 
 
 def attribute_cell(path: str, owner: Any, name: str, use: Use) -> Cell:

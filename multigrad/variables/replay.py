@@ -14,7 +14,7 @@ from multigrad.base.keras_internals import (
 )
 from multigrad.base.mode import mode
 from multigrad.variables.cells import Cell, are_equal, holding
-from multigrad.variables.reach import Reach, attribute_cell
+from multigrad.variables.reach import attribute_cell, present_reach
 from multigrad.variables.scope import run_unwatched
 
 Result = TypeVar("Result")
@@ -38,7 +38,7 @@ class Replay:
                 with holding(self._outdated()), keeping_losses(self._layers):
                     return self._mode.run(run_unwatched, function, *args)
             result = self._mode.run(function, *args)
-        reach = Reach([("f", self._mode.body)])
+        reach = self._mode.run(present_reach)
         self._layers = reach.instances(keras.Layer)
         cells = [cell for cell in reach.cells if cell.use.startswith("read")]
         parts = *self._layers, *reach.variables()
