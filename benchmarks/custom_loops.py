@@ -1,5 +1,6 @@
 """`mg.jit` and `mg.scan` against each engine's own, and what a checkpoint saves and costs."""
 
+import os
 import subprocess
 import sys
 import time
@@ -183,11 +184,17 @@ def simulation(size, checkpoint):
     return waiting(mg.jit(mg.grad(energy)), 1.0, normal(size))
 
 
+def on_memory(size):
+    """By default the C allocator keeps some freed blocks. With this setting it returns them."""
+    for kind, setting in (("held", {}), ("in use", {"MALLOC_MMAP_THRESHOLD_": "16384"})):
+        commands = [[sys.executable, __file__, str(size), str(every)] for every in (32, 0)]
+        peaks = [float(subprocess.check_output(x, env=os.environ | setting)) for x in commands]
+        report(f"checkpoint=32, {size:,} pendulums, memory {kind} / none", *peaks, at_most=0.1)
+        print(f"{BACKEND:<11}  peak MB: {peaks[0]:.0f}, {peaks[1]:.0f}")
+
+
 def on_checkpoints(size):
-    command = [sys.executable, __file__, str(size)]
-    peaks = [float(subprocess.check_output([*command, str(every)])) for every in (32, 0)]
-    report(f"checkpoint=32, {size:,} pendulums, memory / none", *peaks, at_most=0.1)
-    print(f"{BACKEND:<11}  peak MB: {peaks[0]:.0f}, {peaks[1]:.0f}")
+    on_memory(size)
     seconds = race({every: simulation(size, every) for every in (32, None)}, seconds=6)
     report(f"checkpoint=32, {size:,} pendulums, time / none", *seconds.values(), at_most=1.6)
 
