@@ -15,15 +15,21 @@ from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function
 from tensorflow.python.framework.ops import _gradient_registry
 
-from multigrad_tensorflow.hooks import CUSTOM_GRADIENTS, FUNCTIONS, GRADIENT_FUNCTIONS
+from multigrad_tensorflow.hooks import CUSTOM_GRADIENTS, FUNCTIONS, GRADIENT_FUNCTIONS, MOMENTS
 from multigrad_tensorflow.transposes import TRANSPOSES, transposed
 
+_HOLDS_MEANS = tuple(map(int, tf.__version__.split(".")[:2])) < (2, 22)
 _GRADIENT_KERNEL = re.compile(r"(?!Stop|TensorArray).*(Grad(ient|Image|Boxes)?|Backprop.*)(V\d)?")
 
 
 def with_missing_gradients() -> contextlib.AbstractContextManager[None]:
     """A block in which no gradient kernel counts as constant, and resizes and FFTs have true ones."""
     return GRADIENT_FUNCTIONS.by(_look_up)
+
+
+def with_true_moments() -> contextlib.AbstractContextManager[None]:
+    """A block in which batch and layer normalization have true higher derivatives."""
+    return MOMENTS.by(_moments) if _HOLDS_MEANS else contextlib.nullcontext()
 
 
 def without_remat() -> contextlib.AbstractContextManager[None]:
@@ -55,6 +61,14 @@ def is_builtin(function: Any) -> bool:
     return str(getattr(function, "__module__", "")).startswith(
         ("keras.", "tensorflow.", "multigrad_")
     )
+
+
+def _moments(
+    moments: Callable[..., Any], x: Any, axes: Any, *args: Any, **kwargs: Any
+) -> tuple[Any, Any]:
+    mean, _ = moments(x, axes, *args, **kwargs)
+    _, variance = moments(x - tf.reduce_mean(x, axes, keepdims=True), axes, *args, **kwargs)
+    return mean, variance
 
 
 def _inline(proceed: Callable[..., Any], function: Function, *args: Any, **kwargs: Any) -> Any:

@@ -119,6 +119,11 @@ GRADIENT_SUMS = Hook(
     "Keras adds the replicas' gradients, and an own step's are those of the whole batch already.",
     (keras.optimizers.Optimizer, "_all_reduce_sum_gradients"),
 )
+MOMENTS = Hook(
+    "tensorflow: moments",
+    "Before 2.22 its variance holds the mean constant, which is right only for a first derivative.",
+    (tf.nn, "moments"),
+)
 HSV_TO_RGB = Hook(
     "tensorflow: hsv to rgb",
     "Its kernel counts as a constant, and a tape keeps nothing from which to find its gradient.",

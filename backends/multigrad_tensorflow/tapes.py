@@ -18,6 +18,7 @@ from multigrad_tensorflow.gaps import (
     inlining_functions,
     inlining_in_scopes,
     with_missing_gradients,
+    with_true_moments,
     without_remat,
 )
 from multigrad_tensorflow.hooks import STATIC_VALUES
@@ -43,6 +44,7 @@ def taped(
         without_remat(),
         with_missing_gradients(),
         with_differentiable_images(),
+        with_true_moments(),
         checking_transposes(),
         inlining_functions() if mode().forward_mode_errors else inlining_in_scopes(),
         STATIC_VALUES.by(_untaped),

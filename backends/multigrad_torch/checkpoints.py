@@ -26,7 +26,7 @@ def checkpoint(
     def marked(inputs: Sequence[Tensor]) -> list[Tensor]:
         with _keeping_while_it_runs(), noting(own_checkpoint=_saving_hooks()):
             watch = Scope(writes="pass", on_write=values.before_write)
-            return watch.run(Scope(on_read=values.read).run, function, inputs)
+            return watch.run(Scope(values.pairs(), on_read=values.read).run, function, inputs)
 
     # It keeps the random state of the devices that its arguments are on.
     return torch.utils.checkpoint.checkpoint(
@@ -62,13 +62,16 @@ class _Values:
     """What the first run read. A large one is copied only if it is assigned, as memory is to be saved."""
 
     def __init__(self) -> None:
-        self._kept: dict[int, tuple[Tensor, int]] = {}
+        self._kept: dict[int, tuple[keras.Variable, Tensor, int]] = {}
+
+    def pairs(self) -> list[tuple[keras.Variable, Tensor]]:
+        return [(variable, value) for variable, value, _ in self._kept.values()]
 
     def read(self, variable: keras.Variable, value: Tensor) -> Tensor:
         if id(variable) not in self._kept:
             is_state = not variable.trainable and value.numel() <= _SMALL
             self._keep(variable, value.clone() if is_state else value.view_as(value))
-        kept, version = self._kept[id(variable)]
+        _, kept, version = self._kept[id(variable)]
         if kept._version != version:
             raise RefusedValue.of(
                 "impure",
@@ -78,12 +81,12 @@ class _Values:
         return kept
 
     def before_write(self, variable: keras.Variable, _: Tensor) -> None:
-        if id(variable) in self._kept and (kept := self._kept[id(variable)][0])._is_view():
+        if id(variable) in self._kept and (kept := self._kept[id(variable)][1])._is_view():
             with torch.enable_grad():
                 self._keep(variable, kept.clone())
 
     def _keep(self, variable: keras.Variable, value: Tensor) -> None:
-        self._kept[id(variable)] = value, value._version
+        self._kept[id(variable)] = variable, value, value._version
 
 
 def in_any_checkpoint() -> bool:

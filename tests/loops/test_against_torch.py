@@ -10,17 +10,19 @@ from support import close, numpy, tensor
 from torch.nn import functional
 
 pytestmark = [pytest.mark.extras, pytest.mark.slow]
-RANDOM = np.random.default_rng(0)
-DATA = RANDOM.normal(size=(3, 4, 6, 2)).astype("float32")  # Steps, parts, rows and features.
+DATA = (
+    np.random.default_rng(0).normal(size=(3, 4, 6, 2)).astype("float32")
+)  # Steps, parts, rows and features.
 
 
-def network():
+def network(seed):
+    random = np.random.default_rng(seed)
     hidden = [layers.Dense(3, use_bias=False), layers.BatchNormalization(momentum=0.9)]
     model = keras.Sequential(
         [keras.Input((2,)), *hidden, layers.Activation("tanh"), layers.Dense(2)]
     )
     for weight in model.trainable_weights:
-        weight.assign(RANDOM.normal(size=weight.shape))
+        weight.assign(random.normal(size=weight.shape))
     return model
 
 
@@ -53,7 +55,7 @@ class InTorch:
 
 @pytest.mark.parametrize("compiled", [lambda f: f, mg.jit], ids=["eager", "jit"])
 def test_a_gan_that_takes_both_gradients_from_one_forward(compiled):
-    generator, critic = models = network(), network()
+    generator, critic = models = network(1), network(2)
     optimizers, copies = [keras.optimizers.SGD(0.1) for _ in models], list(map(InTorch, models))
 
     def both_losses(noise, real):
@@ -82,7 +84,7 @@ def test_a_gan_that_takes_both_gradients_from_one_forward(compiled):
 
 @pytest.mark.parametrize("compiled", [lambda f: f, mg.jit], ids=["eager", "jit"])
 def test_second_order_maml_through_batch_normalization(compiled):
-    copy, optimizer = InTorch(model := network()), keras.optimizers.SGD(0.1)
+    copy, optimizer = InTorch(model := network(3)), keras.optimizers.SGD(0.1)
     loss, weights = mg.lift(lambda x, y: ops.mean((model(x, training=True) - y) ** 2), wrt=model)
 
     def after_two_steps(x, y, *query):

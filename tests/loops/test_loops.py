@@ -262,7 +262,8 @@ def test_a_gradient_through_a_checkpoint_leaves_nothing_behind():
         return weakref.ref(layer)
 
     alive = run()
-    gc.collect()
+    for _ in range(2):  # In torch 2.11, the first only frees the graph.
+        gc.collect()
     assert alive() is None
 
 
@@ -332,6 +333,18 @@ def test_in_a_layer_of_keras_s_own_step_with_masks_losses_and_any_length(policy,
     model = keras.Sequential([keras.Input((None, 1)), layers.Masking(), Block(dtype=policy)])
     slope = sgd_step(model, [[[2], [0], [4]]], jit_compile=jit)[0]
     close(slope, 6 + 3 * 3 + 100 + 3000, 1e-6 if policy == "float32" else 2**-7)
+
+
+@pytest.mark.slow
+def test_a_full_batch_fit_through_a_checkpoint():
+    class Checkpointed(layers.Dense):
+        def call(self, x):
+            return mg.checkpoint(lambda x: ops.sinh(x @ self.kernel))(x)
+
+    model = keras.Sequential([keras.Input((1,)), Checkpointed(1, None, False, "zeros")])
+    model.compile(mg.optimizers.LBFGS(), "mse")
+    mg.fit_full_batch(model, X, np.sinh(X / 2), verbose=0)
+    close(model.weights[0], [[0.5]], 1e-3)
 
 
 def test_a_scan_is_traced_as_often_at_any_length():

@@ -358,8 +358,10 @@ class Case:
         return any(layer == name for layer, _ in self.blocks)
 
     def has_true_gradient(self):
-        """Learned state stops the gradient on its way from one call to the next."""
-        return self.policy == "float32" and ("learned state", "twice") not in self.blocks
+        """State stops the gradient on its way from one call to the next."""
+        repeated = [(name, "scanned") for name in ("state", "learned state", "recurrent")]
+        stops = {("learned state", "twice"), *repeated}.intersection(self.blocks)
+        return self.policy == "float32" and not stops
 
     def data(self):
         x, y = (

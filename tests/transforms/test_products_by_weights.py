@@ -72,6 +72,11 @@ def test_a_hessian_vector_product_is_the_hessian_s(how):
     close(flat(found), [*wanted, 7])
 
 
+def test_the_hessian_of_a_variance():
+    found = mg.hessian(lambda x: ops.moments(x, [0])[1])(tensor([1, 2, 4, 8]))
+    close(found, (np.eye(4) - 1 / 4) / 2)
+
+
 def test_aux_leaves_jacobians_and_hessians(how):
     def f(x):
         return ops.sum(x**3), {"count": np.int32(2), "twice": 2 * x}
