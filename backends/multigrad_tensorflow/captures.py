@@ -33,6 +33,16 @@ def substituting_captures(
     return GRAPHS.by(functools.partial(_substitute, variables, _running_function()))
 
 
+def substituting_held_writes() -> contextlib.AbstractContextManager[None]:
+    """A block in which graphs see what a scope has assigned, as an eager loop does until it ends."""
+    function = _running_function()
+
+    def substitute(*args: Any, **kwargs: Any) -> Any:
+        return _substitute(list(filter(is_replaced, variables_read())), function, *args, **kwargs)
+
+    return GRAPHS.by(substitute)
+
+
 def _running_function() -> tf.Graph | None:
     """The graph of the `tf.function` that is being traced, as opposed to its loops and branches."""
     graph = tf.compat.v1.get_default_graph()

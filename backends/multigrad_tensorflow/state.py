@@ -19,7 +19,7 @@ from multigrad.extend import (
     writes_are_held,
 )
 
-from multigrad_tensorflow.captures import substituting_captures
+from multigrad_tensorflow.captures import substituting_captures, substituting_held_writes
 from multigrad_tensorflow.exports import under_xla
 from multigrad_tensorflow.gaps import inlining_functions, inlining_in_scopes
 from multigrad_tensorflow.hooks import CONVERSIONS
@@ -77,7 +77,7 @@ class TensorFlowState(Plugin):
 
 @contextlib.contextmanager
 def variables_as_values() -> Iterator[None]:
-    with CONVERSIONS.by(_read_now), inlining_in_scopes():
+    with CONVERSIONS.by(_read_now), inlining_in_scopes(), substituting_held_writes():
         yield
 
 

@@ -105,6 +105,15 @@ def test_wrt_follows_them(net):
         close(ops.sum(second()[0]), 2)
 
 
+def test_a_loop_reads_what_it_has_assigned(net):
+    def step(carry, x):
+        (w := net.trainable_weights[0]).assign(w + x)
+        return carry, ops.mean(net(ONES))
+
+    close(mg.scan(step, 0.0, tensor([1.0, 2.0, 3.0]))[1], [1, 3, 6])
+    close(weight(net), 6)
+
+
 @only_tensorflow
 def test_a_loaded_graph_under_xla(tmp_path):
     def step(self, x):
