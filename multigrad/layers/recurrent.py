@@ -228,7 +228,8 @@ class Recurrent(keras.Layer):
         run: Step = advance
         if mask is not None:
             # A statistic of the batch must go on seeing which rows are padding.
-            replaced = [index < count or not self._keeps_statistics() for index in range(len(xs))]
+            keeps_masks = len(xs) > count and self._keeps_statistics()
+            replaced = [index < count or not keeps_masks for index in range(len(xs))]
             run, xs = skipping_padding(advance, state, xs, ops.transpose(mask), replaced)
         with reaching(self.layer), BRANCHES.by(cond_with_writes):
             pure = functional(scanned, differentiated_by=self._label)

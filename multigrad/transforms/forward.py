@@ -117,9 +117,8 @@ def checked_tangents(
     name: str, primals: Any, tangents: Any, wrt: Any
 ) -> tuple[list[Tensor], nests.Structure, list[Tensor | None]]:
     """The leaves and structure of what the transform varies, and a tangent or `None` for each leaf."""
-    for argument, value in (("primals", primals), ("tangents", tangents))[
-        : 2 if wrt is None else 1
-    ]:
+    tuples = {"primals": primals, "tangents": tangents} if wrt is None else {"primals": primals}
+    for argument, value in tuples.items():
         if not isinstance(value, (list, tuple)):
             raise TypeError(
                 f"{name}'s `{argument}` must be a tuple with one entry per argument, such as `(x,)`, "
