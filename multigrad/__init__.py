@@ -25,6 +25,7 @@ if not _startup.is_command():
     from multigrad.layers.weights import Weight
     from multigrad.optimizers.bounds import Bounds
     from multigrad.optimizers.flat import FlatOptimizer
+    from multigrad.stock.switch import portable
     from multigrad.testing.gradcheck import gradcheck
     from multigrad.training.model import Model
     from multigrad.transforms.checkpoints import checkpoint
@@ -70,6 +71,7 @@ __all__ = [
     "op",
     "ops",
     "optimizers",
+    "portable",
     "preserve_states",
     "random",
     "registry",

@@ -38,6 +38,11 @@ class JaxPlugin(JaxAutodiff, JaxHostCalls, JaxState, JaxCompiler, JaxExports):
         tensor = super().as_tensor(value)
         return tensor.todense() if hasattr(tensor, "todense") else tensor
 
+    def on_host(self, tensor: Tensor) -> np.ndarray | None:
+        if isinstance(tensor, jax.core.Tracer) or self.is_tracing():
+            return None
+        return np.asarray(tensor) if jax.default_backend() == "cpu" else None
+
     def setting(self, name: Any) -> contextlib.AbstractContextManager[Any]:
         match name:
             case "float64":

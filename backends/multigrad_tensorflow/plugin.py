@@ -4,8 +4,10 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 from multigrad.extend import Tensor
+from tensorflow.python.eager import context  # Only `set_seed` is public.
 
 from multigrad_tensorflow.autodiff import TensorFlowAutodiff
 from multigrad_tensorflow.compiler import TensorFlowCompiler
@@ -39,11 +41,17 @@ class TensorFlowPlugin(
             return tf.sparse.to_dense(value)
         return tf.convert_to_tensor(super().as_tensor(value))
 
+    def on_host(self, tensor: Tensor) -> np.ndarray | None:
+        is_there = tf.executing_eagerly() and "CPU" in getattr(tensor, "backing_device", "")
+        return np.asarray(tensor._numpy()) if is_there else None  # `numpy` counts as an escape.
+
     def setting(self, name: Any) -> contextlib.AbstractContextManager[Any]:
         if name == "float64 by default":
             follow_floatx()
         if name == "compiled code":
             return variables_as_values()
+        if name == "repeatable":
+            return _keeping_seed()
         if name == "full precision":
             return without_tf32()
         return tf.init_scope() if name == "outside traces" else super().setting(name)
@@ -52,3 +60,13 @@ class TensorFlowPlugin(
     def stepping(self, label: str, lock: Any = None) -> Iterator[None]:
         with super().stepping(label, lock), exportable(label):
             yield
+
+
+@contextlib.contextmanager
+def _keeping_seed() -> Iterator[None]:
+    seed = context.global_seed()
+    try:
+        yield
+    finally:
+        if context.global_seed() != seed:
+            tf.random.set_seed(seed)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import keras
+import numpy as np
 import torch
 from multigrad.extend import Tensor
 
@@ -14,6 +15,7 @@ from multigrad_torch.checkpoints import checkpoint
 from multigrad_torch.compiler import TorchCompiler
 from multigrad_torch.exports import TorchExports
 from multigrad_torch.functions import get_device, on_device
+from multigrad_torch.graphs import in_torch_func
 from multigrad_torch.hooks import add_places_to_shared_hooks
 from multigrad_torch.host import TorchHostCalls
 from multigrad_torch.immutable import rebinding_all
@@ -35,6 +37,12 @@ class TorchPlugin(TorchAutodiff, TorchHostCalls, TorchState, TorchCompiler, Torc
             return value if isinstance(value, torch.Tensor) else super().as_tensor(value)
         # A layer may assign to a moving average before the backward has read it.
         return value.value if value.trainable else value.value.clone()
+
+    def on_host(self, tensor: Tensor) -> np.ndarray | None:
+        if torch.compiler.is_compiling() or torch.jit.is_tracing() or in_torch_func():
+            return None
+        # NumPy has no bfloat16.
+        return tensor.detach().numpy() if tensor.is_cpu and tensor.dtype != torch.bfloat16 else None
 
     # Keras converts each part, and sends the sizes to the device and back: a tenth of an eager step.
     def join(self, tensors: Sequence[Tensor]) -> Tensor:

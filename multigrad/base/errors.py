@@ -75,7 +75,7 @@ def impure_map(what: str) -> Refusal:
     return RefusedValue.of(
         "map",
         f"A function under `multigrad.vmap` must be pure, but this one {what}. Call its layers with "
-        "`training=False`, and draw random numbers outside, one row for each call.",
+        "`training=False`, and give each row a key from `multigrad.random.split` to draw with.",
     )
 
 

@@ -4,9 +4,11 @@ A hook is installed at its first use and stays, since replacing an attribute aga
 class for good, and other threads would see it come and go. Outside our blocks it only makes the
 original call. Nothing in NumPy or the standard library is hooked.
 
-The rows for Keras are below. Each plugin adds those for its engine, in its own `hooks.py`.
+The rows for Keras are below. Each plugin adds those for its engine, in its own `hooks.py`, and
+`stock/repairs.py` adds one for each function that it mends.
 """
 
+import contextlib
 import functools
 import inspect
 import pkgutil
@@ -36,6 +38,8 @@ class Place(NamedTuple):
 
 
 TABLE: dict[str, "Hook"] = {}
+EVERYWHERE: dict[str, Handler] = {}
+"""By a hook's name, the handler that holds on all threads for now."""
 _installing = threading.Lock()
 
 
@@ -78,6 +82,17 @@ class Hook:
         self._lasting = handler
         self._install()
 
+    def everywhere(self, handler: Handler) -> contextlib.ExitStack:
+        """Sends the calls of all threads through `handler`, until the result is closed."""
+        undo, outer = contextlib.ExitStack(), EVERYWHERE.get(self.name)
+        self._install()
+        EVERYWHERE[self.name] = handler
+        if outer is None:
+            undo.callback(EVERYWHERE.pop, self.name, None)
+        else:
+            undo.callback(EVERYWHERE.update, {self.name: outer})
+        return undo
+
     def _install(self) -> None:
         with _installing:
             while self._waiting:
@@ -101,6 +116,8 @@ class Hook:
 
         def hooked(*args: Any, **kwargs: Any) -> Any:
             call = original if self._lasting is None else functools.partial(self._lasting, original)
+            if name in EVERYWHERE:
+                call = functools.partial(EVERYWHERE[name], call)
             for handler in thread.mode.handlers.get(name, ()):
                 call = functools.partial(handler, call)
             return call(*args, **kwargs)
@@ -144,6 +161,12 @@ def _defining(name: str, *classes: type | None) -> list[tuple[type, str]]:
         if each is not None and hasattr(each, name)
     )
     return [(each, name) for each in dict.fromkeys(found)]
+
+
+def on_backend_functions(reason: str, *paths: str) -> Hook:
+    """A row for functions behind `keras.ops`, such as "nn.relu". An older Keras may lack them."""
+    places = (keras_internals.backend_function(*path.split(".")) for path in paths)
+    return Hook(paths[0], reason, *(place for place in places if hasattr(*place)))
 
 
 _OPTIMIZERS = (
@@ -200,24 +223,26 @@ TRAINERS = Hook(
     "A trainer empties the variables, or compiles their values, and knows nothing of scopes.",
     *(place for name in keras_internals.TRAINER_METHODS for place in _defining(name, keras.Model)),
 )
-DROPOUT = Hook(
-    "dropout",
-    "On torch, unseeded dropout writes no variable, so a scope doesn't see it draw.",
-    (keras_internals.backend.random, "dropout"),
-)
 RNN_CALLS = Hook(
     "rnn calls",
     "An RNN draws its dropout masks even in inference, where they are unused, and a draw may be refused.",
     (keras.layers.RNN, "call"),
 )
-DRAWS = Hook(
-    "draws",
+DRAWS = {
+    name: Hook(
+        f"random.{name}",
+        "Each backend draws other numbers. On torch, unseeded dropout writes nothing that a scope sees.",
+        (keras_internals.backend.random, name),
+    )
+    for name in (
+        *("normal", "truncated_normal", "uniform", "beta", "gamma"),
+        *("binomial", "categorical", "dropout", "randint", "shuffle"),
+    )
+}
+OWN_DRAWS = Hook(
+    "own draws",
     "Noise would hide whether a loss is a sum over rows, so copies of a row must get the same draws.",
-    *((keras_internals.backend.random, x) for x in ("normal", "truncated_normal", "beta", "gamma")),
-    *(
-        (keras_internals.backend.random, x)
-        for x in ("uniform", "randint", "categorical", "binomial")
-    ),
+    ("multigrad.random.streams", "_words"),
 )
 TORCH_MODULES = Hook(
     "torch modules",
@@ -291,4 +316,85 @@ COMPILED_LOSSES = Hook(
     "compiled losses",
     "Keras matches a dict of losses or targets only to outputs that are of that very type.",
     (keras_internals.CompileLoss, "call"),
+)
+
+# These serve `multigrad.portable` alone.
+PIPELINE_BACKENDS = Hook(
+    "pipeline backends",
+    "In `tf.data`, a preprocessing layer runs on TensorFlow's backend, whatever the active one.",
+    (keras_internals.DynamicBackend, "__getattr__"),
+)
+PIPELINE_SEEDS = Hook(
+    "pipeline seeds",
+    "There it gets a second generator, with another seed, unless TensorFlow's backend is the active one.",
+    *_defining("_get_seed_generator", keras.layers.RandomFlip),
+)
+AUGMIX_SAMPLES = Hook(
+    "augmix samples",
+    "`AugMix` draws for each of its layers in a trace, and eagerly only for those that it has chosen.",
+    *_defining("_sample_layer_transformations", keras.layers.AugMix),
+)
+NEW_EPOCHS = Hook(
+    "new epochs",
+    "Each backend shuffles in its own way, and takes its own look at the first batches.",
+    (keras_internals.EpochIterator, "__init__"),
+)
+EPOCH_RESETS = Hook(
+    "epoch resets",
+    "This is the only sign that a trainer has ended its look at the first batches.",
+    (keras_internals.EpochIterator, "reset"),
+)
+EPOCHS = Hook(
+    "epochs",
+    "An adapter isn't told the epoch, and some backends open the next pass over the data too early.",
+    (keras_internals.EpochIterator, "_enumerate_iterator"),
+)
+SLICEABLES = Hook(
+    "sliceables",
+    "The adapter for arrays takes no order from outside, but reads all its rows through these.",
+    (keras_internals.ARRAY_SLICING, "convert_to_sliceable"),
+)
+INDEX_SHUFFLES = Hook(
+    "index shuffles",
+    "Where that adapter makes an engine's own pipeline, this is where it asks for an order.",
+)
+STATE_SAVES = Hook(
+    "state saves",
+    "Keras saves no generators, so a resumed run would draw other numbers.",
+    (keras_internals.SAVING, "_save_state"),
+)
+STATE_LOADS = Hook(
+    "state loads",
+    "Keras loads no generators either.",
+    (keras_internals.SAVING, "_load_state"),
+)
+COMPILE_CONFIGS = Hook(
+    "compile configs",
+    "On torch, Keras saves its optimizers as classes that no other backend can train with.",
+    *_defining("get_compile_config", keras.Model),
+)
+SCOPED_READS = Hook(
+    "scoped reads",
+    "A stateless trainer compiles in the value of any variable that is not its model's.",
+    (keras.StatelessScope, "get_current_value"),
+)
+LISTED_VARIABLES = Hook(
+    "listed variables",
+    "A stateless trainer carries only the variables that a layer lists, and an RNN doesn't list its states.",
+    (keras.Layer, "variables"),
+)
+STOCK_STEPS = Hook(
+    "stock steps",
+    "A stateless trainer drops what a layer assigns to a trainable weight, as spectral normalization does.",
+    *_defining("train_step", keras.Model),
+)
+STATELESS_UPDATES = Hook(
+    "stateless updates",
+    "There the optimizer must start from the value that the layer assigned.",
+    *_defining("stateless_apply", *_OPTIMIZERS),
+)
+FITS = Hook(
+    "fits",
+    "`multigrad compare --portable` records the runs of a script that knows nothing of it.",
+    *_defining("fit", keras.Model),
 )

@@ -18,15 +18,22 @@ from keras.src.backend.common import AutocastScope, dtypes, global_state, maskin
 from keras.src.backend.common.variables import initialize_all_variables
 from keras.src.models.functional import Functional as _Functional
 from keras.src.random import seed_generator
+from keras.src.saving import saving_lib
 from keras.src.saving.keras_saveable import KerasSaveable
-from keras.src.trainers import compile_utils
-from keras.src.trainers.data_adapters import data_adapter_utils
-from keras.src.utils import python_utils, tracking
+from keras.src.trainers import compile_utils, epoch_iterator
+from keras.src.trainers.data_adapters import array_data_adapter, array_slicing, data_adapter_utils
+from keras.src.utils import backend_utils, python_utils, tracking
 
 Value = TypeVar("Value")
 Functional: Any = _Functional  # The class of `keras.Model(inputs, outputs)`.
 CompileLoss: Any = compile_utils.CompileLoss  # It matches a model's losses to its outputs.
 SEED_GENERATORS: Any = seed_generator
+SAVING: Any = saving_lib
+DynamicBackend: Any = backend_utils.DynamicBackend  # What a preprocessing layer computes with.
+EpochIterator: Any = epoch_iterator.EpochIterator  # A trainer's source of batches.
+ArrayDataAdapter: Any = array_data_adapter.ArrayDataAdapter
+ARRAY_SLICING: Any = array_slicing
+ADAPTER_UTILS: Any = data_adapter_utils
 pythonify_logs = python_utils.pythonify_logs
 # The modules behind `keras.ops`. Before Keras 3.16 they lay in `backend` itself.
 BACKEND_OPS: Any = getattr(backend, "ops", backend)
@@ -40,6 +47,7 @@ LOOPS = ("fit", "evaluate", "predict")
 TRAINER_METHODS = (*LOOPS, "train_on_batch", "test_on_batch", "predict_on_batch")
 _CONTEXTS = ("stateless_scope", "symbolic_scope", "autocast_scope", "current_call_ctx")
 _ADD_LOSS = inspect.unwrap(keras.Layer.add_loss).__code__
+_LAYER_CALL = inspect.unwrap(keras.Layer.__call__).__code__
 _RNN_FILE = inspect.getfile(keras.layers.RNN)
 _TRAINER_FILE = inspect.unwrap(keras.Model.fit).__code__.co_filename
 
@@ -51,6 +59,14 @@ def register_as_nest(cls: type) -> None:
         if name.startswith(flattening):
             setattr(cls, name, method)
     tree.register_tree_node_class(cls)
+
+
+def backend_function(module: str, name: str) -> tuple[Any, str]:
+    """Where `keras.ops` looks a function up: in the backend, or else among Keras's own stand-ins."""
+    own = getattr(BACKEND_OPS, module)
+    return (
+        (own, name) if hasattr(own, name) else (sys.modules[f"keras.src.ops.{module}"], f"_{name}")
+    )
 
 
 def is_building() -> bool:
@@ -134,6 +150,12 @@ def in_layer_call() -> bool:
 def layer_adding_loss() -> keras.Layer:
     """The layer whose `add_loss` is running. Keras hands a scope only the loss."""
     return next(frame.f_locals["self"] for frame in call_stack() if frame.f_code is _ADD_LOSS)
+
+
+def outermost_inputs() -> Any:
+    """The positional arguments of the outermost layer that is being called."""
+    calls = [frame for frame in call_stack() if frame.f_code is _LAYER_CALL]
+    return calls[-1].f_locals["args"] if calls else ()
 
 
 def ids_of_losses(layer: keras.Layer) -> set[int]:

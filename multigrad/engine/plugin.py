@@ -10,7 +10,7 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from importlib import metadata
 from typing import Any, Literal, NamedTuple, ParamSpec, TypeVar
@@ -82,6 +82,9 @@ class Plugin(abc.ABC):
 
     end_of_data: tuple[type[Exception], ...] = (StopIteration,)
     """The exceptions that Keras's trainer takes to mean that the data ran out."""
+
+    needless_repairs: Collection[str] = ()
+    """The rows of `portable`'s table of repairs that Keras gets right on this engine without them."""
 
     replicas = Replicas()
     """The engine's devices, and the copies of a step that it runs on them."""
@@ -237,6 +240,13 @@ class Plugin(abc.ABC):
     def on_device(self, leaves: Sequence[Any]) -> Sequence[Any]:
         """Moves the tensors among these to Keras's device. Returns `leaves` itself if none has to move."""
         return leaves
+
+    def on_host(self, tensor: Tensor) -> np.ndarray | None:
+        """Its values, to be read only, if they lie in a CPU's memory and nothing is tracing the code.
+
+        A draw is then checked and computed by NumPy, which is quicker than an eager engine.
+        """
+        return None
 
     def join(self, tensors: Tensors) -> Tensor:
         """Flattens tensors of one dtype into a new vector. A flat optimizer does this in each step."""

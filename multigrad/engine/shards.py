@@ -7,7 +7,7 @@ from typing import Any
 from keras import ops
 from multigrad.base import nests
 from multigrad.base.errors import RefusedValue
-from multigrad.base.keras_internals import is_building
+from multigrad.base.keras_internals import is_building, outermost_inputs
 from multigrad.base.mode import Block, changed, mode
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor
@@ -99,6 +99,14 @@ def shard_of_step() -> Shard | None:
     """This replica's rows, inside a model's own step on several replicas."""
     shard = mode().shard
     return shard if shard is not None and can_gather_rows() else None
+
+
+def shard_of_call() -> Shard | None:
+    """The same, or else this replica's rows of what the outermost layer was called on."""
+    if mode().shard is not None or not can_gather_rows():
+        return shard_of_step()
+    batches = (x for x in nests.flatten(outermost_inputs())[0] if len(getattr(x, "shape", ())))
+    return next((Shard(x, "A model that draws") for x in batches), None)
 
 
 def all_have_rows(nest: Any) -> bool:

@@ -13,7 +13,14 @@ from multigrad.base.errors import (
     missing_derivative,
 )
 from multigrad.base.fields import Fields
-from multigrad.base.hooks import CONDITIONS, ESCAPES, UPDATES_IN_PLACE, VARIABLE_KEYS, Hook
+from multigrad.base.hooks import (
+    CONDITIONS,
+    ESCAPES,
+    INDEX_SHUFFLES,
+    UPDATES_IN_PLACE,
+    VARIABLE_KEYS,
+    Hook,
+)
 from multigrad.base.keras_internals import (
     BACKEND_OPS,
     call_stack,
@@ -61,6 +68,7 @@ __all__ = [
     "BACKEND_OPS",
     "CONDITIONS",
     "ESCAPES",
+    "INDEX_SHUFFLES",
     "UPDATES_IN_PLACE",
     "VARIABLE_KEYS",
     "X64_REMEDY",

@@ -31,7 +31,7 @@ from multigrad.engine.rule import Tensor
 from multigrad.engine.shards import sees_only_some_rows
 from multigrad.engine.tensors import cast, dtype_of, is_float, is_tensor
 from multigrad.foreign.code import CallKind, ForeignCode
-from multigrad.random.draws import check_seed
+from multigrad.random.streams import check_seed
 from multigrad.variables.reach import Reach
 from multigrad.variables.state import check_draw, constant_initializer, stored, write_state
 

@@ -11,9 +11,18 @@ from multigrad.base import saving
 from multigrad.engine.plugin import run_as_written
 from multigrad.engine.rule import Tensor
 from multigrad.engine.shards import Shard, can_gather_rows
-from multigrad.engine.tensors import cast, dtype_of, on_keras_device
-from multigrad.random.draws import Seed, check_seed, unchecked_uniform, uniform
+from multigrad.engine.tensors import dtype_of, on_keras_device
+from multigrad.random.draws import uniform
+from multigrad.random.streams import Seed, Stream, check_seed, converted
 from multigrad.variables.state import check_draw
+
+
+def dropped(inputs: Tensor, rate: Any, stream: Stream) -> Tensor:
+    """Zeroes each entry whose number in the stream is below `rate`, and scales the rest."""
+    is_kept = stream.units("float32") >= stream.convert(rate, "float32")
+    ops, dtype = stream.wanted, dtype_of(inputs)
+    scaled = inputs * converted(ops, 1 / (1 - rate), dtype)
+    return ops.where(stream.result(is_kept, "bool"), scaled, converted(ops, 0.0, dtype))
 
 
 @keras.saving.register_keras_serializable("multigrad")
@@ -43,21 +52,15 @@ class Dropout(keras.Layer):
         if "float" not in ops.dtype(inputs):
             raise TypeError(f"Dropout takes floats, not {ops.dtype(inputs)}. Cast its input.")
         check_draw(f"The dropout layer {self.name!r}", self.generator)
-        inputs = on_keras_device(inputs)
+        inputs, start = on_keras_device(inputs), None
         if can_gather_rows():
-            keep = run_as_written(self._own_rows_of_draw, inputs) >= self.rate
-        else:
-            keep = (
-                unchecked_uniform(ops.shape(inputs), 0, 1, "float32", self.generator) >= self.rate
-            )
-        return ops.where(
-            keep, inputs * cast(1 / (1 - self.rate), ops.dtype(inputs)), ops.zeros_like(inputs)
-        )
+            start = run_as_written(self._start_of_own_rows, inputs)
+        stream = Stream(self.generator, ops.shape(inputs), who=None, start=start)
+        return dropped(inputs, self.rate, stream)
 
-    def _own_rows_of_draw(self, inputs: Tensor) -> Tensor:
-        shape, shard = ops.shape(inputs), Shard(inputs, f"The dropout layer {self.name!r}")
-        start = shard.start * math.prod(shape[1:])
-        return unchecked_uniform(shape, 0, 1, "float32", self.generator, start)
+    def _start_of_own_rows(self, inputs: Tensor) -> Tensor:
+        shard = Shard(inputs, f"The dropout layer {self.name!r}")
+        return shard.start * math.prod(ops.shape(inputs)[1:])
 
     def compute_output_shape(self, input_shape: Any) -> Any:
         return input_shape

@@ -16,7 +16,7 @@ from multigrad.base.keras_internals import in_stateless_scope
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor
 from multigrad.engine.tensors import cast
-from multigrad.random.draws import Seed, check_seed, unchecked_uniform
+from multigrad.random.streams import Seed, Stream, check_seed
 from multigrad.variables.scope import Scope
 
 _serials: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # One per generator.
@@ -107,8 +107,8 @@ class Initializer(initializers.VarianceScaling):  # Keras tells the fan axes to 
         # In a scope, Keras only wants a stand-in, and asks again later. That draw must not count.
         run = Scope().run if in_stateless_scope() else operator.call
         with plugin().setting("outside traces"):
-            values = ops.convert_to_numpy(run(unchecked_uniform, shape, 0, 1, "float32", self.seed))
-        return np.asarray(values, np.float64)
+            values = run(Stream, self.seed, shape, who=None, start=0).units("float32")
+            return np.asarray(ops.convert_to_numpy(values), np.float64)
 
     def _normal(self, shape: tuple[int, ...], limit: float = math.inf) -> np.ndarray:
         count = math.prod(shape)

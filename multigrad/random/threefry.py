@@ -1,20 +1,23 @@
 """Threefry-2x32 with 20 rounds (Salmon et al., 2011), on int32, the one word type all engines share."""
 
-from keras import ops
+import keras
 from multigrad.engine.rule import Tensor
+from multigrad.random.libraries import Library
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _PARITY = 0x1BD11BDA
 
 
-def threefry(key: tuple[Tensor, Tensor], counter: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+def threefry(
+    key: tuple[Tensor, Tensor], counter: tuple[Tensor, Tensor], ops: Library = keras.ops
+) -> tuple[Tensor, Tensor]:
     """Operators cost an eager engine less than `keras.ops`, and let it work in place."""
     keys = (*key, key[0] ^ key[1] ^ _PARITY)
     a, b = counter[0] + keys[0], counter[1] + keys[1]
     for group in range(1, 6):
         for distance in _ROTATIONS[(group - 1) % 2]:
             a += b
-            wrapped = top_bits(b, distance)
+            wrapped = top_bits(b, distance, ops)
             b *= 2**distance  # A left shift, for which TensorFlow has no operator.
             b |= wrapped
             b ^= a
@@ -23,7 +26,7 @@ def threefry(key: tuple[Tensor, Tensor], counter: tuple[Tensor, Tensor]) -> tupl
     return a, b
 
 
-def top_bits(word: Tensor, count: int) -> Tensor:
+def top_bits(word: Tensor, count: int, ops: Library) -> Tensor:
     bits = ops.right_shift(word, 32 - count)
     bits &= 2**count - 1  # This undoes the sign extension of a signed shift.
     return bits

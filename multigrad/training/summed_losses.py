@@ -15,7 +15,7 @@ import numpy as np
 from keras import ops
 from multigrad.base import nests
 from multigrad.base.errors import RefusedValue
-from multigrad.base.hooks import DRAWS, DROPOUT, UPDATES, Handler, with_handlers
+from multigrad.base.hooks import DRAWS, OWN_DRAWS, UPDATES, Handler, with_handlers
 from multigrad.base.mode import changed
 from multigrad.engine.rule import Tensor
 from multigrad.engine.tensors import cast, dtype_of, is_float
@@ -51,7 +51,8 @@ def _losses(
     """Those that the step differentiates, up to any point where made-up rows don't suit it."""
     losses: list[Tensor] = []
     random, repeat = np.random.default_rng(0), _repeating(draws, copies)
-    handlers = with_handlers({DRAWS: repeat, DROPOUT: repeat, UPDATES: lambda *_, **__: None})
+    repeated = dict.fromkeys([*DRAWS.values(), OWN_DRAWS], repeat)
+    handlers = with_handlers({**repeated, UPDATES: lambda *_, **__: None})
     with changed(losses=losses, handlers=handlers), contextlib.suppress(Exception):
         step(nests.map_leaves(lambda x: _tiled(_made_up(x, random), copies), data))
     return [float(ops.convert_to_numpy(each).sum()) for each in losses]

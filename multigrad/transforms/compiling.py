@@ -11,6 +11,7 @@ import keras
 import numpy as np
 from multigrad.base import nests
 from multigrad.base.cache import Cache
+from multigrad.base.hooks import EVERYWHERE
 from multigrad.base.keras_internals import Untracked, is_plain_keras
 from multigrad.base.mode import mode, thread
 from multigrad.engine.plugin import plugin
@@ -81,7 +82,10 @@ class _Jitted:
 
     def _call(self, args: Any, kwargs: Any) -> Any:
         signature, inputs = Signature.split((args, kwargs), _is_traced)
-        tensor_type, key = plugin().tensor_type, [signature.structure, signature.masked]
+        tensor_type, key = (
+            plugin().tensor_type,
+            [signature.structure, signature.masked, bool(EVERYWHERE)],
+        )
         for index, x in enumerate(inputs):
             if not isinstance(x, tensor_type):
                 x = inputs[index] = self._converted(x, signature, index)

@@ -148,19 +148,25 @@ def _apply(
     with noting(is_applying=True):
         if writes_are_held():
             return _apply_by_assign(apply, optimizer, grads, weights)
-        if mode().shard is None and any(map(_reads_values, innermost(optimizer))):
-            result = (scope := Scope()).run(_apply_by_assign, apply, optimizer, grads, weights)
-            scope.pass_all_on()
-            return result
+        if mode().shard is None and keeps_old_values(optimizer):
+            return apply_to_values(apply, optimizer, grads, weights)
         if optimizer.built:
             announce_writes([*(weights or weights_of(optimizer)), *optimizer.variables])
         with unwatched():  # Keras's updates need the engine's own variables.
             return apply(optimizer, grads, weights)
 
 
-def _reads_values(optimizer: Any) -> bool:
+def keeps_old_values(optimizer: Any) -> bool:
     """Whether it may keep a variable's `value` past an update in place, as `ScheduleFreeAdamW` does."""
-    return "value" in names_in(inspect.unwrap(optimizer.update_step).__code__).reads
+    steps = (inspect.unwrap(each.update_step) for each in innermost(optimizer))
+    return any("value" in names_in(step.__code__).reads for step in steps)
+
+
+def apply_to_values(apply: Callable[..., Any], *args: Any) -> Any:
+    """Calls an optimizer's `apply` so that no variable changes until it has ended."""
+    result = (scope := Scope()).run(_apply_by_assign, apply, *args)
+    scope.pass_all_on()
+    return result
 
 
 def _apply_by_assign(apply: Callable[..., Any], *args: Any) -> Any:

@@ -12,7 +12,7 @@ from typing import Any, Generic, Literal, NamedTuple, TypeVar
 import keras
 from keras import ops
 from multigrad.base.errors import Unsupported
-from multigrad.base.hooks import DROPOUT, TORCH_MODULES
+from multigrad.base.hooks import DRAWS, TORCH_MODULES
 from multigrad.base.keras_internals import in_stateless_scope, own_value
 from multigrad.base.mode import Block, Mode, changed
 from multigrad.engine.plugin import plugin
@@ -132,7 +132,7 @@ def noticing_dropout(on_draw: Callable[[], None]) -> Block:
             on_draw()
         return proceed(x, rate, noise_shape=noise_shape, seed=seed)
 
-    return DROPOUT.by(notice)
+    return DRAWS["dropout"].by(notice)
 
 
 def probe(f: Callable[..., Result], *args: Any) -> Result:

@@ -20,7 +20,7 @@ LEVELS = [
     ["core"],
     ["transforms"],
     ["host", "foreign", "layers", "ops", "random", "callbacks", "optimizers", "training"],
-    ["drivers", "testing", "extend"],
+    ["drivers", "stock", "testing", "extend"],
     [""],
 ]
 

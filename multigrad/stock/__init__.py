@@ -1,0 +1,1 @@
+"""`multigrad.portable`, which makes stock Keras give one run on every backend."""

@@ -1,0 +1,161 @@
+"""Repairs of elementwise functions: their slopes at kinks, zeros and ties.
+
+Each gets the backend's own function as `proceed`. A `where` passes no gradient to the side that it doesn't
+take, but NaN times zero is NaN, so a singular point is also kept out of the argument.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import keras
+from keras import ops
+from multigrad.base.hooks import Handler
+from multigrad.engine.plugin import plugin
+from multigrad.engine.rule import Tensor
+from multigrad.engine.tensors import dtype_of, is_float
+
+Proceed = Callable[..., Tensor]
+_SELU_SLOPE = 1.0507009873554804934 * 1.6732632423543772848
+
+
+def is_float_tensor(x: Any) -> bool:
+    return isinstance(x, (plugin().tensor_type, keras.Variable)) and is_float(dtype_of(x))
+
+
+def for_floats(repair: Handler) -> Handler:
+    """Leaves a call alone unless it is on dense tensors, and one of them can have a gradient."""
+
+    @functools.wraps(repair)
+    def handler(proceed: Proceed, *args: Any, **kwargs: Any) -> Tensor:
+        is_sparse = any(hasattr(x, "todense") or hasattr(x, "dense_shape") for x in args)
+        if is_sparse or not any(map(is_float_tensor, args)):
+            return proceed(*args, **kwargs)
+        values = (ops.convert_to_tensor(x) if isinstance(x, keras.Variable) else x for x in args)
+        return repair(proceed, *values, **kwargs)
+
+    return handler
+
+
+def constant_where(condition: Tensor, x: Tensor) -> Tensor:
+    return ops.where(condition, ops.stop_gradient(x), x)
+
+
+def _alike(*xs: Any) -> list[Tensor]:
+    """The arguments as tensors of the result's dtype."""
+    dtype = keras.backend.result_type(*(getattr(x, "dtype", type(x)) for x in map(_array, xs)))
+    return [ops.convert_to_tensor(_array(x), dtype) for x in xs]
+
+
+def _array(x: Any) -> Any:
+    return x if isinstance(x, (int, float)) else ops.convert_to_tensor(x)
+
+
+@for_floats
+def flat_at_zero(proceed: Proceed, x: Tensor, *args: Any) -> Tensor:
+    return proceed(constant_where(ops.equal(x, 0), x), *args)
+
+
+@for_floats
+def leaky_relu(proceed: Proceed, x: Tensor, negative_slope: float = 0.2) -> Tensor:
+    return ops.where(x > 0, x, x * negative_slope)
+
+
+@for_floats
+def celu(proceed: Proceed, x: Tensor, alpha: float = 1.0) -> Tensor:
+    return ops.where(x > 0, x, alpha * ops.expm1(ops.where(x > 0, 0, x) / alpha))
+
+
+@for_floats
+def selu(proceed: Proceed, x: Tensor) -> Tensor:
+    return ops.where(x > 0, proceed(x), _SELU_SLOPE * ops.expm1(ops.where(x > 0, 0, x)))
+
+
+@for_floats
+def hard_tanh(proceed: Proceed, x: Tensor) -> Tensor:
+    return ops.clip(x, -1.0, 1.0)
+
+
+@for_floats
+def sparse_sigmoid(proceed: Proceed, x: Tensor) -> Tensor:
+    return proceed(constant_where(ops.abs(x) >= 1, x))
+
+
+@for_floats
+def clip(proceed: Proceed, x: Tensor, x_min: Any, x_max: Any) -> Tensor:
+    for bound, is_beyond in ((x_min, ops.less), (x_max, ops.greater)):
+        if bound is not None:
+            x = ops.where(is_beyond(x, bound), bound, x)
+    return x
+
+
+@for_floats
+def sharing_ties(proceed: Proceed, x1: Any, x2: Any) -> Tensor:
+    x1, x2 = _alike(x1, x2)
+    return ops.where(ops.equal(x1, x2), x1 * 0.5 + x2 * 0.5, proceed(x1, x2))
+
+
+@for_floats
+def flat_at_origin(proceed: Proceed, x1: Any, x2: Any) -> Tensor:
+    x1, x2 = _alike(x1, x2)
+    is_origin = ops.equal(x1, 0) & ops.equal(x2, 0)
+    value = proceed(ops.stop_gradient(x1), ops.stop_gradient(x2))
+    return ops.where(is_origin, value, proceed(x1, ops.where(is_origin, 1, x2)))
+
+
+@for_floats
+def angle(proceed: Proceed, x: Tensor) -> Tensor:
+    return proceed(ops.stop_gradient(x))
+
+
+@for_floats
+def sinc(proceed: Proceed, x: Tensor) -> Tensor:
+    is_zero = ops.equal(x, 0)
+    return ops.where(is_zero, 1 - ops.square(math.pi * x) / 6, proceed(ops.where(is_zero, 1, x)))
+
+
+@for_floats
+def cbrt(proceed: Proceed, x: Tensor) -> Tensor:
+    is_zero = ops.equal(x, 0)  # A square root has the same infinite slope there.
+    return ops.where(is_zero, ops.sqrt(ops.where(is_zero, x, 1)), proceed(ops.where(is_zero, 1, x)))
+
+
+@for_floats
+def power(proceed: Proceed, x1: Any, x2: Any) -> Tensor:
+    if isinstance(x2, (int, float)) and x2 != 0:
+        return proceed(x1, x2)
+    x1, x2 = _alike(x1, x2)
+    x1 = ops.where(ops.equal(x1, 0) & ops.equal(x2, 0), 1, x1)
+    return proceed(x1, constant_where(x1 <= 0, x2))
+
+
+@for_floats
+def fmod(proceed: Proceed, x1: Any, x2: Any) -> Tensor:
+    x1, x2 = _alike(x1, x2)
+    return ops.where(ops.abs(x1) < ops.abs(x2), x1, proceed(x1, x2))
+
+
+@for_floats
+def nextafter(proceed: Proceed, x1: Any, x2: Any) -> Tensor:
+    x1, x2 = _alike(x1, x2)
+    value = proceed(ops.stop_gradient(x1), ops.stop_gradient(x2))
+    return ops.where(ops.isfinite(x1), value + (x1 - ops.stop_gradient(x1)), value)
+
+
+@for_floats
+def ldexp(proceed: Proceed, x1: Any, x2: Any) -> Tensor:
+    """In two factors, since one could overflow where the result doesn't."""
+    ones, half = ops.ones_like(x1), ops.floor_divide(x2, 2)
+    return x1 * proceed(ones, half) * proceed(ones, ops.subtract(x2, half))
+
+
+@for_floats
+def gammainc(proceed: Proceed, x1: Any, x2: Any) -> Tensor:
+    """At x = 0 it is the first term of its series, and as in SciPy it is 1 for a = 0."""
+    a, x = _alike(x1, x2)
+    is_inside, is_start = (a > 0) & (x > 0), (a > 0) & ops.equal(x, 0)
+    inside = proceed(ops.where(is_inside, a, 1), ops.where(is_inside, x, 1))
+    start = ops.power(ops.where(is_start, x, 1), ops.where(is_start, a, 1))
+    outside = ops.where(ops.equal(a, 0) & (x > 0), 1, ops.full_like(inside, math.nan))
+    return ops.where(is_inside, inside, ops.where(is_start, start, outside))

@@ -1,0 +1,54 @@
+"""Gives a preprocessing layer the same numbers in a `tf.data` pipeline on every backend.
+
+There it runs on TensorFlow's backend. Unless that is the active one, no other hook reaches it.
+"""
+
+import functools
+import types
+from collections.abc import Callable
+from typing import Any
+
+import keras
+from multigrad.base import hooks
+from multigrad.engine.plugin import plugin_name
+from multigrad.random.libraries import BackendLibrary
+from multigrad.stock import draws, images
+
+
+def _look_up(proceed: Callable[..., Any], backend: Any, name: str) -> Any:
+    found = proceed(backend, name)
+    if name not in ("random", "ops", "image") or backend.name == plugin_name():
+        return found
+    if name == "ops":
+        return _with(found, image=_mended_images(found.image, BackendLibrary(found)))
+    ops = BackendLibrary(getattr(backend, "ops", backend))  # An older Keras has no `ops` there.
+    return _mended_images(found, ops) if name == "image" else _with(found, **draws.bound_to(ops))
+
+
+def _mended_images(module: Any, ops: BackendLibrary) -> Any:
+    """Only these repairs change a value by more than rounding."""
+    repairs = images.affine_transform, images.resize
+    bound = {
+        f.__name__: functools.partial(f, getattr(module, f.__name__), ops=ops) for f in repairs
+    }
+    return _with(module, **bound)
+
+
+def _with(module: Any, **members: Any) -> Any:
+    return types.SimpleNamespace(**vars(module) | members)
+
+
+def _twin_generator(proceed: Callable[..., Any], layer: Any, backend: str | None = None) -> Any:
+    """The generator on the pipeline's backend goes on where the layer's own one stands."""
+    if backend not in (None, plugin_name(), *getattr(layer, "_backend_generators", ())):
+        state = keras.ops.convert_to_numpy(layer.generator.state).astype("int64")
+        twin = keras.random.SeedGenerator(0, backend=layer.backend)
+        twin.state = layer.backend.Variable(lambda *_, **__: state, (2,), "int64", trainable=False)
+        vars(layer).setdefault("_backend_generators", {})[backend] = twin
+    return proceed(layer, backend)
+
+
+HANDLERS: dict[hooks.Hook, hooks.Handler] = {
+    hooks.PIPELINE_BACKENDS: _look_up,
+    hooks.PIPELINE_SEEDS: _twin_generator,
+}

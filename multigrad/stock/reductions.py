@@ -1,0 +1,239 @@
+"""Repairs of functions that combine entries: norms, order statistics, pools and scatters."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+from multigrad.base.hooks import Handler
+from multigrad.engine.rule import Tensor
+from multigrad.engine.tensors import cast, dtype_of, is_float, widen_half
+from multigrad.stock.kinks import Proceed, constant_where, for_floats
+
+
+@for_floats
+def norm(
+    proceed: Proceed, x: Tensor, ord: Any = None, axis: Any = None, keepdims: bool = False
+) -> Tensor:
+    if ord in (1, -1, math.inf, -math.inf):
+        x = constant_where(ops.equal(x, 0), x)
+    is_zero = ops.equal(proceed(ops.stop_gradient(x), ord=ord, axis=axis, keepdims=True), 0)
+    safe = proceed(ops.where(is_zero, 1, x), ord=ord, axis=axis, keepdims=keepdims)
+    return ops.where(ops.reshape(is_zero, ops.shape(safe)), 0, safe)
+
+
+def root_of(variance: str) -> Handler:
+    @for_floats
+    def std(proceed: Proceed, x: Tensor, axis: Any = None, keepdims: bool = False) -> Tensor:
+        square = getattr(ops, variance)(widen_half(x), axis, keepdims)
+        is_zero = ops.equal(square, 0)
+        return cast(ops.where(is_zero, 0, ops.sqrt(ops.where(is_zero, 1, square))), dtype_of(x))
+
+    return std
+
+
+def from_initial(combine: Callable[[Tensor, Any], Tensor]) -> Handler:
+    @for_floats
+    def reduce(
+        proceed: Proceed, x: Tensor, axis: Any = None, keepdims: bool = False, initial: Any = None
+    ) -> Tensor:
+        if initial is None or 0 in x.shape:
+            return proceed(x, axis=axis, keepdims=keepdims, initial=initial)
+        return combine(proceed(x, axis=axis, keepdims=keepdims), initial)
+
+    return reduce
+
+
+@for_floats
+def quantile(
+    proceed: Proceed,
+    x: Tensor,
+    q: Any,
+    axis: Any = None,
+    method: str = "linear",
+    keepdims: bool = False,
+) -> Tensor:
+    """Between two order statistics, each of which shares its gradient among the entries equal to it."""
+    if method not in ("linear", "lower", "higher", "midpoint", "nearest"):
+        return proceed(x, q, axis=axis, method=method, keepdims=keepdims)
+    rank, dtype = len(x.shape), dtype_of(widen_half(x))
+    axes = tuple(
+        each % rank - rank for each in np.ravel(range(rank) if axis is None else axis).tolist()
+    )
+    q = cast(np.asarray(q) if isinstance(q, (list, tuple)) else q, dtype)
+
+    def statistic(side: str) -> Tensor:
+        fixed = ops.stop_gradient(x), ops.stop_gradient(q)
+        value = proceed(
+            *fixed, axis=tuple(rank + each for each in axes), method=side, keepdims=True
+        )
+        is_tied = ops.equal(x, value) & ops.isfinite(x)
+        moves = ops.sum(ops.where(is_tied, x - ops.stop_gradient(x), 0), axes, keepdims=True)
+        return value + moves / ops.maximum(
+            ops.sum(ops.cast(is_tied, dtype), axes, keepdims=True), 1
+        )
+
+    count = ops.sum(ops.cast(ops.equal(x, x), dtype), axes, keepdims=True)
+    place = ops.reshape(q, (*q.shape, *[1] * rank)) * (count - 1)
+    below = ops.floor(place)
+    shares = {"linear": place - below, "midpoint": 0.5, "nearest": ops.round(place) - below}
+    low, high = statistic("lower"), statistic("higher")
+    share = shares.get(method, float(method == "higher"))
+    between = ops.where(ops.equal(share, 1), high, (1 - share) * low + share * high)
+    result = cast(ops.where(ops.equal(share, 0), low, between), dtype_of(x))
+    return result if keepdims or not axes else ops.squeeze(result, axes)
+
+
+def by_quantile(name: str, q_of: Callable[..., Any]) -> Handler:
+    """For `median` and `percentile`. `q_of` takes their leading arguments after `x`."""
+    count = q_of.__code__.co_argcount
+
+    @for_floats
+    def handler(proceed: Proceed, x: Tensor, *args: Any, **options: Any) -> Tensor:
+        options |= zip(("axis", *["method"] * count, "keepdims"), args[count:], strict=False)
+        return getattr(ops, name)(x, q_of(*args[:count]), **options)
+
+    return handler
+
+
+def argpartition(proceed: Proceed, x: Any, kth: int, axis: int | None = -1) -> Tensor:
+    return ops.argsort(x, axis)
+
+
+def one_hot(
+    proceed: Proceed, x: Any, num_classes: int, axis: int = -1, dtype: Any = None, **options: Any
+) -> Tensor:
+    return proceed(x, num_classes, axis=axis, dtype=dtype or keras.config.floatx(), **options)
+
+
+def nonzero(proceed: Proceed, x: Any) -> tuple[Tensor, ...]:
+    return tuple(proceed(x))
+
+
+def histogram(proceed: Proceed, x: Any, bins: Any = 10, range: Any = None) -> tuple[Tensor, Tensor]:
+    """The edges are exact where they can be, so that a value on one falls in the bin above."""
+    x = ops.ravel(ops.stop_gradient(x))
+    counts, edges = proceed(x, bins=bins, range=range)
+    if isinstance(bins, int):
+        steps = ops.arange(bins, dtype=dtype_of(edges))
+        edges = ops.append(edges[0] + (edges[-1] - edges[0]) / bins * steps, edges[-1:])
+        places = ops.searchsorted(edges[1:-1], cast(x, dtype_of(edges)), "right")
+        is_inside = cast((x >= edges[0]) & (x <= edges[-1]), dtype_of(counts))
+        counts = ops.segment_sum(is_inside, places, bins)
+    return counts, edges
+
+
+def empty_as(value: float) -> Handler:
+    @for_floats
+    def reduce(
+        proceed: Proceed,
+        data: Tensor,
+        segment_ids: Any,
+        num_segments: Any = None,
+        sorted: bool = False,
+    ) -> Tensor:
+        counts = ops.segment_sum(ops.ones_like(data), segment_ids, num_segments, sorted)
+        return ops.where(counts > 0, proceed(data, segment_ids, num_segments, sorted), value)
+
+    return reduce
+
+
+def scatter_update(
+    proceed: Proceed, inputs: Any, indices: Any, updates: Any, *args: Any, **kwargs: Any
+) -> Tensor:
+    """An update that a later one overwrites gets no gradient."""
+    inputs, updates = ops.convert_to_tensor(inputs), ops.convert_to_tensor(updates)
+    if not any((*args, *kwargs.values())) and is_float(dtype_of(updates)) and len(updates.shape):
+        indices = ops.convert_to_tensor(indices, "int32")
+        sizes, rows = (
+            ops.shape(inputs)[: indices.shape[-1]],
+            ops.reshape(indices, (-1, indices.shape[-1])),
+        )
+        flat = sum(
+            rows[:, axis] % size * math.prod(sizes[axis + 1 :]) for axis, size in enumerate(sizes)
+        )
+        turns = ops.arange(ops.shape(rows)[0], dtype="int32")
+        is_lost = ops.take(ops.segment_max(turns, flat, math.prod(sizes)), flat) > turns
+        shape = (*ops.shape(indices)[:-1], *[1] * (len(inputs.shape) - len(sizes)))
+        updates = constant_where(ops.reshape(is_lost, shape), updates)
+    return proceed(inputs, indices, updates, *args, **kwargs)
+
+
+@for_floats
+def max_pool(
+    proceed: Proceed,
+    inputs: Tensor,
+    pool_size: Any,
+    strides: Any = None,
+    padding: str = "valid",
+    data_format: str | None = None,
+) -> Tensor:
+    """In 3D, it pools each plane and then the depth, so that the first largest entry gets the gradient."""
+    if len(inputs.shape) != 5:
+        return proceed(inputs, pool_size, strides, padding, data_format)
+    size, step = (
+        tuple(np.broadcast_to(each, 3).tolist()) for each in (pool_size, strides or pool_size)
+    )
+
+    def pool(x: Tensor) -> Tensor:
+        batch, depth, height, width, channels = ops.shape(x)
+        x = ops.reshape(x, (batch * depth, height, width, channels))
+        x = proceed(x, size[1:], step[1:], padding, "channels_last")
+        _, height, width, _ = ops.shape(x)
+        x = ops.reshape(x, (batch, depth, height * width, channels))
+        x = proceed(x, (size[0], 1), (step[0], 1), padding, "channels_last")
+        return ops.reshape(x, (batch, ops.shape(x)[1], height, width, channels))
+
+    return with_channels_last(pool, inputs, data_format)
+
+
+@for_floats
+def adaptive_max_pool(
+    proceed: Proceed, inputs: Tensor, output_size: Any, data_format: str | None = None
+) -> Tensor:
+    """One axis at a time, for the same reason."""
+
+    def pool(x: Tensor) -> Tensor:
+        for axis, size in reversed(
+            list(enumerate(np.broadcast_to(output_size, len(x.shape) - 2), 1))
+        ):
+            ends = np.arange(size + 1) * x.shape[axis]
+            starts, stops = ends[:-1, None] // size, -(-ends[1:, None] // size)
+            places = np.minimum(starts + np.arange((stops - starts).max()), stops - 1)
+            windows = ops.take(x, places.astype("int32"), axis)
+            first = ops.argmax(windows, axis + 1, keepdims=True)
+            x = ops.squeeze(ops.take_along_axis(windows, first, axis + 1), axis + 1)
+        return x
+
+    return with_channels_last(pool, inputs, data_format)
+
+
+def with_channels_last(
+    function: Callable[[Tensor], Tensor], x: Tensor, data_format: str | None, ops: Any = ops
+) -> Tensor:
+    """Calls a function of a batch whose channels are its last axis."""
+    if (data_format or keras.config.image_data_format()) == "channels_last":
+        return function(x)
+    return ops.moveaxis(function(ops.moveaxis(x, 1, -1)), -1, 1)
+
+
+@for_floats
+def det(proceed: Proceed, x: Tensor) -> Tensor:
+    """At a singular matrix, the gradient is its cofactors, which the singular values give."""
+    value, fixed = proceed(x), ops.stop_gradient(ops.where(ops.isfinite(x), x, 0))
+    u, s, vh = ops.svd(fixed)
+    others = ops.prod(ops.where(ops.eye(x.shape[-1]) > 0, 1, s[..., None, :]), axis=-1)
+    cofactors = (proceed(u) * proceed(vh))[..., None, None] * ((u * others[..., None, :]) @ vh)
+    return ops.where(ops.equal(value, 0), ops.sum(cofactors * (x - fixed), (-2, -1)), value)
+
+
+@for_floats
+def symmetrized(proceed: Proceed, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    return proceed((x + ops.swapaxes(x, -1, -2)) / 2, *args, **kwargs)
+
+
+@for_floats
+def cholesky_inverse(proceed: Proceed, x: Tensor, upper: bool = False) -> Tensor:
+    return proceed((ops.triu if upper else ops.tril)(x), upper=upper)

@@ -1,0 +1,147 @@
+"""Makes Keras's own step and its optimizers treat variables alike on every backend."""
+
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+from keras import ops
+from multigrad.base import hooks
+from multigrad.base.errors import Unsupported
+from multigrad.base.keras_internals import (
+    current_scope,
+    in_layer_call,
+    in_scope,
+    own_value,
+    running_loops,
+    weights_of,
+)
+from multigrad.base.mode import mode, noting
+from multigrad.base.stateless_trainer import IS_STATELESS, sync_variables
+from multigrad.engine.plugin import plugin, run_as_written
+from multigrad.engine.rule import Tensor
+from multigrad.variables.compiled_code import (
+    apply_to_values,
+    is_applying,
+    keeps_old_values,
+    made_outside,
+)
+from multigrad.variables.models import build_on_weights
+from multigrad.variables.scope import Scope, current_value, writes_are_held
+
+# By the `id` of a variable, the models whose compiled steps hold its value as a constant.
+_frozen_in: dict[int, weakref.WeakSet[keras.Model]] = {}
+
+
+def _apply(
+    proceed: Callable[..., Any],
+    optimizer: Any,
+    grads: Sequence[Any],
+    trainable_variables: Any = None,
+) -> Any:
+    """As on JAX, each gradient is dense, that of an unused weight is zero, and a read is a value."""
+    given = trainable_variables if trainable_variables is None else list(trainable_variables)
+    weights = weights_of(optimizer) if given is None else given
+    if len(grads) == len(weights) and any(x is not None for x in grads):
+        pairs = zip(grads, weights, strict=True)
+        grads = [ops.zeros(w.shape, w.dtype) if x is None else _dense(x) for x, w in pairs]
+    if is_applying() or writes_are_held():
+        return proceed(optimizer, grads, given)
+    return run_as_written(_apply_in_place, proceed, optimizer, grads, given)
+
+
+def _apply_in_place(apply: Callable[..., Any], optimizer: Any, grads: Any, weights: Any) -> Any:
+    is_alone = plugin().replicas.position()[1] == 1
+    if weights and not optimizer.built and is_alone:  # A graph would lose what `build` assigns.
+        made_outside(build_on_weights, optimizer, weights)
+    if not keeps_old_values(optimizer):
+        return apply(optimizer, grads, weights)
+    if not is_alone:
+        raise Unsupported.of(
+            "replicas",
+            f"On replicas, Keras's own step gives {type(optimizer).__name__} new values where it "
+            "means the old ones. Use another optimizer, or a step of a `multigrad.Model`.",
+        )
+    with noting(is_applying=True), hooks.VARIABLE_KEYS.by(functools.partial(in_scope, None)):
+        return apply_to_values(apply, optimizer, grads, weights)
+
+
+def _dense(gradient: Any) -> Tensor:
+    return plugin().as_tensor(gradient) if hasattr(gradient, "dense_shape") else gradient
+
+
+def _train_step(proceed: Callable[..., Any], model: keras.Model, *args: Any) -> Any:
+    """What a layer assigns to a trainable weight replaces it, and gets the gradient in its place."""
+    assigned: dict[int, Tensor] = {}
+
+    def write(assign: Callable[..., Any], variable: keras.Variable, value: Any) -> Any:
+        if variable.trainable and in_layer_call() and type(current_scope()) is keras.StatelessScope:
+            old = current_value(variable)
+            (scope := Scope()).run(plugin().assign, [variable], [value], as_constants=True)
+            (assigned[id(variable)],) = scope.new_values()
+            value = assigned[id(variable)] + (old - ops.stop_gradient(old))
+        return assign(variable, value)
+
+    def update(
+        apply: Callable[..., Any], optimizer: Any, state: Any, grads: Any, values: Any
+    ) -> Any:
+        pairs = zip(weights_of(optimizer), values, strict=True) if assigned else ()
+        return apply(optimizer, state, grads, [assigned.pop(id(w), x) for w, x in pairs] or values)
+
+    with hooks.WRITES.by(write), hooks.STATELESS_UPDATES.by(update):
+        return proceed(model, *args)
+
+
+def _read(proceed: Callable[..., Tensor], variable: keras.Variable) -> Tensor:
+    _refill(variable)
+    return proceed(variable)
+
+
+def _write(proceed: Callable[..., Any], variable: keras.Variable, value: Any) -> Any:
+    _refill(variable)
+    if current_scope() is None:
+        for model in _frozen_in.pop(id(variable), ()):
+            _compile_again(model)
+    return proceed(variable, value)
+
+
+def _refill(variable: keras.Variable) -> None:
+    """The trainer would write its own value over what a callback assigns to an emptied variable."""
+    if own_value(variable) is None and current_scope() is None and "refilling" not in mode().notes:
+        with noting(refilling=True):
+            sync_variables()
+
+
+def _scoped_read(proceed: Callable[..., Any], scope: Any, variable: keras.Variable) -> Any:
+    """Notes a variable that a step reads, but doesn't get from its trainer."""
+    value = proceed(scope, variable)
+    if value is None and own_value(variable) is not None and plugin().is_tracing():
+        for loop in running_loops(None):
+            _frozen_in.setdefault(id(variable), weakref.WeakSet()).add(loop.model)
+    return value
+
+
+def _compile_again(model: keras.Model) -> None:
+    for kind in ("train", "test", "predict"):
+        if getattr(model, f"{kind}_function") is not None:
+            getattr(model, f"make_{kind}_function")(force=True)
+
+
+def _with_rnn_states(proceed: Callable[..., list[keras.Variable]], layer: keras.Layer) -> Any:
+    variables = proceed(layer)
+    if isinstance(layer, keras.layers.RNN) and layer.stateful and layer.states is not None:
+        listed = set(map(id, variables))
+        variables += [each for each in keras.tree.flatten(layer.states) if id(each) not in listed]
+    return variables
+
+
+HANDLERS: dict[hooks.Hook, hooks.Handler] = {hooks.UPDATES: _apply}
+if IS_STATELESS:
+    HANDLERS |= {
+        hooks.STOCK_STEPS: _train_step,
+        hooks.READS: _read,
+        hooks.WRITES: _write,
+        hooks.SCOPED_READS: _scoped_read,
+        hooks.LISTED_VARIABLES: _with_rnn_states,
+    }
