@@ -22,6 +22,7 @@ NAMES = [
     "optimizers",
     "solvers",
     "dropout",
+    "portable",
     "ready_made",
 ]
 

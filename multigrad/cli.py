@@ -18,10 +18,15 @@ from multigrad.engine.plugin import plugin
 version = importlib.import_module(keras.config.backend()).__version__
 print(f"\\n>>>{version:<16}{', '.join(plugin().replicas.devices()):<16}{type(plugin()).__module__}")
 """
-_ADVICE = (
-    "Keras's own initializers, dropout and shuffling differ between backends: use multigrad.random, "
-    "and `shuffle=False` or data shuffled with NumPy. A GPU rounds float32 products unless you set "
-    "JAX_DEFAULT_MATMUL_PRECISION=highest and NVIDIA_TF32_OVERRIDE=0."
+_PORTABLY = "from multigrad.testing.unedited import main; main()"
+_DRAWS = (
+    "Keras's own initializers, dropout and shuffling differ between backends: pass --portable, or call "
+    "multigrad.portable in the script."
+)
+_ROUNDING = "Training can amplify rounding. If that is the cause, --float64 shrinks the difference."
+_GPU = (
+    "A GPU rounds float32 products unless you set JAX_DEFAULT_MATMUL_PRECISION=highest and "
+    "NVIDIA_TF32_OVERRIDE=0."
 )
 
 
@@ -46,6 +51,15 @@ def _parser() -> argparse.ArgumentParser:
     )
     compare.add_argument("script", type=Path, metavar="SCRIPT")
     compare.add_argument("--backends", help="comma-separated (default: all installed)")
+    compare.add_argument(
+        "--portable",
+        action="store_true",
+        help="call multigrad.portable first, and compare each fit if the script records nothing",
+    )
+    compare.add_argument("--seed", type=_seed, help="for --portable (default: 0)")
+    compare.add_argument(
+        "--float64", action="store_true", help="with --portable, call multigrad.use_float64 too"
+    )
     compare.add_argument("--atol", type=_non_negative, default=1e-5, help="default: %(default)s")
     compare.add_argument("--rtol", type=_non_negative, default=0.0, help="default: %(default)s")
     compare.add_argument("--timeout", type=_non_negative, metavar="SECONDS", help="for each run")
@@ -57,6 +71,12 @@ def _non_negative(text: str) -> float:
     if not 0 <= (value := float(text)) < math.inf:
         raise argparse.ArgumentTypeError(f"must be a finite number from 0, not {text}")
     return value
+
+
+def _seed(text: str) -> int:
+    if not (text.isdecimal() and int(text) < 2**31):
+        raise argparse.ArgumentTypeError(f"must be an integer from 0 to 2**31 - 1, not {text}")
+    return int(text)
 
 
 def _backends() -> int:
@@ -79,16 +99,22 @@ def _compare(options: argparse.Namespace, script_arguments: Sequence[str]) -> in
     if options.backends is not None:
         backends = list(dict.fromkeys(options.backends.replace(",", " ").split()))
     errors = _usage_errors(options.script, backends, available)
-    runs, rows = {}, []
+    runs, rows, command = {}, [], [str(options.script), *script_arguments]
+    if options.portable:
+        command = ["-c", _PORTABLY, str(options.seed or 0), str(options.float64), *command]
+    elif options.float64 or options.seed is not None:
+        errors.append("--seed and --float64 need --portable.")
     for backend in [] if errors else backends:
-        outcome = processes.run(backend, [str(options.script), *script_arguments], options.timeout)
+        outcome = processes.run(backend, command, options.timeout)
         runs[backend] = outcome.values
         if outcome.problem:
             print(f"--- output on {backend} ---\n{outcome.output[-8000:]}", file=sys.stderr)
             errors.append(f"The run on {backend} {outcome.problem}.")
     if not errors and not (rows := differences.compare(runs, options.rtol, options.atol)):
+        other_way = "call `fit`" if options.portable else "pass --portable to compare each `fit`"
         errors.append(
-            "Nothing was recorded. Call multigrad.testing.record or record_model in the script."
+            "Nothing was recorded. Call multigrad.testing.record or record_model in the script, or "
+            f"{other_way}."
         )
     first = next((row.name for row in rows if row.problem), None)
     agree = not errors and first is None
@@ -102,8 +128,9 @@ def _compare(options: argparse.Namespace, script_arguments: Sequence[str]) -> in
         print("\n".join(errors), file=sys.stderr)
     else:
         within = f"atol={options.atol:g}, rtol={options.rtol:g}"
+        advice = f"{_ROUNDING if options.portable else _DRAWS} {_GPU}"
         verdict = (
-            f"agree ({within})." if agree else f"differ, first at {first!r} ({within}).\n{_ADVICE}"
+            f"agree ({within})." if agree else f"differ, first at {first!r} ({within}).\n{advice}"
         )
         print(f"{differences.table(rows)}\n\n{', '.join(backends)} {verdict}")
     return 0 if agree else 2 if errors else 1

@@ -26,10 +26,18 @@ jax.tree_util.register_pytree_node(
     lambda keys, values: Fields(zip(keys, values, strict=True)),
 )
 
+_RIGHT_IN_KERAS = """
+core.scatter_update image.resize image.sobel_edges linalg.cholesky linalg.cholesky_inverse
+linalg.det linalg.eigh math.segment_max math.segment_min nn.celu nn.gelu nn.hard_sigmoid
+nn.hard_tanh nn.max_pool nn.one_hot nn.selu numpy.cbrt numpy.fmod numpy.ldexp numpy.max
+numpy.maximum numpy.min numpy.nextafter numpy.nonzero numpy.sinc
+"""
+
 
 class JaxPlugin(JaxAutodiff, JaxHostCalls, JaxState, JaxCompiler, JaxExports):
     tensor_type = jax.Array
     replicas = ShardedArrays()
+    needless_repairs = _RIGHT_IN_KERAS.split()
 
     def as_tensor(self, value: Any) -> Tensor:
         if isinstance(value, np.ndarray):

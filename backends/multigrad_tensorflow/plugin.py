@@ -22,6 +22,13 @@ from multigrad_tensorflow.state import TensorFlowState, variables_as_values
 
 add_places_to_shared_hooks()
 
+_RIGHT_IN_KERAS = """
+image.map_coordinates linalg.cholesky_inverse linalg.det nn.hard_sigmoid nn.hard_tanh nn.leaky_relu
+nn.one_hot nn.sparse_sigmoid numpy.absolute numpy.angle numpy.argpartition numpy.clip numpy.hypot
+numpy.ldexp numpy.median numpy.nanmedian numpy.nanpercentile numpy.nextafter numpy.nonzero
+numpy.percentile
+"""
+
 
 class TensorFlowPlugin(
     TensorFlowAutodiff,
@@ -33,6 +40,7 @@ class TensorFlowPlugin(
 ):
     tensor_type = tf.Tensor
     replicas = StrategyReplicas()
+    needless_repairs = _RIGHT_IN_KERAS.split()
 
     def as_tensor(self, value: Any) -> Tensor:
         if isinstance(value, tf.Tensor):

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 FOLDER_VARIABLE = "MULTIGRAD_RECORDS"
+FITS = "fits"  # A subfolder, which counts only if the script has recorded nothing itself.
 
 
 def write(folder: Path, index: int, name: str, value: np.ndarray, backend: str) -> None:
@@ -24,6 +25,8 @@ def backend_of(folder: Path) -> str | None:
 
 def read(folder: Path) -> dict[str, np.ndarray]:
     """Returns the values in the order recorded. A repeated name gets a number."""
+    if not (folder / "names.jsonl").exists():
+        folder /= FITS
     listing = folder / "names.jsonl"
     values: dict[str, np.ndarray] = {}
     counts: dict[str, int] = {}

@@ -16,6 +16,7 @@ from multigrad.engine.guests import ForeignFunction
 from multigrad.engine.plugin import Use, plugin
 from multigrad.engine.rule import ResultSpec
 from multigrad.host.declaration import HostDeclaration
+from multigrad.stock.repairs import REPAIRS
 from multigrad.training.model import Model
 from multigrad.transforms.compiling import jit
 from multigrad.transforms.forward import jvp
@@ -107,6 +108,23 @@ def _values_become_tensors() -> None:
     assert not engine.tensor_type or isinstance(_x(), engine.tensor_type)
     _expect(engine.as_tensor(keras.Variable([1.0, 2.0], dtype="float32")), [1, 2])
     _expect(engine.compile(ops.square)(engine.as_tensor(np.array([1, 2], "float32"))), [1, 4])
+
+
+def _values_on_the_host_are_the_real_ones() -> None:
+    seen = []
+
+    def look(x: Any) -> Any:
+        seen.append(plugin().on_host(x))
+        return x
+
+    plugin().compile(look)(_x())
+    for values in (plugin().on_host(_x()), *seen):
+        assert values is None or values.tolist() == [1, 2]
+
+
+def _needless_repairs_are_rows_of_the_table() -> None:
+    unknown = set(plugin().needless_repairs) - {hook.name for hook in REPAIRS}
+    assert not unknown, f"There are no such repairs: {unknown}."
 
 
 def _split_undoes_join() -> None:
@@ -383,6 +401,8 @@ _FORWARD = [
     _elementwise_code_keeps_its_values,
     _an_unknown_guest_runs_or_is_left_to_the_host,
     _values_become_tensors,
+    _values_on_the_host_are_the_real_ones,
+    _needless_repairs_are_rows_of_the_table,
     _split_undoes_join,
     _wrappers_run_their_function,
     _values_are_real_outside_traces,

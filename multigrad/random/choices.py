@@ -78,9 +78,9 @@ def categorical(
         raise ValueError("`logits` must have a finite entry in each row, and no NaN or +∞.")
     logits = ops.convert_to_tensor(logits, "float32")
     rows, classes = ops.shape(logits)
-    stream = Stream(seed, checked_shape((rows, num_samples)))
+    stream = Stream(seed, checked_shape((rows, num_samples)), inner=(classes,))
     with np.errstate(divide="ignore"):
-        noise = -stream.ops.log(-stream.ops.log(stream.units("float32", classes) + 2.0**-26))
+        noise = -stream.ops.log(-stream.ops.log(stream.units("float32") + 2.0**-26))
     logits = logits - ops.max(logits, axis=1, keepdims=True)
     return ops.cast(ops.argmax(logits[:, None] + stream.result(noise, "float32"), axis=-1), dtype)
 

@@ -71,8 +71,8 @@ def normal(
     shape: Sequence[Any], mean: Any = 0.0, stddev: Any = 1.0, dtype: Any = None, *, seed: SeedOrKey
 ) -> Tensor:
     """Draws normal values by the Box-Muller transform. The arguments are as for `uniform`."""
-    stream, dtype, wide = _scaled_stream(shape, mean, stddev, dtype, seed)
-    values = rejection.box_muller(stream.ops, stream.units(wide, 2))
+    stream, dtype, wide = _scaled_stream(shape, mean, stddev, dtype, seed, 2)
+    values = rejection.box_muller(stream.ops, stream.units(wide))
     return stream.result(values * stream.convert(stddev, wide) + stream.convert(mean, wide), dtype)
 
 
@@ -87,12 +87,12 @@ def truncated_normal(
 
 
 def _scaled_stream(
-    shape: Sequence[Any], mean: Any, stddev: Any, dtype: Any, seed: SeedOrKey
+    shape: Sequence[Any], mean: Any, stddev: Any, dtype: Any, seed: SeedOrKey, *inner: int
 ) -> tuple[Stream, str, str]:
     shape, (dtype, wide) = checked_shape(shape), float_dtype(dtype)
     require("mean", mean, shape, np.isfinite, "finite")
     require("stddev", stddev, shape, lambda x: x >= 0, "a finite number from 0")
-    return Stream(seed, shape, (mean, stddev)), dtype, wide
+    return Stream(seed, shape, (mean, stddev), inner=inner), dtype, wide
 
 
 def gamma(shape: Sequence[Any], alpha: Any, dtype: Any = None, *, seed: SeedOrKey) -> Tensor:
@@ -116,8 +116,8 @@ def _log_gammas(
     shape, (dtype, wide) = checked_shape(shape), float_dtype(dtype)
     for name, alpha in alphas.items():
         require(name, alpha, shape, lambda x: x > 0, "finite and above 0")
-    stream, logs = Stream(seed, shape, alphas.values()), []
-    units = stream.units(wide, len(alphas), rejection.GAMMA_UNITS)
+    stream = Stream(seed, shape, alphas.values(), inner=(len(alphas), rejection.GAMMA_UNITS))
+    units, logs = stream.units(wide), []
     for index, given in enumerate(alphas.values()):
         alpha = stream.ops.broadcast_to(stream.convert(given, wide), shape)
         log = rejection.log_gamma(stream.ops, stream.ops.stop_gradient(alpha), units[..., index, :])
@@ -139,7 +139,6 @@ def binomial(
         "counts", counts, shape, is_whole, f"whole numbers from 0 to {limit}, which {wide} holds"
     )
     require("probabilities", probabilities, shape, lambda x: (x >= 0) & (x <= 1), "from 0 to 1")
-    stream = Stream(seed, shape, (counts, probabilities))
+    stream = Stream(seed, shape, (counts, probabilities), inner=(rejection.BINOMIAL_UNITS,))
     n, p = (stream.ops.stop_gradient(stream.convert(x, wide)) for x in (counts, probabilities))
-    units = stream.units(wide, rejection.BINOMIAL_UNITS)
-    return stream.result(rejection.binomial(stream.ops, n, p, units), dtype)
+    return stream.result(rejection.binomial(stream.ops, n, p, stream.units(wide)), dtype)

@@ -16,7 +16,7 @@ from multigrad.base.mode import mode
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor
 from multigrad.engine.shards import shard_of_call, shard_of_step
-from multigrad.engine.tensors import cast, dtype_of, is_tensor
+from multigrad.engine.tensors import HALF, cast, dtype_of, is_tensor
 from multigrad.random.libraries import NUMPY, Library
 from multigrad.random.threefry import threefry, top_bits
 from multigrad.variables.state import check_draw
@@ -43,6 +43,7 @@ class Stream:
         parameters: If none is a tensor, and the key is on the host, NumPy computes the draw.
         who: Names the draw in a refusal. With `None`, the caller has made sure that it happens once.
         start: The position of the first entry in a longer draw. By default, that follows the replica.
+        inner: The shape of the uniform numbers that each entry takes.
 
     Attributes:
         ops: The library to compute in.
@@ -56,8 +57,17 @@ class Stream:
         parameters: Iterable[Any] = (),
         who: str | None = "A SeedGenerator",
         start: Any = None,
+        inner: tuple[Any, ...] = (),
     ) -> None:
-        self.shape, self.start = tuple(shape), start
+        self.shape, self.start, self.inner = tuple(shape), start, inner
+        if (
+            all(isinstance(x, int) for x in (*shape, *inner))
+            and math.prod((*shape, *inner)) >= 2**31
+        ):
+            raise ValueError(
+                f"`shape` {self.shape} is too large: one draw has fewer than 2**31 uniform numbers, and "
+                f"this one takes {math.prod(inner)} for each entry. Draw it in parts."
+            )
         self.ops = self.wanted = library_of(seed)
         if isinstance(seed, KerasSeed):
             seed = _from_keras(seed.seed)
@@ -66,14 +76,12 @@ class Stream:
             return
         if start is None:
             self.start = _start_on_replica(self.shape, seed)
-        is_plain = not any(map(is_tensor, (*parameters, *self.shape, self.start)))
+        is_plain = not any(map(is_tensor, (*parameters, *self.shape, *inner, self.start)))
         if is_plain and not mode().is_probing and (key := plugin().on_host(self.key)) is not None:
             self.ops, self.key = NUMPY, key
 
     def words(self, count: Any, start: Any = 0) -> tuple[Tensor, Tensor]:
         """Two int32 words for each of `count` counters."""
-        if isinstance(count, int) and count >= 2**31:
-            raise ValueError(f"`shape` {self.shape} is too large for one draw. Draw it in parts.")
         return _words(self.ops, self.key, count, start)
 
     def pairs(self) -> tuple[Tensor, Tensor]:
@@ -81,9 +89,9 @@ class Stream:
         a, b = self.words(math.prod(self.shape), 0 if self.start is None else self.start)
         return self.ops.reshape(a, self.shape), self.ops.reshape(b, self.shape)
 
-    def units(self, dtype: str, *inner: Any) -> Tensor:
-        """Uniform numbers in [0, 1) that `dtype` holds exactly, as float32 or wider. `inner` adds axes."""
-        ops, count = self.ops, math.prod((*self.shape, *inner))
+    def units(self, dtype: str) -> Tensor:
+        """Uniform numbers in [0, 1) that `dtype` holds exactly, as float32 or wider."""
+        ops, inner, count = self.ops, self.inner, math.prod((*self.shape, *self.inner))
         start = 0 if self.start is None else self.start * math.prod(inner)
         if dtype == "float64":
             a, b = self.words(count, start)
@@ -104,7 +112,7 @@ class Stream:
     def result(self, values: Tensor, dtype: str) -> Tensor:
         """What was computed from this stream, as the tensor that the caller wants."""
         if self.ops is NUMPY:
-            values = np.asarray(values)
+            values = np.asarray(values, None if dtype in HALF else dtype)
             values = cast(values, values.dtype.name)
         return converted(self.wanted, values, dtype)
 

@@ -203,28 +203,37 @@ def resize(
     ops: Library = ops,
     **options: Any,
 ) -> Tensor:
-    """Bicubic is Keys's kernel with a = −0.5, scaled to sum to 1 at the edges."""
-    if interpolation != "bicubic":
+    """Bicubic, and bilinear in float64, are a matrix for each axis, whose rows sum to 1."""
+    is_wide = interpolation == "bilinear" and keras.config.floatx() == "float64"
+    is_valid = (
+        _rank(images) in (3, 4)
+        and len(size) == 2
+        and options.get("fill_mode") in (None, "constant")
+    )
+    is_valid &= not (options.get("crop_to_aspect_ratio") and options.get("pad_to_aspect_ratio"))
+    if not is_valid or (interpolation != "bicubic" and not is_wide):
         return proceed(images, size, interpolation=interpolation, antialias=antialias, **options)
 
-    def cubic(batch: Tensor) -> Tensor:
-        for axis in (1, 2):
-            old = ops.shape(batch)[axis]
-            step = ops.cast(old, dtype_of(batch)) / size[axis - 1]
-            centers, places = (
-                ops.cast(ops.arange(n), dtype_of(batch)) + 0.5 for n in (size[axis - 1], old)
-            )
+    def resized(batch: Tensor) -> Tensor:
+        batch, dtype = _at_aspect_ratio(ops, batch, size, **options), dtype_of(batch)
+        for axis, product in ((1, "oh,bhwc->bowc"), (2, "ow,bhwc->bhoc")):
+            old, new = ops.shape(batch)[axis], size[axis - 1]
+            step = ops.cast(old, dtype) / ops.cast(new, dtype)
+            centers, places = (ops.cast(ops.arange(n), dtype) + 0.5 for n in (new, old))
             gap = ops.abs(centers[:, None] * step - places) / (
                 ops.maximum(step, 1.0) if antialias else 1
             )
-            far = ops.where(gap < 2, ((2.5 - 0.5 * gap) * gap - 4) * gap + 2, 0.0)
-            weights = ops.where(gap < 1, (1.5 * gap - 2.5) * gap * gap + 1, far)
-            weights = weights / ops.sum(weights, axis=1, keepdims=True)
-            batch = ops.einsum("oh,bhwc->bowc" if axis == 1 else "ow,bhwc->bhoc", weights, batch)
+            weights = ops.maximum(1 - gap, 0.0) if is_wide else _cubic(ops, gap)
+            batch = ops.einsum(product, weights / ops.sum(weights, axis=1, keepdims=True), batch)
         return batch
 
-    resized = lambda batch: cubic(_at_aspect_ratio(ops, batch, size, **options))  # noqa: E731
     return _on_batch(resized, images, options.get("data_format"), ops)
+
+
+def _cubic(ops: Library, gap: Tensor) -> Tensor:
+    """Keys's kernel, with a = −0.5."""
+    far = ops.where(gap < 2, ((2.5 - 0.5 * gap) * gap - 4) * gap + 2, 0.0)
+    return ops.where(gap < 1, (1.5 * gap - 2.5) * gap * gap + 1, far)
 
 
 def _at_aspect_ratio(

@@ -73,6 +73,20 @@ def selu(proceed: Proceed, x: Tensor) -> Tensor:
 
 
 @for_floats
+def gelu(proceed: Proceed, x: Tensor, approximate: bool = True) -> Tensor:
+    if dtype_of(x) != "float64":
+        return proceed(x, approximate)
+    if approximate:
+        return x / 2 * (1 + ops.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+    return x / 2 * (1 + ops.erf(x / math.sqrt(2)))
+
+
+@for_floats
+def hard_sigmoid(proceed: Proceed, x: Tensor) -> Tensor:
+    return ops.relu6(x + 3) / 6 if dtype_of(x) == "float64" else proceed(x)
+
+
+@for_floats
 def hard_tanh(proceed: Proceed, x: Tensor) -> Tensor:
     return ops.clip(x, -1.0, 1.0)
 

@@ -120,8 +120,8 @@ def histogram(proceed: Proceed, x: Any, bins: Any = 10, range: Any = None) -> tu
         steps = ops.arange(bins, dtype=dtype_of(edges))
         edges = ops.append(edges[0] + (edges[-1] - edges[0]) / bins * steps, edges[-1:])
         places = ops.searchsorted(edges[1:-1], cast(x, dtype_of(edges)), "right")
-        is_inside = cast((x >= edges[0]) & (x <= edges[-1]), dtype_of(counts))
-        counts = ops.segment_sum(is_inside, places, bins)
+        is_inside = cast((x >= edges[0]) & (x <= edges[-1]), "int32")
+        counts = cast(ops.scatter(places[:, None], is_inside, (bins,)), dtype_of(counts))
     return counts, edges
 
 
@@ -155,7 +155,8 @@ def scatter_update(
             rows[:, axis] % size * math.prod(sizes[axis + 1 :]) for axis, size in enumerate(sizes)
         )
         turns = ops.arange(ops.shape(rows)[0], dtype="int32")
-        is_lost = ops.take(ops.segment_max(turns, flat, math.prod(sizes)), flat) > turns
+        winners = proceed(ops.zeros((math.prod(sizes),), "int32"), ops.expand_dims(flat, 1), turns)
+        is_lost = ops.not_equal(ops.take(winners, flat), turns)
         shape = (*ops.shape(indices)[:-1], *[1] * (len(inputs.shape) - len(sizes)))
         updates = constant_where(ops.reshape(is_lost, shape), updates)
     return proceed(inputs, indices, updates, *args, **kwargs)

@@ -15,6 +15,7 @@ _KINK = "Its slope at a kink differs."
 _TIE = "Tied arguments get other shares of the gradient."
 _NAN = "Its slope at zero is NaN on some backends."
 _SATURATED = "Only TensorFlow's backend works from the logits of a saturated probability."
+_ROUNDED = "In float64, some backends round its constants to float32."
 _WARP = "The backends differ at the edges, at halves, and in the gradient."
 _percent = lambda q: ops.divide(q, 100.0)  # noqa: E731
 
@@ -40,6 +41,8 @@ _ROWS: dict[str, tuple[Handler, str]] = {
     "nn.max_pool": (reductions.max_pool, _TIE),
     "nn.adaptive_max_pool": (reductions.adaptive_max_pool, _TIE),
     "image.rgb_to_hsv": (images.rgb_to_hsv, _TIE),
+    "nn.gelu": (kinks.gelu, _ROUNDED),
+    "nn.hard_sigmoid": (kinks.hard_sigmoid, _ROUNDED),
     "numpy.angle": (kinks.angle, _NAN),
     "numpy.arctan2": (kinks.flat_at_origin, _NAN),
     "numpy.hypot": (kinks.flat_at_origin, _NAN),

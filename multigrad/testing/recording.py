@@ -28,8 +28,26 @@ _indices = itertools.count()
 
 def record(name: str, value: Any) -> None:
     """Marks a number, array, tensor, variable or nest of them for comparison across backends."""
-    if _folder is None:
-        return
+    if _folder is not None:
+        _record(Path(_folder), name, value)
+
+
+def record_fit(name: str, model: keras.Model, history: dict[str, Any]) -> None:
+    """Records a history and the last weights, for a script that records nothing itself."""
+    assert _folder is not None
+    (folder := Path(_folder, records.FITS)).mkdir(exist_ok=True)
+    for metric, values in history.items():
+        _record(folder, f"{name}: {metric}", values)
+    owners = _owners(model)
+    for weight in model.weights:
+        _record(folder, f"{name}: {owners[id(weight)].name}/{weight.name}", weight)
+
+
+def _owners(model: keras.Model) -> dict[int, keras.Layer]:
+    return {id(weight): layer for layer in all_layers(model) for weight in layer.weights}
+
+
+def _record(folder: Path, name: str, value: Any) -> None:
     if not nests.flatten(value)[0]:
         raise TypeError(f"Can't record {name!r}, which is {value!r}. Record real numbers.")
     sync_variables()
@@ -49,7 +67,7 @@ def record(name: str, value: Any) -> None:
         array = np.stack([array.real, array.imag], -1) if array.dtype.kind == "c" else array
         if array.dtype.kind not in "biuf":
             raise TypeError(f"Can't record {path!r}, which is {leaf!r:.60}. Record real numbers.")
-        records.write(Path(_folder), next(_indices), path, array, plugin_name())
+        records.write(folder, next(_indices), path, array, plugin_name())
 
 
 def record_model(model: keras.Model, x: Any, y: Any = None, *, training: bool = False) -> None:
@@ -66,7 +84,7 @@ def record_model(model: keras.Model, x: Any, y: Any = None, *, training: bool = 
     x, y = to_tensors((x, y), [model.variable_dtype])
     build_on(model, x)
     layers = _visible_layers(model)
-    owners = {id(weight): layer for layer in all_layers(model) for weight in layer.weights}
+    owners = _owners(model)
     label = {id(weight): f"{owners[id(weight)].name}/{weight.name}" for weight in model.weights}
     for weight in model.weights:
         record(label[id(weight)], weight)

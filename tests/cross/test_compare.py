@@ -43,7 +43,7 @@ def compare(tmp_path, code, *options):
         ("record('a', [1] * (1 + odd))", "another shape: (1,) on jax"),
         ("record('a', np.inf if odd else 1.0)", "jax != torch"),
         ("record('a', 2**60 + odd)", "jax != torch"),
-        ("record('a', 1 + 2e-5 * odd)", "shuffle=False"),
+        ("record('a', 1 + 2e-5 * odd)", "pass --portable"),
         ("os.fork() or (record('a', odd), os._exit(0)); os.wait(); record('b', 1)", "jax != torch"),
         ("pass", "Nothing was recorded"),
     ],

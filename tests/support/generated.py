@@ -6,6 +6,7 @@ With `--show` in place of the backends, it runs in this process and raises the f
 """
 
 import collections
+import contextlib
 import dataclasses
 import os
 import pickle
@@ -185,8 +186,9 @@ def outcome_of(case, show=False):
     model = None
     try:
         try:
-            model = case.model()
-            values = JOBS[case.job](case, model, *case.data())
+            with mg.portable() if case.portable else contextlib.nullcontext():
+                model = case.model()
+                values = JOBS[case.job](case, model, *case.data())
             return {name: np.asarray(value, "float64") for name, value in values.items()}
         except Exception as error:
             # An engine may have wrapped it in an error of its own.

@@ -243,7 +243,11 @@ LAYERS = {
     "recurrent": lambda start: mg.Recurrent(Cell(streams=ROWS)),
     "recurrent from zero": lambda start: mg.Recurrent(Cell()),
     "recurrent in chunks": lambda start: mg.Recurrent(Cell(), checkpoint=2),
-    "dropout": lambda start: mg.random.Dropout(0.25, seed=start.seed),
+    "dropout": lambda start: (
+        mg.random.Dropout(0.25, seed=start.seed)
+        if isinstance(start, mg.random.Initializer)
+        else layers.Dropout(0.25)
+    ),
     "norm": pretrained_norm,
     "layer norm": lambda start: layers.LayerNormalization(epsilon=0.5),
     "compiled": lambda start: Compiled(WIDTH, use_bias=False, kernel_initializer=start),
@@ -319,6 +323,7 @@ class Case:
     split: bool
     ema: bool
     callback: str
+    portable: bool
 
     @classmethod
     def drawn(cls, seed, jobs):
@@ -352,7 +357,11 @@ class Case:
         split, ema = pick([False, own_step]), pick([False, own_step])
         callback = pick(CALLBACKS) if job == "callback" else "none"
         ema = ema or callback == "swap"
-        return cls(seed, blocks, masked, policy, optimizer, job, own_step, split, ema, callback)
+        if portable := pick([False, False, True]):  # It has Keras's own initializer and dropout.
+            blocks += [("dropout", "once")] * (job in ("fit", "callback", "saving", "failure"))
+        return cls(
+            seed, blocks, masked, policy, optimizer, job, own_step, split, ema, callback, portable
+        )
 
     def has(self, name):
         return any(layer == name for layer, _ in self.blocks)
@@ -374,6 +383,9 @@ class Case:
     def model(self):
         keras.config.set_dtype_policy(self.policy)
         start = mg.random.Initializer(seed=keras.random.SeedGenerator(self.seed))
+        if self.portable:
+            keras.utils.set_random_seed(self.seed)
+            start = keras.initializers.GlorotUniform(keras.random.SeedGenerator())
         x = inputs = keras.Input((STEPS, WIDTH))
         x = LAYERS["dense"](start)(layers.Masking()(x) if self.masked else x)
         for name, use in self.blocks:

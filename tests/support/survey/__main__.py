@@ -1,7 +1,7 @@
 import argparse
 import sys
 
-from survey.known import OPEN, SKIPPED
+from survey.known import IN_FLOAT32, OPEN, SKIPPED
 from survey.report import survey
 
 parser = argparse.ArgumentParser("python -m survey", description="Fails on a silent difference.")
@@ -24,6 +24,7 @@ sections = {
         for backend, error in errors.items()
     ],
     "Left open by mathematics": [f"{name}: {OPEN[name]}" for name in report.accepted],
+    "Compared as float32": IN_FLOAT32.split("|") if options.float64 else [],
     "Unknown public names": report.unknown,
     "Silent differences": [f"{name}: {text}" for name, text in report.differences.items()],
 }

@@ -35,3 +35,10 @@ OPEN = {
     "layers.MelSpectrogram, ties": "A bin's size has no slope at 0, and rounding decides whether it is 0.",
 }
 """By case: why mathematics leaves its result open."""
+
+IN_FLOAT32 = (
+    "ops.abs, complex|ops.angle, complex|ops.ctc_|losses.ctc|losses.CTC|ops.hamming|ops.kaiser|"
+    "ops.logaddexp2|ops.sinc|ops.image.resize, lanczos|layers.MelSpectrogram|layers.TernaryDense|"
+    "layers.ContrastLimited"
+)
+"""Matches the cases that keep only float32's digits in a float64 run, on some backend."""

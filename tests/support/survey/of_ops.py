@@ -96,6 +96,9 @@ ALONG_AN_AXIS = (
 each(ALONG_AN_AXIS, M)
 each(ALONG_AN_AXIS, TIES, variant="ties", axis=-1)
 each("median nanmedian sort max", TIES, variant="odd", axis=0)
+each("median nanmedian max", TIES, variant="all ties")
+each("median nanmedian", TIES[:3, :3], variant="odd ties", axis=(0, 1), keepdims=True)
+each("quantile nanquantile percentile", TIES, [0.1, 0.5], 1, variant="several")
 each(SKIPPING, GAPS, variant="gaps", axis=-1)
 each("max min", TIES, variant="initial", axis=-1, initial=2.0)
 for method in ("linear", "lower", "higher", "midpoint", "nearest"):
@@ -199,12 +202,9 @@ each("eig eigh", POSITIVE_DEFINITE, variant="vectors")
 each("qr svd", SQUARE, variant="vectors")
 # What mathematics does fix about these factors.
 each("eigh", POSITIVE_DEFINITE, call=lambda f, x: (f(x)[0], f(x)[1] ** 2))
-each(
-    "eigh cholesky",
-    POSITIVE_DEFINITE + np.tri(3) / 4,
-    variant="lopsided",
-    call=lambda f, x: f(x)[0],
-)
+LOPSIDED = POSITIVE_DEFINITE + np.tri(3) / 4
+each("cholesky", LOPSIDED, variant="lopsided")
+each("eigh", LOPSIDED, variant="lopsided", call=lambda f, x: f(x)[0])
 each("eig", POSITIVE_DEFINITE, call=lambda f, x: ops.sort(ops.real(f(x)[0])))
 each("qr svd", SQUARE, call=lambda f, x: [y**2 for y in f(x)])
 each("fft fft2 ifft2", (M, normal(3, 4, seed=1)))
@@ -244,7 +244,7 @@ each("unfold", IMAGES, 2)
 each("fold", normal(1, 8, 4), 3, 2)
 each("batch_normalization", M, normal(4), unit(4), -1, normal(4, seed=1), normal(4, seed=2))
 each("psnr", IMAGES, unit(2, 6, 5, 3, seed=1), 1.0)
-HEADS = [normal(2, 3, 2, 4, seed=seed) for seed in range(3)]
+HEADS = [normal(2, 3, 2, 3, seed=seed) for seed in range(3)]
 each("dot_product_attention", *HEADS)
 each("dot_product_attention", *HEADS, variant="causal", is_causal=True)
 each("dot_product_attention", *HEADS, normal(2, 2, 3, 3), variant="bias")

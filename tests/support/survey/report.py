@@ -4,6 +4,7 @@ import collections
 import itertools
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -13,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from survey.known import OPEN
+from survey.known import IN_FLOAT32, OPEN
 
 BACKENDS = ("jax", "tensorflow", "torch")
 
@@ -32,7 +33,7 @@ def survey(pattern="", flags=(), folder=None):
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(3) as pool:
         files = [Path(folder or scratch, f"{backend}.npz") for backend in BACKENDS]
         list(pool.map(lambda file: _run(file, pattern, flags), files))
-        return compare(files, 1e-9 if "float64" in flags else 1e-4)
+        return compare(files, "float64" in flags)
 
 
 def _run(file, pattern, flags):
@@ -46,7 +47,7 @@ def _run(file, pattern, flags):
     assert done.returncode == 0, done.stderr[-3000:]
 
 
-def compare(files, tolerance):
+def compare(files, is_wide):
     cases, errors = collections.defaultdict(dict), collections.defaultdict(dict)
     for file in files:
         notes = json.loads(Path(f"{file}.json").read_text())
@@ -56,12 +57,15 @@ def compare(files, tolerance):
             for key, array in arrays.items():
                 name, label = key.split("|")
                 cases[name].setdefault(file.stem, {})[label] = array
-    found = {name: text for name, runs in cases.items() if (text := _difference(runs, tolerance))}
+    found = {}
+    for name, runs in cases.items():
+        if text := difference(runs, 1e-9 if is_wide and not re.match(IN_FLOAT32, name) else 1e-4):
+            found[name] = text
     accepted = {name: found.pop(name) for name in OPEN if name in found}
     return Report(len(notes["seconds"]), found, accepted, dict(errors), notes["unknown"])
 
 
-def _difference(every_run, tolerance):
+def difference(every_run, tolerance):
     labels = dict.fromkeys(label for arrays in every_run.values() for label in arrays)
     texts = []
     for label in labels:

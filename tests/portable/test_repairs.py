@@ -1,0 +1,193 @@
+"""The conventions of `mg.portable`, and whether each backend needs each repair."""
+
+import re
+
+import keras
+import numpy as np
+import pytest
+from keras import ops
+from multigrad.engine.plugin import plugin
+from multigrad.stock.repairs import REPAIRS
+from scipy import ndimage, special
+from support import BACKEND, close, native_grad, numpy, tensor
+from survey import of_layers  # noqa: F401
+from survey.cases import CASES
+from survey.report import difference
+
+pytestmark = pytest.mark.usefixtures("portable")
+SELU = 1.0507009873554805 * 1.6732632423543772
+
+
+@pytest.mark.parametrize(
+    ("function", "x", "slope"),
+    [
+        (ops.abs, [0, -1], [0, -1]),
+        (ops.celu, [0], [1]),
+        (ops.selu, [0], [SELU]),
+        (ops.leaky_relu, [0], [0.2]),
+        (ops.hard_tanh, [-1, 1, 2], [1, 1, 0]),
+        (lambda x: ops.clip(x, 0, 1), [0, 1, 2], [1, 1, 0]),
+        (lambda x: ops.maximum(x, 1.0) + 2 * ops.minimum(x, 2.0), [1, 2], [2.5, 2]),
+        (ops.median, [2, 1, 2, 2, 5], [1 / 3, 0, 1 / 3, 1 / 3, 0]),
+        (lambda x: ops.quantile(x, 0.25), [1, 3, 3], [0.5, 0.25, 0.25]),
+        (ops.norm, [0, 0], [0, 0]),
+        (ops.std, [2, 2], [0, 0]),
+        (lambda x: ops.hypot(x[0], x[1]) + ops.arctan2(x[0], x[1]), [0, 0], [0, 0]),
+        (ops.sinc, [0], [0]),
+        (lambda x: ops.power(x[0], x[1]) + ops.power(x[2], x[3]), [0, 0, -3, 2], [0, 0, -6, 0]),
+        (ops.det, [[1, 2], [2, 4]], [[4, -2], [-2, 1]]),
+        (lambda x: ops.eigh(x)[0][1], [[2, 1], [1, 2]], [[0.5, 0.5], [0.5, 0.5]]),
+        (lambda x: keras.losses.mean_absolute_error(tensor([1, 1]), x), [1, 2], [0, 0.5]),
+        (lambda x: keras.losses.hinge(tensor([1, -1]), x), [1, 0], [-0.25, 0.5]),
+    ],
+)
+def test_slopes_follow_the_conventions(function, x, slope):
+    close(native_grad(function, tensor(x)), slope, 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("loss", "target", "activation", "slope"),
+    [
+        ("binary_crossentropy", [[0]], "sigmoid", [1]),
+        ("categorical_crossentropy", [[0, 1]], "softmax", [1, -1]),
+        ("sparse_categorical_crossentropy", [1], "softmax", [1, -1]),
+    ],
+)
+def test_a_saturated_probability_keeps_its_loss_and_slope_in_fit(loss, target, activation, slope):
+    logits = np.float32([20, 0][: len(slope)])
+    dense = keras.layers.Dense(len(slope), activation, bias_initializer=lambda *_, **__: logits)
+    model = keras.Sequential([keras.Input((1,)), dense])
+    model.compile(keras.optimizers.SGD(1.0), loss)
+    close(model.fit(np.zeros((1, 1)), np.array(target), verbose=0).history["loss"], [20])
+    close(logits - numpy(dense.bias), slope)
+
+
+def test_a_cross_entropy_takes_no_logits_from_an_activation_of_another_kind():
+    x, y = np.array([[0.5, -1], [2, 1]]), np.eye(2)
+    p = special.softmax(x, 0)
+    close(
+        ops.binary_crossentropy(tensor(y), ops.softmax(tensor(x), 0)),
+        -np.log(np.where(y, p, 1 - p)),
+    )
+    close(
+        ops.categorical_crossentropy(tensor(y), ops.softmax(tensor(x), 0)),
+        -np.log(p.diagonal() / p.sum(1)),
+    )
+
+
+@pytest.mark.parametrize("fill", ["constant", "nearest", "wrap", "mirror", "reflect"])
+def test_a_warp_is_scipy_s_and_its_gradient_the_transpose(fill):
+    a = [1.3, 0.2, -2.1, -0.3, 0.8, 1.4, 0.02, -0.01]
+    y, x = np.mgrid[:4, :5]
+    places = np.array([a[3] * x + a[4] * y + a[5], a[0] * x + a[1] * y + a[2]]) / (
+        a[6] * x + a[7] * y + 1
+    )
+    mode = f"grid-{fill}" if fill in ("constant", "wrap") else fill
+    matrix = np.stack(
+        [
+            ndimage.map_coordinates(e, places, order=1, mode=mode)
+            for e in np.eye(20).reshape(20, 4, 5)
+        ]
+    )
+    image, weights = np.random.default_rng(0).normal(size=(2, 4, 5))
+
+    def warped(x):
+        return ops.image.affine_transform(x[..., None], tensor(a), fill_mode=fill)[..., 0]
+
+    close(warped(tensor(image)), np.tensordot(image.ravel(), matrix, 1), 1e-5)
+    slope = native_grad(lambda x: warped(x) * tensor(weights), tensor(image))
+    close(slope, np.tensordot(matrix, weights).reshape(4, 5), 1e-5)
+
+
+def test_bicubic_resizing_keeps_a_parabola():
+    """Of Keys's kernels, only that with a = −0.5 does."""
+    image, places = (np.arange(8.0) ** 2)[:, None, None], np.arange(20) * 0.4 - 0.3
+    close(
+        numpy(ops.image.resize(tensor(image), (20, 1), "bicubic"))[4:16, 0, 0],
+        places[4:16] ** 2,
+        1e-5,
+    )
+
+
+def test_a_query_that_sees_no_key_takes_the_mean_and_no_gradient():
+    x, mask = (
+        tensor(np.arange(4.0).reshape(1, 2, 1, 2)),
+        np.array([[[[False, False], [True, False]]]]),
+    )
+    close(ops.dot_product_attention(x, x, x, mask=tensor(mask, "bool"))[0, :, 0], [[1, 2], [0, 1]])
+    slope = native_grad(lambda x: ops.dot_product_attention(x, x, x, mask=tensor(mask, "bool")), x)
+    close(slope[0, :, 0], [[1.5, 1.5], [0.5, 0.5]])
+
+
+# By row, the survey's cases that show what it mends, if they don't just bear its name.
+WITNESSES = {
+    "numpy.max": ["ops.max, initial"],
+    "numpy.min": ["ops.min, initial"],
+    "numpy.quantile": ["ops.quantile, linear"],
+    "numpy.percentile": ["ops.percentile, ties"],
+    "numpy.nanpercentile": ["ops.nanpercentile, ties"],
+    "numpy.median": ["ops.median, ties"],
+    "numpy.nanmedian": ["ops.nanmedian, ties"],
+    "numpy.std": ["ops.std, ties"],
+    "numpy.nanstd": ["ops.nanstd, gaps"],
+    "linalg.norm": ["ops.norm, ties"],
+    "linalg.det": ["ops.det, singular"],
+    "linalg.eigh": ["ops.eigh, lopsided"],
+    "linalg.cholesky": ["ops.cholesky, lopsided"],
+    "math.segment_max": ["ops.segment_max, empty"],
+    "math.segment_min": ["ops.segment_min, empty"],
+    "core.scatter_update": ["ops.scatter_update, None"],
+    "nn.max_pool": ["ops.max_pool, 3D ties"],
+    "nn.adaptive_max_pool": ["ops.adaptive_max_pool, ties", "ops.adaptive_max_pool, 3D ties"],
+    "nn.one_hot": ["layers.ContrastLimitedAdaptiveHistogramEqualization"],
+    "nn.sigmoid": ["ops.binary_crossentropy, saturated"],
+    "nn.softmax": ["ops.categorical_crossentropy, saturated"],
+    "nn.binary_crossentropy": [
+        "ops.binary_crossentropy, after softmax",
+        "ops.binary_crossentropy, saturated",
+    ],
+    "nn.categorical_crossentropy": [
+        "ops.categorical_crossentropy, after sigmoid",
+        "ops.categorical_crossentropy, saturated",
+    ],
+    "nn.sparse_categorical_crossentropy": [
+        "ops.sparse_categorical_crossentropy, after sigmoid",
+        "ops.sparse_categorical_crossentropy, saturated",
+    ],
+    "nn.dot_product_attention": ["ops.dot_product_attention, rows masked whole"],
+    "nn.ctc_decode": ["ops.ctc_decode, greedy", "ops.ctc_decode, beam_search"],
+    "image.affine_transform": ["ops.image.affine_transform, projective"],
+    "image.perspective_transform": ["ops.image.perspective_transform, bilinear"],
+    "image.map_coordinates": ["ops.image.map_coordinates, nearest ties"],
+    "image.resize": ["ops.image.resize, bicubic 9"],
+    "image.rgb_to_hsv": ["ops.image.rgb_to_hsv, ties"],
+    "image.hsv_to_rgb": ["ops.image.hsv_to_rgb, ties"],
+}
+IN_FLOAT64 = (
+    "nn.gelu",
+    "nn.hard_sigmoid",
+    "nn.dot_product_attention",
+    "image.perspective_transform",
+)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("hook", REPAIRS, ids=lambda hook: hook.name)
+def test_a_backend_gets_the_repairs_that_change_its_results_and_no_others(hook, request):
+    pytest.importorskip("keras", "3.16")  # An older one may need fewer, and loses nothing by them.
+    if hook.name in IN_FLOAT64:
+        request.getfixturevalue("float64")
+    names = WITNESSES.get(hook.name, [re.sub(r"^(?!image)\w+\.|^", "ops.", hook.name, count=1)])
+
+    def changes(name):
+        runs = {}
+        for side, handler in (("stock", lambda f, *a, **k: f(*a, **k)), ("mended", REPAIRS[hook])):
+            with hook.everywhere(handler):
+                runs[side] = CASES[name](BACKEND == "jax")
+        # An error is no silent difference, so no repair has to mend it.
+        runs = {
+            side: {k: x for k, x in arrays.items() if k != "error"} for side, arrays in runs.items()
+        }
+        return difference(runs, 1e-10 if hook.name in IN_FLOAT64 else 1e-4)
+
+    assert any(map(changes, names)) == (hook.name not in plugin().needless_repairs)
