@@ -27,6 +27,7 @@ nav:
       - optimizers.md
       - solvers.md
       - distributed.md
+      - portable.md
       - checking.md
       - export.md
   - Reference:

@@ -22,6 +22,8 @@ class JaxCompiler(Plugin):
     ) -> Callable[..., Any]:
         if purpose in ("eager", "elementwise"):
             return function
+        if purpose == "small steps":
+            return jax.jit(function)
 
         def traced(*args: Any, **kwargs: Any) -> Any:
             with noting(in_own_jit=True):

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import keras
 import numpy as np
+from jax._src.interpreters.partial_eval import DynamicJaxprTrace  # No public name tells it apart.
 from multigrad.extend import Fields, Tensor
 
 from multigrad_jax.autodiff import JaxAutodiff
@@ -18,7 +19,7 @@ from multigrad_jax.host import JaxHostCalls
 from multigrad_jax.precision import without_tf32
 from multigrad_jax.replicas import ShardedArrays
 from multigrad_jax.state import JaxState
-from multigrad_jax.versions import enable_x64
+from multigrad_jax.versions import enable_x64, running_traces
 
 jax.tree_util.register_pytree_node(
     Fields,
@@ -47,7 +48,8 @@ class JaxPlugin(JaxAutodiff, JaxHostCalls, JaxState, JaxCompiler, JaxExports):
         return tensor.todense() if hasattr(tensor, "todense") else tensor
 
     def on_host(self, tensor: Tensor) -> np.ndarray | None:
-        if isinstance(tensor, jax.core.Tracer) or self.is_tracing():
+        is_staged = any(isinstance(trace, DynamicJaxprTrace) for trace in running_traces())
+        if is_staged or isinstance(tensor, jax.core.Tracer):
             return None
         return np.asarray(tensor) if jax.default_backend() == "cpu" else None
 

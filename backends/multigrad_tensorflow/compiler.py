@@ -18,7 +18,7 @@ class TensorFlowCompiler(Plugin):
     ) -> Callable[..., Any]:
         if purpose == "elementwise":
             return functools.partial(_run_elementwise, function)
-        if purpose in ("eager", "shapes"):
+        if purpose in ("eager", "small steps", "shapes"):
             return function
         return tf.function(function, jit_compile=purpose == "xla", autograph=False)
 

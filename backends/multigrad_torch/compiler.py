@@ -35,7 +35,7 @@ class TorchCompiler(Plugin):
     def compile(
         self, function: Callable[..., Any], purpose: str = "many calls"
     ) -> Callable[..., Any]:
-        if purpose == "elementwise":
+        if purpose in ("elementwise", "small steps"):
             return function
         if purpose == "differentiable":
             # It needs no C++ compiler.

@@ -29,7 +29,9 @@ from multigrad.engine.rule import Caller, HostFunction, Pullback, ResultSpec, Ru
 P = ParamSpec("P")
 Result = TypeVar("Result")
 GROUP = "multigrad.backends"
-Purpose = Literal["many calls", "xla", "eager", "differentiable", "elementwise", "shapes"]
+Purpose = Literal[
+    "many calls", "xla", "eager", "differentiable", "elementwise", "small steps", "shapes"
+]
 Setting = Literal[
     "float64",
     "float64 by default",
@@ -332,11 +334,14 @@ class Plugin(abc.ABC):
         """Readies a function of nests of tensors. Running it as it is suits each purpose.
 
         Args:
-            function: Its results carry no gradient, unless the purpose is "differentiable".
+            function: Its results carry no gradient, unless the purpose is "differentiable" or
+                "small steps".
             purpose: "many calls" traces it if the engine can. "xla" also allows a compiler that can't
                 call the host, and "eager" forbids tracing. "differentiable" puts it through the compiler,
                 for checks. "elementwise" fuses `function(vector, shared)`, which takes many cheap steps
-                on each entry. "shapes" is for one call that needs no values, and returns nothing.
+                on each entry. "small steps" is for a pure function of tensors, where an eager engine is
+                slow to start each operation. "shapes" is for one call that needs no values, and returns
+                nothing.
         """
         return function
 

@@ -25,7 +25,7 @@ def split(seed: SeedOrKey, n: int) -> Tensor:
         raise ValueError(f"`n` must be an integer from 0, not {n!r}.")
     stream = Stream(seed, checked_shape([n]))
     first = -(2**31) + (0 if stream.start is None else stream.start)  # No draw has such a counter.
-    return stream.result(stream.ops.stack(stream.words(stream.shape[0], first), axis=1), "int32")
+    return stream.result(stream.words(stream.shape[0], first), "int32")
 
 
 def randint(

@@ -61,7 +61,8 @@ def uniform(
     elif (minval, maxval) != (0, 1):
         # A sum and then a product: the other order would be fused, and rounded once, on some engines.
         width = maxval - minval
-        values = (values + stream.convert(minval / width, wide)) * stream.convert(width, wide)
+        values += stream.convert(minval / width, wide)
+        values *= stream.convert(width, wide)
         top = float(np.nextafter(np.array(maxval).astype(dtype), np.array(minval).astype(dtype)))
         values = ops.clip(values, stream.convert(minval, wide), stream.convert(top, wide))
     return stream.result(values, dtype)

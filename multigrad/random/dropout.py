@@ -11,7 +11,7 @@ from multigrad.base import saving
 from multigrad.engine.plugin import run_as_written
 from multigrad.engine.rule import Tensor
 from multigrad.engine.shards import Shard, can_gather_rows
-from multigrad.engine.tensors import dtype_of, on_keras_device
+from multigrad.engine.tensors import HALF, dtype_of, on_keras_device
 from multigrad.random.draws import uniform
 from multigrad.random.streams import Seed, Stream, check_seed, converted
 from multigrad.variables.state import check_draw
@@ -21,8 +21,11 @@ def dropped(inputs: Tensor, rate: Any, stream: Stream) -> Tensor:
     """Zeroes each entry whose number in the stream is below `rate`, and scales the rest."""
     is_kept = stream.units("float32") >= stream.convert(rate, "float32")
     ops, dtype = stream.wanted, dtype_of(inputs)
-    scaled = inputs * converted(ops, 1 / (1 - rate), dtype)
-    return ops.where(stream.result(is_kept, "bool"), scaled, converted(ops, 0.0, dtype))
+    scale = 1 / (1 - rate)
+    scaled = inputs * (
+        scale if type(scale) is float and dtype not in HALF else converted(ops, scale, dtype)
+    )
+    return ops.where(stream.result(is_kept, "bool"), scaled, ops.zeros((), dtype))
 
 
 @keras.saving.register_keras_serializable("multigrad")

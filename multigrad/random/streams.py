@@ -80,29 +80,34 @@ class Stream:
         if is_plain and not mode().is_probing and (key := plugin().on_host(self.key)) is not None:
             self.ops, self.key = NUMPY, key
 
-    def words(self, count: Any, start: Any = 0) -> tuple[Tensor, Tensor]:
-        """Two int32 words for each of `count` counters."""
+    def words(self, count: Any, start: Any = 0) -> Tensor:
+        """Two int32 words for each of `count` counters, along the last axis."""
         return _words(self.ops, self.key, count, start)
 
     def pairs(self) -> tuple[Tensor, Tensor]:
         """Two words for each entry."""
-        a, b = self.words(math.prod(self.shape), 0 if self.start is None else self.start)
-        return self.ops.reshape(a, self.shape), self.ops.reshape(b, self.shape)
+        words = self.words(math.prod(self.shape), 0 if self.start is None else self.start)
+        return self.ops.reshape(words[:, 0], self.shape), self.ops.reshape(words[:, 1], self.shape)
 
     def units(self, dtype: str) -> Tensor:
         """Uniform numbers in [0, 1) that `dtype` holds exactly, as float32 or wider."""
-        ops, inner, count = self.ops, self.inner, math.prod((*self.shape, *self.inner))
-        start = 0 if self.start is None else self.start * math.prod(inner)
+        ops, count = self.ops, math.prod((*self.shape, *self.inner))
+        start = 0 if self.start is None else self.start * math.prod(self.inner)
         if dtype == "float64":
-            a, b = self.words(count, start)
-            values = self._fraction(a, 27, dtype) + self._fraction(b, 26, dtype) * 2.0**-27
+            words = self.words(count, start)
+            values = self._fraction(words[:, 0], 27, dtype)
+            values += self._fraction(words[:, 1], 26, dtype) * 2.0**-27
         else:
             pairs = (count + 1) // 2 if self.start is None else count // 2 + 1
-            words = ops.reshape(ops.stack(self.words(pairs, start // 2), axis=1), (2 * pairs,))
+            words = ops.reshape(self.words(pairs, start // 2), (2 * pairs,))
             values = self._fraction(words[start % 2 : start % 2 + count], DIGITS[dtype], "float32")
-        return ops.reshape(values, (*self.shape, *inner))
+        return ops.reshape(values, (*self.shape, *self.inner))
 
     def _fraction(self, words: Tensor, digits: int, dtype: str) -> Tensor:
+        if self.ops is NUMPY:  # In place, since a large new array costs as much as its bits.
+            words = words.view("uint32")
+            words >>= 32 - digits
+            return np.multiply(words.view("int32"), 2.0**-digits, dtype=dtype, casting="unsafe")
         return self.ops.cast(top_bits(words, digits, self.ops), dtype) * 2.0**-digits
 
     def convert(self, value: Any, dtype: str) -> Tensor:
@@ -150,10 +155,20 @@ def _next_key(ops: Library, seed: SeedOrKey, who: str | None) -> Tensor:
     if isinstance(seed, keras.random.SeedGenerator):
         if who and ops is keras.ops:
             check_draw(who, seed)
-        seed = seed.next()
+        seed = _moved_on(seed) if ops is keras.ops else seed.next()
     elif not _is_key(seed):
         seed = np.array([seed, 0])
     return converted(ops, seed.astype("int32") if isinstance(seed, np.ndarray) else seed, "int32")
+
+
+def _moved_on(generator: keras.random.SeedGenerator) -> Any:
+    """`generator.next()`, which as an eager engine's operations takes as long as a small draw."""
+    state = plugin().on_host(generator.state.value)
+    if state is None or type(generator) is not keras.random.SeedGenerator:
+        return generator.next()
+    key = state.copy()
+    generator.state.assign(key + np.array([0, 1], key.dtype))
+    return key
 
 
 def _is_key(seed: Any) -> bool:
@@ -171,26 +186,31 @@ def _start_on_replica(shape: Sequence[Any], seed: SeedOrKey) -> Any:
     return is_by_row * shard.start * math.prod(shape[1:])
 
 
-def _words(ops: Library, key: Tensor, count: Any, start: Any) -> tuple[Tensor, Tensor]:
-    """The counter is (position, 0)."""
+def _words(ops: Library, key: Tensor, count: Any, start: Any) -> Tensor:
+    if ops is NUMPY:
+        return _words_on_host(key.view("uint32"), count, start)
     positions = ops.arange(start, start + count, dtype="int32")
-    if ops is keras.ops:
-        if (file := plugin().frozen_file()) and file.is_onnx:
-            raise Unsupported.of(
-                "export",
-                "`multigrad.random` can't be exported to ONNX, whose converters don't keep its integer "
-                "arithmetic. Draw the numbers in `build`, or pass them in.",
-            )
-        first, second = plugin().compile(_words_at, "elementwise")(positions, key)
-        return first, second
-    if ops is not NUMPY:
-        return _words_at(positions, key, ops)
-    words = np.empty((2, count), "int32")
-    with np.errstate(over="ignore"):
-        for at in range(0, count, _BLOCK):
-            words[:, at : at + _BLOCK] = _words_at(positions[at : at + _BLOCK], key, ops)
-    return words[0], words[1]
+    if ops is not keras.ops:
+        return ops.stack(_words_at(positions, key, ops), axis=1)
+    if (file := plugin().frozen_file()) and file.is_onnx:
+        raise Unsupported.of(
+            "export",
+            "`multigrad.random` can't be exported to ONNX, whose converters don't keep its integer "
+            "arithmetic. Draw the numbers in `build`, or pass them in.",
+        )
+    return ops.stack(list(plugin().compile(_words_at, "elementwise")(positions, key)), axis=1)
+
+
+@np.errstate(over="ignore")
+def _words_on_host(key: np.ndarray, count: int, start: int) -> np.ndarray:
+    words = np.empty((count, 2), "uint32")
+    for at in range(0, count, _BLOCK):
+        block = words[at : at + _BLOCK]
+        positions = np.arange(start + at, start + at + len(block), dtype="int32").view("uint32")
+        block[:, 0], block[:, 1] = _words_at(positions, key, np)
+    return words.view("int32")
 
 
 def _words_at(positions: Tensor, key: Tensor, ops: Library = keras.ops) -> tuple[Tensor, Tensor]:
+    """The counter is (position, 0)."""
     return threefry((key[0], key[1]), (positions, ops.zeros_like(positions)), ops)

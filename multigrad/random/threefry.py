@@ -1,6 +1,7 @@
 """Threefry-2x32 with 20 rounds (Salmon et al., 2011), on int32, the one word type all engines share."""
 
 import keras
+import numpy as np
 from multigrad.engine.rule import Tensor
 from multigrad.random.libraries import Library
 
@@ -28,5 +29,6 @@ def threefry(
 
 def top_bits(word: Tensor, count: int, ops: Library) -> Tensor:
     bits = ops.right_shift(word, 32 - count)
-    bits &= 2**count - 1  # This undoes the sign extension of a signed shift.
+    if ops is not np:  # NumPy alone gets unsigned words.
+        bits &= 2**count - 1  # This undoes the sign extension of a signed shift.
     return bits

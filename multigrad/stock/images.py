@@ -8,9 +8,11 @@ from typing import Any
 import keras
 import numpy as np
 from keras import ops
+from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor
 from multigrad.engine.tensors import dtype_of, is_float
 from multigrad.random.libraries import Library
+from multigrad.random.streams import converted
 from multigrad.stock.kinks import Proceed, for_floats
 from multigrad.stock.reductions import with_channels_last
 
@@ -58,14 +60,27 @@ def affine_transform(
         return proceed(images, transform, interpolation, fill_mode, fill_value, data_format)
 
     def warp(batch: Tensor) -> Tensor:
-        dtype = dtype_of(batch)
-        a = ops.reshape(ops.cast(ops.convert_to_tensor(transform), dtype), (-1, 8, 1, 1))
-        y, x = _grid(ops, batch)
-        depth = a[:, 6] * x + a[:, 7] * y + 1
-        rows, columns = ((a[:, i] * x + a[:, i + 1] * y + a[:, i + 2]) / depth for i in (3, 0))
-        return _sample(ops, batch, rows, columns, interpolation, fill_mode, fill_value)
+        entries = (converted(ops, each, dtype_of(batch)) for each in (transform, fill_value))
+        if ops is keras.ops:
+            return _compiled_warp(interpolation, fill_mode)(batch, *entries)
+        return _warp(ops, interpolation, fill_mode, batch, *entries)
 
     return _on_batch(warp, images, data_format, ops)
+
+
+@functools.cache
+def _compiled_warp(interpolation: str, fill_mode: str) -> Callable[..., Tensor]:
+    """Keras compiles no model that has a layer which warps."""
+    return plugin().compile(functools.partial(_warp, ops, interpolation, fill_mode), "small steps")
+
+
+def _warp(
+    ops: Library, interpolation: str, fill_mode: str, batch: Tensor, transform: Tensor, fill: Tensor
+) -> Tensor:
+    a, (y, x) = ops.reshape(transform, (-1, 8, 1, 1)), _grid(ops, batch)
+    depth = a[:, 6] * x + a[:, 7] * y + 1
+    rows, columns = ((a[:, i] * x + a[:, i + 1] * y + a[:, i + 2]) / depth for i in (3, 0))
+    return _sample(ops, batch, rows, columns, interpolation, fill_mode, fill)
 
 
 def perspective_transform(

@@ -31,7 +31,7 @@ def portable(seed: int = 0) -> contextlib.AbstractContextManager[Any]:
     Examples:
         >>> with mg.portable(seed=0):
         ...     print(keras.ops.convert_to_numpy(keras.random.randint((5,), 0, 10, seed=1)))
-        [3 1 8 0 7]
+        [7 0 0 9 3]
     """
     if not is_count(seed, 0) or seed >= 2**31:
         raise ValueError(f"`seed` must be an integer from 0 to 2**31 - 1, not {seed!r}.")

@@ -9,6 +9,7 @@ import multigrad as mg
 import keras
 import numpy as np
 import pytest
+from multigrad.stock import switch
 from pages import BLOCK, run_page
 from support import BACKEND, BACKENDS, ROOT
 
@@ -24,7 +25,11 @@ PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
     # A block that imports another engine runs on that backend, and one for ONNX or Hugging Face with
     # those tests.
-    run_page(page, tmp_path, monkeypatch, {*BACKENDS, "onnxruntime", "peft"} - {BACKEND})
+    try:
+        run_page(page, tmp_path, monkeypatch, {*BACKENDS, "onnxruntime", "peft"} - {BACKEND})
+    finally:
+        while switch._open:  # A page may call `mg.portable` for good.
+            switch._open[-1].close()
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@
 
 import json
 import sys
+import warnings
 from pathlib import Path
 
 import multigrad as mg
@@ -112,6 +113,14 @@ def fitted(*layers, batch_size=8, epochs=2, **kwargs):
     return run
 
 
+def portably(case):
+    def run(replica):
+        with warnings.catch_warnings(action="ignore"), mg.portable():  # Earlier models may live on.
+            return case(replica)
+
+    return run
+
+
 def peek(model):
     with mg.preserve_states(model):
         model(X[:4])
@@ -175,6 +184,16 @@ CASES = {
     "state through time": fitted(through_time, batch_size=6),
     "dropout": fitted(
         lambda: keras.layers.Dense(5), lambda: mg.random.Dropout(0.5, seed=1), batch_size=6
+    ),
+    "Keras's draws under portable": portably(
+        fitted(
+            lambda: keras.layers.Dense(6),
+            lambda: keras.layers.Dropout(0.5),
+            lambda: keras.layers.GaussianNoise(0.5),
+            lambda: keras.layers.Reshape((2, 3)),
+            lambda: keras.layers.SpatialDropout1D(0.3),
+            lambda: keras.layers.GRU(2, dropout=0.3),
+        )
     ),
     "clipping and decay": fitted(
         optimizer=lambda: Adam(0.05, global_clipnorm=0.5, weight_decay=0.1)
