@@ -23,7 +23,10 @@ _DRAWS = (
     "Keras's own initializers, dropout and shuffling differ between backends: pass --portable, or call "
     "multigrad.portable in the script."
 )
-_ROUNDING = "Training can amplify rounding. If that is the cause, --float64 shrinks the difference."
+_ROUNDING = (
+    "Training can amplify rounding: if that is the cause, --float64 shrinks the difference. A script also "
+    "differs if it calls np.random.default_rng() with no seed, or reads a file that its last run left."
+)
 _GPU = (
     "A GPU rounds float32 products unless you set JAX_DEFAULT_MATMUL_PRECISION=highest and "
     "NVIDIA_TF32_OVERRIDE=0."

@@ -97,6 +97,11 @@ DATASETS = Hook(
     "A dataset inside host code needs a thread of its own, for the same reason.",
     (tf.data.Dataset, "__iter__"),
 )
+PREFETCHES = Hook(
+    "tensorflow: prefetches",
+    "Keras reads ahead in a generator or a `PyDataset`, which may draw, and other backends don't.",
+    (tf.data.Dataset, "prefetch"),
+)
 CONVERSIONS = Hook(
     "tensorflow: conversions",
     "Keras hands a variable back as it is, where compiled code must get its present value.",

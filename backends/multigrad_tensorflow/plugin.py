@@ -12,7 +12,7 @@ from tensorflow.python.eager import context  # Only `set_seed` is public.
 from multigrad_tensorflow.autodiff import TensorFlowAutodiff
 from multigrad_tensorflow.compiler import TensorFlowCompiler
 from multigrad_tensorflow.exports import TensorFlowExports, exportable
-from multigrad_tensorflow.hooks import add_places_to_shared_hooks
+from multigrad_tensorflow.hooks import PREFETCHES, add_places_to_shared_hooks
 from multigrad_tensorflow.host import TensorFlowHostCalls
 from multigrad_tensorflow.loops import TensorFlowLoops
 from multigrad_tensorflow.precision import without_tf32
@@ -26,7 +26,7 @@ _RIGHT_IN_KERAS = """
 image.map_coordinates linalg.cholesky_inverse linalg.det nn.hard_sigmoid nn.hard_tanh nn.leaky_relu
 nn.one_hot nn.sparse_sigmoid numpy.absolute numpy.angle numpy.argpartition numpy.clip numpy.hypot
 numpy.ldexp numpy.median numpy.nanmedian numpy.nanpercentile numpy.nextafter numpy.nonzero
-numpy.percentile
+numpy.percentile numpy.ravel
 """
 
 
@@ -58,6 +58,8 @@ class TensorFlowPlugin(
             follow_floatx()
         if name == "compiled code":
             return variables_as_values()
+        if name == "no prefetching":
+            return PREFETCHES.by(_without_prefetching)
         if name == "repeatable":
             return _keeping_seed()
         if name == "full precision":
@@ -78,3 +80,9 @@ def _keeping_seed() -> Iterator[None]:
     finally:
         if context.global_seed() != seed:
             tf.random.set_seed(seed)
+
+
+def _without_prefetching(_: Any, dataset: tf.data.Dataset, *__: Any) -> tf.data.Dataset:
+    options = tf.data.Options()
+    options.autotune.enabled = False  # It would add a prefetch of its own.
+    return dataset.with_options(options)

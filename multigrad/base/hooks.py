@@ -61,6 +61,7 @@ class Hook:
         self.places: list[Place] = []
         self._waiting: list[Place] = []
         self._lasting: Handler | None = None
+        self._standing: dict[object, Handler] = {}
         self.add(*places)
         TABLE[name] = self
 
@@ -84,14 +85,19 @@ class Hook:
 
     def everywhere(self, handler: Handler) -> contextlib.ExitStack:
         """Sends the calls of all threads through `handler`, until the result is closed."""
-        undo, outer = contextlib.ExitStack(), EVERYWHERE.get(self.name)
         self._install()
-        EVERYWHERE[self.name] = handler
-        if outer is None:
-            undo.callback(EVERYWHERE.pop, self.name, None)
-        else:
-            undo.callback(EVERYWHERE.update, {self.name: outer})
+        key, undo = object(), contextlib.ExitStack()
+        self._standing[key] = EVERYWHERE[self.name] = handler
+        undo.callback(self._take_back, key)
         return undo
+
+    def _take_back(self, key: object) -> None:
+        """Two threads can close their blocks in either order."""
+        del self._standing[key]
+        if self._standing:
+            EVERYWHERE[self.name] = next(reversed(self._standing.values()))
+        else:
+            del EVERYWHERE[self.name]
 
     def _install(self) -> None:
         with _installing:
@@ -116,8 +122,8 @@ class Hook:
 
         def hooked(*args: Any, **kwargs: Any) -> Any:
             call = original if self._lasting is None else functools.partial(self._lasting, original)
-            if name in EVERYWHERE:
-                call = functools.partial(EVERYWHERE[name], call)
+            if (standing := EVERYWHERE.get(name)) is not None:
+                call = functools.partial(standing, call)
             for handler in thread.mode.handlers.get(name, ()):
                 call = functools.partial(handler, call)
             return call(*args, **kwargs)
@@ -326,7 +332,7 @@ PIPELINE_BACKENDS = Hook(
 )
 PIPELINE_SEEDS = Hook(
     "pipeline seeds",
-    "There it gets a second generator, with another seed, unless TensorFlow's backend is the active one.",
+    "There it gets a generator with a new seed, unless TensorFlow's backend is the active one.",
     *_defining("_get_seed_generator", keras.layers.RandomFlip),
 )
 AUGMIX_SAMPLES = Hook(
@@ -385,12 +391,12 @@ LISTED_VARIABLES = Hook(
 )
 STOCK_STEPS = Hook(
     "stock steps",
-    "A stateless trainer drops what a layer assigns to a trainable weight, as spectral normalization does.",
+    "A stateless trainer drops a layer's write to a trainable weight, and a graph may reorder a read.",
     *_defining("train_step", keras.Model),
 )
 STATELESS_UPDATES = Hook(
     "stateless updates",
-    "There the optimizer must start from the value that the layer assigned.",
+    "A stateless trainer's optimizer must start from the value that a layer has assigned.",
     *_defining("stateless_apply", *_OPTIMIZERS),
 )
 FITS = Hook(

@@ -14,6 +14,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import keras
 from keras.src import backend, tree
+from keras.src.backend import config as backend_config
 from keras.src.backend.common import AutocastScope, dtypes, global_state, masking
 from keras.src.backend.common.variables import initialize_all_variables
 from keras.src.models.functional import Functional as _Functional
@@ -34,6 +35,7 @@ EpochIterator: Any = epoch_iterator.EpochIterator  # A trainer's source of batch
 ArrayDataAdapter: Any = array_data_adapter.ArrayDataAdapter
 ARRAY_SLICING: Any = array_slicing
 ADAPTER_UTILS: Any = data_adapter_utils
+standardize_data_format = backend_config.standardize_data_format
 pythonify_logs = python_utils.pythonify_logs
 # The modules behind `keras.ops`. Before Keras 3.16 they lay in `backend` itself.
 BACKEND_OPS: Any = getattr(backend, "ops", backend)
@@ -355,6 +357,13 @@ def running_module(thread: int) -> str:
 def calling_modules() -> set[str | None]:
     """The names of the modules on the call stack."""
     return {frame.f_globals.get("__name__") for frame in call_stack()}
+
+
+def dataset_backend() -> Any:
+    """While `tf.data` is tracing a function, the backend that computes in it. Otherwise `None`."""
+    tracer = "tensorflow.python.data.ops.structured_function"
+    is_in_dataset = backend_utils.in_tf_graph() and tracer in calling_modules()
+    return DynamicBackend("tensorflow") if is_in_dataset else None
 
 
 def callers_modules(after: Collection[str], until: str) -> Iterator[str]:

@@ -41,6 +41,7 @@ Setting = Literal[
     "outside traces",
     "reused loops",
     "compiled code",
+    "no prefetching",
 ]
 OnLists = Callable[[Tensors], list[Tensor]]
 Around = Callable[[OnLists, Tensors], list[Tensor]]
@@ -384,7 +385,8 @@ class Plugin(abc.ABC):
                 "repeatable" leaves its random generator as it was. "outside traces" makes operations
                 give real values, even while Keras builds a model. "reused loops" keeps an eager loop
                 from being compiled again at each call. "compiled code" makes Keras's ops treat
-                variables as values, and the engine's cached traces follow a scope.
+                variables as values, and the engine's cached traces follow a scope. "no prefetching" makes
+                a data pipeline that is built in it read each batch only when that is asked for.
         """
         if name == "float64 by default":
             return defaulting_to_float64()

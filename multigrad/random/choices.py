@@ -1,5 +1,6 @@
 """Draws of integers, classes, orders and keys."""
 
+import numbers
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,11 +22,18 @@ def split(seed: SeedOrKey, n: int) -> Tensor:
         >>> tuple(mg.vmap(draw)(mg.random.split(0, 5)).shape)
         (5, 3)
     """
-    if not (is_count(n, 0) or (is_tensor(n) and not np.ndim(n))):
+    if not _is_size(n):
         raise ValueError(f"`n` must be an integer from 0, not {n!r}.")
     stream = Stream(seed, checked_shape([n]))
     first = -(2**31) + (0 if stream.start is None else stream.start)  # No draw has such a counter.
     return stream.result(stream.words(stream.shape[0], first), "int32")
+
+
+def _is_size(n: Any) -> bool:
+    """An integer from 0, or the scalar tensor or the symbol that stands for one."""
+    if isinstance(n, (numbers.Number, str, Sequence, type(None))):
+        return is_count(n, 0)
+    return not len(getattr(n, "shape", ()))
 
 
 def randint(
@@ -69,7 +77,7 @@ def categorical(
     It adds Gumbel noise to the logits, and takes the largest. A logit of −∞ is never drawn.
     """
     ops, dtype = library_of(seed), integer_dtype(dtype)
-    if not (is_count(num_samples, 0) or is_tensor(num_samples)):
+    if not _is_size(num_samples):
         raise ValueError(f"`num_samples` must be an integer from 0, not {num_samples!r}.")
     logits = logits if hasattr(logits, "shape") else np.asarray(logits)
     if len(logits.shape) != 2 or logits.shape[1] == 0:

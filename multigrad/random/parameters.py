@@ -1,5 +1,6 @@
 """Checks on the arguments of a draw. They come before it, so that a mistake doesn't move a generator."""
 
+import numbers
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,9 +12,11 @@ from multigrad.engine.plugin import plugin
 from multigrad.engine.tensors import is_float, is_tensor
 from multigrad.random.streams import DIGITS
 
+_PLAIN = (numbers.Number, np.ndarray, np.generic, str, type(None))
+
 
 def checked_shape(shape: Any) -> tuple[Any, ...]:
-    """A tuple of integers, with a scalar tensor for a size that is known only at run time."""
+    """A tuple of integers, with a scalar tensor or a symbol for a size that is known only at run time."""
     if hasattr(shape, "dtype") and len(shape.shape) == 1:
         shape = [shape[index] for index in range(shape.shape[0])]
     if not hasattr(shape, "__iter__") or any(
@@ -23,7 +26,10 @@ def checked_shape(shape: Any) -> tuple[Any, ...]:
         raise ValueError(
             f"`shape` must be a tuple of sizes, not {shape!r}. For an unknown batch, use `ops.shape(x)`."
         )
-    return tuple(size if (known := values_of(size)) is None else int(known) for size in shape)
+    known = (values_of(size) if hasattr(size, "shape") else None for size in shape)
+    return tuple(
+        size if value is None else int(value) for size, value in zip(shape, known, strict=True)
+    )
 
 
 def float_dtype(dtype: Any) -> tuple[str, str]:
@@ -47,11 +53,8 @@ def values_of(parameter: Any) -> np.ndarray | None:
     """Its values, if they can be had without waiting for a device or a compiler."""
     if is_tensor(parameter):
         return plugin().on_host(plugin().as_tensor(parameter))
-    leaves = keras.tree.flatten(parameter)
-    is_traced = any(
-        hasattr(x, "shape") and not isinstance(x, np.ndarray | np.generic) for x in leaves
-    )
-    return None if is_traced else np.asarray(parameter)
+    is_plain = all(isinstance(x, _PLAIN) for x in keras.tree.flatten(parameter))
+    return np.asarray(parameter) if is_plain else None
 
 
 def require(

@@ -57,9 +57,8 @@ def _by_rejection(ops: Library, n: Tensor, p: Tensor, units: Tensor) -> Tensor:
     spread, mode = ops.sqrt(n * p * (1 - p)), ops.floor((n + 1) * p)
     b = 1.15 + 2.53 * spread
     a = -0.0873 + 0.0248 * b + 0.01 * p
-    # With p split in two, both products are exact or small, so fusing one with its sum changes nothing.
-    coarse = ops.floor(p * 256) / 256
-    center = (n * coarse - mode) + n * (p - coarse) + 0.5
+    # The `floor` keeps a compiler from fusing or regrouping this difference of large numbers.
+    center = (ops.floor(n * p * 4096) - mode * 4096) / 4096 + 0.5
     u, v = units[..., 0::2] - 0.5, 1 - units[..., 1::2]
     margin = 0.5 - ops.abs(u)
     step = ops.floor((2 * a / margin + b) * u + center)

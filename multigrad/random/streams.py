@@ -97,6 +97,13 @@ class Stream:
             words = self.words(count, start)
             values = self._fraction(words[:, 0], 27, dtype)
             values += self._fraction(words[:, 1], 26, dtype) * 2.0**-27
+        elif not (isinstance(count, int) or is_tensor(count) or self.ops is not keras.ops):
+            # A size that is a symbol can't be compared with its half, so this skips every other word.
+            positions = ops.arange(count, dtype="int32")
+            even, odd = _words_by_engine(positions // 2, self.key)
+            values = self._fraction(
+                ops.where(positions % 2 > 0, odd, even), DIGITS[dtype], "float32"
+            )
         else:
             pairs = (count + 1) // 2 if self.start is None else count // 2 + 1
             words = ops.reshape(self.words(pairs, start // 2), (2 * pairs,))
@@ -190,15 +197,18 @@ def _words(ops: Library, key: Tensor, count: Any, start: Any) -> Tensor:
     if ops is NUMPY:
         return _words_on_host(key.view("uint32"), count, start)
     positions = ops.arange(start, start + count, dtype="int32")
-    if ops is not keras.ops:
-        return ops.stack(_words_at(positions, key, ops), axis=1)
+    words = _words_by_engine(positions, key) if ops is keras.ops else _words_at(positions, key, ops)
+    return ops.stack(list(words), axis=1)
+
+
+def _words_by_engine(positions: Tensor, key: Tensor) -> Sequence[Tensor]:
     if (file := plugin().frozen_file()) and file.is_onnx:
         raise Unsupported.of(
             "export",
             "`multigrad.random` can't be exported to ONNX, whose converters don't keep its integer "
             "arithmetic. Draw the numbers in `build`, or pass them in.",
         )
-    return ops.stack(list(plugin().compile(_words_at, "elementwise")(positions, key)), axis=1)
+    return plugin().compile(_words_at, "elementwise")(positions, key)
 
 
 @np.errstate(over="ignore")

@@ -9,6 +9,7 @@ from typing import Any
 import keras
 from multigrad import random
 from multigrad.base import hooks
+from multigrad.base.arguments import is_count
 from multigrad.base.keras_internals import without_idle_masks
 from multigrad.engine.plugin import run_as_written
 from multigrad.engine.rule import Tensor
@@ -18,6 +19,7 @@ from multigrad.random.dropout import dropped
 from multigrad.random.libraries import Library
 from multigrad.random.parameters import checked_shape, require
 from multigrad.random.streams import KerasSeed, Stream
+from multigrad.stock.seeds import keras_seed
 
 
 def _dropout(inputs: Tensor, rate: Any, noise_shape: Any = None, *, seed: KerasSeed) -> Tensor:
@@ -30,6 +32,10 @@ def _dropout(inputs: Tensor, rate: Any, noise_shape: Any = None, *, seed: KerasS
     has_rows = bool(shape) and noise_shape is None
     if noise_shape is not None:
         shape = checked_shape([shape[i] if x is None else x for i, x in enumerate(noise_shape)])
+        sizes = zip(shape[::-1], inputs.shape[::-1], strict=False)
+        is_larger = any(is_count(a, 2) and b is not None and a != b for a, b in sizes)
+        if is_larger or len(shape) > len(inputs.shape):
+            raise ValueError(f"`noise_shape` {shape} can't be broadcast to {tuple(inputs.shape)}.")
     if has_rows and ops is keras.ops and can_gather_rows():
         start = Shard(inputs, "Dropout").start * math.prod(shape[1:])
     return dropped(inputs, rate, Stream(seed, shape, [rate], "Dropout", start))
@@ -44,7 +50,7 @@ def _draw(name: str, ops: Library, *args: Any, seed: Any = None, **kwargs: Any) 
     code = _DRAWS[name].__code__
     if len(args) > code.co_argcount:  # Keras's backends take the seed by position too.
         *args, seed = args  # type: ignore[assignment]
-    return run_as_written(_DRAWS[name], *args, seed=KerasSeed(seed, ops), **kwargs)
+    return run_as_written(_DRAWS[name], *args, seed=keras_seed(seed, ops), **kwargs)
 
 
 def _in_place_of(name: str) -> hooks.Handler:

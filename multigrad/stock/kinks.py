@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 import keras
+import numpy as np
 from keras import ops
 from multigrad.base.hooks import Handler
 from multigrad.engine.plugin import plugin
@@ -24,16 +25,21 @@ def is_float_tensor(x: Any) -> bool:
     return isinstance(x, (plugin().tensor_type, keras.Variable)) and is_float(dtype_of(x))
 
 
+def _is_float_array(x: Any) -> bool:
+    return isinstance(x, np.ndarray) and x.dtype.kind == "f"
+
+
 def for_floats(repair: Handler) -> Handler:
-    """Leaves a call alone unless it is on dense tensors, and one of them can have a gradient."""
+    """Leaves a call alone unless it is on dense tensors, and one of them holds floats."""
 
     @functools.wraps(repair)
     def handler(proceed: Proceed, *args: Any, **kwargs: Any) -> Tensor:
         is_sparse = any(hasattr(x, "todense") or hasattr(x, "dense_shape") for x in args)
-        if is_sparse or not any(map(is_float_tensor, args)):
+        if is_sparse or not any(is_float_tensor(x) or _is_float_array(x) for x in args):
             return proceed(*args, **kwargs)
-        values = (ops.convert_to_tensor(x) if isinstance(x, keras.Variable) else x for x in args)
-        return repair(proceed, *values, **kwargs)
+        held = (keras.Variable, np.ndarray)
+        first, *rest = (ops.convert_to_tensor(x) if isinstance(x, held) else x for x in args)
+        return repair(proceed, _array(first) if isinstance(first, list) else first, *rest, **kwargs)
 
     return handler
 
@@ -98,16 +104,16 @@ def sparse_sigmoid(proceed: Proceed, x: Tensor) -> Tensor:
 
 @for_floats
 def clip(proceed: Proceed, x: Tensor, x_min: Any, x_max: Any) -> Tensor:
-    for bound, is_beyond in ((x_min, ops.less), (x_max, ops.greater)):
+    for bound, is_within in ((x_min, ops.greater_equal), (x_max, ops.less_equal)):
         if bound is not None:
-            x = ops.where(is_beyond(x, bound), bound, x)
+            x = ops.where(is_within(x, bound) | ops.not_equal(x, x), x, bound)
     return x
 
 
 @for_floats
 def sharing_ties(proceed: Proceed, x1: Any, x2: Any) -> Tensor:
     x1, x2 = _alike(x1, x2)
-    return ops.where(ops.equal(x1, x2), x1 * 0.5 + x2 * 0.5, proceed(x1, x2))
+    return ops.where(ops.equal(x1, x2) & ops.isfinite(x1), x1 + (x2 - x1) * 0.5, proceed(x1, x2))
 
 
 @for_floats
@@ -161,7 +167,8 @@ def nextafter(proceed: Proceed, x1: Any, x2: Any) -> Tensor:
 def ldexp(proceed: Proceed, x1: Any, x2: Any) -> Tensor:
     """In two factors, since one could overflow where the result doesn't."""
     ones, half = ops.ones_like(x1), ops.floor_divide(x2, 2)
-    return x1 * proceed(ones, half) * proceed(ones, ops.subtract(x2, half))
+    first, second = proceed(ones, half), proceed(ones, ops.subtract(x2, half))
+    return ops.where(ops.isinf(second), proceed(ops.stop_gradient(x1), x2), x1 * first * second)
 
 
 @for_floats

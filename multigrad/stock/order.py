@@ -58,11 +58,17 @@ def shuffle_arrays(adapter: Any, seed: int) -> Order:
         with INDEX_SHUFFLES.by(lambda _, indices, **__: ops.cast(look_up(indices), indices.dtype)):
             return method()
 
-    for name in dir(type(adapter)):
-        if name.startswith("get_"):
-            around = in_engine if name.endswith("_dataset") else on_host
+    for around, endings in ((in_engine, ["_dataset"]), (on_host, ["_iterator", "_dataloader"])):
+        for name in adapter_methods(adapter, *endings):
             setattr(adapter, name, functools.partial(around, getattr(adapter, name)))
     return order
+
+
+def adapter_methods(adapter: Any, *endings: str) -> list[str]:
+    """Those that give its batches. It has one for each backend, and a "_dataset" runs in its engine."""
+    return [
+        name for name in dir(type(adapter)) if name.startswith("get_") and name.endswith(endings)
+    ]
 
 
 class _Reordered:

@@ -19,7 +19,8 @@ from multigrad.base.keras_internals import (
     running_loops,
     with_attribute,
 )
-from multigrad.stock.order import Order, OrderedDataset, shuffle_arrays
+from multigrad.engine.plugin import plugin
+from multigrad.stock.order import Order, OrderedDataset, adapter_methods, shuffle_arrays
 
 
 def handlers(seed: int) -> dict[hooks.Hook, hooks.Handler]:
@@ -43,7 +44,16 @@ def _prepare(seed: int, proceed: Callable[..., None], epochs: Any, x: Any, **opt
         order = shuffle_arrays(adapter, seed) if options.get("shuffle") else None
     elif not isinstance(x, OrderedDataset):
         look = _Look(adapter, first_batches)
+    if isinstance(x, (OrderedDataset, Iterator)):
+        for name in adapter_methods(adapter, "_dataset"):
+            setattr(adapter, name, functools.partial(_on_demand, getattr(adapter, name)))
     epochs.multigrad_order, epochs.multigrad_look = order, look
+
+
+def _on_demand(make_dataset: Callable[[], Any]) -> Any:
+    """Python code may draw for each batch, so none may be read before its turn."""
+    with plugin().setting("no prefetching"):
+        return make_dataset()
 
 
 class _Look:
@@ -53,9 +63,8 @@ class _Look:
         self.most_batches, self.has_ended = most_batches, False
         self.seen: list[Any] = []
         self.rest: Iterator[Any] | None = None
-        for name in dir(type(adapter)):
-            if name.startswith("get_") and name.endswith(("_iterator", "_dataloader")):
-                setattr(adapter, name, functools.partial(self._open, getattr(adapter, name)))
+        for name in adapter_methods(adapter, "_iterator", "_dataloader"):
+            setattr(adapter, name, functools.partial(self._open, getattr(adapter, name)))
 
     def _open(self, method: Callable[..., Iterable[Any]], **options: Any) -> Iterable[Any]:
         if not self.has_ended and self.rest is None and not any(options.values()):

@@ -8,11 +8,10 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-import keras
 from multigrad.base import hooks
 from multigrad.engine.plugin import plugin_name
 from multigrad.random.libraries import BackendLibrary
-from multigrad.stock import draws, images
+from multigrad.stock import draws, images, warps
 
 
 def _look_up(proceed: Callable[..., Any], backend: Any, name: str) -> Any:
@@ -27,7 +26,7 @@ def _look_up(proceed: Callable[..., Any], backend: Any, name: str) -> Any:
 
 def _mended_images(module: Any, ops: BackendLibrary) -> Any:
     """Only these repairs change a value by more than rounding."""
-    repairs = images.affine_transform, images.resize
+    repairs = warps.affine_transform, warps.elastic_transform, images.resize
     bound = {
         f.__name__: functools.partial(f, getattr(module, f.__name__), ops=ops) for f in repairs
     }
@@ -38,17 +37,12 @@ def _with(module: Any, **members: Any) -> Any:
     return types.SimpleNamespace(**vars(module) | members)
 
 
-def _twin_generator(proceed: Callable[..., Any], layer: Any, backend: str | None = None) -> Any:
-    """The generator on the pipeline's backend goes on where the layer's own one stands."""
-    if backend not in (None, plugin_name(), *getattr(layer, "_backend_generators", ())):
-        state = keras.ops.convert_to_numpy(layer.generator.state).astype("int64")
-        twin = keras.random.SeedGenerator(0, backend=layer.backend)
-        twin.state = layer.backend.Variable(lambda *_, **__: state, (2,), "int64", trainable=False)
-        vars(layer).setdefault("_backend_generators", {})[backend] = twin
-    return proceed(layer, backend)
+def _own_generator(proceed: Callable[..., Any], layer: Any, backend: str | None = None) -> Any:
+    """Its draws find that generator's twin by themselves."""
+    return proceed(layer)
 
 
 HANDLERS: dict[hooks.Hook, hooks.Handler] = {
     hooks.PIPELINE_BACKENDS: _look_up,
-    hooks.PIPELINE_SEEDS: _twin_generator,
+    hooks.PIPELINE_SEEDS: _own_generator,
 }

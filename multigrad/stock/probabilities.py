@@ -6,7 +6,7 @@ two remembers its argument, and a cross-entropy of the same kind works from that
 
 import math
 import weakref
-from typing import Any, NamedTuple
+from typing import Any
 
 import keras
 from keras import ops
@@ -14,16 +14,13 @@ from multigrad.engine.rule import Tensor
 from multigrad.engine.tensors import dtype_of, may_equal
 from multigrad.stock.kinks import Proceed, is_float_tensor
 
-
-class _Origin(NamedTuple):
-    logits: Tensor
-    axis: int | None  # That of a softmax, counted from the front. A sigmoid has none.
-
-
+# The logits, the axis of a softmax or `None`, and how often the result had been edited in place.
+_Origin = tuple[Tensor, int | None, int]
 _origins: dict[int, _Origin] = {}  # By `id`, for tensors that take no attributes.
 
 
-def _remember(probabilities: Tensor, origin: _Origin) -> Tensor:
+def _remember(probabilities: Tensor, logits: Tensor, axis: int | None) -> Tensor:
+    origin = logits, axis, _edits(probabilities)
     try:
         probabilities.multigrad_origin = origin
     except AttributeError:
@@ -32,11 +29,28 @@ def _remember(probabilities: Tensor, origin: _Origin) -> Tensor:
     return probabilities
 
 
+def _edits(x: Tensor) -> int:
+    try:
+        return x._version
+    except (AttributeError, RuntimeError):  # It can't be edited, or keeps no count.
+        return 0
+
+
+def _origin_of(x: Any) -> _Origin | None:
+    return getattr(x, "multigrad_origin", None) or _origins.get(id(x))
+
+
 def _logits_of(probabilities: Tensor, axis: int | None) -> Tensor | None:
-    origin = getattr(probabilities, "multigrad_origin", None) or _origins.get(id(probabilities))
-    if origin is None or origin.axis != (axis if axis is None else axis % len(probabilities.shape)):
+    if (origin := _origin_of(probabilities)) is None:
         return None
-    return _anonymous(origin.logits)
+    wanted = axis if axis is None else axis % len(probabilities.shape), _edits(probabilities)
+    return _anonymous(origin[0]) if origin[1:] == wanted else None
+
+
+def forgetting(proceed: Proceed, *args: Any, **kwargs: Any) -> Tensor:
+    """For a function that some backends skip where it changes nothing. Its result has no origin."""
+    result = proceed(*args, **kwargs)
+    return result if _origin_of(result) is None else _anonymous(result)
 
 
 def _anonymous(x: Any) -> Tensor:
@@ -45,13 +59,13 @@ def _anonymous(x: Any) -> Tensor:
 
 
 def sigmoid(proceed: Proceed, x: Any) -> Tensor:
-    return _remember(proceed(x), _Origin(x, None)) if is_float_tensor(x) else proceed(x)
+    return _remember(proceed(x), x, None) if is_float_tensor(x) else proceed(x)
 
 
 def softmax(proceed: Proceed, x: Any, axis: Any = -1) -> Tensor:
     result = proceed(x, axis=axis)
-    is_plain = isinstance(axis, int) and is_float_tensor(x)
-    return _remember(result, _Origin(x, axis % len(x.shape))) if is_plain else result
+    is_plain = isinstance(axis, int) and is_float_tensor(x) and len(x.shape)
+    return _remember(result, x, axis % len(x.shape)) if is_plain else result
 
 
 def binary_crossentropy(
@@ -66,20 +80,24 @@ def binary_crossentropy(
 def categorical_crossentropy(
     proceed: Proceed, target: Any, output: Any, from_logits: bool = False, axis: int = -1
 ) -> Tensor:
+    output = output if is_float_tensor(output) else ops.convert_to_tensor(output)
     logits = _anonymous(output) if from_logits else _logits_of(output, axis)
     if logits is not None:  # TensorFlow's kernel has the wrong slope unless each target sums to 1.
         logs = ops.log_softmax(logits, axis)
     else:
         logs = ops.log(_clipped(output / ops.sum(output, axis, keepdims=True)))
-    target = ops.cast(target, dtype_of(logs))
+    target = ops.convert_to_tensor(target)
     if len(target.shape) != len(logs.shape) or not may_equal(target.shape, logs.shape):
         return proceed(target, output, from_logits=from_logits, axis=axis)  # It has the error.
-    return -ops.sum(target * ops.where(ops.equal(target, 0) & ops.isinf(logs), 0, logs), axis)
+    return -ops.sum(
+        ops.multiply(target, ops.where(ops.equal(target, 0) & ops.isinf(logs), 0, logs)), axis
+    )
 
 
 def sparse_categorical_crossentropy(
     proceed: Proceed, target: Any, output: Any, from_logits: bool = False, axis: int = -1
 ) -> Tensor:
+    output = output if is_float_tensor(output) else ops.convert_to_tensor(output)
     logits = _anonymous(output) if from_logits else _logits_of(output, axis)
     if logits is not None:
         return proceed(target, logits, from_logits=True, axis=axis)
@@ -111,7 +129,8 @@ def dot_product_attention(
         is_past = ops.arange(ops.shape(query)[1])[:, None] >= ops.arange(ops.shape(key)[1])
         mask, is_causal = is_past if mask is None else ops.logical_and(mask, is_past), False
     if mask is not None:
-        mask = ops.cast(mask, "bool")[(None,) * (4 - len(mask.shape))]
+        mask = ops.cast(ops.convert_to_tensor(mask), "bool")
+        mask = mask[(None,) * (4 - len(mask.shape))]
         is_blind = ops.logical_not(ops.any(mask, axis=-1, keepdims=True))
         query, mask = ops.where(ops.swapaxes(is_blind, 1, 2), 0, query), mask | is_blind
         bias = bias if bias is None else ops.where(is_blind, 0, bias)

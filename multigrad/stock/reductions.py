@@ -8,9 +8,10 @@ import keras
 import numpy as np
 from keras import ops
 from multigrad.base.hooks import Handler
+from multigrad.base.keras_internals import standardize_data_format
 from multigrad.engine.rule import Tensor
-from multigrad.engine.tensors import cast, dtype_of, is_float, widen_half
-from multigrad.stock.kinks import Proceed, constant_where, for_floats
+from multigrad.engine.tensors import cast, dtype_of, widen_half
+from multigrad.stock.kinks import Proceed, constant_where, for_floats, is_float_tensor
 
 
 @for_floats
@@ -46,59 +47,11 @@ def from_initial(combine: Callable[[Tensor, Any], Tensor]) -> Handler:
     return reduce
 
 
-@for_floats
-def quantile(
-    proceed: Proceed,
-    x: Tensor,
-    q: Any,
-    axis: Any = None,
-    method: str = "linear",
-    keepdims: bool = False,
-) -> Tensor:
-    """Between two order statistics, each of which shares its gradient among the entries equal to it."""
-    if method not in ("linear", "lower", "higher", "midpoint", "nearest"):
-        return proceed(x, q, axis=axis, method=method, keepdims=keepdims)
-    rank, dtype = len(x.shape), dtype_of(widen_half(x))
-    axes = tuple(
-        each % rank - rank for each in np.ravel(range(rank) if axis is None else axis).tolist()
-    )
-    q = cast(np.asarray(q) if isinstance(q, (list, tuple)) else q, dtype)
-
-    def statistic(side: str) -> Tensor:
-        fixed = ops.stop_gradient(x), ops.stop_gradient(q)
-        value = proceed(
-            *fixed, axis=tuple(rank + each for each in axes), method=side, keepdims=True
-        )
-        is_tied = ops.equal(x, value) & ops.isfinite(x)
-        moves = ops.sum(ops.where(is_tied, x - ops.stop_gradient(x), 0), axes, keepdims=True)
-        return value + moves / ops.maximum(
-            ops.sum(ops.cast(is_tied, dtype), axes, keepdims=True), 1
-        )
-
-    count = ops.sum(ops.cast(ops.equal(x, x), dtype), axes, keepdims=True)
-    place = ops.reshape(q, (*q.shape, *[1] * rank)) * (count - 1)
-    below = ops.floor(place)
-    shares = {"linear": place - below, "midpoint": 0.5, "nearest": ops.round(place) - below}
-    low, high = statistic("lower"), statistic("higher")
-    share = shares.get(method, float(method == "higher"))
-    between = ops.where(ops.equal(share, 1), high, (1 - share) * low + share * high)
-    result = cast(ops.where(ops.equal(share, 0), low, between), dtype_of(x))
-    return result if keepdims or not axes else ops.squeeze(result, axes)
-
-
-def by_quantile(name: str, q_of: Callable[..., Any]) -> Handler:
-    """For `median` and `percentile`. `q_of` takes their leading arguments after `x`."""
-    count = q_of.__code__.co_argcount
-
-    @for_floats
-    def handler(proceed: Proceed, x: Tensor, *args: Any, **options: Any) -> Tensor:
-        options |= zip(("axis", *["method"] * count, "keepdims"), args[count:], strict=False)
-        return getattr(ops, name)(x, q_of(*args[:count]), **options)
-
-    return handler
-
-
 def argpartition(proceed: Proceed, x: Any, kth: int, axis: int | None = -1) -> Tensor:
+    x = ops.convert_to_tensor(x)
+    size = x.shape[axis] if axis is not None else None
+    if size is not None and not -size <= kth < size:
+        raise ValueError(f"`kth` must be an index along an axis of length {size}, not {kth}.")
     return ops.argsort(x, axis)
 
 
@@ -119,7 +72,8 @@ def histogram(proceed: Proceed, x: Any, bins: Any = 10, range: Any = None) -> tu
     if isinstance(bins, int):
         steps = ops.arange(bins, dtype=dtype_of(edges))
         edges = ops.append(edges[0] + (edges[-1] - edges[0]) / bins * steps, edges[-1:])
-        places = ops.searchsorted(edges[1:-1], cast(x, dtype_of(edges)), "right")
+        x = cast(x, dtype_of(edges))
+        places = ops.searchsorted(edges[1:-1], x, "right")
         is_inside = cast((x >= edges[0]) & (x <= edges[-1]), "int32")
         counts = cast(ops.scatter(places[:, None], is_inside, (bins,)), dtype_of(counts))
     return counts, edges
@@ -134,8 +88,10 @@ def empty_as(value: float) -> Handler:
         num_segments: Any = None,
         sorted: bool = False,
     ) -> Tensor:
-        counts = ops.segment_sum(ops.ones_like(data), segment_ids, num_segments, sorted)
-        return ops.where(counts > 0, proceed(data, segment_ids, num_segments, sorted), value)
+        ones = proceed(ops.ones_like(data), segment_ids, num_segments, sorted)
+        return ops.where(
+            ops.equal(ones, 1), proceed(data, segment_ids, num_segments, sorted), value
+        )
 
     return reduce
 
@@ -144,8 +100,8 @@ def scatter_update(
     proceed: Proceed, inputs: Any, indices: Any, updates: Any, *args: Any, **kwargs: Any
 ) -> Tensor:
     """An update that a later one overwrites gets no gradient."""
-    inputs, updates = ops.convert_to_tensor(inputs), ops.convert_to_tensor(updates)
-    if not any((*args, *kwargs.values())) and is_float(dtype_of(updates)) and len(updates.shape):
+    if not any((*args, *kwargs.values())) and is_float_tensor(updates) and len(updates.shape):
+        inputs = ops.convert_to_tensor(inputs)
         indices = ops.convert_to_tensor(indices, "int32")
         sizes, rows = (
             ops.shape(inputs)[: indices.shape[-1]],
@@ -215,7 +171,7 @@ def with_channels_last(
     function: Callable[[Tensor], Tensor], x: Tensor, data_format: str | None, ops: Any = ops
 ) -> Tensor:
     """Calls a function of a batch whose channels are its last axis."""
-    if (data_format or keras.config.image_data_format()) == "channels_last":
+    if standardize_data_format(data_format) == "channels_last":
         return function(x)
     return ops.moveaxis(function(ops.moveaxis(x, 1, -1)), -1, 1)
 

@@ -9,7 +9,7 @@ import math
 from keras import ops
 from multigrad.base.hooks import Handler, Hook, on_backend_functions
 from multigrad.engine.plugin import plugin
-from multigrad.stock import images, kinks, probabilities, reductions
+from multigrad.stock import images, kinks, probabilities, quantiles, reductions, warps
 
 _KINK = "Its slope at a kink differs."
 _TIE = "Tied arguments get other shares of the gradient."
@@ -33,11 +33,12 @@ _ROWS: dict[str, tuple[Handler, str]] = {
     "numpy.fmax numpy.fmin": (kinks.sharing_ties, _TIE),
     "numpy.max": (reductions.from_initial(ops.maximum), _TIE),
     "numpy.min": (reductions.from_initial(ops.minimum), _TIE),
-    "numpy.quantile numpy.nanquantile": (reductions.quantile, _TIE),
-    "numpy.median": (reductions.by_quantile("quantile", lambda: 0.5), _TIE),
-    "numpy.nanmedian": (reductions.by_quantile("nanquantile", lambda: 0.5), _TIE),
-    "numpy.percentile": (reductions.by_quantile("quantile", _percent), _TIE),
-    "numpy.nanpercentile": (reductions.by_quantile("nanquantile", _percent), _TIE),
+    "numpy.quantile": (quantiles.quantile(skips_nan=False), _TIE),
+    "numpy.nanquantile": (quantiles.quantile(skips_nan=True), _TIE),
+    "numpy.median": (quantiles.by_quantile("quantile", lambda: 0.5), _TIE),
+    "numpy.nanmedian": (quantiles.by_quantile("nanquantile", lambda: 0.5), _TIE),
+    "numpy.percentile": (quantiles.by_quantile("quantile", _percent), _TIE),
+    "numpy.nanpercentile": (quantiles.by_quantile("nanquantile", _percent), _TIE),
     "nn.max_pool": (reductions.max_pool, _TIE),
     "nn.adaptive_max_pool": (reductions.adaptive_max_pool, _TIE),
     "image.rgb_to_hsv": (images.rgb_to_hsv, _TIE),
@@ -61,15 +62,20 @@ _ROWS: dict[str, tuple[Handler, str]] = {
         probabilities.sparse_categorical_crossentropy,
         _SATURATED,
     ),
+    "numpy.ravel numpy.reshape numpy.broadcast_to numpy.concatenate numpy.squeeze numpy.transpose "
+    "numpy.tile numpy.pad core.stop_gradient": (
+        probabilities.forgetting,
+        "Where it changes nothing, only some backends return the tensor that knows its logits.",
+    ),
     "nn.dot_product_attention": (
         probabilities.dot_product_attention,
         "torch has the wrong gradient for a query that is masked whole, and JAX rounds float64.",
     ),
     "nn.ctc_decode": (probabilities.ctc_decode, "The gradient of its score is missing or NaN."),
-    "image.affine_transform": (images.affine_transform, _WARP),
-    "image.perspective_transform": (images.perspective_transform, _WARP),
-    "image.elastic_transform": (images.elastic_transform, "It draws from the engine's generator."),
-    "image.map_coordinates": (images.map_coordinates, "JAX rounds a half away from zero."),
+    "image.affine_transform": (warps.affine_transform, _WARP),
+    "image.perspective_transform": (warps.perspective_transform, _WARP),
+    "image.elastic_transform": (warps.elastic_transform, "It draws from the engine's generator."),
+    "image.map_coordinates": (warps.map_coordinates, "JAX rounds a half away from zero."),
     "image.resize": (
         images.resize,
         "Bicubic is another kernel on torch, and a table on TensorFlow.",

@@ -13,6 +13,7 @@ from multigrad.base.keras_internals import (
     current_scope,
     in_layer_call,
     in_scope,
+    is_building,
     own_value,
     running_loops,
     weights_of,
@@ -71,7 +72,7 @@ def _dense(gradient: Any) -> Tensor:
     return plugin().as_tensor(gradient) if hasattr(gradient, "dense_shape") else gradient
 
 
-def _train_step(proceed: Callable[..., Any], model: keras.Model, *args: Any) -> Any:
+def _stateless_step(proceed: Callable[..., Any], model: keras.Model, *args: Any) -> Any:
     """What a layer assigns to a trainable weight replaces it, and gets the gradient in its place."""
     assigned: dict[int, Tensor] = {}
 
@@ -90,6 +91,19 @@ def _train_step(proceed: Callable[..., Any], model: keras.Model, *args: Any) -> 
         return apply(optimizer, state, grads, [assigned.pop(id(w), x) for w, x in pairs] or values)
 
     with hooks.WRITES.by(write), hooks.STATELESS_UPDATES.by(update):
+        return proceed(model, *args)
+
+
+def _ordered_step(proceed: Callable[..., Any], model: keras.Model, *args: Any) -> Any:
+    """In a graph, no weight may be updated before each gradient has read it."""
+
+    def read(value_of: Callable[..., Tensor], variable: keras.Variable) -> Tensor:
+        value = value_of(variable)
+        return plugin().as_value(value) if variable.trainable and in_layer_call() else value
+
+    if not plugin().is_tracing():
+        return proceed(model, *args)
+    with hooks.READS.by(read):
         return proceed(model, *args)
 
 
@@ -116,13 +130,21 @@ def _refill(variable: keras.Variable) -> None:
 def _scoped_read(proceed: Callable[..., Any], scope: Any, variable: keras.Variable) -> Any:
     """Notes a variable that a step reads, but doesn't get from its trainer."""
     value = proceed(scope, variable)
-    if value is None and own_value(variable) is not None and plugin().is_tracing():
-        for loop in running_loops(None):
-            _frozen_in.setdefault(id(variable), weakref.WeakSet()).add(loop.model)
+    if value is None and own_value(variable) is not None and not is_building():
+        for model in {loop.model for loop in running_loops(None)} if plugin().is_tracing() else ():
+            optimizer = getattr(model, "optimizer", None)
+            carried = [
+                *model.variables,
+                *model.metrics_variables,
+                *getattr(optimizer, "variables", ()),
+            ]
+            if not any(each is variable for each in carried):
+                _frozen_in.setdefault(id(variable), weakref.WeakSet()).add(model)
     return value
 
 
 def _compile_again(model: keras.Model) -> None:
+    sync_variables()  # On several devices, the trainer reads their layouts.
     for kind in ("train", "test", "predict"):
         if getattr(model, f"{kind}_function") is not None:
             getattr(model, f"make_{kind}_function")(force=True)
@@ -136,10 +158,13 @@ def _with_rnn_states(proceed: Callable[..., list[keras.Variable]], layer: keras.
     return variables
 
 
-HANDLERS: dict[hooks.Hook, hooks.Handler] = {hooks.UPDATES: _apply}
+HANDLERS: dict[hooks.Hook, hooks.Handler] = {
+    hooks.UPDATES: _apply,
+    hooks.STOCK_STEPS: _ordered_step,
+}
 if IS_STATELESS:
     HANDLERS |= {
-        hooks.STOCK_STEPS: _train_step,
+        hooks.STOCK_STEPS: _stateless_step,
         hooks.READS: _read,
         hooks.WRITES: _write,
         hooks.SCOPED_READS: _scoped_read,

@@ -183,6 +183,6 @@ def _refuse_repeated_draw(label: str, state: keras.Variable) -> None:
         raise Unsupported.of(
             "draw",
             f"{label} can't draw new numbers exactly once inside {where}. Use `multigrad.scan`, "
-            "`multigrad.checkpoint` or `multigrad.jit`, or draw them outside and pass them in. A "
-            "layer must hold the generator as an attribute.",
+            "`multigrad.checkpoint` or `multigrad.jit`, or draw them outside and pass them in. In "
+            "`fit`, the generator must be an attribute of the model or of one of its layers.",
         )

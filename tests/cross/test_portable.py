@@ -65,7 +65,9 @@ def test_scripts_that_know_nothing_of_multigrad_agree(unedited):
     assert shapes["fit 1: conv2d/kernel"] == [3, 3, 1, 16]
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(
+    "backend", ["jax", *(pytest.param(x, marks=pytest.mark.sweep) for x in BACKENDS[1:])]
+)
 def test_a_run_goes_on_with_the_same_draws_on_another_backend(unedited, backend):
     folder = unedited[1]
     python(

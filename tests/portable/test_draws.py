@@ -74,6 +74,31 @@ def test_fit_draws_once_a_step_and_inference_never(jit):
     close(history["loss"], np.concatenate(masks).reshape(2, -1).mean(1) / 0.75**2)
 
 
+class Sampling(keras.Layer):
+    def __init__(self, draw):
+        super().__init__()
+        self.draw, self.generator = draw, keras.random.SeedGenerator(4)
+
+    def call(self, x):
+        return self.draw(keras.random, x, self.generator)
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda random, x, seed: random.uniform(ops.shape(x), seed=seed),
+        lambda random, x, seed: random.beta((ops.shape(x)[0], 1), 2.0, 3.0, seed=seed),
+        lambda random, x, seed: random.randint(ops.shape(x), 0, 9, seed=seed),
+        lambda random, x, seed: random.categorical(x, 3, seed=seed),
+        lambda random, x, seed: random.shuffle(x, seed=seed),
+    ],
+)
+def test_a_layer_can_draw_for_a_batch_of_unknown_size(draw):
+    inputs, x = keras.Input((3,)), np.arange(15, dtype="float32").reshape(5, 3) / 9
+    model = keras.Model(inputs, Sampling(draw)(inputs))
+    close(model(x), numpy(draw(mg.random, tensor(x), 4)))
+
+
 def test_an_rnn_draws_nothing_in_inference():
     rnn = layers.GRU(2, dropout=0.5, recurrent_dropout=0.5)
     rnn(ops.ones((1, 2, 2)))

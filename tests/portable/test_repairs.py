@@ -75,6 +75,22 @@ def test_a_cross_entropy_takes_no_logits_from_an_activation_of_another_kind():
     )
 
 
+def test_a_probability_that_was_changed_in_place_has_no_logits():
+    p = ops.sigmoid(tensor([0]))
+    p *= 0.5
+    close(ops.binary_crossentropy(tensor([1]), p), [np.log(4)])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "int32"])
+@pytest.mark.parametrize("method", ["linear", "lower", "higher", "midpoint", "nearest"])
+def test_percentiles_are_numpy_s_at_places_that_are_whole_or_halves(method, dtype):
+    x, places = np.arange(22).reshape(11, 2) ** 2, np.arange(21) / 2
+    below, above = x[np.floor(places).astype(int)], x[np.ceil(places).astype(int)]
+    sides = {"lower": below, "higher": above, "nearest": x[np.round(places).astype(int)]}
+    found = ops.percentile(tensor(x, dtype), list(range(0, 101, 5)), 0, method)
+    close(found, sides.get(method, (below + above) / 2))
+
+
 @pytest.mark.parametrize("fill", ["constant", "nearest", "wrap", "mirror", "reflect"])
 def test_a_warp_is_scipy_s_and_its_gradient_the_transpose(fill):
     a = [1.3, 0.2, -2.1, -0.3, 0.8, 1.4, 0.02, -0.01]
@@ -121,9 +137,12 @@ def test_a_query_that_sees_no_key_takes_the_mean_and_no_gradient():
 
 # By row, the survey's cases that show what it mends, if they don't just bear its name.
 WITNESSES = {
+    "numpy.clip": ["ops.clip, by tensors"],
     "numpy.max": ["ops.max, initial"],
     "numpy.min": ["ops.min, initial"],
     "numpy.quantile": ["ops.quantile, linear"],
+    "numpy.nanquantile": ["ops.nanquantile, linear"],
+    "numpy.ravel": ["ops.binary_crossentropy, after nothing"],
     "numpy.percentile": ["ops.percentile, ties"],
     "numpy.nanpercentile": ["ops.nanpercentile, ties"],
     "numpy.median": ["ops.median, ties"],

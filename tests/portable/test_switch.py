@@ -45,6 +45,14 @@ def test_blocks_nest_and_hold_on_every_thread():
     assert np.all(stock != ours) and np.all(seeded() == stock)
 
 
+def test_blocks_can_close_in_any_order():
+    first, second = mg.portable(1), mg.portable(2)
+    first.__exit__(None, None, None)
+    close(seeded(), numpy(mg.random.uniform((3,), seed=1)), 0)
+    second.__exit__(None, None, None)
+    assert not EVERYWHERE
+
+
 def test_compiled_code_follows_the_block():
     def add_noise(x):
         return x + keras.random.uniform((3,), seed=1)

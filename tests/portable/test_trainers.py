@@ -54,6 +54,27 @@ def test_a_loss_follows_a_variable_that_it_closes_over():
     close(layer.weight, 1 - 3 - 30)
 
 
+def test_fit_keeps_its_compiled_step():
+    model, steps = keras.Sequential([Scale()]), set()
+    note = keras.callbacks.LambdaCallback(
+        on_train_batch_begin=lambda *_, **__: steps.add(model.train_function)
+    )
+    fit(model, "sgd", mean, epochs=2, callbacks=[note])
+    assert len(steps) == 1
+
+
+def test_no_weight_is_updated_before_a_gradient_has_read_it():
+    model = keras.Sequential(
+        [keras.Input((4,)), *(layers.Dense(4, use_bias=False) for _ in range(3))]
+    )
+    model.compile(keras.optimizers.SGD(1.0), lambda _, y: ops.sum(y))
+    x, weights = np.ones((1, 4), "float32"), model.get_weights()
+    for _ in range(200):  # A graph loses this race only now and then.
+        model.set_weights(weights)
+        model.train_on_batch(x, x)
+        close(model.weights[0], weights[0] - x.T @ x @ weights[2].T @ weights[1].T, 1e-5)
+
+
 def test_an_unused_weight_decays():
     model, layer = scale()
     fit(model, keras.optimizers.SGD(1.0, weight_decay=0.5), mean)

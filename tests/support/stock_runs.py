@@ -23,7 +23,14 @@ def small(*noise):
 
 def augmentation():
     warp = layers.RandomTranslation(0.3, 0.3, "wrap")
-    return layers.Pipeline([layers.RandomFlip(), warp, layers.Resizing(6, 6, "bicubic")])
+    return layers.Pipeline(
+        [
+            layers.RandomFlip(),
+            warp,
+            layers.RandomElasticTransform(1.0, 0.5),
+            layers.Resizing(6, 6, "bicubic"),
+        ]
+    )
 
 
 def fit_on_pipelines():
@@ -35,10 +42,10 @@ def fit_on_pipelines():
     rows = rows.map(lambda x, y: tuple(mix({"images": augment(x), "labels": y}).values())).prefetch(
         2
     )
+    rows = rows.map(lambda x, y: (x + keras.random.normal(tf.shape(x)) / 4, y))
     model = small()
     for _ in range(2):  # The second starts on a model that is built.
         model.fit(rows, epochs=3, validation_data=rows, shuffle=False, verbose=0)
-    augment = augmentation()
     batches = grain.MapDataset.source(list(zip(X, Y, strict=True))).batch(4)
     batches = batches.to_iter_dataset(grain.ReadOptions(0, 0)).map(lambda b: (augment(b[0]), b[1]))
     small().fit(batches, epochs=3, shuffle=False, verbose=0)

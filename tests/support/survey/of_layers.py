@@ -66,8 +66,8 @@ MORE = {
     "UpSampling2D, bilinear": on(IMAGES, interpolation="bilinear"),
     "UpSampling2D, bicubic": on(IMAGES, interpolation="bicubic"),
 }
-# Keras can't trace these on JAX.
-EAGER = ("RandomCrop", "RandomElasticTransform")
+# Keras can't trace this on JAX.
+EAGER = ("RandomCrop",)
 
 
 def _layer(name, spec, values):

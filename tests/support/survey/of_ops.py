@@ -99,6 +99,17 @@ each("median nanmedian sort max", TIES, variant="odd", axis=0)
 each("median nanmedian max", TIES, variant="all ties")
 each("median nanmedian", TIES[:3, :3], variant="odd ties", axis=(0, 1), keepdims=True)
 each("quantile nanquantile percentile", TIES, [0.1, 0.5], 1, variant="several")
+for method in ("lower", "higher", "nearest"):
+    each(
+        "percentile",
+        np.arange(11.0),
+        list(range(0, 101, 5)),
+        None,
+        method,
+        variant=f"{method} on a place",
+    )
+each("quantile", np.arange(11), [0.05, 0.15, 0.25], None, "nearest", variant="integers")
+each("quantile median", GAPS, 0, variant="with NaN")
 each(SKIPPING, GAPS, variant="gaps", axis=-1)
 each("max min", TIES, variant="initial", axis=-1, initial=2.0)
 for method in ("linear", "lower", "higher", "midpoint", "nearest"):
@@ -130,6 +141,7 @@ SEGMENTS = "segment_max segment_min segment_prod segment_sum"
 each(SEGMENTS, normal(5, 2), LABELS, 4)
 each(SEGMENTS, TIES, np.array([0, 0, 1, 1, 1]), 2, variant="ties")
 each(SEGMENTS, V, LABELS, 5, variant="empty")
+each("segment_max segment_min", V[:3], np.array([0, 0, 2]), variant="uncounted", is_traceable=False)
 
 # Shapes, places and new tensors.
 
@@ -266,6 +278,20 @@ for name, target, squash in (
         case(f"ops.{name}, after {other.__name__}", target, normal(5, 4), call=both)
     case(f"ops.{name}, saturated", target, 10 * TIES, call=lambda f, y, x, s=squash: f(y, s(x)))
 
+
+def _after_nothing(loss, y, x):
+    p = ops.sigmoid(x)
+    same = (
+        ops.ravel(p),
+        ops.reshape(p, (-1,)),
+        ops.concatenate([p]),
+        ops.transpose(p),
+        ops.stop_gradient(p),
+    )
+    return [loss(y, each) for each in same]
+
+
+case("ops.binary_crossentropy, after nothing", TARGETS[1], 10 * TIES[1], call=_after_nothing)
 case("ops.categorical_crossentropy, soft targets", unit(5, 4), normal(5, 4), True)
 
 # Images.

@@ -164,6 +164,20 @@ trained(
     "Model.fit, PyDataset that draws", data=lambda: [Batches(is_noisy=True)], shuffle=lambda: True
 )
 trained("Model.fit, PyDataset on threads", data=lambda: [Batches(workers=2)], shuffle=lambda: True)
+
+
+def _endless():
+    while True:
+        yield X[:4] + np.random.normal(size=3), Y[:4]
+
+
+trained(
+    "Model.fit, generators that draw",
+    data=lambda: [_endless()],
+    steps_per_epoch=lambda: 3,
+    validation_data=_endless,
+    validation_steps=lambda: 2,
+)
 trained("Model.fit, dropout and validation", _dropping, validation_data=lambda: (X, Y))
 trained("Model.fit, stateful RNN", _stateful, data=lambda: (X[..., None], Y))
 trained(
