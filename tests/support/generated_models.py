@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import importlib
+import itertools
 
 import multigrad as mg
 import keras
@@ -368,8 +369,8 @@ class Case:
 
     def has_true_gradient(self):
         """State stops the gradient on its way from one call to the next."""
-        repeated = [(name, "scanned") for name in ("state", "learned state", "recurrent")]
-        stops = {("learned state", "twice"), *repeated}.intersection(self.blocks)
+        repeated = itertools.product(("state", "learned state", "recurrent"), ("twice", "scanned"))
+        stops = set(repeated).intersection(self.blocks)
         return self.policy == "float32" and not stops
 
     def data(self):
