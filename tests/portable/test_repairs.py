@@ -33,7 +33,7 @@ SELU = 1.0507009873554805 * 1.6732632423543772
         (ops.norm, [0, 0], [0, 0]),
         (ops.std, [2, 2], [0, 0]),
         (lambda x: ops.hypot(x[0], x[1]) + ops.arctan2(x[0], x[1]), [0, 0], [0, 0]),
-        (ops.sinc, [0], [0]),
+        *[(getattr(ops, "sinc", None), [0], [0])] * hasattr(ops, "sinc"),  # An older Keras lacks it.
         (lambda x: ops.power(x[0], x[1]) + ops.power(x[2], x[3]), [0, 0, -3, 2], [0, 0, -6, 0]),
         (ops.det, [[1, 2], [2, 4]], [[4, -2], [-2, 1]]),
         (lambda x: ops.eigh(x)[0][1], [[2, 1], [1, 2]], [[0.5, 0.5], [0.5, 0.5]]),
@@ -83,11 +83,11 @@ def test_a_probability_that_was_changed_in_place_has_no_logits():
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "int32"])
 @pytest.mark.parametrize("method", ["linear", "lower", "higher", "midpoint", "nearest"])
-def test_percentiles_are_numpy_s_at_places_that_are_whole_or_halves(method, dtype):
+def test_quantiles_are_exact_at_places_that_are_whole_or_halves(method, dtype):
     x, places = np.arange(22).reshape(11, 2) ** 2, np.arange(21) / 2
     below, above = x[np.floor(places).astype(int)], x[np.ceil(places).astype(int)]
     sides = {"lower": below, "higher": above, "nearest": x[np.round(places).astype(int)]}
-    found = ops.percentile(tensor(x, dtype), list(range(0, 101, 5)), 0, method)
+    found = ops.quantile(tensor(x, dtype), [each / 20 for each in range(21)], 0, method)
     close(found, sides.get(method, (below + above) / 2))
 
 
