@@ -44,7 +44,6 @@ OLDER_REFUSALS = {
     "`steps_per_execution` must be 1": ("Keras", "3.16"),
     "`JaxprInputEffect` Write": ("JAX", "0.10"),  # A closed-over `Ref`, in nested `jit`s.
     "No registered 'TensorListScatterIntoExistingList'": ("TensorFlow", "2.22"),
-    "Input is not invertible. [Op:MatrixInverse]": ("TensorFlow", "2.22"),  # The slope of `det`.
 }
 
 settings.register_profile(

@@ -60,7 +60,7 @@ def add_places_to_shared_hooks() -> None:
     """For the active backend. TensorFlow imports this module as a guest too."""
     optimizer = keras.optimizers.Optimizer.__base__
     ESCAPES.add(*_WAYS_OUT)
-    INDEX_SHUFFLES.add((tf.random, "shuffle"), (tf.random.experimental, "stateless_shuffle"))
+    INDEX_SHUFFLES.add((tf.random.experimental, "stateless_shuffle"))
     CONDITIONS.add((EagerTensor, "__bool__"))
     UPDATES_IN_PLACE.add(*((optimizer, x) for x in _UPDATES_IN_PLACE if x in vars(optimizer)))
     VARIABLE_KEYS.add((optimizer, "_var_key"))

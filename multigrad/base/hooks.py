@@ -170,7 +170,7 @@ def _defining(name: str, *classes: type | None) -> list[tuple[type, str]]:
 
 
 def on_backend_functions(reason: str, *paths: str) -> Hook:
-    """A row for functions behind `keras.ops`, such as "nn.relu". An older Keras may lack them."""
+    """A row for functions behind `keras.ops`, such as "nn.relu". An older Keras lacks some."""
     places = (keras_internals.backend_function(*path.split(".")) for path in paths)
     return Hook(paths[0], reason, *(place for place in places if hasattr(*place)))
 

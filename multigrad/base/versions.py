@@ -1,10 +1,11 @@
-"""Whether Keras computes in 64 bits. Its switch for that, the x64 mode, came with Keras 3.16."""
+"""Keras's version, and whether it computes in 64 bits. Its switch for that, the x64 mode, came with Keras 3.16."""
 
 import contextlib
 
 import keras
 from multigrad.base.keras_internals import NARROWED_DTYPES
 
+KERAS_VERSION = tuple(map(int, keras.version().split(".")[:2]))
 HAS_X64_MODE = hasattr(keras.config, "x64_mode")
 X64_REMEDY = "`multigrad.use_float64()`"
 

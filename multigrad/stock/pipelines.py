@@ -16,12 +16,12 @@ from multigrad.stock import draws, images, warps
 
 def _look_up(proceed: Callable[..., Any], backend: Any, name: str) -> Any:
     found = proceed(backend, name)
-    if name not in ("random", "ops", "image") or backend.name == plugin_name():
+    if name not in ("random", "ops") or backend.name == plugin_name():
         return found
+    ops = BackendLibrary(proceed(backend, "ops"))
     if name == "ops":
-        return _with(found, image=_mended_images(found.image, BackendLibrary(found)))
-    ops = BackendLibrary(getattr(backend, "ops", backend))  # An older Keras has no `ops` there.
-    return _mended_images(found, ops) if name == "image" else _with(found, **draws.bound_to(ops))
+        return _with(found, image=_mended_images(found.image, ops))
+    return _with(found, **draws.bound_to(ops))
 
 
 def _mended_images(module: Any, ops: BackendLibrary) -> Any:

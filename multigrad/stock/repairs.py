@@ -26,7 +26,7 @@ _ROWS: dict[str, tuple[Handler, str]] = {
     "numpy.nextafter": (kinks.nextafter, _KINK),
     "nn.celu": (kinks.celu, _KINK),
     "nn.hard_tanh": (kinks.hard_tanh, _KINK),
-    "nn.leaky_relu": (kinks.leaky_relu, _KINK),
+    "nn.leaky_relu": (kinks.leaky_relu, f"{_KINK} {_ROUNDED}"),
     "nn.selu": (kinks.selu, _KINK),
     "nn.sparse_sigmoid": (kinks.sparse_sigmoid, _KINK),
     "numpy.maximum numpy.minimum": (kinks.sharing_ties, _TIE),

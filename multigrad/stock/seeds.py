@@ -24,4 +24,4 @@ def keras_seed(seed: Any, ops: Library) -> KerasSeed:
             first = int(keras.ops.convert_to_numpy(generator.state)[0]) % 2**32
             twin_seed = int(np.random.RandomState(first).randint(2**31 - 1))
             generator.multigrad_twin = keras.random.SeedGenerator(twin_seed, backend=backend)
-    return KerasSeed(generator.multigrad_twin, BackendLibrary(getattr(backend, "ops", backend)))
+    return KerasSeed(generator.multigrad_twin, BackendLibrary(backend.ops))

@@ -10,8 +10,10 @@ from typing import Any
 import keras
 import numpy as np
 from multigrad.base.arguments import is_count
+from multigrad.base.errors import Unsupported
 from multigrad.base.hooks import Handler, Hook
 from multigrad.base.keras_internals import KERAS_STATE, own_weights
+from multigrad.base.versions import KERAS_VERSION
 from multigrad.engine.plugin import plugin
 from multigrad.stock import draws, passes, pipelines, saving, trainers
 from multigrad.stock.repairs import needed_repairs
@@ -27,14 +29,15 @@ def portable(seed: int = 0) -> contextlib.AbstractContextManager[Any]:
     It does what `keras.utils.set_random_seed` does. It also replaces Keras's draws and its shuffling, and
     gives all backends the same gradients at kinks and ties. Call it before you make any layer. As a
     `with` block, it undoes itself at the end.
-
-    Examples:
-        >>> with mg.portable(seed=0):
-        ...     print(keras.ops.convert_to_numpy(keras.random.randint((5,), 0, 10, seed=1)))
-        [7 0 0 9 3]
     """
     if not is_count(seed, 0) or seed >= 2**31:
         raise ValueError(f"`seed` must be an integer from 0 to 2**31 - 1, not {seed!r}.")
+    if KERAS_VERSION < (3, 16):
+        raise Unsupported.of(
+            "version",
+            "`multigrad.portable` needs Keras 3.16 or later. In an older one, many more ops differ between "
+            "the backends, among them pools and transposed convolutions. Upgrade, or use `multigrad.random`.",
+        )
     handlers = _handlers(int(seed))
     earlier = _alive()
     if not _open:

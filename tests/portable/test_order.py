@@ -37,8 +37,6 @@ def order(epoch, count=7, seed=3):
 
 @pytest.mark.parametrize("steps_per_execution", [1, 2])
 def test_arrays_get_one_order_for_each_epoch(steps_per_execution):
-    if steps_per_execution > 1:
-        pytest.importorskip("keras", "3.16")  # Before that, torch runs one step at a time.
     compiled = {"steps_per_execution": steps_per_execution}
     seen = rows_seen(ROWS, ROWS, compiled=compiled, batch_size=3, epochs=3, initial_epoch=1)
     assert seen == order(1) + order(2)

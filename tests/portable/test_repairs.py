@@ -33,7 +33,8 @@ SELU = 1.0507009873554805 * 1.6732632423543772
         (ops.norm, [0, 0], [0, 0]),
         (ops.std, [2, 2], [0, 0]),
         (lambda x: ops.hypot(x[0], x[1]) + ops.arctan2(x[0], x[1]), [0, 0], [0, 0]),
-        *[(getattr(ops, "sinc", None), [0], [0])] * hasattr(ops, "sinc"),  # An older Keras lacks it.
+        *[(getattr(ops, "sinc", None), [0], [0])]
+        * hasattr(ops, "sinc"),  # An older Keras lacks it.
         (lambda x: ops.power(x[0], x[1]) + ops.power(x[2], x[3]), [0, 0, -3, 2], [0, 0, -6, 0]),
         (ops.det, [[1, 2], [2, 4]], [[4, -2], [-2, 1]]),
         (lambda x: ops.eigh(x)[0][1], [[2, 1], [1, 2]], [[0.5, 0.5], [0.5, 0.5]]),
@@ -185,6 +186,7 @@ WITNESSES = {
 IN_FLOAT64 = (
     "nn.gelu",
     "nn.hard_sigmoid",
+    "nn.leaky_relu",
     "nn.dot_product_attention",
     "image.perspective_transform",
 )
@@ -193,7 +195,6 @@ IN_FLOAT64 = (
 @pytest.mark.slow
 @pytest.mark.parametrize("hook", REPAIRS, ids=lambda hook: hook.name)
 def test_a_backend_gets_the_repairs_that_change_its_results_and_no_others(hook, request):
-    pytest.importorskip("keras", "3.16")  # An older one may need fewer, and loses nothing by them.
     if hook.name in IN_FLOAT64:
         request.getfixturevalue("float64")
     names = WITNESSES.get(hook.name, [re.sub(r"^(?!image)\w+\.|^", "ops.", hook.name, count=1)])

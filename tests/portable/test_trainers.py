@@ -89,7 +89,6 @@ def test_repeated_rows_of_an_embedding_are_summed_before_they_are_squared():
 
 
 def test_schedule_free_adamw_takes_the_paper_s_steps():
-    pytest.importorskip("keras", "3.15")
     model, layer = scale()
     fit(model, keras.optimizers.ScheduleFreeAdamW(0.1, 0.9, 0.5), "mse", y=0 * ONES)
     x = y = z = 1.0
