@@ -350,9 +350,14 @@ EPOCH_RESETS = Hook(
     "This is the only sign that a trainer has ended its look at the first batches.",
     (keras_internals.EpochIterator, "reset"),
 )
+EPOCH_NUMBERS = Hook(
+    "epoch numbers",
+    "Only callbacks are told the epoch. A look at `fit`'s frame would keep its last iterator alive.",
+    (keras.callbacks.CallbackList, "on_epoch_begin"),
+)
 EPOCHS = Hook(
     "epochs",
-    "An adapter isn't told the epoch, and some backends open the next pass over the data too early.",
+    "Each pass over the data needs its order, and some backends open the next one too early.",
     (keras_internals.EpochIterator, "_enumerate_iterator"),
 )
 SLICEABLES = Hook(

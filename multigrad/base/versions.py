@@ -1,4 +1,4 @@
-"""Keras's version, and whether it computes in 64 bits. Its switch for that, the x64 mode, came with Keras 3.16."""
+"""Keras's version, and whether it computes in 64 bits, for which Keras 3.16 has the x64 mode."""
 
 import contextlib
 

@@ -22,6 +22,10 @@ class _NumPy:
     def argsort(self, x: np.ndarray) -> np.ndarray:
         return np.argsort(x, kind="stable")
 
+    def clip(self, x: np.ndarray, low: Any, high: Any) -> np.ndarray:
+        """In place, as a draw clips only arrays that it has just made."""
+        return np.clip(x, low, high, out=x if np.ndim(x) else None)
+
     def stop_gradient(self, x: np.ndarray) -> np.ndarray:
         return x
 

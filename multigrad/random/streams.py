@@ -32,7 +32,7 @@ class KerasSeed(NamedTuple):
 Seed: TypeAlias = int | keras.random.SeedGenerator
 SeedOrKey: TypeAlias = Seed | Tensor
 DIGITS = {"bfloat16": 8, "float16": 11, "float32": 24}
-_BLOCK = 2**14  # So many counters stay in a CPU's cache for all the rounds.
+_BLOCK = 2**15  # So many counters stay in a CPU's cache for all the rounds.
 
 
 class Stream:

@@ -6,6 +6,7 @@ open the next before they need it.
 
 import functools
 import itertools
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -16,17 +17,19 @@ from multigrad.base.keras_internals import (
     ADAPTER_UTILS,
     KERAS_STATE,
     ArrayDataAdapter,
-    running_loops,
     with_attribute,
 )
 from multigrad.engine.plugin import plugin
 from multigrad.stock.order import Order, OrderedDataset, adapter_methods, shuffle_arrays
+
+_epoch_on_thread: dict[int, int] = {}
 
 
 def handlers(seed: int) -> dict[hooks.Hook, hooks.Handler]:
     return {
         hooks.NEW_EPOCHS: functools.partial(_prepare, seed),
         hooks.EPOCH_RESETS: _end_the_look,
+        hooks.EPOCH_NUMBERS: _note_epoch,
         hooks.EPOCHS: _run_epoch,
     }
 
@@ -91,13 +94,17 @@ def _end_the_look(proceed: Callable[..., None], epochs: Any) -> None:
         workers.ready_queue.queue.clear()  # What they read for the look would open the next epoch.
 
 
+def _note_epoch(proceed: Callable[..., None], callbacks: Any, epoch: int, logs: Any = None) -> None:
+    proceed(callbacks, epoch, logs)  # First, since a callback may run a `fit` of its own.
+    _epoch_on_thread[threading.get_ident()] = epoch
+
+
 def _run_epoch(proceed: Callable[..., Iterator[Any]], epochs: Any) -> Iterator[Any]:
     is_new_pass = epochs._current_iterator is None or epochs.steps_per_epoch is None
     # Workers start again in each epoch, even if the last one didn't finish its pass.
     has_workers = getattr(epochs.data_adapter, "enqueuer", None) is not None
     if (order := getattr(epochs, "multigrad_order", None)) and (is_new_pass or has_workers):
-        loop = next(running_loops(["fit"]), None)
-        order.begin((loop and loop.local("epoch")) or 0)
+        order.begin(_epoch_on_thread.get(threading.get_ident(), 0))
     steps = proceed(epochs)
     step = next(steps, None)
     while step is not None:
