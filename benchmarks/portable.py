@@ -17,18 +17,21 @@ TARGET = 1.3 if keras.config.backend() == "torch" else 1.1
 
 
 def serve(name, width, is_portable):
-    """Runs an epoch for each line. `portable` changes a whole process, so each side has one."""
+    """Runs ten steps of `fit` for each line. Each side has a process, as `portable` changes all of one."""
     if is_portable:
         mg.portable()
     script = runpy.run_path(str(SCRIPTS / f"{name}.py"))
     model, (x, y) = script["model"](width), script["data"]()
 
-    def wait(*_):
-        print(flush=True)
-        model.stop_training = not sys.stdin.readline()
+    def wait(batch, logs=None):
+        if batch % 10 == 9:
+            print(flush=True)
+            model.stop_training = not sys.stdin.readline()
 
-    callback = keras.callbacks.LambdaCallback(on_epoch_end=wait)
-    model.fit(x[:640], y[:640], batch_size=64, epochs=10**6, callbacks=[callback], verbose=0)
+    # Long epochs, since TensorFlow waits up to a second at the end of each, with or without `portable`.
+    rows = np.arange(64 * 500) % len(x)
+    callback = keras.callbacks.LambdaCallback(on_train_batch_end=wait)
+    model.fit(x[rows], y[rows], batch_size=64, epochs=10**6, callbacks=[callback], verbose=0)
 
 
 def build(is_portable):
@@ -47,7 +50,7 @@ def started(call):
     return subprocess.Popen([sys.executable, "-c", code], cwd=Path(__file__).parent, **pipes)
 
 
-def epoch_of(process):
+def steps_of(process):
     def run():
         process.stdin.write(b"\n")
         process.stdin.flush()
@@ -61,14 +64,14 @@ def main():
     for name, widths in SIZES.items():
         for width in widths:
             sides = [started(f"serve({name!r}, {width}, {side})") for side in (True, False)]
-            seconds = race(dict(enumerate(map(epoch_of, sides))), seconds=8)
+            seconds = race(dict(enumerate(map(steps_of, sides))), seconds=5)
             report(
-                f"portable {name}, width {width}: epoch / stock", *seconds.values(), at_most=TARGET
+                f"portable {name}, width {width}: step / stock", *seconds.values(), at_most=TARGET
             )
             for each in sides:
                 each.communicate()
     rounds = [
-        [float(started(f"build({x})").communicate()[0]) for x in (True, False)] for _ in range(3)
+        [float(started(f"build({x})").communicate()[0]) for x in (True, False)] for _ in range(5)
     ]
     report("portable ResNet-50, building / stock", *np.transpose(rounds), at_most=1.5)
 

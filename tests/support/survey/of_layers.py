@@ -40,7 +40,7 @@ case("initializers.STFT", call=lambda kind: kind()((8, 1, 5)), is_traceable=Fals
 
 PICTURES = (4, 8, 8, 3)
 MORE = {
-    "Attention, causal": on([SEQUENCES] * 2, dropout=0.3, score_mode="concat"),
+    "Attention, dropout": on([SEQUENCES] * 2, dropout=0.3, score_mode="concat"),
     "BatchNormalization, images": on(IMAGES, momentum=0.5),
     "CategoryEncoding": on(ROWS, 3, "count"),
     "ContrastLimitedAdaptiveHistogramEqualization": on(PICTURES, tile_grid_size=(2, 2), **UNIT),
