@@ -99,7 +99,7 @@ class Stream:
             values += self._fraction(words[:, 1], 26, dtype) * 2.0**-27
         elif not (isinstance(count, int) or is_tensor(count) or self.ops is not keras.ops):
             # A size that is a symbol can't be compared with its half, so this skips every other word.
-            positions = ops.arange(count, dtype="int32")
+            positions = ops.arange(0, count, dtype="int32")
             even, odd = _words_by_engine(positions // 2, self.key)
             values = self._fraction(
                 ops.where(positions % 2 > 0, odd, even), DIGITS[dtype], "float32"
