@@ -17,6 +17,13 @@ from multigrad.random.streams import Seed, Stream, check_seed, converted
 from multigrad.variables.state import check_draw
 
 
+def start_of_own_rows(inputs: Tensor, owner: str) -> Tensor | None:
+    """On a replica, the position of its first entry in the mask of the whole batch."""
+    if not can_gather_rows():
+        return None
+    return run_as_written(Shard, inputs, owner).start * math.prod(ops.shape(inputs)[1:])
+
+
 def dropped(inputs: Tensor, rate: Any, stream: Stream) -> Tensor:
     """Zeroes each entry whose number in the stream is below `rate`, and scales the rest."""
     is_kept = stream.units("float32") >= stream.convert(rate, "float32")
@@ -55,15 +62,10 @@ class Dropout(keras.Layer):
         if "float" not in ops.dtype(inputs):
             raise TypeError(f"Dropout takes floats, not {ops.dtype(inputs)}. Cast its input.")
         check_draw(f"The dropout layer {self.name!r}", self.generator)
-        inputs, start = on_keras_device(inputs), None
-        if can_gather_rows():
-            start = run_as_written(self._start_of_own_rows, inputs)
+        inputs = on_keras_device(inputs)
+        start = start_of_own_rows(inputs, f"The dropout layer {self.name!r}")
         stream = Stream(self.generator, ops.shape(inputs), who=None, start=start)
         return dropped(inputs, self.rate, stream)
-
-    def _start_of_own_rows(self, inputs: Tensor) -> Tensor:
-        shard = Shard(inputs, f"The dropout layer {self.name!r}")
-        return shard.start * math.prod(ops.shape(inputs)[1:])
 
     def compute_output_shape(self, input_shape: Any) -> Any:
         return input_shape

@@ -1,7 +1,6 @@
 """Sends the draws of `keras.random` to `multigrad.random`."""
 
 import functools
-import math
 import numbers
 from collections.abc import Callable
 from typing import Any
@@ -13,9 +12,8 @@ from multigrad.base.arguments import is_count
 from multigrad.base.keras_internals import without_idle_masks
 from multigrad.engine.plugin import run_as_written
 from multigrad.engine.rule import Tensor
-from multigrad.engine.shards import Shard, can_gather_rows
 from multigrad.engine.tensors import dtype_of, is_tensor
-from multigrad.random.dropout import dropped
+from multigrad.random.dropout import dropped, start_of_own_rows
 from multigrad.random.libraries import Library
 from multigrad.random.parameters import checked_shape, require
 from multigrad.random.streams import KerasSeed, Stream
@@ -29,15 +27,14 @@ def _dropout(inputs: Tensor, rate: Any, noise_shape: Any = None, *, seed: KerasS
     if isinstance(rate, numbers.Real) and rate in (0, 1):
         return ops.zeros_like(inputs) if rate else inputs
     shape, start = tuple(ops.shape(inputs)), None
-    has_rows = bool(shape) and noise_shape is None
     if noise_shape is not None:
         shape = checked_shape([shape[i] if x is None else x for i, x in enumerate(noise_shape)])
         sizes = zip(shape[::-1], inputs.shape[::-1], strict=False)
         is_larger = any(is_count(a, 2) and b is not None and a != b for a, b in sizes)
         if is_larger or len(shape) > len(inputs.shape):
             raise ValueError(f"`noise_shape` {shape} can't be broadcast to {tuple(inputs.shape)}.")
-    if has_rows and ops is keras.ops and can_gather_rows():
-        start = Shard(inputs, "Dropout").start * math.prod(shape[1:])
+    elif shape and ops is keras.ops:
+        start = start_of_own_rows(inputs, "Dropout")
     return dropped(inputs, rate, Stream(seed, shape, [rate], "Dropout", start))
 
 

@@ -50,8 +50,9 @@ def constant_where(condition: Tensor, x: Tensor) -> Tensor:
 
 def _alike(*xs: Any) -> list[Tensor]:
     """The arguments as tensors of the result's dtype."""
-    dtype = keras.backend.result_type(*(getattr(x, "dtype", type(x)) for x in map(_array, xs)))
-    return [ops.convert_to_tensor(_array(x), dtype) for x in xs]
+    arrays = list(map(_array, xs))
+    dtype = keras.backend.result_type(*(getattr(x, "dtype", type(x)) for x in arrays))
+    return [ops.convert_to_tensor(x, dtype) for x in arrays]
 
 
 def _array(x: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Repairs of functions that combine entries: norms, order statistics, pools and scatters."""
+"""Repairs of functions that combine entries: norms, pools, scatters and matrices."""
 
 import math
 from collections.abc import Callable
