@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 
 import keras
 from multigrad.base import keras_internals
+from multigrad.base.frames import TRAINER_METHODS
 from multigrad.base.mode import Block, changed, thread
 
 Handler = Callable[..., Any]
@@ -227,7 +228,7 @@ GLOBAL_SEEDS = Hook(
 TRAINERS = Hook(
     "trainers",
     "A trainer empties the variables, or compiles their values, and knows nothing of scopes.",
-    *(place for name in keras_internals.TRAINER_METHODS for place in _defining(name, keras.Model)),
+    *(place for name in TRAINER_METHODS for place in _defining(name, keras.Model)),
 )
 RNN_CALLS = Hook(
     "rnn calls",

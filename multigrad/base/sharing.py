@@ -8,7 +8,8 @@ import weakref
 from typing import Any
 
 import keras
-from multigrad.base.keras_internals import clones_so_far, is_in_a_graph, loaded_so_far
+from multigrad.base.frames import clones_so_far, loaded_so_far
+from multigrad.base.keras_internals import is_in_a_graph
 
 _KEY = "shared_object_id"  # Keras's own, so that its other mentions of the layer match ours.
 _holders: dict[int, weakref.WeakSet[keras.Layer]] = {}  # By the `id` of the layer that they hold.

@@ -11,7 +11,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
-from multigrad.base.keras_internals import own_value, running_loops, set_own_values, unstacked
+from multigrad.base.frames import running_loops
+from multigrad.base.keras_internals import own_value, set_own_values, unstacked
 
 State = Sequence[Sequence[Any]]
 _STEP = getattr(keras.Model, "train_step", None)  # A backend that only predicts has none.

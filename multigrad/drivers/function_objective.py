@@ -46,7 +46,7 @@ from multigrad.optimizers.bounds import Bounds, box_of_bounds
 from multigrad.optimizers.methods.box import inside
 from multigrad.optimizers.methods.method import require_room
 from multigrad.optimizers.packing import Packing
-from multigrad.transforms.arguments import output_of, tensors_of
+from multigrad.transforms.arguments import differentiated_part, tensors_of
 from multigrad.transforms.jacobians import jacobian
 from multigrad.transforms.watch import Watch, in_transform, is_differentiated
 from multigrad.variables.functional import functional, noticing_dropout
@@ -184,7 +184,7 @@ class FunctionObjective(Objective):
         watch = None if self.has_run else Watch([vector], [])  # Once is enough to see a mistake.
         self.has_run = True
         value = self._call(vector, watch)
-        loss = output_of(value, self.has_aux)
+        loss = differentiated_part(value, self.has_aux)
         if not is_tensor(loss) or len(loss.shape) or not is_float(dtype_of(loss)):
             kind = f" of dtype {dtype_of(loss)}" if is_tensor(loss) else ""
             raise ValueError(

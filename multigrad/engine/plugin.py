@@ -18,7 +18,8 @@ from typing import Any, Literal, NamedTuple, ParamSpec, TypeVar
 import keras
 import numpy as np
 from keras import ops
-from multigrad.base.keras_internals import calling_modules, is_building
+from multigrad.base.frames import calling_modules
+from multigrad.base.keras_internals import is_building
 from multigrad.base.mode import thread
 from multigrad.base.versions import defaulting_to_float64, keeping_64_bits
 from multigrad.engine.guests import ForeignFunction, Guest, GuestFunction

@@ -7,7 +7,8 @@ from typing import Any
 from keras import ops
 from multigrad.base import nests
 from multigrad.base.errors import RefusedValue
-from multigrad.base.keras_internals import is_building, outermost_inputs
+from multigrad.base.frames import outermost_inputs
+from multigrad.base.keras_internals import is_building
 from multigrad.base.mode import Block, changed, mode
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor

@@ -13,6 +13,7 @@ from multigrad.base.errors import (
     missing_derivative,
 )
 from multigrad.base.fields import Fields
+from multigrad.base.frames import call_stack, in_rnn_cell, running_loops
 from multigrad.base.hooks import (
     CONDITIONS,
     ESCAPES,
@@ -21,15 +22,7 @@ from multigrad.base.hooks import (
     VARIABLE_KEYS,
     Hook,
 )
-from multigrad.base.keras_internals import (
-    BACKEND_OPS,
-    call_stack,
-    current_scope,
-    in_layer_call,
-    in_rnn_cell,
-    is_building,
-    running_loops,
-)
+from multigrad.base.keras_internals import BACKEND_OPS, current_scope, in_layer_call, is_building
 from multigrad.base.mode import mode, noting
 from multigrad.base.nests import cut, map_leaves, replaced
 from multigrad.base.stateless_trainer import take_execution

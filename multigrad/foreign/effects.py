@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from multigrad.base import nests
-from multigrad.base.keras_internals import noting_code
+from multigrad.base.frames import noting_code
 from multigrad.engine.guests import Guest, Traits, Unfit
 from multigrad.startup import ENGINES
 from multigrad.variables.cells import PLAIN, Cell, Values, put_back

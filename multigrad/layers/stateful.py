@@ -10,8 +10,9 @@ import numpy as np
 from multigrad.base import nests, saving
 from multigrad.base.arguments import check_names, is_count, wanted_names
 from multigrad.base.errors import RefusedType, RefusedValue
+from multigrad.base.frames import is_being_made
 from multigrad.base.hooks import TIME_DISTRIBUTED
-from multigrad.base.keras_internals import Untracked, all_layers, is_being_made, is_building
+from multigrad.base.keras_internals import Untracked, all_layers, is_building
 from multigrad.base.stateless_trainer import sync_variables
 from multigrad.engine.plugin import plugin
 from multigrad.layers.stepping import advance_once, is_set_in_step, read_state_of, run_on_state

@@ -8,7 +8,8 @@ from typing import Any
 import keras
 from keras import ops
 from multigrad.base.errors import Unsupported
-from multigrad.base.keras_internals import TRAINER_METHODS, is_building, running_loops
+from multigrad.base.frames import TRAINER_METHODS, running_loops
+from multigrad.base.keras_internals import is_building
 from multigrad.core.declaration import save
 from multigrad.core.op import op
 from multigrad.engine.rule import Tensor

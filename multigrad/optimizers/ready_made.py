@@ -11,7 +11,8 @@ import numpy as np
 from multigrad.base import nests
 from multigrad.base.arguments import is_count
 from multigrad.base.errors import RefusedValue
-from multigrad.base.keras_internals import Untracked, in_scope, running_loops, weights_of
+from multigrad.base.frames import running_loops
+from multigrad.base.keras_internals import Untracked, in_scope, weights_of
 from multigrad.engine.host_calls import noisy_gradient_refusal, take_noisy_op
 from multigrad.engine.plugin import plugin
 from multigrad.engine.tensors import cast

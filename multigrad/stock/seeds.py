@@ -8,7 +8,8 @@ from typing import Any
 
 import keras
 import numpy as np
-from multigrad.base.keras_internals import SEED_GENERATORS, dataset_backend
+from multigrad.base.frames import dataset_backend
+from multigrad.base.keras_internals import SEED_GENERATORS
 from multigrad.engine.plugin import plugin
 from multigrad.random.libraries import BackendLibrary, Library
 from multigrad.random.streams import KerasSeed

@@ -9,13 +9,13 @@ import keras
 from keras import ops
 from multigrad.base import hooks
 from multigrad.base.errors import Unsupported
+from multigrad.base.frames import running_loops
 from multigrad.base.keras_internals import (
     current_scope,
     in_layer_call,
     in_scope,
     is_building,
     own_value,
-    running_loops,
     weights_of,
 )
 from multigrad.base.mode import mode, noting

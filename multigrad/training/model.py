@@ -9,12 +9,12 @@ from typing import Any
 import keras
 from keras import ops
 from multigrad.base import nests, saving
+from multigrad.base.frames import running_loops
 from multigrad.base.keras_internals import (
     Functional,
     Untracked,
     loss_tracker,
     pythonify_logs,
-    running_loops,
     takes_training,
     with_attribute,
     with_portable_optimizers,

@@ -114,7 +114,7 @@ def require_one_of(argnums: Argnums, wrt: Any) -> None:
         raise ValueError(f"Pass `wrt` or `argnums`, not both. Got `argnums={argnums}`.")
 
 
-def output_of(value: Any, has_aux: bool) -> Any:
+def differentiated_part(value: Any, has_aux: bool) -> Any:
     """The part of what a function returned that is to be differentiated."""
     if has_aux and not (isinstance(value, (list, tuple)) and len(value) == 2):
         raise TypeError("With `has_aux=True`, the function must return a pair (output, aux).")
@@ -122,5 +122,5 @@ def output_of(value: Any, has_aux: bool) -> Any:
 
 
 def without_aux(pull: Callable[[Any], Any], has_aux: bool) -> Callable[[Any], Any]:
-    """The pullback from the part that `output_of` picks."""
+    """The pullback from the part that `differentiated_part` picks."""
     return (lambda cotangent: pull((cotangent, None))) if has_aux else pull

@@ -18,7 +18,7 @@ from multigrad.engine.tensors import (
     with_shape,
 )
 from multigrad.transforms.arguments import (
-    output_of,
+    differentiated_part,
     require_function,
     tensors_of,
     uncompiled,
@@ -57,7 +57,7 @@ def jvp(
     errors: list[Exception] = []
     with before_forward_mode(errors):
         found, directions = _along(f, primals, tangents, wrt)
-    output = output_of(found.value, has_aux)
+    output = differentiated_part(found.value, has_aux)
     tangent = pushforward(output, without_aux(found.pull, has_aux), errors)(directions)
     found.finish()
     return (output, tangent, found.value[1]) if has_aux else (output, tangent)

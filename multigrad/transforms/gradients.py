@@ -15,7 +15,7 @@ from multigrad.engine.tensors import cast, dtype_of, is_float
 from multigrad.transforms.arguments import (
     Argnums,
     cotangents_for,
-    output_of,
+    differentiated_part,
     positions_of,
     require_floats,
     require_function,
@@ -42,7 +42,7 @@ def _value_and_grad(
 
     def value_and_gradient(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
         value, pull, _, finish, for_optimizer = linearized(f, argnums, wrt, args, kwargs)
-        output = output_of(value, has_aux)
+        output = differentiated_part(value, has_aux)
         require_floats(output, "output", "`grad` needs a real output, such as `ops.abs(y) ** 2`")
 
         pull_output = for_gradients(without_aux(pull, has_aux))
@@ -109,7 +109,10 @@ def vjp(
         found = Linearized(*linearize(f, args), args)
     else:
         found = linearize_by_weights(lambda: f(*args), wrt, outlives_updates=True)
-    output, pull = output_of(found.value, has_aux), for_gradients(without_aux(found.pull, has_aux))
+    output, pull = (
+        differentiated_part(found.value, has_aux),
+        for_gradients(without_aux(found.pull, has_aux)),
+    )
     if wrt is not None and (shard := _shard_for(output)) is not None:
         output, pull = _over_replicas(output, pull, shard)
     found.finish()

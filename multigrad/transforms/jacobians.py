@@ -14,7 +14,7 @@ from multigrad.engine.rule import Tensor
 from multigrad.engine.tensors import cast, dtype_of
 from multigrad.transforms.arguments import (
     Argnums,
-    output_of,
+    differentiated_part,
     require_floats,
     require_function,
     require_one_of,
@@ -69,7 +69,7 @@ def jacobian(
         errors: list[Exception] = []
         with contextlib.nullcontext() if mode == "reverse" else before_forward_mode(errors):
             returned, pull, given, finish, _ = linearized(f, argnums, wrt, args, kwargs)
-        value, pull = output_of(returned, has_aux), without_aux(pull, has_aux)
+        value, pull = differentiated_part(returned, has_aux), without_aux(pull, has_aux)
         leaves, structure = nests.flatten(given)
         point = nests.unflatten(structure, tensors_of(leaves, structure, "input"))
         require_floats(point, "input", _REAL_ONLY)
@@ -151,7 +151,7 @@ def _as_scalar(name: str, f: Callable[..., Any], has_aux: bool) -> Callable[...,
     require_function(f)
 
     def scalar(*args: Any, **kwargs: Any) -> Any:
-        y = output_of(returned := f(*args, **kwargs), has_aux)
+        y = differentiated_part(returned := f(*args, **kwargs), has_aux)
         if isinstance(y, (list, tuple, dict)) or len(getattr(y, "shape", ())):
             raise ValueError(
                 f"`{name}` needs a scalar, and the function returned {nests.outline_of(y)}. Sum it, "

@@ -6,8 +6,8 @@ from typing import Any
 
 import keras
 from multigrad.base.errors import RefusedValue
+from multigrad.base.frames import running_module
 from multigrad.base.hooks import READS
-from multigrad.base.keras_internals import running_module
 from multigrad.base.mode import noting, thread
 from multigrad.engine.rule import Tensor
 

@@ -14,12 +14,8 @@ import keras
 from multigrad.base import hooks
 from multigrad.base.bytecode import names_in
 from multigrad.base.errors import Refusal, RefusedType, RefusedValue, Unsupported
-from multigrad.base.keras_internals import (
-    callers_modules,
-    global_seed_generator,
-    in_scope,
-    weights_of,
-)
+from multigrad.base.frames import callers_modules
+from multigrad.base.keras_internals import global_seed_generator, in_scope, weights_of
 from multigrad.base.mode import changed, mode, noting
 from multigrad.engine.plugin import plugin
 from multigrad.engine.shards import can_gather_rows

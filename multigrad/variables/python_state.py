@@ -16,12 +16,11 @@ import keras
 from keras import ops
 from multigrad.base import nests
 from multigrad.base.errors import RefusedValue
+from multigrad.base.frames import noting_code, objects_being_built
 from multigrad.base.hooks import NEW_VARIABLES
 from multigrad.base.keras_internals import (
     TRAINABLE,
     existing_global_seed,
-    noting_code,
-    objects_being_built,
     own_value,
     own_weights,
     sublayers,

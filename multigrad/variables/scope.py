@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple, ParamSpec, TypeVar
 import keras
 from keras import ops
 from multigrad.base.errors import RefusedValue
+from multigrad.base.frames import layer_adding_loss
 from multigrad.base.hooks import READS, RNN_CALLS, TRAINERS, WRITES, with_handlers
 from multigrad.base.keras_internals import (
     awaits_initializer,
@@ -16,7 +17,6 @@ from multigrad.base.keras_internals import (
     in_scope,
     initialize_new_variables,
     is_building,
-    layer_adding_loss,
     own_value,
     without_idle_masks,
 )

@@ -19,8 +19,9 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import Any, Literal
 
 import keras
+from multigrad.base.frames import TRAINER_METHODS, Loop, running_loops
 from multigrad.base.hooks import STEP_FUNCTIONS
-from multigrad.base.keras_internals import TRAINER_METHODS, Loop, running_loops, with_attribute
+from multigrad.base.keras_internals import with_attribute
 from multigrad.base.stateless_trainer import IS_STATELESS, put_back, values_in
 from multigrad.engine.host_calls import original_error, waiting_as
 from multigrad.engine.plugin import plugin

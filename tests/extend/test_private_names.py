@@ -9,7 +9,7 @@ import keras
 import numpy as np
 import pytest
 from keras import ops
-from multigrad.base import keras_internals
+from multigrad.base import frames, keras_internals
 from multigrad.engine.plugin import plugin
 from multigrad.variables.scope import Scope
 from packaging.version import Version
@@ -145,10 +145,10 @@ def test_the_stateless_scope_and_the_one_around_it():
     assert scope.would_lose_losses() and not keras_internals.in_stateless_scope()
 
 
-@pytest.mark.parametrize("method", keras_internals.LOOPS)
+@pytest.mark.parametrize("method", frames.LOOPS)
 def test_the_trainer_s_frame_and_its_state_local(method):
     def probe():
-        loops = keras_internals.running_loops()
+        loops = frames.running_loops()
         return [(each.frame.f_code.co_name, "state" in each.frame.f_locals) for each in loops]
 
     def run(function):
@@ -162,7 +162,7 @@ def test_the_rnn_probe():
         keras.layers.SimpleRNN(1, activation=function)(X[None])
         function(X)
 
-    assert seen_in(run, keras_internals.in_rnn_cell)[-2:] == [True, False]
+    assert seen_in(run, frames.in_rnn_cell)[-2:] == [True, False]
 
 
 def test_the_remat_probe():

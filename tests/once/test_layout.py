@@ -63,12 +63,13 @@ def test_the_command_and_the_algorithms_need_no_keras():
         pending += used & set(MODULES)
 
 
-def test_one_module_reads_keras_internals_and_frames():
-    private = re.compile(
-        r"keras\.src|currentframe|_getframe|_current_frames|inspect\.stack|\.f_\w+"
-    )
-    found = [name for name, path in MODULES.items() if private.search(path.read_text("utf-8"))]
-    assert found == ["multigrad.base.keras_internals"]
+def test_one_module_reads_keras_internals_and_one_reads_frames():
+    def modules_with(pattern):
+        return [name for name, x in MODULES.items() if re.search(pattern, x.read_text("utf-8"))]
+
+    assert modules_with(r"(from|import) keras\.src") == ["multigrad.base.keras_internals"]
+    frames = r"currentframe|_getframe|_current_frames|inspect\.stack|\.f_\w+"
+    assert modules_with(frames) == ["multigrad.base.frames"]
 
 
 def test_plugins_use_only_the_contract():
