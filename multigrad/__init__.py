@@ -5,7 +5,7 @@ from multigrad import startup as _startup
 if not _startup.is_command():
     _startup.choose_engine()
 
-    from multigrad import callbacks, ops, optimizers, random, testing
+    from multigrad import callbacks, explain, ops, optimizers, parametrizations, random, testing
     from multigrad.base.errors import Refusal
     from multigrad.core.declaration import save
     from multigrad.core.op import Op, op
@@ -36,6 +36,9 @@ if not _startup.is_command():
     from multigrad.transforms.lifting import lift
     from multigrad.transforms.loops import scan, while_loop
     from multigrad.transforms.mapping import vmap
+    from multigrad.transforms.places import capture, input_of, output_of
+    from multigrad.views.rewriting import rewrite
+    from multigrad.views.view import View
 
     _preload()
 
@@ -52,9 +55,12 @@ __all__ = [
     "Refusal",
     "StatefulLayer",
     "TorchLayer",
+    "View",
     "Weight",
     "callbacks",
+    "capture",
     "checkpoint",
+    "explain",
     "fit_full_batch",
     "foreign_op",
     "grad",
@@ -62,6 +68,7 @@ __all__ = [
     "hessian",
     "host_op",
     "hvp",
+    "input_of",
     "jacobian",
     "jit",
     "jvp",
@@ -71,11 +78,14 @@ __all__ = [
     "op",
     "ops",
     "optimizers",
+    "output_of",
+    "parametrizations",
     "portable",
     "preserve_states",
     "random",
     "registry",
     "reset_states",
+    "rewrite",
     "save",
     "scan",
     "testing",

@@ -7,7 +7,7 @@ when a variable that a trace has read is about to change.
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -47,6 +47,12 @@ class _Cache:
 
 
 _CACHE = jax.make_user_context(_Cache())  # It is part of the key of each cached trace.
+_HOOKED_BY = jax.make_user_context(())
+
+
+def traces_for(key: Hashable) -> contextlib.AbstractContextManager[Any]:
+    outer = _HOOKED_BY.value
+    return contextlib.nullcontext() if outer[-1:] == (key,) else _HOOKED_BY((*outer, key))
 
 
 def run_uncached(function: Callable[[], Any], variables: Sequence[keras.Variable]) -> Any:

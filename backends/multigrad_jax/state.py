@@ -23,7 +23,7 @@ from multigrad.extend import (
     take_execution,
 )
 
-from multigrad_jax.caches import is_frozen, run_uncached
+from multigrad_jax.caches import is_frozen, run_uncached, traces_for
 from multigrad_jax.host_primitive import has_host_call
 from multigrad_jax.versions import running_traces
 
@@ -37,6 +37,7 @@ _copy = jax.jit(functools.partial(jax.tree.map, jax.numpy.copy))
 
 class JaxState(Plugin):
     run_uncached = staticmethod(run_uncached)
+    traces_for = staticmethod(traces_for)
 
     def wait_for(self, tensors: Sequence[Tensor]) -> None:
         jax.block_until_ready([x for x in map(_primal, tensors) if _trace_of(x) is None])

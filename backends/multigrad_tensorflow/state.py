@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -70,6 +70,9 @@ class TensorFlowState(Plugin):
     def run_uncached(self, function: Callable[[], Any], variables: Sequence[keras.Variable]) -> Any:
         with inlining_functions(), substituting_captures(variables):
             return function()
+
+    def traces_for(self, key: Hashable) -> contextlib.AbstractContextManager[None]:
+        return inlining_functions()
 
     def in_own_step(self, model: keras.Model) -> contextlib.AbstractContextManager[None]:
         return with_whole_gradients(self.replicas.position()[1])

@@ -49,6 +49,17 @@ def calling_modules() -> set[str | None]:
     return {frame.f_globals.get("__name__") for frame in call_stack()}
 
 
+def calling_frame() -> int:
+    """Stands for the caller's frame, without keeping its values alive."""
+    return id(sys._getframe(1))
+
+
+def modules_since(frame: int) -> Iterator[str]:
+    """The module of each frame, from here outwards as far as a `calling_frame`."""
+    between = itertools.takewhile(lambda each: id(each) != frame, call_stack())
+    return (each.f_globals.get("__name__") or "" for each in between)
+
+
 def dataset_backend() -> Any:
     """While `tf.data` is tracing a function, the backend that computes in it. Otherwise `None`."""
     tracer = "tensorflow.python.data.ops.structured_function"

@@ -4,13 +4,14 @@ A hook is installed at its first use and stays, since replacing an attribute aga
 class for good, and other threads would see it come and go. Outside our blocks it only makes the
 original call. Nothing in NumPy or the standard library is hooked.
 
-The rows for Keras are below. Each plugin adds those for its engine, in its own `hooks.py`, and
-`stock/repairs.py` adds one for each function that it mends.
+The rows for Keras are below. Each plugin adds those for its engine, in its own `hooks.py`.
+`stock/repairs.py` and `views/activations.py` add one for each function behind `keras.ops` that they change.
 """
 
 import contextlib
 import functools
 import inspect
+import itertools
 import pkgutil
 import threading
 from collections.abc import Callable, Mapping
@@ -68,7 +69,7 @@ class Hook:
 
     def add(self, *places: tuple[Any, ...]) -> None:
         """Gives the hook further places, such as an engine's ways to do what Keras's places do."""
-        new = [Place(*place) for place in places]
+        new = [place for place in itertools.starmap(Place, places) if place not in self.places]
         self.places += new
         self._waiting += new
 
@@ -82,11 +83,11 @@ class Hook:
         The handler must change nothing for a model that doesn't use multigrad.
         """
         self._lasting = handler
-        self._install()
+        self.install()
 
     def everywhere(self, handler: Handler) -> contextlib.ExitStack:
         """Sends the calls of all threads through `handler`, until the result is closed."""
-        self._install()
+        self.install()
         key, undo = object(), contextlib.ExitStack()
         self._standing[key] = EVERYWHERE[self.name] = handler
         undo.callback(self._take_back, key)
@@ -100,7 +101,8 @@ class Hook:
         else:
             del EVERYWHERE[self.name]
 
-    def _install(self) -> None:
+    def install(self) -> None:
+        """Puts the hook in those of its places that don't have it yet."""
         with _installing:
             while self._waiting:
                 owner, name, default = self._waiting[-1]
@@ -116,7 +118,8 @@ class Hook:
             return type("Registry", (dict,), {"get": self._wrapped(dict.get)})(found)
         if self.is_hidden and inspect.isclass(owner):
             return _OnlyInBlocks(self.name, self._wrapped(found or default), found)
-        return self._wrapped(found)
+        is_static = isinstance(vars(owner).get(name), staticmethod)
+        return staticmethod(self._wrapped(found)) if is_static else self._wrapped(found)
 
     def _wrapped(self, original: Any) -> Callable[..., Any]:
         name = self.name
@@ -152,7 +155,7 @@ def with_handlers(new: Mapping[Hook, Handler]) -> dict[str, tuple[Handler, ...]]
     handlers = dict(thread.mode.handlers)
     for hook, handler in new.items():
         if hook._waiting:
-            hook._install()
+            hook.install()
         handlers[hook.name] = (*handlers.get(hook.name, ()), handler)
     return handlers
 
@@ -171,7 +174,13 @@ def _defining(name: str, *classes: type | None) -> list[tuple[type, str]]:
 
 
 def on_backend_functions(reason: str, *paths: str) -> Hook:
-    """A row for functions behind `keras.ops`, such as "nn.relu". An older Keras lacks some."""
+    """The row for functions behind `keras.ops`, such as "nn.relu". An older Keras lacks some.
+
+    Features share a row, since of two hooks on one function, the outer could hide a call from the inner.
+    """
+    if row := TABLE.get(paths[0]):
+        row.reason += f" {reason}"
+        return row
     places = (keras_internals.backend_function(*path.split(".")) for path in paths)
     return Hook(paths[0], reason, *(place for place in places if hasattr(*place)))
 
@@ -323,6 +332,38 @@ COMPILED_LOSSES = Hook(
     "compiled losses",
     "Keras matches a dict of losses or targets only to outputs that are of that very type.",
     (keras_internals.CompileLoss, "call"),
+)
+
+# These serve places and views.
+LAYER_CALLS = Hook(
+    "layer calls",
+    "Keras lets no one see or change what a layer takes and gives, short of editing the model.",
+    (keras.Operation, "__call__"),
+)
+DIRECT_CALLS = Hook(
+    "direct calls",
+    "`TimeDistributed`, `stateless_call` and some users go to a layer's `call` past its `__call__`.",
+    (keras.Layer, "call"),  # A class is added when one of its layers is first visited.
+)
+FUSED_RNNS = Hook(
+    "fused rnns",
+    "Some backends run an LSTM or a GRU without calling its cell, or its activations.",
+    *keras_internals.rnn_kernels("lstm", "gru"),
+)
+FUSED_DIRECTIONS = Hook(
+    "fused directions",
+    "Some backends run a `Bidirectional` without calling its two layers.",
+    *keras_internals.rnn_kernels("bidirectional_lstm", "bidirectional_gru"),
+)
+RELU_VARIANTS = Hook(
+    "relu variants",
+    "Keras builds a ReLU with a slope or a threshold from plain ones, which are not the model's own.",
+    (keras_internals.ACTIVATIONS.ReLU, "static_call"),
+)
+MISH = Hook(
+    "mish",
+    "This activation has no function behind `keras.ops`.",
+    (keras_internals.ACTIVATIONS.Mish, "static_call"),
 )
 
 # These serve `multigrad.portable` alone.

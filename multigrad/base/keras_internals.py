@@ -5,12 +5,14 @@
 
 import contextlib
 import copy
+import inspect
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
 import keras
 from keras.src import backend, tree
+from keras.src.activations import activations
 from keras.src.backend import config as backend_config
 from keras.src.backend.common import AutocastScope, dtypes, global_state, masking
 from keras.src.backend.common.variables import initialize_all_variables
@@ -26,6 +28,7 @@ Value = TypeVar("Value")
 Functional: Any = _Functional  # The class of `keras.Model(inputs, outputs)`.
 CompileLoss: Any = compile_utils.CompileLoss  # It matches a model's losses to its outputs.
 SEED_GENERATORS: Any = seed_generator
+ACTIVATIONS: Any = activations
 SAVING: Any = saving_lib
 DynamicBackend: Any = backend_utils.DynamicBackend  # What a preprocessing layer computes with.
 EpochIterator: Any = epoch_iterator.EpochIterator  # A trainer's source of batches.
@@ -61,6 +64,17 @@ def backend_function(module: str, name: str) -> tuple[Any, str]:
     return (
         (own, name) if hasattr(own, name) else (sys.modules[f"keras.src.ops.{module}"], f"_{name}")
     )
+
+
+def rnn_kernels(*names: str) -> list[tuple[Any, str]]:
+    """Where an RNN looks these up. Before Keras 3.16 they lay in `backend` itself, and there were fewer."""
+    owner = backend if BACKEND_OPS is backend else backend.rnn
+    return [(owner, name) for name in names if hasattr(owner, name)]
+
+
+def running_build() -> object:
+    """Stands for the innermost run in which Keras is only inferring shapes, if there is one."""
+    return getattr(global_state.GLOBAL_STATE_TRACKER, "symbolic_scope", None)
 
 
 def is_building() -> bool:
@@ -242,6 +256,31 @@ def call_context() -> Any:
 def autocast_dtype() -> str | None:
     """The dtype that the running layer reads its variables in, under mixed precision."""
     return getattr(global_state.get_global_attribute("autocast_scope"), "dtype", None)
+
+
+def without_autocast() -> contextlib.AbstractContextManager[Any]:
+    """A block in which each variable has its own dtype."""
+    return AutocastScope(None)
+
+
+def forget_logits(probabilities: Any) -> None:
+    """Keras ties its argument to an activation's result, and a cross-entropy may work from that."""
+    with contextlib.suppress(AttributeError):
+        del probabilities._keras_logits
+
+
+def pass_arguments_untouched(layer: keras.Layer) -> None:
+    """For a wrapper, which leaves it to the layer inside to convert and check them."""
+    layer._convert_input_args, layer._allow_non_tensor_positional_args = False, True
+
+
+def own_metrics(layer: keras.Layer) -> list[keras.Metric]:
+    """Those that it holds as attributes, and not those that `compile` gave it."""
+    return layer._metrics
+
+
+def call_signature(layer: keras.Layer) -> inspect.Signature:
+    return layer._call_signature
 
 
 @contextlib.contextmanager

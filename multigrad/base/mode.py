@@ -53,6 +53,9 @@ class Mode(NamedTuple):
         workers: The pools and timers of host ops that are waiting for this code.
         has_effects: In a plugin's `host_call`, whether the call draws or changes some state.
         is_full_precision: Whether products of float32 values must keep all their digits.
+        is_rewired: Whether hooks see or change what a model computes, which nothing compiled may keep.
+        visits: By a layer's `id`, what sees or changes its input and its output, in the order of acting.
+        visited: The innermost of those layers that is running.
         handlers: By a hook's name, what its calls pass through, from the outermost block inwards.
         notes: What a plugin keeps for the length of a block, by names of its own.
     """
@@ -72,6 +75,9 @@ class Mode(NamedTuple):
     workers: tuple[object, ...] = ()
     has_effects: bool = False
     is_full_precision: bool = False
+    is_rewired: bool = False
+    visits: Mapping[int, tuple[Any, ...]] = {}
+    visited: Any = None
     handlers: Mapping[str, tuple[Callable[..., Any], ...]] = {}
     notes: Mapping[str, Any] = {}
 

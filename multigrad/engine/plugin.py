@@ -10,7 +10,7 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from importlib import metadata
 from typing import Any, Literal, NamedTuple, ParamSpec, TypeVar
@@ -327,6 +327,13 @@ class Plugin(abc.ABC):
         them for later calls. With no variables, the scope must see each read.
         """
         return function()
+
+    def traces_for(self, key: Hashable) -> AbstractContextManager[Any]:
+        """A block in which hooks change what code computes.
+
+        A trace that is made in it may serve only in blocks with an equal key, and no other may serve here.
+        """
+        return contextlib.nullcontext()
 
     # Compilers and exports.
 

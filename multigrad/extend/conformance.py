@@ -25,6 +25,7 @@ from multigrad.transforms.jacobians import jacobian
 from multigrad.transforms.loops import scan
 from multigrad.transforms.mapping import vmap
 from multigrad.variables.functional import functional
+from multigrad.views.rewriting import rewrite
 
 __all__ = ["check_plugin"]
 
@@ -310,6 +311,15 @@ def _compiled_code_sees_a_scope_s_values() -> None:
     _expect(functional(scaled, [weight])([_x()[1]], _x()).result, [2, 4])
 
 
+def _compiled_code_follows_a_view() -> None:
+    compiled = plugin().compile(lambda x: ops.relu(x))
+    _expect(compiled(-_x()), [0, 0])
+    layer = keras.layers.Activation(compiled)
+    for function, wanted in ((ops.abs, [1, 2]), (ops.square, [1, 4])):
+        _expect(rewrite(layer, activations={"relu": function})(-_x()), wanted)
+    _expect(compiled(-_x()), [0, 0])
+
+
 def _gradients_are_refused() -> None:
     np.testing.assert_raises(NotImplementedError, grad(ops.square), _x())
 
@@ -407,6 +417,7 @@ _FORWARD = [
     _wrappers_run_their_function,
     _values_are_real_outside_traces,
     _compiled_code_sees_a_scope_s_values,
+    _compiled_code_follows_a_view,
     _sizes_are_checked,
     _plain_code_is_refused_nothing,
     _settings_hold_in_their_block,

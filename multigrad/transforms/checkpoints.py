@@ -19,6 +19,7 @@ from multigrad.transforms.signatures import (
     split_results,
 )
 from multigrad.variables.carrier import Carrier
+from multigrad.variables.visits import recorded_runs
 
 _REMEDY = "or call it without `multigrad.checkpoint`."
 
@@ -41,7 +42,7 @@ def checkpoint(f: Function) -> Function:
 
     @uncompiled
     def call(*args: Any, **kwargs: Any) -> Any:
-        if is_building():
+        if is_building() or recorded_runs():  # A place's value could not leave it.
             return f(*args, **kwargs)
         signature, inputs = Signature.split((args, kwargs), _is_array)
         of_results: list[Signature] = []

@@ -170,7 +170,10 @@ def _is_traced(leaf: Any) -> bool:
 
 def _is_inside_other_code() -> bool:
     """Whether something is running that must see each read, write and operation for itself."""
-    is_watched = thread.mode.scopes or thread.mode.is_probing or plugin().replicas.position()[1] > 1
+    now = thread.mode
+    is_watched = (
+        now.scopes or now.is_probing or now.is_rewired or plugin().replicas.position()[1] > 1
+    )
     return bool(is_watched or not is_plain_keras() or plugin().is_tracing())
 
 

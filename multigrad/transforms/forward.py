@@ -1,5 +1,6 @@
 """Forward mode, as the transpose of a pullback. So it follows the same rules as reverse mode."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -25,7 +26,7 @@ from multigrad.transforms.arguments import (
     without_aux,
 )
 from multigrad.transforms.reverse import Linearized, for_gradients, linearize
-from multigrad.transforms.weights import linearize_by_weights, refuse_replicas, variables_in
+from multigrad.transforms.weights import has_places, leaves_of, linearize_by, refuse_replicas
 from multigrad.variables.scope import current_value
 
 
@@ -60,15 +61,15 @@ def jvp(
     output = differentiated_part(found.value, has_aux)
     tangent = pushforward(output, without_aux(found.pull, has_aux), errors)(directions)
     found.finish()
+    found.require_places()
     return (output, tangent, found.value[1]) if has_aux else (output, tangent)
 
 
 def _along(f: Callable[..., Any], primals: Any, tangents: Any, wrt: Any) -> tuple[Linearized, Any]:
     """`f` at the primals, and the tangents in the form of its gradients."""
-    inputs, structure, directions = checked_tangents("jvp", primals, tangents, wrt)
     if wrt is not None:
-        found = linearize_by_weights(lambda: f(*primals), wrt)
-        return found, nests.unflatten(structure, directions)
+        return along_wrt("jvp", f, primals, tangents, wrt)
+    inputs, structure, directions = checked_tangents("jvp", primals, tangents)
     leaves = nests.flatten(tuple(primals))[0]
     varied = [index for index, tangent in enumerate(directions) if tangent is not None]
 
@@ -78,6 +79,20 @@ def _along(f: Callable[..., Any], primals: Any, tangents: Any, wrt: Any) -> tupl
     # A variable goes in as it was given, so that a read by closure is noticed.
     given = [leaves[i] if isinstance(leaves[i], keras.Variable) else inputs[i] for i in varied]
     return Linearized(*linearize(of_varied, given), given), tuple(directions[i] for i in varied)
+
+
+def along_wrt(
+    name: str, f: Callable[..., Any], primals: Any, tangents: Any, wrt: Any
+) -> tuple[Linearized, Any]:
+    """`f` at the primals, to be differentiated by `wrt`, and the tangents in the form of its gradients."""
+    _require_tuple(name, "primals", primals)
+    refuse_replicas(f"`{name}`")
+    run = functools.cache(lambda: linearize_by(lambda: f(*primals), wrt))
+    # Only a run shows a place's shape. Otherwise a mistake is found before anything changes.
+    leaves, structure = nests.flatten(run().point) if has_places(wrt) else leaves_of(wrt)
+    inputs = [current_value(x) if isinstance(x, keras.Variable) else x for x in leaves]
+    directions = _fitted(name, tangents, "wrt", inputs, structure)
+    return run(), nests.unflatten(structure, directions)
 
 
 def before_forward_mode(errors: list[Exception]) -> Block:
@@ -114,23 +129,27 @@ def pushforward(
 
 
 def checked_tangents(
-    name: str, primals: Any, tangents: Any, wrt: Any
+    name: str, primals: Any, tangents: Any
 ) -> tuple[list[Tensor], nests.Structure, list[Tensor | None]]:
-    """The leaves and structure of what the transform varies, and a tangent or `None` for each leaf."""
-    tuples = {"primals": primals, "tangents": tangents} if wrt is None else {"primals": primals}
-    for argument, value in tuples.items():
-        if not isinstance(value, (list, tuple)):
-            raise TypeError(
-                f"{name}'s `{argument}` must be a tuple with one entry per argument, such as `(x,)`, "
-                f"not {nests.outline_of(value):.80}."
-            )
-    if wrt is None:
-        root, (leaves, structure) = "primals", nests.flatten(tuple(primals))
-        inputs = tensors_of(leaves, structure, root)
-    else:
-        refuse_replicas(f"`{name}`")
-        root, (leaves, structure) = "wrt", variables_in(wrt)
-        inputs = list(map(current_value, leaves))
+    """The leaves and structure of the primals, and a tangent or `None` for each leaf."""
+    _require_tuple(name, "primals", primals)
+    _require_tuple(name, "tangents", tangents)
+    leaves, structure = nests.flatten(tuple(primals))
+    inputs = tensors_of(leaves, structure, "primals")
+    return inputs, structure, _fitted(name, tangents, "primals", inputs, structure)
+
+
+def _require_tuple(name: str, argument: str, value: Any) -> None:
+    if not isinstance(value, (list, tuple)):
+        raise TypeError(
+            f"{name}'s `{argument}` must be a tuple with one entry per argument, such as `(x,)`, "
+            f"not {nests.outline_of(value):.80}."
+        )
+
+
+def _fitted(
+    name: str, tangents: Any, root: str, inputs: Sequence[Tensor], structure: nests.Structure
+) -> list[Tensor | None]:
     entries = nests.align(structure, tangents)
     if entries is None:
         raise ValueError(
@@ -152,7 +171,7 @@ def checked_tangents(
             raise TypeError(f"{who} is complex, but {root}{path} is {dtype}. Make both complex.")
         message = f"{who} has shape {tuple(tangent.shape)}, but {root}{path} has {tuple(x.shape)}."
         checked.append(with_shape(cast(tangent, dtype), ops.shape(x), message))
-    return inputs, structure, checked
+    return checked
 
 
 def _beside(primal: Tensor, tangent: Any, who: str) -> Tensor:

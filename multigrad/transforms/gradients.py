@@ -11,7 +11,7 @@ from multigrad.base.mode import mode
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor
 from multigrad.engine.shards import Shard, shard_of_step
-from multigrad.engine.tensors import cast, dtype_of, is_float
+from multigrad.engine.tensors import cast, dtype_of, is_differentiable, is_float
 from multigrad.transforms.arguments import (
     Argnums,
     cotangents_for,
@@ -24,7 +24,7 @@ from multigrad.transforms.arguments import (
     without_aux,
 )
 from multigrad.transforms.reverse import Linearized, for_gradients, linearize
-from multigrad.transforms.weights import linearize_by_weights
+from multigrad.transforms.weights import linearize_by
 
 
 def value_and_grad(
@@ -41,17 +41,19 @@ def _value_and_grad(
     require_one_of(argnums, wrt)
 
     def value_and_gradient(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        value, pull, _, finish, for_optimizer = linearized(f, argnums, wrt, args, kwargs)
+        found = linearized(f, argnums, wrt, args, kwargs)
+        value = found.value
         output = differentiated_part(value, has_aux)
         require_floats(output, "output", "`grad` needs a real output, such as `ops.abs(y) ** 2`")
 
-        pull_output = for_gradients(without_aux(pull, has_aux))
+        pull_output = for_gradients(without_aux(found.pull, has_aux))
         if wrt is not None and (shard := _shard_for(output)) is not None:
             output, pull_output = _over_replicas(output, pull_output, shard)
             value = (output, value[1]) if has_aux else output
         gradient = pull_output(nests.map_leaves(BACKEND_OPS.numpy.ones_like, output))
-        finish()
-        return value, for_optimizer(gradient)
+        found.finish()
+        found.require_places()
+        return value, found.for_optimizer(gradient)
 
     return value_and_gradient
 
@@ -66,8 +68,9 @@ def grad(
         argnums: The position of the argument to differentiate by, or a tuple of positions, which
             gives a tuple of gradients.
         has_aux: If true, `f` returns `(output, aux)` and the result is `(gradient, aux)`.
-        wrt: In place of `argnums`: a variable that `f` reads, a nest of them, or a layer, which
-            means the list of its trainable weights. The gradient is shaped like it.
+        wrt: In place of `argnums`: a variable that `f` reads, a layer, which means the list of its
+            trainable weights, a place from `output_of` or `input_of`, or a nest of these. The gradient
+            is shaped like it.
 
     Examples:
         >>> float(mg.grad(mg.grad(lambda x: x**3))(1.5))
@@ -108,7 +111,7 @@ def vjp(
     if wrt is None:
         found = Linearized(*linearize(f, args), args)
     else:
-        found = linearize_by_weights(lambda: f(*args), wrt, outlives_updates=True)
+        found = linearize_by(lambda: f(*args), wrt, outlives_updates=True)
     output, pull = (
         differentiated_part(found.value, has_aux),
         for_gradients(without_aux(found.pull, has_aux)),
@@ -116,10 +119,16 @@ def vjp(
     if wrt is not None and (shard := _shard_for(output)) is not None:
         output, pull = _over_replicas(output, pull, shard)
     found.finish()
+    seeds = sum(is_differentiable(dtype_of(y)) for y in nests.flatten(output)[0])
 
     @uncompiled
     def pull_back(cotangent: Any) -> Any:
-        return found.for_optimizer(pull(cotangent))
+        gradient = pull(cotangent)
+        if (
+            len(nests.flatten(cotangent)[0]) >= seeds
+        ):  # A part of the output may well ignore a place.
+            found.require_places()
+        return found.for_optimizer(gradient)
 
     return (output, pull_back, found.value[1]) if has_aux else (output, pull_back)
 
@@ -129,7 +138,7 @@ def linearized(
 ) -> Linearized:
     """`f` at these arguments, to be differentiated by `wrt`, or else by `argnums`."""
     if wrt is not None:
-        return linearize_by_weights(lambda: f(*args, **kwargs), wrt)
+        return linearize_by(lambda: f(*args, **kwargs), wrt)
     positions = positions_of(argnums, len(args))
 
     def of_chosen(*chosen: Any) -> Any:

@@ -22,10 +22,15 @@ from multigrad.transforms.arguments import (
     uncompiled,
     without_aux,
 )
-from multigrad.transforms.forward import before_forward_mode, checked_tangents, pushforward
+from multigrad.transforms.forward import (
+    along_wrt,
+    before_forward_mode,
+    checked_tangents,
+    pushforward,
+)
 from multigrad.transforms.gradients import grad, linearized, vjp
 from multigrad.transforms.reverse import Linearized, for_gradients, linearize
-from multigrad.transforms.weights import linearize_by_weights, refuse_replicas
+from multigrad.transforms.weights import refuse_replicas
 
 _MODES = ("reverse", "forward", "auto")
 _MOST_ENTRIES = 2**32  # Of one result: 65,536², or 16 GiB in float32.
@@ -68,9 +73,9 @@ def jacobian(
             refuse_replicas("`jacobian` or `hessian`")
         errors: list[Exception] = []
         with contextlib.nullcontext() if mode == "reverse" else before_forward_mode(errors):
-            returned, pull, given, finish, _ = linearized(f, argnums, wrt, args, kwargs)
-        value, pull = differentiated_part(returned, has_aux), without_aux(pull, has_aux)
-        leaves, structure = nests.flatten(given)
+            found = linearized(f, argnums, wrt, args, kwargs)
+        value, pull = differentiated_part(found.value, has_aux), without_aux(found.pull, has_aux)
+        leaves, structure = nests.flatten(found.point)
         point = nests.unflatten(structure, tensors_of(leaves, structure, "input"))
         require_floats(point, "input", _REAL_ONLY)
         require_floats(value, "output", _REAL_ONLY)
@@ -91,8 +96,9 @@ def jacobian(
             if mode != "auto":
                 raise
             matrix = second()
-        finish()
-        return (matrix, returned[1]) if has_aux else matrix
+        found.finish()
+        found.require_places()
+        return (matrix, found.value[1]) if has_aux else matrix
 
     return jacobian_of_f
 
@@ -131,7 +137,6 @@ def hvp(
         6.0
     """
     scalar = _as_scalar("hvp", f, has_aux)
-    _, structure, directions = checked_tangents("hvp", primals, tangents, wrt)
 
     def gradient(*args: Any) -> Any:
         y, pull, *aux = vjp(scalar, *args, wrt=wrt, has_aux=has_aux)
@@ -139,10 +144,12 @@ def hvp(
         return pull(ops.ones_like(y)), aux
 
     if wrt is None:
+        _, structure, directions = checked_tangents("hvp", primals, tangents)
         found = Linearized(*linearize(gradient, primals), primals)
+        direction = nests.unflatten(structure, directions)
     else:
-        found = linearize_by_weights(lambda: gradient(*primals), wrt)
-    product = for_gradients(found.pull)((nests.unflatten(structure, directions), None))
+        found, direction = along_wrt("hvp", gradient, primals, tangents, wrt)
+    product = for_gradients(found.pull)((direction, None))
     found.finish()
     return (product, *found.value[1]) if has_aux else product
 

@@ -12,7 +12,7 @@ from multigrad.engine.plugin import plugin, run_as_written
 from multigrad.engine.rule import Tensors
 from multigrad.engine.tensors import on_keras_device
 from multigrad.transforms.arguments import uncompiled
-from multigrad.transforms.weights import require_reads, variables_in
+from multigrad.transforms.weights import has_places, leaves_of, require_reads
 from multigrad.variables.functional import functional, noticing_dropout
 from multigrad.variables.models import is_built
 from multigrad.variables.scope import Scope
@@ -70,11 +70,16 @@ def lift(
 def _lift_chosen(
     f: Callable[..., Any], example_args: Sequence[Any], wrt: Any
 ) -> tuple[Callable[..., Any], list[keras.Variable]]:
+    if has_places(wrt):
+        raise TypeError(
+            "`lift`'s `wrt` takes variables and layers, and no place. To give a layer another output, use "
+            "`multigrad.rewrite`."
+        )
     layers = [leaf for leaf in nests.flatten(wrt)[0] if isinstance(leaf, keras.Layer)]
     if example_args and not all(map(is_built, layers)):
         with plugin().setting("repeatable"):
             run_as_written(Scope().run, f, *example_args)
-    by_id = {id(variable): variable for variable in variables_in(wrt)[0]}
+    by_id = {id(variable): variable for variable in leaves_of(wrt)[0]}
     variables = list(by_id.values())
     of_values = functional(f, variables, differentiated_by="a lifted function")
 

@@ -11,6 +11,7 @@ from multigrad.engine.rule import Tensor
 from multigrad.engine.tensors import dtype_of, is_differentiable
 from multigrad.transforms.arguments import cotangents_for, tensors_of
 from multigrad.transforms.watch import Watch
+from multigrad.variables.visits import Run, recorded_runs
 
 
 class Linearized(NamedTuple):
@@ -18,6 +19,7 @@ class Linearized(NamedTuple):
 
     Attributes:
         finish: To be called after the last pull.
+        require_places: Raises if no pull so far has reached one of the places that were varied.
         for_optimizer: Readies the gradient of a loss for Keras's optimizers.
     """
 
@@ -26,6 +28,7 @@ class Linearized(NamedTuple):
     point: Any
     finish: Callable[[], None] = lambda: None
     for_optimizer: Callable[[Any], Any] = lambda gradient: gradient
+    require_places: Callable[[], None] = lambda: None
 
 
 def for_gradients(pull: Callable[[Any], Any]) -> Callable[[Any], Any]:
@@ -44,24 +47,30 @@ def linearize(f: Callable[..., Any], args: Sequence[Any]) -> tuple[Any, Callable
     inputs = tensors_of(leaves, structure, "args")
     varied = [index for index, tensor in enumerate(inputs) if is_differentiable(dtype_of(tensor))]
     point, structures = [inputs[index] for index in varied], []
+    recorded = [(runs, len(runs)) for runs in recorded_runs()]
 
     def flat(*primals: Tensor) -> list[Tensor]:
         tensors = nests.replaced(inputs, varied, primals)
         set_masks(primals, map(mask_of, point))
         watch = Watch(primals, [leaves[index] for index in varied])
         results, result_structure = nests.flatten(watch.run(f, nests.unflatten(structure, tensors)))
-        masks, mask_structure = nests.flatten(list(map(mask_of, results)))
-        structures.extend([result_structure, mask_structure])
-        return [*tensors_of(results, result_structure, "output"), *masks]
+        # Masks and the values at places must leave the engine's trace as results too.
+        noted = [[run.value for run in runs[count:]] for runs, count in recorded]
+        extras, extra_structure = nests.flatten((list(map(mask_of, results)), noted))
+        structures.extend([result_structure, extra_structure])
+        return [*tensors_of(results, result_structure, "output"), *extras]
 
     results, pullback = plugin().vjp(flat, point)
     output_structure, count = structures[0], nests.size(structures[0])
-    outputs, masks = results[:count], results[count:]
-    set_masks(outputs, nests.unflatten(structures[1], masks))
+    outputs, extras = results[:count], results[count:]
+    masks, noted = nests.unflatten(structures[1], extras)
+    set_masks(outputs, masks)
+    for (runs, count), values in zip(recorded, noted, strict=True):
+        runs[count:] = [Run(value, is_in_derivative=True) for value in values]
 
     def pull(cotangent: Any) -> tuple[Any, ...]:
         pulled = pullback(
-            cotangents_for(cotangent, outputs, output_structure) + [None] * len(masks)
+            cotangents_for(cotangent, outputs, output_structure) + [None] * len(extras)
         )
         return nests.unflatten(structure, nests.replaced([None] * len(leaves), varied, pulled))
 

@@ -1,4 +1,4 @@
-"""`wrt=`: derivatives by variables that a function reaches by closure."""
+"""`wrt=`: derivatives by variables that a function reaches by closure, and by places in its layers."""
 
 import functools
 from collections.abc import Callable, Container, Sequence
@@ -13,15 +13,21 @@ from multigrad.engine.host_calls import waiting_as
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Caller, Gradients, Rule, Tensor, Tensors
 from multigrad.engine.shards import shard_of_step
-from multigrad.engine.tensors import is_float, refuse_complex_weight
+from multigrad.engine.tensors import dtype_of, is_differentiable, is_float, refuse_complex_weight
+from multigrad.transforms.places import Place
 from multigrad.transforms.reverse import Linearized, linearize
+from multigrad.transforms.taps import Taps
 from multigrad.transforms.threads import OtherThreads
 from multigrad.variables.functional import functional
 from multigrad.variables.models import is_built
 from multigrad.variables.scope import Scope, current_value
 
 
-def variables_in(wrt: Any) -> tuple[list[keras.Variable], nests.Structure]:
+def has_places(wrt: Any) -> bool:
+    return any(isinstance(leaf, Place) for leaf in nests.flatten(wrt)[0])
+
+
+def leaves_of(wrt: Any) -> tuple[list[Any], nests.Structure]:
     """The leaves and structure of `wrt`, with each layer standing for its trainable weights."""
 
     def expand(leaf: Any) -> Any:
@@ -40,13 +46,15 @@ def variables_in(wrt: Any) -> tuple[list[keras.Variable], nests.Structure]:
     if not variables:
         raise ValueError(f"`wrt` holds no variable: it is {wrt!r:.60}. Is the layer frozen?")
     for index, variable in enumerate(variables):
-        if isinstance(variable, keras.Variable) and is_float(variable.dtype):
+        is_variable = isinstance(variable, keras.Variable)
+        if is_float(variable.dtype) if is_variable else isinstance(variable, Place):
             continue
         path = nests.paths(structure, "wrt")[index]
-        if not isinstance(variable, keras.Variable):
+        if not is_variable:
             raise TypeError(
-                f"`wrt` takes Keras variables and layers, but {path} is {nests.outline_of(variable):.60}. "
-                "For a derivative by a tensor, make it an argument and use `argnums`."
+                f"`wrt` takes Keras variables and layers, or places, but {path} is "
+                f"{nests.outline_of(variable):.60}. For a derivative by a tensor, make it an argument "
+                "and use `argnums`. For one by an activation, use `multigrad.output_of(layer)`."
             )
         refuse_complex_weight(variable)
         raise TypeError(
@@ -56,24 +64,26 @@ def variables_in(wrt: Any) -> tuple[list[keras.Variable], nests.Structure]:
     return variables, structure
 
 
-def linearize_by_weights(
-    f: Callable[[], Any], wrt: Any, outlives_updates: bool = False
-) -> Linearized:
-    """`f()`, with a pullback to the nest of variables that `wrt` stands for.
+def linearize_by(f: Callable[[], Any], wrt: Any, outlives_updates: bool = False) -> Linearized:
+    """`f()`, with a pullback to the nest of variables and places that `wrt` stands for.
 
-    `outlives_updates` says that it may be pulled after they have changed, which may happen in place.
+    `outlives_updates` says that it may be pulled after the variables have changed, perhaps in place.
     """
-    leaves, structure = variables_in(wrt)
-    variables = list({id(variable): variable for variable in leaves}.values())
+    leaves, structure = leaves_of(wrt)
+    distinct = {id(leaf): leaf for leaf in leaves}.values()
+    variables = [each for each in distinct if isinstance(each, keras.Variable)]
+    taps = Taps([each for each in distinct if isinstance(each, Place)])
+    if taps.places:
+        refuse_replicas("derivative by a place")
     layers = [leaf for leaf in nests.flatten(wrt)[0] if isinstance(leaf, keras.Layer)]
     had_unbuilt_layers = not all(map(is_built, layers))
     _refuse_frozen(variables)
     # Only writes to the varied variables are held, as the backward still needs their values.
-    pure = functional(f, variables, writes="pass", differentiated_by="`wrt=`")
+    pure = functional(taps.run, variables, writes="pass", differentiated_by="`wrt=`", are_own=True)
     scopes: list[Scope] = []
     unreached = {id(each) for each in variables if each.overwrite_with_gradient}
 
-    def of_values(values: Tensors) -> tuple[Any, list[Tensor], list[Tensor]]:
+    def of_values(values: Tensors, anchor: Tensor | None) -> tuple[Any, ...]:
         values = [
             _calling_on_pull(x, functools.partial(unreached.discard, id(each)))
             if each.overwrite_with_gradient
@@ -81,8 +91,8 @@ def linearize_by_weights(
             for each, x in zip(variables, values, strict=True)
         ]
         caller, other_threads = Caller(trained=set(map(id, variables))), OtherThreads()
-        result, scope = other_threads.run(waiting_as, caller, pure, values)
-        if had_unbuilt_layers and len(variables_in(wrt)[0]) != len(leaves):
+        (result, tapped), scope = other_threads.run(waiting_as, caller, pure, values, f, anchor)
+        if had_unbuilt_layers and len(leaves_of(wrt)[0]) != len(leaves):
             raise RefusedValue.of(
                 "closure",
                 "The function built a layer of `wrt`, whose weights would get no gradient. Build it "
@@ -91,40 +101,47 @@ def linearize_by_weights(
         other_threads.refuse_reads(variables, scope.reads)
         require_reads(variables, scope.reads)
         scopes.append(scope)
-        return result, scope.new_values(), scope.added_losses()
+        return result, tapped, scope.new_values(), scope.added_losses()
 
     point = list(map(current_value, variables))
     if outlives_updates:
         point = list(map(ops.copy, point))
-    (result, new_values, losses), pull = linearize(of_values, [point])
+    (result, tapped, new_values, losses), pull = linearize(of_values, [point, taps.anchor()])
 
-    def pull_to_weights(cotangent: Any) -> Any:
-        by_id = dict(zip(map(id, variables), pull((cotangent, None, None))[0], strict=True))
-        return nests.unflatten(structure, [by_id[id(variable)] for variable in leaves])
+    def shaped_like_wrt(of_variables: Sequence[Any], of_places: Sequence[Any]) -> Any:
+        keys = map(id, [*variables, *taps.places])
+        by_id = dict(zip(keys, [*of_variables, *of_places], strict=True))
+        return nests.unflatten(structure, [by_id[id(leaf)] for leaf in leaves])
+
+    def pull_to_wrt(cotangent: Any) -> Any:
+        (by_variables, _), by_places = taps.pull(pull, (cotangent, None, None, None), tapped)
+        return shaped_like_wrt(by_variables, by_places)
 
     def keep_unused_state(gradient: Any) -> Any:
         """An optimizer takes the gradient of such a variable for its new value."""
         if not unreached:
             return gradient
-        pairs = zip(leaves, nests.flatten(gradient)[0], strict=True)
-        kept = [plugin().read(each) if id(each) in unreached else dx for each, dx in pairs]
-        return nests.unflatten(structure, kept)
+        originals, (slopes, form) = nests.flatten(given)[0], nests.flatten(gradient)
+        pairs = zip([x for x in originals if is_differentiable(dtype_of(x))], slopes, strict=True)
+        return nests.unflatten(
+            form, [plugin().read(x) if id(x) in unreached else dx for x, dx in pairs]
+        )
 
     def finish() -> None:
         scope = scopes.pop()
         scope.pass_on(new_values)
         scope.pass_on_losses(losses, are_counted=True)
 
-    variables_nest = nests.unflatten(structure, leaves)
-    return Linearized(result, pull_to_weights, variables_nest, finish, keep_unused_state)
+    given = shaped_like_wrt(variables, taps.chosen(tapped))
+    return Linearized(result, pull_to_wrt, given, finish, keep_unused_state, taps.require_reached)
 
 
 def refuse_replicas(transform: str) -> None:
     if shard_of_step() is not None:
         raise Unsupported.of(
             "replicas",
-            f"On several replicas, a step's {transform} by weights would cover only one replica's "
-            "rows. Use `grad` of a mean over rows, or one device.",
+            f"On several replicas, a step's {transform} would cover only one replica's "
+            "rows. Use `grad` of a mean over rows by weights, or one device.",
         )
 
 
@@ -150,7 +167,7 @@ def _refuse_frozen(variables: Sequence[keras.Variable]) -> None:
 
 
 def require_reads(variables: Sequence[keras.Variable], reads: Container[int]) -> None:
-    if not any(id(each) in reads for each in variables):
+    if variables and not any(id(each) in reads for each in variables):
         raise RefusedValue.of(
             "closure",
             f"The function reads none of the variables in `wrt`, such as {variables[0].path!r}, so "

@@ -35,6 +35,7 @@ def functional(
     *,
     writes: Literal["hold", "pass"] = "hold",
     differentiated_by: str | None = None,
+    are_own: bool = False,
 ) -> Callable[..., Outcome[Result]]:
     """Returns `pure(values, *args)`, which runs `f(*args)` with `values` in place of the variables.
 
@@ -43,10 +44,14 @@ def functional(
     Args:
         f: Any function.
         variables: Those to give values.
-        writes: As for `Scope`. "pass" is for a derivative at the values that the variables hold.
+        writes: As for `Scope`.
         differentiated_by: Names the caller in errors, if it takes a gradient by the values. Code that
             would not see them on the way back is then refused.
+        are_own: As for `Scope`.
     """
+
+    # Where writes pass, the values last only for the call, and a frozen one matters on the way back too.
+    varied = [each for each in variables if each.trainable or writes == "pass"]
 
     def pure(values: Tensors, /, *args: Any, **kwargs: Any) -> Outcome[Result]:
         pairs = zip(variables, values, strict=True)
@@ -57,10 +62,9 @@ def functional(
             scope = Scope(pairs, writes=writes)
             return Outcome(scope.run(call), scope)
         # Code that runs again on the way back gets the variables themselves.
-        guard = _Guard(differentiated_by, variables, writes == "pass" and not in_stateless_scope())
-        scope = Scope(
-            pairs, writes=writes, on_read=guard.read, on_write=guard.write, is_differentiated=True
-        )
+        guard = _Guard(differentiated_by, varied, are_own and not in_stateless_scope())
+        watchers: dict[str, Any] = {"on_read": guard.read, "on_write": guard.write}
+        scope = Scope(pairs, writes=writes, is_differentiated=True, are_own=are_own, **watchers)
         guard.written = scope.written
         with TORCH_MODULES.by(guard.call_module):
             return Outcome(scope.run(call), scope)
@@ -73,7 +77,7 @@ class _Guard:
 
     def __init__(self, user: str, variables: Sequence[keras.Variable], are_own: bool) -> None:
         self.user = user
-        self.varied = {id(variable) for variable in variables if variable.trainable}
+        self.varied = set(map(id, variables))
         # Those that would be found with another value, if they were read again later.
         self.replaced: Container[int] = () if are_own else self.varied
         self.written: Container[int] = ()
@@ -98,7 +102,7 @@ class _Guard:
     def call_module(
         self, proceed: Callable[..., Any], layer: keras.Layer, *args: Any, **kwargs: Any
     ) -> Any:
-        if self.varied.intersection(map(id, layer.trainable_weights)):
+        if self.varied.intersection(map(id, layer.weights)):
             raise Unsupported.of(
                 "derivative",
                 f"{self.user} can't differentiate by the weights of {layer.name!r}, a torch module, which "

@@ -51,6 +51,7 @@ class Scope(keras.StatelessScope):
         on_read: Gets each variable that is read, and its value. It returns the value to use, or raises.
         on_write: Gets each variable before it is assigned, and its new value. It raises to refuse.
         is_differentiated: Whether a derivative is being taken inside.
+        are_own: Whether `values` are the numbers that a read would have found anyway, as for `wrt=`.
 
     Attributes:
         reads: By `id`, the variables that were read before any write was held.
@@ -67,12 +68,13 @@ class Scope(keras.StatelessScope):
         on_read: Callable[[keras.Variable, Tensor], Tensor] | None = None,
         on_write: Callable[[keras.Variable, Tensor], None] | None = None,
         is_differentiated: bool = False,
+        are_own: bool = False,
     ) -> None:
         # Keras's `__init__` imports two modules and converts each value, which an eager step would feel.
         self.state_mapping = {id(variable): _fitted(variable, x) for variable, x in values}
         self.collect_losses, self.original_scope = True, None
         self.passes_writes, self.is_differentiated = writes == "pass", is_differentiated
-        self.on_read, self.on_write = on_read, on_write
+        self.on_read, self.on_write, self.are_own = on_read, on_write, are_own
         self.losses: list[Tensor] = []
         self._loss_layers: dict[int, keras.Layer] = {}
         self._counted_losses: set[int] = set()
@@ -313,7 +315,7 @@ def is_replaced(variable: keras.Variable) -> bool:
     """Whether a read may find another number than the variable holds. Those of `wrt=` are the same."""
     scope, key = current_scope(), id(variable)
     while scope is not None:
-        is_given = key in scope.state_mapping and not getattr(scope, "passes_writes", False)
+        is_given = key in scope.state_mapping and not getattr(scope, "are_own", False)
         if is_given or key in getattr(scope, "written", ()):
             return True
         scope = scope.original_scope
@@ -324,7 +326,7 @@ def is_varied(variable: keras.Variable) -> bool:
     """Whether a running `wrt=` differentiates by the variable."""
     scope = current_scope()
     while scope is not None:
-        if getattr(scope, "passes_writes", False) and id(variable) in scope.state_mapping:
+        if getattr(scope, "are_own", False) and id(variable) in scope.state_mapping:
             return True
         scope = scope.original_scope
     return False

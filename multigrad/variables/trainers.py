@@ -35,7 +35,7 @@ def _run_outside(
 ) -> Any:
     scope, outer = current_scope(), mode()
     call = functools.partial(method, model, *args, **kwargs)
-    if scope is None and not outer.watches:
+    if scope is None and not outer.watches and not outer.is_rewired:
         return call()
     optimizer = getattr(model, "optimizer", None)
     found = [*model.variables, *model.metrics_variables, *getattr(optimizer, "variables", ())]
@@ -75,7 +75,7 @@ def _run_on_copies(
 
 def _only_passes_on(scope: Any) -> bool:
     """Whether each variable has its own value here, and takes its writes."""
-    while getattr(scope, "passes_writes", False) and not scope.written:
+    while getattr(scope, "are_own", False) and not scope.written:
         scope = scope.original_scope
     return scope is None
 

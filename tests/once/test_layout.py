@@ -20,7 +20,8 @@ LEVELS = [
     ["core"],
     ["transforms"],
     ["host", "foreign", "layers", "ops", "random", "callbacks", "optimizers", "training"],
-    ["drivers", "stock", "testing", "extend"],
+    ["views", "parametrizations"],
+    ["drivers", "explain", "stock", "testing", "extend"],
     [""],
 ]
 

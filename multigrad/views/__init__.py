@@ -1,0 +1,1 @@
+"""Views: models that run another model with other weights, outputs or activations."""

@@ -1,0 +1,151 @@
+"""What a view changes, and one call of a model with those changes."""
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Literal, NamedTuple
+
+import keras
+from keras import ops
+from multigrad.base import nests
+from multigrad.base.errors import RefusedValue, Unsupported
+from multigrad.base.frames import calling_frame, modules_since
+from multigrad.base.keras_internals import takes_training, without_autocast
+from multigrad.engine.plugin import plugin
+from multigrad.engine.rule import Tensor
+from multigrad.variables.functional import functional
+from multigrad.variables.scope import current_value
+from multigrad.variables.visits import Stage, Visit, run_rewired
+from multigrad.views.activations import Replacements
+
+Kind = Literal["weights", "outputs", "activations"]
+
+
+class Change(NamedTuple):
+    """One weight, layer or activation, and the function or layer that rewrites it.
+
+    Attributes:
+        target: The variable, the layer, or the activation's name.
+        path: Names the target in errors.
+        key: Names the key that matched it.
+        round: How often the model had been rewritten before. A later round acts on an earlier one's result.
+    """
+
+    kind: Kind
+    target: Any
+    function: Callable[..., Any]
+    path: str
+    key: str
+    round: int
+
+
+def rewritten_weights(
+    changes: Sequence[Change], training: bool | None = False
+) -> dict[int, tuple[keras.Variable, Tensor]]:
+    """By `id`, each weight that is changed, and what the layers read in its place."""
+    values: dict[int, tuple[keras.Variable, Tensor]] = {}
+    with without_autocast():
+        for change in (each for each in changes if each.kind == "weights"):
+            weight = change.target
+            value = values[id(weight)][1] if id(weight) in values else current_value(weight)
+            values[id(weight)] = weight, apply_to_weight(change, value, training)
+    return values
+
+
+def apply_to_weight(change: Change, value: Tensor, training: bool | None = False) -> Tensor:
+    function = change.function
+    if isinstance(function, keras.Layer):  # It is built, and `__call__` would double its cost.
+        new = function.call(value, **({"training": training} if takes_training(function) else {}))
+    else:
+        new = function(value)
+    if not ops.is_tensor(new) or tuple(new.shape) != tuple(value.shape):
+        raise ValueError(
+            f"`weights` has {change.key}, whose function turns {change.path!r}, of shape "
+            f"{tuple(value.shape)}, into {nests.outline_of(new):.80}. Return a tensor of that shape."
+        )
+    return new
+
+
+class Call:
+    """One call of a model with some changes.
+
+    Attributes:
+        used: The indices of the changes that have had an effect.
+        activations: The names of all that the model has called, if any is replaced.
+    """
+
+    def __init__(self, changes: Sequence[Change], key: Hashable) -> None:
+        self._changes, self._key = changes, key
+        self.used: set[int] = set()
+        self.activations: set[str] = set()
+
+    def run(self, call_model: Callable[[], Any], training: bool | None) -> Any:
+        self._entry, self._was_in_remat = calling_frame(), plugin().repeats("weight", [])
+        # The last round's block is outermost, and so acts on what the others compute.
+        for round_ in sorted({each.round for each in self._changes if each.kind != "weights"}):
+            call_model = functools.partial(self._rewired, round_, call_model)
+        rewritten = rewritten_weights(self._changes, training)
+        if not rewritten:
+            return call_model()
+        weights, values = zip(*rewritten.values(), strict=True)
+        pure = functional(call_model, weights, writes="pass", differentiated_by="a view")
+        with without_autocast():
+            result, scope = pure(values)
+        for index, change in enumerate(self._changes):
+            if change.kind == "weights" and id(change.target) in scope.written:
+                raise RefusedValue.of(
+                    "impure",
+                    f"`weights` has {change.key}, which matches {change.path!r}, but its layer assigns to "
+                    "that, and would overwrite the original. Leave it out of the key.",
+                )
+            if change.kind == "weights" and id(change.target) in scope.reads:
+                self.used.add(index)
+        scope.pass_on_losses(scope.added_losses())
+        return result
+
+    def _rewired(self, round_: int, call_model: Callable[[], Any]) -> Any:
+        own = {i: each for i, each in enumerate(self._changes) if each.round == round_}
+        visits = [
+            Visit(each.target, "output", Stage.REWRITE, functools.partial(self._on_output, index))
+            for index, each in own.items()
+            if each.kind == "outputs"
+        ]
+        indices = {each.target: i for i, each in own.items() if each.kind == "activations"}
+        if not indices:
+            return run_rewired(call_model, self._key, visits)
+        functions = {name: own[index].function for name, index in indices.items()}
+        replacements = Replacements(functions, lambda name: self._reaches(indices[name]))
+        result = run_rewired(call_model, self._key, visits, replacements.handlers())
+        replacements.forget_logits()
+        self.activations |= replacements.seen
+        return result
+
+    def _on_output(self, index: int, output: Any) -> Any:
+        self._reaches(index)
+        change = self._changes[index]
+        if (result := change.function(output)) is None:
+            raise TypeError(
+                f"`outputs` has {change.key}, whose function returned None. Return the new output."
+            )
+        return result
+
+    def _reaches(self, index: int) -> bool:
+        """Whether the change applies to the running code. Raises if only its forward pass would get it."""
+        change, is_in_layer = self._changes[index], self._changes[index].kind == "outputs"
+        where = plugin().repeats("weight", []) and not self._was_in_remat and "`keras.remat`"
+        for module in modules_since(self._entry):
+            if module == "multigrad.variables.replay":  # The first run has been looked at.
+                break
+            is_in_layer |= module == keras.Layer.__call__.__module__
+            if module == "multigrad.core.call":
+                if not is_in_layer:
+                    return False  # An op is one function, with its own derivative.
+                where = "an op"
+        if where:
+            raise Unsupported.of(
+                "derivative",
+                f"`{change.kind}` has {change.key}, but {change.path!r} runs inside {where}, whose "
+                "gradient would not see the change. Rewrite that part of the model by itself, and call "
+                "its view there.",
+            )
+        self.used.add(index)
+        return True

@@ -1,0 +1,109 @@
+"""`rewrite`: matches the user's keys to a model, and makes the view."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import keras
+from multigrad.variables.models import is_built
+from multigrad.views import keys, parts
+from multigrad.views.activations import name_of
+from multigrad.views.changes import Change, Kind
+from multigrad.views.view import View, changes_of
+
+Rules = Mapping[Any, Any] | Sequence[tuple[Any, Any]] | None
+
+
+def rewrite(
+    model: keras.Layer,
+    *,
+    weights: Rules = None,
+    outputs: Rules = None,
+    activations: Rules = None,
+    name: str | None = None,
+) -> View:
+    """Returns a view: a Keras model that runs `model` with changes, and shares its weights.
+
+    Each argument maps keys to values, as a dict or as a list of pairs. A key is a variable or a layer, a
+    layer class, a glob on a path such as "*/kernel", a predicate, or a tuple of these. A value is a
+    function, an op, or a layer, of which each match gets a copy. `model` itself never changes.
+
+    Args:
+        model: A model or layer that is built. For a view, the new changes act on the results of its own.
+        weights: What the layers read in place of each weight, computed once in each call. Here a layer
+            stands for its kernels: its weights of two or more axes, and its sublayers', but no bias.
+        outputs: What follows each chosen layer.
+        activations: By an activation's name, the function to call in its place.
+        name: The view's name.
+
+    Examples:
+        >>> model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+        >>> model.set_weights([np.float32([[1.7]]), np.float32([0])])
+        >>> view = mg.rewrite(model, weights={"*/kernel": mg.ops.straight_through})
+        >>> float(view(ops.ones((1, 1)))[0, 0]), float(view.bake().weights[0][0, 0])
+        (2.0, 2.0)
+    """
+    if not isinstance(model, keras.Layer):
+        raise TypeError(f"`rewrite` takes a Keras model or layer first, not {model!r:.60}.")
+    original, earlier = changes_of(model)
+    if (weights or outputs) and not (original.built or (original.weights and is_built(original))):
+        raise ValueError(
+            f"`rewrite` got {original.name!r}, which is not built, so keys can't match its parts. Build "
+            "it first, with a `keras.Input` or by calling it."
+        )
+    name = name or f"view_{keras.backend.get_uid('multigrad_view')}"
+    changes, round_ = list(earlier), earlier[-1].round + 1 if earlier else 0
+    by_kind: dict[Kind, Rules] = {
+        "weights": weights,
+        "outputs": outputs,
+        "activations": activations,
+    }
+    for kind, rules in by_kind.items():
+        for key, value, target, path in _matches(original, kind, rules):
+            function = parts.part_for(value, kind, target, f"{name}_part_{len(changes)}")
+            changes.append(Change(kind, target, function, path, key, round_))
+    if len(changes) == len(earlier):
+        raise ValueError(
+            "`rewrite` got nothing to change. Pass `weights`, `outputs` or `activations`."
+        )
+    parts.start(changes, first=len(earlier))
+    view = View(original, changes, name=name)
+    view.build_like_original()
+    return view
+
+
+def _matches(model: keras.Layer, kind: Kind, rules: Rules) -> Iterator[tuple[str, Any, Any, str]]:
+    """For each match: its key's label, its value, itself and its path."""
+    pairs = _pairs_of(kind, rules)
+    if kind != "activations" and pairs:
+        members = keys.weights_of(model) if kind == "weights" else keys.layers_of(model)
+    taken: dict[Any, str] = {}
+    for key, value in pairs:
+        label = keys.label_of(key)
+        if not callable(value) or isinstance(value, type):
+            raise TypeError(
+                f"`{kind}` has {value!r:.60} for {label}. Give a function, an op, or an instance of a layer."
+            )
+        if kind == "activations":
+            found = [(x, x) for x in map(name_of, key if isinstance(key, tuple) else [key])]
+        else:
+            found = [(x.thing, x.path or model.name) for x in keys.matching(key, members, kind)]
+        for target, path in found:
+            identity = target if kind == "activations" else id(target)
+            if identity in taken:
+                raise ValueError(
+                    f"In `{kind}`, both {taken[identity]} and {label} match {path!r}. Narrow one of them. "
+                    "To apply both in turn, rewrite the view again."
+                )
+            taken[identity] = label
+            yield label, value, target, path
+
+
+def _pairs_of(kind: Kind, rules: Rules) -> list[tuple[Any, Any]]:
+    """A dict can't have a Keras variable as a key, so a list of pairs is taken too."""
+    if rules is None or isinstance(rules, Mapping):
+        return list((rules or {}).items())
+    if isinstance(rules, (list, tuple)) and all(
+        isinstance(x, tuple) and len(x) == 2 for x in rules
+    ):
+        return list(rules)
+    raise TypeError(f"`{kind}` must be a dict, or a list of pairs (key, value), not {rules!r:.60}.")

@@ -1,0 +1,223 @@
+"""The model that `rewrite` returns."""
+
+import functools
+import itertools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import keras
+from multigrad.base import nests, saving, sharing
+from multigrad.base.errors import Unsupported
+from multigrad.base.keras_internals import (
+    Functional,
+    Untracked,
+    output_spec,
+    own_metrics,
+    pass_arguments_untouched,
+    with_portable_optimizers,
+)
+from multigrad.engine.plugin import run_as_written
+from multigrad.engine.tensors import is_tensor
+from multigrad.variables.models import has_own_step
+from multigrad.views import keys, parts
+from multigrad.views.baking import baked
+from multigrad.views.changes import Call, Change
+
+_numbers = itertools.count()
+
+
+@keras.saving.register_keras_serializable("multigrad")
+class View(keras.Model):
+    """A model that runs another with some changes, and shares its weights. `rewrite` makes one.
+
+    Attributes:
+        original: The model that was rewritten. For a view of a view, it is the first one's.
+        parts: The layers that the view has added, such as a `Prune` for each kernel.
+    """
+
+    def __init__(self, original: keras.Layer, changes: Sequence[Change], **kwargs: Any) -> None:
+        kwargs.setdefault("dtype", parts.policy_like(original))  # It decides on loss scaling.
+        super().__init__(**{**kwargs, "autocast": False})
+        pass_arguments_untouched(self)
+        self.original = original
+        self.parts = [each.function for each in changes if isinstance(each.function, keras.Layer)]
+        self.supports_jit = all(getattr(each.function, "supports_jit", True) for each in changes)
+        self._changes, self._key = Untracked(tuple(changes)), Untracked(_key_of(changes))
+        self._unchecked = Untracked([len(original.weights)])
+
+    def build_like_original(self) -> None:
+        """Builds the view if that needs no data."""
+        original, inputs = self.original, _inputs_of(self.original)
+        if inputs is not None and not all(part.built for part in self.parts):
+            output_spec(self.call, inputs)
+        if all(each.built for each in (original, *self.parts)):
+            shape = (original.get_build_config() or {}).get("input_shape")
+            self.build(shape if inputs is None else nests.map_leaves(lambda x: x.shape, inputs))
+
+    def call(self, inputs: Any, *args: Any, training: bool | None = None, **kwargs: Any) -> Any:
+        return run_as_written(self._checked_call, (inputs, *args), kwargs, training)
+
+    def _checked_call(self, args: Any, kwargs: Any, training: bool | None) -> Any:
+        call = Call(self._changes.value, self._key.value)
+        result = self._run(call, training, *args, **kwargs)
+        if self._unchecked.value:
+            self._check_first(call, lambda: _on_shapes(self._run, call, not training, args, kwargs))
+        return result
+
+    def _run(self, call: Call, training: bool | None, /, *args: Any, **kwargs: Any) -> Any:
+        if training is not None:
+            kwargs["training"] = training
+        return call.run(functools.partial(self.original, *args, **kwargs), training)
+
+    def _check_first(self, call: Call, run_in_other_mode: Callable[[], None]) -> None:
+        """Raises if a key has had no effect, in training or in inference."""
+        changes = self._changes.value
+        is_grown = any(count != len(self.original.weights) for count in self._unchecked.value)
+        if is_grown and any(each.kind != "activations" for each in changes):
+            raise ValueError(
+                f"{self.original.name!r} has made weights since it was rewritten, which no key could "
+                "match. Call it once on real inputs, and then rewrite it."
+            )
+
+        def idle() -> list[Change]:
+            used = {(changes[index].round, changes[index].key) for index in call.used}
+            return [each for each in changes if (each.round, each.key) not in used]
+
+        if idle() or not all(part.built for part in self.parts):
+            run_in_other_mode()
+        if found := idle():
+            raise ValueError(_idle_message(found[0], call))
+        self._unchecked.value.clear()
+
+    def bake(self, weights_only: bool = False) -> keras.Model:
+        """Returns a plain copy of the original that holds the rewritten weights. It is not compiled.
+
+        Args:
+            weights_only: Accepts that the copy lacks the view's `outputs` and `activations`.
+        """
+        return baked(self.original, self._changes.value, weights_only)
+
+    def get_layer(self, name: str | None = None, index: int | None = None) -> keras.Layer:
+        """Finds a layer of the original."""
+        return self.original.get_layer(name, index)
+
+    @property
+    def output_names(self) -> list[str]:
+        """`compile` matches a dict of losses to these."""
+        return self.original.output_names
+
+    @property
+    def metrics(self) -> list[keras.Metric]:
+        """Keras leaves out those of an inner model, which the original's `call` may update."""
+        is_model = isinstance(self.original, keras.Model)
+        return [*super().metrics, *(own_metrics(self.original) if is_model else ())]
+
+    def compute_mask(self, inputs: Any, previous_mask: Any) -> None:
+        """The original has given its outputs their masks."""
+
+    def make_train_function(self, force: bool = False) -> Any:
+        loss = getattr(type(self.original), "compute_loss", keras.Model.compute_loss)
+        if has_own_step(self.original) or loss is not keras.Model.compute_loss:
+            raise Unsupported.of(
+                "step",
+                f"{self.original.name!r} has a `train_step` or `compute_loss` of its own, which its view "
+                "would ignore. Rewrite the networks inside it, and make it from their views. To train by "
+                "Keras's step all the same, fit `keras.Sequential([view])`.",
+            )
+        return super().make_train_function(force)
+
+    def get_config(self) -> dict[str, Any]:
+        members = {
+            "weights": keys.weights_of(self.original),
+            "outputs": keys.layers_of(self.original),
+        }
+        indices = {id(x.thing): i for group in members.values() for i, x in enumerate(group)}
+        changes = [
+            {
+                **each._asdict(),
+                "target": each.target if each.kind == "activations" else indices[id(each.target)],
+                "function": saving.encode(each.function, f"The view's value for {each.key}"),
+            }
+            for each in self._changes.value
+        ]
+        original = sharing.serialize(self.original)
+        original.pop("compile_config", None)
+        config = {"name": self.name, "trainable": self.trainable}
+        return saving.versioned({**config, "original": original, "changes": changes})
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "View":
+        config = saving.unversioned(config)
+        with keras.saving.custom_object_scope(custom_objects):
+            original = sharing.deserialize(saving.entry(config, "original", dict, "view"))
+            saved = saving.entry(config, "changes", list | tuple, "view")
+            changes = [_loaded(original, Change(**each)) for each in saved]
+        parts.start(changes)  # For a clone, which gets no weights.
+        return cls(original, changes, **config)
+
+    def build_from_config(self, config: dict[str, Any] | None) -> None:
+        """The original and the parts have been built from their own configs."""
+        keras.Layer.build_from_config(self, config)
+
+    def get_compile_config(self) -> dict[str, Any]:
+        return with_portable_optimizers(super().get_compile_config())
+
+
+def changes_of(model: keras.Layer) -> tuple[keras.Layer, tuple[Change, ...]]:
+    """What a view was made from. Any other model stands for itself."""
+    return (model.original, model._changes.value) if isinstance(model, View) else (model, ())
+
+
+def _key_of(changes: Sequence[Change]) -> Hashable:
+    """Views that only replace activations by the same functions can share their traces."""
+    if any(each.kind == "outputs" or isinstance(each.function, keras.Layer) for each in changes):
+        return next(_numbers)
+    key = tuple((x.round, x.target, x.function) for x in changes if x.kind == "activations")
+    return key if all(isinstance(each[-1], Hashable) for each in key) else next(_numbers)
+
+
+def _inputs_of(model: keras.Layer) -> Any:
+    """Its symbolic inputs, if it has any."""
+    if isinstance(model, Functional):
+        return model.input
+    return getattr(model, "inputs", [None])[0] if isinstance(model, keras.Sequential) else None
+
+
+def _on_shapes(run: Callable[..., Any], call: Call, training: bool, args: Any, kwargs: Any) -> None:
+    leaves, structure = nests.flatten((args, kwargs))
+    arrays = [index for index, x in enumerate(leaves) if is_tensor(x) or hasattr(x, "shape")]
+    specs = [keras.KerasTensor(_known(leaves[i].shape), leaves[i].dtype) for i in arrays]
+
+    def traced(*tensors: Any) -> Any:
+        args, kwargs = nests.unflatten(structure, nests.replaced(leaves, arrays, tensors))
+        return run(call, training, *args, **kwargs)
+
+    output_spec(traced, *specs)
+
+
+def _known(shape: Sequence[Any]) -> tuple[int | None, ...]:
+    return tuple(size if isinstance(size, int) else None for size in shape)
+
+
+def _idle_message(change: Change, call: Call) -> str:
+    start = f"`{change.kind}` has {change.key}"
+    if change.kind == "activations":
+        found = ", ".join(sorted(call.activations)) or "none"
+        return f"The model never calls {change.path!r}. The activations that it calls are: {found}."
+    if change.kind == "outputs":
+        return f"{start}, but no layer that it matches ever ran, such as {change.path!r}."
+    return f"{start}, but the model never reads a weight that it matches, such as {change.path!r}."
+
+
+def _loaded(original: keras.Layer, saved: Change) -> Change:
+    target = saved.target
+    if saved.kind != "activations":
+        members = (keys.weights_of if saved.kind == "weights" else keys.layers_of)(original)
+        if target not in range(len(members)):
+            raise ValueError(
+                f"The saved view rewrites {saved.path!r}, which the loaded {original.name!r} lacks. Its "
+                "class must make the same layers as when it was saved, in its constructor or `build`."
+            )
+        target = members[target].thing
+    function = saving.decode(saved.function, f"The view's value for {saved.key}")
+    return saved._replace(target=target, function=function)
