@@ -23,6 +23,7 @@ NAMES = [
     "solvers",
     "dropout",
     "portable",
+    "views",
     "ready_made",
 ]
 

@@ -148,6 +148,8 @@ class Quantize(_Parametrization):
         if any(isinstance(size, (list, tuple)) for size in shape) or isinstance(shape, dict):
             raise TypeError(f"`Quantize` takes one tensor, and got several, of shapes {shape}.")
         self._others, sizes = _split(shape, self.axis, self)
+        fixed = {axis: size for axis, size in enumerate(sizes) if axis not in self._others}
+        self.input_spec = keras.InputSpec(ndim=len(shape), axes=fixed)
         dtype = widest([self.variable_dtype])
         self.first_step = self.add_state("first_step", sizes, "zeros", dtype)
         self.log_scale = self.add_weight(

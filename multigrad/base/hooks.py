@@ -181,8 +181,11 @@ def on_backend_functions(reason: str, *paths: str) -> Hook:
     if row := TABLE.get(paths[0]):
         row.reason += f" {reason}"
         return row
-    places = (keras_internals.backend_function(*path.split(".")) for path in paths)
-    return Hook(paths[0], reason, *(place for place in places if hasattr(*place)))
+    row = Hook(paths[0], reason)
+    for module, name in (path.split(".") for path in paths):
+        if hasattr(*(place := keras_internals.backend_function(module, name))):
+            row.add(place, *keras_internals.holders_of(module, getattr(*place)))
+    return row
 
 
 _OPTIMIZERS = (

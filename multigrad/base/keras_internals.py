@@ -66,6 +66,13 @@ def backend_function(module: str, name: str) -> tuple[Any, str]:
     )
 
 
+def holders_of(module: str, function: Callable[..., Any]) -> list[tuple[type, str]]:
+    """The nodes of a functional model that keep a backend's function for themselves, since Keras 3.16."""
+    members = vars(sys.modules[f"keras.src.ops.{module}"]).values()
+    own = (each for each in members if inspect.isclass(each) and vars(each).get("call_fn"))
+    return [(each, "call_fn") for each in own if vars(each)["call_fn"].__func__ is function]
+
+
 def rnn_kernels(*names: str) -> list[tuple[Any, str]]:
     """Where an RNN looks these up. Before Keras 3.16 they lay in `backend` itself, and there were fewer."""
     owner = backend if BACKEND_OPS is backend else backend.rnn
@@ -256,6 +263,18 @@ def call_context() -> Any:
 def autocast_dtype() -> str | None:
     """The dtype that the running layer reads its variables in, under mixed precision."""
     return getattr(global_state.get_global_attribute("autocast_scope"), "dtype", None)
+
+
+@contextlib.contextmanager
+def building_at_once() -> Iterator[None]:
+    """A block that builds each layer as it is loaded. Keras 3.16 would wait for the outermost one."""
+    name = "serialization_deferred_build_state"
+    outer = global_state.get_global_attribute(name)
+    global_state.set_global_attribute(name, None)
+    try:
+        yield
+    finally:
+        global_state.set_global_attribute(name, outer)
 
 
 def without_autocast() -> contextlib.AbstractContextManager[Any]:

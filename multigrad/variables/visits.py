@@ -56,19 +56,16 @@ def run_rewired(
     handlers: Mapping[hooks.Hook, hooks.Handler] | None = None,
 ) -> Result:
     """Calls the function with these visits and handlers. Calls with equal keys compute the same."""
-    outer, new = thread.mode, dict(handlers or {})
-    by_layer = dict(outer.visits)
-    for visit in visits:
-        earlier = by_layer.get(id(visit.layer), ())  # Within a stage, the innermost block is first.
-        by_layer[id(visit.layer)] = tuple(sorted((visit, *earlier), key=lambda each: each.stage))
-        new |= _handlers_to_see(visit.layer)
-    # A trainer would compile the changes into the model's own step.
-    new |= TRAINER_HANDLERS
-    new = {
-        hook: each for hook, each in new.items() if each not in outer.handlers.get(hook.name, ())
-    }
-    inner = outer._replace(is_rewired=True, visits=by_layer, handlers=hooks.with_handlers(new))
     with plugin().traces_for(key):
+        outer, new = thread.mode, dict(handlers or {})
+        by_layer = dict(outer.visits)
+        for visit in visits:
+            earlier = by_layer.get(id(visit.layer), ())  # In a stage, the innermost block is first.
+            by_layer[id(visit.layer)] = tuple(sorted((visit, *earlier), key=lambda x: x.stage))
+            new |= _handlers_to_see(visit.layer)
+        new |= TRAINER_HANDLERS  # A trainer would compile the changes into the model's own step.
+        new = {hook: x for hook, x in new.items() if x not in outer.handlers.get(hook.name, ())}
+        inner = outer._replace(is_rewired=True, visits=by_layer, handlers=hooks.with_handlers(new))
         return inner.run(function)
 
 

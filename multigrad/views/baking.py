@@ -1,13 +1,16 @@
 """Turns a view back into a plain model."""
 
+import inspect
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import keras
 from multigrad.base.stateless_trainer import sync_variables
 from multigrad.variables.scope import Scope
 from multigrad.views.changes import Change, rewritten_weights
+from multigrad.views.keys import layers_of
 from multigrad.views.parts import objects_in
 
 
@@ -21,20 +24,44 @@ def baked(model: keras.Layer, changes: Sequence[Change], weights_only: bool) -> 
     sync_variables()
     values = Scope().run(rewritten_weights, changes)
     copy = _copy_of(model)
+    for old, new in zip(layers_of(model), layers_of(copy), strict=True):
+        new.thing.trainable = old.thing.trainable  # A subclass's constructor doesn't restore that.
     # All are assigned, since a file holds a LoRA layer's weights merged.
     for old, new in zip(model.weights, copy.weights, strict=True):
         new.assign(keras.ops.copy(values[id(old)][1] if id(old) in values else old.value))
+        new.trainable = old.trainable
     return copy
 
 
 def _copy_of(model: keras.Layer) -> keras.Layer:
     """By way of a file, which unlike a config has vocabularies too. It holds only this process's code."""
+    objects = {name: _Strict.around(each) for name, each in objects_in(model).items()}
     with tempfile.TemporaryDirectory() as folder:
-        keras.saving.save_model(model, file := Path(folder, "model.keras"))
         try:
-            return keras.saving.load_model(file, objects_in(model), compile=False, safe_mode=False)
-        except (TypeError, ValueError) as error:
+            keras.saving.save_model(model, file := Path(folder, "model.keras"))
+            return keras.saving.load_model(file, objects, compile=False, safe_mode=False)
+        except (NotImplementedError, TypeError, ValueError) as error:
             raise TypeError(
-                f"`bake` copies {model.name!r} by saving and loading it, and Keras can't load it. Give "
-                "each custom layer a `get_config` that holds the arguments of its constructor."
+                f"`bake` copies {model.name!r} by saving and loading it, which Keras can't do. Give each "
+                "custom layer a `get_config` that holds the arguments of its constructor."
             ) from error
+
+
+class _Strict(NamedTuple):
+    """Loads a class whose constructor takes no `**kwargs`. Keras would pass it `trainable` and `dtype`."""
+
+    cls: Any
+
+    @classmethod
+    def around(cls, found: Any) -> Any:
+        if not (inspect.isclass(found) and issubclass(found, keras.Layer)):
+            return found
+        is_plain = found.from_config.__module__.startswith("keras.")
+        return (
+            cls(found) if is_plain and not inspect.getfullargspec(found.__init__).varkw else found
+        )
+
+    def from_config(self, config: dict[str, Any]) -> keras.Layer:
+        taken = inspect.getfullargspec(self.cls.__init__)
+        unwanted = {"dtype", "name", "trainable"} - {*taken.args, *taken.kwonlyargs}
+        return self.cls(**{key: value for key, value in config.items() if key not in unwanted})

@@ -11,6 +11,7 @@ from multigrad.base.errors import Unsupported
 from multigrad.base.keras_internals import (
     Functional,
     Untracked,
+    building_at_once,
     output_spec,
     own_metrics,
     pass_arguments_untouched,
@@ -40,6 +41,7 @@ class View(keras.Model):
         super().__init__(**{**kwargs, "autocast": False})
         pass_arguments_untouched(self)
         self.original = original
+        sharing.hold(self, original)
         self.parts = [each.function for each in changes if isinstance(each.function, keras.Layer)]
         self.supports_jit = all(getattr(each.function, "supports_jit", True) for each in changes)
         self._changes, self._key = Untracked(tuple(changes)), Untracked(_key_of(changes))
@@ -102,6 +104,10 @@ class View(keras.Model):
         return self.original.get_layer(name, index)
 
     @property
+    def input_shape(self) -> Any:
+        return self.original.input_shape
+
+    @property
     def output_names(self) -> list[str]:
         """`compile` matches a dict of losses to these."""
         return self.original.output_names
@@ -146,10 +152,13 @@ class View(keras.Model):
         return saving.versioned({**config, "original": original, "changes": changes})
 
     @classmethod
-    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "View":
+    def from_config(cls, config: dict[str, Any]) -> "View":
         config = saving.unversioned(config)
-        with keras.saving.custom_object_scope(custom_objects):
-            original = sharing.deserialize(saving.entry(config, "original", dict, "view"))
+        of_original = saving.entry(config, "original", dict, "view")
+        with building_at_once():
+            original = sharing.deserialize(of_original)
+            if not original.built:  # It is shared with a layer that was loaded before.
+                original.build_from_config(of_original.get("build_config"))
             saved = saving.entry(config, "changes", list | tuple, "view")
             changes = [_loaded(original, Change(**each)) for each in saved]
         parts.start(changes)  # For a clone, which gets no weights.

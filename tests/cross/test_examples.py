@@ -109,6 +109,23 @@ def test_spiking_digits(runs):
     assert run.files["spiking_digits.png"].startswith(b"\x89PNG")
 
 
+def test_explain(runs):
+    run = runs["explain.py"]
+    assert figure("Test accuracy", run.output) > 90 and run.files["explain.png"].startswith(
+        b"\x89PNG"
+    )
+    for method in ("Grad-CAM", "Integrated gradients", "Guided backprop"):
+        assert figure(method, run.output) > 55  # A map that ignores the class has 50.
+
+
+def test_compress(runs):
+    original, pruned, quantized = runs["compress.py"].output.splitlines()
+    assert figure("accuracy", original) > 92
+    assert figure("zeros", pruned) == 90 and figure("values", quantized) <= 16
+    for line in (pruned, quantized):
+        assert figure("accuracy", line) >= figure("accuracy", original) - 1
+
+
 @pytest.mark.parametrize("name", sorted(set(EXAMPLES) - {"distributed.py"}))
 def test_each_example_agrees_across_backends(name):
     runs = {backend: runs_on(backend)[name].values for backend in BACKENDS}

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 from export_case import check_export
-from support import BACKEND, BACKENDS, python
+from moving_models import ramp_after
+from support import BACKEND, BACKENDS, close, python, script
 
 pytestmark = pytest.mark.slow
 
@@ -39,6 +40,20 @@ def test_rules_state_and_optimizers_go_on_from_the_other_backends(resumed, backe
 def test_foreign_code_predicts_alike_wherever_it_was_saved_and_loaded(folder, resumed):
     outputs = [np.load(path) for path in folder.glob("*-foreign-on-*.npy")]
     assert len(outputs) == 9 and np.ptp(outputs[0]) > 1e-3 and np.ptp(outputs, axis=0).max() < 1e-5
+
+
+def test_a_baked_model_loads_without_multigrad(folder):
+    code = """
+        import sys
+        sys.modules["multigrad"] = None  # Importing it now fails.
+        import keras, numpy as np
+        for name in sys.argv[2:]:
+            model = keras.models.load_model(f"{sys.argv[1]}/{name}-baked.keras")
+            np.save(f"{sys.argv[1]}/{name}-baked", model(np.ones((1, 1))))
+    """
+    script(code, folder, *BACKENDS)
+    for name in BACKENDS:
+        close(np.load(folder / f"{name}-baked.npy"), ramp_after(2))
 
 
 def test_jax_exports_a_saved_model(tmp_path):

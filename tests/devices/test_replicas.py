@@ -50,7 +50,7 @@ def test_two_replicas_end_equal_and_as_one_device(on_two, name):
         ("an input without rows", "must be the batch"),
         ("a learned step", "`gradient_scale` from one replica's rows"),
         ("batch normalization", "among the replicas, through batch normalization"),
-        ("PerExample", "`jacobian` or `hessian` by weights would cover only one replica's rows"),
+        ("PerExample", "`jacobian` or `hessian` would cover only one replica's rows"),
         ("ByHand", "applies a gradient that differs between the replicas"),
         ("AssignsAStatistic", "assigned a value that differs between the replicas"),
         ("SumsByHand", "differentiates a sum over rows"),

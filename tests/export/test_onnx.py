@@ -99,6 +99,18 @@ def test_a_while_loop(check, rows):
         check(model_of(Apply(grown)), lambda x: x * 2 ** np.ceil(np.log2(20 / abs(x).max())), rows)
 
 
+def test_a_view_and_its_baked_model(check):
+    model = model_of(keras.layers.Dense(2, "relu"))
+    model.set_weights([w := np.float32(np.arange(-3, 5).reshape(4, 2) + 0.25), np.zeros(2)])
+    pruned = mg.rewrite(model, weights={"*/kernel": mg.parametrizations.Prune(0.5)})
+    view = mg.rewrite(pruned, weights={"*/kernel": mg.parametrizations.Quantize(2)})
+    step = 4.25  # The largest entry, at the one positive level.
+    baked = np.round(w * (abs(w) > 2) / step) * step
+    for each in (view, view.bake()):
+        each(X)
+        check(each, lambda x: np.maximum(x @ baked, 0))
+
+
 def test_a_model_with_its_own_step(check):
     class Doubler(mg.Model):
         def train_step(self, data):

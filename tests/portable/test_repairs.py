@@ -46,6 +46,12 @@ def test_slopes_follow_the_conventions(function, x, slope):
     close(native_grad(function, tensor(x)), slope, 1e-5)
 
 
+def test_the_nodes_of_a_functional_model_are_repaired_too():
+    x = keras.Input((1,))
+    model = keras.Model(x, ops.leaky_relu(x) + ops.abs(x) + 2 * ops.maximum(x, 0.0) + ops.selu(x))
+    close(native_grad(model, tensor([[0]])), [[0.2 + 0 + 1 + SELU]], 1e-5)
+
+
 @pytest.mark.parametrize(
     ("loss", "target", "activation", "slope"),
     [

@@ -26,6 +26,8 @@ ARGUMENTS = {
     "foreign_code.py": [],
     "cartpole.py": [],
     "spiking_digits.py": ["--epochs", 6],
+    "explain.py": ["--epochs", 3],
+    "compress.py": [],
     # Last, as it switches to float64.
     "burgers_pinn.py": ["--rounds", 1, "--iterations", 40, "--points", 1000, "--depth", 3],
 }

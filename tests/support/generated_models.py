@@ -263,6 +263,14 @@ LAYERS = {
 }
 USES = [*["once"] * 4, "twice", "in inference", "remat", "in a gradient", "in a jvp", "mapped"]
 USES += ["checkpointed", "scanned", "in a second derivative"]
+# Each rewrites all the blocks. The first layer is dense, with a tanh, so each key matches something.
+VIEWS = {
+    "weight norm": lambda: {"weights": {"*/kernel": mg.parametrizations.WeightNorm()}},
+    "pruned": lambda: {"weights": {"*/kernel": mg.parametrizations.Prune(0.25, steps=2)}},
+    "outputs": lambda: {"outputs": {layers.Dense: squashed}, "weights": {layers.Dense: ops.sin}},
+    "learned outputs": lambda: {"outputs": {layers.Dense: layers.LayerNormalization(epsilon=0.5)}},
+    "activations": lambda: {"activations": {"tanh": softplus}},
+}
 OPTIMIZERS = {
     "sgd": lambda **ema: keras.optimizers.SGD(0.05, momentum=0.5, **ema),
     "flat": lambda **ema: Momentum(0.05, momentum=0.5, global_clipnorm=1.0, **ema),
@@ -325,6 +333,7 @@ class Case:
     ema: bool
     callback: str
     portable: bool
+    view: str | None
 
     @classmethod
     def drawn(cls, seed, jobs):
@@ -360,9 +369,8 @@ class Case:
         ema = ema or callback == "swap"
         if portable := pick([False, False, True]):  # It has Keras's own initializer and dropout.
             blocks += [("dropout", "once")] * (job in ("fit", "callback", "saving", "failure"))
-        return cls(
-            seed, blocks, masked, policy, optimizer, job, own_step, split, ema, callback, portable
-        )
+        choices = own_step, split, ema, callback, portable, pick([None] * 7 + list(VIEWS))
+        return cls(seed, blocks, masked, policy, optimizer, job, *choices)
 
     def has(self, name):
         return any(layer == name for layer, _ in self.blocks)
@@ -395,6 +403,9 @@ class Case:
                 x = layer(x) if use == "once" else layer(layer(x))
             else:
                 x = Around(layer, use)(x)
+        if self.view:
+            view = mg.rewrite(keras.Model(inputs, x), **VIEWS[self.view]())
+            x = view(inputs := keras.Input((STEPS, WIDTH)))
         model = (OwnStep if self.own_step else keras.Model)(
             inputs, layers.GlobalAveragePooling1D(dtype="float32")(x)
         )

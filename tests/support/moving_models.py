@@ -14,6 +14,7 @@ from sample_ops import dense_layer, rounded_product, scale_layer
 from support import BACKEND, BACKENDS
 
 POINTS = np.random.default_rng(0).normal(size=(16, 2))
+RAMP = np.arange(1.0, 17)[None]
 SERIES = np.ones((2, 3, 4), "float32")
 
 
@@ -69,6 +70,32 @@ def resume_codebook(stem):
     codebook.check(keras.models.load_model(f"{stem}-codebook.keras"))
 
 
+def save_view(stem):
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(16, use_bias=False)])
+    model.compile("adam", "mse")  # On torch, Keras would save this one as a class of that backend.
+    model.set_weights([RAMP])
+    view = mg.rewrite(model, weights={"*/kernel": mg.parametrizations.Prune(0.75, steps=4)})
+    view.compile(keras.optimizers.SGD(0.25, momentum=0.5), "mae")
+    view.fit(np.ones((2, 1)), np.zeros((2, 16)), batch_size=1, verbose=0)
+    view.save(f"{stem}-view.keras")
+    view.bake().save(f"{stem}-baked.keras")
+
+
+def ramp_after(steps):
+    """Pruning has zeroed 7, 10, 12 and 12 entries, and each step has pushed the others down."""
+    descent = sum(0.25 / 16 * (2 - 0.5**step) for step in range(steps))
+    return (RAMP - descent) * (np.arange(16) >= [0, 7, 10, 12, 12][steps])
+
+
+def resume_view(stem):
+    view = keras.models.load_model(f"{stem}-view.keras")
+    for steps in (2, 3):
+        np.testing.assert_allclose(
+            view.predict(np.ones((1, 1)), verbose=0), ramp_after(steps), 1e-6
+        )
+        view.train_on_batch(np.ones((1, 1)), np.zeros((1, 16)))
+
+
 def save_foreign(stem):
     inputs = keras.Input((3, 4))
     h = keras.layers.Reshape((6, 2))(mg.TorchLayer(torch_network)(inputs))
@@ -115,8 +142,8 @@ def resume_lbfgs(stem):
 
 def main(action, folder):
     others = [Path(folder, name) for name in BACKENDS if name != BACKEND]
-    saves = [train_dense, save_rule, save_state, save_codebook, save_foreign]
-    resumes = [resume_rule, resume_state, resume_codebook, resume_foreign]
+    saves = [train_dense, save_rule, save_state, save_codebook, save_view, save_foreign]
+    resumes = [resume_rule, resume_state, resume_codebook, resume_view, resume_foreign]
     stems, narrow, wide = {
         "save": ([Path(folder, BACKEND)], saves, save_lbfgs),
         "resume": (others, resumes, resume_lbfgs),

@@ -164,6 +164,14 @@ def through_time():
     return keras.Sequential([*shape, kept, mg.Recurrent(Leaky(), return_sequences=False)])
 
 
+def compressed():
+    dense = keras.layers.Dense(4, kernel_initializer=mg.random.Initializer(seed=0))
+    dense.build((None, 4))
+    weights = {dense: mg.parametrizations.Prune(0.5, steps=3)}
+    outputs = {dense: mg.parametrizations.Quantize(4)}
+    return mg.rewrite(dense, weights=weights, outputs=outputs)
+
+
 def no_weight_gradient():
     op = declare(lambda x, w: x + w, lambda dy: (dy, None))
     return mg.OpLayer(op, {"w": mg.Weight((4,))})
@@ -181,6 +189,7 @@ CASES = {
     ),
     "host ops": fitted(shared_host_weight),
     "state": fitted(Peak, lambda: Affine(start=1.0, streams=10), masked),
+    "a view": fitted(compressed),
     "state through time": fitted(through_time, batch_size=6),
     "dropout": fitted(
         lambda: keras.layers.Dense(5), lambda: mg.random.Dropout(0.5, seed=1), batch_size=6

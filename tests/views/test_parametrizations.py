@@ -147,7 +147,7 @@ def test_mistakes_in_a_parametrization_are_named():
             r"`axis=2`, but its input has the shape \(4, 5\)",
             lambda: view_of(W, WeightNorm(2)),
         ),
-        (ValueError, "known size", lambda: view_of(W, Quantize(4, axis=0), "outputs")),
+        (ValueError, "axis", lambda: view_of(W, Quantize(4, axis=0), "outputs")),
     ]:
         with pytest.raises(error, match=message):
             make()

@@ -91,6 +91,16 @@ def test_an_activation_is_reached_however_it_is_used(way):
     close(view(np.float32([[-2], [3]])), [[-2], [6]])
 
 
+def test_every_activation_is_reached_in_a_layer_and_as_a_node():
+    names = {x.__name__ for x in vars(keras.activations).values() if callable(x)}
+    names -= {"deserialize", "exponential", "get", "linear", "serialize", "threshold"}
+    x = keras.Input((2,))
+    outputs = [layers.Activation(name)(x) for name in names]
+    outputs += [getattr(ops, name)(x) for name in names if hasattr(ops, name)]
+    view = mg.rewrite(keras.Model(x, outputs), activations={tuple(names): doubled})
+    close(ops.stack(view(X)), [2 * X] * len(outputs))
+
+
 def test_a_cap_stays_and_other_activations_are_left_alone():
     x = np.float32([[-7, -2, 1]])
     for layer, wanted in [
@@ -203,8 +213,7 @@ def test_statistics_losses_and_metrics_pass_through_a_view():
             )
 
         def call(self, x):
-            self.mean.update_state(y := self.dense(x))
-            return 0 * self.norm(y)
+            return 0 * self.norm(self.dense(x))
 
     (model := Counting())(ONE)
     view = mg.rewrite(model, weights={"*/kernel": doubled})
@@ -245,7 +254,7 @@ def test_each_match_gets_a_layer_of_its_own_which_trains_and_is_saved(kind, tmp_
         2
     ):  # On torch, the second step shows whether the first one's gradients were cleared.
         for part in view.parts:
-            part.gain.assign(ops.ones_like(part.gain))
+            part.gain.assign(np.ones(part.gain.shape))
         wanted = OUTPUT.sum(0), HIDDEN.sum(0) * W2.sum(1), OUTPUT.sum(0)
         for found, slope in zip(sgd_step(view, X), wanted, strict=True):
             close(found, slope, 1e-5)
@@ -274,6 +283,15 @@ def test_a_later_rewrite_acts_on_the_results_of_an_earlier_one(tmp_path):
     close(second.bake(weights_only=True)(ONE), [[18]])
     with pytest.raises(ValueError, match="weights_only=True"):
         second.bake()
+
+
+def test_a_view_and_its_original_are_saved_in_one_model(tmp_path):
+    model, *_ = network()
+    x = keras.Input((2,))
+    both = keras.Model(x, model(x) + mg.rewrite(model, weights={"second/*": doubled})(x))
+    loaded = reloaded(both, tmp_path)
+    close(loaded(X), 3 * OUTPUT, 1e-5)
+    assert len(loaded.weights) == 3
 
 
 def test_a_view_is_a_layer_of_other_models_and_goes_under_transforms():
@@ -309,12 +327,12 @@ def test_a_checkpoint_inside_the_model_is_rewritten_both_times():
 @pytest.mark.parametrize("kind", ["weights", "outputs", "activations"])
 def test_remat_inside_the_model_is_right_or_refused(kind):
     layer = scaling(3, activation="relu")
-    model = Apply(lambda x, layer: keras.remat(layer)(x), layer)
+    model = Apply(lambda x, layer: keras.remat(lambda x: layer(x))(x), layer)
     model(ONE)
     view = mg.rewrite(model, **{kind: {"relu" if kind == "activations" else layer: ops.square}})
     if BACKEND == "jax":
         return close(sgd_step(view, ONE)[0], [[6]])
-    with pytest.raises(Exception, match="inside `keras.remat`"):
+    with pytest.raises(Exception, match=r"inside `keras\.remat`"):
         sgd_step(view, ONE)
 
 
