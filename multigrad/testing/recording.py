@@ -1,9 +1,9 @@
 """Marks values for `multigrad compare`. In a plain run, nothing here does anything."""
 
-import contextlib
+import functools
 import itertools
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +11,18 @@ import keras
 import numpy as np
 from keras import ops
 from multigrad.base import nests
+from multigrad.base.frames import calling_frame
 from multigrad.base.keras_internals import all_layers
 from multigrad.base.stateless_trainer import sync_variables
 from multigrad.compare import records
 from multigrad.engine.plugin import plugin_name
 from multigrad.engine.tensors import cast, is_float, is_tensor
-from multigrad.transforms.gradients import vjp
+from multigrad.transforms.places import enclosure_since, input_of
+from multigrad.transforms.reverse import for_gradients, linearize
+from multigrad.transforms.taps import Taps
 from multigrad.variables.functional import functional
 from multigrad.variables.models import build_on, loss_of_model, to_tensors
-from multigrad.variables.scope import Scope
+from multigrad.variables.visits import Side, Stage, Visit, run_rewired
 
 # Taken out of the environment, so that a process started by the script does not write here too.
 _folder = os.environ.pop(records.FOLDER_VARIABLE, None)
@@ -83,7 +86,6 @@ def record_model(model: keras.Model, x: Any, y: Any = None, *, training: bool = 
         raise ValueError("record_model got `y`, but the model has no loss. Compile it first.")
     x, y = to_tensors((x, y), [model.variable_dtype])
     build_on(model, x)
-    layers = _visible_layers(model)
     owners = _owners(model)
     label = {id(weight): f"{owners[id(weight)].name}/{weight.name}" for weight in model.weights}
     for weight in model.weights:
@@ -99,80 +101,64 @@ def record_model(model: keras.Model, x: Any, y: Any = None, *, training: bool = 
         pairs = zip(outputs, weights, strict=True)
         return sum(ops.mean(ops.cast(each, "float32") * weight) for each, weight in pairs)
 
-    fixed = model.non_trainable_variables
-    variables = [*fixed, *model.trainable_variables]
-    pure = functional(run_model, variables, differentiated_by="record_model")
-
-    def loss_of(values: Sequence[Any], wrap: Callable[..., Any]) -> tuple[Any, Scope]:
-        with _intercepting(layers, wrap):
-            return pure([*(each.value for each in fixed), *values])
-
-    calls: list[keras.Layer] = []
-    probes: list[Any] = []
-
-    def watch(layer: keras.Layer, call: Callable[[Any], Any], inputs: Any) -> Any:
-        calls.append(layer)
-        probes.append(
-            ops.zeros_like(inputs) if is_tensor(inputs) and is_float(ops.dtype(inputs)) else None
-        )
-        record(f"{layer.name} output", outputs := call(inputs))
-        return outputs
-
-    values = [variable.value for variable in model.trainable_variables]
-    loss, scope = loss_of(values, watch)
+    fixed, trained = model.non_trainable_variables, model.trainable_variables
+    pure = functional(run_model, [*fixed, *trained], differentiated_by="record_model")
+    constants, values = ([each.value for each in group] for group in (fixed, trained))
+    (loss, scope), calls = _recording_outputs(model, lambda: pure([*constants, *values]))
     for weight in model.non_trainable_weights:
         record(f"{label[id(weight)]} after the call", scope.get_current_value(weight))
     record("loss", loss)
 
-    def probed(values: Sequence[Any], probes: Sequence[Any]) -> Any:
-        left = iter(probes)  # A zero added to each layer's input gets that input's gradient.
-        return loss_of(values, lambda _, call, x: call(_plus(x, next(left))))[0]
+    tapped = {id(layer): layer for layer, takes_floats in calls if takes_floats}
+    taps = Taps([input_of(layer, "all") for layer in tapped.values()])
 
-    loss, pull = vjp(probed, values, probes)
-    by_weight, by_input = pull(ops.ones_like(loss))
-    pending = list(zip(model.trainable_variables, by_weight, strict=True))
-    for layer, gradient in reversed(list(zip(calls, by_input, strict=True))):
+    def loss_of(values: Sequence[Any], anchor: Any) -> Any:
+        return taps.run(lambda: pure([*constants, *values])[0], anchor)
+
+    (loss, inputs), pull = linearize(loss_of, [values, taps.anchor()])
+    (by_weight, _), by_place = taps.pull(for_gradients(pull), (ops.ones_like(loss), None), inputs)
+    pending, by_input = (
+        list(zip(trained, by_weight, strict=True)),
+        dict(zip(tapped, by_place, strict=True)),
+    )
+    for layer, _ in reversed(calls):
         for weight, each in pending:
             if owners[id(weight)] is layer:
                 record(f"{label[id(weight)]} gradient", each)
         pending = [pair for pair in pending if owners[id(pair[0])] is not layer]
-        if gradient is not None:
+        if id(layer) in tapped and nests.flatten(gradient := by_input[id(layer)].pop())[0]:
             record(f"{layer.name} input gradient", gradient)
     for weight, each in pending:
         record(f"{label[id(weight)]} gradient", each)
 
 
-def _plus(x: Any, probe: Any) -> Any:
-    """Through a layer, since a bare sum would lose the mask that Keras ties to `x`."""
-    if probe is None:
-        return x
-    return keras.layers.Activation(lambda x: x + probe, autocast=False, name="probe")(x)
+def _recording_outputs(
+    model: keras.Layer, run: Callable[[], Any]
+) -> tuple[Any, list[tuple[keras.Layer, bool]]]:
+    """Returns `run()`, and for each call its layer and whether that got floats.
 
+    It leaves out models, which only pass values on, and layers that run inside a loop or an op.
+    """
+    calls: list[tuple[keras.Layer, bool]] = []
+    entry, enclosed = calling_frame(), set()
 
-def _visible_layers(model: keras.Layer) -> list[keras.Layer]:
-    """Leaves out models, which only pass values on, and layers that run inside a traced loop."""
-    loops = (keras.layers.RNN, keras.layers.TimeDistributed)
-    layers = all_layers(model)
-    hidden = {
-        id(inner) for each in layers if isinstance(each, loops) for inner in all_layers(each)[1:]
-    }
-    return [each for each in layers if id(each) not in hidden and not isinstance(each, keras.Model)]
+    def on_input(layer: keras.Layer, value: Any) -> Any:
+        if enclosure_since(entry):
+            enclosed.add(id(layer))
+        leaves = nests.flatten(value)[0]
+        calls.append((layer, any(is_tensor(x) and is_float(ops.dtype(x)) for x in leaves)))
+        return value
 
+    def on_output(layer: keras.Layer, value: Any) -> Any:
+        if id(layer) not in enclosed:
+            record(f"{layer.name} output", value)
+        return value
 
-@contextlib.contextmanager
-def _intercepting(layers: Sequence[keras.Layer], wrap: Callable[..., Any]) -> Iterator[None]:
-    def intercepted(layer: keras.Layer, call: Callable[..., Any]) -> Callable[..., Any]:
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            if not args:
-                return wrap(layer, lambda _: call(**kwargs), None)
-            return wrap(layer, lambda first: call(first, *args[1:], **kwargs), args[0])
-
-        return wrapper
-
-    for layer in layers:
-        vars(layer)["call"] = intercepted(layer, layer.call)
-    try:
-        yield
-    finally:
-        for layer in layers:
-            del vars(layer)["call"]
+    sides: dict[Side, Callable[..., Any]] = {"input": on_input, "output": on_output}
+    visits = [
+        Visit(layer, side, Stage.CAPTURE, functools.partial(note, layer))
+        for layer in all_layers(model)
+        if not isinstance(layer, keras.Model)
+        for side, note in sides.items()
+    ]
+    return run_rewired(run, "places", visits), [x for x in calls if id(x[0]) not in enclosed]

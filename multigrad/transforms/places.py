@@ -168,7 +168,7 @@ def recording(
         if running_build() is not build:  # Keras calls a new layer once more, for its shapes.
             return value
         place = places[index]
-        where = next(filter(None, map(_TRACING.get, modules_since(entry))), None)
+        where = enclosure_since(entry)
         if where or (not repeated and _in_remat()):
             where = (
                 where or "`keras.remat`. Take the place around it, or use `multigrad.checkpoint`."
@@ -184,6 +184,11 @@ def recording(
         for index, place in enumerate(places)
     ]
     return run_rewired(function, "places", visits), runs
+
+
+def enclosure_since(entry: int) -> str | None:
+    """Names what the running code is inside, since a `calling_frame`, if no value can leave that."""
+    return next(filter(None, map(_TRACING.get, modules_since(entry))), None)
 
 
 def _in_remat() -> bool:

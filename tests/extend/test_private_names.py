@@ -11,7 +11,9 @@ import pytest
 from keras import ops
 from multigrad.base import frames, keras_internals
 from multigrad.engine.plugin import plugin
+from multigrad.transforms import places
 from multigrad.variables.scope import Scope
+from multigrad.views import changes
 from packaging.version import Version
 from support import BACKEND, native_grad
 
@@ -194,6 +196,19 @@ if BACKEND == "tensorflow":
             ops.ones(())
         )
         assert graphs[0].is_control_flow_graph and graphs[-1]._forward_graph is not None
+
+
+def test_what_a_view_reads_of_a_layer():
+    layer = keras.layers.Dense(1)
+    layer.mean = keras.metrics.Mean()
+    assert "inputs" in keras_internals.call_signature(layer).parameters
+    assert list(keras_internals.own_metrics(layer)) == [layer.mean]
+    assert layer._convert_input_args and not layer._allow_non_tensor_positional_args
+
+
+def test_the_modules_that_a_place_can_t_leave():
+    for name in (*places._TRACING, changes._OP):
+        assert pkgutil.resolve_name(name).__name__ == name
 
 
 def test_the_initial_epoch():

@@ -36,6 +36,7 @@ def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
 def test_the_examples_in_docstrings_run(monkeypatch):
     # doctest finds functions and classes by itself, but not ops.
     of_ops = {name: getattr(mg.ops, name).__doc__ for name in mg.ops.__all__}
+    of_ops["guided_relu"] = mg.explain.guided_relu.__doc__
     monkeypatch.setattr(mg.ops, "__test__", of_ops, raising=False)
     names = {"mg": mg, "keras": keras, "ops": keras.ops, "np": np}
     modules = [each.name for each in pkgutil.walk_packages(mg.__path__, "multigrad.")]

@@ -43,6 +43,17 @@ def test_gradients_respect_a_mask_that_is_passed_on_unseen(recorded):
     close(values["table/embeddings gradient"], [[0], [2]])
 
 
+def test_each_tensor_that_a_layer_takes_has_its_gradient_and_a_loop_is_one_layer(recorded):
+    x, inner = keras.Input((1, 1)), keras.layers.Rescaling(3.0, name="inner")
+    looped = Block(inner, lambda f: lambda x: mg.scan(lambda y, _: (f(y), None), x, length=2)[0])
+    y = keras.layers.TimeDistributed(keras.layers.Identity(name="step"))(looped(x))
+    model = keras.Model(x, keras.layers.Multiply(name="product")([x, y]))
+    values = recorded(model, np.ones((1, 1, 1)), np.full((1, 1, 1), 8.5))
+    for name, wanted in [("product", [9, 1]), (looped.name, [9])]:
+        close([v.item() for k, v in values.items() if k.startswith(f"{name} input")], wanted)
+    assert not any(name.startswith(("inner", "step")) for name in values)
+
+
 def test_a_layer_inside_remat_is_refused(recorded):
     model = keras.Sequential([keras.Input((1,)), Block(keras.layers.Dense(1), keras.remat)])
     with pytest.raises((TypeError, RuntimeError), match=r"`keras\.remat`"):
