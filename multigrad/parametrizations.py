@@ -83,7 +83,8 @@ class Prune(_Parametrization):
 
     def build(self, shape: Sequence[int]) -> None:
         self.mask = self.add_state("mask", shape, "ones")
-        self.step = self.add_state("step", (), "zeros", stored("int32"))
+        if self.steps:
+            self.step = self.add_state("step", (), "zeros", stored("int32"))
         left = np.linspace(1, 0, self.steps + 1) if self.steps else np.zeros(1)
         # A table, since engines that computed this would round it to different counts.
         self._zeros = np.rint(self.sparsity * (1 - left**3) * math.prod(shape)).astype("int32")
@@ -93,9 +94,10 @@ class Prune(_Parametrization):
             self.mask.assign(_pruned(ops.ones_like(weight), weight, int(self._zeros[0])))
 
     def call(self, weight: Tensor, training: bool | None = False) -> Tensor:
-        mask, step = self.mask.value, self.step.value
+        mask = self.mask.value
         if not (training and self.steps and self.trainable) or is_building():
             return weight * mask
+        step = self.step.value
 
         def prune_more() -> Tensor:
             return _pruned(mask, weight, ops.take(self._zeros, step + 1))
@@ -190,7 +192,7 @@ class Quantize(_Parametrization):
 class WeightNorm(_Parametrization):
     """Gives size·v/‖v‖ for a weight v, with a learned size for each unit (Salimans and Kingma, 2016).
 
-    The sizes start at ‖v‖, so the model starts as it was. A unit whose entries are all zero stays zero.
+    The sizes start at ‖v‖, so the model starts as it was.
 
     Args:
         axis: The axis of the units, or a tuple of axes. With `None`, the whole weight has one size.
@@ -210,12 +212,12 @@ class WeightNorm(_Parametrization):
         self.size.assign(self._norm(weight))
 
     def call(self, weight: Tensor) -> Tensor:
-        return weight * cast(self.size / self._norm(weight), dtype_of(weight))
+        return weight * cast(self.size.value / self._norm(weight), dtype_of(weight))
 
     def _norm(self, weight: Tensor) -> Tensor:
-        squares = ops.square(widen_half(weight))
+        squares = (wide := widen_half(weight)) * wide
         squares = ops.sum(squares, self._others, keepdims=True) if self._others else squares
-        return ops.sqrt(ops.where(squares > 0, squares, 1))
+        return ops.sqrt(squares + 1e-20)  # A unit of zeros keeps a finite gradient.
 
 
 def _checked(axis: Any, layer: keras.Layer) -> Axes:

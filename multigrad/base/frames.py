@@ -54,10 +54,13 @@ def calling_frame() -> int:
     return id(sys._getframe(1))
 
 
-def modules_since(frame: int) -> Iterator[str]:
+def modules_since(entry: int) -> list[str]:
     """The module of each frame, from here outwards as far as a `calling_frame`."""
-    between = itertools.takewhile(lambda each: id(each) != frame, call_stack())
-    return (each.f_globals.get("__name__") or "" for each in between)
+    frame, names = inspect.currentframe(), []
+    while frame is not None and id(frame) != entry:  # A view asks at each activation.
+        names.append(frame.f_globals.get("__name__", ""))
+        frame = frame.f_back
+    return names
 
 
 def dataset_backend() -> Any:

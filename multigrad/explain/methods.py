@@ -42,7 +42,7 @@ def grad_cam(model: keras.Model, x: Any, layer: Where, target: Target = None) ->
     positions = [axis for axis in range(1, len(slope.shape)) if axis != channels]
     importance = ops.mean(widen_half(slope), positions, keepdims=True)
     heat = ops.sum(importance * widen_half(activation), channels)
-    return ops.where(heat < 0, 0, heat)
+    return ops.relu(heat)
 
 
 @uncompiled

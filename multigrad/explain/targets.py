@@ -79,6 +79,8 @@ def _of_classes(outputs: Tensor, classes: Any) -> Tensor:
         raise ValueError(
             f"`target` has the class {wrong}, but the model's {count} outputs are 0 to {count - 1}."
         )
+    if known is not None and not known.ndim:
+        return outputs[:, int(known)]
     classes = cast(classes, "int32")
     if len(classes.shape):
         message = (
@@ -86,6 +88,8 @@ def _of_classes(outputs: Tensor, classes: Any) -> Tensor:
         )
         classes = with_shape(classes, ops.shape(outputs)[:1], message)
     classes = ops.broadcast_to(classes, ops.shape(outputs)[:1])
+    if known is not None:
+        return ops.take_along_axis(outputs, classes[:, None], 1)
     inside = ops.clip(classes, 0, count - 1)
     scores = widen_half(ops.take_along_axis(outputs, inside[:, None], 1)[:, 0])
     # A traced class can't raise. NaN keeps it from passing for another.

@@ -106,8 +106,9 @@ class Replacements:
         max_value: float | None = None,
         threshold: float = 0.0,
     ) -> Tensor:
-        is_other = threshold or (negative_slope and max_value is not None)
-        with noting(**({self._is_paused: True} if is_other else {})):
+        if not threshold and not (negative_slope and max_value is not None):
+            return proceed(x, negative_slope, max_value)
+        with noting(**{self._is_paused: True}):
             return proceed(x, negative_slope, max_value, threshold)
 
     def _on_loss(self, proceed: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:

@@ -56,7 +56,7 @@ class _Strict(NamedTuple):
     def around(cls, found: Any) -> Any:
         if not (inspect.isclass(found) and issubclass(found, keras.Layer)):
             return found
-        is_plain = found.from_config.__module__.startswith("keras.")
+        is_plain = inspect.getattr_static(found, "from_config").__module__.startswith("keras.")
         return (
             cls(found) if is_plain and not inspect.getfullargspec(found.__init__).varkw else found
         )

@@ -13,11 +13,14 @@ from multigrad.base.keras_internals import takes_training, without_autocast
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor
 from multigrad.variables.functional import functional
+from multigrad.variables.replay import Replay
 from multigrad.variables.scope import current_value
 from multigrad.variables.visits import Stage, Visit, run_rewired
 from multigrad.views.activations import Replacements
 
 Kind = Literal["weights", "outputs", "activations"]
+# The modules that run an op's rules, a checkpoint's second run, and a layer.
+_OP, _REPLAY, _LAYER = "multigrad.core.call", Replay.__module__, keras.Layer.__module__
 
 
 class Change(NamedTuple):
@@ -130,16 +133,12 @@ class Call:
 
     def _reaches(self, index: int) -> bool:
         """Whether the change applies to the running code. Raises if only its forward pass would get it."""
-        change, is_in_layer = self._changes[index], self._changes[index].kind == "outputs"
+        change, modules = self._changes[index], modules_since(self._entry)
         where = plugin().repeats("weight", []) and not self._was_in_remat and "`keras.remat`"
-        for module in modules_since(self._entry):
-            if module == "multigrad.variables.replay":  # The first run has been looked at.
-                break
-            is_in_layer |= module == keras.Layer.__call__.__module__
-            if module == "multigrad.core.call":
-                if not is_in_layer:
-                    return False  # An op is one function, with its own derivative.
-                where = "an op"
+        if _OP in modules and _REPLAY not in (inside := modules[: modules.index(_OP)]):
+            if change.kind == "activations" and _LAYER not in inside:
+                return False  # An op is one function, with its own derivative.
+            where = "an op"
         if where:
             raise Unsupported.of(
                 "derivative",
