@@ -15,6 +15,7 @@ nav:
       - ops.md
       - ready-made-ops.md
       - transforms.md
+      - Inside a model: inside-a-model.md
   - Other code:
       - host-ops.md
       - recipes.md
