@@ -93,6 +93,9 @@ class Prune(_Parametrization):
         if self._zeros[0]:
             self.mask.assign(_pruned(ops.ones_like(weight), weight, int(self._zeros[0])))
 
+    def awaits_steps(self) -> bool:
+        return bool(self.steps and self.trainable and self.step.numpy() < self.steps)
+
     def call(self, weight: Tensor, training: bool | None = False) -> Tensor:
         mask = self.mask.value
         if not (training and self.steps and self.trainable) or is_building():
@@ -161,6 +164,9 @@ class Quantize(_Parametrization):
     def start_from(self, weight: Tensor) -> None:
         self.first_step.assign(step := self._step_for(weight, is_whole=True))
         self.has_started = bool(ops.all(step > 0))  # Zeros say nothing, so they wait for training.
+
+    def awaits_steps(self) -> bool:
+        return self.built and self.trainable and not self.first_step.numpy().any()
 
     def call(self, x: Tensor, training: bool | None = False) -> Tensor:
         first = self.first_step.value

@@ -12,6 +12,7 @@ from multigrad.base.keras_internals import all_layers
 from multigrad.engine.plugin import plugin
 from multigrad.engine.shards import whole_batch
 from multigrad.optimizers.bounds import is_box
+from multigrad.parametrizations import Prune, Quantize
 from multigrad.variables.functional import functional, noticing_dropout
 from multigrad.variables.models import build_on, has_own_step, loss_of_model
 from multigrad.variables.scope import Scope
@@ -57,6 +58,13 @@ class Survey:
                     "solver",
                     f"The model assigns to its trainable weight {weight.path!r} when it is called, "
                     "as `SpectralNormalization` does, and fit_full_batch would undo that. Use `fit`.",
+                )
+        for layer in all_layers(model):
+            if isinstance(layer, (Prune, Quantize)) and layer.awaits_steps():
+                raise Unsupported.of(
+                    "solver",
+                    f"The model's `{type(layer).__name__}` is waiting for training steps, but "
+                    "fit_full_batch holds its state fixed. Take those steps with `fit` first.",
                 )
         self.written = [variable for variable in model.variables if id(variable) in run.written]
         moving = {*run.written, *map(id, self.weights)}

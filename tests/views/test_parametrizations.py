@@ -136,6 +136,19 @@ def test_parametrizations_keep_64_bits(float64):
         close(view_of(weight, parametrization)(np.eye(4)), wanted, 1e-14)
 
 
+@pytest.mark.parametrize(
+    ("kind", "make"), [("weights", lambda: Prune(0.5, steps=1)), ("outputs", lambda: Quantize(4))]
+)
+def test_a_driver_takes_a_view_once_it_needs_no_more_steps(kind, make):
+    view = view_of(W, make(), kind)
+    view.compile("sgd", "mse")
+    with pytest.raises(mg.Refusal, match="waiting for training steps"):
+        mg.fit_full_batch(view, EYE, -W, verbose=0)
+    view.train_on_batch(EYE, -W)
+    result = mg.fit_full_batch(view, EYE, -W, max_iterations=2, verbose=0)
+    close(result.fun, np.mean((numpy(view(EYE)) + W) ** 2), 1e-5)
+
+
 def test_mistakes_in_a_parametrization_are_named():
     for error, message, make in [
         (ValueError, "from 0 to 1 as `sparsity`", lambda: Prune(90)),
