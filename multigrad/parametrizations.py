@@ -139,7 +139,7 @@ class Quantize(_Parametrization):
         signed: If false, the levels start at zero, which suits the output of a ReLU.
     """
 
-    options = ("bits", "axis", "signed", "has_started")
+    options, freezes_with_weight = ("bits", "axis", "signed", "has_started"), True
 
     def __init__(self, bits: int, *, axis: Axes = None, signed: bool = True, **kwargs: Any) -> None:
         has_started = kwargs.pop("has_started", False)
@@ -204,7 +204,7 @@ class WeightNorm(_Parametrization):
         axis: The axis of the units, or a tuple of axes. With `None`, the whole weight has one size.
     """
 
-    options, is_for_weights = ("axis",), True
+    options, is_for_weights, freezes_with_weight = ("axis",), True, True
 
     def __init__(self, axis: Axes = -1, **kwargs: Any) -> None:
         super().__init__(**kwargs)

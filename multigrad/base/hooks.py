@@ -341,7 +341,7 @@ COMPILED_LOSSES = Hook(
 LAYER_CALLS = Hook(
     "layer calls",
     "Keras lets no one see or change what a layer takes and gives, short of editing the model.",
-    (keras.Operation, "__call__"),
+    (keras.Layer, "__call__"),
 )
 DIRECT_CALLS = Hook(
     "direct calls",

@@ -357,6 +357,11 @@ def sublayers(root: keras.Layer) -> list[keras.Layer]:
     return root._layers
 
 
+def saved_attributes(layer: keras.Layer) -> Iterator[tuple[str, Any]]:
+    """The attributes in which saving looks for sublayers, in its order."""
+    return saving_lib._walk_saveable(layer)
+
+
 def own_weights(layer: keras.Layer) -> list[keras.Variable]:
     """Those of the layer itself, and not of its sublayers."""
     return [*layer._trainable_variables, *layer._non_trainable_variables]

@@ -38,6 +38,21 @@ def refill_variables() -> None:
         set_own_values(pair for pair in _paired(loop.model, state) if own_value(pair[0]) is None)
 
 
+def keep_variables_in_inference(cls: type[keras.Model]) -> None:
+    """Makes the class's `predict` and `evaluate` consume copies, so other threads can read the variables."""
+    name = f"_get{_HELD_STATE}"
+
+    def take_state(model: keras.Model, **wanted: bool) -> State:
+        take = getattr(super(cls, model), name)
+        if wanted.get("optimizer_variables"):
+            return take(**wanted)
+        groups = take(**wanted | {"purge_model_variables": False})
+        return tuple(list(map(keras.ops.copy, group)) for group in groups)
+
+    if IS_STATELESS:
+        setattr(cls, name, take_state)
+
+
 def put_back(model: keras.Model, state: State) -> None:
     """Gives the variables this state, and keeps the trainer from writing an older one over it."""
     set_own_values(_paired(model, state))

@@ -1,5 +1,6 @@
 """Converts and checks the inputs, the baseline and the layer of an explanation."""
 
+import itertools
 from typing import Any, TypeAlias
 
 import keras
@@ -75,7 +76,7 @@ def place_in(model: keras.Layer, layer: Where) -> Place:
 
 
 def channel_axis(model: keras.Layer, place: Place, activation: Any) -> int:
-    """A layer with no `data_format` has that of the nearest layer before it that has one."""
+    """By the nearest `data_format` before the place, or else after it, short of a `Permute`."""
     if not is_tensor(activation) or len(activation.shape) < 3:
         raise ValueError(
             f"Grad-CAM needs one tensor with rows, positions and channels, but `{place}` is "
@@ -84,5 +85,11 @@ def channel_axis(model: keras.Layer, place: Place, activation: Any) -> int:
         )
     layers = [each.thing for each in keys.layers_of(model)]
     count = next((i for i, each in enumerate(layers) if each is place.layer), len(layers))
-    formats = (getattr(each, "data_format", None) for each in layers[count::-1] + layers[count:])
+    count += place.side == "output"
+    sides = (itertools.takewhile(_keeps_axes, x) for x in (layers[:count][::-1], layers[count:]))
+    formats = (getattr(each, "data_format", None) for each in itertools.chain(*sides))
     return 1 if next(filter(None, formats), None) == "channels_first" else len(activation.shape) - 1
+
+
+def _keeps_axes(layer: keras.Layer) -> bool:
+    return not isinstance(layer, keras.layers.Permute)

@@ -21,7 +21,9 @@ from multigrad.views.rewriting import rewrite
 
 
 @uncompiled
-def grad_cam(model: keras.Model, x: Any, layer: Where, target: Target = None) -> Tensor:
+def grad_cam(
+    model: keras.Model, x: Any, layer: Where, target: Target = None, *, logits: bool = False
+) -> Tensor:
     """Grad-CAM (Selvaraju et al., 2017): relu(Σ a·mean(∂score/∂a)), over the channels a of a layer.
 
     Returns one map for each row, at the layer's resolution and not scaled.
@@ -36,7 +38,7 @@ def grad_cam(model: keras.Model, x: Any, layer: Where, target: Target = None) ->
         [[1.0, 2.0]]
     """
     place = place_in(model, layer)
-    scored = capture(score_of(model, target), place)
+    scored = capture(score_of(model, target, logits), place)
     slope, activation = grad(scored, has_aux=True, wrt=place)(inputs_of(x))
     channels = channel_axis(model, place, activation)
     positions = [axis for axis in range(1, len(slope.shape)) if axis != channels]
@@ -54,6 +56,7 @@ def integrated_gradients(
     baseline: Any = 0,
     steps: int = 50,
     layer: Where | None = None,
+    logits: bool = False,
 ) -> Any:
     """Integrated gradients (Sundararajan et al., 2017): (x − b)·∫ ∂score/∂x, along the line from b to x.
 
@@ -64,7 +67,7 @@ def integrated_gradients(
         baseline: A number, or an array that broadcasts to `x`, or a nest like `x`.
         steps: The number of Gauss-Legendre nodes.
         layer: Attributes to this layer's output, such as an embedding's, in place of `x`. The line then
-            runs between its outputs for `baseline` and for `x`.
+            runs between its outputs for `baseline` and for `x`, under `x`'s mask.
 
     Examples:
         >>> square = keras.layers.Activation(ops.square)
@@ -75,9 +78,9 @@ def integrated_gradients(
         raise ValueError(f"`steps` must be an integer from 1 to 10,000, not {steps!r}.")
     x = inputs_of(x, as_floats=layer is None)
     place = input_of(model) if layer is None else place_in(model, layer)
-    outputs, end = capture(outputs_of(model), place)(x)
+    outputs, end = capture(outputs_of(model, logits), place)(x)
     _, start = capture(outputs_of(model), place)(baseline_like(x, baseline))
-    score = score_of(model, fixed_target(target, outputs))
+    score = score_of(model, fixed_target(target, outputs), logits)
     (ends, structure), starts = nests.flatten(end), nests.flatten(start)[0]
     moved = [index for index, each in enumerate(ends) if is_float(dtype_of(each))]
     spans = [widen_half(ends[i]) - widen_half(starts[i]) for i in moved]
@@ -105,7 +108,9 @@ def integrated_gradients(
 
 
 @uncompiled
-def guided_backprop(model: keras.Model, x: Any, target: Target = None) -> Any:
+def guided_backprop(
+    model: keras.Model, x: Any, target: Target = None, *, logits: bool = False
+) -> Any:
     """Guided backpropagation (Springenberg et al., 2015): ∂score/∂x, with `guided_relu` for each ReLU.
 
     The result is shaped like `x`. A model that calls no ReLU is refused.
@@ -117,7 +122,7 @@ def guided_backprop(model: keras.Model, x: Any, target: Target = None) -> Any:
         [[2.0, 0.0]]
     """
     view = rewrite(model, activations={"relu": guided_relu})
-    slope = grad(score_of(view, target), wrt=input_of(view))(inputs_of(x, as_floats=True))
+    slope = grad(score_of(view, target, logits), wrt=input_of(view))(inputs_of(x, as_floats=True))
     return nests.map_leaves(widen_half, slope)
 
 

@@ -1,5 +1,6 @@
 """Turns a model and a `target` into the score that is explained."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -12,16 +13,41 @@ from multigrad.engine.rule import Tensor
 from multigrad.engine.tensors import cast, dtype_of, is_tensor, may_equal, widen_half, with_shape
 from multigrad.random.parameters import values_of
 from multigrad.variables.scope import Scope
+from multigrad.variables.visits import run_rewired
+from multigrad.views.activations import HOOKS
 
 Target = int | Any | Callable[[Any], Tensor] | None
 _FUNCTION = "Pass a function of the outputs as `target`, which returns one score for each row."
 
 
-def outputs_of(model: keras.Layer) -> Callable[[Any], Any]:
+def outputs_of(model: keras.Layer, logits: bool = False) -> Callable[[Any], Any]:
     """The model in inference mode. Its writes are dropped, so that a stateful one starts each call alike."""
     if not isinstance(model, keras.Layer):
         raise TypeError(f"An explanation takes a Keras model first, not {model!r:.60}.")
-    return lambda x: Scope().run(model, x, training=False)
+
+    def run(x: Any) -> Any:
+        return Scope().run(model, x, training=False)
+
+    return functools.partial(_logits, run) if logits else run
+
+
+def _logits(run: Callable[[Any], Any], x: Any) -> Any:
+    """The outputs, with its argument in the place of each result of a softmax or a sigmoid."""
+    arguments: dict[int, tuple[Tensor, Tensor]] = {}  # Each result is kept, and with it its `id`.
+
+    def note(proceed: Callable[..., Tensor], x: Any, *args: Any, **kwargs: Any) -> Tensor:
+        y = proceed(x, *args, **kwargs)
+        arguments[id(y)] = y, ops.convert_to_tensor(x)
+        return y
+
+    handlers = {HOOKS["softmax"]: note, HOOKS["sigmoid"]: note}
+    outputs = run_rewired(functools.partial(run, x), "logits", (), handlers)
+    if not any(id(y) in arguments for y in nests.flatten(outputs)[0]):
+        raise ValueError(
+            "`logits=True` needs an output that comes straight from a softmax or a sigmoid, and the model "
+            "has none. If it gives logits, leave that out. Or else explain a model that ends at them."
+        )
+    return nests.map_leaves(lambda y: arguments[id(y)][1] if id(y) in arguments else y, outputs)
 
 
 def fixed_target(target: Target, outputs: Any) -> Target:
@@ -29,9 +55,9 @@ def fixed_target(target: Target, outputs: Any) -> Target:
     return ops.argmax(_by_class(outputs), -1) if target is None else target
 
 
-def score_of(model: keras.Layer, target: Target) -> Callable[[Any], Tensor]:
+def score_of(model: keras.Layer, target: Target, logits: bool) -> Callable[[Any], Tensor]:
     """The function from the inputs to one score for each row."""
-    run = outputs_of(model)
+    run = outputs_of(model, logits)
 
     def score(x: Any) -> Tensor:
         outputs = run(x)
@@ -83,9 +109,7 @@ def _of_classes(outputs: Tensor, classes: Any) -> Tensor:
         return outputs[:, int(known)]
     classes = cast(classes, "int32")
     if len(classes.shape):
-        message = (
-            f"`target` has {classes.shape[0]} classes for {rows} rows. Give one, or one for each."
-        )
+        message = f"`target` has {classes.shape[0]} classes for {rows} rows. Give one each, or an integer."
         classes = with_shape(classes, ops.shape(outputs)[:1], message)
     classes = ops.broadcast_to(classes, ops.shape(outputs)[:1])
     if known is not None:

@@ -163,16 +163,20 @@ def recording(
     """
     runs: list[list[Run]] = [[] for _ in places]
     entry, build, repeated = calling_frame(), running_build(), _in_remat()
+    was_tracing = plugin().is_tracing()
 
     def note(index: int, value: Any) -> Any:
         if running_build() is not build:  # Keras calls a new layer once more, for its shapes.
             return value
         place = places[index]
         where = enclosure_since(entry)
-        if where or (not repeated and _in_remat()):
+        if not where and not repeated and _in_remat():
+            where = "`keras.remat`. Take the place around it, or use `multigrad.checkpoint`."
+        if not where and not was_tracing and plugin().is_tracing():
             where = (
-                where or "`keras.remat`. Take the place around it, or use `multigrad.checkpoint`."
+                "code that the engine compiles. Take the place around it, or use `multigrad.jit`."
             )
+        if where:
             raise RefusedValue.of("closure", f"`{place}` can't be taken out of {where}")
         leaves, structure = nests.flatten(value)
         tensors = nests.unflatten(structure, tensors_of(leaves, structure, repr(place)))
@@ -183,7 +187,8 @@ def recording(
         Visit(place.layer, place.side, stage, functools.partial(note, index), runs[index])
         for index, place in enumerate(places)
     ]
-    return run_rewired(function, "places", visits), runs
+    with plugin().setting("compiled code"):  # On torch, a later `h += x` would edit a kept value.
+        return run_rewired(function, "places", visits), runs
 
 
 def enclosure_since(entry: int) -> str | None:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, Literal, NamedTuple, NoReturn, TypeVar
 
 import keras
+import numpy as np
 from keras import ops
 from multigrad.base import hooks, nests
 from multigrad.base.keras_internals import call_signature, mask_of, set_mask
@@ -103,10 +104,17 @@ def _on_call(proceed: Callable[..., Any], layer: Any, /, *args: Any, **kwargs: A
     if any(isinstance(x, keras.KerasTensor) for x in nests.flatten((args, kwargs))[0]):
         with changed(visited=layer):
             return proceed(layer, *args, **kwargs)
+    olds, news = list[Any](), list[Any]()
     if of_input := [each for each in visits if each.side == "input"]:
+        olds = nests.flatten((args, kwargs))[0]
         args, kwargs = _with_changed_inputs(layer, of_input, args, kwargs)
+        news = nests.flatten((args, kwargs))[0]
     with changed(visited=layer):
         outputs = proceed(layer, *args, **kwargs)
+    for old, new in zip(olds, news, strict=True):
+        # Attention deletes its inputs' masks, for later layers too.
+        if new is not old and mask_of(new) is None and mask_of(old) is not None:
+            set_mask(old, None)
     return _changed(outputs, (each for each in visits if each.side == "output"))
 
 
@@ -136,11 +144,13 @@ def _with_changed_inputs(
     else:
         new = _changed([values[index] for index in chosen], visits)
     values = nests.replaced(values, chosen, new)
-    return values[: len(args)], dict(zip(keywords, values[len(args) :], strict=True))
+    return tuple(values[: len(args)]), kwargs | dict(
+        zip(keywords, values[len(args) :], strict=True)
+    )
 
 
 def _holds_tensors(nest: Any) -> bool:
-    return any(map(ops.is_tensor, nests.flatten(nest)[0]))
+    return any(ops.is_tensor(x) or isinstance(x, np.ndarray) for x in nests.flatten(nest)[0])
 
 
 def _changed(nest: Any, visits: Iterable[Visit]) -> Any:

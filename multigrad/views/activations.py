@@ -53,7 +53,7 @@ class Replacements:
         reaches: Gets that name, and says whether the running call is to be replaced.
 
     Attributes:
-        seen: The names of all the activations that the model has called.
+        seen: The names of the other activations that the model has called.
     """
 
     def __init__(
@@ -85,11 +85,12 @@ class Replacements:
     ) -> Tensor:
         if self._is_paused in thread.mode.notes:
             return proceed(x, *args, **kwargs)
-        self.seen.add(name)
         is_capped = name == "relu6" and name not in self._functions
         key = "relu" if is_capped else name
         # What an activation or its replacement is made of differs by backend, and is left alone.
         with noting(**{self._is_paused: True}):
+            if key not in self._functions:
+                self.seen.add(name)
             if key not in self._functions or not self._reaches(key):
                 return proceed(x, *args, **kwargs)
             function, x = self._functions[key], ops.convert_to_tensor(x)

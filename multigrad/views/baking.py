@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import keras
 from multigrad.base.stateless_trainer import sync_variables
 from multigrad.variables.scope import Scope
+from multigrad.views.addresses import by_address
 from multigrad.views.changes import Change, rewritten_weights
-from multigrad.views.keys import layers_of
 from multigrad.views.parts import objects_in
 
 
@@ -24,12 +24,13 @@ def baked(model: keras.Layer, changes: Sequence[Change], weights_only: bool) -> 
     sync_variables()
     values = Scope().run(rewritten_weights, changes)
     copy = _copy_of(model)
-    for old, new in zip(layers_of(model), layers_of(copy), strict=True):
-        new.thing.trainable = old.thing.trainable  # A subclass's constructor doesn't restore that.
-    # All are assigned, since a file holds a LoRA layer's weights merged.
-    for old, new in zip(model.weights, copy.weights, strict=True):
-        new.assign(keras.ops.copy(values[id(old)][1] if id(old) in values else old.value))
-        new.trainable = old.trainable
+    olds = by_address(model)
+    for address, new in by_address(copy).items():
+        if (old := olds.get(address)) is None:
+            continue
+        if isinstance(old, keras.Variable):  # A file holds a LoRA layer's weights merged.
+            new.assign(keras.ops.copy(values[id(old)][1] if id(old) in values else old.value))
+        new.trainable = old.trainable  # A subclass's constructor doesn't restore that.
     return copy
 
 

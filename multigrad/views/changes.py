@@ -5,22 +5,37 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import keras
-from keras import ops
+from keras import layers, ops
 from multigrad.base import nests
 from multigrad.base.errors import RefusedValue, Unsupported
-from multigrad.base.frames import calling_frame, modules_since
-from multigrad.base.keras_internals import takes_training, without_autocast
+from multigrad.base.frames import calling_frame, in_rnn_cell, modules_since
+from multigrad.base.keras_internals import (
+    autocast_dtype,
+    call_context,
+    in_call_context,
+    takes_training,
+    without_autocast,
+)
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor
 from multigrad.variables.functional import functional
 from multigrad.variables.replay import Replay
-from multigrad.variables.scope import current_value
+from multigrad.variables.scope import Scope, current_value
+from multigrad.variables.state import require_one_write
 from multigrad.variables.visits import Stage, Visit, run_rewired
 from multigrad.views.activations import Replacements
 
 Kind = Literal["weights", "outputs", "activations"]
 # The modules that run an op's rules, a checkpoint's second run, and a layer.
 _OP, _REPLAY, _LAYER = "multigrad.core.call", Replay.__module__, keras.Layer.__module__
+# The modules whose calls of an activation are only arithmetic. A fused kernel may take their place.
+_ARITHMETIC = {
+    cls.call.__module__
+    for cls in (
+        *(layers.Attention, layers.MultiHeadAttention, layers.GroupQueryAttention),
+        *(layers.PReLU, layers.BatchNormalization),
+    )
+} | {keras.losses.huber.__module__, keras.metrics.AUC.__module__}
 
 
 class Change(NamedTuple):
@@ -63,7 +78,8 @@ def apply_to_weight(change: Change, value: Tensor, training: bool | None = False
     if not ops.is_tensor(new) or tuple(new.shape) != tuple(value.shape):
         raise ValueError(
             f"`weights` has {change.key}, whose function turns {change.path!r}, of shape "
-            f"{tuple(value.shape)}, into {nests.outline_of(new):.80}. Return a tensor of that shape."
+            f"{tuple(value.shape)}, into the `{type(new).__name__}` {nests.outline_of(new):.80}. Return a "
+            "tensor of that shape, made by `keras.ops`."
         )
     return new
 
@@ -72,17 +88,19 @@ class Call:
     """One call of a model with some changes.
 
     Attributes:
+        key: Calls with equal keys may share the engine's traces.
         used: The indices of the changes that have had an effect.
-        activations: The names of all that the model has called, if any is replaced.
+        activations: The names of the others that the model has called, if any is replaced.
     """
 
     def __init__(self, changes: Sequence[Change], key: Hashable) -> None:
-        self._changes, self._key = changes, key
+        self._changes, self.key = changes, key
         self.used: set[int] = set()
         self.activations: set[str] = set()
 
     def run(self, call_model: Callable[[], Any], training: bool | None) -> Any:
         self._entry, self._was_in_remat = calling_frame(), plugin().repeats("weight", [])
+        self._context = call_context()
         # The last round's block is outermost, and so acts on what the others compute.
         for round_ in sorted({each.round for each in self._changes if each.kind != "weights"}):
             call_model = functools.partial(self._rewired, round_, call_model)
@@ -105,6 +123,19 @@ class Call:
         scope.pass_on_losses(scope.added_losses())
         return result
 
+    def unused(self) -> list[Change]:
+        return [each for index, each in enumerate(self._changes) if index not in self.used]
+
+    def idle(self) -> list[Change]:
+        """The changes whose whole key had no effect, and those of a statistic that a layer has cached."""
+        keys = {(self._changes[index].round, self._changes[index].key) for index in self.used}
+        return [
+            each
+            for each in self.unused()
+            if (each.round, each.key) not in keys
+            or (each.kind == "weights" and not each.target.trainable)
+        ]
+
     def _rewired(self, round_: int, call_model: Callable[[], Any]) -> Any:
         own = {i: each for i, each in enumerate(self._changes) if each.round == round_}
         visits = [
@@ -114,18 +145,34 @@ class Call:
         ]
         indices = {each.target: i for i, each in own.items() if each.kind == "activations"}
         if not indices:
-            return run_rewired(call_model, self._key, visits)
-        functions = {name: own[index].function for name, index in indices.items()}
+            return run_rewired(call_model, self.key, visits)
+        functions = {name: self._function_of(own[index]) for name, index in indices.items()}
         replacements = Replacements(functions, lambda name: self._reaches(indices[name]))
-        result = run_rewired(call_model, self._key, visits, replacements.handlers())
+        result = run_rewired(call_model, self.key, visits, replacements.handlers())
         replacements.forget_logits()
         self.activations |= replacements.seen
         return result
 
+    def _function_of(self, change: Change) -> Callable[..., Any]:
+        """A layer follows the view's `training`, and may write only where that happens exactly once."""
+        if not isinstance(part := change.function, keras.Layer):
+            return part
+
+        def on_write(variable: keras.Variable, value: Tensor) -> None:
+            require_one_write(f"The `{type(part).__name__}` for {change.key}", [variable], [value])
+
+        def call(x: Any) -> Any:
+            with in_call_context(self._context, autocast_dtype()):
+                if in_rnn_cell():
+                    return Scope(writes="pass", on_write=on_write).run(part, x)
+                return part(x)
+
+        return call
+
     def _on_output(self, index: int, output: Any) -> Any:
         self._reaches(index)
         change = self._changes[index]
-        if (result := change.function(output)) is None:
+        if (result := self._function_of(change)(output)) is None:
             raise TypeError(
                 f"`outputs` has {change.key}, whose function returned None. Return the new output."
             )
@@ -134,6 +181,8 @@ class Call:
     def _reaches(self, index: int) -> bool:
         """Whether the change applies to the running code. Raises if only its forward pass would get it."""
         change, modules = self._changes[index], modules_since(self._entry)
+        if change.kind == "activations" and not _ARITHMETIC.isdisjoint(modules):
+            return False
         where = plugin().repeats("weight", []) and not self._was_in_remat and "`keras.remat`"
         if _OP in modules and _REPLAY not in (inside := modules[: modules.index(_OP)]):
             if change.kind == "activations" and _LAYER not in inside:

@@ -1,7 +1,7 @@
 """Finds the weights and layers of a model that a key stands for."""
 
 import fnmatch
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -24,28 +24,23 @@ class Member(NamedTuple):
 
 
 def layers_of(model: keras.Layer) -> list[Member]:
-    """The model, whose path is empty, and then each layer in it. A saved view counts in this order."""
+    """The model, whose path is empty, and then each layer in it. A shared one is listed under each path."""
 
     def walk(member: Member) -> Iterator[Member]:
         layer = member.thing
-        if id(layer) in seen or isinstance(layer, keras.layers.InputLayer):
+        if layer in member.owners or isinstance(layer, keras.layers.InputLayer):
             return
-        seen.add(id(layer))
         yield member
         for each in layer.layers if isinstance(layer, keras.Model) else sublayers(layer):
             yield from walk(_inside(member, each))
 
-    seen: set[int] = set()
     return list(walk(Member("", model, ())))
 
 
 def weights_of(model: keras.Layer) -> list[Member]:
-    """Each weight, in an order that a saved view counts in. A shared one belongs to its first layer."""
-    found: dict[int, Member] = {}
-    for layer in layers_of(model):
-        for weight in own_weights(layer.thing):
-            found.setdefault(id(weight), _inside(layer, weight))
-    return list(found.values())
+    return [
+        _inside(each, weight) for each in layers_of(model) for weight in own_weights(each.thing)
+    ]
 
 
 def _inside(owner: Member, thing: Any) -> Member:
@@ -56,14 +51,13 @@ def _inside(owner: Member, thing: Any) -> Member:
 def matching(key: Any, members: Sequence[Member], argument: str) -> list[Member]:
     """The members that the key stands for, of which there must be some. `argument` names it in errors."""
     if isinstance(key, tuple) and key:
-        found = {id(x.thing): x for each in key for x in matching(each, members, argument)}
-        return list(found.values())
+        return _once_each(x for each in key for x in matching(each, members, argument))
     if (isinstance(key, type) and not issubclass(key, keras.Layer)) or not _is_key(key):
         raise TypeError(
             f"`{argument}` has {key!r:.60} as a key. Use a layer, a variable, a layer class, a glob on "
             "paths, or a predicate."
         )
-    if matches := [each for each in members if _matches(key, each)]:
+    if matches := _once_each(each for each in members if _matches(key, each)):
         return matches
     paths = [each.path for each in members if each.path]
     if len(paths) > _MOST_LISTED:
@@ -73,6 +67,13 @@ def matching(key: Any, members: Sequence[Member], argument: str) -> list[Member]
         f"`{argument}` has {label_of(key)}, which matches nothing in the model. Its paths are: "
         f"{', '.join(paths) or 'none'}."
     )
+
+
+def _once_each(members: Iterable[Member]) -> list[Member]:
+    found: dict[int, Member] = {}
+    for member in members:
+        found.setdefault(id(member.thing), member)
+    return list(found.values())
 
 
 def label_of(key: Any) -> str:

@@ -1,6 +1,7 @@
 """The layers that a view adds: one copy of a given layer for each thing that it rewrites."""
 
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -30,31 +31,50 @@ def objects_in(layer: keras.Layer) -> dict[str, Any]:
     }
 
 
-def part_for(value: Any, kind: Kind, target: Any, name: str) -> Callable[..., Any]:
-    """What rewrites one target: a function as it is, or a copy of a layer in the target's dtype."""
+def part_for(value: Any, kind: Kind, target: Any, name: str, copy: int) -> Callable[..., Any]:
+    """What rewrites one target: a function as it is, or that copy of a layer in the target's dtype."""
     if isinstance(value, keras.layers.Lambda):  # Its config holds code, and it has no weights.
-        return (
-            functools.partial(value.function, **value.arguments)
-            if value.arguments
-            else value.function
-        )
+        if {"mask", "training"} & inspect.signature(value.function).parameters.keys():
+            return value
+        if value.arguments:
+            return functools.partial(value.function, **value.arguments)
+        return value.function
     if not isinstance(value, keras.Layer):
         return value
     if kind != "weights" and getattr(value, "is_for_weights", False):
         raise TypeError(f"`{kind}` got a `{type(value).__name__}`, which is only for `weights`.")
+    if kind == "activations" and not value.built and type(value).build is not keras.Layer.build:
+        raise TypeError(
+            f"`activations` got a `{type(value).__name__}`, of which one copy would serve the whole model. "
+            "For a copy after each layer, use `outputs`. To share one, build it first."
+        )
     with keras.saving.custom_object_scope(objects_in(value)):
-        part = type(value).from_config(value.get_config())
+        part = type(value).from_config(_reseeded(value.get_config(), copy))
     part.name = name  # On torch, Keras tells a model's weights apart by their paths.
     if kind != "activations":
         with without_autocast():
             policy = target.dtype if kind == "weights" else policy_like(target)
         for layer in all_layers(part):
             layer.dtype_policy = policy
+    if kind == "weights" and getattr(value, "freezes_with_weight", False) and not target.trainable:
+        part.trainable = False
     if value.weights:
         if not part.built:
             part.build_from_config(value.get_build_config())
         part.set_weights(value.get_weights())
     return part
+
+
+def _reseeded(config: Any, copy: int) -> Any:
+    """Gives each copy but the first other seeds, or all would draw the same numbers."""
+    if isinstance(config, list):
+        return [_reseeded(each, copy) for each in config]
+    if not (copy and isinstance(config, dict)):
+        return config
+    config = {key: _reseeded(each, copy) for key, each in config.items()}
+    if isinstance(config.get("seed"), int):
+        config["seed"] = (config["seed"] + 1_000_003 * copy) % 2**31
+    return config
 
 
 def start(changes: Sequence[Change], first: int = 0) -> None:

@@ -1,9 +1,11 @@
 """`rewrite`: matches the user's keys to a model, and makes the view."""
 
+import collections
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
+from multigrad.engine.tensors import is_float
 from multigrad.variables.models import is_built
 from multigrad.views import keys, parts
 from multigrad.views.activations import name_of
@@ -57,9 +59,12 @@ def rewrite(
         "outputs": outputs,
         "activations": activations,
     }
+    copies: collections.Counter[int] = collections.Counter()
     for kind, rules in by_kind.items():
         for key, value, target, path in _matches(original, kind, rules):
-            function = parts.part_for(value, kind, target, f"{name}_part_{len(changes)}")
+            label = f"{name}_part_{len(changes)}"
+            function = parts.part_for(value, kind, target, label, copies[id(value)])
+            copies[id(value)] += 1
             changes.append(Change(kind, target, function, path, key, round_))
     if len(changes) == len(earlier):
         raise ValueError(
@@ -86,7 +91,9 @@ def _matches(model: keras.Layer, kind: Kind, rules: Rules) -> Iterator[tuple[str
         if kind == "activations":
             found = [(x, x) for x in map(name_of, key if isinstance(key, tuple) else [key])]
         else:
-            found = [(x.thing, x.path or model.name) for x in keys.matching(key, members, kind)]
+            matches = keys.matching(key, members, kind)
+            _refuse_packed(label, matches if kind == "weights" else [])
+            found = [(x.thing, x.path or model.name) for x in matches]
         for target, path in found:
             identity = target if kind == "activations" else id(target)
             if identity in taken:
@@ -96,6 +103,15 @@ def _matches(model: keras.Layer, kind: Kind, rules: Rules) -> Iterator[tuple[str
                 )
             taken[identity] = label
             yield label, value, target, path
+
+
+def _refuse_packed(label: str, weights: Sequence[keys.Member]) -> None:
+    for each in weights:
+        if each.owners[-1].quantization_mode and not is_float(each.thing.dtype):
+            raise TypeError(
+                f"`weights` has {label}, which matches {each.path!r}, but Keras has quantized that to "
+                "integer codes. Leave it out of the key, or rewrite and `bake` before you quantize."
+            )
 
 
 def _pairs_of(kind: Kind, rules: Rules) -> list[tuple[Any, Any]]:

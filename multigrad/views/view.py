@@ -12,15 +12,19 @@ from multigrad.base.keras_internals import (
     Functional,
     Untracked,
     building_at_once,
+    current_scope,
+    in_scope,
     output_spec,
     own_metrics,
     pass_arguments_untouched,
     with_portable_optimizers,
 )
+from multigrad.base.stateless_trainer import keep_variables_in_inference
 from multigrad.engine.plugin import run_as_written
 from multigrad.engine.tensors import is_tensor
 from multigrad.variables.models import has_own_step
-from multigrad.views import keys, parts
+from multigrad.variables.scope import Scope
+from multigrad.views import parts, storing
 from multigrad.views.baking import baked
 from multigrad.views.changes import Call, Change
 
@@ -46,6 +50,8 @@ class View(keras.Model):
         self.supports_jit = all(getattr(each.function, "supports_jit", True) for each in changes)
         self._changes, self._key = Untracked(tuple(changes)), Untracked(_key_of(changes))
         self._unchecked = Untracked([len(original.weights)])
+        # Keras loads attributes in the order of their names, and this must follow `original`.
+        self.unmerged = storing.UnmergedWeights(original, changes)
 
     def build_like_original(self) -> None:
         """Builds the view if that needs no data."""
@@ -63,7 +69,9 @@ class View(keras.Model):
         call = Call(self._changes.value, self._key.value)
         result = self._run(call, training, *args, **kwargs)
         if self._unchecked.value:
-            self._check_first(call, lambda: _on_shapes(self._run, call, not training, args, kwargs))
+            self._check_first(call, bool(training), args, kwargs)
+        if len(call.used) < len(self._changes.value):
+            self._require_weights(call)
         return result
 
     def _run(self, call: Call, training: bool | None, /, *args: Any, **kwargs: Any) -> Any:
@@ -71,7 +79,7 @@ class View(keras.Model):
             kwargs["training"] = training
         return call.run(functools.partial(self.original, *args, **kwargs), training)
 
-    def _check_first(self, call: Call, run_in_other_mode: Callable[[], None]) -> None:
+    def _check_first(self, call: Call, training: bool, args: Any, kwargs: Any) -> None:
         """Raises if a key has had no effect, in training or in inference."""
         changes = self._changes.value
         is_grown = any(count != len(self.original.weights) for count in self._unchecked.value)
@@ -81,15 +89,23 @@ class View(keras.Model):
                 "match. Call it once on real inputs, and then rewrite it."
             )
 
-        def idle() -> list[Change]:
-            used = {(changes[index].round, changes[index].key) for index in call.used}
-            return [each for each in changes if (each.round, each.key) not in used]
-
-        if idle() or not all(part.built for part in self.parts):
-            run_in_other_mode()
-        if found := idle():
+        call.key = next(_numbers)  # A trace that the engine has kept would hide what it uses.
+        for mode in (not training, training):
+            if call.idle() or (mode != training and not all(part.built for part in self.parts)):
+                _on_shapes(self._run, call, mode, args, kwargs)
+        if found := call.idle():
             raise ValueError(_idle_message(found[0], call))
         self._unchecked.value.clear()
+
+    def _require_weights(self, call: Call) -> None:
+        """Keras's `quantize` replaces a layer's weights, which would then go unchanged."""
+        unread = [x for x in call.unused() if x.kind == "weights"]
+        present = set(map(id, self.original.weights)) if unread else ()
+        if lost := [each.path for each in unread if id(each.target) not in present]:
+            raise ValueError(
+                f"The view rewrites {lost[0]!r}, which {self.original.name!r} no longer has. To quantize "
+                "a view's weights with Keras, `bake` it first."
+            )
 
     def bake(self, weights_only: bool = False) -> keras.Model:
         """Returns a plain copy of the original that holds the rewritten weights. It is not compiled.
@@ -122,30 +138,32 @@ class View(keras.Model):
         """The original has given its outputs their masks."""
 
     def make_train_function(self, force: bool = False) -> Any:
-        loss = getattr(type(self.original), "compute_loss", keras.Model.compute_loss)
-        if has_own_step(self.original) or loss is not keras.Model.compute_loss:
-            raise Unsupported.of(
-                "step",
-                f"{self.original.name!r} has a `train_step` or `compute_loss` of its own, which its view "
-                "would ignore. Rewrite the networks inside it, and make it from their views. To train by "
-                "Keras's step all the same, fit `keras.Sequential([view])`.",
-            )
+        self._require_stock("train", "compute_loss", "compute_metrics")
         return super().make_train_function(force)
 
+    def make_test_function(self, force: bool = False) -> Any:
+        self._require_stock("test", "compute_loss", "compute_metrics")
+        return super().make_test_function(force)
+
+    def make_predict_function(self, force: bool = False) -> Any:
+        self._require_stock("predict")
+        return super().make_predict_function(force)
+
+    def _require_stock(self, step: str, *methods: str) -> None:
+        cls = type(self.original)
+        stock = {name: getattr(keras.Model, name) for name in methods}
+        own = [f"{step}_step"] if has_own_step(self.original, step) else []
+        own += [name for name, method in stock.items() if getattr(cls, name, method) is not method]
+        if own:
+            raise Unsupported.of(
+                "step",
+                f"{self.original.name!r} has a `{own[0]}` of its own, which its view would ignore. "
+                "Rewrite the networks inside it, and make it from their views. To run Keras's own step "
+                "all the same, use `keras.Sequential([view])`.",
+            )
+
     def get_config(self) -> dict[str, Any]:
-        members = {
-            "weights": keys.weights_of(self.original),
-            "outputs": keys.layers_of(self.original),
-        }
-        indices = {id(x.thing): i for group in members.values() for i, x in enumerate(group)}
-        changes = [
-            {
-                **each._asdict(),
-                "target": each.target if each.kind == "activations" else indices[id(each.target)],
-                "function": saving.encode(each.function, f"The view's value for {each.key}"),
-            }
-            for each in self._changes.value
-        ]
+        changes = storing.encoded(self.original, self._changes.value)
         original = sharing.serialize(self.original)
         original.pop("compile_config", None)
         config = {"name": self.name, "trainable": self.trainable}
@@ -160,7 +178,7 @@ class View(keras.Model):
             if not original.built:  # It is shared with a layer that was loaded before.
                 original.build_from_config(of_original.get("build_config"))
             saved = saving.entry(config, "changes", list | tuple, "view")
-            changes = [_loaded(original, Change(**each)) for each in saved]
+            changes = storing.decoded(original, saved)
         parts.start(changes)  # For a clone, which gets no weights.
         return cls(original, changes, **config)
 
@@ -170,6 +188,9 @@ class View(keras.Model):
 
     def get_compile_config(self) -> dict[str, Any]:
         return with_portable_optimizers(super().get_compile_config())
+
+
+keep_variables_in_inference(View)
 
 
 def changes_of(model: keras.Layer) -> tuple[keras.Layer, tuple[Change, ...]]:
@@ -193,13 +214,14 @@ def _inputs_of(model: keras.Layer) -> Any:
 
 
 def _on_shapes(run: Callable[..., Any], call: Call, training: bool, args: Any, kwargs: Any) -> None:
-    leaves, structure = nests.flatten((args, kwargs))
+    (leaves, structure), outer = nests.flatten((args, kwargs)), current_scope()
     arrays = [index for index, x in enumerate(leaves) if is_tensor(x) or hasattr(x, "shape")]
     specs = [keras.KerasTensor(_known(leaves[i].shape), leaves[i].dtype) for i in arrays]
 
     def traced(*tensors: Any) -> Any:
         args, kwargs = nests.unflatten(structure, nests.replaced(leaves, arrays, tensors))
-        return run(call, training, *args, **kwargs)
+        # Keras's own scope would hide the values that a stateless trainer has given.
+        return in_scope(outer, Scope().run, run, call, training, *args, **kwargs)
 
     output_spec(traced, *specs)
 
@@ -212,21 +234,9 @@ def _idle_message(change: Change, call: Call) -> str:
     start = f"`{change.kind}` has {change.key}"
     if change.kind == "activations":
         found = ", ".join(sorted(call.activations)) or "none"
-        return f"The model never calls {change.path!r}. The activations that it calls are: {found}."
+        return f"The model never calls {change.path!r} as an activation. Its others are: {found}."
     if change.kind == "outputs":
         return f"{start}, but no layer that it matches ever ran, such as {change.path!r}."
-    return f"{start}, but the model never reads a weight that it matches, such as {change.path!r}."
-
-
-def _loaded(original: keras.Layer, saved: Change) -> Change:
-    target = saved.target
-    if saved.kind != "activations":
-        members = (keys.weights_of if saved.kind == "weights" else keys.layers_of)(original)
-        if target not in range(len(members)):
-            raise ValueError(
-                f"The saved view rewrites {saved.path!r}, which the loaded {original.name!r} lacks. Its "
-                "class must make the same layers as when it was saved, in its constructor or `build`."
-            )
-        target = members[target].thing
-    function = saving.decode(saved.function, f"The view's value for {saved.key}")
-    return saved._replace(target=target, function=function)
+    return (
+        f"{start}, but the model never reads its match {change.path!r}. Leave that out of the key."
+    )

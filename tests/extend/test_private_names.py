@@ -23,6 +23,7 @@ if BACKEND == "tensorflow":  # The only backend on which its replacement matters
     OPTIMIZER_HOOKS.append("_backend_increment_gradient_accumulators")
 NAMES = {
     "keras": [
+        "keras.src.saving.saving_lib:_walk_saveable",
         "keras:Layer._flatten_layers",
         "keras:Layer._get_own_losses",
         "keras:Layer._maybe_build",

@@ -1,4 +1,4 @@
-"""The three explanations, against closed forms. `test_against_captum.py` has whole networks."""
+"""The three explanations, against closed forms. `test_against_peers.py` has whole networks."""
 
 import multigrad as mg
 import keras
@@ -7,7 +7,8 @@ import pytest
 from inner_models import HIDDEN, KINDS, W1, W2, Apply, X, network, scaling
 from keras import layers, ops
 from multigrad.explain import grad_cam, guided_backprop, integrated_gradients
-from support import BACKEND, close, numpy, tensor
+from scipy.special import expit, softmax
+from support import BACKEND, close, compiled, numpy, tensor
 
 IMAGES = np.random.default_rng(0).normal(size=(2, 2, 4, 3)).astype("float32")
 CLASSES = np.int32([1, 0, 1])
@@ -86,6 +87,38 @@ def test_integrated_gradients_of_an_embedding_with_a_mask():
     close(shares[0, :, 0], [3 / 2, 8 / 2, 0])
 
 
+@pytest.mark.parametrize("wrap", [lambda f: f, mg.jit], ids=["eager", "jit"])
+@pytest.mark.parametrize("name", ["softmax", "sigmoid"])
+def test_logits_are_those_of_the_last_activation_alone(name, wrap):
+    def ending(model):
+        return keras.Sequential([model, layers.Activation(name)])
+
+    twice = ending(layers.Activation(name))
+    inner = {"softmax": lambda x: softmax(x, 1), "sigmoid": expit}[name]
+    shares = wrap(lambda x: integrated_gradients(twice, x, 0, steps=8, logits=True))(X)
+    close(numpy(shares).sum(1), inner(X)[:, 0] - 0.5, 1e-5)
+    classifier, model = ending(pooled_classifier()), ending(network()[0])
+    close(
+        wrap(lambda x: grad_cam(classifier, x, "last", 1, logits=True))(IMAGES), class_maps([1, 1])
+    )
+    close(wrap(lambda x: guided_backprop(model, x, CLASSES, logits=True))(X), guided(CLASSES))
+
+
+def test_grad_cam_follows_the_channels_through_a_permutation():
+    first = layers.MaxPooling2D(1, data_format="channels_first")
+    turn, classifier = layers.Permute((2, 3, 1)), pooled_classifier()
+    model, images = keras.Sequential([first, turn, classifier]), IMAGES.transpose(0, 3, 1, 2)
+    close(grad_cam(model, images, "last", 0), class_maps([0, 0]))
+    assert grad_cam(model, images, mg.input_of(turn)).shape == (2, 2, 4)
+
+
+def test_a_second_explanation_finds_the_relu_in_compiled_code():
+    inner = compiled(lambda x: ops.relu(x))
+    model = Apply(lambda x: inner(x))
+    for _ in range(2):
+        close(guided_backprop(model, X, lambda y: y[:, 0] - y[:, 1]), (X > 0) * [1, 0])
+
+
 def test_all_three_compile():
     classifier, (model, *_) = pooled_classifier(), network()
     square = layers.Activation(ops.square)
@@ -158,6 +191,7 @@ def test_mistakes_give_errors_and_no_map_of_zeros():
         (ValueError, "doesn't depend", lambda: integrated_gradients(tokens, np.float32([[1, 2]]))),
         (ValueError, "doesn't broadcast", lambda: integrated_gradients(dense, X, baseline=W1)),
         (ValueError, "`steps`", lambda: integrated_gradients(dense, X, steps=0)),
+        (ValueError, "straight from a softmax", lambda: guided_backprop(dense, X, logits=True)),
         (TypeError, "must be a batch", lambda: guided_backprop(dense, 1.0)),
     ]:
         with pytest.raises(error, match=message):

@@ -127,6 +127,12 @@ def test_weight_normalization_starts_at_the_same_function():
     assert np.isfinite(by_direction).all()
 
 
+def test_a_frozen_weight_stays_frozen():
+    model = keras.Sequential([keras.Input((4,)), layers.Dense(5, trainable=False)])
+    for parametrization in (WeightNorm(), Quantize(4)):
+        assert not mg.rewrite(model, weights={"*/kernel": parametrization}).trainable_weights
+
+
 def test_parametrizations_keep_64_bits(float64):
     weight = W.astype("float64") / 3
     for parametrization, wanted in [

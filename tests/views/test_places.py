@@ -7,7 +7,7 @@ import pytest
 from inner_models import B1, HIDDEN, KINDS, OUTPUT, W1, W2, Apply, X, half_squares, network, scaling
 from keras import layers, ops
 from scipy.special import softmax
-from support import close, numpy, sgd_step, tensor
+from support import BACKEND, close, compiled, numpy, sgd_step, tensor
 
 SLOPE = OUTPUT @ W2.T  # Of half the sum of squares, by the hidden layer's output.
 ONE = np.ones((1, 1), "float32")
@@ -218,6 +218,39 @@ def test_one_pull_may_ignore_a_place_that_another_reaches():
     _, pull = mg.vjp(lambda: (idle(ONE), used(ONE))[1], wrt=mg.output_of(idle))
     with pytest.raises(mg.Refusal, match="doesn't depend"):
         pull(ONE)
+
+
+def test_a_later_edit_in_place_doesn_t_reach_a_captured_value():
+    def residual(x, layer):
+        h = layer(x)
+        h += x
+        x *= 5
+        return h
+
+    layer = scaling(2)
+    places = mg.input_of(layer), mg.output_of(layer)
+    close(ops.stack(mg.capture(residual, places)(tensor(ONE), layer)[1]), [ONE, 2 * ONE])
+
+
+def test_a_gradient_by_attention_s_input_leaves_the_result_as_it_was():
+    attention = layers.MultiHeadAttention(1, 2)
+    h = layers.Embedding(3, 2, "random_normal", mask_zero=True)(
+        x := keras.Input((3,), dtype="int32")
+    )
+    model = keras.Model(x, layers.GlobalAveragePooling1D()(layers.Add()([attention(h, h), h])))
+    tokens, f = np.int32([[1, 2, 0]]), lambda x: ops.sum(model(x))
+    close(mg.value_and_grad(f, wrt=mg.input_of(attention))(tokens)[0], numpy(f(tokens)))
+
+
+def test_a_place_in_the_engine_s_compiled_code_is_right_or_refused():
+    layer = scaling(2)
+    captured = mg.capture(compiled(lambda x: layer(x) + 1), mg.output_of(layer))
+    for _ in range(2):
+        if BACKEND == "jax":
+            with pytest.raises(mg.Refusal, match="code that the engine compiles"):
+                captured(tensor(ONE))
+        else:
+            close(captured(tensor(ONE))[1], [[2]])
 
 
 TRACED = {

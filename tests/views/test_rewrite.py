@@ -112,9 +112,18 @@ def test_a_cap_stays_and_other_activations_are_left_alone():
             [0, 1 / 6, 4 / 6],
         ),  # On TensorFlow, that calls `relu6`.
         (Apply(lambda x: mg.explain.guided_relu(x)), [0, 0, 1]),
+        (layers.PReLU("ones"), [-7, -2, 1]),
     ]:
         model = Apply(lambda x, layer: layer(x) + 0 * ops.relu(x), layer)
         close(mg.rewrite(model, activations={"relu": ops.abs})(x), [wanted])
+
+
+def test_an_activation_that_keras_uses_as_arithmetic_is_left_alone():
+    for attention in (layers.MultiHeadAttention(1, 2, dropout=0.1), layers.Attention()):
+        h = keras.Input((3, 2))
+        y = attention([h, h]) if isinstance(attention, layers.Attention) else attention(h, h)
+        view = mg.rewrite(keras.Model(h, ops.softmax(y)), activations={"softmax": doubled})
+        close(view(X[None]), 2 * numpy(keras.Model(h, y)(X[None])))
 
 
 def test_a_replacement_names_the_options_that_it_needs():
@@ -262,6 +271,101 @@ def test_each_match_gets_a_layer_of_its_own_which_trains_and_is_saved(kind, tmp_
     close(reloaded(view, tmp_path)(X), numpy(view(X)))
 
 
+def test_a_part_comes_after_the_layer_s_mask_and_its_activity_loss():
+    embedding = layers.Embedding(
+        3, 1, mask_zero=True, activity_regularizer=keras.regularizers.L1(1)
+    )
+    embedding.build()
+    embedding.set_weights([np.float32([[9], [1], [2]])])
+    view = mg.rewrite(embedding, outputs={embedding: layers.GlobalAveragePooling1D()})
+    close(view(np.int32([[1, 2, 0]])), [[1.5]])
+    close(view.losses[0], 12)
+
+
+@pytest.mark.parametrize("kind", ["layer", "lambda"])
+def test_a_part_follows_the_view_s_training_in_a_frozen_base(kind):
+    class Switch(keras.Layer):
+        def call(self, x, training=False):
+            return 2 * x if training else x
+
+    first, after = scaling(1), Switch()
+    base = Apply(lambda x, first, after: after(first(x)), first, after)
+    (model := Apply(lambda x, base: base(x, training=False), base))(ONE)
+    switch = layers.Lambda(lambda x, training=False: 2 * x if training else x)
+    view = mg.rewrite(model, outputs={first: Switch() if kind == "layer" else switch})
+    close(view(ONE, training=True), 2 * ONE)
+    close(view(ONE), ONE)
+
+
+def test_copies_of_a_seeded_layer_draw_apart():
+    model = keras.Sequential([keras.Input((4000,)), layers.Identity(), layers.Identity()])
+    view = mg.rewrite(model, outputs={layers.Identity: layers.Dropout(0.5, seed=1)})
+    close(np.mean(numpy(view(np.ones((1, 4000)), training=True)) == 0), 0.75, 0.03)
+
+
+def test_a_part_may_not_draw_inside_a_cell_and_the_weights_survive():
+    model = keras.Sequential([keras.Input((3, 2)), layers.SimpleRNN(1)])
+    before = numpy(model(X[None]))
+    view = mg.rewrite(model, activations={"tanh": layers.Dropout(0.5, seed=0)})
+    view.compile("sgd", "mse")
+    with pytest.raises(Exception, match=r"`Dropout` for 'tanh'.* an RNN cell"):
+        view.fit(X[None], ONE, verbose=0)
+    close(model(X[None]), before)
+
+
+def test_a_shared_layer_is_matched_under_each_of_its_paths_and_rewritten_once():
+    shared = scaling(1)
+    a, b = (keras.Sequential([shared], name=name) for name in "ab")
+    model = keras.Sequential([keras.Input((1,)), a, b])
+    for key in (a, b, "b/*/kernel", "*"):
+        close(mg.rewrite(model, weights={key: doubled})(ONE), [[4]])
+
+
+@register
+class Pair(keras.Model):
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.a, self.b = scaling(1), scaling(1)
+
+    def call(self, x):
+        return self.b(self.a(x) + 1)
+
+
+def test_a_saved_view_finds_its_weight_after_a_layer_was_replaced(tmp_path):
+    model = Pair()
+    model.a = scaling(3)
+    model(ONE)
+    view = mg.rewrite(model, weights={model.b: doubled})
+    for each in (view, reloaded(view, tmp_path), view.bake()):
+        close(each(ONE), [[8]])
+
+
+def test_a_saved_view_keeps_a_lora_layer_s_weights_apart(tmp_path):
+    model = keras.Sequential([keras.Input((1,)), lora := scaling(3)])
+    lora.enable_lora(1)
+    lora.lora_kernel_a.assign(ONE)
+    lora.lora_kernel_b.assign(ONE)
+    for key, wanted in [("*/kernel", 7), ("*/lora_kernel_a", 5)]:
+        close(reloaded(mg.rewrite(model, weights={key: doubled}), tmp_path)(ONE), [[wanted]])
+
+
+def test_weights_that_keras_has_quantized_are_refused():
+    model = keras.Sequential([keras.Input((1,)), dense := scaling(3)])
+    (view := mg.rewrite(model, weights={dense: doubled}))(ONE)
+    dense.quantize("int8")
+    with pytest.raises(ValueError, match="no longer has"):
+        view(ONE)
+    with pytest.raises(TypeError, match="integer codes"):
+        mg.rewrite(model, weights={"*/kernel": doubled})
+
+
+def test_a_statistic_that_its_layer_has_cached_is_refused():
+    (scaler := layers.Normalization()).adapt(np.float32([[-1], [3]]))
+    model = keras.Sequential([keras.Input((1,)), scaler, scaling(3)])
+    with pytest.raises(ValueError, match=r"never reads its match '.*/mean'"):
+        mg.rewrite(model, weights={("*/mean", "*/kernel"): doubled})(ONE)
+
+
 def test_a_later_rewrite_acts_on_the_results_of_an_earlier_one(tmp_path):
     model = keras.Sequential([keras.Input((1,)), scaling(3, activation="relu", name="dense")])
     first = mg.rewrite(
@@ -382,6 +486,22 @@ def test_the_original_is_unchanged_while_a_view_runs_on_another_thread_and_after
     assert attributes == [set(vars(each)) for each in (model, first)]
 
 
+@pytest.mark.parametrize("method", ["predict", "evaluate"])
+def test_the_original_runs_on_another_thread_between_a_view_s_batches(method):
+    model, seen = network()[0], []
+
+    def look(batch, logs):
+        with ThreadPoolExecutor(1) as pool:
+            seen.append(pool.submit(model, X).result())
+
+    view = mg.rewrite(model, weights={"*": doubled})
+    view.compile(loss="mse")
+    callback = keras.callbacks.LambdaCallback(on_predict_batch_end=look, on_test_batch_end=look)
+    data = [X] if method == "predict" else [X, X]
+    getattr(view, method)(*data, batch_size=1, callbacks=[callback], verbose=0)
+    close(ops.stack(seen), [OUTPUT] * 3, 1e-5)
+
+
 def test_a_layer_that_runs_only_in_training_can_be_rewritten():
     class Noisy(keras.Model):
         def __init__(self):
@@ -393,8 +513,9 @@ def test_a_layer_that_runs_only_in_training_can_be_rewritten():
 
     (model := Noisy())(ONE)
     view = mg.rewrite(model, outputs={model.extra: Gain()}, weights={model.extra: doubled})
-    close(view(ONE), ONE)
+    close(view.predict(ONE, verbose=0), ONE)
     close(view(ONE, training=True), 2 * ONE)
+    close(mg.rewrite(model, weights={model.extra: doubled}).predict(ONE, verbose=0), ONE)
     for kind, message in [
         ("outputs", "no layer that it matches ever ran"),
         ("weights", "never reads"),
@@ -441,11 +562,12 @@ def test_mistakes_in_a_rewrite_are_named():
         ),
         (ValueError, "takes only celu", {"activations": {"ReLU": doubled}}),
         (ValueError, "never calls 'tanh'.* are: relu", {"activations": {"tanh": doubled}}),
-        (ValueError, r"of shape \(2, 3\), into <tensor \(\)>", {"weights": {first: ops.sum}}),
+        (ValueError, r"of shape \(2, 3\), into .*<tensor \(\)>", {"weights": {first: ops.sum}}),
         (ValueError, "nothing to change", {}),
         (TypeError, "as a key", {"outputs": {0: doubled}}),
         (TypeError, "instance of a layer", {"weights": {first: mg.parametrizations.WeightNorm}}),
         (TypeError, "only for `weights`", {"outputs": {first: mg.parametrizations.Prune(0.5)}}),
+        (TypeError, "one copy would serve", {"activations": {"relu": layers.PReLU()}}),
         (TypeError, "returned None", {"outputs": {first: lambda y: None}}),
         (TypeError, "list of pairs", {"weights": doubled}),
     ]:
@@ -471,6 +593,22 @@ def test_a_view_refuses_to_ignore_an_own_step():
 
     view = mg.rewrite(Own(x := keras.Input((1,)), scaling(1)(x)), weights={"*": doubled})
     view.compile("sgd", "mse")
-    with pytest.raises(mg.Refusal, match="`train_step` or `compute_loss` of its own"):
+    with pytest.raises(mg.Refusal, match="`train_step` of its own"):
         view.fit(ONE, ONE, verbose=0)
     close(view.predict(ONE, verbose=0), [[2]])
+
+
+def test_a_view_refuses_to_ignore_an_own_loss_or_prediction():
+    class Own(mg.Model):
+        def compute_loss(self, *args, **kwargs):
+            return 1 + super().compute_loss(*args, **kwargs)
+
+        def predict_step(self, data):
+            return 1 + self(data)
+
+    view = mg.rewrite(Own(x := keras.Input((1,)), scaling(1)(x)), weights={"*": doubled})
+    view.compile("sgd", "mse")
+    with pytest.raises(mg.Refusal, match="`compute_loss` of its own"):
+        view.evaluate(ONE, ONE, verbose=0)
+    with pytest.raises(mg.Refusal, match="`predict_step` of its own"):
+        view.predict(ONE, verbose=0)
