@@ -130,7 +130,7 @@ class Quantize(_Parametrization):
     """Rounds a weight or an output to 2^bits levels by `learned_step_quantize`, and learns their step.
 
     The step starts at 2·mean|x|/√high over the entries that are not zero (Esser et al., 2020), or at
-    max|x|/high if that is less. Its logarithm is what is learned, so it stays positive. For an output, it
+    1.001·max|x|/high if that is less. Its logarithm is learned, so it stays positive. For an output, it
     starts from the first batch of training. Until then, each batch has its own.
 
     Args:
@@ -162,6 +162,10 @@ class Quantize(_Parametrization):
         )
 
     def start_from(self, weight: Tensor) -> None:
+        if not self.signed and ops.any(weight < 0):
+            raise ValueError(
+                "`signed=False` would zero this weight's negative entries. Leave it out."
+            )
         self.first_step.assign(step := self._step_for(weight, is_whole=True))
         self.has_started = bool(ops.all(step > 0))  # Zeros say nothing, so they wait for training.
 
@@ -191,7 +195,8 @@ class Quantize(_Parametrization):
         total, count, _ = ops.unstack(ops.sum(figures, 0))
         high = 2 ** (self.bits - self.signed) - 1
         mean = total / ops.maximum(count, 1)
-        return ops.minimum(2 / math.sqrt(high) * mean, ops.max(figures[:, 2], 0) / high)
+        # With no margin, each engine's rounding would decide whether the largest entry is clipped.
+        return ops.minimum(2 / math.sqrt(high) * mean, 1.001 / high * ops.max(figures[:, 2], 0))
 
 
 @_register

@@ -17,6 +17,7 @@ from multigrad.variables.visits import run_rewired
 from multigrad.views.activations import HOOKS
 
 Target = int | Any | Callable[[Any], Tensor] | None
+_ONE_OUTPUT = "one output is number 0. For evidence against it, pass `lambda y: -y`"
 _FUNCTION = "Pass a function of the outputs as `target`, which returns one score for each row."
 
 
@@ -102,9 +103,8 @@ def _of_classes(outputs: Tensor, classes: Any) -> Tensor:
         )
     if known is not None and not np.all((known >= 0) & (known < count)):
         wrong = known[(known < 0) | (known >= count)].flat[0]
-        raise ValueError(
-            f"`target` has the class {wrong}, but the model's {count} outputs are 0 to {count - 1}."
-        )
+        outputs_are = f"{count} outputs are 0 to {count - 1}" if count > 1 else _ONE_OUTPUT
+        raise ValueError(f"`target` has the class {wrong}, but the model's {outputs_are}.")
     if known is not None and not known.ndim:
         return outputs[:, int(known)]
     classes = cast(classes, "int32")

@@ -18,6 +18,7 @@ from multigrad.variables.visits import Run, Side, Stage, Visit, run_rewired
 Result = TypeVar("Result")
 Call = int | Literal["all"] | None
 _LOOP = "Take the place around it, or return the value from there."
+_OWN = "Take the place around it, or use `multigrad.checkpoint` or `multigrad.jit`."
 _WRAPPER = "Take the output of that layer, which holds all the steps."
 # By its module, what traces a function on some engine, so that no value can be taken out of it.
 _TRACING = {
@@ -162,21 +163,18 @@ def recording(
     The layers go on with `change(index of the place, index of the run, value)`.
     """
     runs: list[list[Run]] = [[] for _ in places]
-    entry, build, repeated = calling_frame(), running_build(), _in_remat()
+    entry, build, repeated = calling_frame(), running_build(), _repeating()
     was_tracing = plugin().is_tracing()
 
     def note(index: int, value: Any) -> Any:
         if running_build() is not build:  # Keras calls a new layer once more, for its shapes.
             return value
         place = places[index]
-        where = enclosure_since(entry)
-        if not where and not repeated and _in_remat():
-            where = "`keras.remat`. Take the place around it, or use `multigrad.checkpoint`."
-        if not where and not was_tracing and plugin().is_tracing():
-            where = (
-                "code that the engine compiles. Take the place around it, or use `multigrad.jit`."
-            )
-        if where:
+        where, traced = enclosure_since(entry), None if repeated else _repeating()
+        if not (traced or was_tracing) and plugin().is_tracing():
+            traced = "code that the engine compiles"
+        if where or traced:
+            where = where or f"{traced}. {_OWN}"
             raise RefusedValue.of("closure", f"`{place}` can't be taken out of {where}")
         leaves, structure = nests.flatten(value)
         tensors = nests.unflatten(structure, tensors_of(leaves, structure, repr(place)))
@@ -196,5 +194,5 @@ def enclosure_since(entry: int) -> str | None:
     return next(filter(None, map(_TRACING.get, modules_since(entry))), None)
 
 
-def _in_remat() -> bool:
-    return bool(plugin().repeats("weight", []) or plugin().repeats("pullback", []))
+def _repeating() -> str | None:
+    return plugin().repeats("weight", []) or plugin().repeats("pullback", [])

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import warnings
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -22,6 +23,7 @@ from multigrad.base.keras_internals import (
 from multigrad.base.stateless_trainer import keep_variables_in_inference
 from multigrad.engine.plugin import run_as_written
 from multigrad.engine.tensors import is_tensor
+from multigrad.parametrizations import Prune
 from multigrad.variables.models import has_own_step
 from multigrad.variables.scope import Scope
 from multigrad.views import parts, storing
@@ -113,7 +115,14 @@ class View(keras.Model):
         Args:
             weights_only: Accepts that the copy lacks the view's `outputs` and `activations`.
         """
-        return baked(self.original, self._changes.value, weights_only)
+        plain = baked(self.original, self._changes.value, weights_only)
+        if early := [x for x in self.parts if isinstance(x, Prune) and x.awaits_steps()]:
+            warnings.warn(
+                f"`Prune` has taken {int(early[0].step.numpy())} of its {early[0].steps} steps, so the "
+                "baked model has fewer zeros than asked for. Train the view on, with `training=True`.",
+                stacklevel=2,
+            )
+        return plain
 
     def get_layer(self, name: str | None = None, index: int | None = None) -> keras.Layer:
         """Finds a layer of the original."""

@@ -64,6 +64,8 @@ def test_a_saved_view_goes_on_with_its_schedule(tmp_path):
     close(loaded(EYE), without_smallest(W, 9), 0)
     loaded.train_on_batch(EYE, W)
     close(loaded(EYE), without_smallest(W, 14), 0)
+    with pytest.warns(UserWarning, match="taken 2 of its 4 steps"):
+        close(loaded.bake()(EYE), without_smallest(W, 14), 0)
 
 
 def test_a_clone_prunes_its_own_weights():
@@ -73,15 +75,17 @@ def test_a_clone_prunes_its_own_weights():
 
 def first_step(x, high, axis=None):
     mean = abs(x).sum(axis) / (x != 0).sum(axis)
-    return np.minimum(2 * mean / high**0.5, abs(x).max(axis) / high)
+    return np.minimum(2 * mean / high**0.5, 1.001 * abs(x).max(axis) / high)
 
 
-@pytest.mark.parametrize(("bits", "axis"), [(3, None), (8, None), (3, -1)])
-def test_a_quantized_weight_and_its_gradients(bits, axis):
+@pytest.mark.parametrize(
+    ("bits", "axis", "log_scale"), [(3, None, -0.125), (8, None, -0.125), (3, -1, 0), (4, -1, 0)]
+)
+def test_a_quantized_weight_and_its_gradients(bits, axis, log_scale):
     weight, high, others = W**3, 2 ** (bits - 1) - 1, None if axis is None else 0
     view = view_of(weight, Quantize(bits, axis=axis))
-    view.parts[0].log_scale.assign_sub(0.125)  # So that no entry lies just at the highest level.
-    step = first_step(weight, high, others) * np.exp(-0.125)
+    view.parts[0].log_scale.assign(np.full(view.parts[0].log_scale.shape, log_scale))
+    step = first_step(weight, high, others) * np.exp(log_scale)
     levels, inside = (
         np.round(np.clip(weight / step, -high - 1, high)),
         abs(weight / step + 0.5) < high + 0.5,
@@ -160,6 +164,7 @@ def test_mistakes_in_a_parametrization_are_named():
         (ValueError, "from 0 to 1 as `sparsity`", lambda: Prune(90)),
         (ValueError, "as `steps`", lambda: Prune(0.5, steps=0.5)),
         (ValueError, "as `bits`", lambda: Quantize(1)),
+        (ValueError, "negative entries", lambda: view_of(W, Quantize(4, signed=False))),
         (TypeError, "as `axis`", lambda: WeightNorm("last")),
         (
             ValueError,

@@ -246,11 +246,11 @@ def test_a_place_in_the_engine_s_compiled_code_is_right_or_refused():
     layer = scaling(2)
     captured = mg.capture(compiled(lambda x: layer(x) + 1), mg.output_of(layer))
     for _ in range(2):
-        if BACKEND == "jax":
-            with pytest.raises(mg.Refusal, match="code that the engine compiles"):
-                captured(tensor(ONE))
-        else:
+        if BACKEND == "tensorflow":
             close(captured(tensor(ONE))[1], [[2]])
+        else:
+            with pytest.raises(mg.Refusal, match=r"can't be taken out of .*compile"):
+                captured(tensor(ONE))
 
 
 TRACED = {
