@@ -109,7 +109,8 @@ def test_an_output_s_step_starts_from_the_first_batch_of_training():
 def test_a_weight_of_zeros_is_quantized_once_it_has_values():
     view = view_of(0 * W, Quantize(8))
     close(sgd_step(view, EYE)[0], np.ones_like(W))
-    close(view(EYE), -np.ones_like(W), 1e-5)
+    step = first_step(-np.ones_like(W), 127)
+    close(view(EYE), np.full(W.shape, np.round(-1 / step) * step), 1e-5)
 
 
 def test_pruned_weights_are_quantized_to_zero():
