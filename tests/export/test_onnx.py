@@ -104,7 +104,7 @@ def test_a_view_and_its_baked_model(check):
     model.set_weights([w := np.float32(np.arange(-3, 5).reshape(4, 2) + 0.25), np.zeros(2)])
     pruned = mg.rewrite(model, weights={"*/kernel": mg.parametrizations.Prune(0.5)})
     view = mg.rewrite(pruned, weights={"*/kernel": mg.parametrizations.Quantize(2)})
-    step = 4.25  # The largest entry, at the one positive level.
+    step = 1.001 * 4.25  # Just over the largest entry, at the one positive level.
     baked = np.round(w * (abs(w) > 2) / step) * step
     for each in (view, view.bake()):
         each(X)
