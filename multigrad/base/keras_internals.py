@@ -16,6 +16,7 @@ from keras.src.activations import activations
 from keras.src.backend import config as backend_config
 from keras.src.backend.common import AutocastScope, dtypes, global_state, masking
 from keras.src.backend.common.variables import initialize_all_variables
+from keras.src.layers.layer import CallContext
 from keras.src.models.functional import Functional as _Functional
 from keras.src.random import seed_generator
 from keras.src.saving import saving_lib
@@ -258,6 +259,13 @@ def data_loss(model: keras.Model, y: Any, y_pred: Any, sample_weight: Any) -> An
 def call_context() -> Any:
     """A copy of what Keras passes down from layer to layer, such as `training`."""
     return copy.copy(global_state.get_global_attribute("current_call_ctx"))
+
+
+def call_context_in(layer: keras.Layer, training: bool | None) -> Any:
+    """What that running layer passes down, even if its `call` was run directly, as JAX's `fit` may do."""
+    context = call_context() or CallContext(entry_layer=layer)
+    context.set_value("training", training)
+    return context
 
 
 def autocast_dtype() -> str | None:

@@ -11,7 +11,7 @@ from multigrad.base.errors import RefusedValue, Unsupported
 from multigrad.base.frames import calling_frame, in_rnn_cell, modules_since
 from multigrad.base.keras_internals import (
     autocast_dtype,
-    call_context,
+    call_context_in,
     in_call_context,
     takes_training,
     without_autocast,
@@ -98,9 +98,9 @@ class Call:
         self.used: set[int] = set()
         self.activations: set[str] = set()
 
-    def run(self, call_model: Callable[[], Any], training: bool | None) -> Any:
+    def run(self, view: keras.Layer, call_model: Callable[[], Any], training: bool | None) -> Any:
         self._entry, self._was_in_remat = calling_frame(), plugin().repeats("weight", [])
-        self._context = call_context()
+        self._context = call_context_in(view, training)
         # The last round's block is outermost, and so acts on what the others compute.
         for round_ in sorted({each.round for each in self._changes if each.kind != "weights"}):
             call_model = functools.partial(self._rewired, round_, call_model)

@@ -79,7 +79,7 @@ class View(keras.Model):
     def _run(self, call: Call, training: bool | None, /, *args: Any, **kwargs: Any) -> Any:
         if training is not None:
             kwargs["training"] = training
-        return call.run(functools.partial(self.original, *args, **kwargs), training)
+        return call.run(self, functools.partial(self.original, *args, **kwargs), training)
 
     def _check_first(self, call: Call, training: bool, args: Any, kwargs: Any) -> None:
         """Raises if a key has had no effect, in training or in inference."""

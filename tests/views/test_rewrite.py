@@ -293,8 +293,9 @@ def test_a_part_follows_the_view_s_training_in_a_frozen_base(kind):
     (model := Apply(lambda x, base: base(x, training=False), base))(ONE)
     switch = layers.Lambda(lambda x, training=False: 2 * x if training else x)
     view = mg.rewrite(model, outputs={first: Switch() if kind == "layer" else switch})
-    close(view(ONE, training=True), 2 * ONE)
-    close(view(ONE), ONE)
+    for call in (view, view.call):
+        close(call(ONE, training=True), 2 * ONE)
+        close(call(ONE), ONE)
 
 
 def test_copies_of_a_seeded_layer_draw_apart():
