@@ -273,7 +273,7 @@ def test_each_match_gets_a_layer_of_its_own_which_trains_and_is_saved(kind, tmp_
 
 def test_a_part_comes_after_the_layer_s_mask_and_its_activity_loss():
     embedding = layers.Embedding(
-        3, 1, mask_zero=True, activity_regularizer=keras.regularizers.L1(1)
+        3, 1, mask_zero=True, activity_regularizer=keras.regularizers.L1(1.0)
     )
     embedding.build()
     embedding.set_weights([np.float32([[9], [1], [2]])])
