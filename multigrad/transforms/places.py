@@ -166,15 +166,18 @@ def recording(
     entry, build, repeated = calling_frame(), running_build(), _repeating()
     was_tracing = plugin().is_tracing()
 
+    def engine_enclosure() -> str | None:
+        if not repeated and (where := _repeating()):
+            return f"{where}. {_OWN}"
+        if not was_tracing and plugin().is_tracing():
+            return f"code that the engine compiles. {_OWN}"
+        return None
+
     def note(index: int, value: Any) -> Any:
         if running_build() is not build:  # Keras calls a new layer once more, for its shapes.
             return value
         place = places[index]
-        where, traced = enclosure_since(entry), None if repeated else _repeating()
-        if not (traced or was_tracing) and plugin().is_tracing():
-            traced = "code that the engine compiles"
-        if where or traced:
-            where = where or f"{traced}. {_OWN}"
+        if where := enclosure_since(entry) or engine_enclosure():
             raise RefusedValue.of("closure", f"`{place}` can't be taken out of {where}")
         leaves, structure = nests.flatten(value)
         tensors = nests.unflatten(structure, tensors_of(leaves, structure, repr(place)))
