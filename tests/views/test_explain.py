@@ -165,6 +165,7 @@ def test_mistakes_give_errors_and_no_map_of_zeros():
             "the class 2, but the model's 2 outputs",
             lambda: grad_cam(model, IMAGES, "last", 2),
         ),
+        (ValueError, "lambda y: -y", lambda: integrated_gradients(scaling(1), X[:, :1], 1)),
         (ValueError, "the class -1", lambda: guided_backprop(dense, X, [0, -1, 0])),
         (ValueError, "2 classes for 3 rows", lambda: integrated_gradients(dense, X, [0, 1])),
         (TypeError, "as integers", lambda: guided_backprop(dense, X, np.eye(2)[CLASSES])),
