@@ -76,3 +76,17 @@ def scaling(factor, **options):
 
 def half_squares(model):
     return lambda x: ops.sum(ops.square(ops.cast(model(x), "float32"))) / 2
+
+
+@register
+def doubled(x):
+    return 2 * x
+
+
+@register
+class Gain(keras.Layer):
+    def build(self, shape):
+        self.gain = self.add_weight(shape=shape[-1:], initializer="ones")
+
+    def call(self, x):
+        return x * self.gain

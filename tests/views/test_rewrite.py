@@ -7,18 +7,26 @@ import multigrad as mg
 import keras
 import numpy as np
 import pytest
-from inner_models import B1, HIDDEN, KINDS, OUTPUT, W1, W2, Apply, X, network, register, scaling
+from inner_models import (
+    B1,
+    HIDDEN,
+    KINDS,
+    OUTPUT,
+    W1,
+    W2,
+    Apply,
+    Gain,
+    X,
+    doubled,
+    network,
+    scaling,
+)
 from keras import layers, ops
-from scipy.special import expit, log_softmax, softmax
+from scipy.special import expit
 from support import BACKEND, close, compiled, numpy, reloaded, sgd_step, tensor
 
 ONE = np.ones((1, 1), "float32")
 rounded = mg.ops.straight_through
-
-
-@register
-def doubled(x):
-    return 2 * x
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -70,78 +78,6 @@ def test_each_kind_of_key():
         (lambda x: x is first, 2),
     ]:
         close(mg.rewrite(model, outputs={key: doubled})(X), factor * OUTPUT, 1e-5)
-
-
-RELUS = {
-    "argument": lambda: layers.Dense(1, "relu", kernel_initializer="ones"),
-    "Activation": lambda: layers.Activation("relu"),
-    "ReLU": layers.ReLU,
-    "function": lambda: Apply(keras.activations.relu),
-    "op": lambda: Apply(ops.relu),
-    "symbolic function": lambda: keras.activations.relu,
-    "symbolic op": lambda: ops.relu,
-    "lambda": lambda: layers.Lambda(ops.relu),
-}
-
-
-@pytest.mark.parametrize("way", RELUS)
-def test_an_activation_is_reached_however_it_is_used(way):
-    model = keras.Model(x := keras.Input((1,)), RELUS[way]()(x))
-    view = mg.rewrite(model, activations={keras.activations.relu: lambda x: ops.relu(x) + x})
-    close(view(np.float32([[-2], [3]])), [[-2], [6]])
-
-
-def test_every_activation_is_reached_in_a_layer_and_as_a_node():
-    names = {x.__name__ for x in vars(keras.activations).values() if callable(x)}
-    names -= {"deserialize", "exponential", "get", "linear", "serialize", "threshold"}
-    x = keras.Input((2,))
-    outputs = [layers.Activation(name)(x) for name in names]
-    outputs += [getattr(ops, name)(x) for name in names if hasattr(ops, name)]
-    view = mg.rewrite(keras.Model(x, outputs), activations={tuple(names): doubled})
-    close(ops.stack(view(X)), [2 * X] * len(outputs))
-
-
-def test_a_cap_stays_and_other_activations_are_left_alone():
-    x = np.float32([[-7, -2, 1]])
-    for layer, wanted in [
-        (layers.ReLU(6.0), [6, 2, 1]),
-        (layers.ReLU(1.5), [1.5, 1.5, 1]),
-        (layers.ReLU(negative_slope=0.5, max_value=5), [-3.5, -1, 1]),
-        (
-            layers.Activation("hard_sigmoid"),
-            [0, 1 / 6, 4 / 6],
-        ),  # On TensorFlow, that calls `relu6`.
-        (Apply(lambda x: mg.explain.guided_relu(x)), [0, 0, 1]),
-        (layers.PReLU("ones"), [-7, -2, 1]),
-    ]:
-        model = Apply(lambda x, layer: layer(x) + 0 * ops.relu(x), layer)
-        close(mg.rewrite(model, activations={"relu": ops.abs})(x), [wanted])
-
-
-def test_an_activation_that_keras_uses_as_arithmetic_is_left_alone():
-    for attention in (layers.MultiHeadAttention(1, 2, dropout=0.1), layers.Attention()):
-        h = keras.Input((3, 2))
-        y = attention([h, h]) if isinstance(attention, layers.Attention) else attention(h, h)
-        view = mg.rewrite(keras.Model(h, ops.softmax(y)), activations={"softmax": doubled})
-        close(view(X[None]), 2 * numpy(keras.Model(h, y)(X[None])))
-
-
-def test_a_replacement_names_the_options_that_it_needs():
-    model = layers.Softmax(axis=0)
-    view = mg.rewrite(model, activations={"softmax": lambda x, axis: ops.softmax(x / 2, axis)})
-    close(view(X), softmax(X / 2, 0))
-    with pytest.raises(TypeError, match="parameter `axis`"):
-        mg.rewrite(model, activations={"softmax": doubled})(X)
-
-
-@pytest.mark.parametrize("portable", [False, True])
-def test_a_cross_entropy_sees_the_replaced_softmax(portable, request):
-    if portable:
-        request.addfinalizer(mg.portable().close)
-    model = keras.Sequential([keras.Input((2,)), layers.Activation("softmax")])
-    view = mg.rewrite(model, activations={"softmax": lambda x: ops.softmax(x / 2)})
-    view.compile(loss="sparse_categorical_crossentropy")
-    close(view.evaluate(X, np.zeros(3), verbose=0), -log_softmax(X / 2, 1)[:, 0].mean(), 1e-5)
 
 
 def lstm_in_numpy(x, kernel, recurrent, squash=np.tanh, after=lambda h: h):
@@ -243,15 +179,6 @@ def test_inputs_and_losses_may_be_named():
     assert view.get_layer("q") is model.get_layer("q")
 
 
-@register
-class Gain(keras.Layer):
-    def build(self, shape):
-        self.gain = self.add_weight(shape=shape[-1:], initializer="ones")
-
-    def call(self, x):
-        return x * self.gain
-
-
 @pytest.mark.parametrize("kind", ["functional", "subclassed"])
 def test_each_match_gets_a_layer_of_its_own_which_trains_and_is_saved(kind, tmp_path):
     model, *_ = network(kind)
@@ -322,34 +249,6 @@ def test_a_shared_layer_is_matched_under_each_of_its_paths_and_rewritten_once():
         close(mg.rewrite(model, weights={key: doubled})(ONE), [[4]])
 
 
-@register
-class Pair(keras.Model):
-    def __init__(self, **kwargs):
-        super().__init__(**kwargs)
-        self.a, self.b = scaling(1), scaling(1)
-
-    def call(self, x):
-        return self.b(self.a(x) + 1)
-
-
-def test_a_saved_view_finds_its_weight_after_a_layer_was_replaced(tmp_path):
-    model = Pair()
-    model.a = scaling(3)
-    model(ONE)
-    view = mg.rewrite(model, weights={model.b: doubled})
-    for each in (view, reloaded(view, tmp_path), view.bake()):
-        close(each(ONE), [[8]])
-
-
-def test_a_saved_view_keeps_a_lora_layer_s_weights_apart(tmp_path):
-    model = keras.Sequential([keras.Input((1,)), lora := scaling(3)])
-    lora.enable_lora(1)
-    lora.lora_kernel_a.assign(ONE)
-    lora.lora_kernel_b.assign(ONE)
-    for key, wanted in [("*/kernel", 7), ("*/lora_kernel_a", 5)]:
-        close(reloaded(mg.rewrite(model, weights={key: doubled}), tmp_path)(ONE), [[wanted]])
-
-
 def test_weights_that_keras_has_quantized_are_refused():
     model = keras.Sequential([keras.Input((1,)), dense := scaling(3)])
     (view := mg.rewrite(model, weights={dense: doubled}))(ONE)
@@ -388,15 +287,6 @@ def test_a_later_rewrite_acts_on_the_results_of_an_earlier_one(tmp_path):
     close(second.bake(weights_only=True)(ONE), [[18]])
     with pytest.raises(ValueError, match="weights_only=True"):
         second.bake()
-
-
-def test_a_view_and_its_original_are_saved_in_one_model(tmp_path):
-    model, *_ = network()
-    x = keras.Input((2,))
-    both = keras.Model(x, model(x) + mg.rewrite(model, weights={"second/*": doubled})(x))
-    loaded = reloaded(both, tmp_path)
-    close(loaded(X), 3 * OUTPUT, 1e-5)
-    assert len(loaded.weights) == 3
 
 
 def test_a_view_is_a_layer_of_other_models_and_goes_under_transforms():
@@ -523,19 +413,6 @@ def test_a_layer_that_runs_only_in_training_can_be_rewritten():
     ]:
         with pytest.raises(ValueError, match=f"{message}.*idle"):
             mg.rewrite(model, **{kind: {model.idle: doubled}})(ONE)
-
-
-def test_baking_keeps_what_is_no_weight():
-    scaler, lora = layers.Normalization(), scaling(3)
-    scaler.adapt(np.float32([[-1], [3]]))
-    lora.enable_lora(1)
-    lora.lora_kernel_a.assign(ONE)
-    lora.lora_kernel_b.assign(ONE)
-    model = keras.Sequential([keras.Input((1,)), scaler, lora, layers.Activation(doubled), Gain()])
-    plain = mg.rewrite(model, weights={"*/kernel": doubled}).bake()
-    assert type(plain) is keras.Sequential and not plain.compiled
-    close(plain(5 * ONE), [[2 * 7 * 2]])
-    close(model(5 * ONE), [[2 * 4 * 2]])
 
 
 def test_mistakes_in_a_rewrite_are_named():
