@@ -23,6 +23,7 @@ if not _startup.is_command():
     from multigrad.layers.resets import preserve_states, reset_states
     from multigrad.layers.stateful import StatefulLayer
     from multigrad.layers.weights import Weight
+    from multigrad.ops.implicit import implicit
     from multigrad.optimizers.bounds import Bounds
     from multigrad.optimizers.flat import FlatOptimizer
     from multigrad.stock.switch import portable
@@ -68,6 +69,7 @@ __all__ = [
     "hessian",
     "host_op",
     "hvp",
+    "implicit",
     "input_of",
     "jacobian",
     "jit",

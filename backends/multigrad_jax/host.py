@@ -1,5 +1,6 @@
 """Host calls: direct on concrete arrays, and otherwise through a primitive."""
 
+import functools
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -20,7 +21,7 @@ from multigrad.extend import (
 )
 
 from multigrad_jax.bridges import call_tensorflow
-from multigrad_jax.host_primitive import call_python
+from multigrad_jax.host_primitive import call_python, checked
 
 
 class JaxHostCalls(Plugin):
@@ -35,6 +36,9 @@ class JaxHostCalls(Plugin):
             if foreign.guest.name == "tensorflow"
             else None
         )
+
+    def check(self, failure: Tensor, messages: Sequence[str]) -> Tensor:
+        return checked(failure, functools.partial(super().check, messages=messages))
 
     def host_call(
         self,

@@ -23,6 +23,7 @@ from multigrad_jax.versions import jaxprs_in_params, takes
 _TAKES_TOKEN_FLAG = takes(emit_python_callback, "returns_token")
 _call = Primitive("multigrad_host_call")
 _call.multiple_results = True
+_check = Primitive("multigrad_check")
 
 
 class _InOrder(effects.Effect):
@@ -58,9 +59,14 @@ def call_python(
     return _call.bind(*inputs, function=function, **parameters)
 
 
+def checked(failure: Tensor, report: Callable[[np.ndarray], Any]) -> Tensor:
+    """Returns the scalar. Only if it isn't 0 does compiled code call Python, with it."""
+    return _check.bind(failure, report=report)
+
+
 def has_host_call(jaxpr: Any) -> bool:
     return any(
-        each.primitive is _call or any(map(has_host_call, jaxprs_in_params(each.params)))
+        each.primitive in (_call, _check) or any(map(has_host_call, jaxprs_in_params(each.params)))
         for each in jaxpr.eqns
     )
 
@@ -111,6 +117,28 @@ def _map(inputs: Sequence[Tensor], axes: Sequence[int | None], **parameters: Any
     return outputs, [0] * len(outputs)
 
 
+def _lower_check(context: Any, failure: Any, report: Callable[..., Any]) -> Any:
+    if context.module_context.lowering_parameters.for_export:
+        return [failure]
+
+    def call(failure: Tensor) -> Tensor:
+        parameters = {"results": tuple(context.avals_out), "refusal": "", "in_order": False}
+        return _call.bind(failure, function=lambda x: [report(x)], **parameters)[0]
+
+    if_failed = mlir.lower_fun(lambda x: jax.lax.cond(x > 0, call, lambda x: x, x), False)
+    return if_failed(context, failure)
+
+
+def _map_check(inputs: Sequence[Tensor], axes: Sequence[int], report: Callable[..., Any]) -> Any:
+    """One check for all rows: a mapped branch would call Python for each."""
+    worst = _check.bind(inputs[0].max(initial=0), report=report)
+    return jax.numpy.minimum(inputs[0], worst), axes[0]
+
+
+_check.def_impl(lambda failure, report: report(failure))
+_check.def_abstract_eval(lambda failure, report: failure)
+mlir.register_lowering(_check, _lower_check, cacheable=False)
+batching.primitive_batchers[_check] = _map_check
 _call.def_impl(_run)
 _call.def_effectful_abstract_eval(
     lambda *_, results, in_order, **__: (results, {_IN_ORDER} if in_order else set())

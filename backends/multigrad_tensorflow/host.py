@@ -39,6 +39,15 @@ class TensorFlowHostCalls(Plugin):
     def compiles_calls_to(self, callee: str) -> bool:
         return callee == "jax"
 
+    def check(self, failure: Tensor, messages: Sequence[str]) -> Tensor:
+        if tf.executing_eagerly():
+            return super().check(failure, messages)
+        if under_xla():  # It drops assertions.
+            return failure
+        message = tf.gather(tf.constant(["", *messages]), failure)
+        with tf.control_dependencies([tf.raw_ops.Assert(condition=failure <= 0, data=[message])]):
+            return tf.identity(failure)
+
     def host_call(
         self,
         label: str,

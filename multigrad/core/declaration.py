@@ -114,15 +114,12 @@ class Declaration:
 
         self.rules: dict[str, DeclaredRule] = {}  # By kind.
         self.wanted: tuple[str, ...] = ()  # The names that any of the rules asks for.
+        # An option that may use layers. The forward then applies a rule itself, with their weights as inputs.
         self.layer_option: str | None = None
         self.plans: Cache[Any] = Cache()
 
     def parameters_of(self, forward: Callable[..., Any]) -> inspect.Signature:
         return inspect.signature(forward)
-
-    def accept_layers(self, option: str, lift_call: Callable[..., Any]) -> None:
-        """Lets an option use layers. `lift_call(inputs, options)` returns both, with weights as inputs."""
-        self.layer_option, self.lift_call = option, lift_call
 
     def declare_rule(self, kind: str, function: Callable[..., Any]) -> None:
         self.set_rule(kind, DeclaredRule(function, self.names_in(kind, function)))

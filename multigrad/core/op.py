@@ -93,6 +93,7 @@ class Op(Generic[P]):
             priority: Of two kernels that suit a call, the higher one runs. A tie is an error.
             gradient: "autodiff" lets the engine differentiate the kernel.
         """
+        self._require_own_rules()
         if self._options:
             raise TypeError(
                 f"{self._declaration.label} has its kernels for all its options. Declare one on the op "
@@ -101,6 +102,7 @@ class Op(Generic[P]):
         return declare_kernel(self._declaration, backend, when, priority, gradient)
 
     def _declare_rule(self, kind: str, function: Function) -> Function:
+        self._require_own_rules()
         if self._options:
             raise TypeError(
                 f"{self._declaration.label} has one {RULE_NAMES[kind]} for all its options. Declare "
@@ -141,10 +143,14 @@ class Op(Generic[P]):
     ) -> Any:
         declaration = self._declaration
         options = {name: declaration.require(name, given) for name in declaration.options}
-        inputs, options = declaration.lift_call(nests.unflatten(structure, tensors), options)
-        tensors, structure = nests.flatten(inputs)
-        constants = (declaration, structure, *declaration.flat_options(options))
-        return plugin().run_as_written(run_op, (constants, tensors), declaration.label)
+        return declaration.forward(*nests.unflatten(structure, tensors), **options)
+
+    def _require_own_rules(self) -> None:
+        if self._declaration.layer_option is not None:
+            raise TypeError(
+                f"{self._declaration.label} takes no kernel or rule. For a solver of your own, use "
+                "`multigrad.implicit`."
+            )
 
     def _as_tensors(self, leaves: Sequence[Any], structure: nests.Structure) -> tuple[Any, ...]:
         def describe(index: int) -> str:

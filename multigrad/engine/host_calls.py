@@ -10,13 +10,14 @@ import itertools
 import re
 import sys
 import threading
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 from keras import ops
 from multigrad.base.errors import Refusal, Unsupported
-from multigrad.base.keras_internals import in_scope
+from multigrad.base.keras_internals import in_scope, is_building
 from multigrad.base.mode import Mode, changed, mode
 from multigrad.engine.float_env import ordinary_floats
 from multigrad.engine.plugin import plugin
@@ -24,6 +25,8 @@ from multigrad.engine.rule import Caller, ResultSpec, Tensor, Tensors
 
 Result = TypeVar("Result")
 _MARKER = re.compile(r"\[multigrad failure (\d+)\]")
+_CHECK_MARKER = re.compile(r"\[multigrad check (\d+)\]")
+_checks: dict[int, str] = {}  # Their messages, by a number that is the same in each process.
 _NOTE = "Raised on the host, in: "
 _numbers = itertools.count(1)
 _recent: collections.deque[tuple[int, BaseException]] = collections.deque(maxlen=8)
@@ -70,6 +73,22 @@ def call_host(
     # Host code starts outside all blocks, as it does on the thread that a compiled step calls from.
     plain = Mode(workers=mode().workers, has_effects=has_effects)
     return list(plain.run(plugin().host_call, label, run, inputs, results))
+
+
+def raise_if(failure: Tensor, messages: Sequence[str]) -> Tensor:
+    """Raises an `ArithmeticError` with the first message if the int32 scalar is 1, and so on.
+
+    Returns the scalar. The caller must use that, or a compiler drops the check, and must spoil its own
+    result by it, since not all compiled code can raise.
+    """
+    if mode().is_probing or is_building() or plugin().frozen_file():
+        return failure
+    numbered = {zlib.crc32(message.encode()): message for message in messages}
+    _checks.update(numbered)
+    marked = [f"{message} [multigrad check {number}]" for number, message in numbered.items()]
+    note_host_call()
+    with raising_original_errors():
+        return plugin().check(failure, marked)
 
 
 def waiting_as(caller: Caller, function: Callable[..., Result], /, *args: Any) -> Result:
@@ -152,6 +171,10 @@ def original_error(error: BaseException, before: BaseException | None) -> BaseEx
         if number in numbers:
             _recent.clear()  # Tracebacks hold arrays.
             return original
+    if (found := _CHECK_MARKER.search(str(error))) and int(found[1]) in _checks:
+        failure = ArithmeticError(_checks[int(found[1])])
+        failure.add_note(f"{_NOTE}a check of the engine's values.")
+        return failure
     cause: BaseException | None = error
     while cause is not None and cause is not before:  # Keras rewraps at each layer.
         if _has_note(cause):

@@ -229,6 +229,15 @@ class Plugin(abc.ABC):
         """As `host_call`, but lends the inputs' memory to the guest. `None` leaves it to `host_call`."""
         return None
 
+    def check(self, failure: Tensor, messages: Sequence[str]) -> Tensor:
+        """Returns the int32 scalar, after raising an error that quotes `messages[failure - 1]` unless it is 0.
+
+        Code that can't raise, such as an export, only returns it.
+        """
+        if failure:
+            raise ArithmeticError(messages[int(failure) - 1])
+        return failure
+
     def compiles_calls_to(self, callee: str) -> bool:
         """Whether a call to "python", or to the engine of this name, works under `jit_compile=True`."""
         return True

@@ -2,7 +2,7 @@
 
 from multigrad.ops.cross_entropy import linear_cross_entropy
 from multigrad.ops.dtw import soft_dtw
-from multigrad.ops.implicit import fixed_point
+from multigrad.ops.solvers import argmin, fixed_point, linear_solve, root
 from multigrad.ops.surrogates import (
     block_relu,
     clip_gradient,
@@ -13,12 +13,15 @@ from multigrad.ops.surrogates import (
 )
 
 __all__ = [
+    "argmin",
     "block_relu",
     "clip_gradient",
     "fixed_point",
     "learned_step_quantize",
     "linear_cross_entropy",
+    "linear_solve",
     "reverse_gradient",
+    "root",
     "soft_dtw",
     "spike",
     "straight_through",

@@ -19,7 +19,9 @@ Function = typing.TypeVar("Function", bound=Callable[..., Any])
 
 
 def refuse(op: str, problem: str) -> typing.NoReturn:
-    raise ValueError(f"Op 'multigrad.{op}' {problem}.")
+    """`op` is a name in `multigrad.ops`, or a full one."""
+    name = f"multigrad.{op}" if op.isidentifier() else op
+    raise ValueError(f"Op {name!r} {problem}.")
 
 
 def require(condition: Any, op: str, problem: str) -> None:

@@ -1,0 +1,86 @@
+"""An equation, and the one test that every solver's result must pass."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from keras import ops
+from multigrad.engine.rule import Tensor
+from multigrad.ops.common import largest
+from multigrad.ops.solving.failures import Failure, failure_if, first_of
+from multigrad.ops.solving.matrix import Jacobian
+from multigrad.ops.solving.vectors import generic_like, is_finite, norm
+
+OfUnknown = Callable[[Tensor, Any], Tensor]  # A function of z and the inputs.
+Method = Callable[["Equation", Tensor, Any], tuple[Tensor, Tensor]]
+MOST_ITERATIONS = 10_000
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Equation:
+    """`residual(z, inputs) = 0`, for one tensor z and a nest of inputs, and the way to solve it.
+
+    Attributes:
+        name: The op's, for errors.
+        method: From the equation, a start and the inputs, it gives a result and a `Failure`.
+        is_symmetric: Whether the Jacobian by z is.
+        objective: The function to minimize, if the residual is its gradient.
+        linear_part: If the residual is linear in z: that part of it.
+        rounding: The share of z by which the residual may be wrong, even where it is zero.
+    """
+
+    name: str
+    residual: OfUnknown
+    method: Method
+    tolerance: float
+    max_iterations: int
+    on_limit: str
+    is_symmetric: bool = False
+    objective: OfUnknown | None = None
+    linear_part: OfUnknown | None = None
+    rounding: float = 0.0
+
+    sought = "solution"
+
+    @property
+    def linear_iterations(self) -> int:
+        """The limit for a system that the user has not posed, unless the limit is a budget."""
+        is_budget = self.on_limit == "last"
+        return self.max_iterations if is_budget else max(self.max_iterations, MOST_ITERATIONS)
+
+    def jacobian(
+        self, z: Tensor, inputs: Any, is_transposed: bool = False, is_definite: bool = False
+    ) -> Jacobian:
+        linear_part = self.linear_part
+        return Jacobian(
+            lambda z: self.residual(z, inputs),
+            z,
+            is_transposed=is_transposed,
+            is_symmetric=self.is_symmetric,
+            is_definite=is_definite,
+            times=None if linear_part is None else lambda v: linear_part(v, inputs),
+        )
+
+    def allowed_error(self, size: Tensor) -> Tensor:
+        """What a result of this size may be off by, if rounding or a limit keeps it from `tolerance`."""
+        return ops.maximum(self.tolerance**0.5 * size, self.tolerance)
+
+    def failure_at(self, z: Tensor, inputs: Any) -> Tensor:
+        """Estimates the error of z, which is J⁻¹·residual, and not the residual or a solver's last move.
+
+        For a generic vector g, u = J⁻ᵀg tells how much each entry of the residual matters (Cao and Petzold,
+        2004). That takes no forward mode, and finds a singular J even where the residual is zero.
+        """
+        jacobian = self.jacobian(z, inputs, True, is_definite=self.objective is not None)
+        budget = ops.convert_to_tensor(self.linear_iterations, "int32")
+        u, failure, _ = jacobian.solve(generic_like(z), budget)
+        errors = u * jacobian.value
+        worst = largest(ops.abs(errors) + self.rounding * ops.abs(u * z))
+        is_close = (worst <= self.allowed_error(largest(z))) & (
+            ops.abs(ops.sum(errors)) <= self.allowed_error(norm(z)) + self.tolerance * norm(0 * z + 1)
+        )
+        return first_of(
+            failure_if(~is_finite(z + jacobian.value), Failure.NOT_FINITE),
+            failure,
+            failure_if(~is_close, Failure.INEXACT),
+        )

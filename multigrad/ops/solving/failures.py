@@ -1,0 +1,43 @@
+"""Why a solve can fail. Compiled code carries the cause as an int32 scalar, which is 0 for none."""
+
+import enum
+
+from keras import ops
+from multigrad.engine.rule import Tensor
+
+
+class Failure(enum.IntEnum):
+    NOT_FINITE = 1
+    SINGULAR = enum.auto()
+    UNFINISHED = enum.auto()
+    STUCK = enum.auto()
+    INEXACT = enum.auto()
+    NO_MINIMUM = enum.auto()
+    REPELS = enum.auto()
+
+
+CAUSES = {
+    Failure.NOT_FINITE: "a value or a slope is not finite. Check the inputs and the start, and whether "
+    "the iteration diverges",
+    Failure.SINGULAR: "the Jacobian is singular, or too ill-conditioned for this precision. Start "
+    "elsewhere, add an equation for any free direction, rescale the unknowns, or use float64",
+    Failure.UNFINISHED: "it has not converged within `max_iterations`. Raise that, or start closer",
+    Failure.STUCK: "no step makes progress. There may be no solution near the start, or rounding may "
+    "hide it: start elsewhere, raise `tolerance`, or use float64",
+    Failure.INEXACT: "the solver's result may be off by more than the square root of `tolerance`. "
+    "Check that it solves this very condition, solve more exactly or in float64, or raise `tolerance`",
+    Failure.NO_MINIMUM: "the gradient is zero at a saddle, a maximum or a flat spot. Start elsewhere, "
+    "or add a penalty that makes the minimum unique",
+    Failure.REPELS: "the fixed point repels, so `fn` is no contraction there. Start elsewhere, or find "
+    "it with `multigrad.ops.root`",
+}
+
+
+def failure_if(condition: Tensor, failure: Failure) -> Tensor:
+    return ops.cast(condition, "int32") * int(failure)
+
+
+def first_of(*failures: Tensor) -> Tensor:
+    """The first that is not 0."""
+    first, *others = failures
+    return ops.where(ops.equal(first, 0), first_of(*others), first) if others else first

@@ -1,0 +1,140 @@
+"""The one linear solver: a Jacobian that is known by its products, and systems with it."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable
+
+import numpy as np
+from keras import ops
+from multigrad.engine.rule import Tensor
+from multigrad.engine.tensors import cast, dtype_of
+from multigrad.ops.solving.failures import Failure, failure_if, first_of
+from multigrad.ops.solving.krylov import Product, Solved, krylov
+from multigrad.ops.solving.vectors import epsilon_of, generic_like, is_finite, or_one, size_of
+from multigrad.transforms.forward import before_forward_mode, pushforward
+from multigrad.transforms.mapping import vmap
+from multigrad.transforms.reverse import for_gradients, linearize
+
+_SMALL = 32  # Up to so many unknowns, the whole matrix is factorized.
+_SHORT_ROW = 8  # So is each row's, in a batch of independent rows with up to so many.
+
+
+class Jacobian:
+    """The Jacobian of `f` at `z`, or its transpose.
+
+    Small systems are factorized, which is quicker than iterating and ignores the scales of the unknowns.
+    So are those that fall apart into small ones, as in a batch. All others are never formed.
+
+    Args:
+        is_definite: Whether a solve must fail if the matrix is not positive definite.
+        times: The product with the Jacobian, if `f` is linear. It spares forward mode.
+
+    Attributes:
+        value: `f(z)`.
+        pull: The product with the transposed Jacobian of `f`.
+        times: The product with this matrix.
+    """
+
+    def __init__(
+        self,
+        f: Callable[[Tensor], Tensor],
+        z: Tensor,
+        *,
+        is_transposed: bool = False,
+        is_symmetric: bool = False,
+        is_definite: bool = False,
+        times: Product | None = None,
+    ) -> None:
+        size = size_of(z)
+        self._is_small = size is not None and size <= _SMALL
+        self._krylov = functools.partial(krylov, is_symmetric=is_symmetric, is_definite=is_definite)
+        must_push = not (is_transposed or is_symmetric or self._is_small or times)
+        errors: list[Exception] = []
+        with before_forward_mode(errors) if must_push else contextlib.nullcontext():
+            self.value, pull = linearize(f, [z])
+        self.pull: Product = for_gradients(lambda u: pull(u)[0])
+        self.times = self.pull if is_transposed else times or self.pull
+        if must_push:
+            self.times = pushforward(self.value, lambda u: pull(u)[0], errors)
+
+        self._blocks = None
+        if not is_definite:  # Only iterating shows the curvature.
+            row = z.shape[1:]
+            is_short = all(isinstance(n, int) for n in row) and 0 < math.prod(row) <= _SHORT_ROW
+            self._row = math.prod(row) if is_short else 1
+            self._factorize(z, is_transposed)
+
+    def _factorize(self, z: Tensor, is_transposed: bool) -> None:
+        """One pull gives a row of every block. A generic one tells whether the blocks are all there is."""
+        dtype, shape = dtype_of(z), ops.shape(z)
+        width = math.prod(shape) if self._is_small else self._row
+        in_rows = ops.reshape(z, (-1, width))
+        units = cast(np.eye(width)[:, None], dtype) + ops.zeros_like(in_rows)
+        units = ops.reshape(units, (width, *shape))
+        pulled = vmap(self.pull)(units) if width > 1 else self.pull(units[0])
+        blocks = ops.swapaxes(ops.reshape(pulled, (width, -1, width)), 0, 1)
+        if self._is_small:
+            rows = np.arange(width) // self._row
+            stray = blocks * cast(rows[:, None] != rows, dtype)
+            self._has_own_rows = ops.all(ops.equal(stray, 0))
+        else:
+            generic = generic_like(z)
+            terms = ops.reshape(generic, (-1, width, 1)) * blocks
+            stray = ops.reshape(self.pull(generic), (-1, width)) - ops.sum(terms, 1)
+            rounding = 64 * epsilon_of(z) * ops.sum(ops.abs(terms), 1)
+            self._has_own_rows = ~ops.any(ops.abs(stray) > rounding)
+        self._blocks = _Blocks(ops.swapaxes(blocks, 1, 2) if is_transposed else blocks)
+        if self._is_small and not is_transposed:
+            self.times = self._blocks.times
+
+    def solve(self, b: Tensor, budget: Tensor) -> Solved:
+        """Solves to at least half of the dtype's digits. `budget` bounds the iterations."""
+
+        def by_iterating() -> tuple[Tensor, ...]:
+            return tuple(self._krylov(self.times, b, budget))
+
+        if (blocks := self._blocks) is None:
+            return Solved(*by_iterating())
+        if self._is_small:
+            return blocks.solve(b)
+        return Solved(*ops.cond(self._has_own_rows, lambda: tuple(blocks.solve(b)), by_iterating))
+
+    def for_each_system(self, reduce: Callable[..., Tensor], x: Tensor) -> Tensor:
+        """Gives each entry `reduce` of all those that it is solved with: its own row's, if rows are apart."""
+        whole = ops.broadcast_to(reduce(x), ops.shape(x))
+        if self._blocks is None:
+            return whole
+        rows = ops.reshape(x, (-1, self._row))
+        own = ops.broadcast_to(reduce(rows, 1, keepdims=True), ops.shape(rows))
+        return ops.where(self._has_own_rows, ops.reshape(own, ops.shape(x)), whole)
+
+
+class _Blocks:
+    """A stack of small matrices, factorized by QR: unlike the engines' LU, it never raises."""
+
+    def __init__(self, blocks: Tensor) -> None:
+        self._blocks, self._width = blocks, blocks.shape[-1]
+        is_sound = is_finite(blocks)
+        blocks = ops.where(is_sound, blocks, ops.zeros_like(blocks))
+        self._row_sizes = or_one(ops.max(ops.abs(blocks), 2, keepdims=True))
+        blocks = blocks / self._row_sizes
+        self._q, r = ops.qr(blocks) if self._width > 1 else (ops.ones_like(blocks), blocks)
+        # A column is lost if the earlier ones leave only its rounding.
+        identity = cast(np.eye(self._width), dtype_of(r))
+        rounding = 2 * epsilon_of(r) * ops.sum(ops.abs(r), 1)
+        is_singular = ops.any(ops.sum(ops.abs(r) * identity, 1) <= rounding)
+        self._r = ops.where(is_singular, identity, r)
+        self._failure = first_of(
+            failure_if(~is_sound, Failure.NOT_FINITE), failure_if(is_singular, Failure.SINGULAR)
+        )
+
+    def times(self, v: Tensor) -> Tensor:
+        terms = self._blocks * ops.reshape(v, (-1, 1, self._width))
+        return ops.reshape(ops.sum(terms, 2), ops.shape(v))
+
+    def solve(self, b: Tensor) -> Solved:
+        column = ops.reshape(b, (-1, self._width, 1)) / self._row_sizes
+        rotated = ops.sum(self._q * column, 1)[..., None]
+        x = ops.solve_triangular(self._r, rotated) if self._width > 1 else rotated / self._r
+        return Solved(ops.reshape(x, ops.shape(b)), self._failure, ops.zeros_like(self._failure))
