@@ -7,7 +7,7 @@ import contextlib
 import dataclasses
 import numbers
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import keras
 import numpy as np
@@ -34,6 +34,7 @@ from multigrad.engine.rule import Tensor
 from multigrad.engine.tensors import refuse_complex_weight, refuse_narrowed_float64
 from multigrad.optimizers.bounds import Bounds
 from multigrad.optimizers.levenberg_marquardt import LevenbergMarquardt
+from multigrad.optimizers.methods.robust_losses import robust_loss
 from multigrad.optimizers.ready_made import LBFGS, MAX_MATRIX_BYTES
 from multigrad.optimizers.result import CALLBACK, FAILURE, Result
 from multigrad.transforms.arguments import uncompiled
@@ -86,7 +87,8 @@ def minimize(
 
     def solve() -> Result:
         solver = solver_for(LBFGS() if optimizer is None else optimizer, objective, limits)
-        return _solve_function(solver, objective, callback)
+        _solve_function(solver, objective, callback)
+        return _like_x0(solver.result, objective)
 
     # An op's forward runs in a scope, which would hold back the optimizer's own variables.
     if in_stateless_scope():
@@ -100,6 +102,8 @@ def least_squares(
     x0: Any,
     *,
     bounds: Bounds | None = None,
+    loss: Literal["linear", "soft_l1", "huber", "cauchy"] = "linear",
+    f_scale: float = 1.0,
     max_iterations: int = 1000,
     tolerance: float | None = None,
     callback: Callable[[Result], Any] | None = None,
@@ -109,11 +113,16 @@ def least_squares(
 ) -> Result:
     """Minimizes the sum of the squares of `residual(x)`, by Levenberg-Marquardt.
 
-    The result's `fun` is that sum, with no factor of ½, and `covariance` estimates that of `x`.
+    The result's `fun` is that sum, with no factor of ½. Its `residuals` are those at `x`, and its
+    `covariance` estimates that of `x`.
 
     Args:
         residual: Maps a value like `x0` to a tensor or a nest of them, real or complex.
         x0: As for `minimize`, like `bounds`, `max_iterations`, `callback`, `verbose` and `run_eagerly`.
+        loss: Limits the pull of outliers, as in SciPy. The sum becomes Σ f_scale²·ρ(|r/f_scale|²),
+            where ρ(z) is z for "linear", 2(√(1 + z) − 1) for "soft_l1", z up to 1 and then 2√z − 1
+            for "huber", and ln(1 + z) for "cauchy".
+        f_scale: The size at which a residual starts to count as an outlier. "linear" ignores it.
         tolerance: Stops when the largest gradient entry is within it. 0 turns the test off. By default
             it stops when an undamped step would change neither `fun` nor `x` beyond rounding.
         max_matrix_bytes: A larger Jacobian is refused.
@@ -135,15 +144,16 @@ def least_squares(
         run_eagerly=run_eagerly,
         max_matrix_bytes=max_matrix_bytes,
     )
-    solver = SquaresSolver(objective, limits, max_matrix_bytes=max_matrix_bytes)
-    result = _solve_function(solver, objective, callback)
-    result.covariance = solver.descent.covariance()
-    return result
+    robust = robust_loss(loss, f_scale, lambda: objective.residual_layout.pairs)
+    solver = SquaresSolver(objective, limits, max_matrix_bytes=max_matrix_bytes, robust=robust)
+    _solve_function(solver, objective, callback)
+    solver.add_covariance()
+    return _like_x0(solver.result, objective)
 
 
 def _solve_function(
     solver: Solver, objective: FunctionObjective, callback: Callable[[Result], Any] | None
-) -> Result:
+) -> None:
     while solver.is_running:
         if solver.step():
             stop = callback is not None and objective.as_called(
@@ -151,12 +161,14 @@ def _solve_function(
             )
             solver.judge(stop)
     solver.store()
-    return _like_x0(solver.result, objective)
 
 
 def _like_x0(flat: Result, objective: FunctionObjective) -> Result:
-    x, jac = objective.arrays(flat.x), objective.arrays(flat.jac)
-    return dataclasses.replace(flat, x=x, jac=jac, aux=objective.aux_at(flat.x))
+    x, jac = objective.layout.arrays(flat.x), objective.layout.arrays(flat.jac)
+    residuals = None if flat.residuals is None else objective.residual_layout.arrays(flat.residuals)
+    return dataclasses.replace(
+        flat, x=x, jac=jac, aux=objective.aux_at(flat.x), residuals=residuals
+    )
 
 
 def _says_stop(callback: Callable[[Result], Any], result: Result) -> bool:

@@ -5,6 +5,7 @@ compiled once: with its gradient for `minimize`, and with its Jacobian for `leas
 writes to variables is dropped, and each call makes the same draws, so the objective stays the same.
 """
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -58,6 +59,29 @@ _HINT = (
 )
 
 
+@dataclasses.dataclass
+class Layout:
+    """Where the arrays of a nest lie in a real vector."""
+
+    structure: nests.Structure
+    packing: Packing
+    dtypes: list[str]
+
+    def arrays(self, vector: np.ndarray) -> Any:
+        """The vector as a nest of new arrays."""
+        parts = [
+            np.asarray(part @ [1, 1j] if is_complex(dtype) else part).astype(dtype)
+            for part, dtype in zip(self.packing.split(vector), self.dtypes, strict=True)
+        ]
+        return nests.unflatten(self.structure, parts)
+
+    @functools.cached_property
+    def pairs(self) -> np.ndarray:
+        """The places of each complex entry's two parts."""
+        in_pair = np.repeat(list(map(is_complex, self.dtypes)), self.packing.sizes)
+        return np.flatnonzero(in_pair).reshape(-1, 2)
+
+
 class FunctionObjective(Objective):
     """`fun` gives the loss, or else the residuals. `driver` names the caller in errors."""
 
@@ -91,21 +115,12 @@ class FunctionObjective(Objective):
         box = box_of_bounds(bounds, self.structure, packing)
         start = np.array(self._to_host(packing.join(reals)))
         super().__init__(inside(box, start), packing, box, names=paths)
-        self.has_run = False
+        self.layout, self.has_run = Layout(self.structure, packing, self.dtypes), False
         # With `has_aux`: the loss, point and aux of the last evaluation, and of the lowest.
         self.remembered: list[tuple[float, np.ndarray, list[np.ndarray]]] = []
         if in_transform():
             value = Scope().run(fun, self._tensors(cast(self.start, packing.dtype)))
             refuse_gradient_through(driver, value)
-
-    def arrays(self, x: np.ndarray) -> Any:
-        """The vector as new arrays, shaped like `x0`."""
-        pairs = zip(self.packing.split(x), self.dtypes, strict=True)
-        parts = [
-            np.asarray(part @ [1, 1j] if is_complex(dtype) else part).astype(dtype)
-            for part, dtype in pairs
-        ]
-        return nests.unflatten(self.structure, parts)
 
     def as_called(self, function: Callable[..., Any], *args: Any) -> Any:
         """Runs the user's code in the scope of variables that the driver was called in."""
@@ -198,7 +213,11 @@ class FunctionObjective(Objective):
     # As a sum of squares.
 
     def residuals(self, x: np.ndarray) -> np.ndarray:
-        residuals = self._compiled_residuals(x)
+        parts = self._compiled_residuals(x)
+        if not self.has_run:  # A trace may not know their shapes.
+            structure, dtypes = self.residual_kinds
+            self.residual_layout, self.has_run = Layout(structure, Packing(parts), dtypes), True
+        residuals = self.packing.join(parts)
         if not residuals.size:
             raise ValueError("least_squares's `residual` returned no entries.")
         shape = residuals.size, x.size
@@ -209,24 +228,26 @@ class FunctionObjective(Objective):
         return [self._compiled_jacobian(x)]
 
     @functools.cached_property
-    def _compiled_residuals(self) -> Callable[[np.ndarray], np.ndarray]:
+    def _compiled_residuals(self) -> Callable[[np.ndarray], list[np.ndarray]]:
         self._set_epsilon([])  # Refuses half precision in `x0`, before `fun` can fail on it.
-        return self._compile(self._flat_residuals)
+        return self._compile(self._real_residuals)
 
     @functools.cached_property
     def _compiled_jacobian(self) -> Callable[[np.ndarray], np.ndarray]:
-        return self._compile(jacobian(self._flat_residuals, mode="auto"), self.start.size)
+        of_all = jacobian(lambda vector: plugin().join(self._real_residuals(vector)), mode="auto")
+        return self._compile(of_all, self.start.size)
 
-    def _flat_residuals(self, vector: Tensor) -> Tensor:
+    def _real_residuals(self, vector: Tensor) -> list[Tensor]:
         with noticing_dropout(lambda: refuse_dropout(self.driver, "`minimize`")):
-            leaves = nests.flatten(value := self._call(vector))[0]
+            leaves, structure = nests.flatten(value := self._call(vector))
         if not leaves or not all(is_tensor(x) and is_differentiable(dtype_of(x)) for x in leaves):
             raise ValueError(
                 f"least_squares's `residual` returned {nests.outline_of(value):.200}. Return floats made "
                 "with `keras.ops`: a tensor or a nest of them. For NumPy, use `multigrad.host_op`."
             )
         self._set_epsilon(leaves)
-        return plugin().join([cast(_as_real(x), self.packing.dtype) for x in leaves])
+        self.residual_kinds = structure, [dtype_of(x) for x in leaves]
+        return [cast(_as_real(x), self.packing.dtype) for x in leaves]
 
     def _set_epsilon(self, residuals: list[Tensor]) -> None:
         users = dict.fromkeys(map(dtype_of, residuals), "a residual")

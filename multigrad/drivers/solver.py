@@ -37,6 +37,7 @@ from multigrad.optimizers.levenberg_marquardt import LevenbergMarquardt, refuse_
 from multigrad.optimizers.methods import gauss_newton
 from multigrad.optimizers.methods.box import inside, projected
 from multigrad.optimizers.methods.method import Residual, State, Status
+from multigrad.optimizers.methods.robust_losses import RobustLoss
 from multigrad.optimizers.ready_made import (
     MAX_MATRIX_BYTES,
     ReadyMade,
@@ -335,6 +336,7 @@ class SquaresSolver(Solver):
         limits: Limits,
         optimizer: LevenbergMarquardt | None = None,
         max_matrix_bytes: float = MAX_MATRIX_BYTES,
+        robust: RobustLoss | None = None,
     ) -> None:
         self.optimizer, self.status = optimizer, Status.RUNNING
         if optimizer is None:
@@ -344,13 +346,18 @@ class SquaresSolver(Solver):
             self.earlier_steps = int(optimizer.iterations.numpy())
         is_scaled = optimizer is None or optimizer.scaled
         self.descent = gauss_newton.Descent(
-            label, objective, state, objective.box, is_scaled, max_matrix_bytes
+            label, objective, state, objective.box, is_scaled, max_matrix_bytes, robust
         )
         super().__init__(objective, limits)
 
     def store(self) -> None:
         if self.optimizer is not None:
             _save(self.optimizer, self.descent.arrays, self.earlier_steps + self.result.nit)
+
+    def add_covariance(self) -> None:
+        with raising_original_errors(), np.errstate(all="ignore"):
+            self.result.covariance = self.descent.covariance()
+        self._report()
 
     def _start(self) -> None:
         with np.errstate(all="ignore"):
@@ -373,6 +380,8 @@ class SquaresSolver(Solver):
         result, descent = self.result, self.descent
         result.x, result.fun, result.jac = descent.here.x, descent.here.loss, descent.here.gradient
         result.nfev, result.njev = descent.evaluations, descent.jacobians
+        if self.optimizer is None:  # A model's are weighted, and in no shape that its user knows.
+            result.residuals = descent.here.raw
 
 
 def _save(optimizer: ReadyMade, state: State, iterations: int) -> None:

@@ -13,7 +13,7 @@ class Result:
 
     Attributes:
         x: The best point, as NumPy arrays shaped like `x0` or the trainable weights.
-        fun: The loss there, up to rounding.
+        fun: The loss there, up to rounding. From `least_squares`: Σr², or the robust cost.
         nit: The number of accepted steps.
         nfev: The number of evaluations of the loss and its gradient, or of the residuals.
         success: Whether the tolerance or the precision floor was reached.
@@ -23,8 +23,11 @@ class Result:
         status: 0 for success, 1 for a limit, 2 for a failure and 99 for a stop by a callback.
         aux: With `has_aux`, what else the function returned at `x`, as NumPy arrays.
         covariance: From `least_squares`: fun/(m − n)·(JᵀJ)⁻¹ over the flattened `x`, for m residuals
-            and n unknowns. It is infinite if J is rank-deficient, or m ≤ n.
+            and n unknowns. It is infinite if J is rank-deficient, or m ≤ n. A robust loss puts
+            Σψ²/mean(ψ′)² in the place of `fun`, where ψ = ρ′·r.
         njev: The number of Jacobians that Levenberg-Marquardt computed.
+        residuals: From `least_squares`: what `residual` returns at `x`, as NumPy arrays, whatever
+            the loss.
     """
 
     x: Any
@@ -39,6 +42,7 @@ class Result:
     aux: Any = dataclasses.field(default=None, repr=False)
     covariance: Any = dataclasses.field(default=None, repr=False)
     njev: int = dataclasses.field(default=0, repr=False)
+    residuals: Any = dataclasses.field(default=None, repr=False)
 
     def keys(self) -> list[str]:
         """The names of the fields, so that `dict(result)` works."""

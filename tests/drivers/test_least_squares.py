@@ -5,8 +5,9 @@ import keras
 import numpy as np
 import pytest
 from keras import ops
-from problems import MEASURED, T, curve_fit
+from problems import MEASURED, SPOILED, T, curve_fit, robust_fit
 from sample_ops import declare
+from scipy import optimize
 from support import close, tensor
 
 
@@ -31,6 +32,45 @@ def test_the_unknowns_and_the_residuals_may_be_nests():
     result = mg.least_squares(residual, {"a": 1e-6, "rest": np.float32([1, 0])})
     assert result.success and result.x["rest"].dtype == np.float32
     close(np.append(result.x["a"] * 1e6, result.x["rest"]), curve_fit()[0], 1e-3)
+
+
+def test_a_robust_fit_takes_nests_bounds_and_a_callback():
+    def residual(p):
+        r = p["a"] * ops.exp(-p["rest"][0] * tensor(T)) + p["rest"][1] - tensor(SPOILED)
+        return {"head": r[0], "tail": [ops.reshape(r[1:], (29, 1))]}
+
+    start, seen = {"a": 1.0, "rest": np.float32([1, 0.1])}, []
+    result = mg.least_squares(
+        residual,
+        start,
+        bounds=mg.Bounds(0, 2.75),
+        loss="cauchy",
+        f_scale=0.05,
+        callback=seen.append,
+    )
+    expected = robust_fit("cauchy", 0.05, bounds=(0, 2.75))
+    assert result.success and result.x["a"] == 2.75
+    close(result.x["rest"], expected.x[1:], 1e-3)
+    close(result.fun, 2 * expected.cost, 1e-5)
+    close(result.residuals["tail"][0], expected.fun[1:, None], 1e-3)
+    first = seen[0]
+    close(first.residuals["head"], first.x["a"] + first.x["rest"][1] - SPOILED[0], 1e-5)
+
+
+def test_a_complex_residual_is_an_outlier_by_its_modulus():
+    z = np.complex64([1 + 2j, 1.2 + 1.9j, 0.9 + 2.2j, 9 + 2.5j, -3 - 7j])
+
+    def residual(w):
+        return [ops.real(w) - 3, ops.subtract(w, z)]
+
+    def moduli(p):
+        return np.append(p[0] - 3, abs(p @ [1, 1j] - z))
+
+    result = mg.least_squares(residual, np.complex64(0), loss="soft_l1", f_scale=0.3)
+    expected = optimize.least_squares(moduli, [0, 0], loss="soft_l1", f_scale=0.3, ftol=1e-14)
+    close(result.x, expected.x @ [1, 1j], 1e-3)
+    close(result.fun, 2 * expected.cost, 1e-5)
+    close(result.residuals[1], result.x - z)
 
 
 def test_the_unknowns_and_the_residuals_may_be_complex():
@@ -139,6 +179,10 @@ def test_the_coarsest_dtype_sets_the_precision(float64):
             "100-by-2 matrix.*`max_matrix_bytes`",
         ),
         (lambda p: p, {"bounds": (0, 1)}, "multigrad.Bounds"),
+        (lambda p: p, {"loss": "mse"}, '`loss` must be "linear", .* not .mse.'),
+        (lambda p: p, {"loss": np.log1p}, "`loss` must be .* use `multigrad.minimize`"),
+        (lambda p: p, {"f_scale": 0}, "`f_scale` must be a finite number above 0, not 0"),
+        (lambda p: p, {"f_scale": np.ones(2)}, "`f_scale`.*divide each residual by its own"),
     ],
 )
 def test_mistakes_are_named(residual, settings, message):

@@ -5,6 +5,7 @@ from multigrad.drivers.objective import Objective
 from multigrad.drivers.solver import Limits, SquaresSolver, solver_for
 from multigrad.optimizers import LBFGS
 from multigrad.optimizers.methods.box import Box, inside
+from multigrad.optimizers.methods.robust_losses import robust_loss
 from multigrad.optimizers.packing import Packing
 from scipy import optimize
 
@@ -56,10 +57,11 @@ def minimize(problem, optimizer=None, **limits):
     return finish(solver_for(optimizer or LBFGS(), problem, Limits(**limits)))
 
 
-def least_squares(problem, **limits):
-    result = finish(solver := SquaresSolver(problem, Limits(**limits)))
-    result.covariance = solver.descent.covariance()
-    return result
+def least_squares(problem, loss="linear", f_scale=1.0, **limits):
+    robust = robust_loss(loss, f_scale, lambda: np.zeros((0, 2), int))
+    finish(solver := SquaresSolver(problem, Limits(**limits), robust=robust))
+    solver.add_covariance()
+    return solver.result
 
 
 def rosenbrock(x):
@@ -162,3 +164,18 @@ def curve_fit(**settings):
         return a * np.exp(-k * t) + b
 
     return optimize.curve_fit(curve, T, MEASURED, [1, 1, 0], xtol=1e-14, ftol=1e-14, **settings)
+
+
+# The same, with outliers.
+SPOILED = MEASURED + np.bincount([2, 11, 12, 25], [3, -2, 4, 1.5], 30)
+ROBUST_LOSSES = ["soft_l1", "huber", "cauchy"]
+
+
+def robust_fit(loss, f_scale, **settings):
+    """SciPy's result for that curve."""
+
+    def residuals(p):
+        return p[0] * np.exp(-p[1] * T) + p[2] - SPOILED
+
+    settings |= {"loss": loss, "f_scale": f_scale, "xtol": 1e-14, "ftol": 1e-14, "gtol": 1e-14}
+    return optimize.least_squares(residuals, [1, 1, 0.1], "cs", **settings)

@@ -12,6 +12,7 @@ from multigrad.optimizers.methods.jacobian_gaps import Gaps
 from multigrad.optimizers.methods.linear_model import ROUNDING, Evaluated, LinearModel
 from multigrad.optimizers.methods.linear_systems import System, Triangle, form_for
 from multigrad.optimizers.methods.method import State, StateView, Status, require_room
+from multigrad.optimizers.methods.robust_losses import RobustLoss
 
 _FIRST_DAMPING = 1e-2  # Beside the diagonal of JᵀJ.
 _COLLAPSE = 1e-4  # Of a column's squared norm in one step, beyond which the step is taken back.
@@ -69,6 +70,7 @@ class Descent:
     box: Box | None
     is_scaled: bool
     max_matrix_bytes: float
+    robust: RobustLoss | None = None
     evaluations: int = 0
     jacobians: int = 0
     failure: str = ""  # Why no step helped, once `step` has failed.
@@ -84,12 +86,8 @@ class Descent:
         self.state = StateView(self.arrays)
         point = self._evaluate(x)
         if not math.isfinite(point.loss):
-            bad = np.flatnonzero(~np.isfinite(point.residuals))
-            which = (
-                f"residual {bad[0]} is {point.residuals[bad[0]]}"
-                if bad.size
-                else "the sum overflows"
-            )
+            bad = np.flatnonzero(~np.isfinite(point.raw))
+            which = f"residual {bad[0]} is {point.raw[bad[0]]}" if bad.size else "the sum overflows"
             raise ValueError(
                 f"At the starting point the sum of squares is not finite: {which}. "
                 f"{start_advice(self.box, x)}"
@@ -219,29 +217,36 @@ class Descent:
         return point.loss, self._linearize(point).gradient
 
     def covariance(self) -> np.ndarray:
-        rows, unknowns = self.here.residuals.size, self.here.x.size
-        system, inverse = self.here.system, None
-        if rows > unknowns:
-            if not isinstance(system, Triangle):
-                system = Triangle(system.blocks, self.here.residuals, unknowns)
+        here, robust = self.here, self.robust
+        rows, unknowns = here.raw.size, here.x.size
+        spread = here.loss if robust is None else robust.spread(here.raw)
+        system, inverse = here.system, None
+        if rows > unknowns and spread < math.inf:
+            if robust is not None:
+                blocks = functools.partial(self._raw_jacobian, here, self._gaps(here))
+                system = Triangle(blocks, here.raw, unknowns)
+            elif not isinstance(system, Triangle):
+                system = Triangle(system.blocks, here.residuals, unknowns)
             inverse = system.inverse_normal(self.rounding)
         if inverse is None:
             return np.broadcast_to(np.inf, (unknowns, unknowns))
-        return self.here.loss / (rows - unknowns) * inverse
+        return spread / (rows - unknowns) * inverse
 
     def _evaluate(self, x: np.ndarray) -> Evaluated:
         self.evaluations += 1
-        residuals = np.asarray(self.problem.residuals(x), np.float64)
+        raw = np.asarray(self.problem.residuals(x), np.float64)
+        residuals = raw if self.robust is None else self.robust.shrunk(raw)
         penalty = np.sum(self.problem.ridge * x.astype(np.float64) ** 2)
-        return Evaluated(x, residuals, float(residuals @ residuals + penalty))
+        return Evaluated(x, raw, residuals, float(residuals @ residuals + penalty))
 
     def _linearize(self, point: Evaluated) -> LinearModel:
-        # Among a network's many weights, differences would cost too much.
-        gaps = Gaps(functools.partial(self._slopes, point) if self.form is Triangle else None)
+        gaps = self._gaps(point)
 
         def blocks() -> Iterable[np.ndarray]:
-            self.jacobians += 1
-            return gaps.filled(self.problem.jacobian(point.x))
+            raw = self._raw_jacobian(point, gaps)
+            if self.robust is None:
+                return raw
+            return self.robust.shrunk_jacobian(raw, point.raw)
 
         system, ridge = self.form(blocks, point.residuals, point.x.size), self.problem.ridge
         gradient = 2 * (system.gradient + ridge * point.x)
@@ -253,13 +258,21 @@ class Descent:
         norms, epsilon = system.squared_norms + ridge, self.problem.epsilon
         return LinearModel(*point, system, gradient, norms, is_free, gaps.first, ridge, epsilon)
 
-    def _slopes(self, point: Evaluated, entry: int, steps: int) -> np.ndarray:
+    def _raw_jacobian(self, point: Evaluated | LinearModel, gaps: Gaps) -> Iterable[np.ndarray]:
+        self.jacobians += 1
+        return gaps.filled(self.problem.jacobian(point.x))
+
+    def _gaps(self, point: Evaluated | LinearModel) -> Gaps:
+        # Among a network's many weights, differences would cost too much.
+        return Gaps(functools.partial(self._slopes, point) if self.form is Triangle else None)
+
+    def _slopes(self, point: Evaluated | LinearModel, entry: int, steps: int) -> np.ndarray:
         """The residuals' difference quotients, towards the farther bound."""
         x = point.x.copy()
         length = steps * self.problem.epsilon ** (1 / 3) * (abs(x[entry]) or 1)
         x[entry] += length * _roomier_side(self.box, x, entry)
         moved = self._evaluate(self.problem.rounded(inside(self.box, x)))
-        return (moved.residuals - point.residuals) / (float(moved.x[entry]) - float(point.x[entry]))
+        return (moved.raw - point.raw) / (float(moved.x[entry]) - float(point.x[entry]))
 
     def _just_inside(self, new: LinearModel) -> LinearModel:
         """The Jacobian may be infinite on a bound, as that of √x is at 0, and finite just inside it.

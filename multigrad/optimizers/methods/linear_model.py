@@ -14,7 +14,10 @@ Solver = Callable[[np.ndarray], np.ndarray]
 
 
 class Evaluated(NamedTuple):
+    """`raw` holds the problem's own residuals, which a robust loss shrinks to `residuals`."""
+
     x: np.ndarray
+    raw: np.ndarray
     residuals: np.ndarray
     loss: float
 
@@ -28,6 +31,7 @@ class LinearModel(NamedTuple):
     """
 
     x: np.ndarray
+    raw: np.ndarray
     residuals: np.ndarray
     loss: float
     system: System
