@@ -326,6 +326,17 @@ STEP_FUNCTIONS = {
     )
     for kind in ("train", "test", "predict")
 }
+STOCK_STEPS = Hook(
+    "stock steps",
+    "Keras's step gives an optimizer no loss to evaluate again. Under `portable`, a stateless trainer "
+    "would drop a layer's write to a trainable weight, and a graph may reorder a read.",
+    *_defining("train_step", keras.Model),
+)
+MINIMIZE = Hook(
+    "minimize",
+    "`compile` may wrap an own step's optimizer in a `LossScaleOptimizer`, which lacks this method.",
+    is_hidden=True,
+)
 TIME_DISTRIBUTED = Hook(
     "time distributed",
     "Keras doesn't tell a stateful layer that it is wrapped, and so gets no gradient through time.",
@@ -438,11 +449,6 @@ LISTED_VARIABLES = Hook(
     "listed variables",
     "A stateless trainer carries only the variables that a layer lists, and an RNN doesn't list its states.",
     (keras.Layer, "variables"),
-)
-STOCK_STEPS = Hook(
-    "stock steps",
-    "A stateless trainer drops a layer's write to a trainable weight, and a graph may reorder a read.",
-    *_defining("train_step", keras.Model),
 )
 STATELESS_UPDATES = Hook(
     "stateless updates",

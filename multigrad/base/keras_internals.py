@@ -47,6 +47,8 @@ NUMPY_CONVERTER: Any = BACKEND_OPS if BACKEND_OPS is backend else BACKEND_OPS.co
 KERAS_STATE: Any = global_state
 # The 32-bit dtype that a result gets in place of each 64-bit one.
 NARROWED_DTYPES: dict[str, str] = dtypes.BIT64_TO_BIT32_DTYPE
+# What trainers and `SwapEMAWeights` read from an optimizer, and so from one that wraps another.
+OPTIMIZER_PARTS = ("_iterations", "_trainable_variables", "_model_variables_moving_average")
 _CONTEXTS = ("stateless_scope", "symbolic_scope", "autocast_scope", "current_call_ctx")
 
 
@@ -390,6 +392,11 @@ def add_dotted_weight(layer: keras.Layer, name: str, **settings: Any) -> keras.V
 def weights_of(optimizer: keras.optimizers.Optimizer) -> list[keras.Variable]:
     """The weights that the optimizer was built for."""
     return optimizer._trainable_variables
+
+
+def lower_loss_scale(optimizer: keras.optimizers.LossScaleOptimizer) -> None:
+    """What it does in place of a step whose gradient is not finite."""
+    optimizer._stateful_handle_non_finite_grads()
 
 
 def is_in_a_graph(layer: keras.Layer) -> bool:

@@ -73,11 +73,14 @@ def own_values(variables: Sequence[keras.Variable]) -> list[Any]:
     return list(map(own_value, variables))
 
 
-def _paired(model: keras.Model, state: State) -> Iterator[tuple[keras.Variable, Any]]:
+def variables_in_state(model: keras.Model, training: bool = True) -> list[list[keras.Variable]]:
+    """Those whose values make up the state of a training step, or else of a test step."""
     groups = [model.trainable_variables, model.non_trainable_variables]
-    if len(state) == 4:
-        groups.append(model.optimizer.variables)
-    for variables, values in zip([*groups, model.metrics_variables], state, strict=False):
+    return [*groups, *([model.optimizer.variables] if training else []), model.metrics_variables]
+
+
+def _paired(model: keras.Model, state: State) -> Iterator[tuple[keras.Variable, Any]]:
+    for variables, values in zip(variables_in_state(model, len(state) == 4), state, strict=False):
         if len(values) >= len(variables):  # Or else a first step has built more, and filled these.
             yield from zip(variables, values, strict=False)
 

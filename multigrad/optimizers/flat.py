@@ -1,24 +1,30 @@
 """An optimizer whose step sees all weights as one vector, and all gradients as another."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import keras
 import numpy as np
 from keras import ops
 from multigrad.base import nests
-from multigrad.base.arguments import add_hint, check_names, wanted_names
-from multigrad.base.keras_internals import weights_of
+from multigrad.base.arguments import add_hint, check_names, is_count, wanted_names
+from multigrad.base.errors import Unsupported
+from multigrad.base.keras_internals import Untracked, weights_of
 from multigrad.base.mode import mode
 from multigrad.engine.host_calls import call_host
 from multigrad.engine.plugin import plugin, run_as_written
 from multigrad.engine.rule import ResultSpec, Tensor
 from multigrad.engine.tensors import cast, dtype_of, is_tensor, refuse_complex_weight
 from multigrad.optimizers.config import SelfConfiguring
+from multigrad.optimizers.looks import offered_looks
+from multigrad.optimizers.minimizing import minimize
+from multigrad.optimizers.model_step import replace_stock_steps
 from multigrad.optimizers.packing import Packing
 from multigrad.variables.state import StateForm, as_stored, constant_initializer, stored
 from multigrad.variables.step import wrap_new_steps
 
+Nest = TypeVar("Nest")
+_VALUES, _LOOKS = ("learning_rate", "iteration", "loss"), ("value_and_grad", "hvp")
 _DRIFT = (
     "took different steps on different replicas. Each needs the same weights and gradients, and "
     "any random numbers must come from the same seed."
@@ -48,8 +54,11 @@ class FlatOptimizer(SelfConfiguring):
     step: Callable[..., tuple[Any, Any]]
     """`step(state, x, g)` returns the new `(x, state)`.
 
-    It may also name `learning_rate`, `iteration` (the number of earlier steps) and `loss`.
+    It may also name `learning_rate`, `iteration` (the number of earlier steps) and `loss`, and
+    two functions on vectors like `x`, for this batch's loss: `value_and_grad(x)`, and `hvp(v)`, the
+    product with the Hessian at the point where `g` was taken.
     """
+    minimize = minimize
 
     def __init__(self, learning_rate: Any = 0.001, **kwargs: Any) -> None:
         if "host" in kwargs:
@@ -63,11 +72,52 @@ class FlatOptimizer(SelfConfiguring):
         if not hasattr(self, "step"):
             raise TypeError(f"{self._label} must define `step(self, state, x, g)`.")
         who = f"The step of {type(self).__name__}"
-        self._wanted = wanted_names(self.step, ["state", "x", "g"], who)
-        check_names(self._wanted, ["learning_rate", "iteration", "loss"], who)
+        names = wanted_names(self.step, ["state", "x", "g"], who)
+        check_names(names, [*_VALUES, *_LOOKS], who)
+        self._wanted = tuple(name for name in names if name in _VALUES)
+        self._wanted_looks = tuple(name for name in names if name in _LOOKS)
+        self._looks_again = bool(self._wanted_looks)
+        if self._looks_again:
+            self._refuse_settings_without_looks(f"{who} names `{self._wanted_looks[0]}`")
+            replace_stock_steps()
         if self.host:
             wrap_new_steps()
-        self._in_transit = _LossInTransit()
+        self._in_transit = _InTransit()
+
+    def _refuse_settings_without_looks(self, cause: str) -> None:
+        if self.host:
+            raise Unsupported.of(
+                "step",
+                f"{cause}, but with `host = True` it runs outside the engine, where it can't call the "
+                "model. Write it with `keras.ops`, and branch with `keras.ops.cond`.",
+            )
+        if self.gradient_accumulation_steps:
+            raise Unsupported.of(
+                "step",
+                f"{cause}, which sees one batch, but with `gradient_accumulation_steps` its `g` would be "
+                "a mean over several. Use a larger batch instead.",
+            )
+
+    def _require_count(self, name: str, value: Any) -> int:
+        if not is_count(value):
+            raise ValueError(f"{self._label} has `{name}={value!r}`. Pass a positive integer.")
+        return int(value)
+
+    def _require_above(self, name: str, value: Any, bound: float) -> float:
+        if not isinstance(value, (int, float, np.number)) or not bound < value < np.inf:
+            raise ValueError(f"{self._label} has `{name}={value!r}`. Pass a number above {bound}.")
+        return float(value)
+
+    def _require_fraction(self, name: str, value: Any) -> float:
+        if not isinstance(value, (int, float, np.number)) or not 0 <= value < 1:
+            raise ValueError(f"{self._label} has `{name}={value!r}`. Pass at least 0, and below 1.")
+        return float(value)
+
+    @property
+    def paths(self) -> list[str]:
+        """The weights' paths, in the order of `unflatten`."""
+        self._built_packing()
+        return list(self._paths.value)
 
     @property
     def supports_jit(self) -> bool:
@@ -109,6 +159,7 @@ class FlatOptimizer(SelfConfiguring):
             return
         self._check_weights(variables)
         self._packing = packing = Packing(variables)
+        self._paths = Untracked([variable.path for variable in variables])
         with plugin(self._label).setting("outside traces"):
             x = packing.join([plugin().read(variable) for variable in variables])
             is_known = tuple(x.shape) == (packing.size,)
@@ -165,12 +216,15 @@ class FlatOptimizer(SelfConfiguring):
     def apply(self, grads: Sequence[Any], trainable_variables: Any = None) -> None:
         """Combines the replicas and makes all gradients dense first, as clipping must see sums."""
 
+        looks = offered_looks(self._label, weights_of(self)) if self._looks_again else None
+
         def apply_whole(grads: Sequence[Any], loss: Tensor | None) -> None:
             if not self.built and trainable_variables is not None:
                 self.build(list(trainable_variables))
             grads = self._dense_gradients(grads, trainable_variables)
             if "loss" in self._wanted:
                 self._in_transit.loss = self._mean_loss(loss)
+            self._in_transit.looks = looks
             super(FlatOptimizer, self).apply(grads, None)
 
         replicas = plugin().replicas
@@ -178,7 +232,7 @@ class FlatOptimizer(SelfConfiguring):
             loss = self._in_transit.by_replica.pop(replicas.position()[0], None)
             mode().run(replicas.update, apply_whole, list(grads), loss)
         finally:
-            self._in_transit.loss = None
+            self._in_transit.loss = self._in_transit.looks = None
 
     def _dense_gradients(self, grads: Sequence[Any], variables: Any) -> list[Tensor]:
         self._built_packing()
@@ -249,7 +303,8 @@ class FlatOptimizer(SelfConfiguring):
         self, x: Any, state: Sequence[Any], g: Any, named: Sequence[Any]
     ) -> tuple[Any, Any]:
         nest = nests.unflatten(self._form.structure, state)
-        result = self.step(nest, x, g, **dict(zip(self._wanted, named, strict=True)))
+        looks = {name: getattr(self, f"_{name}") for name in self._wanted_looks}
+        result = self.step(nest, x, g, **dict(zip(self._wanted, named, strict=True)), **looks)
         if not (isinstance(result, (tuple, list)) and len(result) == 2):
             raise TypeError(
                 f"{self._label} returned {nests.outline_of(result)} from `step`. Return the pair "
@@ -261,6 +316,21 @@ class FlatOptimizer(SelfConfiguring):
                 f"have shape ({self._packing.size},). Return the pair (x, state)."
             )
         return result[0], result[1]
+
+    def _value_and_grad(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        loss, gradient = self._in_transit.looks.value_and_grad(self._parts("value_and_grad", x))
+        return cast(loss, self._packing.dtype), self._packing.join(gradient)
+
+    def _hvp(self, v: Tensor) -> Tensor:
+        return self._packing.join(self._in_transit.looks.hvp(self._parts("hvp", v)))
+
+    def _parts(self, look: str, vector: Tensor) -> list[Tensor]:
+        if tuple(getattr(vector, "shape", ())) != (self._packing.size,):
+            raise ValueError(
+                f"{self._label} called `{look}` on {nests.outline_of(vector):.80}. Pass a vector like "
+                f"`x`, of shape ({self._packing.size},). `self.flatten` makes one from parts."
+            )
+        return self._packing.split_and_cast(vector)
 
     def _step_on_tensors(
         self, x: Any, state: Sequence[Any], g: Any, named: Sequence[Any]
@@ -299,9 +369,17 @@ class FlatOptimizer(SelfConfiguring):
         return ops.cond(ops.equal((self._iterations + 1) % steps, 0), run, lambda: [x, *state])
 
 
-class _LossInTransit:
-    """Carries the loss from `scale_loss` to the step, unseen by Keras's attribute tracking."""
+def refreshed_if(is_due: Tensor, refresh: Callable[[Nest], Nest], old: Nest) -> Nest:
+    """`refresh(old)`, computed only if it is due, and otherwise `old`."""
+    if plugin().is_tracing():
+        return ops.cond(is_due, lambda: refresh(old), lambda: old)
+    return refresh(old) if is_due else old  # An eager `cond` may compile its branches in each call.
+
+
+class _InTransit:
+    """Carries the loss and the looks to the step, unseen by Keras's attribute tracking."""
 
     def __init__(self) -> None:
         self.by_replica: dict[int, Tensor] = {}
         self.loss: Tensor | None = None  # Of the whole batch.
+        self.looks: Any = None

@@ -9,7 +9,6 @@ from typing import Any
 import keras
 import numpy as np
 from multigrad.base import nests
-from multigrad.base.arguments import is_count
 from multigrad.base.errors import RefusedValue
 from multigrad.base.frames import running_loops
 from multigrad.base.keras_internals import Untracked, in_scope, weights_of
@@ -66,16 +65,6 @@ class ReadyMade(FlatOptimizer):
         if left is not None and left[0].dtype == x.dtype and np.array_equal(left[0], x):
             return left[1]
         return self.initial_state(x.copy())
-
-    def _require_count(self, name: str, value: Any) -> int:
-        if not is_count(value):
-            raise ValueError(f"{self._label} has `{name}={value!r}`. Pass a positive integer.")
-        return int(value)
-
-    def _require_above(self, name: str, value: Any, bound: float) -> float:
-        if not isinstance(value, (int, float, np.number)) or not bound < value < np.inf:
-            raise ValueError(f"{self._label} has `{name}={value!r}`. Pass a number above {bound}.")
-        return float(value)
 
 
 def read_state(optimizer: ReadyMade) -> State:

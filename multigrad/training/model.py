@@ -15,24 +15,24 @@ from multigrad.base.keras_internals import (
     Untracked,
     loss_tracker,
     pythonify_logs,
-    takes_training,
     with_attribute,
     with_portable_optimizers,
 )
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor
+from multigrad.optimizers.model_step import train_step
 from multigrad.training.averages import finalizing_averages
 from multigrad.training.logs import reset_totals, with_means
 from multigrad.training.own_step import has_call
 from multigrad.training.saving import RunRecord, load_optimizers, optimizers_as_tree
 from multigrad.training.step_functions import make_function
 from multigrad.training.stock_callbacks import adapt_stock_callbacks
-from multigrad.transforms.gradients import grad
 from multigrad.variables.models import (
     LOG_TOTALS,
     compiled_loss,
     has_own_step,
     optimizers_of,
+    outputs_of,
     row_count,
 )
 
@@ -101,24 +101,14 @@ class Model(keras.Model, metaclass=_StaysSubclassable):
         """What Keras's own step does, for an overriding one to call."""
         if (inherited := _inherited_step(self, "train")) is not None:
             return inherited(data)
-        x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
-
-        def scaled_loss() -> tuple[Tensor, Any]:
-            y_pred = _outputs(self, x, training=True)
-            loss = compiled_loss(self, x, y, y_pred, sample_weight, training=True)
-            return self.optimizer.scale_loss(loss), (loss, y_pred)
-
-        gradients, (loss, y_pred) = grad(scaled_loss, has_aux=True, wrt=self)()
-        self.optimizer.apply(gradients, self.trainable_weights)
-        loss_tracker(self).update_state(loss, sample_weight=row_count(x))
-        return self.compute_metrics(x, y, y_pred, sample_weight=sample_weight)
+        return train_step(self, data)
 
     def test_step(self, data: Any) -> dict[str, Tensor]:
         """What Keras's own step does, for an overriding one to call."""
         if (inherited := _inherited_step(self, "test")) is not None:
             return inherited(data)
         x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
-        y_pred = _outputs(self, x, training=False)
+        y_pred = outputs_of(self, x, training=False)
         loss = compiled_loss(self, x, y, y_pred, sample_weight, training=False)
         loss_tracker(self).update_state(loss, sample_weight=row_count(x))
         return self.compute_metrics(x, y, y_pred, sample_weight=sample_weight)
@@ -127,7 +117,7 @@ class Model(keras.Model, metaclass=_StaysSubclassable):
         """What Keras's own step does, for an overriding one to call."""
         if (inherited := _inherited_step(self, "predict")) is not None:
             return inherited(data)
-        return _outputs(self, keras.utils.unpack_x_y_sample_weight(data)[0], training=False)
+        return outputs_of(self, keras.utils.unpack_x_y_sample_weight(data)[0], training=False)
 
     def make_train_function(self, force: bool = False) -> Any:
         return make_function(self, "train", super().make_train_function, force)
@@ -235,11 +225,6 @@ class Model(keras.Model, metaclass=_StaysSubclassable):
 @keras.saving.register_keras_serializable("multigrad")
 class FunctionalModel(Model, Functional):
     """What `Model(inputs, outputs)` makes."""
-
-
-def _outputs(model: Model, x: Any, *, training: bool) -> Any:
-    """Keras's steps pass `training` only to a `call` that names it."""
-    return model(x, training=training) if takes_training(model) else model(x)
 
 
 def _inherited_step(model: Model, kind: str) -> Callable[..., Any] | None:

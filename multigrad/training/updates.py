@@ -1,14 +1,16 @@
 """Stands between a model's own step and the optimizers that it applies."""
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
 from keras import optimizers
 from multigrad.base import nests
-from multigrad.base.hooks import LOSS_SCALES, UPDATES, Handler, Hook
+from multigrad.base.hooks import LOSS_SCALES, MINIMIZE, UPDATES, Handler, Hook
 from multigrad.engine.plugin import plugin
 from multigrad.engine.shards import shard_of_step
 from multigrad.optimizers.flat import FlatOptimizer
+from multigrad.optimizers.minimizing import minimize
 from multigrad.variables.compiled_code import is_applying
 
 UNEQUAL = (
@@ -16,6 +18,7 @@ UNEQUAL = (
     "`wrt=`, of a mean over rows. Put any other statistic of the batch in a stateful layer."
 )
 UPDATES.add((FlatOptimizer, "apply"))
+MINIMIZE.add((optimizers.Optimizer, "minimize", minimize))
 
 
 class Updates:
@@ -47,7 +50,7 @@ class Updates:
                 grads = self._same_on_replicas(list(grads))
             return proceed(optimizer, grads, *args, **kwargs)
 
-        return {LOSS_SCALES: scale, UPDATES: apply}
+        return {LOSS_SCALES: scale, MINIMIZE: operator.call, UPDATES: apply}
 
     def _refuse_unscaling(self, optimizer: Any) -> None:
         if isinstance(optimizer, optimizers.LossScaleOptimizer) or optimizer.loss_scale_factor:

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 from keras import ops
 from multigrad.base import nests
-from multigrad.base.keras_internals import Untracked, all_layers
+from multigrad.base.keras_internals import Untracked, all_layers, takes_training
 from multigrad.engine.rule import Tensor
 from multigrad.engine.shards import as_on_one_device
 from multigrad.engine.tensors import cast, is_float, is_tensor, widest
@@ -26,6 +26,11 @@ def build_on(model: keras.Model, x: Any) -> None:
     """Builds what is not built yet, without advancing any state."""
     if not is_built(model):
         Scope().run(model, x)
+
+
+def outputs_of(model: keras.Model, x: Any, *, training: bool) -> Any:
+    """Keras's steps pass `training` only to a `call` that names it."""
+    return model(x, training=training) if takes_training(model) else model(x)
 
 
 def loss_of_model(
@@ -78,8 +83,11 @@ def unwrapped(optimizer: Any) -> Any:
 
 
 def innermost(optimizer: Any) -> list[keras.optimizers.Optimizer]:
-    """`unwrapped`, or the parts of a `MultiOptimizer`, which has no rate or averages of its own."""
-    return list(getattr(inner := unwrapped(optimizer), "optimizers", [inner]))
+    """`unwrapped`, or what is inside a `SAM` or a `MultiOptimizer`, which have no averages of their own."""
+    outer = unwrapped(optimizer)
+    if isinstance(inner := getattr(outer, "inner", None), keras.optimizers.Optimizer):
+        return innermost(inner)
+    return list(getattr(outer, "optimizers", [outer]))
 
 
 def compiled_optimizer(model: keras.Model) -> keras.optimizers.Optimizer:

@@ -136,7 +136,8 @@ class Scope(keras.StatelessScope):
             value = ops.stop_gradient(value)
         elif self.is_differentiated:
             old = self.get_current_value(variable)
-            value = ops.stop_gradient(value) + (old - ops.stop_gradient(old))
+            zero = old - ops.stop_gradient(old)  # But NaN where the old value is not finite.
+            value = ops.stop_gradient(value) + ops.where(zero == 0, zero, ops.zeros_like(zero))
         self.written[id(variable)] = variable, value
         self.write_counts[id(variable)] += 1
         return None

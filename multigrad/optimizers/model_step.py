@@ -1,0 +1,69 @@
+"""Keras's training step, written once for every backend.
+
+A `multigrad.Model` inherits it. In any other model it stands in for Keras's own while the optimizer looks
+again, since that one keeps its loss function to itself.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import keras
+from multigrad.base.errors import RefusedValue
+from multigrad.base.hooks import STOCK_STEPS
+from multigrad.base.keras_internals import loss_tracker
+from multigrad.base.stateless_trainer import IS_STATELESS, State, variables_in_state
+from multigrad.engine.plugin import run_as_written
+from multigrad.engine.rule import Tensor
+from multigrad.optimizers.looks import looks_again
+from multigrad.optimizers.minimizing import descend
+from multigrad.variables.compiled_code import run_as_compiled
+from multigrad.variables.functional import functional
+from multigrad.variables.models import compiled_loss, outputs_of, row_count
+from multigrad.variables.scope import Scope
+
+
+def train_step(model: keras.Model, data: Any) -> dict[str, Tensor]:
+    x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
+
+    def loss_and_outputs() -> tuple[Tensor, Any]:
+        y_pred = outputs_of(model, x, training=True)
+        return compiled_loss(model, x, y, y_pred, sample_weight, training=True), y_pred
+
+    loss, y_pred = descend(model.optimizer, loss_and_outputs, model.trainable_weights)
+    loss_tracker(model).update_state(loss, sample_weight=row_count(x))
+    return model.compute_metrics(x, y, y_pred, sample_weight=sample_weight)
+
+
+@functools.cache
+def replace_stock_steps() -> None:
+    """From now on, in each model whose optimizer looks again."""
+    STOCK_STEPS.always(_choose_step)
+
+
+def _choose_step(stock: Callable[..., Any], model: keras.Model, *args: Any, **kwargs: Any) -> Any:
+    if not looks_again(model.optimizer):
+        return stock(model, *args, **kwargs)
+    return run_as_written(_stateless_step if IS_STATELESS else _step, model, *args, **kwargs)
+
+
+def _step(model: keras.Model, data: Any) -> dict[str, Tensor]:
+    if not model.optimizer.built:  # TensorFlow's trainer leaves the layers to the first step too.
+        x = keras.utils.unpack_x_y_sample_weight(data)[0]
+        Scope().run(outputs_of, model, x, training=True)
+    return train_step(model, data)
+
+
+def _stateless_step(model: keras.Model, state: State, data: Any) -> tuple[dict[str, Tensor], State]:
+    groups, label = variables_in_state(model), f"The training step of {model.name!r}"
+    pure = functional(run_as_compiled, list(itertools.chain(*groups)))
+    logs, scope = pure(list(itertools.chain(*state)), label, None, train_step, model, data)
+    if lost := scope.written.keys() - scope.state_mapping.keys():
+        raise RefusedValue.of(
+            "step",
+            f"{label} assigns {scope.written[lost.pop()][0].path!r}, which the model doesn't list, so "
+            "this backend's trainer would drop the new value. Make that variable or seed generator an "
+            "attribute of a layer. For a stateful RNN, call `multigrad.portable` first.",
+        )
+    return logs, tuple(list(map(scope.get_current_value, group)) for group in groups)
