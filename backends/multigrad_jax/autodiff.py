@@ -216,7 +216,7 @@ def _naming_gaps() -> Iterator[None]:
         raise _WhileLoopError.of(
             "derivative",
             "On JAX, multigrad's transforms can't go through Keras's `while_loop`, in forward mode either. "
-            "Use `multigrad.while_loop`, `multigrad.ops.fixed_point`, or an op with rules of your own.",
+            "Use `multigrad.while_loop`, `multigrad.implicit`, or an op with rules of your own.",
         ) from error
 
 

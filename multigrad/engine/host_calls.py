@@ -172,9 +172,7 @@ def original_error(error: BaseException, before: BaseException | None) -> BaseEx
             _recent.clear()  # Tracebacks hold arrays.
             return original
     if (found := _CHECK_MARKER.search(str(error))) and int(found[1]) in _checks:
-        failure = ArithmeticError(_checks[int(found[1])])
-        failure.add_note(f"{_NOTE}a check of the engine's values.")
-        return failure
+        return ArithmeticError(_checks[int(found[1])])
     cause: BaseException | None = error
     while cause is not None and cause is not before:  # Keras rewraps at each layer.
         if _has_note(cause):

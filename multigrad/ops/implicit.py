@@ -60,8 +60,12 @@ def implicit(
             check_options(f"Op {name!r}", options)
             leaves, structure = nests.flatten((z0, params))
             if any(isinstance(leaf, keras.KerasTensor) for leaf in leaves):
-                raise TypeError(f"Op {name!r} got a symbolic KerasTensor. Call it inside a layer's `call`.")
-            z0, params = nests.unflatten(structure, as_tensors(leaves, lambda _: f"An input of op {name!r}"))
+                raise TypeError(
+                    f"Op {name!r} got a symbolic KerasTensor. Call it inside a layer's `call`."
+                )
+            z0, params = nests.unflatten(
+                structure, as_tensors(leaves, lambda _: f"An input of op {name!r}")
+            )
             problem = Problem(name, z0, params, condition, labels=("z0", "condition"))
 
             def method(_: Equation, start: Tensor, inputs: Any) -> tuple[Tensor, Tensor]:

@@ -111,7 +111,9 @@ def linear_solve(
         [1.0, 2.0]
     """
     name = "multigrad.linear_solve"
-    require(isinstance(symmetric, bool), name, f"needs True or False as `symmetric`, not {symmetric!r}")
+    require(
+        isinstance(symmetric, bool), name, f"needs True or False as `symmetric`, not {symmetric!r}"
+    )
     problem = Problem(name, b, params, fn, ("b", "fn"))
 
     def product(x: Tensor, inputs: Any) -> Tensor:

@@ -9,11 +9,12 @@ from multigrad.engine.rule import Tensor
 from multigrad.ops.common import largest
 from multigrad.ops.solving.failures import Failure, failure_if, first_of
 from multigrad.ops.solving.matrix import Jacobian
-from multigrad.ops.solving.vectors import generic_like, is_finite, norm
+from multigrad.ops.solving.vectors import generic_like, is_finite, norm, or_one
 
 OfUnknown = Callable[[Tensor, Any], Tensor]  # A function of z and the inputs.
 Method = Callable[["Equation", Tensor, Any], tuple[Tensor, Tensor]]
 MOST_ITERATIONS = 10_000
+_UNSEEN = 0.05  # What may be left of a generic vector, whose share in any one direction is about 1.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -73,11 +74,12 @@ class Equation:
         """
         jacobian = self.jacobian(z, inputs, True, is_definite=self.objective is not None)
         budget = ops.convert_to_tensor(self.linear_iterations, "int32")
-        u, failure, _ = jacobian.solve(generic_like(z), budget)
+        spread = norm(generic := generic_like(z))
+        u, failure, *_ = jacobian.solve(generic, _UNSEEN / or_one(spread), budget)
         errors = u * jacobian.value
         worst = largest(ops.abs(errors) + self.rounding * ops.abs(u * z))
         is_close = (worst <= self.allowed_error(largest(z))) & (
-            ops.abs(ops.sum(errors)) <= self.allowed_error(norm(z)) + self.tolerance * norm(0 * z + 1)
+            ops.abs(ops.sum(errors)) <= self.allowed_error(norm(z)) + self.tolerance * spread
         )
         return first_of(
             failure_if(~is_finite(z + jacobian.value), Failure.NOT_FINITE),

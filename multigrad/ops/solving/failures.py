@@ -24,8 +24,9 @@ CAUSES = {
     Failure.UNFINISHED: "it has not converged within `max_iterations`. Raise that, or start closer",
     Failure.STUCK: "no step makes progress. There may be no solution near the start, or rounding may "
     "hide it: start elsewhere, raise `tolerance`, or use float64",
-    Failure.INEXACT: "the solver's result may be off by more than the square root of `tolerance`. "
-    "Check that it solves this very condition, solve more exactly or in float64, or raise `tolerance`",
+    Failure.INEXACT: "the result may be off by more than the square root of `tolerance`. The solver has "
+    "stopped too soon or solves something else, or rounding hides the solution: use float64, rescale the "
+    "unknowns, or raise `tolerance`",
     Failure.NO_MINIMUM: "the gradient is zero at a saddle, a maximum or a flat spot. Start elsewhere, "
     "or add a penalty that makes the minimum unique",
     Failure.REPELS: "the fixed point repels, so `fn` is no contraction there. Start elsewhere, or find "

@@ -43,9 +43,13 @@ def iterate(
         # An entry that tends to zero is done once it is far below anything that rounding could resolve.
         is_unsettled = left > tolerance * ops.maximum(size, epsilon_of(z) ** 2 * peak)
         swings = largest(move) > tolerance * ops.maximum(largest(size), 1)
-        goes_on = (swings | ops.any(is_unsettled & (drifts | (widest < record)))) & is_finite(new)
+        # Among many entries that only jitter, a few always set a narrow record by chance.
+        calms = widest < ops.where(move > tolerance**0.5 * size, record, record / 4)
+        goes_on = (swings | ops.any(is_unsettled & (drifts | calms))) & is_finite(new)
         allowed = ops.maximum(tolerance**0.5 * peak, tolerance * ops.minimum(largest(size), 1))
-        is_far = ops.any(drifts & (left > allowed)) | (
+        # Rounding blurs the ratio of small moves. Only what is sure to be left counts as a failure.
+        blur = epsilon_of(z) * size / or_one(widest) / (_WINDOW - 1)
+        is_far = ops.any(drifts & (move > allowed * (slowing + blur))) | (
             largest(move) > equation.allowed_error(largest(size))
         )
         # A change may take many iterations to come round, so a window at rest sets no record.
@@ -70,7 +74,9 @@ def iterate(
     if is_budget or plugin().frozen_file():
         return z, failure
     # Plain moves that have died down show that the point attracts. A start beside it shows nothing.
-    is_in_doubt = ops.equal(failure, 0) & ((longest <= _TELLING * last) | (longest <= tolerance * largest(z)) | is_accelerated)
+    is_in_doubt = ops.equal(failure, 0) & (
+        (longest <= _TELLING * last) | (longest <= tolerance * largest(z)) | is_accelerated
+    )
     repels = ops.cond(is_in_doubt, lambda: _repels(apply, z), lambda: is_in_doubt)
     return z, first_of(failure, failure_if(repels, Failure.REPELS))
 
@@ -91,5 +97,7 @@ def _repels(apply: Apply, z: Tensor) -> Tensor:
         return count + 1, v / or_one(growth), total * counted, growth
 
     one = largest(ops.ones_like(z))
-    total = ops.while_loop(goes_on, run_window, (ops.zeros((), "int32"), generic_like(z), one, one))[2]
+    total = ops.while_loop(
+        goes_on, run_window, (ops.zeros((), "int32"), generic_like(z), one, one)
+    )[2]
     return ~(total < _TELLING) & is_finite(pull(generic_like(z))[0])

@@ -9,6 +9,7 @@ import numpy as np
 from keras import ops
 from multigrad.engine.rule import Tensor
 from multigrad.engine.tensors import cast, dtype_of
+from multigrad.ops.common import largest
 from multigrad.ops.solving.failures import Failure, failure_if, first_of
 from multigrad.ops.solving.krylov import Product, Solved, krylov
 from multigrad.ops.solving.vectors import epsilon_of, generic_like, is_finite, or_one, size_of
@@ -88,11 +89,11 @@ class Jacobian:
         if self._is_small and not is_transposed:
             self.times = self._blocks.times
 
-    def solve(self, b: Tensor, budget: Tensor) -> Solved:
-        """Solves to at least half of the dtype's digits. `budget` bounds the iterations."""
+    def solve(self, b: Tensor, share: Tensor | float, budget: Tensor) -> Solved:
+        """If it must iterate, it leaves a residual of `share` of b, or stops at the `budget`."""
 
         def by_iterating() -> tuple[Tensor, ...]:
-            return tuple(self._krylov(self.times, b, budget))
+            return tuple(self._krylov(self.times, b, share, budget))
 
         if (blocks := self._blocks) is None:
             return Solved(*by_iterating())
@@ -137,4 +138,7 @@ class _Blocks:
         column = ops.reshape(b, (-1, self._width, 1)) / self._row_sizes
         rotated = ops.sum(self._q * column, 1)[..., None]
         x = ops.solve_triangular(self._r, rotated) if self._width > 1 else rotated / self._r
-        return Solved(ops.reshape(x, ops.shape(b)), self._failure, ops.zeros_like(self._failure))
+        none = ops.zeros_like(self._failure)
+        return Solved(
+            ops.reshape(x, ops.shape(b)), self._failure, none, largest(x) / or_one(largest(b))
+        )

@@ -25,18 +25,34 @@ def newton(equation: Equation, start: Tensor, inputs: Any) -> tuple[Tensor, Tens
     """Each step is shortened until it lowers the objective, or else the residual."""
     is_minimizing = equation.objective is not None
 
-    def advance(budget: Tensor, z: Tensor, last_step: Tensor, peak: Tensor, last: Tensor) -> Any:
+    def advance(budget: Tensor, z: Tensor, last_step: Tensor, last: Tensor, *rest: Tensor) -> Any:
         """`last` is the residual that the last step was to remove."""
+        peak, was_near = rest
         jacobian = equation.jacobian(z, inputs, is_definite=is_minimizing)
         residual = jacobian.value
-        step, failure, iterations = jacobian.solve(-residual, budget)
+        # Far from the solution, an exact step is wasted (Eisenstat and Walker, 1996).
+        unit = or_one(norm(last))
+        fall = norm(residual) / unit
+        aim = _precision(equation, z) * largest(z)
+        needed = aim / or_one(fall * largest(last_step))
+        share = ops.clip(
+            ops.where(was_near, needed, ops.maximum(fall * fall, needed)), epsilon_of(z) ** 0.5, 0.1
+        )
+        step, failure, iterations, _ = jacobian.solve(-residual, share, budget)
         failure = first_of(failure_if(~is_finite(residual), Failure.NOT_FINITE), failure)
         is_solved = ops.equal(failure, 0)
         is_settled, is_stalled, is_near = _progress(equation, z + step, step, last_step, peak)
         # Steps also stall where the residual turns back short of zero. There the slope changes.
-        unit = or_one(norm(last))
-        slope = ops.sum(jacobian.pull(last / unit) * last_step) / unit
-        is_done = is_solved & (is_settled | (is_stalled & is_near & (ops.abs(slope + 1) < 0.5)))
+        is_rounding = ops.cond(
+            is_stalled & is_near & was_near,
+            lambda: ops.abs(ops.sum(jacobian.pull(last / unit) * last_step) / unit + 1) < 0.5,
+            lambda: is_near & ~is_near,
+        )
+        is_sharp = (iterations <= 0) | (share * largest(step) <= aim)
+        # Steps that shrink fast tell how small the next would be.
+        is_last = is_sharp & ops.all(ops.abs(step) <= equation.tolerance**0.5 * ops.abs(z))
+        is_last &= largest(step) <= aim * (largest(last_step) / or_one(largest(step)))
+        is_done = is_solved & ((is_settled & (is_sharp | was_near)) | is_last | is_rounding)
 
         if is_minimizing:
             bends_down = ops.equal(failure, int(Failure.NO_MINIMUM))
@@ -48,28 +64,53 @@ def newton(equation: Equation, start: Tensor, inputs: Any) -> tuple[Tensor, Tens
             length, is_stuck = _approach(equation, inputs, z, step, jacobian)
         failure = first_of(failure, failure_if(is_stuck & ~is_done, Failure.STUCK))
         z = ops.where(ops.equal(failure, 0), z + length * step, z)
-        return iterations, failure, is_done, z, step, ops.maximum(peak, largest(z)), residual
+        return (
+            iterations,
+            failure,
+            is_done,
+            z,
+            step,
+            residual,
+            ops.maximum(peak, largest(z)),
+            is_near,
+        )
 
-    zeros = ops.zeros_like(start)
-    return _repeat(equation, advance, start, zeros, largest(start), zeros)
+    zeros, peak = ops.zeros_like(start), largest(start)
+    return _repeat(equation, advance, start, zeros, zeros, peak, peak < 0)
 
 
 def refine(equation: Equation, jacobian: Jacobian, b: Tensor) -> tuple[Tensor, Tensor]:
-    """Solves `jacobian`·x = b, and then again for what each solution leaves."""
+    """Solves `jacobian`·x = b, and then again for what is left, unless that can't matter."""
+    precision = _precision(equation, b)
 
-    def advance(budget: Tensor, x: Tensor, last_step: Tensor) -> Any:
-        step, failure, iterations = jacobian.solve(b - jacobian.times(x), budget)
-        x = x + step
-        is_settled, is_stalled, is_near = _progress(equation, x, step, last_step, largest(x))
+    def advance(budget: Tensor, x: Tensor, last_step: Tensor, left: Tensor, *rest: Tensor) -> Any:
+        step, failure, iterations, gain = jacobian.solve(left, rest[0], budget)
+        x, gain = x + step, ops.maximum(gain, rest[1])
+        left, top = b - jacobian.times(x), largest(x)
+        error = gain * largest(left)
+        own_scales = ops.abs(b) + ops.maximum(ops.abs(x), precision**2 * top) / or_one(gain)
+        is_exact = (error <= 10 * precision * top) & ops.all(
+            ops.abs(left) <= precision**0.5 * own_scales
+        )
+        is_settled, is_stalled, is_near = _progress(equation, x, step, last_step, top)
         is_lost = ~is_near & (largest(step) > _SHRINKING * largest(last_step))
         failure = first_of(
-            failure_if(~is_finite(x + b), Failure.NOT_FINITE),
+            failure_if(~is_finite(left), Failure.NOT_FINITE),
             failure,
             failure_if(is_lost, Failure.SINGULAR),
         )
-        return iterations, failure, is_settled | (is_stalled & is_near), x, step
+        is_done = is_exact | is_settled | (is_stalled & is_near)
+        share = ops.clip(precision * top / or_one(error), precision, 0.01)
+        return iterations, failure, is_done, x, step, left, share, gain
 
-    return _repeat(equation, advance, ops.zeros_like(b), ops.full_like(b, math.inf))
+    zero = ops.zeros((), dtype_of(b))
+    first = ops.zeros_like(b), ops.full_like(b, math.inf), b, zero + precision, zero
+    return _repeat(equation, advance, *first)
+
+
+def _precision(equation: Equation, z: Tensor) -> float:
+    """What a linear solve aims for. With digits to spare, that uncovers errors that a residual hides."""
+    return max(equation.tolerance ** (2 if dtype_of(z) == "float64" else 1), 4 * epsilon_of(z))
 
 
 def _repeat(

@@ -83,7 +83,9 @@ class Problem:
         self._returned: set[str] = set()  # The dtypes that `fn` gives.
         self._pure, self._variables = lift(self._checked_fn, self.start, params, masks)
         # A frozen variable may be assigned to before the backward runs.
-        values = [current_value(v) if v.trainable else ops.copy(current_value(v)) for v in self._variables]
+        values = [
+            current_value(v) if v.trainable else ops.copy(current_value(v)) for v in self._variables
+        ]
         self._value_dtypes = list(map(dtype_of, values))
         self.inputs = list(map(widen_half, values)), params, masks
         # Layers in mixed precision round, even if `fn` then widens their results.
@@ -115,7 +117,9 @@ class Problem:
         tolerance, max_iterations, on_limit = limits.checked(self._name)
         if self.epsilon > epsilon_of(self.start):
             tolerance = max(tolerance, 2 * self.epsilon)
-        equation = Equation(self._name, residual, method, tolerance, max_iterations, on_limit, **traits)
+        equation = Equation(
+            self._name, residual, method, tolerance, max_iterations, on_limit, **traits
+        )
         return self._split(solution(equation, self.start, inputs or self.inputs), self._dtypes)
 
     def _call(self, function: Callable[..., Any], z: Tensor, params: Any, masks: Any) -> Any:
@@ -136,7 +140,9 @@ class Problem:
             return self._joined(returned, z, self._label)
         if not is_tensor(returned) or len(returned.shape):
             gave = nests.outline_of(returned)
-            refuse(self._name, f"needs a scalar from `fn`, not {gave}. Sum it, or use `multigrad.vmap`")
+            refuse(
+                self._name, f"needs a scalar from `fn`, not {gave}. Sum it, or use `multigrad.vmap`"
+            )
         return cast(returned, dtype_of(z))
 
     def _joined(self, returned: Any, z: Tensor, label: str) -> Tensor:

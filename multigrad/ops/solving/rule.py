@@ -52,9 +52,8 @@ def _op_named(name: str) -> Op[...]:
 def _exactly() -> Iterator[None]:
     """Products in fewer digits would stop a solver far short of its tolerance."""
     engine = plugin()
-    with engine.setting("own dtypes"), engine.setting("full precision"):
-        with engine.setting("reused loops"):
-            yield
+    with engine.setting("own dtypes"), engine.setting("full precision"), engine.setting("reused loops"):
+        yield
 
 
 @_exactly()
@@ -110,7 +109,7 @@ def _solve_linearized(
         def f(z: Tensor) -> Tensor:
             return equation.residual(z, params)
 
-        is_pull = is_transposed or equation.is_symmetric
+        is_pull = is_transposed or equation.objective is not None  # A Hessian is symmetric.
         return (vjp(f, z)[1](x)[0] if is_pull else jvp(f, (z,), (x,))[1]) - b
 
     derivative = _Derivative(
