@@ -253,6 +253,13 @@ def with_mask_of(original: Any, tensor: Any) -> Any:
     return tensor
 
 
+def compiled_loss(
+    model: keras.Model, x: Any, y: Any, y_pred: Any, sample_weight: Any, *, training: bool
+) -> Any:
+    """Its `compute_loss`, which gets `training` only if it names that."""
+    return model._compute_loss(x, y, y_pred, sample_weight, training)
+
+
 def data_loss(model: keras.Model, y: Any, y_pred: Any, sample_weight: Any) -> Any:
     """The compiled loss, without regularizers and added losses."""
     return model._compile_loss(y, y_pred, sample_weight)

@@ -40,38 +40,49 @@ class BatchLoss:
         self.label, self.function, self.weights, self.scale = label, function, weights, scale
         self._state: list[keras.Variable] = []  # What the function assigns, besides the weights.
 
-    def descend(self, update: Callable[[Tensor, list[Tensor]], None]) -> tuple[Tensor, Any]:
+    def descend(
+        self, update: Callable[[Tensor, list[Tensor]], None], is_watched: bool
+    ) -> tuple[Tensor, Any]:
         """Returns `function()`, after `update(loss, scaled_gradient)`, which may take looks."""
-        engine, scopes = plugin(), list[Scope]()
-        pure = functional(self.function, self.weights, differentiated_by=self.label, are_own=True)
+        engine = plugin()
+        with contextlib.ExitStack() as until_the_end:
+            # An engine's own generator goes back for the looks, and at the end forward again.
+            with engine.setting("repeatable"):
+                (loss, aux), gradient, finish = self._evaluate_first(is_watched)
+                until_the_end.enter_context(engine.setting("repeatable"))
+            with offering(self):
+                update(loss, gradient)
+        finish()
+        return loss, aux
 
-        def first(*values: Tensor) -> tuple[Any, ...]:
+    def _evaluate_first(self, is_watched: bool) -> tuple[Any, list[Tensor], Callable[[], None]]:
+        """Returns the result, the scaled gradient, and a function that makes the held writes happen."""
+        pure = functional(self.function, self.weights, differentiated_by=self.label, are_own=True)
+        scopes: list[Scope] = []
+
+        def of_values(*values: Tensor) -> tuple[Any, ...]:
             (loss, aux), scope = pure(values)
             require_reads(self.weights, scope.reads)
             scopes.append(scope)
             return loss, aux, scope.new_values(), scope.added_losses()
 
-        with contextlib.ExitStack() as until_the_end:
-            # An engine's own generator goes back for the looks, and at the end forward again.
-            with engine.setting("repeatable"):
-                point = list(map(current_value, self.weights))
-                (loss, aux, new_values, added), pull = linearize(first, point)
-                gradient = for_gradients(pull)((self._cotangent(loss), None, None, None))
-                until_the_end.enter_context(engine.setting("repeatable"))
-            scope, trained = scopes.pop(), set(map(id, self.weights))
-            _, sources = scope.take_losses(are_counted=True)
-            state_values = []
-            for (variable, _), value in zip(scope.written.values(), new_values, strict=True):
-                if id(variable) in trained:  # The update starts from what a layer has assigned.
-                    assign_here([variable], [value])
-                else:
-                    self._state.append(variable)
-                    state_values.append(value)
-            with offering(self):
-                update(loss, list(gradient))
-        assign_here(self._state, state_values)
-        add_losses(sources, added)
-        return loss, aux
+        point = list(map(current_value, self.weights))
+        (loss, aux, new_values, added), pull = linearize(of_values, point, is_watched)
+        gradient = for_gradients(pull)((self._cotangent(loss), None, None, None))
+        scope, trained, state_values = scopes.pop(), set(map(id, self.weights)), []
+        _, sources = scope.take_losses(are_counted=True)
+        for (variable, _), value in zip(scope.written.values(), new_values, strict=True):
+            if id(variable) in trained:  # The update starts from what a layer has assigned.
+                assign_here([variable], [value])
+            else:
+                self._state.append(variable)
+                state_values.append(ops.copy(value))  # It may be a weight's own memory.
+
+        def finish() -> None:
+            plugin().assign(self._state, state_values)
+            add_losses(sources, added)
+
+        return (loss, aux), list(gradient), finish
 
     def value_and_grad(self, values: Tensors) -> tuple[Tensor, list[Tensor]]:
         def loss_at(*values: Tensor) -> list[Tensor]:
@@ -92,9 +103,10 @@ class BatchLoss:
     ) -> Any:
         """Returns `f()` with these values in the weights, and leaves no trace of it."""
         # A look may be in a branch, and state can be advanced only in the trace that holds its value.
-        pure = functional(f, [*weights, *self._state], differentiated_by=self.label)
+        state = self._state if plugin().is_tracing() else []
+        pure = functional(f, [*weights, *state], differentiated_by=self.label)
         with plugin().setting("repeatable"):
-            result, scope = pure([*values, *map(present_value, self._state)])
+            result, scope = pure([*values, *map(present_value, state)])
         scope.take_losses()
         return result
 

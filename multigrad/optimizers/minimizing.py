@@ -71,11 +71,12 @@ def _scalar(loss: Any) -> Tensor:
 
 
 def descend(
-    optimizer: Optimizer, function: WithAux, weights: list[keras.Variable]
+    optimizer: Optimizer, function: WithAux, weights: list[keras.Variable], is_watched: bool = True
 ) -> tuple[Tensor, Any]:
-    """`minimize`, for arguments that have been checked."""
-    step = _step_with_looks if looks_again(optimizer) else _plain_step
-    return plugin().compile(step, "eager")(optimizer, function, weights)
+    """`minimize`, for arguments that have been checked. `is_watched` is as for `linearize`."""
+    if looks_again(optimizer):
+        return plugin().compile(_step_with_looks, "eager")(optimizer, function, weights, is_watched)
+    return plugin().compile(_plain_step, "eager")(optimizer, function, weights)
 
 
 def _plain_step(
@@ -91,7 +92,7 @@ def _plain_step(
 
 
 def _step_with_looks(
-    optimizer: Optimizer, function: WithAux, weights: list[keras.Variable]
+    optimizer: Optimizer, function: WithAux, weights: list[keras.Variable], is_watched: bool
 ) -> tuple[Tensor, Any]:
     inner = unwrapped(optimizer)
     if plugin().replicas.splits_batch():
@@ -114,7 +115,7 @@ def _step_with_looks(
             optimizer.apply(gradient, weights)
 
     batch_loss = BatchLoss(inner._label, function, weights, scale)
-    return waiting_as(Caller(trained=set(map(id, weights))), batch_loss.descend, update)
+    return waiting_as(Caller(trained=set(map(id, weights))), batch_loss.descend, update, is_watched)
 
 
 def _in_order_of(optimizer: Any, weights: Sequence[keras.Variable]) -> list[keras.Variable]:

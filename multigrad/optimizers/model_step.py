@@ -12,7 +12,7 @@ from typing import Any
 import keras
 from multigrad.base.errors import RefusedValue
 from multigrad.base.hooks import STOCK_STEPS
-from multigrad.base.keras_internals import loss_tracker
+from multigrad.base.keras_internals import compiled_loss, loss_tracker
 from multigrad.base.stateless_trainer import IS_STATELESS, State, variables_in_state
 from multigrad.engine.plugin import run_as_written
 from multigrad.engine.rule import Tensor
@@ -20,18 +20,19 @@ from multigrad.optimizers.looks import looks_again
 from multigrad.optimizers.minimizing import descend
 from multigrad.variables.compiled_code import run_as_compiled
 from multigrad.variables.functional import functional
-from multigrad.variables.models import compiled_loss, outputs_of, row_count
+from multigrad.variables.models import outputs_of, row_count
 from multigrad.variables.scope import Scope
 
 
-def train_step(model: keras.Model, data: Any) -> dict[str, Tensor]:
+def train_step(model: keras.Model, data: Any, is_watched: bool = True) -> dict[str, Tensor]:
+    """Without `is_watched`, a layer may cut its gradient unseen, as it may in Keras's own step."""
     x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
 
     def loss_and_outputs() -> tuple[Tensor, Any]:
         y_pred = outputs_of(model, x, training=True)
         return compiled_loss(model, x, y, y_pred, sample_weight, training=True), y_pred
 
-    loss, y_pred = descend(model.optimizer, loss_and_outputs, model.trainable_weights)
+    loss, y_pred = descend(model.optimizer, loss_and_outputs, model.trainable_weights, is_watched)
     loss_tracker(model).update_state(loss, sample_weight=row_count(x))
     return model.compute_metrics(x, y, y_pred, sample_weight=sample_weight)
 
@@ -52,13 +53,13 @@ def _step(model: keras.Model, data: Any) -> dict[str, Tensor]:
     if not model.optimizer.built:  # TensorFlow's trainer leaves the layers to the first step too.
         x = keras.utils.unpack_x_y_sample_weight(data)[0]
         Scope().run(outputs_of, model, x, training=True)
-    return train_step(model, data)
+    return train_step(model, data, is_watched=False)
 
 
 def _stateless_step(model: keras.Model, state: State, data: Any) -> tuple[dict[str, Tensor], State]:
     groups, label = variables_in_state(model), f"The training step of {model.name!r}"
     pure = functional(run_as_compiled, list(itertools.chain(*groups)))
-    logs, scope = pure(list(itertools.chain(*state)), label, None, train_step, model, data)
+    logs, scope = pure(list(itertools.chain(*state)), label, None, _step, model, data)
     if lost := scope.written.keys() - scope.state_mapping.keys():
         raise RefusedValue.of(
             "step",

@@ -8,12 +8,12 @@ from typing import Any
 import keras
 from keras import ops
 from multigrad.base.keras_internals import weights_of
+from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor
-from multigrad.engine.tensors import cast, dtype_of
+from multigrad.engine.tensors import cast, dtype_of, widest
 from multigrad.optimizers.looks import offered_looks
 from multigrad.optimizers.minimizing import minimize
 from multigrad.optimizers.model_step import replace_stock_steps
-from multigrad.optimizers.packing import Packing
 from multigrad.optimizers.wrapper import Wrapper
 from multigrad.variables.scope import current_value
 
@@ -56,8 +56,7 @@ class SAM(Wrapper):
     def apply(self, grads: Sequence[Tensor], trainable_variables: Any = None) -> None:
         weights = weights_of(self)
         looks = offered_looks(self._label, weights)
-        norm = ops.norm(Packing(weights).join(grads))
-        stride = self.rho / ops.maximum(norm, 1e-30)
+        stride = self.rho / (_norm(grads) + 1e-30)
         pairs = zip(map(current_value, weights), grads, strict=True)
         _, grads = looks.value_and_grad([x + cast(stride, dtype_of(x)) * g for x, g in pairs])
         if scale := self.loss_scale_factor:  # `inner` will divide by it.
@@ -66,3 +65,11 @@ class SAM(Wrapper):
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "rho": self.rho}
+
+
+def _norm(parts: Sequence[Tensor]) -> Tensor:
+    dtype = widest(["float32", *map(dtype_of, parts)])
+    parts = [cast(x, dtype) for x in parts]
+    if not plugin().is_tracing():  # One sum is quicker for an eager engine, and slower for XLA.
+        parts = [plugin().join(parts)]
+    return sum(ops.sum(x * x) for x in parts) ** 0.5

@@ -13,6 +13,7 @@ from multigrad.base.frames import running_loops
 from multigrad.base.keras_internals import (
     Functional,
     Untracked,
+    compiled_loss,
     loss_tracker,
     pythonify_logs,
     with_attribute,
@@ -29,7 +30,6 @@ from multigrad.training.step_functions import make_function
 from multigrad.training.stock_callbacks import adapt_stock_callbacks
 from multigrad.variables.models import (
     LOG_TOTALS,
-    compiled_loss,
     has_own_step,
     optimizers_of,
     outputs_of,

@@ -41,19 +41,27 @@ def for_gradients(pull: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return gradients
 
 
-def linearize(f: Callable[..., Any], args: Sequence[Any]) -> tuple[Any, Callable[[Any], Any]]:
-    """`vjp`, with a pullback that serves gradients and forward mode alike."""
+def linearize(
+    f: Callable[..., Any], args: Sequence[Any], is_watched: bool = True
+) -> tuple[Any, Callable[[Any], Any]]:
+    """`vjp`, with a pullback that serves gradients and forward mode alike.
+
+    `is_watched` refuses the ways in which `f` can lose a gradient, which costs an eager engine time.
+    """
     leaves, structure = nests.flatten(tuple(args))
     inputs = tensors_of(leaves, structure, "args")
     varied = [index for index, tensor in enumerate(inputs) if is_differentiable(dtype_of(tensor))]
     point, structures = [inputs[index] for index in varied], []
+    given = [leaves[index] for index in varied]
     recorded = [(runs, len(runs)) for runs in recorded_runs()]
 
     def flat(*primals: Tensor) -> list[Tensor]:
         tensors = nests.replaced(inputs, varied, primals)
         set_masks(primals, map(mask_of, point))
-        watch = Watch(primals, [leaves[index] for index in varied])
-        results, result_structure = nests.flatten(watch.run(f, nests.unflatten(structure, tensors)))
+        watch, arguments = Watch(primals, given), nests.unflatten(structure, tensors)
+        results, result_structure = nests.flatten(
+            watch.run(f, arguments) if is_watched else f(*arguments)
+        )
         # Masks and the values at places must leave the engine's trace as results too.
         noted = [[run.value for run in runs[count:]] for runs, count in recorded]
         extras, extra_structure = nests.flatten((list(map(mask_of, results)), noted))

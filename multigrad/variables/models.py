@@ -1,6 +1,5 @@
 """Runs a Keras model outside its trainer: its layers, its data and its loss."""
 
-import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +7,7 @@ import keras
 import numpy as np
 from keras import ops
 from multigrad.base import nests
-from multigrad.base.keras_internals import Untracked, all_layers, takes_training
+from multigrad.base.keras_internals import Untracked, all_layers, compiled_loss, takes_training
 from multigrad.engine.rule import Tensor
 from multigrad.engine.shards import as_on_one_device
 from multigrad.engine.tensors import cast, is_float, is_tensor, widest
@@ -40,15 +39,6 @@ def loss_of_model(
     y_pred = model(x, training=training)
     with as_on_one_device():
         return compiled_loss(model, x, y, y_pred, sample_weight, training=training)
-
-
-def compiled_loss(
-    model: keras.Model, x: Any, y: Any, y_pred: Any, sample_weight: Any, *, training: bool
-) -> Tensor:
-    takes_training = "training" in inspect.signature(model.compute_loss).parameters
-    return model.compute_loss(
-        x, y, y_pred, sample_weight, **({"training": training} if takes_training else {})
-    )
 
 
 def to_tensors(data: Any, dtypes: Sequence[str]) -> Any:

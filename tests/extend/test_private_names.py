@@ -30,9 +30,11 @@ NAMES = {
         "keras:Layer._post_build",
         "keras:Layer.get_config._is_default",
         "keras:layers.GRUCell._create_dropout_mask",
+        "keras:Model._compute_loss",
         "keras:Model._get_metrics_result_or_logs",
         "keras:callbacks.SwapEMAWeights._finalize_ema_values",
         "keras:callbacks.SwapEMAWeights._swap_variables",
+        "keras:optimizers.LossScaleOptimizer._stateful_handle_non_finite_grads",
         "keras:optimizers.Optimizer._var_key",
         "keras:optimizers.Optimizer._use_weight_decay",
     ],
@@ -112,6 +114,11 @@ def test_keras_calls_the_optimizer_s(hook):
         optimizer.apply([ops.ones(())], [weight])
     assert calls
     assert keras_internals.weights_of(optimizer)[0] is weight and int(optimizer._iterations) == 2
+
+
+def test_an_optimizer_has_the_parts_that_a_wrapper_passes_on():
+    (optimizer := keras.optimizers.SGD(use_ema=True)).build([keras.Variable(1.0)])
+    assert all(hasattr(optimizer, name) for name in keras_internals.OPTIMIZER_PARTS)
 
 
 def seen_in(run, probe):
