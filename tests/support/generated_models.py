@@ -281,6 +281,10 @@ OPTIMIZERS = {
     "accumulating": lambda **ema: Momentum(0.05, gradient_accumulation_steps=2, **ema),
     "lbfgs": mg.optimizers.LBFGS,
     "marquardt": mg.optimizers.LevenbergMarquardt,
+    # With a small epsilon, rounding would decide the step of a weight whose gradient is zero.
+    "sam": lambda **ema: mg.optimizers.SAM(keras.optimizers.SGD(0.05, momentum=0.5, **ema)),
+    "sophia": lambda **ema: mg.optimizers.Sophia(0.05, gamma=20, epsilon=0.05, **ema),
+    "soap": lambda **ema: mg.optimizers.SOAP(0.05, epsilon=0.05, **ema),
 }
 # Each gets a folder. Those that compare losses have a margin, so that rounding decides nothing.
 CALLBACKS = {
@@ -303,6 +307,10 @@ class OwnStep(mg.Model):
 
     def train_step(self, data):
         x, y, _ = keras.utils.unpack_x_y_sample_weight(data)
+
+        if isinstance(self.optimizer, (mg.optimizers.SAM, mg.optimizers.Sophia)):
+            loss_function = lambda: self.compute_loss(x, y, self(x, training=True))  # noqa: E731
+            return {"loss": self.optimizer.minimize(loss_function, self)}
 
         def scaled_loss():
             loss = self.compute_loss(x, y, self(x, training=True))
@@ -355,7 +363,7 @@ class Case:
             blocks.append(("host op", "once"))
         is_driven = job in ("fit_full_batch", "minimize")
         optimizer = pick(
-            ["lbfgs", "lbfgs", "sgd", "wrapped"] if is_driven else list(OPTIMIZERS)[:-2]
+            ["lbfgs", "lbfgs", "sgd", "wrapped"] if is_driven else list(OPTIMIZERS)[:5]
         )
         if job == "fit_full_batch" and all(use != USES[-1] for _, use in blocks):
             optimizer = pick([optimizer, "marquardt"])
@@ -370,6 +378,9 @@ class Case:
         if portable := pick([False, False, True]):  # It has Keras's own initializer and dropout.
             blocks += [("dropout", "once")] * (job in ("fit", "callback", "saving", "failure"))
         choices = own_step, split, ema, callback, portable, pick([None] * 7 + list(VIEWS))
+        if not split and (job, policy) != ("saving", "mixed_float16"):
+            is_nested = any(use.startswith("in a") for _, use in blocks)  # Slow, as for curvature.
+            optimizer = pick([optimizer] * 5 + ["sam", "soap", "sam" if is_nested else "sophia"])
         return cls(seed, blocks, masked, policy, optimizer, job, *choices)
 
     def has(self, name):
