@@ -10,7 +10,13 @@ from typing import NamedTuple
 
 import numpy as np
 from multigrad.drivers.objective import Objective
-from multigrad.drivers.second_look import Point, is_gradient_true, is_stuck_on_kink, lowest_near
+from multigrad.drivers.second_look import (
+    Point,
+    is_gradient_true,
+    is_stuck_on_kink,
+    lowest_near,
+    off_level,
+)
 from multigrad.optimizers.methods.box import inside, projected
 from multigrad.optimizers.methods.gauss_newton import Descent
 from multigrad.optimizers.methods.method import Residual, Status
@@ -142,20 +148,31 @@ class Convergence:
 def judge_squares(
     objective: Objective, descent: Descent, status: Status, tolerance: float | None
 ) -> Verdict | None:
-    """Judges Levenberg-Marquardt. Its Jacobian shows the curvature, so only a kink needs a second look."""
-    if status == Status.FAILED:
-        return Verdict(FAILURE, descent.failure)
-    largest = np.abs(projected(descent.box, descent.here.x, descent.here.gradient)).max()
-    if tolerance and largest <= tolerance:
+    """Judges Levenberg-Marquardt. Its Jacobian shows the curvature, except on a kink or where it is blind.
+
+    Where a second look finds a lower point, the descent's next step goes there.
+    """
+    here = Point(descent.here.x, descent.here.loss, descent.here.gradient)
+    largest = np.abs(projected(descent.box, here.x, here.gradient)).max()
+    if status != Status.FAILED and tolerance and largest <= tolerance:
         return _within(Residual.GRADIENT, largest, tolerance)
     with np.errstate(all="ignore"):
-        if not largest or (tolerance is None and descent.is_converged()):
-            return Verdict(SUCCESS, "Converged: an undamped step would change nothing.")
-        if status != Status.PRECISION_FLOOR:
+        is_converged = status != Status.FAILED and (
+            not largest or (tolerance is None and descent.is_converged())
+        )
+        if status == Status.RUNNING and not is_converged:
             return None
-        here = Point(descent.here.x, descent.here.loss, descent.here.gradient)
         loss = _SumOfSquares(descent, objective)
-        if is_stuck_on_kink(loss, here, _least_gain(loss.epsilon, here, descent.unit_loss)):
+        least_gain = _least_gain(loss.epsilon, here, descent.unit_loss)
+        if descent.here.is_blind():
+            lowest = off_level(loss, here, least_gain)
+            if lowest.loss < here.loss - least_gain and descent.plan_move(lowest.x):
+                return None
+        if status == Status.FAILED:
+            return Verdict(FAILURE, descent.failure)
+        if is_converged:
+            return Verdict(SUCCESS, "Converged: an undamped step would change nothing.")
+        if is_stuck_on_kink(loss, here, least_gain):
             return Verdict(FAILURE, _ON_KINK)
     return _at_floor(here.x)
 

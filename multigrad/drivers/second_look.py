@@ -5,6 +5,9 @@ step along the valley is either lost in rounding or climbs its wall. So `lowest_
 the method has learned. It measures the curvature along conjugate directions, which come steepest first,
 by differences of gradients. After a step along one, it descends the steeper ones again.
 
+On a saddle or a plateau the gradient promises nothing, so `off_level` looks for a direction of
+negative curvature, and tries long moves of each entry that has next to no effect.
+
 Where several kinks meet, curvature says nothing, and `is_stuck_on_kink` decides. Where a line search
 has failed, `is_gradient_true` tells rounding from a wrong gradient.
 """
@@ -18,6 +21,7 @@ from multigrad.optimizers.methods.box import inside, projected
 _MOST_DIRECTIONS = 20
 _MOST_TRIALS = 8  # Along one direction, each a quarter as long as the last.
 _MOST_CORRECTIONS = 3
+_MOST_IDLE = 8  # The entries to move across a plateau.
 _MOST_SIDES = 60  # The gradients to collect around a kink.
 _KEPT_ENTRIES = 2**25  # With very many unknowns, fewer directions or gradients are kept.
 
@@ -38,11 +42,21 @@ class _Axis(NamedTuple):
 def lowest_near(objective: Objective, start: Point, least_gain: float) -> Point:
     """The lowest point that the search finds. It follows no direction that promises less than the gain."""
     # Rounding is relative to each entry's size, but an entry near 0 may have far to go.
-    sizes = np.abs(start.x)
+    sizes, best = np.abs(start.x, dtype=np.float64), start
     with np.errstate(all="ignore"):
         for scale in [sizes, np.maximum(sizes, 1)] if sizes.min() < 0.1 else [sizes]:
-            start = _Search(objective, start, scale.astype(np.float64), least_gain).run()
-    return start
+            best = _Search(objective, best, scale, least_gain).run()
+    return best if best.loss < start.loss - least_gain else off_level(objective, best, least_gain)
+
+
+def off_level(objective: Objective, start: Point, least_gain: float) -> Point:
+    """A lower point, if `start` is found to be on a saddle or a plateau. Otherwise one as high."""
+    scale = np.maximum(np.abs(start.x), 1, dtype=np.float64)
+    with np.errstate(all="ignore"):
+        best = _Search(objective, start, scale, least_gain).off_saddle()
+        if best.loss < start.loss - least_gain:
+            return best
+        return _Search(objective, start, scale, least_gain).off_plateau()
 
 
 def is_stuck_on_kink(objective: Objective, point: Point, least_gain: float) -> bool:
@@ -121,11 +135,10 @@ class _Search:
         box = objective.box
         self.scale = scale if box is None else scale * ~box.holds_back(start.x, start.gradient)
         self.axes: list[_Axis] = []
+        self.most_axes = min(np.count_nonzero(self.scale), _that_fit(_MOST_DIRECTIONS, scale))
 
     def run(self) -> Point:
-        for _ in range(
-            min(int(np.count_nonzero(self.scale)), _that_fit(_MOST_DIRECTIONS, self.scale))
-        ):
+        for _ in range(self.most_axes):
             slope = self._split(self.best.gradient)[1]
             if not np.abs(slope) @ self.scale > self.least_gain:
                 break  # Were the loss convex, no such move could gain that much.
@@ -140,6 +153,47 @@ class _Search:
             if curvature:
                 self.axes.append(axis)
         return self.best
+
+    def off_saddle(self) -> Point:
+        """Conjugate directions from a random slope, which shares no symmetry of the loss or the start.
+
+        They can't cancel its part along a negative curvature without meeting one.
+        """
+        push = self._random() / self.scale
+        for _ in range(self.most_axes):
+            rest = self._split(push)[1]
+            if not np.linalg.norm(self.scale * rest) > 1e-3:  # Each part started near 1.
+                break
+            axis = self._measure(self.scale**2 * rest)
+            if not (curvature := axis.move @ axis.change) > 0:
+                length = np.copysign(1 / self._size(axis.move), -axis.move @ self.best.gradient)
+                self._follow(length * axis.move, -curvature * length**2 / 2)
+                break
+            self.axes.append(axis)
+        return self.best
+
+    def off_plateau(self) -> Point:
+        """Where an entry is idle, as k is in exp(−kt) if it is huge, its slope still has the right sign."""
+        start = self.best
+        if not (may_move := (self.scale > 0) & (start.gradient != 0) & (start.x != 0)).any():
+            return start
+        axis = self._measure(self.scale * self._random())
+        effects = np.where(may_move, self.scale * abs(axis.change) / self._size(axis.move), np.inf)
+        count = np.count_nonzero(effects**2 < self.least_gain * abs(start.loss))
+        for entry in np.argsort(effects)[: min(count, _MOST_IDLE)]:
+            x, is_too_large = start.x.copy(), start.x[entry] * np.sign(start.gradient[entry]) > 0
+            for _ in range(_MOST_TRIALS):
+                x[entry] *= 0.5 if is_too_large else 2
+                point = _evaluate(self.objective, x.copy())
+                if point.loss < start.loss - self.least_gain:
+                    return point
+                if point.loss > start.loss + self.least_gain:
+                    break
+        return start
+
+    def _random(self) -> np.ndarray:
+        """The same at each call, so that a run repeats."""
+        return np.random.default_rng(0).normal(size=self.scale.size)
 
     def _split(self, gradient: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Newton's step along the known axes, and the gradient that it would leave."""

@@ -27,8 +27,9 @@ class LevenbergMarquardt(ReadyMade):
     step and rises after a bad one. It is kept from call to call, and saved.
 
     Args:
-        scaled: If true, D holds the largest squared norm that each column of J has had, so the units of
-            the weights don't matter. If false, D = I, which often suits a neural network better.
+        scaled: If true, D holds the squared norms of J's columns, so it suits weights of any units.
+            Earlier, larger norms fade with the loss, and a weight with little effect is damped by its
+            relative change. If false, D = I, which often suits a neural network better.
         max_matrix_bytes: A larger JᵀJ is refused, or with fewer residuals than weights, a larger J.
         **kwargs: Such as `name`. Clipping, decay, averaging and accumulation are refused.
     """

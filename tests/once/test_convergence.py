@@ -4,7 +4,7 @@ import keras
 import numpy as np
 import pytest
 from multigrad.optimizers import BFGS, LBFGS, Ellipsoid, RAlgorithm, SSBroyden
-from problems import CLASSICS, Problem, minimize, rosenbrock, sum_of_squares
+from problems import CLASSICS, Problem, biggs, box, minimize, rosenbrock, sum_of_squares
 from scipy import optimize
 from support import close
 
@@ -84,6 +84,28 @@ def test_a_kink_on_the_way_is_no_floor():
 
     result = minimize(Problem(fun, np.float32([0, 1])))
     assert result.fun < 1e-2 or not result.success
+
+
+@pytest.mark.parametrize("method", QUASI_NEWTON)
+def test_a_saddle_that_a_symmetric_start_leads_to_is_no_minimum(method):
+    result = minimize(Problem(sum_of_squares(biggs), [1, 2, 1, 1, 1, 1]), method())
+    assert result.success and result.fun < 1e-12, result
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_start_on_a_saddle_is_left(dtype):
+    def fun(x):
+        return np.arange(1, 8) @ x[1:] ** 2 + (x[0] ** 2 - 1) ** 2 / 100
+
+    result = minimize(Problem(fun, np.zeros(8, dtype)))
+    assert result.success
+    close(abs(result.x), np.eye(8)[0], 1e-3)
+
+
+@pytest.mark.parametrize("method", QUASI_NEWTON)
+def test_a_plateau_is_no_minimum(method):
+    result = minimize(Problem(sum_of_squares(box), [0, 1000, 2000]), method())
+    assert result.success and result.fun < 1e-12, result
 
 
 def meyer_problem(times, dtype="float64"):

@@ -6,7 +6,18 @@ import pytest
 from multigrad.drivers.solver import Limits, SquaresSolver
 from multigrad.optimizers import LevenbergMarquardt
 from multigrad.optimizers.methods import linear_systems
-from problems import CLASSICS, MEASURED, Problem, T, chebyquad, curve_fit, finish, least_squares
+from problems import (
+    CLASSICS,
+    MEASURED,
+    Problem,
+    T,
+    biggs,
+    box,
+    chebyquad,
+    curve_fit,
+    finish,
+    least_squares,
+)
 from scipy import optimize
 from support import close
 
@@ -56,6 +67,23 @@ def test_columns_that_were_once_huge_make_no_floor():
         Problem(chebyquad, np.float32(np.arange(1, 9) / 0.09)), max_iterations=99
     )
     assert not result.success or result.fun == pytest.approx(3.51687e-3, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("residuals", "start", "minimum"),
+    [
+        (chebyquad, np.arange(1, 9) / 0.9, 3.51687e-3),
+        (biggs, [100, 200, 100, 100, 100, 100], 0),
+        (box, [0, 1000, 2000], 0),
+        (lambda p: [p[0] * p[1] - 1, p[0] - p[1]], [0, 0], 0),
+    ],
+    ids=["columns that fade", "weak unknowns", "a plateau", "a saddle"],
+)
+def test_a_poor_start_reaches_the_minimum(residuals, start, minimum):
+    result = least_squares(Problem(residuals, start), max_iterations=300)
+    assert result.success, result.message
+    assert result.fun == pytest.approx(minimum, rel=1e-5, abs=1e-20)
+    assert result.history == sorted(result.history, reverse=True)
 
 
 def test_a_stall_on_the_kinks_of_a_relu_network_is_a_failure():

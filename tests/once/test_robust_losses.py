@@ -62,4 +62,4 @@ def test_with_only_outliers_the_covariance_is_infinite():
 @pytest.mark.parametrize("loss", ROBUST_LOSSES)
 def test_a_residual_that_is_not_finite_is_no_outlier(loss, value):
     with pytest.raises(ValueError, match=f"not finite: residual 1 is {value}"):
-        least_squares(Problem(lambda p: p + [1, value], [1.0]), loss)
+        least_squares(Problem(lambda p: p + np.array([1, value]), [1.0]), loss)

@@ -131,6 +131,12 @@ def meyer(x):
     return [x[0] * np.exp(x[1] / (45 + 5 * np.arange(1, 17) + x[2])) - np.float64(y.split())]
 
 
+def biggs(x):
+    t = 0.1 * np.arange(1, 14)
+    y = np.exp(-t) - 5 * np.exp(-10 * t) + 3 * np.exp(-4 * t)
+    return [x[2] * np.exp(-t * x[0]) - x[3] * np.exp(-t * x[1]) + x[5] * np.exp(-t * x[4]) - y]
+
+
 def chebyquad(x):
     values = np.polynomial.chebyshev.chebvander(2 * x - 1, 8).mean(0)[1:]
     return [values + [0 if i % 2 else 1 / (i * i - 1) for i in range(1, 9)]]

@@ -56,7 +56,7 @@ def form_that_fits(label: str, rows: int, unknowns: int, max_matrix_bytes: float
 
 
 def initial_state(x: np.ndarray) -> State:
-    """`damping` is 0 until the first step. `scale` holds the largest norm that each column has had."""
+    """`damping` is 0 until the first step. `scale` holds what is remembered of each column's norm."""
     return {"damping": np.zeros((), x.dtype), "scale": np.zeros_like(x)}
 
 
@@ -77,6 +77,7 @@ class Descent:
     refused: str | None = (
         None  # What was wrong with the Jacobian at a lower point, in the last step.
     )
+    planned: LinearModel | None = None  # Where the next step goes.
 
     @property
     def rounding(self) -> float:
@@ -101,13 +102,18 @@ class Descent:
 
     def step(self) -> Status:
         """Takes a step that lowers the loss, if it finds one."""
+        if self.planned is not None:
+            self.here, self.planned, self.state.damping = self.planned, None, 0
+            return Status.RUNNING
         here, self.refused = self.here, None
         scale = np.maximum(self.state.scale.astype(np.float64) ** 2, here.squared_norms)
-        # Columns that were once far larger can hold their unknowns still.
-        is_stale = self.is_scaled and (_COLLAPSE * scale > here.squared_norms).any()
+        # By its column alone, a weak unknown would leap to where the linear model says nothing.
+        cautious = np.maximum(scale, here.relative_metric())
+        # Either precaution can hold an unknown still.
+        is_held = self.is_scaled and (_COLLAPSE * cautious > here.squared_norms).any()
         if not (
-            self._step_all(scale, self.state.damping)
-            or (is_stale and self._step_all(here.squared_norms, 0))
+            self._step_all(cautious, scale, self.state.damping)
+            or (is_held and self._step_all(here.squared_norms, here.squared_norms, 0))
             or self._step_one()
         ):
             self.failure = self._obstacle(scale)
@@ -116,11 +122,17 @@ class Descent:
         is_spent = 0.9 * here.loss < self.here.loss <= self.problem.epsilon**3 * self.unit_loss
         return Status.PRECISION_FLOOR if is_spent else Status.RUNNING
 
-    def _step_all(self, scale: np.ndarray, first_damping: float) -> bool:
-        """Tries one damping after another. `scale` holds a squared norm for each column."""
+    def plan_move(self, x: np.ndarray) -> bool:
+        """Makes `x` the next step, if it is lower and the descent can go on from there."""
+        if (point := self._evaluate(x)).loss < self.here.loss:
+            self.planned = self._with_finite_jacobian(point)
+        return self.planned is not None
+
+    def _step_all(self, norms: np.ndarray, scale: np.ndarray, first_damping: float) -> bool:
+        """Tries one damping after another, times the squared `norms`. `scale` is for the next step."""
         metric = np.ones_like(scale)
         if self.is_scaled:  # An unknown with next to no effect would otherwise take a huge step.
-            metric = np.where(scale > 0, np.maximum(scale, self.here.least_effect()), 1)
+            metric = np.where(scale > 0, np.maximum(norms, self.here.least_effect()), 1)
         for damping, v, solve, promised in self._candidates(metric, first_damping):
             evaluations = self.evaluations
             trial = self._try(v, solve, promised, metric) if promised > 0 else None
@@ -132,7 +144,8 @@ class Descent:
                 self.state.damping = damping * _relief(gain, was_bent)
                 # A column on a bound may be far larger than it will be once it has left.
                 kept = np.where(_on_bound(self.box, self.here.x), self.state.scale, scale**0.5)
-                self.state.scale, self.here = kept, new
+                # Columns from a far start say little later on, so they fade with the residuals.
+                self.state.scale, self.here = kept * (new.loss / self.here.loss) ** 0.5, new
                 return True
         return False
 

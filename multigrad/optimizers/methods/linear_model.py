@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 from multigrad.optimizers.methods.box import Box, inside
-from multigrad.optimizers.methods.linear_systems import System
+from multigrad.optimizers.methods.linear_systems import System, Triangle
 
 ROUNDING = 10  # In epsilons: the relative error that a computed value may have.
 _MOST_PASSES = 10  # Of pinning entries to the bounds that they would cross.
@@ -89,7 +89,24 @@ class LinearModel(NamedTuple):
 
     def least_effect(self) -> np.ndarray:
         """The squared norm below which a column means nothing, even if its unknown doubles."""
-        return self.epsilon * self.loss / np.maximum(abs(self.x), 1, dtype=np.float64) ** 2
+        return self.epsilon * self.loss / self._squared_sizes()
+
+    def is_blind(self) -> bool:
+        """Whether a loss remains, and J misses some direction, which may hide a saddle or a plateau.
+
+        Among a network's many weights it always does, so only few unknowns count.
+        """
+        if not isinstance(self.system, Triangle) or self.loss <= self.squared_noise():
+            return False
+        is_idle = self.squared_norms <= self.least_effect()
+        return bool(is_idle.any()) or self.system.inverse_normal(ROUNDING * self.epsilon) is None
+
+    def relative_metric(self) -> np.ndarray:
+        """Squared norms by which doubling any unknown counts as much as doubling the strongest."""
+        return np.max(self.squared_norms * self.x * self.x) / self._squared_sizes()
+
+    def _squared_sizes(self) -> np.ndarray:
+        return np.maximum(abs(self.x), 1, dtype=np.float64) ** 2
 
     def single_steps(
         self, squared_norms: np.ndarray, box: Box | None
