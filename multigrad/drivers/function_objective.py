@@ -48,7 +48,7 @@ from multigrad.optimizers.methods.box import inside
 from multigrad.optimizers.methods.method import require_room
 from multigrad.optimizers.packing import Packing
 from multigrad.transforms.arguments import differentiated_part, tensors_of
-from multigrad.transforms.jacobians import jacobian
+from multigrad.transforms.jacobians import hvp, jacobian
 from multigrad.transforms.watch import Watch, in_transform, is_differentiated
 from multigrad.variables.functional import functional, noticing_dropout
 from multigrad.variables.scope import Scope
@@ -141,16 +141,16 @@ class FunctionObjective(Objective):
             raise
 
     def _compile(
-        self, function: Callable[[Tensor], Any], directions: int | None = None
-    ) -> Callable[[np.ndarray], Any]:
+        self, function: Callable[..., Any], directions: int | None = None
+    ) -> Callable[..., Any]:
         engine = plugin()
         compiled = engine.compile(function, "eager" if self.run_eagerly else "many calls")
 
-        def run(x: np.ndarray) -> Any:
+        def run(*vectors: np.ndarray) -> Any:
             with full_precision(), engine.setting("repeatable"):
-                return nests.map_leaves(self._to_host, compiled(engine.as_tensor(x)))
+                return nests.map_leaves(self._to_host, compiled(*map(engine.as_tensor, vectors)))
 
-        return lambda x: waiting_as(self.caller_at(x, directions), self.as_called, run, x)
+        return lambda x, *v: waiting_as(self.caller_at(x, directions), self.as_called, run, x, *v)
 
     def _to_host(self, tensor: Tensor) -> np.ndarray:
         try:
@@ -176,6 +176,13 @@ class FunctionObjective(Objective):
             last = float(loss), x.copy(), aux
             self.remembered = [last, min([*self.remembered[1:], last], key=lambda each: each[0])]
         return float(loss), gradient
+
+    def hvp(self, x: np.ndarray, v: np.ndarray) -> np.ndarray:
+        return self._compiled_product(x, v)
+
+    @functools.cached_property
+    def _compiled_product(self) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
+        return self._compile(lambda x, v: hvp(lambda x: self._loss_and_aux(x)[0], [x], [v])[0])
 
     def aux_at(self, x: np.ndarray) -> Any:
         """What else `fun` returns at `x`. A solver's best point seldom costs another evaluation."""

@@ -28,9 +28,11 @@ from multigrad.engine.tensors import cast, is_float, is_tensor, to_numpy
 from multigrad.optimizers.bounds import box_of_weights
 from multigrad.optimizers.methods.box import inside
 from multigrad.optimizers.packing import Packing
+from multigrad.transforms.jacobians import hvp
 from multigrad.variables.functional import Outcome, functional
 from multigrad.variables.models import loss_of_model, row_count
 
+Compiled = Callable[..., list[Tensor]]
 _EPSILONS = {"float64": 1e-6, "float32": 1e-5, "float16": 1e-3, "bfloat16": 1e-2}
 _LEAST_SCALE = 2.0**-10
 
@@ -52,6 +54,7 @@ class ModelObjective(Objective):
             getattr(loss, "reduction", None) for loss in nests.flatten(model.loss)[0]
         }
         self.with_gradient = self._compile(self._with_gradient)
+        self.with_product = self._compile(self._with_product)
         with engine.replicas.of_model(model) as replica_count:
             self.totals = self._totals(data, batch_size)
             # These are arguments of each call, or a compiler would keep their first values.
@@ -63,18 +66,25 @@ class ModelObjective(Objective):
                 self._require_loss_free_of_statistics()
 
     def value_and_grad(self, x: np.ndarray) -> tuple[float, np.ndarray]:
+        return self._scaled(self.with_gradient, x)
+
+    def hvp(self, x: np.ndarray, v: np.ndarray) -> np.ndarray:
+        direction = plugin().as_tensor(v)
+        return self._scaled(lambda *arguments: self.with_product(*arguments, direction), x)[1]
+
+    def _scaled(self, derive: Compiled, x: np.ndarray) -> tuple[float, np.ndarray]:
         """Scales the loss as `fit` does, or gradients would vanish in float16."""
         optimizer = self.model.optimizer
         if not isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
-            return self._evaluate(x, optimizer.loss_scale_factor or 1)
+            return self._evaluate(derive, x, optimizer.loss_scale_factor or 1)
         scale = optimizer.initial_scale
         while True:
-            loss, gradient = self._evaluate(x, scale)
+            loss, gradient = self._evaluate(derive, x, scale)
             if np.isfinite(gradient).all() or not np.isfinite(loss) or scale < _LEAST_SCALE:
                 return loss, gradient
             scale /= 16
 
-    def _evaluate(self, x: np.ndarray, scale: float) -> tuple[float, np.ndarray]:
+    def _evaluate(self, derive: Compiled, x: np.ndarray, scale: float) -> tuple[float, np.ndarray]:
         engine = plugin()
         vector, others = engine.as_tensor(x), self.held
         dy = engine.as_tensor(np.array(scale, x.dtype))
@@ -84,7 +94,7 @@ class ModelObjective(Objective):
             for chunk in self.chunks:
                 part_gradient, part, *new = waiting_as(
                     self.caller_at(x),
-                    self.with_gradient,
+                    derive,
                     chunk,
                     dy,
                     vector,
@@ -163,6 +173,16 @@ class ModelObjective(Objective):
         )
         (gradient,) = _pull_without_weights(pull, [scale, *[None] * len(new)])
         return [*plugin().replicas.sum([gradient, part]), *new]
+
+    def _with_product(self, piece: Any, scale: Tensor, vector: Tensor, *rest: Any) -> list[Tensor]:
+        """The same for the Hessian's product with a direction, which is the last argument."""
+
+        def scaled(vector: Tensor) -> tuple[Tensor, list[Tensor]]:
+            results = self._forward(True, piece, vector, *rest[:-1])
+            return scale * results[0], results
+
+        (product,), (part, *new) = hvp(scaled, [vector], rest[-1:], has_aux=True)
+        return [*plugin().replicas.sum([product, part]), *new]
 
     def _totals(self, data: Any, batch_size: int | None) -> Tensor:
         """The `_sizes` of all the data, in every process."""

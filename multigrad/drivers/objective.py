@@ -66,6 +66,10 @@ class Objective:
         """The loss, and its gradient as an array like `x`, which may be read-only."""
         raise NotImplementedError
 
+    def hvp(self, x: np.ndarray, v: np.ndarray) -> np.ndarray:
+        """The product of `v` with the Hessian at `x`, for an optimizer that names it."""
+        raise NotImplementedError
+
     def residuals(self, x: np.ndarray) -> np.ndarray:
         """All the residuals, as one vector."""
         raise NotImplementedError

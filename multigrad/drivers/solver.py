@@ -29,11 +29,13 @@ from keras import ops
 from multigrad.base.arguments import is_count
 from multigrad.base.keras_internals import weights_of
 from multigrad.drivers.convergence import Convergence, Progress, Verdict, judge_squares
+from multigrad.drivers.looks import ObjectiveLooks
 from multigrad.drivers.objective import Objective
 from multigrad.engine.host_calls import raising_original_errors
 from multigrad.engine.plugin import plugin
 from multigrad.engine.tensors import cast, dtype_of
 from multigrad.optimizers.levenberg_marquardt import LevenbergMarquardt, refuse_gradient
+from multigrad.optimizers.looks import offering
 from multigrad.optimizers.methods import gauss_newton
 from multigrad.optimizers.methods.box import inside, projected
 from multigrad.optimizers.methods.method import Residual, State, Status
@@ -321,7 +323,8 @@ class KerasSolver(GradientSolver):
         optimizer, packing = self.optimizer, self.objective.packing
         plugin().assign(self.variables, packing.split_and_cast(x.copy()))
         gradients = packing.split_and_cast(g * (optimizer.loss_scale_factor or 1))
-        with plugin().replicas.alone():  # The gradient is already that of all the data.
+        looks = ObjectiveLooks(self.objective, self.variables, x)
+        with plugin().replicas.alone(), offering(looks):  # Its gradients are those of all the data.
             optimizer.scale_loss(cast(loss, packing.dtype))
             plugin().compile(optimizer.apply, "eager")(gradients, self.variables)
         return inside(self.objective.box, packing.join([each.numpy() for each in self.variables]))
