@@ -30,6 +30,7 @@ NEEDS = {
     "foreign/test_torch_effects.py": ["torch"],
     "foreign/test_torch_layer.py": ["torch"],
     "loops/test_against_torch.py": ["torch"],
+    "ops/test_against_optimistix.py": ["optimistix"],
     "views/test_against_peers.py": ["captum", "torch"],
     "host/test_simulator.py": ["grpc", "matplotlib"],
     "training/test_gan.py": ["matplotlib", "sklearn"],

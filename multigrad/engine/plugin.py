@@ -230,9 +230,9 @@ class Plugin(abc.ABC):
         return None
 
     def check(self, failure: Tensor, messages: Sequence[str]) -> Tensor:
-        """Returns the int32 scalar, after raising an error that quotes `messages[failure - 1]` unless it is 0.
+        """Raises an error that quotes `messages[failure - 1]`, unless the int32 scalar is 0.
 
-        Code that can't raise, such as an export, only returns it.
+        Returns the scalar. Code that can't raise, such as an export, does only that.
         """
         if failure:
             raise ArithmeticError(messages[int(failure) - 1])

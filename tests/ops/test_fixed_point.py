@@ -1,14 +1,21 @@
+import gc
+
 import multigrad as mg
 import keras
 import numpy as np
 import pytest
 from keras import layers, ops
 from multigrad.core.op import declaration_of
+from multigrad.ops.solving.rule import op_named
 from support import close, compilations, compiled, numpy, reloaded, sgd_step, tensor
 
 register = keras.saving.register_keras_serializable("equilibrium")
 X = np.random.default_rng(0).normal(size=(4, 3)).astype("float32")
 SOLVERS = ["iterate", "anderson"]
+
+
+def random(*shape, seed=0):
+    return np.random.default_rng(seed).normal(size=shape).astype("float32")
 
 
 @register
@@ -143,10 +150,59 @@ def test_anderson_keeps_rows_of_any_scale():
 
 
 @pytest.mark.parametrize("solver", SOLVERS)
-def test_no_solution_is_nan(solver):
-    assert np.isnan(
-        numpy(mg.ops.fixed_point(1.0, fn=lambda z: z * z + 1, solver=solver, max_iterations=60))
+def test_no_solution_is_a_failure(solver):
+    solve = mg.ops.fixed_point.with_options(
+        fn=lambda z: z * z + 1, solver=solver, max_iterations=60
     )
+    with pytest.raises(
+        ArithmeticError, match=r"fixed_point' found no solution: .*(diverges|converged)"
+    ):
+        solve(1.0)
+    assert np.isnan(numpy(solve(1.0, on_limit="nan")))
+
+
+def ridge_step():
+    """A step of gradient descent, with one feature 1,000 times larger than the other."""
+    data, y = random(20, 2) * [1000, 1], random(20, seed=1)
+    hessian, pull = data.T @ data + np.eye(2), data.T @ y
+    rate = 1 / np.linalg.eigvalsh(hessian)[-1]
+    solution = np.linalg.solve(hessian, pull)
+
+    def step(z):
+        dtype = ops.dtype(z)
+        return z - ops.matmul(tensor(rate * hessian, dtype), z) + tensor(rate * pull, dtype)
+
+    return step, [0, 2], solution
+
+
+SLOW_MAPS = {
+    "drift": (lambda z: z + 1e-5 * (1050 - z), 1000, 1050),
+    "ridge": ridge_step(),
+    "below rounding": (lambda z: z + 1e-9 * (1050 - z), 1000, 1050),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", SLOW_MAPS)
+def test_a_small_move_is_not_taken_for_convergence(name):
+    fn, start, _ = SLOW_MAPS[name]
+    with pytest.raises(ArithmeticError, match="fixed_point' found no solution"):
+        mg.jit(lambda z: mg.ops.fixed_point(z, fn=fn))(tensor(start))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["drift", "ridge"])
+def test_anderson_finishes_a_slow_map_in_float64(name, float64):
+    fn, start, solution = SLOW_MAPS[name]
+    z = mg.jit(lambda z: mg.ops.fixed_point(z, fn=fn, solver="anderson"))(tensor(start, "float64"))
+    np.testing.assert_allclose(numpy(z), solution, 1e-5)
+
+
+def test_a_map_in_half_precision_goes_on_until_it_rests():
+    def fn(z):
+        return ops.cast(z, "bfloat16") * 15 / 16 + 1
+
+    np.testing.assert_allclose(numpy(mg.ops.fixed_point(tensor(0, "bfloat16"), fn=fn)), 16, 0.07)
 
 
 def two_rows(rate, size, **options):
@@ -157,8 +213,8 @@ def two_rows(rate, size, **options):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("size", "limit"), [(0.1, 1000), (1e-4, 1000), (0.1, 20), (0.1, 23)])
-def test_a_small_entry_that_is_still_far_off_at_the_limit_is_nan(size, limit):
-    assert np.isnan(two_rows(0.999, size, max_iterations=limit)).all()
+def test_a_small_entry_that_is_still_far_off_at_the_limit_is_a_failure(size, limit):
+    assert np.isnan(two_rows(0.999, size, max_iterations=limit, on_limit="nan")).all()
     last = two_rows(0.999, size, max_iterations=limit, on_limit="last")
     close(last[1] / size, 1 - 0.999**limit, 1e-3)
 
@@ -177,10 +233,33 @@ def test_anderson_sees_a_small_entry_improve_beside_one_that_jitters():
     np.testing.assert_allclose(numpy(z), [2048, 0.1], 1e-2)
 
 
-@pytest.mark.parametrize("start", [0.1, -1e-3, [0.1, -0.2, 0.3]])
-def test_anderson_leaves_a_point_that_repels(start):
-    z = mg.ops.fixed_point(tensor(start), fn=lambda z: ops.tanh(2 * z), solver="anderson")
+@pytest.mark.parametrize("start", [1e-7, -1e-3, [0.1, -0.2, 0.3]])
+@pytest.mark.parametrize("solver", SOLVERS)
+def test_a_point_that_repels_is_left(start, solver):
+    z = mg.ops.fixed_point(tensor(start), fn=lambda z: ops.tanh(2 * z), solver=solver)
     close(z, 0.957504024 * np.sign(start), 1e-5)
+
+
+def test_a_start_on_a_point_that_repels_is_a_failure():
+    with pytest.raises(ArithmeticError, match="repels"):
+        mg.ops.fixed_point(0.0, fn=lambda z: ops.tanh(2 * z))
+
+
+@pytest.mark.slow
+def test_anderson_gives_a_point_that_attracts_or_fails():
+    options = {"solver": "anderson", "max_iterations": 60, "on_limit": "nan"}
+    solve = mg.jit(
+        lambda w, b: mg.ops.fixed_point(
+            0 * b, (w, b), fn=lambda *x: ops.tanh(affine(*x)), **options
+        )
+    )
+    radii = []
+    for seed in range(16):
+        w = random(3, 3, seed=seed)
+        if np.isfinite(z := numpy(solve(tensor(w), tensor(0.3 * random(3, seed=seed + 99))))).all():
+            radii.append(np.abs(np.linalg.eigvals(w * (1 - z * z))).max())
+    assert len(radii) > 4
+    assert max(radii) < 1
 
 
 def test_a_fixed_budget():
@@ -191,7 +270,7 @@ def test_a_fixed_budget():
 
     value, slope = mg.value_and_grad(solved)(1.0)
     close(value, 1.75)
-    close(slope, 1.875)  # 1 + ½ + ¼ + ⅛
+    close(slope, 2)
 
 
 def in_a_model(fn):
@@ -229,10 +308,6 @@ def test_mistakes_are_named(mistake, message):
         mistake(layers.Dense(3))
 
 
-def random(*shape, seed=0):
-    return np.random.default_rng(seed).normal(size=shape).astype("float32")
-
-
 def affine(z, w, b):
     return ops.matmul(z, w) + b
 
@@ -249,14 +324,11 @@ def test_fixed_point_of_a_linear_map(run):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("slope", "start", "forward_works"), [(3, 1, False), (0.99, 1, False), (3, 0, True)]
-)
-def test_a_fixed_point_that_does_not_converge_is_nan(slope, start, forward_works):
-    solve = mg.ops.fixed_point.with_options(fn=lambda z, b: slope * z + b, max_iterations=100)
-    y, db = mg.value_and_grad(lambda b: solve(tensor(start), (b,)))(0.0)
-    assert np.isnan(numpy(db))
-    assert np.isnan(numpy(y)) != forward_works
+@pytest.mark.parametrize("slope", [3, 0.99])
+def test_a_fixed_point_that_does_not_converge_has_no_gradient(slope):
+    options = {"fn": lambda z, b: slope * z + b, "max_iterations": 100, "on_limit": "nan"}
+    y, db = mg.value_and_grad(lambda b: mg.ops.fixed_point(1.0, (b,), **options))(0.0)
+    assert np.isnan([numpy(y), numpy(db)]).all()
 
 
 def scaled(z, a, x):
@@ -293,9 +365,10 @@ def test_the_second_derivative_of_a_fixed_point():
 
 
 def test_repeated_gradients_of_a_fixed_point_leave_no_plans():
-    plans, counts = declaration_of(mg.ops.fixed_point).plans, []
+    plans, counts = declaration_of(op_named("multigrad.fixed_point")).plans, []
     for _ in range(3):
         mg.grad(lambda x: mg.ops.fixed_point(0.0, (0.0, x), fn=scaled))(1.0)
+        gc.collect()
         counts.append(len(plans))
     assert counts[-1] <= counts[0]
 

@@ -6,14 +6,16 @@ from typing import Any
 
 from keras import ops
 from multigrad.engine.rule import Tensor
+from multigrad.engine.tensors import dtype_of
 from multigrad.ops.common import largest
 from multigrad.ops.solving.failures import Failure, failure_if, first_of
 from multigrad.ops.solving.matrix import Jacobian
-from multigrad.ops.solving.vectors import generic_like, is_finite, norm, or_one
+from multigrad.ops.solving.vectors import epsilon_of, generic_like, is_finite, norm, or_one
 
 OfUnknown = Callable[[Tensor, Any], Tensor]  # A function of z and the inputs.
 Method = Callable[["Equation", Tensor, Any], tuple[Tensor, Tensor]]
 MOST_ITERATIONS = 10_000
+_MOST_BLUR = 0.02  # The share of a solution that rounding could move, at worst.
 _UNSEEN = 0.05  # What may be left of a generic vector, whose share in any one direction is about 1.
 
 
@@ -62,6 +64,10 @@ class Equation:
             times=None if linear_part is None else lambda v: linear_part(v, inputs),
         )
 
+    def precision(self, z: Tensor) -> float:
+        """What a residual is lowered to. With digits to spare, that uncovers errors which it would hide."""
+        return max(self.tolerance ** (2 if dtype_of(z) == "float64" else 1), 4 * epsilon_of(z))
+
     def allowed_error(self, size: Tensor) -> Tensor:
         """What a result of this size may be off by, if rounding or a limit keeps it from `tolerance`."""
         return ops.maximum(self.tolerance**0.5 * size, self.tolerance)
@@ -81,8 +87,11 @@ class Equation:
         is_close = (worst <= self.allowed_error(largest(z))) & (
             ops.abs(ops.sum(errors)) <= self.allowed_error(norm(z)) + self.tolerance * spread
         )
+        # If J is singular only to rounding, so may the residual be zero.
+        blur = epsilon_of(z) / 2 * norm(z * jacobian.pull(u * generic))
         return first_of(
             failure_if(~is_finite(z + jacobian.value), Failure.NOT_FINITE),
             failure,
+            failure_if(blur > _MOST_BLUR * largest(z), Failure.SINGULAR),
             failure_if(~is_close, Failure.INEXACT),
         )

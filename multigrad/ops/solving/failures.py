@@ -27,8 +27,8 @@ CAUSES = {
     Failure.INEXACT: "the result may be off by more than the square root of `tolerance`. The solver has "
     "stopped too soon or solves something else, or rounding hides the solution: use float64, rescale the "
     "unknowns, or raise `tolerance`",
-    Failure.NO_MINIMUM: "the gradient is zero at a saddle, a maximum or a flat spot. Start elsewhere, "
-    "or add a penalty that makes the minimum unique",
+    Failure.NO_MINIMUM: "it ends at a saddle, a maximum or a flat spot, or on an endless slope. Start "
+    "elsewhere, or add a penalty that makes the minimum unique",
     Failure.REPELS: "the fixed point repels, so `fn` is no contraction there. Start elsewhere, or find "
     "it with `multigrad.ops.root`",
 }

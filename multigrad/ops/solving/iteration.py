@@ -59,7 +59,7 @@ def iterate(
 
     count, z, peak = ops.zeros((), "int32"), start, ops.abs(start)
     if is_accelerated:  # Plain steps then finish whatever it leaves, which is usually nothing.
-        count, z, _, peak = anderson(apply, start, tolerance, limit)
+        count, z, _, peak = anderson(apply, start, equation.precision(start), limit)
     zeros = ops.zeros_like(start)
     end = limit if is_budget else ops.maximum(count + 1, limit)
     zero = largest(zeros)
@@ -74,9 +74,11 @@ def iterate(
     if is_budget or plugin().frozen_file():
         return z, failure
     # Plain moves that have died down show that the point attracts. A start beside it shows nothing.
-    is_in_doubt = ops.equal(failure, 0) & (
-        (longest <= _TELLING * last) | (longest <= tolerance * largest(z)) | is_accelerated
-    )
+    is_in_doubt = ops.equal(failure, 0)
+    if not is_accelerated:
+        is_in_doubt = is_in_doubt & (
+            longest <= _TELLING * ops.maximum(last, epsilon_of(z) * largest(z))
+        )
     repels = ops.cond(is_in_doubt, lambda: _repels(apply, z), lambda: is_in_doubt)
     return z, first_of(failure, failure_if(repels, Failure.REPELS))
 

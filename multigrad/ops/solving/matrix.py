@@ -9,10 +9,9 @@ import numpy as np
 from keras import ops
 from multigrad.engine.rule import Tensor
 from multigrad.engine.tensors import cast, dtype_of
-from multigrad.ops.common import largest
-from multigrad.ops.solving.failures import Failure, failure_if, first_of
+from multigrad.ops.solving.blocks import CurvatureBlocks, GeneralBlocks
 from multigrad.ops.solving.krylov import Product, Solved, krylov
-from multigrad.ops.solving.vectors import epsilon_of, generic_like, is_finite, or_one, size_of
+from multigrad.ops.solving.vectors import epsilon_of, generic_like, size_of
 from multigrad.transforms.forward import before_forward_mode, pushforward
 from multigrad.transforms.mapping import vmap
 from multigrad.transforms.reverse import for_gradients, linearize
@@ -59,15 +58,17 @@ class Jacobian:
         if must_push:
             self.times = pushforward(self.value, lambda u: pull(u)[0], errors)
 
-        self._blocks = None
-        if not is_definite:  # Only iterating shows the curvature.
-            row = z.shape[1:]
-            is_short = all(isinstance(n, int) for n in row) and 0 < math.prod(row) <= _SHORT_ROW
-            self._row = math.prod(row) if is_short else 1
-            self._factorize(z, is_transposed)
+        row = z.shape[1:]
+        is_short = all(isinstance(n, int) for n in row) and 0 < math.prod(row) <= _SHORT_ROW
+        self._row = math.prod(row) if is_short else 1
+        blocks, self._has_own_rows = self._diagonal_blocks(z)
+        factorize = CurvatureBlocks if is_definite else GeneralBlocks
+        self._blocks = factorize(ops.swapaxes(blocks, 1, 2) if is_transposed else blocks)
+        if self._is_small and not is_transposed:
+            self.times = self._blocks.times
 
-    def _factorize(self, z: Tensor, is_transposed: bool) -> None:
-        """One pull gives a row of every block. A generic one tells whether the blocks are all there is."""
+    def _diagonal_blocks(self, z: Tensor) -> tuple[Tensor, Tensor]:
+        """One pull gives a row of every block. A generic one tells whether the rows are independent."""
         dtype, shape = dtype_of(z), ops.shape(z)
         width = math.prod(shape) if self._is_small else self._row
         in_rows = ops.reshape(z, (-1, width))
@@ -78,67 +79,26 @@ class Jacobian:
         if self._is_small:
             rows = np.arange(width) // self._row
             stray = blocks * cast(rows[:, None] != rows, dtype)
-            self._has_own_rows = ops.all(ops.equal(stray, 0))
-        else:
-            generic = generic_like(z)
-            terms = ops.reshape(generic, (-1, width, 1)) * blocks
-            stray = ops.reshape(self.pull(generic), (-1, width)) - ops.sum(terms, 1)
-            rounding = 64 * epsilon_of(z) * ops.sum(ops.abs(terms), 1)
-            self._has_own_rows = ~ops.any(ops.abs(stray) > rounding)
-        self._blocks = _Blocks(ops.swapaxes(blocks, 1, 2) if is_transposed else blocks)
-        if self._is_small and not is_transposed:
-            self.times = self._blocks.times
+            return blocks, ops.all(ops.equal(stray, 0))
+        generic = generic_like(z)
+        terms = ops.reshape(generic, (-1, width, 1)) * blocks
+        stray = ops.reshape(self.pull(generic), (-1, width)) - ops.sum(terms, 1)
+        return blocks, ~ops.any(ops.abs(stray) > 64 * epsilon_of(z) * ops.sum(ops.abs(terms), 1))
 
     def solve(self, b: Tensor, share: Tensor | float, budget: Tensor) -> Solved:
         """If it must iterate, it leaves a residual of `share` of b, or stops at the `budget`."""
-
-        def by_iterating() -> tuple[Tensor, ...]:
-            return tuple(self._krylov(self.times, b, share, budget))
-
-        if (blocks := self._blocks) is None:
-            return Solved(*by_iterating())
         if self._is_small:
-            return blocks.solve(b)
-        return Solved(*ops.cond(self._has_own_rows, lambda: tuple(blocks.solve(b)), by_iterating))
+            return self._blocks.solve(b)
+        return Solved(
+            *ops.cond(
+                self._has_own_rows,
+                lambda: tuple(self._blocks.solve(b)),
+                lambda: tuple(self._krylov(self.times, b, share, budget)),
+            )
+        )
 
     def for_each_system(self, reduce: Callable[..., Tensor], x: Tensor) -> Tensor:
         """Gives each entry `reduce` of all those that it is solved with: its own row's, if rows are apart."""
-        whole = ops.broadcast_to(reduce(x), ops.shape(x))
-        if self._blocks is None:
-            return whole
         rows = ops.reshape(x, (-1, self._row))
         own = ops.broadcast_to(reduce(rows, 1, keepdims=True), ops.shape(rows))
-        return ops.where(self._has_own_rows, ops.reshape(own, ops.shape(x)), whole)
-
-
-class _Blocks:
-    """A stack of small matrices, factorized by QR: unlike the engines' LU, it never raises."""
-
-    def __init__(self, blocks: Tensor) -> None:
-        self._blocks, self._width = blocks, blocks.shape[-1]
-        is_sound = is_finite(blocks)
-        blocks = ops.where(is_sound, blocks, ops.zeros_like(blocks))
-        self._row_sizes = or_one(ops.max(ops.abs(blocks), 2, keepdims=True))
-        blocks = blocks / self._row_sizes
-        self._q, r = ops.qr(blocks) if self._width > 1 else (ops.ones_like(blocks), blocks)
-        # A column is lost if the earlier ones leave only its rounding.
-        identity = cast(np.eye(self._width), dtype_of(r))
-        rounding = 2 * epsilon_of(r) * ops.sum(ops.abs(r), 1)
-        is_singular = ops.any(ops.sum(ops.abs(r) * identity, 1) <= rounding)
-        self._r = ops.where(is_singular, identity, r)
-        self._failure = first_of(
-            failure_if(~is_sound, Failure.NOT_FINITE), failure_if(is_singular, Failure.SINGULAR)
-        )
-
-    def times(self, v: Tensor) -> Tensor:
-        terms = self._blocks * ops.reshape(v, (-1, 1, self._width))
-        return ops.reshape(ops.sum(terms, 2), ops.shape(v))
-
-    def solve(self, b: Tensor) -> Solved:
-        column = ops.reshape(b, (-1, self._width, 1)) / self._row_sizes
-        rotated = ops.sum(self._q * column, 1)[..., None]
-        x = ops.solve_triangular(self._r, rotated) if self._width > 1 else rotated / self._r
-        none = ops.zeros_like(self._failure)
-        return Solved(
-            ops.reshape(x, ops.shape(b)), self._failure, none, largest(x) / or_one(largest(b))
-        )
+        return ops.where(self._has_own_rows, ops.reshape(own, ops.shape(x)), reduce(x))

@@ -35,11 +35,11 @@ def solution(equation: Equation, start: Tensor, inputs: Any) -> Tensor:
     """Solves the equation from `start`. The result is differentiable by the inputs."""
     if equation.on_limit == "raise":
         wrap_new_steps()  # A step that raises must leave its model whole.
-    return _op_named(equation.name)(start, inputs, equation=equation)
+    return op_named(equation.name)(start, inputs, equation=equation)
 
 
 @functools.cache
-def _op_named(name: str) -> Op[...]:
+def op_named(name: str) -> Op[...]:
     """One for each name, so that any error speaks of the op that the user called."""
     declaration = Declaration(_solve, name)
     declaration.linearity, declaration.forward_hint = Linearity.LINEAR, ""
@@ -52,7 +52,11 @@ def _op_named(name: str) -> Op[...]:
 def _exactly() -> Iterator[None]:
     """Products in fewer digits would stop a solver far short of its tolerance."""
     engine = plugin()
-    with engine.setting("own dtypes"), engine.setting("full precision"), engine.setting("reused loops"):
+    with (
+        engine.setting("own dtypes"),
+        engine.setting("full precision"),
+        engine.setting("reused loops"),
+    ):
         yield
 
 

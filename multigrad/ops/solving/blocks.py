@@ -1,0 +1,77 @@
+"""Stacks of small matrices, factorized in ways that never raise, as the engines' LU and Cholesky do."""
+
+import abc
+
+import numpy as np
+from keras import ops
+from multigrad.engine.rule import Tensor
+from multigrad.engine.tensors import cast, dtype_of
+from multigrad.ops.common import largest
+from multigrad.ops.solving.failures import Failure, failure_if, first_of
+from multigrad.ops.solving.krylov import Solved
+from multigrad.ops.solving.vectors import epsilon_of, is_finite, or_one
+
+
+class Blocks(abc.ABC):
+    """A block-diagonal matrix, given as a tensor of shape (count, width, width)."""
+
+    def __init__(self, blocks: Tensor) -> None:
+        self._blocks, self._width = blocks, blocks.shape[-1]
+        self._identity = cast(np.eye(self._width), dtype_of(blocks))
+        is_sound = is_finite(blocks)
+        failure = self._factorize(ops.where(is_sound, blocks, ops.zeros_like(blocks)))
+        self._failure = first_of(failure_if(~is_sound, Failure.NOT_FINITE), failure)
+
+    def times(self, v: Tensor) -> Tensor:
+        terms = self._blocks * ops.reshape(v, (-1, 1, self._width))
+        return ops.reshape(ops.sum(terms, 2), ops.shape(v))
+
+    def solve(self, b: Tensor) -> Solved:
+        x = ops.reshape(self._solve(ops.reshape(b, (-1, self._width, 1))), ops.shape(b))
+        gain = largest(x) / or_one(largest(b))
+        return Solved(x, self._failure, ops.zeros_like(self._failure), gain)
+
+    @abc.abstractmethod
+    def _factorize(self, blocks: Tensor) -> Tensor:
+        """Returns the failure."""
+
+    @abc.abstractmethod
+    def _solve(self, columns: Tensor) -> Tensor: ...
+
+
+class GeneralBlocks(Blocks):
+    """By QR, with the rows brought to one scale."""
+
+    def _factorize(self, blocks: Tensor) -> Tensor:
+        self._scales = or_one(ops.max(ops.abs(blocks), 2, keepdims=True))
+        blocks = blocks / self._scales
+        self._q, r = ops.qr(blocks) if self._width > 1 else (ops.ones_like(blocks), blocks)
+        # A column is lost if the earlier ones leave only its rounding.
+        rounding = 2 * epsilon_of(r) * ops.sum(ops.abs(r), 1)
+        is_singular = ops.any(ops.sum(ops.abs(r) * self._identity, 1) <= rounding)
+        self._r = ops.where(is_singular, self._identity, r)
+        return failure_if(is_singular, Failure.SINGULAR)
+
+    def _solve(self, columns: Tensor) -> Tensor:
+        rotated = ops.sum(self._q * (columns / self._scales), 1)[..., None]
+        return ops.solve_triangular(self._r, rotated) if self._width > 1 else rotated / self._r
+
+
+class CurvatureBlocks(Blocks):
+    """Hessians, by their eigenvalues. A negative one is a failure, and is mirrored to lead downhill."""
+
+    def _factorize(self, blocks: Tensor) -> Tensor:
+        diagonal = ops.sum(ops.abs(blocks) * self._identity, 2, keepdims=True)
+        self._scales = ops.sqrt(or_one(diagonal))
+        blocks = blocks / self._scales / ops.swapaxes(self._scales, 1, 2)
+        is_scalar = self._width == 1
+        values, self._vectors = (
+            (blocks[:, 0], ops.ones_like(blocks)) if is_scalar else ops.eigh(blocks)
+        )
+        rounding = epsilon_of(values) * or_one(ops.max(ops.abs(values), 1, keepdims=True))
+        self._curvatures = ops.maximum(ops.abs(values), rounding)
+        return failure_if(ops.any(values <= rounding), Failure.NO_MINIMUM)
+
+    def _solve(self, columns: Tensor) -> Tensor:
+        shares = ops.sum(self._vectors * (columns / self._scales), 1) / self._curvatures
+        return ops.sum(self._vectors * shares[:, None], 2, keepdims=True) / self._scales
