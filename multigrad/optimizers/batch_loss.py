@@ -15,6 +15,7 @@ from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor, Tensors
 from multigrad.engine.tensors import cast, dtype_of
 from multigrad.optimizers.looks import offering
+from multigrad.transforms.gradients import over_replicas, shard_for
 from multigrad.transforms.jacobians import hvp
 from multigrad.transforms.reverse import for_gradients, linearize
 from multigrad.transforms.weights import require_reads
@@ -68,7 +69,7 @@ class BatchLoss:
 
         point = list(map(current_value, self.weights))
         (loss, aux, new_values, added), pull = linearize(of_values, point, is_watched)
-        gradient = for_gradients(pull)((self._cotangent(loss), None, None, None))
+        loss, gradient = self._with_gradient(loss, lambda dy: pull((dy, None, None, None)))
         scope, trained, state_values = scopes.pop(), set(map(id, self.weights)), []
         _, sources = scope.take_losses(are_counted=True)
         for (variable, _), value in zip(scope.written.values(), new_values, strict=True):
@@ -82,14 +83,17 @@ class BatchLoss:
             plugin().assign(self._state, state_values)
             add_losses(sources, added)
 
-        return (loss, aux), list(gradient), finish
+        return (loss, aux), gradient, finish
 
     def value_and_grad(self, values: Tensors) -> tuple[Tensor, list[Tensor]]:
         def loss_at(*values: Tensor) -> list[Tensor]:
             return [self._look(self.function, self.weights, values)[0]]
 
         (loss,), pull = plugin().vjp(loss_at, values)
-        return loss, self._unscaled(for_gradients(pull)([self._cotangent(loss)]))
+        # A custom gradient may read a weight on the way back.
+        at_values = Scope(zip(self.weights, values, strict=True))
+        loss, gradient = self._with_gradient(loss, lambda dy: at_values.run(pull, [dy]))
+        return loss, self._unscaled(gradient)
 
     def hvp(self, tangents: Tensors) -> list[Tensor]:
         def scaled_loss() -> Tensor:
@@ -109,6 +113,14 @@ class BatchLoss:
             result, scope = pure([*values, *map(present_value, state)])
         scope.take_losses()
         return result
+
+    def _with_gradient(
+        self, loss: Tensor, pull: Callable[[Tensor], Tensors]
+    ) -> tuple[Tensor, list[Tensor]]:
+        """The loss and its scaled gradient, over the rows of all replicas."""
+        if (shard := shard_for(loss)) is not None:
+            loss, pull = over_replicas(loss, pull, shard)
+        return loss, list(for_gradients(pull)(self._cotangent(loss)))
 
     def _cotangent(self, loss: Tensor) -> Tensor:
         return cast(1.0 if self.scale is None else self.scale, dtype_of(loss))

@@ -16,7 +16,7 @@ from multigrad.engine.plugin import plugin, run_as_written
 from multigrad.engine.rule import ResultSpec, Tensor
 from multigrad.engine.tensors import cast, dtype_of, is_tensor, refuse_complex_weight
 from multigrad.optimizers.config import SelfConfiguring
-from multigrad.optimizers.looks import offered_looks
+from multigrad.optimizers.looks import Looks, offered_looks
 from multigrad.optimizers.minimizing import minimize
 from multigrad.optimizers.model_step import replace_stock_steps
 from multigrad.optimizers.packing import Packing
@@ -216,7 +216,7 @@ class FlatOptimizer(SelfConfiguring):
     def apply(self, grads: Sequence[Any], trainable_variables: Any = None) -> None:
         """Combines the replicas and makes all gradients dense first, as clipping must see sums."""
 
-        looks = offered_looks(self._label, weights_of(self)) if self._looks_again else None
+        looks = self._offered_looks() if self._looks_again else None
 
         def apply_whole(grads: Sequence[Any], loss: Tensor | None) -> None:
             if not self.built and trainable_variables is not None:
@@ -233,6 +233,16 @@ class FlatOptimizer(SelfConfiguring):
             mode().run(replicas.update, apply_whole, list(grads), loss)
         finally:
             self._in_transit.loss = self._in_transit.looks = None
+
+    def _offered_looks(self) -> Looks:
+        looks = offered_looks(self._label, weights_of(self))
+        if plugin().replicas.splits_batch():
+            raise Unsupported.of(
+                "replicas",
+                f"{self._label} names `{self._wanted_looks[0]}`, but its step runs once for all "
+                "replicas, and can't reach their rows. Use one device, or `multigrad.fit_full_batch`.",
+            )
+        return looks
 
     def _dense_gradients(self, grads: Sequence[Any], variables: Any) -> list[Tensor]:
         self._built_packing()
@@ -345,7 +355,7 @@ class FlatOptimizer(SelfConfiguring):
         return [x, *self._form.check_tensors(new_state, state)]
 
     def _hint_at_host(self, error: Exception) -> None:
-        if not self.host:
+        if not (self.host or self._looks_again):
             hint = "It gets tensors. For NumPy, or `if` on values, set `host = True` in its class."
             add_hint(error, f"optimizer {type(self).__name__}", hint)
 

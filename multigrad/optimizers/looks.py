@@ -4,7 +4,6 @@ Keras's `apply` takes only gradients, and wrappers such as `LossScaleOptimizer` 
 the caller, which is `minimize` or a driver, offers the looks in the mode for the length of `apply`.
 """
 
-import operator
 from collections.abc import Sequence
 from typing import Any, NoReturn, Protocol
 
@@ -41,9 +40,8 @@ def offering(looks: Looks) -> Block:
 def offered_looks(label: str, weights: Sequence[keras.Variable]) -> Looks:
     """The looks for the optimizer that `label` names, or else a refusal."""
     looks = mode().notes.get("looks")
-    if looks is None or len(looks.weights) != len(weights):
+    if looks is None or list(map(id, looks.weights)) != list(map(id, weights)):
         mode().run(_refuse, label)  # That gives a stateless trainer's variables their values back.
-    assert all(map(operator.is_, looks.weights, weights))
     return looks
 
 

@@ -13,6 +13,7 @@ from multigrad.base.keras_internals import lower_loss_scale, weights_of
 from multigrad.engine.host_calls import waiting_as
 from multigrad.engine.plugin import plugin, run_as_written
 from multigrad.engine.rule import Caller, Tensor
+from multigrad.engine.shards import shard_of_step
 from multigrad.engine.tensors import dtype_of, is_float, is_tensor
 from multigrad.optimizers.batch_loss import BatchLoss, present_value
 from multigrad.optimizers.looks import looks_again
@@ -95,16 +96,12 @@ def _step_with_looks(
     optimizer: Optimizer, function: WithAux, weights: list[keras.Variable], is_watched: bool
 ) -> tuple[Tensor, Any]:
     inner = unwrapped(optimizer)
+    is_dynamic = isinstance(optimizer, LossScaleOptimizer)
     if plugin().replicas.splits_batch():
-        raise Unsupported.of(
-            "replicas",
-            f"{inner._label} evaluates the loss again, which on several replicas would cover only one "
-            "replica's rows. Use one device, or `multigrad.fit_full_batch`.",
-        )
+        _check_replicas(inner._label, is_dynamic)
     if not optimizer.built:
         made_outside(build_on_weights, optimizer, weights)
     weights = _in_order_of(inner, weights)
-    is_dynamic = isinstance(optimizer, LossScaleOptimizer)
     scale = optimizer.scale_loss(1.0) if is_dynamic else optimizer.loss_scale_factor
 
     def update(loss: Tensor, gradient: list[Tensor]) -> None:
@@ -116,6 +113,22 @@ def _step_with_looks(
 
     batch_loss = BatchLoss(inner._label, function, weights, scale)
     return waiting_as(Caller(trained=set(map(id, weights))), batch_loss.descend, update, is_watched)
+
+
+def _check_replicas(label: str, has_dynamic_scale: bool) -> None:
+    if shard_of_step() is None:
+        raise Unsupported.of(
+            "replicas",
+            f"{label} would minimize the loss of one replica's rows. Keep Keras's own `train_step`, or "
+            "call `minimize` in a step of a `multigrad.Model`.",
+        )
+    if has_dynamic_scale:
+        raise Unsupported.of(
+            "replicas",
+            f"{label} evaluates the loss again, which on several replicas can't be done inside a "
+            "`LossScaleOptimizer`. Use 'mixed_bfloat16', or compile with `auto_scale_loss=False` and "
+            "set `loss_scale_factor`.",
+        )
 
 
 def _in_order_of(optimizer: Any, weights: Sequence[keras.Variable]) -> list[keras.Variable]:

@@ -10,17 +10,18 @@ from collections.abc import Callable
 from typing import Any
 
 import keras
+from multigrad.base import nests
 from multigrad.base.errors import RefusedValue
 from multigrad.base.hooks import STOCK_STEPS
 from multigrad.base.keras_internals import compiled_loss, loss_tracker
 from multigrad.base.stateless_trainer import IS_STATELESS, State, variables_in_state
-from multigrad.engine.plugin import run_as_written
+from multigrad.engine.plugin import plugin, run_as_written
 from multigrad.engine.rule import Tensor
 from multigrad.optimizers.looks import looks_again
 from multigrad.optimizers.minimizing import descend
 from multigrad.variables.compiled_code import run_as_compiled
 from multigrad.variables.functional import functional
-from multigrad.variables.models import outputs_of, row_count
+from multigrad.variables.models import outputs_of, row_count, step_on_replicas
 from multigrad.variables.scope import Scope
 
 
@@ -53,11 +54,29 @@ def _step(model: keras.Model, data: Any) -> dict[str, Tensor]:
     if not model.optimizer.built:  # TensorFlow's trainer leaves the layers to the first step too.
         x = keras.utils.unpack_x_y_sample_weight(data)[0]
         Scope().run(outputs_of, model, x, training=True)
-    return train_step(model, data, is_watched=False)
+    if not plugin().replicas.splits_batch():
+        return train_step(model, data, is_watched=False)
+    _require_mean_over_rows(model)
+    with step_on_replicas(model, data, _label_of(model)):
+        return train_step(model, data, is_watched=False)
+
+
+def _require_mean_over_rows(model: keras.Model) -> None:
+    for loss in nests.flatten(model.loss)[0]:
+        if (reduction := getattr(loss, "reduction", None)) in ("sum", "mean_with_sample_weight"):
+            raise RefusedValue.of(
+                "replicas",
+                f"{_label_of(model)} averages the replicas' losses, which is wrong for a loss with "
+                f"`reduction={reduction!r}`. Use a mean over rows, or `multigrad.fit_full_batch`.",
+            )
+
+
+def _label_of(model: keras.Model) -> str:
+    return f"The training step of {model.name!r}"
 
 
 def _stateless_step(model: keras.Model, state: State, data: Any) -> tuple[dict[str, Tensor], State]:
-    groups, label = variables_in_state(model), f"The training step of {model.name!r}"
+    groups, label = variables_in_state(model), _label_of(model)
     pure = functional(run_as_compiled, list(itertools.chain(*groups)))
     logs, scope = pure(list(itertools.chain(*state)), label, None, _step, model, data)
     if lost := scope.written.keys() - scope.state_mapping.keys():

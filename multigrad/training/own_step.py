@@ -19,14 +19,13 @@ from multigrad.base.keras_internals import (
 )
 from multigrad.base.mode import changed
 from multigrad.engine.plugin import plugin, run_as_written
-from multigrad.engine.shards import Shard, can_gather_rows
 from multigrad.engine.tensors import cast, dtype_of
 from multigrad.training.logs import Results, add_to_totals, flat_logs
 from multigrad.training.ownership import Ownership
 from multigrad.training.summed_losses import refuse_summed_loss
 from multigrad.training.updates import UNEQUAL, Updates
 from multigrad.variables.compiled_code import run_as_compiled
-from multigrad.variables.models import innermost, is_built
+from multigrad.variables.models import innermost, is_built, step_on_replicas
 from multigrad.variables.python_state import PythonState
 from multigrad.variables.reach import Reach
 from multigrad.variables.scope import unwatched
@@ -136,18 +135,13 @@ class OwnStep:
             )
 
     def _run_watched(self, data: Any) -> Any:
-        engine, handlers = plugin(), self.updates.handlers()
-        # torch's processes work together only when told to.
-        is_alone = engine.replicas.position()[1] == 1
-        with engine.replicas.of_model(self.model) if is_alone else contextlib.nullcontext():
-            shard = Shard(nests.flatten(data)[0][0], self.label) if can_gather_rows() else None
-            with (
-                changed(shard=shard, handlers=with_handlers(handlers)),
-                engine.in_own_step(self.model),
-            ):
-                result = self._call_method(data) if self.kind == "predict" else self._logs(data)
-                if shard is not None and self.kind == "train":
-                    self._require_equal_replicas()
+        with (
+            step_on_replicas(self.model, data, self.label) as shard,
+            changed(handlers=with_handlers(self.updates.handlers())),
+        ):
+            result = self._call_method(data) if self.kind == "predict" else self._logs(data)
+            if shard is not None and self.kind == "train":
+                self._require_equal_replicas()
         self._trains_on_replicas = shard is not None and self.kind == "train"
         return result
 

@@ -47,8 +47,8 @@ def _value_and_grad(
         require_floats(output, "output", "`grad` needs a real output, such as `ops.abs(y) ** 2`")
 
         pull_output = for_gradients(without_aux(found.pull, has_aux))
-        if wrt is not None and (shard := _shard_for(output)) is not None:
-            output, pull_output = _over_replicas(output, pull_output, shard)
+        if wrt is not None and (shard := shard_for(output)) is not None:
+            output, pull_output = over_replicas(output, pull_output, shard)
             value = (output, value[1]) if has_aux else output
         gradient = pull_output(nests.map_leaves(BACKEND_OPS.numpy.ones_like, output))
         found.finish()
@@ -116,8 +116,8 @@ def vjp(
         differentiated_part(found.value, has_aux),
         for_gradients(without_aux(found.pull, has_aux)),
     )
-    if wrt is not None and (shard := _shard_for(output)) is not None:
-        output, pull = _over_replicas(output, pull, shard)
+    if wrt is not None and (shard := shard_for(output)) is not None:
+        output, pull = over_replicas(output, pull, shard)
     found.finish()
     seeds = sum(is_differentiable(dtype_of(y)) for y in nests.flatten(output)[0])
 
@@ -153,14 +153,14 @@ def linearized(
     return Linearized(value, pull, point)
 
 
-def _shard_for(losses: Any) -> Shard | None:
+def shard_for(losses: Any) -> Shard | None:
     """This replica's rows, for a derivative of these losses by weights."""
     if (noted := mode().losses) is not None:
         noted += nests.flatten(losses)[0]
     return shard_of_step()
 
 
-def _over_replicas(
+def over_replicas(
     output: Any, pull: Callable[[Any], Any], shard: Shard
 ) -> tuple[Any, Callable[[Any], Any]]:
     """The losses and their pullback on the whole batch, given this replica's means over its own rows."""

@@ -1,6 +1,7 @@
 """Runs a Keras model outside its trainer: its layers, its data and its loss."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
@@ -8,8 +9,10 @@ import numpy as np
 from keras import ops
 from multigrad.base import nests
 from multigrad.base.keras_internals import Untracked, all_layers, compiled_loss, takes_training
+from multigrad.base.mode import changed
+from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor
-from multigrad.engine.shards import as_on_one_device
+from multigrad.engine.shards import Shard, as_on_one_device, can_gather_rows
 from multigrad.engine.tensors import cast, is_float, is_tensor, widest
 from multigrad.variables.scope import Scope
 
@@ -39,6 +42,17 @@ def loss_of_model(
     y_pred = model(x, training=training)
     with as_on_one_device():
         return compiled_loss(model, x, y, y_pred, sample_weight, training=training)
+
+
+@contextlib.contextmanager
+def step_on_replicas(model: keras.Model, data: Any, label: str) -> Iterator[Shard | None]:
+    """A block in which a step's gradients by weights are those of the whole batch. It gives the shard."""
+    replicas = plugin().replicas
+    # torch's processes work together only when told to.
+    with replicas.of_model(model) if replicas.position()[1] == 1 else contextlib.nullcontext():
+        shard = Shard(nests.flatten(data)[0][0], label) if can_gather_rows() else None
+        with changed(shard=shard), plugin().in_own_step(model):
+            yield shard
 
 
 def to_tensors(data: Any, dtypes: Sequence[str]) -> Any:

@@ -55,6 +55,9 @@ def test_two_replicas_end_equal_and_as_one_device(on_two, name):
         ("AssignsAStatistic", "assigned a value that differs between the replicas"),
         ("SumsByHand", "differentiates a sum over rows"),
         ("a step with a summed loss", "differentiates a sum over rows"),
+        ("Sophia in fit", "names `hvp`, but its step runs once for all replicas"),
+        ("SAM with a loss scale", "inside a `LossScaleOptimizer`"),
+        ("SAM on a summed loss", "`reduction='sum'`"),
         ("a loss that mixes rows", "split among the replicas"),
     ],
 )

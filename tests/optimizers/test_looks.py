@@ -1,5 +1,7 @@
 """`value_and_grad` and `hvp` in a flat optimizer's step, and `optimizer.minimize`."""
 
+import contextlib
+
 import multigrad as mg
 import keras
 import numpy as np
@@ -7,9 +9,12 @@ import pytest
 from keras import layers, ops
 from looking import (
     OPTIMIZERS,
+    REFERENCES,
     ROWS,
     SAMPLE_WEIGHT,
     START,
+    WIDTH,
+    Batch,
     X,
     Y,
     check_run,
@@ -19,7 +24,6 @@ from looking import (
     new_layers,
     parts_of,
     sam,
-    sophia,
 )
 from sample_layers import Counter
 from support import BACKEND, close, numpy
@@ -109,7 +113,7 @@ def test_minimize_in_a_loop_of_ones_own(name, wrap):
 
     batches = zip(*(np.split(each[: 4 * ROWS], 4) for each in (X, Y, SAMPLE_WEIGHT)), strict=True)
     losses, doubles = zip(*(step(*map(ops.array, batch)) for batch in batches), strict=True)
-    close(joined(losses), check_run(model, {"SAM": sam, "Sophia": sophia}[name](), 4), 1e-5)
+    close(joined(losses), check_run(model, REFERENCES[name](), 4), 1e-5)
     close(doubles[0], 2 * Y[:ROWS])
 
 
@@ -183,6 +187,22 @@ def test_a_look_in_a_loop():
     close(weight, 1 - 6 / 4)
 
 
+def test_a_custom_gradient_reads_the_weights_of_the_look():
+    weight = keras.Variable(1.0)
+
+    @ops.custom_gradient
+    def square(x):
+        def backward(*args, upstream=None):
+            return 2 * weight.value * (args[0] if upstream is None else upstream)
+
+        return x * x, backward
+
+    # JAX takes no such gradient at all.
+    with pytest.raises(Exception, match="tracer") if BACKEND == "jax" else contextlib.nullcontext():
+        Ahead(0.25).minimize(lambda: square(weight * 1), [weight])
+    close(weight, 1 if BACKEND == "jax" else 1 - 0.25 * 2 * 1.2)
+
+
 def test_the_update_starts_from_a_weight_that_the_loss_assigns():
     class Halving(layers.Dense):
         def call(self, x, training=False):
@@ -225,6 +245,37 @@ def test_an_own_step_can_minimize_with_any_optimizer():
     fit(model, last=2)
     check_run(model, sam(rho=0), 2)
     assert not hasattr(model.optimizer, "minimize")
+
+
+@pytest.mark.parametrize("name", ["Sophia", pytest.param("SAM", marks=sweep)])
+def test_fit_full_batch_offers_looks_at_all_the_data(name):
+    model, rows = network(), slice(ROWS)
+    model.compile(OPTIMIZERS[name](), "mse")
+    options = {"sample_weight": SAMPLE_WEIGHT[rows], "max_iterations": 4, "verbose": 0}
+    result = mg.fit_full_batch(model, X[rows], Y[rows], **options)
+    mask = mg.random.Dropout(0.25, seed=1)(np.ones((ROWS, WIDTH), "float32"), training=True)
+    x, batch, step = START, Batch(0, numpy(mask)), REFERENCES[name]()
+    for index in range(4):
+        x = step(batch, x, index)
+    close(joined(result.x), x, 2e-5)
+
+
+def test_minimize_offers_looks_within_the_bounds_and_in_a_branch():
+    class Branching(Newton):
+        def step(self, state, x, g, hvp):
+            return ops.cond(
+                x[0] > 0, lambda: Newton.step(self, state, x, g, hvp)[0], lambda: x
+            ), state
+
+    def quartic(x):
+        return ops.sum(x**4)
+
+    close(mg.minimize(quartic, 3 * ops.ones(1), Branching(), max_iterations=1).x, [2.0])
+    result = mg.minimize(
+        quartic, ops.ones(1), Ahead(0.125), max_iterations=1, bounds=mg.Bounds(0, 1.1)
+    )
+    close(result.x, [1 - 0.125 * 4 * 1.1**3])
+    assert result.nfev == 3
 
 
 class ByHand(keras.Model):

@@ -172,6 +172,14 @@ def compressed():
     return mg.rewrite(dense, weights=weights, outputs=outputs)
 
 
+def sam():
+    return mg.optimizers.SAM(keras.optimizers.SGD(0.1, global_clipnorm=0.5), rho=0.5)
+
+
+def sophia():
+    return mg.optimizers.Sophia(0.05, gamma=50, epsilon=0.05, update_interval=2)
+
+
 def no_weight_gradient():
     op = declare(lambda x, w: x + w, lambda dy: (dy, None))
     return mg.OpLayer(op, {"w": mg.Weight((4,))})
@@ -212,6 +220,11 @@ CASES = {
     ),
     "loss scaling": fitted(optimizer=lambda: keras.optimizers.LossScaleOptimizer(Momentum())),
     "a step that reads the loss": fitted(regularized, Peak, optimizer=Polyak),
+    "SAM": fitted(
+        regularized, Peak, lambda: mg.random.Dropout(0.5, seed=1), optimizer=sam, epochs=1
+    ),
+    "SOAP": fitted(optimizer=lambda: mg.optimizers.SOAP(0.02, epsilon=0.01), epochs=1),
+    "Sophia on the full batch": full_batch(optimizer=sophia),
     "L-BFGS in fit": fitted(regularized, optimizer=mg.optimizers.LBFGS, batch_size=24, epochs=6),
     "L-BFGS on the full batch": full_batch(regularized, lambda: Affine(start=1.0, streams=24)),
     "chunks with a summed loss": full_batch(
@@ -232,6 +245,13 @@ WHOLE_BATCH_CASES = {
         lambda: mg.OpLayer(mg.ops.learned_step_quantize, {"step": mg.Weight((), "ones")})
     ),
     "batch normalization": full_batch(keras.layers.BatchNormalization),
+    "Sophia in fit": fitted(optimizer=sophia, epochs=1),
+    "SAM with a loss scale": fitted(
+        optimizer=lambda: keras.optimizers.LossScaleOptimizer(sam()), epochs=1
+    ),
+    "SAM on a summed loss": fitted(
+        optimizer=sam, loss=lambda: keras.losses.MeanSquaredError("sum"), epochs=1
+    ),
     "a loss that mixes rows": full_batch(loss=lambda y, p: ops.mean(y - p) ** 2 + 0 * y[:, 0]),
 }
 RANDOM_CASES = {

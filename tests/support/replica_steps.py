@@ -111,6 +111,15 @@ class ThroughSuper(Adversarial):
         return super(Adversarial, self).train_step(data)
 
 
+class Sharp(Adversarial):
+    def __init__(self):
+        super().__init__()
+        self.sam = mg.optimizers.SAM(Momentum(0.1), rho=0.5)
+
+    def train_step(self, data):
+        return {"loss": self.sam.minimize(lambda: self.critic_loss(data[0]), self.critic)}
+
+
 class PerExample(Adversarial):
     def train_step(self, data):
         rows = mg.jacobian(lambda: self.critic(data[0])[:, 0], wrt=self.critic)()
@@ -148,7 +157,8 @@ def case_of(cls, loss="mse"):
 
 
 STEP_CASES = {
-    cls.__name__: case_of(cls) for cls in (Adversarial, SecondOrder, OneForward, ThroughSuper)
+    cls.__name__: case_of(cls)
+    for cls in (Adversarial, SecondOrder, OneForward, ThroughSuper, Sharp)
 }
 LOOP_CASES = {"a loop of its own": own_loop, "updates in a loop": case_of(UpdatesInALoop)}
 WHOLE_BATCH_STEP_CASES = {
