@@ -1,5 +1,6 @@
 """The names that a function's code uses, and whose code it is."""
 
+import contextlib
 import dis
 import functools
 import inspect
@@ -7,10 +8,12 @@ import itertools
 import site
 import sys
 import sysconfig
+from pathlib import Path
 from types import CodeType
 from typing import Any, NamedTuple
 
 _INSTALLED = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
+_SITES = frozenset({"site-packages", "dist-packages"})
 _PADDING = ("EXTENDED_ARG", "NOP", "PRECALL", "PUSH_NULL")
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
 _ADDING = ("append", "add", "extend")
@@ -97,4 +100,25 @@ def is_installed(module: str | None) -> bool:
     if root in sys.builtin_module_names or root.startswith("multigrad"):
         return True
     file = getattr(sys.modules.get(module or ""), "__file__", None)
-    return root != "__main__" and isinstance(file, str) and file.startswith(_INSTALLED)
+    return root != "__main__" and isinstance(file, str) and _is_installed_file(file, root)
+
+
+@functools.cache
+def _is_installed_file(file: str, root: str) -> bool:
+    """Python's own list lacks the folders that a `.pth` file or `PYTHONPATH` adds."""
+    path = Path(file)
+    if file.startswith(_INSTALLED) or not _SITES.isdisjoint(path.parts):
+        return True
+    tops = (each for each in (path, *path.parents) if each.name.partition(".")[0] == root)
+    return any(top.name in _installed_in(top.parent) for top in tops)
+
+
+@functools.cache
+def _installed_in(folder: Path) -> frozenset[str]:
+    """What an installer has put there, as with `pip install --target`. The user's files may lie beside it."""
+    names = set[str]()
+    for record in folder.glob("*.dist-info/RECORD"):
+        with contextlib.suppress(OSError):
+            lines = record.read_text("utf-8", "replace").splitlines()
+            names.update(line.partition(",")[0].partition("/")[0] for line in lines)
+    return frozenset(names)

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import random
+import sys
 import types
 
 import multigrad as mg
@@ -10,6 +11,7 @@ import keras
 import numpy as np
 import pytest
 from keras import ops
+from multigrad.base.bytecode import is_installed
 from own_steps import RUN, SGD, X, descend, stepping
 from support import close, no_warning
 
@@ -271,3 +273,18 @@ def test_a_callback_may_hold_variables_and_layers_itself(frozen_after, eager):
     callback = keras.callbacks.LambdaCallback(on_train_batch_end=after_batch)
     model.fit(np.ones((3, 1)), batch_size=1, callbacks=[callback], verbose=0)
     close(model.net.weights[0], [[-frozen_after]]), close(model.offset, -(0 + 1 + 2))
+
+
+@pytest.mark.parametrize("folder", ["site-packages", "dist-packages", "target"])
+def test_a_package_is_not_searched_wherever_it_is_installed(folder, tmp_path, monkeypatch):
+    """A search of an engine's own globals takes minutes, and undoing their changes breaks it."""
+    site = tmp_path / folder
+    (site / "parcel").mkdir(parents=True)
+    files = {"parcel.inner": site / "parcel" / "inner.py", "lone": site / "lone.py"}
+    own = site / "own.py" if folder == "target" else tmp_path / "own.py"
+    if folder == "target":
+        (site / "parcel-1.dist-info").mkdir()
+        (site / "parcel-1.dist-info" / "RECORD").write_text("parcel/inner.py,,\nlone.py,,\n")
+    for name, file in {**files, "own": own}.items():
+        monkeypatch.setitem(sys.modules, name, types.SimpleNamespace(__file__=str(file)))
+    assert all(map(is_installed, files)) and not is_installed("own")
