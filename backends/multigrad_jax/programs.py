@@ -9,6 +9,8 @@ import numpy as np
 from jax.extend.core import Literal
 from multigrad.extend import Linear, Node, Program, Tensor
 
+from multigrad_jax.versions import scan_layout
+
 _LINEAR = Linear.by_name(
     (
         Linear.ALL,
@@ -76,7 +78,8 @@ def _results(equation: Any, arguments: list[Node]) -> list[Node]:
         columns = zip(*branches, strict=True)
         return [Node(name, [arguments[0], *each], Linear.ALL_BUT_FIRST) for each in columns]
     if name == "scan":
-        start, end = parameters["num_consts"], parameters["num_consts"] + parameters["num_carry"]
+        start, count = scan_layout(equation)
+        end = start + count
         carry = [Node(name, [x], Linear.ALL) for x in arguments[start:end]]
         results = _inlined(parameters["jaxpr"], [*arguments[:start], *carry, *arguments[end:]])
         stacks = zip(results[len(carry) :], sizes[len(carry) :], strict=True)

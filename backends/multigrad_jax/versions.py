@@ -25,6 +25,15 @@ def taking_zeros(pull: Any) -> Callable[[Sequence[Any]], Any]:
     return pull
 
 
+def scan_layout(equation: Any) -> tuple[int, int]:
+    """How many of a scan's inputs are constants, and how many are carried. JAX 0.11 keeps a tree."""
+    parameters = equation.params
+    if "num_consts" in parameters:
+        return parameters["num_consts"], parameters["num_carry"]
+    constants, carry, _ = parameters["ft_in"].unpack()
+    return len(constants), len(carry)
+
+
 def running_traces() -> Iterator[Any]:
     """From the innermost outwards. No public name shows them."""
     trace = find_top_trace(())
