@@ -5,7 +5,6 @@ would compile again and keep the result. Here a loop is found by what it compute
 runs at each call, so a change to it is never missed.
 """
 
-import contextlib
 import functools
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
@@ -44,13 +43,17 @@ def _run(primitive: Primitive, proceed: Callable[..., Any], /, *inputs: Any, **p
     if _MARK not in str(current_name_stack()):
         return proceed(*inputs, **params)
     loop: Callable[..., Any] = jax.jit(functools.partial(primitive.bind, **params))
-    with contextlib.suppress(_HoldsPython):  # Such a loop is dropped after its one run.
-        key = primitive, _content(params)
+    with jax.disable_jit(False):
+        try:
+            key = primitive, _content(params)
+        except _HoldsPython:
+            key = None
+        if key is None:
+            # It is dropped after its one run. On a GPU, its Python code would fail only at a later read.
+            return jax.block_until_ready(loop(*inputs))
         if key not in _compiled and len(_compiled) >= _MOST_KEPT:
             _compiled.clear()
-        loop = _compiled.setdefault(key, loop)
-    with jax.disable_jit(False):
-        return loop(*inputs)
+        return _compiled.setdefault(key, loop)(*inputs)
 
 
 def _content(value: Any) -> Any:
