@@ -19,9 +19,14 @@ _FILES = {
 }
 
 
+def is_exporting() -> bool:
+    """In torch 2.11, the public function says yes under any `torch.compile`."""
+    return bool(torch.compiler._is_exporting_flag)
+
+
 class TorchExports(Plugin):
     def frozen_file(self) -> FrozenFile | None:
-        is_recording = torch.jit.is_tracing() or torch.compiler.is_exporting()
+        is_recording = torch.jit.is_tracing() or is_exporting()
         name = _file_being_written() if is_recording else None
         return None if name is None else FrozenFile(name, "torch")
 
@@ -45,7 +50,7 @@ class TorchExports(Plugin):
     def while_loop(
         self, body: Callable[..., Any], carry: list[Tensor], max_steps: int
     ) -> list[Tensor]:
-        if torch.jit.is_tracing() or torch.compiler.is_exporting():
+        if torch.jit.is_tracing() or is_exporting():
             raise Unsupported.of(
                 "export",
                 "An export from torch would keep the number of steps that `multigrad.while_loop` took "

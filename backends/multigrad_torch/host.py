@@ -18,6 +18,7 @@ from multigrad.extend import (
     is_building,
 )
 
+from multigrad_torch.exports import is_exporting
 from multigrad_torch.graphs import in_torch_func
 
 
@@ -52,7 +53,7 @@ class TorchHostCalls(Plugin):
         inputs: Sequence[Tensor],
         results: Sequence[ResultSpec],
     ) -> Sequence[Tensor]:
-        if torch.compiler.is_exporting() or torch.jit.is_tracing():
+        if is_exporting() or torch.jit.is_tracing():
             raise Unsupported.of("export", export_refusal(label))
         dtypes = [getattr(torch, spec.dtype) for spec in results]
         if is_building():  # When the meta device fails, Keras builds with made-up batches of ones.

@@ -11,6 +11,7 @@ from multigrad.extend import Plugin, Tensor, in_rnn_cell, mode, writes_are_seen
 from multigrad_torch.borrowed import uses_of
 from multigrad_torch.checkpoints import in_any_checkpoint, in_remat
 from multigrad_torch.compiler import traces_rnn_cell
+from multigrad_torch.exports import is_exporting
 from multigrad_torch.graphs import in_torch_func
 from multigrad_torch.immutable import Rebinding, immutable
 from multigrad_torch.replicas import is_model_parallel
@@ -65,7 +66,7 @@ class TorchState(Plugin):
         values: Sequence[Tensor],
         as_constants: bool = False,
     ) -> None:
-        if as_constants and torch.compiler.is_exporting():  # An export can't trace `assign`.
+        if as_constants and is_exporting():  # An export can't trace `assign`.
             for variable, value in zip(variables, values, strict=True):
                 variable.value.copy_(value.detach())
         elif as_constants and torch.compiler.is_dynamo_compiling():
