@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import numpy as np
 import torch
-from multigrad.extend import Tensor
+from multigrad.extend import BACKEND_OPS, Tensor
 
 from multigrad_torch.autodiff import TorchAutodiff
 from multigrad_torch.checkpoints import checkpoint
@@ -76,7 +76,7 @@ class TorchPlugin(TorchAutodiff, TorchHostCalls, TorchState, TorchCompiler, Torc
             case "repeatable":  # Unseeded Keras dropout draws from torch's own generator.
                 return torch.random.fork_rng()
             case "outside traces" if kind == "meta":
-                return keras.device("cpu")
+                return keras.device(BACKEND_OPS.core.DEFAULT_DEVICE)  # Keras falls back on it too.
         return super().setting(name)
 
 
