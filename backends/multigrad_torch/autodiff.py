@@ -22,7 +22,6 @@ from multigrad.extend import (
     mode,
     noting,
 )
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from multigrad_torch import fused, programs
 from multigrad_torch.custom_gradients import (
@@ -40,6 +39,7 @@ from multigrad_torch.graphs import (
     refuse_single_use_backwards,
 )
 from multigrad_torch.keras_grad import differentiable_keras_grad
+from multigrad_torch.kernels import twice_differentiable
 from multigrad_torch.pullbacks import Graph
 from multigrad_torch.released import Marks, is_training, mark
 
@@ -72,10 +72,9 @@ class TorchAutodiff(Plugin):
                 "Use `torch.no_grad()`."
             )
         refuse_tracer("A derivative inside the model")  # Autograd's sizes would become constants.
-        # The backwards of the fused attention kernels have no derivative.
         is_nested = mode().forward_mode_errors or mode().watches
         with (
-            sdpa_kernel(SDPBackend.MATH) if is_nested else contextlib.nullcontext(),
+            twice_differentiable() if is_nested else contextlib.nullcontext(),
             recording_closures(),
             differentiable_keras_grad(),
         ):

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 from multigrad.extend import Flat, Guest, KeptPullback, Order, Tensor, Unfit
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from multigrad_torch import borrowed, pullbacks, tracing
 from multigrad_torch.graphs import leaves_behind
+from multigrad_torch.kernels import twice_differentiable
 from multigrad_torch.modules import ModuleAdapter
 from multigrad_torch.precision import without_tf32
 from multigrad_torch.pullbacks import Graph
@@ -56,7 +56,7 @@ class TorchGuest(Guest):
         def run(*values: Tensor) -> list[Tensor]:
             count = len(values) - sum(len(order.used) for order in orders)
             varied = sorted({i for order in orders for i in order.varied if i < count})
-            with sdpa_kernel(SDPBackend.MATH) if len(orders) > 1 else contextlib.nullcontext():
+            with twice_differentiable() if len(orders) > 1 else contextlib.nullcontext():
                 gradients = Graph(function, varied, values[:count])(orders, values[count:])
             assert gradients is not None
             return gradients

@@ -27,6 +27,11 @@ OLD_TF32_FLAG = Hook(
     "`cudnn.flags` and `torch.export` read it to put it back, and it raises under the newer setting.",
     (torch._C, "_get_cudnn_allow_tf32"),
 )
+RECURRENT_KERNELS = Hook(
+    "torch: recurrent kernels",
+    "cuDNN's have no second derivative, nor a first in inference, and its one switch slows convolutions.",
+    *((torch._VF, name) for name in ("gru", "lstm", "rnn_relu", "rnn_tanh")),
+)
 REENTRANT_CHECKS = Hook(
     "torch: reentrant checks",
     "A reentrant checkpoint refuses a plain backward pass, if that runs inside `autograd.grad`.",

@@ -17,6 +17,7 @@ from torch._subclasses.fake_tensor import is_fake
 
 from multigrad_torch.graphs import in_torch_func
 from multigrad_torch.hooks import CUSTOM_FUNCTIONS
+from multigrad_torch.kernels import recurrent_without_cudnn
 from multigrad_torch.programs import memory_of
 from multigrad_torch.pullbacks import around_each_pull, lock
 from multigrad_torch.tracing import running_tracer
@@ -58,6 +59,9 @@ class ModuleCall:
             )
             start = {name: self._stand_in(name, x) for name, x in values.items()}
             memories = {name: memory_of(x) for name, x in start.items() if not in_torch_func()}
+            for name in adapter.packed if device.type == "cuda" else ():
+                start[name] = start[name].clone()  # Keras's variable must stay where it is.
+                memories.pop(name, None)
             state, modes = dict(start), Modes()
             with self._holding(state, modes):
                 self._set_mode()
@@ -136,6 +140,10 @@ class ModuleCall:
                 stack.enter_context(_seeded(seed, device))
             if self.half:
                 stack.enter_context(torch.autocast(device.type, self.half))
+            if self.adapter.packed and torch.is_grad_enabled() and not self.training:
+                stack.enter_context(
+                    recurrent_without_cudnn()
+                )  # It keeps nothing for a backward then.
             if in_torch_func():
                 stack.enter_context(CUSTOM_FUNCTIONS.by(_refuse_in_torch_func))
                 stack.enter_context(torch.autograd.graph.disable_saved_tensors_hooks(_NEEDS_LOOP))

@@ -67,6 +67,13 @@ class ModuleAdapter:
             for key, x in holder.items()
             if x is not None
         ]
+        # On a GPU, a recurrent module moves these into one block of memory, for cuDNN.
+        self.packed = {
+            names[id(x)]
+            for each in module.modules()
+            if isinstance(each, torch.nn.RNNBase)
+            for x in each.parameters()
+        }
         self.hooks = {name: ParameterHooks(name, x) for name, x in self.parameters.items()}
 
     def bound_to(self, call: Any, training: bool, is_frozen: bool, dtype: str) -> ModuleCall:

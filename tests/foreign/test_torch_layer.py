@@ -299,6 +299,21 @@ def test_a_tangent_is_the_transpose_of_the_gradient(make):
     close(ops.sum(mg.jvp(layer, (x,), (v,))[1] * x), numpy(slope), 1e-4)
 
 
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("kind", [nn.RNN, nn.GRU, nn.LSTM])
+def test_a_recurrent_module_has_second_derivatives_in_each_mode(kind, training, float64):
+    """On a GPU, cuDNN would move its weights, and has no backward in inference."""
+    layer = mg.TorchLayer(kind(4, 2, batch_first=True))
+    x, v = tensor(X[:2], "float64"), tensor(Y[:2], "float64")
+
+    def f(t):
+        return ops.sum(ops.sin(1 + 3 * layer(x + t * v, training=training)[0]))
+
+    for nesting in ("grad", "grad of grad"):
+        assert_slopes(with_derivatives(f, nesting))
+    assert torch.backends.cudnn.enabled
+
+
 def test_a_gru_can_be_mapped():
     layer = mg.TorchLayer(nn.GRU(4, 2, batch_first=True))
     wanted, slopes = mg.value_and_grad(lambda x: layer(x)[0])(X[:2])
