@@ -99,23 +99,30 @@ def empty_as(value: float) -> Handler:
 def scatter_update(
     proceed: Proceed, inputs: Any, indices: Any, updates: Any, *args: Any, **kwargs: Any
 ) -> Tensor:
-    """An update that a later one overwrites gets no gradient."""
-    if not any((*args, *kwargs.values())) and is_float_tensor(updates) and len(updates.shape):
-        inputs = ops.convert_to_tensor(inputs)
-        indices = ops.convert_to_tensor(indices, "int32")
-        sizes, rows = (
-            ops.shape(inputs)[: indices.shape[-1]],
-            ops.reshape(indices, (-1, indices.shape[-1])),
-        )
-        flat = sum(
-            rows[:, axis] % size * math.prod(sizes[axis + 1 :]) for axis, size in enumerate(sizes)
-        )
-        turns = ops.arange(ops.shape(rows)[0], dtype="int32")
-        winners = proceed(ops.zeros((math.prod(sizes),), "int32"), ops.expand_dims(flat, 1), turns)
-        is_lost = ops.not_equal(ops.take(winners, flat), turns)
-        shape = (*ops.shape(indices)[:-1], *[1] * (len(inputs.shape) - len(sizes)))
-        updates = constant_where(ops.reshape(is_lost, shape), updates)
-    return proceed(inputs, indices, updates, *args, **kwargs)
+    """The last update of a place wins, and the others get no gradient. A GPU would take any of them."""
+    has_rivals = is_float_tensor(updates) and len(updates.shape) and 0 not in updates.shape
+    if any((*args, *kwargs.values())) or not has_rivals:
+        return proceed(inputs, indices, updates, *args, **kwargs)
+    inputs, indices = ops.convert_to_tensor(inputs), ops.convert_to_tensor(indices, "int32")
+    sizes, places = ops.shape(inputs)[: indices.shape[-1]], ops.unstack(indices, axis=-1)
+    flat, is_inside = 0, True
+    for place, size in zip(places, sizes, strict=True):
+        flat = flat * size + place % size
+        is_inside = ops.logical_and(is_inside, (place >= -size) & (place < size))
+    is_last = ops.reshape(_is_last(ops.ravel(ops.where(is_inside, flat, -1))), ops.shape(flat))
+    # The others go to a spare row at the end, which no index of the caller's may reach.
+    first = places[0] + cast(places[0] >= sizes[0], "int32") - cast(places[0] < 0, "int32")
+    indices = ops.stack([ops.where(is_last, first, sizes[0]), *places[1:]], axis=-1)
+    padded = ops.concatenate([inputs, ops.zeros_like(inputs[:1])])
+    return proceed(padded, indices, updates, *args, **kwargs)[:-1]
+
+
+def _is_last(keys: Tensor) -> Tensor:
+    """Whether no later entry of the vector equals each."""
+    order = ops.argsort(keys)  # It is stable.
+    ordered = ops.take(keys, order)
+    ends = ops.concatenate([ops.not_equal(ordered[:-1], ordered[1:]), ops.ones((1,), "bool")])
+    return ops.take(ends, ops.argsort(order))
 
 
 @for_floats

@@ -92,7 +92,10 @@ _ROWS: dict[str, tuple[Handler, str]] = {
     "numpy.nonzero": (reductions.nonzero, "torch stacks its results."),
     "math.segment_max": (reductions.empty_as(-math.inf), "An empty one is finite on TensorFlow."),
     "math.segment_min": (reductions.empty_as(math.inf), "An empty one is finite on TensorFlow."),
-    "core.scatter_update": (reductions.scatter_update, "An overwritten update keeps its gradient."),
+    "core.scatter_update": (
+        reductions.scatter_update,
+        "An overwritten update keeps its gradient, and on a GPU any may win.",
+    ),
     "linalg.det": (reductions.det, "torch gives a singular matrix no gradient."),
     "linalg.eigh": (reductions.symmetrized, "Only JAX reads both triangles."),
     "linalg.cholesky": (reductions.symmetrized, "Only JAX reads both triangles."),

@@ -2,6 +2,7 @@
 
 import re
 
+import multigrad as mg
 import keras
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from keras import ops
 from multigrad.engine.plugin import plugin
 from multigrad.stock.repairs import REPAIRS
 from scipy import ndimage, special
-from support import BACKEND, close, native_grad, numpy, tensor
+from support import BACKEND, close, native_grad, numpy, on_gpu, tensor
 from survey import of_layers  # noqa: F401
 from survey.cases import CASES
 from survey.report import difference
@@ -189,6 +190,7 @@ WITNESSES = {
     "image.rgb_to_hsv": ["ops.image.rgb_to_hsv, ties"],
     "image.hsv_to_rgb": ["ops.image.hsv_to_rgb, ties"],
 }
+NEEDED_ONLY_ON_A_GPU = {("jax", "core.scatter_update")}
 IN_FLOAT64 = (
     "nn.gelu",
     "nn.hard_sigmoid",
@@ -205,15 +207,45 @@ def test_a_backend_gets_the_repairs_that_change_its_results_and_no_others(hook, 
         request.getfixturevalue("float64")
     names = WITNESSES.get(hook.name, [re.sub(r"^(?!image)\w+\.|^", "ops.", hook.name, count=1)])
 
+    errors = set()
+
     def changes(name):
         runs = {}
         for side, handler in (("stock", lambda f, *a, **k: f(*a, **k)), ("mended", REPAIRS[hook])):
             with hook.everywhere(handler):
-                runs[side] = CASES[name](BACKEND == "jax")
+                try:
+                    runs[side] = CASES[name](BACKEND == "jax")
+                except RuntimeError:
+                    if side == "stock" and on_gpu():  # As Keras's `histogram` does on torch.
+                        return False
+                    raise
+        errors.update(side for side, arrays in runs.items() if "error" in arrays)
         # An error is no silent difference, so no repair has to mend it.
         runs = {
             side: {k: x for k, x in arrays.items() if k != "error"} for side, arrays in runs.items()
         }
         return difference(runs, 1e-10 if hook.name in IN_FLOAT64 else 1e-4)
 
-    assert any(map(changes, names)) == (hook.name not in plugin().needless_repairs)
+    # One list serves every device and version, so a repair may be idle on some.
+    if any(map(changes, names)):
+        assert hook.name not in plugin().needless_repairs
+    elif not (on_gpu() or errors == {"stock"} or (BACKEND, hook.name) in NEEDED_ONLY_ON_A_GPU):
+        assert hook.name in plugin().needless_repairs
+
+
+def test_the_last_update_of_a_place_wins(run, request):
+    request.addfinalizer(mg.portable().close)
+    random = np.random.default_rng(0)
+    indices = random.integers(0 if BACKEND == "tensorflow" else -2, 2, (500, 2))
+    start, updates = random.normal(size=(3, 4, 2)), random.normal(size=(500, 2))
+    wanted, winners = start.copy(), np.full((3, 4), -1)
+    for turn, place in enumerate(map(tuple, indices)):
+        wanted[place], winners[place] = updates[turn], turn
+
+    def update(x, new):
+        return ops.scatter_update(x, tensor(indices, "int32"), new)
+
+    close(run(update)(tensor(start), tensor(updates)), wanted)
+    by_start, by_updates = mg.grad(update, (0, 1))(tensor(start), tensor(updates))
+    close(by_start[..., 0], winners < 0)
+    close(by_updates[:, 0], np.isin(np.arange(500), winners))

@@ -31,6 +31,15 @@ def numpy(value):
     return ops.convert_to_numpy(value)
 
 
+def on_gpu():
+    return any(kind in str(ops.zeros(()).device).lower() for kind in ("cuda", "gpu"))
+
+
+def as_numpy_takes(x):
+    """Unlike `numpy`, it leaves any graph in place. torch lends NumPy no tensor from a GPU."""
+    return np.asarray(x.cpu() if BACKEND == "torch" else x)
+
+
 def close(actual, expected, tolerance=1e-6):
     actual = numpy(actual) if hasattr(actual, "shape") else np.asarray(actual)
     assert actual.shape == np.shape(expected)
