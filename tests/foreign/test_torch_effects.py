@@ -119,9 +119,9 @@ def collecting(self, x):
         starting,
         collecting,
         hooking_once,
-        lambda self, x: self.linear(x) * torch.rand(4, generator=self.generator),
+        lambda self, x: self.linear(x) * torch.rand(4, generator=self.generator).to(x.device),
         lambda self, x: self.linear(x) * self.rng.random(),
-        lambda self, x: self.linear(x) / self.held[0].add_(1).clone(),
+        lambda self, x: self.linear(x) / self.held[0].add_(1).clone().to(x.device),
     ],
 )
 def test_state_outside_buffers_moves_as_in_torch(function):
@@ -247,7 +247,7 @@ def test_a_hook_sees_each_real_call_and_no_other():
     module, seen = nn.Linear(4, 2), []
     module.register_forward_hook(lambda _, inputs, output: seen.append(inputs[0]))
     keras.Sequential([keras.Input((4,)), mg.TorchLayer(module)]).predict(X, 20, verbose=0)
-    close(torch.cat(seen).numpy(), X, 0)
+    close(torch.cat(seen).cpu().numpy(), X, 0)
 
 
 def test_harmless_modules_are_not_refused():
@@ -304,7 +304,7 @@ def test_a_trace_leaves_queues_sets_caches_and_the_generator_as_they_were():
 
     def forward(_, x):
         recent.append(x), seen.add(x), torch.manual_seed(5)
-        return x + noise(4)
+        return x + noise(4).to(x.device)
 
     before = torch.get_rng_state()
     model = keras.Sequential([keras.Input((4,)), mg.TorchLayer(Custom(forward))])
@@ -315,7 +315,7 @@ def test_a_trace_leaves_queues_sets_caches_and_the_generator_as_they_were():
 def test_a_backward_may_keep_its_gradient_as_an_array():
     def forward(self, x):
         if (y := self.linear(x)).requires_grad:
-            y.register_hook(lambda dy: log.append(dy.numpy()))
+            y.register_hook(lambda dy: log.append(dy.cpu().numpy()))
         return y
 
     log, layer = [], mg.TorchLayer(Custom(forward, linear=nn.Linear(4, 4)))

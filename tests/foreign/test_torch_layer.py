@@ -7,7 +7,7 @@ import pytest
 import torch
 from foreign_cases import torch_network
 from keras import ops
-from nestings import assert_slopes, with_derivatives
+from nestings import assert_nested_slopes, assert_slopes, with_derivatives
 from support import BACKEND, close, compiled, numpy, reloaded, sgd_step, tensor
 from torch import nn
 from torch_cases import Custom
@@ -230,7 +230,7 @@ def ramp(size):
 
 def caching(self, x):
     if self.table is None or len(self.table) < x.shape[1]:
-        self.table = (torch.arange(x.shape[1])[:, None] * self.rates).to(x.device)
+        self.table = torch.arange(x.shape[1], device=x.device)[:, None] * self.rates
     self.seen, self.seen_shape = x, x.shape
     return x * self.table[: x.shape[1]] + ramp(x.shape[2]).to(x.device)
 
@@ -274,17 +274,22 @@ def test_modules_that_keep_or_read_tensors_train_and_stay_usable(make):
     ids=["layer", "batch", "instance", "weight"],
 )
 def test_a_fused_norm_has_true_higher_derivatives(make, float64):
-    layer, x, v = mg.TorchLayer(make()), tensor(X[:2], "float64"), tensor(Y[:2], "float64")
-    layer(x)
-    state = [each.value for each in layer.non_trainable_variables]
+    module = make()
 
-    def f(t):
-        weights = [w + t * ops.cos(3 * w.value) for w in layer.trainable_variables]
-        y, _ = layer.stateless_call(weights, state, x + t * v, training=True)
-        return ops.sum(ops.sin(y + v))
+    def along_a_line():
+        layer, x, v = mg.TorchLayer(module), tensor(X[:2], "float64"), tensor(Y[:2], "float64")
+        layer(x)
+        state = [each.value for each in layer.non_trainable_variables]
 
-    for nesting in ("grad of grad of grad", "grad of jvp"):
-        assert_slopes(with_derivatives(f, nesting))
+        def f(t):
+            weights = [w + t * ops.cos(3 * w.value) for w in layer.trainable_variables]
+            y, _ = layer.stateless_call(weights, state, x + t * v, training=True)
+            return ops.sum(ops.sin(y + v))
+
+        return f
+
+    is_weight_norm = hasattr(module, "parametrizations")
+    assert_nested_slopes(along_a_line, ["grad of grad of grad", "grad of jvp"], is_weight_norm)
 
 
 @pytest.mark.slow

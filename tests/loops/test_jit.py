@@ -13,7 +13,7 @@ import pytest
 from keras import layers, ops
 from sample_host_ops import host
 from sample_ops import tripled_slope
-from support import BACKEND, close, no_warning, numpy, sgd_step, tensor
+from support import BACKEND, as_numpy_takes, close, no_warning, numpy, sgd_step, tensor
 
 X = np.float32([[1], [3]])
 TRACES = BACKEND != "torch"
@@ -122,7 +122,7 @@ def test_an_argument_is_not_edited_and_a_result_is_not_tied_to_it():
     same = mg.jit(lambda x: x)(buffer)
     buffer[0] = 5
     close(ops.concatenate([x, same]), [1, 1])
-    assert np.asarray(mg.jit(line(2))(X)).tolist() == [[2], [6]]
+    assert as_numpy_takes(mg.jit(line(2))(X)).tolist() == [[2], [6]]
 
 
 def test_a_result_outlives_the_variable_s_value_and_a_new_policy_is_seen():

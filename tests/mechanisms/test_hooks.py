@@ -154,4 +154,5 @@ def test_a_hook_acts_only_in_its_blocks_and_on_their_thread(hooked):
 def test_numpy_treats_a_tensor_as_before_once_a_gradient_has_been_taken():
     in_a_gradient(lambda: None)
     assert BACKEND != "tensorflow" or not hasattr(tensor(1), "__array_function__")
-    close(np.linalg.norm(tensor([3, 4])), 5)
+    x = tensor([3, 4])
+    close(np.linalg.norm(x.cpu() if BACKEND == "torch" else x), 5)

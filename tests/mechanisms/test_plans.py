@@ -77,7 +77,7 @@ def test_an_option_and_a_dtype():
 
 
 def test_an_option_s_type_and_an_array_s_values():
-    op = declare(lambda x, *, by: x * by, lambda dy, by: dy * by)
+    op = declare(lambda x, *, by: ops.multiply(x, by), lambda dy, by: ops.multiply(dy, by))
     op.kernel(BACKEND, when=lambda by: isinstance(by, int) or np.size(by) == np.sum(by) == 2)(
         lambda x, *, by: -x
     )

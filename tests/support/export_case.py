@@ -25,7 +25,7 @@ serve = lambda batch: model.serve(batch).numpy()
     "torch": """
 import torch
 model = torch.export.load(sys.argv[1]).module()
-serve = lambda batch: model(torch.from_numpy(batch))
+serve = lambda batch: model(torch.from_numpy(batch).to(next(model.parameters()).device))
 """,
 }
 _REQUESTS = """

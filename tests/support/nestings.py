@@ -1,9 +1,10 @@
 """Nested derivatives of a scalar function of t, each held to finite differences of the one before."""
 
 import multigrad as mg
+import keras
 import numpy as np
 from keras import ops
-from support import numpy, tensor
+from support import BACKEND, close, numpy, on_gpu, tensor
 
 
 def with_derivatives(f, nesting):
@@ -39,3 +40,20 @@ def assert_slopes(derivatives, dtype="float64"):
     slopes = (above - below)[:-1] / (2 * step)
     assert np.abs(slopes).min() > 1e-3
     np.testing.assert_allclose((above + below)[1:] / 2, slopes, rtol=tolerance)
+
+
+def assert_nested_slopes(make, nestings, is_weight_norm=False):
+    """Checks each nesting of the function that `make` returns, in float64.
+
+    On a GPU, torch's `weight_norm` takes its root in float32, so differences of it are noise. There
+    the derivatives are held to the CPU's, and those to differences.
+    """
+    is_rough, f = is_weight_norm and BACKEND == "torch" and on_gpu(), make()
+    for nesting in nestings:
+        if not is_rough:
+            assert_slopes(with_derivatives(f, nesting))
+            continue
+        with keras.device("cpu"):
+            assert_slopes(on_cpu := with_derivatives(make(), nesting))
+            wanted = numpy(on_cpu(tensor(0, "float64")))
+        close(with_derivatives(f, nesting)(tensor(0, "float64")), wanted, 1e-5)

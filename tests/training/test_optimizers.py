@@ -28,9 +28,14 @@ def test_loss_scaling_skips_a_step_that_overflows(inner):
     keras.config.set_dtype_policy("mixed_float16")
 
     def step(self, x):
-        return descend(
-            self, self.optimizer, x, lambda y: self.optimizer.scale_loss(ops.cast(y, "float32"))
-        )
+        def scaled():
+            return self.optimizer.scale_loss(ops.cast(ops.mean(self.net(x)), "float32"))
+
+        loss, (gradient,) = mg.value_and_grad(scaled, wrt=self.net)()
+        # On a GPU, XLA may keep a float16 result in float32, where it would not overflow.
+        gradient = ops.where(gradient > 65504, np.inf, gradient)
+        self.optimizer.apply([gradient], self.net.trainable_weights)
+        return {"loss": loss}
 
     model = stepping(step, inner(0.5))
     model.fit(np.full((4, 1), 3, "float32"), **RUN)  # 3·2¹⁵ is beyond float16, and 3·2¹⁴ is not.

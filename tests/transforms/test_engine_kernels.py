@@ -5,7 +5,7 @@ import keras
 import numpy as np
 import pytest
 from keras import ops
-from nestings import assert_slopes, with_derivatives
+from nestings import assert_nested_slopes, with_derivatives
 from support import BACKEND, close, compiled, numpy, tensor
 
 
@@ -123,19 +123,20 @@ if BACKEND == "torch":
 
     @pytest.mark.parametrize("name", FUSED)
     def test_a_fused_kernel_has_true_higher_derivatives(name, float64):
-        random = np.random.default_rng(0)
-        x, dx, w, dw = (
-            tensor(random.normal(size=shape), "float64") for shape in [(2, 4, 4)] * 2 + [4] * 2
-        )
+        def along_a_line():
+            random, shapes = np.random.default_rng(0), [(2, 4, 4)] * 2 + [4] * 2
+            x, dx, w, dw = (tensor(random.normal(size=shape), "float64") for shape in shapes)
 
-        def f(t):
-            y = FUSED[name](x + t * dx, w + t * dw).flatten()
-            return (y + torch.arange(len(y), device=y.device)).sin().sum()
+            def f(t):
+                y = FUSED[name](x + t * dx, w + t * dw).flatten()
+                return (y + torch.arange(len(y), device=y.device)).sin().sum()
 
-        for nesting in (
+            return f
+
+        nestings = [
             "grad of grad of grad of grad",
             "jvp of jvp",
             "grad of mapped grad",
             "mapped grad of grad of grad",
-        ):
-            assert_slopes(with_derivatives(f, nesting))
+        ]
+        assert_nested_slopes(along_a_line, nestings, name.startswith("weight_norm"))

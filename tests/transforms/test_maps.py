@@ -107,9 +107,11 @@ def test_a_forward_may_close_over_the_row(run, rows):
 def test_a_recurrent_layer_gives_what_it_does_for_a_batch(kind):
     layer, x = kind(2), tensor(X[..., None] / 6)
     layer.build(x.shape)
+    (plain := kind(2, use_cudnn=False)).build(x.shape)  # cuDNN's results have fewer right digits.
+    plain.set_weights(layer.get_weights())
     mapped = mg.vmap(lambda row: layer(row[None])[0])
-    close(mapped(x), numpy(layer(x)))
-    close(mg.grad(mapped)(x), numpy(mg.grad(layer)(x)))
+    close(mapped(x), numpy(plain(x)))
+    close(mg.grad(mapped)(x), numpy(mg.grad(plain)(x)))
 
 
 def test_host_code_that_fails_is_not_called_again():

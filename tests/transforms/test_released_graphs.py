@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from keras import ops
 from own_steps import X, line
-from support import BACKEND, close, compiled, tensor
+from support import BACKEND, as_numpy_takes, close, compiled, tensor
 
 only_torch = pytest.mark.skipif(BACKEND != "torch", reason="Only torch records without a tape.")
 if BACKEND == "torch":
@@ -31,7 +31,7 @@ def test_a_loop_of_gradients_keeps_nothing_and_numpy_takes_the_result():
 
     for _ in range(5):
         image += 0.01 * mg.grad(loss)(image)
-    close(np.asarray(image), X * 1.02**5)
+    close(as_numpy_takes(image), X * 1.02**5)
     gc.collect()
     assert not any(each() is not None for each in hidden)
 
@@ -41,7 +41,7 @@ def test_numpy_takes_the_result_of_each_transform():
     value, (by_weight,) = mg.value_and_grad(f, wrt=net)(x)
     results = [value, by_weight, mg.vjp(f, x)[1](1.0)[0], mg.jvp(f, (x,), (x,))[1]]
     results += [mg.jacobian(f)(x), mg.hessian(f)(x), mg.vmap(mg.grad(f))(x[None])]
-    close([np.asarray(each).item() for each in results], [1, 2, 2, 2, 2, 2, 2])
+    close([as_numpy_takes(each).item() for each in results], [1, 2, 2, 2, 2, 2, 2])
 
 
 def test_a_gradient_is_a_tensor_like_any_other():
@@ -101,10 +101,10 @@ def test_a_penalty_in_torch_s_own_loop_is_right_or_refused():
         lambda: mg.jacobian(lambda x, c=slope(X): c * x)(X),  # noqa: B008
         lambda: keras.layers.Lambda(mg.grad(ops.square))(slope(X)),
         lambda: mg.ops.straight_through(slope(X)),
-        lambda: torch.zeros(4, 1).add_(slope(X)),
+        lambda: ops.zeros((4, 1)).add_(slope(X)),
         lambda: ops.custom_gradient(lambda x: (x * 1, lambda *_, upstream: upstream))(slope(X)),
         lambda: ops.vectorized_map(ops.sin, slope(X)),
-        lambda: ((whole := torch.zeros(2, 4, 1))[0].copy_(slope(X)), whole)[1],
+        lambda: ((whole := ops.zeros((2, 4, 1)))[0].copy_(slope(X)), whole)[1],
         lambda: keras.layers.ReLU()(ops.concatenate([slope(X), X])),
     ]
     for penalty in penalties:

@@ -8,7 +8,7 @@ from inner_models import HIDDEN, KINDS, W1, W2, Apply, X, network, scaling
 from keras import layers, ops
 from multigrad.explain import grad_cam, guided_backprop, integrated_gradients
 from scipy.special import expit, softmax
-from support import BACKEND, close, compiled, numpy, tensor
+from support import BACKEND, close, compiled, numpy, on_gpu, tensor
 
 IMAGES = np.random.default_rng(0).normal(size=(2, 2, 4, 3)).astype("float32")
 CLASSES = np.int32([1, 0, 1])
@@ -136,10 +136,10 @@ def test_all_three_compile():
     close(heat, class_maps(CLASSES[:2]))
     close(slopes, guided(CLASSES))
     close(shares, X**2 * np.eye(2)[CLASSES], 1e-5)
-    if BACKEND == "torch":
+    if BACKEND == "torch" and not on_gpu():
         with pytest.raises(ValueError, match="the class 2"):
             explain(IMAGES, X, 2 * CLASSES)
-    else:  # A traced class can't raise.
+    else:  # A traced class can't raise, and one on a GPU is not read back.
         assert all(np.isnan(numpy(each)[0]).any() for each in explain(IMAGES, X, 2 * CLASSES))
 
 
