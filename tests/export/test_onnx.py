@@ -396,6 +396,7 @@ def test_a_host_op_is_refused(export, rows):
 @each_batch
 @pytest.mark.parametrize("engine", BACKENDS)
 def test_foreign_code_exports_only_at_home(check, engine, rows):
+    pytest.importorskip(engine)
     model, x = wave_model(engine), X[:, :2]
     model(x)
     with refused("wave' can't be exported", when=engine != BACKEND):
