@@ -72,8 +72,7 @@ class TorchState(Plugin):
         elif as_constants and torch.compiler.is_dynamo_compiling():
             for variable, value in zip(variables, values, strict=True):
                 variable.assign(torch.ops.multigrad.settled(value.detach()))
-        # torch has no bulk copy for sharded tensors.
-        elif as_constants or not variables or writes_are_seen() or is_model_parallel():
+        elif as_constants or not variables or not _copies_in_bulk():
             for variable, value in zip(variables, values, strict=True):
                 variable.assign(value.detach() if as_constants else value)
         else:
@@ -105,6 +104,14 @@ class TorchState(Plugin):
             return Rebinding()
         block = super().stepping(label, lock)
         return _both(block, RefusingFrozenReads(label)) if torch.jit.is_tracing() else block
+
+
+def _copies_in_bulk() -> bool:
+    """torch has no bulk copy for sharded tensors.
+
+    On a GPU, Inductor may make one before it has computed all that depends on the old values.
+    """
+    return not (torch.compiler.is_dynamo_compiling() or writes_are_seen() or is_model_parallel())
 
 
 @contextlib.contextmanager
