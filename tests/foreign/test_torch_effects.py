@@ -56,7 +56,7 @@ class Everything(nn.Module):
         self.run_block = lambda x: self.block(x)  # A copy of the module would not reach this one.
         self.is_reentrant = is_reentrant
         self.register_buffer("calls", torch.tensor(0))
-        self.block[0].weight.register_hook(lambda gradient: gradient * torch.ones(4, 4).tril())
+        self.block[0].weight.register_hook(lambda gradient: gradient.tril())
         self.last.register_full_backward_hook(lambda _, inputs, __: (inputs[0] * 1.5,))
 
     def forward(self, x):

@@ -232,7 +232,7 @@ def caching(self, x):
     if self.table is None or len(self.table) < x.shape[1]:
         self.table = torch.arange(x.shape[1], device=x.device)[:, None] * self.rates
     self.seen, self.seen_shape = x, x.shape
-    return x * self.table[: x.shape[1]] + ramp(x.shape[2]).to(x.device)
+    return x * self.table[: x.shape[1]].to(x.device) + ramp(x.shape[2]).to(x.device)
 
 
 @pytest.mark.filterwarnings("ignore:.*weight_norm.*deprecated")

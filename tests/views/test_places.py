@@ -7,7 +7,7 @@ import pytest
 from inner_models import B1, HIDDEN, KINDS, OUTPUT, W1, W2, Apply, X, half_squares, network, scaling
 from keras import layers, ops
 from scipy.special import softmax
-from support import BACKEND, close, compiled, numpy, sgd_step, tensor
+from support import BACKEND, close, compiled, numpy, on_gpu, sgd_step, tensor
 
 SLOPE = OUTPUT @ W2.T  # Of half the sum of squares, by the hidden layer's output.
 ONE = np.ones((1, 1), "float32")
@@ -179,7 +179,11 @@ def test_a_place_has_its_layer_s_dtype(policy):
 def test_a_quantized_layer_has_places():
     model, first, _ = network()
     first.quantize("int8")
-    close(mg.capture(model, mg.output_of(first))(X)[1], HIDDEN, 5e-2)
+    close(found := mg.capture(model, mg.output_of(first))(X)[1], numpy(first(X)))
+    if not (
+        BACKEND == "jax" and on_gpu()
+    ):  # There, JAX 0.11.2 itself doubles an int8 product this small.
+        close(found, HIDDEN, 5e-2)
 
 
 def test_a_layer_that_ran_never_or_often_is_refused():
