@@ -45,6 +45,7 @@ OLDER_REFUSALS = {
     "keras/src/tree/torchtree_impl.py": ("Keras", "3.15"),  # A break in a compiled graph.
     "`steps_per_execution` must be 1": ("Keras", "3.16"),
     "`JaxprInputEffect` Write": ("JAX", "0.10"),  # A closed-over `Ref`, in nested `jit`s.
+    "Attempted to flatten multiple dimensions": ("torch", "2.13"),  # Of a sharded weight.
     "No registered 'TensorListScatterIntoExistingList'": ("TensorFlow", "2.22"),
 }
 
