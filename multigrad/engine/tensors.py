@@ -21,12 +21,16 @@ _NARROWED = {"float64": "float32", "int64": "int32"}
 _HOST_VALUES = (bool, int, float, complex, np.ndarray, np.generic)
 form_of = operator.attrgetter("shape", "dtype")  # In the engine's own types, which is quicker.
 _dtype_names: dict[Any, str] = {}
+_numpy_dtype_names: dict[
+    Any, str
+] = {}  # torch 2.11 can't compile a look into a dict with such keys.
 
 
 def dtype_of(tensor: Tensor) -> str:
     """A cached `ops.dtype`, for the hot path."""
-    if (name := _dtype_names.get(tensor.dtype)) is None:
-        name = _dtype_names[tensor.dtype] = keras.backend.standardize_dtype(tensor.dtype)
+    names = _numpy_dtype_names if isinstance(dtype := tensor.dtype, np.dtype) else _dtype_names
+    if (name := names.get(dtype)) is None:
+        name = names[dtype] = keras.backend.standardize_dtype(dtype)
     return name
 
 

@@ -10,6 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from keras import ops
+from multigrad.engine.tensors import dtype_of
 from sample_host_ops import host
 from sample_layers import Affine, Counter, Total, register
 from sample_ops import product, scale_layer, tripled_slope
@@ -277,6 +278,9 @@ def test_any_sequence_of_uses_follows_a_numpy_model(actions, update):
 def test_a_step_adds_no_graph_break():
     layer = Total(streams=2)
     layer.build((2, 1))
+    assert (
+        dtype_of(np.ones(1, "float32")) == "float32"
+    )  # It must leave nothing that Dynamo can't read.
     step = compiled(lambda x: layer.call(x), fullgraph=True)
     if BACKEND == "jax":  # Its compiled code takes the state as an argument.
         step = compiled(lambda x: layer.stateless_call([], [ops.zeros((2, 1))], x)[0])
