@@ -17,6 +17,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Primitive
 from jax.extend.source_info_util import current_name_stack
 
 from multigrad_jax.hooks import EAGER_LOOPS
+from multigrad_jax.waiting import finished
 
 _MARK = "multigrad_loop"
 _MOST_KEPT = 128
@@ -50,7 +51,7 @@ def _run(primitive: Primitive, proceed: Callable[..., Any], /, *inputs: Any, **p
             key = None
         if key is None:
             # It is dropped after its one run. On a GPU, its Python code would fail only at a later read.
-            return jax.block_until_ready(loop(*inputs))
+            return finished(lambda: loop(*inputs))
         if key not in _compiled and len(_compiled) >= _MOST_KEPT:
             _compiled.clear()
         return _compiled.setdefault(key, loop)(*inputs)

@@ -26,6 +26,7 @@ from multigrad.extend import (
 from multigrad_jax.caches import is_frozen, run_uncached, traces_for
 from multigrad_jax.host_primitive import has_host_call
 from multigrad_jax.versions import running_traces
+from multigrad_jax.waiting import finished
 
 _WHERE = (
     "`keras.remat`, a traced loop, branch or map, or a `jax.jit` that does not pass the state to "
@@ -40,7 +41,7 @@ class JaxState(Plugin):
     traces_for = staticmethod(traces_for)
 
     def wait_for(self, tensors: Sequence[Tensor]) -> None:
-        jax.block_until_ready([x for x in map(_primal, tensors) if _trace_of(x) is None])
+        finished(lambda: [x for x in map(_primal, tensors) if _trace_of(x) is None])
 
     def assign(
         self,
@@ -99,9 +100,7 @@ class JaxState(Plugin):
                 is_examined = True
             return (undonated if caller.calls_host else execute)(state, data)
 
-        return lambda state, batches: jax.block_until_ready(
-            run(state, take_execution(model, batches))
-        )
+        return lambda state, batches: finished(lambda: run(state, take_execution(model, batches)))
 
 
 def _where_state_is_lost(

@@ -41,6 +41,8 @@ NAMES = {
     "jax": [
         "jax._src.callback:_callback_op_sharding",
         "jax._src.core:EvalTrace",
+        "jax._src.dispatch:runtime_tokens.current_tokens",
+        "jax._src.dispatch:runtime_tokens.output_runtime_tokens",
         "jax._src.interpreters.batching:BatchTracer.val",
         "jax._src.export.shape_poly:shape_assertion",
         "jax._src.interpreters.ad:LinearizeTracer.primal",

@@ -243,6 +243,12 @@ def test_what_keras_would_drop_is_refused_and_loses_nothing(make, message):
         close(new, old, 0)
 
 
+def test_a_failed_step_with_effects_does_not_fail_the_next():
+    """On a GPU, JAX would keep the error in the token that orders such calls."""
+    test_what_keras_would_drop_is_refused_and_loses_nothing(leaving_a_graph, "closes over")
+    assert_trains_as_in_torch(lambda: Custom(counting, linear=nn.Linear(4, 4), n=0))
+
+
 def test_a_hook_sees_each_real_call_and_no_other():
     module, seen = nn.Linear(4, 2), []
     module.register_forward_hook(lambda _, inputs, output: seen.append(inputs[0]))

@@ -5,6 +5,7 @@ import os
 import threading
 import weakref
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from unittest import mock
 
 import multigrad as mg
 import keras
@@ -15,6 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 from keras import ops
+from multigrad.engine.plugin import plugin
 from sample_host_ops import counted, host
 from sample_ops import product, scale_layer
 from support import BACKEND, close, compiled, native_grad, numpy, reloaded, sgd_step, tensor
@@ -375,3 +377,18 @@ def test_ops_that_share_an_executor_may_call_each_other():
     with ThreadPoolExecutor(2) as pool:
         inner = host("()->()", lambda x: 2 * x, workers=pool)
         close(host("()->()", lambda x: numpy(inner(x)), workers=pool)(ops.ones(8)), [2] * 8)
+
+
+@pytest.mark.skipif(BACKEND != "jax", reason="Only JAX orders effects by tokens.")
+def test_a_failure_leaves_no_failed_token():
+    """A GPU's call fails after it has left its tokens, for which these stand."""
+    from jax._src.dispatch import runtime_tokens
+
+    failed, sound = mock.Mock(**{"block_until_ready.side_effect": RuntimeError}), mock.Mock()
+    with mock.patch.dict(runtime_tokens.current_tokens, {0: failed, 1: sound}, clear=True):
+        with (
+            mock.patch("jax.block_until_ready", side_effect=RuntimeError),
+            pytest.raises(RuntimeError),
+        ):
+            plugin().wait_for([])
+        assert runtime_tokens.current_tokens == {1: sound}
