@@ -1,4 +1,4 @@
-"""What foreign code does on an accelerator, on stand-ins for one. Nothing here runs on a real one."""
+"""What foreign code does on an accelerator, on stand-ins for one. Nothing here needs a real one."""
 
 import os
 import types
