@@ -2,7 +2,7 @@
 
 import jax
 from jax._src.interpreters import ad
-from jax.extend.core.primitives import scan_p, while_p
+from jax.extend.core.primitives import cond_p, scan_p, while_p
 from multigrad.extend import BACKEND_OPS, ESCAPES, Hook
 
 _WAYS_OUT = ("__array__", "__float__", "__complex__", "item", "tolist")
@@ -20,10 +20,10 @@ SOLVES = Hook(
 EAGER_LOOPS = {
     loop: Hook(
         f"jax: eager {loop.name}",
-        "JAX compiles an eager loop and its derivatives anew at each call, and keeps each result.",
+        "JAX compiles an eager loop or branch, and its derivatives, anew at each call, and keeps each result.",
         (loop, "impl"),
     )
-    for loop in (scan_p, while_p)
+    for loop in (scan_p, while_p, cond_p)
 }
 COTANGENT_SUMS = Hook(
     "jax: cotangent sums",

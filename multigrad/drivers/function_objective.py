@@ -277,6 +277,6 @@ def refuse_gradient_through(driver: str, problem: object) -> None:
         raise Unsupported.of(
             "derivative",
             f"No gradient flows through `multigrad.{driver}`, and its problem depends on a value that "
-            "is being differentiated. Use `multigrad.ops.fixed_point`, or a host op with a backward "
-            "of your own. If no gradient is wanted, use `keras.ops.stop_gradient`.",
+            "is being differentiated. Call it in a solver under `multigrad.implicit`, or use "
+            "`multigrad.ops.argmin`. If no gradient is wanted, use `keras.ops.stop_gradient`.",
         )

@@ -90,6 +90,16 @@ def _host_calls_get_real_arrays_once() -> None:
     _expect(np.array(calls, "float32"), [[1, 2]])
 
 
+def _a_check_raises_only_on_a_failure() -> None:
+    def check(failure: Any) -> Any:
+        return plugin().check(failure, ["the first cause", "the second cause"])
+
+    for run in (check, plugin().compile(check)):
+        assert int(run(ops.zeros((), "int32"))) == 0
+        with np.testing.assert_raises_regex(Exception, "the second cause"):
+            plugin().wait_for([run(ops.full((), 2, "int32"))])
+
+
 def _a_read_is_a_snapshot() -> None:
     variable = keras.Variable([1.0, 2.0], dtype="float32", trainable=False)
     old = plugin().read(variable)
@@ -403,6 +413,7 @@ _FORWARD = [
     _results_keep_their_order,
     _variables_are_inputs,
     _host_calls_get_real_arrays_once,
+    _a_check_raises_only_on_a_failure,
     _a_read_is_a_snapshot,
     _a_scan_carries_and_stacks,
     _a_while_loop_stops_at_its_flag_or_its_limit,

@@ -145,7 +145,9 @@ def test_each_row_of_a_batch_has_its_own_line_search_and_scale():
     shifts, scales = np.linspace(-20, 20, 60).reshape(30, 2), np.logspace(-6, 6, 30)[:, None]
 
     def fn(z):
-        return tensor(scales) * ops.matmul(ops.arctan(z - tensor(shifts)), tensor([[2, 1], [1, 3]]))
+        return tensor(scales) * ops.arctan(
+            ops.matmul(z - tensor(shifts), tensor([[1, 0.5], [-0.5, 1]]))
+        )
 
     start = tensor(np.repeat(shifts[:, :1] + np.linspace(-9, 9, 30)[:, None], 2, 1))
     close(mg.jit(lambda z: mg.ops.root(z, fn=fn))(start), shifts, 1e-5)

@@ -208,6 +208,8 @@ class Equilibrium(keras.Layer):
         def contraction(z, x):
             return 0.4 * ops.tanh(self.inner(z)) + ops.cast(x, self.compute_dtype)
 
+        if self.solver == "newton":
+            return mg.ops.root(x, (x,), fn=lambda z, x: ops.subtract(contraction(z, x), z))
         return mg.ops.fixed_point(ops.zeros_like(x), (x,), fn=contraction, solver=self.solver)
 
 
@@ -231,6 +233,7 @@ LAYERS = {
     "op": lambda start: op_layer(softplus),
     "fixed point": lambda start: Equilibrium("iterate"),
     "anderson": lambda start: Equilibrium("anderson"),
+    "root": lambda start: Equilibrium("newton"),
     "bounded": lambda start: layers.Dense(
         WIDTH, kernel_initializer=start, bias_constraint=mg.Bounds(0, 0.01)
     ),

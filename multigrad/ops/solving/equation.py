@@ -82,11 +82,13 @@ class Equation:
         budget = ops.convert_to_tensor(self.linear_iterations, "int32")
         spread = norm(generic := generic_like(z))
         u, failure, *_ = jacobian.solve(generic, _UNSEEN / or_one(spread), budget)
-        errors = u * jacobian.value
-        worst = largest(ops.abs(errors) + self.rounding * ops.abs(u * z))
-        is_close = (worst <= self.allowed_error(largest(z))) & (
-            ops.abs(ops.sum(errors)) <= self.allowed_error(norm(z)) + self.tolerance * spread
-        )
+        # The sum is the error along g, in which a few entries count for little. The largest term shows
+        # those, but is far too large where the terms cancel.
+        terms = u * jacobian.value
+        overall = ops.abs(ops.sum(terms))
+        worst = ops.minimum(largest(terms), 100 * overall) + self.rounding * largest(u * z)
+        is_close = worst <= self.allowed_error(largest(z))
+        is_close = is_close & (overall <= self.allowed_error(norm(z)) + self.tolerance * spread)
         # If J is singular only to rounding, so may the residual be zero.
         blur = epsilon_of(z) / 2 * norm(z * jacobian.pull(u * generic))
         return first_of(

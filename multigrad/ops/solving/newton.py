@@ -53,7 +53,9 @@ def newton(equation: Equation, start: Tensor, inputs: Any) -> tuple[Tensor, Tens
             bends_down = ops.equal(failure, int(Failure.NO_MINIMUM))
             step = ops.where(bends_down, _downhill(z, solved), solved.x)
             move, is_stuck = lower_objective(equation, inputs, z, step, residual, is_near)
-            failure = failure * ops.cast(is_stuck | ~bends_down, "int32")
+            # Steps grow on the way off a saddle. Ones that die down are on the way to it.
+            dies = largest(step) <= ops.minimum(largest(past.step), equation.tolerance * past.peak)
+            failure = failure * ops.cast(is_stuck | dies | ~bends_down, "int32")
         failure = first_of(
             failure_if(~is_finite(residual), Failure.NOT_FINITE),
             failure,

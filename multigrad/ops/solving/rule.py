@@ -101,7 +101,8 @@ class _Derivative(Equation):
     def jacobian(
         self, z: Tensor, inputs: Any, is_transposed: bool = False, is_definite: bool = False
     ) -> Jacobian:
-        return self.of.jacobian(*inputs[1:], is_transposed != self.is_transposed)
+        _, solved, params = inputs
+        return self.of.jacobian(solved, params, is_transposed != self.is_transposed)
 
 
 def _solve_linearized(
