@@ -53,6 +53,15 @@ class SAM(Wrapper):
         self.rho: float = float(rho)
         replace_stock_steps()
 
+    def build(self, variables: Sequence[keras.Variable]) -> None:
+        if not variables:
+            raise ValueError(f"{self._label} has no trainable weights to work on. Unfreeze some.")
+        if any(each.overwrite_with_gradient for each in variables):
+            raise ValueError(
+                f"{self._label} can't train float8 layers, whose scales have no slope."
+            )
+        super().build(variables)
+
     def apply(self, grads: Sequence[Tensor], trainable_variables: Any = None) -> None:
         weights = weights_of(self)
         looks = offered_looks(self._label, weights)

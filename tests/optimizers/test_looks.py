@@ -72,11 +72,13 @@ class Extending(keras.Model):
         return super().train_step(*args)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "options"),
     [
-        (keras.Model, {"jit_compile": BACKEND != "jax"}),  # The other tests have the default.
-        pytest.param(keras.Model, {"steps_per_execution": 2}, marks=pytest.mark.slow),
+        (keras.Model, {"jit_compile": True}),
+        pytest.param(keras.Model, {"jit_compile": False}, marks=sweep),
+        (keras.Model, {"steps_per_execution": 2}),
         pytest.param(keras.Model, {"run_eagerly": True}, marks=sweep),
         (Minimizing, {}),
         pytest.param(Minimizing, {"run_eagerly": True}, marks=sweep),
@@ -92,15 +94,9 @@ def test_a_look_in_fit_matches_numpy(kind, options):
     close(history["loss"], [np.mean(check_run(model, sam(momentum=0), 3))], 1e-5)
 
 
-@pytest.mark.parametrize(
-    ("name", "wrap"),
-    [
-        ("Sophia", mg.jit),
-        pytest.param("SAM", mg.jit, marks=sweep),
-        pytest.param("SAM", lambda f: f, marks=sweep),
-        pytest.param("Sophia", lambda f: f, marks=sweep),
-    ],
-)
+@sweep
+@pytest.mark.parametrize("wrap", [mg.jit, lambda f: f], ids=["jit", "eager"])
+@pytest.mark.parametrize("name", ["SAM", "Sophia"])
 def test_minimize_in_a_loop_of_ones_own(name, wrap):
     model, optimizer = network(), OPTIMIZERS[name]()
     model.compile(loss="mse")
@@ -117,6 +113,7 @@ def test_minimize_in_a_loop_of_ones_own(name, wrap):
     close(doubles[0], 2 * Y[:ROWS])
 
 
+@pytest.mark.slow
 def test_a_model_that_its_first_step_builds():
     class Subclassed(keras.Model):
         def __init__(self):
@@ -232,13 +229,16 @@ def test_a_look_that_overflows_lowers_the_scale_and_skips_the_step(kind):
     close(model.optimizer.iterations, 1)
 
 
-@pytest.mark.parametrize("optimizer", [Checking, pytest.param(Newton, marks=sweep)])
+@pytest.mark.parametrize("optimizer", [Checking, Newton])
 def test_a_fixed_loss_scale_is_hidden_from_the_step(optimizer):
     weight = keras.Variable(2.0)
-    optimizer(loss_scale_factor=64.0).minimize(lambda: weight * weight, [weight])
+    scaled = optimizer(loss_scale_factor=64.0)
+    loss, aux = scaled.minimize(lambda: (weight * weight, {"a": -weight}), [weight], has_aux=True)
+    close(joined([loss, aux["a"]]), [4, -2])
     close(weight, 1.6 if optimizer is Checking else 0.0)
 
 
+@sweep
 def test_an_own_step_can_minimize_with_any_optimizer():
     model = network(Minimizing)
     model.compile(keras.optimizers.SGD(0.05, momentum=0.5), "mse")
@@ -247,6 +247,7 @@ def test_an_own_step_can_minimize_with_any_optimizer():
     assert not hasattr(model.optimizer, "minimize")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["Sophia", pytest.param("SAM", marks=sweep)])
 def test_fit_full_batch_offers_looks_at_all_the_data(name):
     model, rows = network(), slice(ROWS)

@@ -44,15 +44,9 @@ def test_a_saved_model_goes_on_alike(name, tmp_path):
     check_run(model, REFERENCES[name]())
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("name", "policy"),
-    [
-        pytest.param(name, policy, marks=() if (name, policy) == ("Sophia", "float16") else sweep)
-        for name in OPTIMIZERS
-        for policy in ("float16", "bfloat16")
-    ],
-)
+@sweep
+@pytest.mark.parametrize("policy", ["float16", "bfloat16"])
+@pytest.mark.parametrize("name", OPTIMIZERS)
 def test_mixed_precision_follows_the_same_path(name, policy):
     keras.config.set_dtype_policy(f"mixed_{policy}")
     model = network()
@@ -135,6 +129,7 @@ def test_sophia_multiplies_by_the_hessian_only_when_that_is_due():
     assert len(calls) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(2, 3, 4), pytest.param((6, 5), marks=sweep)])
 def test_soap_follows_float64_though_each_gradient_has_rank_one(shape):
     """The factors then have many eigenvalues of zero, and the rotated gradient is mostly rounding."""
@@ -166,6 +161,7 @@ def test_soap_leaves_a_long_axis_alone():
         (lambda: SAM(SGD(), clipnorm=1.0), "`clipnorm=`. Give that to its `inner`"),
         (lambda: SAM(keras.optimizers.LossScaleOptimizer(SGD())), "Put that outside"),
         (lambda: SAM(mg.optimizers.LBFGS()), "can't be LBFGS"),
+        (lambda: SAM(SGD()).build([]), "no trainable weights"),
         (lambda: Sophia(beta_1=1), "`beta_1=1`"),
         (lambda: Sophia(seed=None), "`seed=None`"),
         (lambda: Sophia(gradient_accumulation_steps=2), "gradient_accumulation_steps"),
