@@ -67,7 +67,7 @@ def line(start=2.0, **options):
 def test_sam_leaves_each_setting_to_its_inner_optimizer():
     schedule = keras.optimizers.schedules.InverseTimeDecay(0.25, 1, 1.0)
     inner = SGD(schedule, weight_decay=0.5, clipvalue=4.5, use_ema=True, ema_momentum=0.5)
-    model = line(kernel_constraint=lambda w: ops.maximum(w, 0.25))
+    model = line(kernel_constraint=mg.Bounds(0.25, 10))
     model.compile(SAM(inner, rho=0.5), "mse")
     options = {"validation_data": (ONE, ZERO), "callbacks": [callbacks.SwapEMAWeights()]}
     history = model.fit(ONE, ZERO, epochs=3, verbose=0, **options).history

@@ -6,6 +6,7 @@ from pathlib import Path
 import multigrad as mg
 import codebook
 import keras
+import looking
 import numpy as np
 from foreign_cases import torch_network, wave, wave_model
 from moving_gan import resume_gans, save_gan
@@ -115,6 +116,21 @@ def resume_foreign(stem):
     np.save(f"{stem}-foreign-on-{BACKEND}", model.predict(SERIES, verbose=0))
 
 
+def save_looking(stem):
+    for name, make in looking.OPTIMIZERS.items():
+        (model := looking.network()).compile(make(), "mse")
+        looking.fit(model, last=2)
+        model.save(f"{stem}-{name}.keras")
+
+
+def resume_looking(stem):
+    for name, reference in looking.REFERENCES.items():
+        model = keras.models.load_model(f"{stem}-{name}.keras")
+        model.jit_compile = BACKEND == "jax"  # The file has the default of its own backend.
+        looking.fit(model, first=2, last=5)
+        looking.check_run(model, reference(), 5)
+
+
 def iterate(model, count):
     result = mg.fit_full_batch(
         model, POINTS, np.sin(POINTS[:, :1]), max_iterations=count, verbose=0
@@ -144,6 +160,7 @@ def main(action, folder):
     others = [Path(folder, name) for name in BACKENDS if name != BACKEND]
     saves = [train_dense, save_rule, save_state, save_codebook, save_view, save_foreign]
     resumes = [resume_rule, resume_state, resume_codebook, resume_view, resume_foreign]
+    saves, resumes = [*saves, save_looking], [*resumes, resume_looking]
     stems, narrow, wide = {
         "save": ([Path(folder, BACKEND)], saves, save_lbfgs),
         "resume": (others, resumes, resume_lbfgs),
