@@ -43,7 +43,7 @@ def root(
         fn: Returns a nest like `z`. It may be a layer, or call layers, whose weights then get gradients.
         tolerance: The error to reach, as a share of the largest entry. Where rounding prevents that,
             its square root is allowed.
-        max_iterations: The limit for the steps and the iterations of their linear solves, together.
+        max_iterations: The limit for the trials of steps and the iterations of linear solves, together.
         on_limit: What a failure in either pass does. "raise" raises an `ArithmeticError` that names the
             cause, and gives NaN where the engine can't raise. "nan" always gives NaN. "last" gives the
             last iterate untested, which makes `max_iterations` a fixed budget.

@@ -63,7 +63,10 @@ def test_a_fixed_point_is_exported_or_refused_by_name(tmp_path):
     if BACKEND == "jax":
         import jax
 
-        close(jax.export.export(jax.jit(lambda x: model(x)))(X).call(4 * X), [[2]])
+        any_batch = jax.ShapeDtypeStruct(jax.export.symbolic_shape("rows, 1"), "float32")
+        served = jax.export.export(jax.jit(lambda x: model(x)))(any_batch)
+        close(served.call(4 * X), [[2]])
+        assert np.isnan(served.call(-X)).all()  # An export can't raise.
     elif BACKEND == "tensorflow":
         import tensorflow as tf
 

@@ -191,6 +191,20 @@ def test_fixed_point(check, solver, rows):
         check(model, lambda x: np.sqrt(1 + 50 * x * x), rows)
 
 
+@pytest.mark.parametrize(
+    "solve",
+    [
+        lambda x: mg.ops.root(x, (x,), fn=lambda z, x: 2 * z - x),
+        lambda x: mg.ops.argmin(x, (x,), fn=lambda z, x: ops.sum(z * z - z * x)),
+        lambda x: mg.ops.linear_solve(x, fn=lambda z: 2 * z),
+    ],
+    ids=["root", "argmin", "linear_solve"],
+)
+def test_a_solver_that_needs_the_linear_one_is_refused(check, solve):
+    with refused("multigrad.*' can't be exported", when=True):
+        check(model_of(Apply(solve)), lambda x: x / 2, 3)
+
+
 @pytest.mark.parametrize("rows", [None, 3])
 @pytest.mark.parametrize("transform", ["grad", "jvp", "vmap", "vmap_grad"])
 def test_a_transform_inside_a_layer(check, transform, rows):

@@ -8,7 +8,7 @@ from multigrad.extend.conformance import check_plugin
 
 @pytest.mark.slow
 def test_the_plugin_conforms_and_a_broken_one_does_not(monkeypatch):
-    assert len(check_plugin()) == 34
+    assert len(check_plugin()) == 35
     monkeypatch.setattr(plugin(), "custom_vjp", lambda rule, inputs: rule.forward(inputs))
     with pytest.raises(AssertionError, match="the_rule_replaces_the_slope"):
         check_plugin()

@@ -53,10 +53,13 @@ def test_derivatives_match_the_closed_form(name):
         close(found, wanted[1], 1e-5)
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(x, marks=() if x == "root" else sweep) for x in ROOTS]
-)
-def test_a_map_of_gradients_and_the_gradient_of_a_map(name):
+def test_a_map_of_gradients():
+    close(mg.vmap(mg.grad(ROOTS["root"]))(tensor(A)), SLOPE, 1e-5)
+
+
+@sweep
+@pytest.mark.parametrize("name", ROOTS)
+def test_a_compiled_map_of_gradients_and_the_gradient_of_a_map(name):
     solve = ROOTS[name]
     found = mg.jit(lambda a: (mg.vmap(mg.grad(solve))(a), mg.grad(mg.vmap(solve))(a)))(tensor(A))
     close(ops.stack(found), [SLOPE, SLOPE], 1e-5)

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from keras import ops
+from multigrad.base.errors import Unsupported
+from multigrad.engine.plugin import FrozenFile, plugin
 from multigrad.engine.rule import Tensor
 from multigrad.engine.tensors import dtype_of
 from multigrad.ops.common import largest
@@ -17,6 +19,12 @@ Method = Callable[["Equation", Tensor, Any], tuple[Tensor, Tensor]]
 MOST_ITERATIONS = 10_000
 _MOST_BLUR = 0.02  # The share of a solution that rounding could move, at worst.
 _UNSEEN = 0.05  # What may be left of a generic vector, whose share in any one direction is about 1.
+
+
+def file_without_solver() -> FrozenFile | None:
+    """The file that is being written, if its converter has no factorizations."""
+    file = plugin().frozen_file()
+    return None if file is None or "XLA" in file.name else file
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -54,6 +62,12 @@ class Equation:
     def jacobian(
         self, z: Tensor, inputs: Any, is_transposed: bool = False, is_definite: bool = False
     ) -> Jacobian:
+        if file := file_without_solver():
+            raise Unsupported.of(
+                "export",
+                f"Op {self.name!r} can't be exported to {file.name}, which can't hold its linear "
+                f"solver. Export with `format={file.other_format!r}`, or save the model as `.keras`.",
+            )
         linear_part = self.linear_part
         return Jacobian(
             lambda z: self.residual(z, inputs),

@@ -4,11 +4,10 @@ import math
 from typing import Any
 
 from keras import ops
-from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor
 from multigrad.ops.common import largest
 from multigrad.ops.solving.anderson import Apply, anderson
-from multigrad.ops.solving.equation import Equation
+from multigrad.ops.solving.equation import Equation, file_without_solver
 from multigrad.ops.solving.failures import Failure, failure_if, first_of
 from multigrad.ops.solving.vectors import epsilon_of, generic_like, is_finite, or_one
 from multigrad.transforms.gradients import vjp
@@ -71,7 +70,7 @@ def iterate(
     failure = first_of(
         failure_if(~is_finite(z), Failure.NOT_FINITE), failure_if(is_far, Failure.UNFINISHED)
     )
-    if is_budget or plugin().frozen_file():
+    if is_budget or file_without_solver():
         return z, failure
     # Plain moves that have died down show that the point attracts. A start beside it shows nothing.
     is_in_doubt = ops.equal(failure, 0)

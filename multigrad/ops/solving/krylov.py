@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from keras import ops
 from multigrad.engine.rule import Tensor
-from multigrad.engine.tensors import dtype_of
+from multigrad.engine.tensors import dtype_of, is_tensor
 from multigrad.ops.common import largest
 from multigrad.ops.solving.failures import Failure, failure_if, first_of
 from multigrad.ops.solving.vectors import epsilon_of, or_one, size_of
@@ -73,13 +73,20 @@ def krylov(
     elif is_symmetric:
         state = run(_Stage(_FEW), *start)
     else:
-        count = ops.maximum(ops.shape(flat)[0], 1) if size is None else size
-        least, most = (ops.minimum, ops.maximum) if size is None else (min, max)
-        many = most(least(least(count, _MANY), _MOST_ENTRIES // count), 2 * _FEW)
+        wide = _Stage(_many_for(ops.shape(flat)[0]))
         trial = run(_Stage(_FEW, 16, 0.9), *start)
-        state = ops.cond(trial[-1] > 0, lambda: run(_Stage(many), *trial[:-1]), lambda: trial)
+        state = ops.cond(trial[-1] > 0, lambda: run(wide, *trial[:-1]), lambda: trial)
     x, _, iterations, gain, failure = state
     return Solved(ops.reshape(x * unit, shape), failure, iterations, gain)
+
+
+def _many_for(size: Any) -> Any:
+    """The size may be a tensor, or an export's symbol."""
+    if is_tensor(size):
+        fitting = ops.minimum(size, _MOST_ENTRIES // ops.maximum(size, 1))
+        return ops.clip(fitting, 2 * _FEW, _MANY)
+    fitting = min(size, _MOST_ENTRIES // size) if isinstance(size, int) else _ALL_UP_TO
+    return min(max(fitting, 2 * _FEW), _MANY)
 
 
 def _iterate(

@@ -1,4 +1,4 @@
-"""Shortens a Newton step until it helps. Each search returns the move, and whether it found none."""
+"""Shortens a Newton step until it helps. A search returns the move, whether it found none, and its trials."""
 
 from collections.abc import Callable
 from typing import Any
@@ -16,8 +16,8 @@ _HALVINGS = 40
 
 def lower_residual(
     equation: Equation, inputs: Any, z: Tensor, step: Tensor, jacobian: Jacobian
-) -> tuple[Tensor, Tensor]:
-    """Independent rows each get their own length."""
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The residual must halve, or move as the Jacobian predicts. Independent rows get their own lengths."""
 
     def top(x: Tensor) -> Tensor:
         return jacobian.for_each_system(ops.max, ops.abs(x))
@@ -29,17 +29,21 @@ def lower_residual(
     before, is_near = squares(jacobian.value), top(step) <= equation.allowed_error(top(z))
 
     def is_good(length: Tensor) -> Tensor:
-        after = squares(equation.residual(z + length * step, inputs))
-        # Rounding may hide what a short step gains.
-        return (after < (1 - _SUFFICIENT * length) * before) | (is_near & ops.isfinite(after))
+        residual = equation.residual(z + length * step, inputs)
+        after, surprise = squares(residual), squares(residual - (1 - length) * jacobian.value)
+        # A slight fall is not enough: it can hide one unknown's run to where the residual is flat.
+        helps = (after < before / 4) | (
+            (after < before) & (surprise < (0.9 * length) ** 2 * before)
+        )
+        return helps | (is_near & ops.isfinite(after))  # Rounding may hide what a short step gains.
 
-    length = _backtrack(is_good, ops.ones_like(z))
-    return length * step, ops.any(ops.equal(length, 0)) & ~ops.any((length > 0) & ~is_near)
+    length, trials = _backtrack(is_good, ops.ones_like(z))
+    return length * step, ops.any(ops.equal(length, 0)) & ~ops.any((length > 0) & ~is_near), trials
 
 
 def lower_objective(
     equation: Equation, inputs: Any, z: Tensor, step: Tensor, gradient: Tensor, is_near: Tensor
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor]:
     """A step that `is_near` the minimum is taken whole."""
     objective: Any = equation.objective
     before, slope = objective(z, inputs), ops.sum(gradient * step)
@@ -56,20 +60,20 @@ def lower_objective(
             lambda: is_lower,
         )
 
-    length = _backtrack(is_good, ops.ones((), dtype_of(z)))
-    return length * step, ops.equal(length, 0)
+    length, trials = _backtrack(is_good, ops.ones((), dtype_of(z)))
+    return length * step, ops.equal(length, 0), trials
 
 
-def _backtrack(is_good: Callable[[Tensor], Tensor], ones: Tensor) -> Tensor:
+def _backtrack(is_good: Callable[[Tensor], Tensor], ones: Tensor) -> tuple[Tensor, Tensor]:
     """Halves each length until it is good. One that never is becomes 0."""
 
     def shorten(count: Tensor, length: Tensor, was_good: Tensor) -> Any:
         length = ops.where(was_good, length, length / 2)
         return count + 1, length, is_good(length)
 
-    _, length, found = ops.while_loop(
+    count, length, found = ops.while_loop(
         lambda count, _, found: (count < _HALVINGS) & ~ops.all(found),
         shorten,
         (ops.zeros((), "int32"), 2 * ones, ones < 0),
     )
-    return length * ops.cast(found, dtype_of(ones))
+    return length * ops.cast(found, dtype_of(ones)), count

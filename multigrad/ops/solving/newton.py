@@ -48,11 +48,11 @@ def newton(equation: Equation, start: Tensor, inputs: Any) -> tuple[Tensor, Tens
         is_done, is_near = _is_final(equation, jacobian, z, solved, share, past)
         failure = solved.failure
         if equation.objective is None:
-            move, is_stuck = lower_residual(equation, inputs, z, solved.x, jacobian)
+            move, is_stuck, trials = lower_residual(equation, inputs, z, solved.x, jacobian)
         else:
             bends_down = ops.equal(failure, int(Failure.NO_MINIMUM))
             step = ops.where(bends_down, _downhill(z, solved), solved.x)
-            move, is_stuck = lower_objective(equation, inputs, z, step, residual, is_near)
+            move, is_stuck, trials = lower_objective(equation, inputs, z, step, residual, is_near)
             # Steps grow on the way off a saddle. Ones that die down are on the way to it.
             dies = largest(step) <= ops.minimum(largest(past.step), equation.tolerance * past.peak)
             failure = failure * ops.cast(is_stuck | dies | ~bends_down, "int32")
@@ -63,7 +63,7 @@ def newton(equation: Equation, start: Tensor, inputs: Any) -> tuple[Tensor, Tens
         )
         z = ops.where(ops.equal(failure, 0), z + move, z)
         past = _Past(solved.x, residual, ops.maximum(past.peak, largest(z)), is_near)
-        return solved.iterations, failure, is_done, z, *past
+        return solved.iterations + trials, failure, is_done, z, *past
 
     zeros, peak = ops.zeros_like(start), largest(start)
     return _repeat(equation, advance, start, *_Past(zeros, zeros, peak, peak < 0))
@@ -139,7 +139,7 @@ def refine(equation: Equation, jacobian: Jacobian, b: Tensor) -> tuple[Tensor, T
 def _repeat(
     equation: Equation, advance: Callable[..., Any], *state: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Steps, and the iterations of their linear solves, count toward one limit."""
+    """Trials of steps and iterations of linear solves count toward one limit."""
     limit = equation.max_iterations
 
     def goes_on(count: Tensor, failure: Tensor, is_done: Tensor, *_: Tensor) -> Tensor:

@@ -21,7 +21,7 @@ from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor
 from multigrad.engine.tensors import dtype_of, is_differentiable
 from multigrad.ops.common import largest
-from multigrad.ops.solving.equation import Equation
+from multigrad.ops.solving.equation import Equation, file_without_solver
 from multigrad.ops.solving.failures import CAUSES, first_of
 from multigrad.ops.solving.matrix import Jacobian
 from multigrad.ops.solving.newton import refine
@@ -67,8 +67,8 @@ def _solve(z0: Tensor, params: Any, *, equation: Equation) -> Tensor:
     z, failure = equation.method(equation, z0, params)
     if equation.on_limit == "last":
         return z
-    # A derivative's matrix has passed with the solution. A frozen file can't hold a linear solver.
-    if not isinstance(equation, _Derivative) and not plugin().frozen_file():
+    # A derivative's matrix has passed with the solution.
+    if not isinstance(equation, _Derivative) and not file_without_solver():
         failure = first_of(failure, equation.failure_at(z, params))
     if equation.on_limit == "raise":
         head = f"Op {equation.name!r} found no {equation.sought}"
