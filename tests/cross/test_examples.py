@@ -87,6 +87,14 @@ def test_phase_retrieval(runs):
     assert runs["phase_retrieval.py"].files["phase_retrieval.png"].startswith(b"\x89PNG")
 
 
+def test_hyperparameters(runs):
+    output = runs["hyperparameters.py"].output
+    for rows in ("validation", "test"):
+        assert figure(f"By gradient, {rows} error", output) < figure(
+            f"By grid, {rows} error", output
+        )
+
+
 def test_neural_ode(runs):
     assert figure("Forecast error", runs["neural_ode.py"].output) < 10
     assert runs["neural_ode.py"].files["neural_ode.png"].startswith(b"\x89PNG")

@@ -28,6 +28,7 @@ ARGUMENTS = {
     "spiking_digits.py": ["--epochs", 6],
     "explain.py": ["--epochs", 3],
     "compress.py": [],
+    "hyperparameters.py": ["--splits", 1],
     # Last, as it switches to float64.
     "burgers_pinn.py": ["--rounds", 1, "--iterations", 40, "--points", 1000, "--depth", 3],
 }
