@@ -25,6 +25,8 @@ class Sophia(FlatOptimizer):
     Args:
         learning_rate: The most that a weight moves in one step.
         gamma: γ. A smaller one makes more entries reach the clip.
+        epsilon: ε. It is that of Keras's Adam: with the paper's 1e-12, a gradient that is only rounding
+            takes a full step.
         update_interval: The number of steps that share one product with the Hessian.
         seed: With the number of the step, it fixes u on every backend.
         **kwargs: Keras's standard arguments. Accumulation is refused.
@@ -42,7 +44,7 @@ class Sophia(FlatOptimizer):
         beta_1: float = 0.96,
         beta_2: float = 0.99,
         gamma: float = 0.01,
-        epsilon: float = 1e-12,
+        epsilon: float = 1e-7,
         update_interval: int = 10,
         seed: int = 0,
         **kwargs: Any,
