@@ -15,6 +15,7 @@ nav:
       - ops.md
       - ready-made-ops.md
       - transforms.md
+      - implicit.md
       - Inside a model: inside-a-model.md
   - Other code:
       - host-ops.md

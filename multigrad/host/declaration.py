@@ -52,8 +52,9 @@ from multigrad.variables.step import wrap_new_steps
 
 _TICKET = "<ticket>"  # The name under which a forward saves its place in the stash.
 _FIRST_ORDER = (
-    "has no second derivative, as its gradient is computed outside the engine. Write it as a plain "
-    "op, or pass its gradient through `keras.ops.stop_gradient`."
+    "has no second derivative, as its gradient is computed outside the engine. Call it in a plain op "
+    "whose backward calls another host op, use `multigrad.implicit` if it solves an equation, or pass its "
+    "gradient through `keras.ops.stop_gradient`."
 )
 
 
