@@ -23,8 +23,9 @@ class LevenbergMarquardt(ReadyMade):
         v = −(JᵀJ + λD)⁻¹Jᵀr
 
     If it gains too little, it is bent to v + a/2, where a is the same solve for the residuals' second
-    derivative along v (the geodesic acceleration of Transtrum and Sethna, 2012). λ falls after a good
-    step and rises after a bad one. It is kept from call to call, and saved.
+    derivative along v (the geodesic acceleration of Transtrum and Sethna, 2012). With over 100 weights,
+    the bend is refined up to three times, which is cheap beside a new J. λ falls after a good step
+    and rises after a bad one. It is kept from call to call, and saved.
 
     Args:
         scaled: If true, D holds the squared norms of J's columns, so it suits weights of any units.

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from multigrad.drivers.solver import Limits, SquaresSolver
 from multigrad.optimizers import LevenbergMarquardt
-from multigrad.optimizers.methods import linear_systems
+from multigrad.optimizers.methods import gauss_newton, linear_systems
 from problems import (
     CLASSICS,
     MEASURED,
@@ -141,6 +141,24 @@ def test_a_ridge_gives_ridge_regression_whether_or_not_the_jacobian_is_kept(
     result = least_squares(problem)
     assert result.success
     close(result.x, np.linalg.solve(a.T @ a + 0.5 * np.eye(shape[1]), b @ a), 1e-3)
+
+
+def test_with_many_unknowns_a_step_is_bent_again_before_another_jacobian(monkeypatch):
+    random = np.random.default_rng(0)
+    t = np.linspace(-1, 1, 120)[:, None]
+
+    def network(p):
+        return np.tanh(t * p[:34] + p[34:68]) @ p[68:] - np.sin(6 * t[:, 0])
+
+    def slopes(p):
+        h = np.tanh(t * p[:34] + p[34:68])
+        return np.hstack([(1 - h * h) * p[68:] * t, (1 - h * h) * p[68:], h])
+
+    start = random.normal(size=102)
+    refined = least_squares(Problem(network, start, None, slopes), max_iterations=30)
+    monkeypatch.setattr(gauss_newton, "_MOST_BENDS", 1)
+    once = least_squares(Problem(network, start, None, slopes), max_iterations=30)
+    assert refined.njev == once.njev and refined.fun < once.fun / 2
 
 
 def test_the_status_says_why_a_run_stopped():

@@ -18,6 +18,7 @@ _FIRST_DAMPING = 1e-2  # Beside the diagonal of JᵀJ.
 _COLLAPSE = 1e-4  # Of a column's squared norm in one step, beyond which the step is taken back.
 _SHARPEST_BEND = 1.5  # |a|/|v|, beyond which a step is too long to trust.
 _GOOD_GAIN = 0.75  # The share of its promised decrease with which a step needs no correction.
+_MOST_BENDS = 4  # Of one step, where a Jacobian costs far more than the residuals.
 _MOST_RELIEF = 0.03
 _MOST_SUSPECTS = 8  # The unknowns whose slopes are checked when no step helps.
 
@@ -332,14 +333,25 @@ class Descent:
         is_rounding = system.squared_length(v) <= self.here.squared_noise()
         if is_rounding or (is_good and not system.is_kept):
             return plain
-        bend = system.reduce(plain.residuals - self.here.residuals) - system.image(v)
-        acceleration = solve(2 * bend)
+        acceleration = solve(2 * self._bend(plain, v))
         if not metric @ acceleration**2 <= _SHARPEST_BEND**2 * (metric @ v**2):
             return None
         if is_good:
             return plain
-        curved = self._evaluate(self._shifted(v + acceleration / 2))
-        return curved if curved.loss < plain.loss else plain
+        best, step = plain, v + acceleration / 2
+        # Each bent step measures the bend better, and the same factors give the next.
+        for count in range(_MOST_BENDS if self.form is not Triangle and system.is_kept else 1):
+            if count:
+                step = v + solve(self._bend(best, step))
+            if not (curved := self._evaluate(self._shifted(step))).loss < best.loss:
+                break
+            best = curved
+        return best
+
+    def _bend(self, end: Evaluated, step: np.ndarray) -> np.ndarray:
+        """How far the residuals at the end of a step are from the linear model's, reduced."""
+        system = self.here.system
+        return system.reduce(end.residuals - self.here.residuals) - system.image(step)
 
     def _shifted(self, v: np.ndarray) -> np.ndarray:
         x = self.here.x
