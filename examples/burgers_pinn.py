@@ -2,7 +2,8 @@
 
 u_t + u·u_x = ν·u_xx,   u(x, 0) = −sin πx,   u(±1, t) = 0,   ν = 0.01/π
 
-It computes in float64.
+It computes in float64. The exact solution only measures the error, and so tells when to stop. For two
+more digits, pass `--target 1e-8 --iterations 200`.
 """
 
 import argparse
@@ -31,6 +32,11 @@ def constant(value):
     return ops.convert_to_tensor(np.array(value), "float64")
 
 
+def distance(x):
+    """From the shock at x = 0, rounded off over the shock's width, which is a few ν."""
+    return ops.sqrt(x * x + constant((3 * NU) ** 2))
+
+
 class Burgers(keras.Model):
     """Maps points (t, x) to the equation's residual, which training drives to zero."""
 
@@ -41,11 +47,14 @@ class Burgers(keras.Model):
         self.net = keras.Sequential(
             [keras.Input((3,)), *hidden, keras.layers.Dense(1, kernel_initializer=start)]
         )
+        self.built = True  # Spares Keras a slow eager call.
 
     def solution(self, t, x):
-        """This form is periodic in x and right at t = 0, so the loss needs no other terms."""
-        sine, cosine = ops.sin(constant(np.pi) * x), ops.cos(constant(np.pi) * x)
-        return t * self.net(ops.concatenate([t, cosine, sine], axis=1)) - sine
+        """This form is odd in x, and right at t = 0 and x = ±1, so the loss needs no other terms."""
+        sine, r = ops.sin(constant(np.pi) * x), distance(x)
+        # Each is within about ±1. The logarithm stretches the shock.
+        features = ops.concatenate([2 * t - 1, 2 * r - 1, 1 + ops.log(r) / 2], axis=1)
+        return t * sine / r * self.net(features) - sine
 
     def call(self, points):
         t, x = ops.split(points, 2, axis=1)
@@ -55,13 +64,13 @@ class Burgers(keras.Model):
             return u_x, (u, u_t)
 
         u_x, u_xx, (u, u_t) = mg.jvp(slopes, (x,), (ops.ones_like(x),), has_aux=True)
-        return u_t + u * u_x - constant(NU) * u_xx
+        # Unweighted, the shock's far larger terms would drown the rest.
+        return distance(x) * (u_t + u * u_x - constant(NU) * u_xx)
 
 
 def draw_points(model, count, random):
     """Favours the shock, and places where the residual is large. Fixed points would be overfitted."""
-    candidates = random.uniform([0, -1], [1, 1], (10 * count, 2))
-    candidates[: 3 * count, 1] *= 0.05
+    candidates = random.uniform(size=(10 * count, 2)) ** [1, 2]  # By symmetry, x > 0 is enough.
     residual = np.abs(model.predict(candidates, batch_size=count, verbose=0)).ravel()
     chance = residual + residual.mean()
     return random.choice(candidates, count, replace=False, p=chance / chance.sum())
@@ -85,8 +94,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--rounds", type=int, default=40, help="the most sets of points to draw")
     parser.add_argument("--iterations", type=int, default=40, help="per set of points")
-    parser.add_argument("--points", type=int, default=4000)
-    parser.add_argument("--depth", type=int, default=5)
+    parser.add_argument("--points", type=int, default=2000)
+    parser.add_argument("--depth", type=int, default=3)
     parser.add_argument("--width", type=int, default=16)
     parser.add_argument("--target", type=float, default=1e-6, help="stop at this error")
     parser.add_argument("--plot", default="burgers_pinn.png")
@@ -99,11 +108,11 @@ def main():
     t, x = np.meshgrid(np.linspace(0, 0.99, 100), np.linspace(-1, 1, 256))
     grid = [constant(each.reshape(-1, 1)) for each in (t, x)]
     truth, random, start = exact(t, x), np.random.default_rng(0), time.perf_counter()
-    errors, iterations = {}, 0
+    solution, errors, iterations = mg.jit(model.solution), {}, 0
     for _ in range(args.rounds):
         points, zeros = draw_points(model, args.points, random), np.zeros((args.points, 1))
         result = mg.fit_full_batch(model, points, zeros, max_iterations=args.iterations, verbose=0)
-        u = ops.convert_to_numpy(model.solution(*grid)).reshape(t.shape)
+        u = ops.convert_to_numpy(solution(*grid)).reshape(t.shape)
         mg.testing.record("losses", result.history)
         iterations += result.nit
         errors[iterations] = error = np.linalg.norm(u - truth) / np.linalg.norm(truth)
