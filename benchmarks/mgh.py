@@ -13,6 +13,7 @@ import collections
 import functools
 import sys
 import warnings
+from collections.abc import Callable
 from typing import NamedTuple
 
 import multigrad as mg
@@ -30,9 +31,9 @@ CHECKERS = ["least_squares", "SciPy trf", "SciPy lm", "SciPy BFGS"]
 class Problem(NamedTuple):
     """The residuals as a function of a tensor. For SciPy, they and their Jacobian in NumPy."""
 
-    residuals: object
-    values: object
-    jacobian: object
+    residuals: Callable
+    values: Callable
+    jacobian: Callable
 
     def loss(self, x):
         return float(np.sum(self.values(x) ** 2))

@@ -135,7 +135,7 @@ class _Search:
         box = objective.box
         self.scale = scale if box is None else scale * ~box.holds_back(start.x, start.gradient)
         self.axes: list[_Axis] = []
-        self.most_axes = min(np.count_nonzero(self.scale), _that_fit(_MOST_DIRECTIONS, scale))
+        self.most_axes = min(int(np.count_nonzero(self.scale)), _that_fit(_MOST_DIRECTIONS, scale))
 
     def run(self) -> Point:
         for _ in range(self.most_axes):
