@@ -109,7 +109,9 @@ def test_the_result_meets_the_constraints():
     "name", sorted(set(mg.optimizers.__all__) - {"Result", "LevenbergMarquardt"})
 )
 def test_a_saved_run_goes_on_as_an_unbroken_one(name, tmp_path):
-    method = getattr(mg.optimizers, name)
+    def method():
+        return getattr(mg.optimizers, name)(*[keras.optimizers.Adam()] * (name == "SAM"))
+
     whole, halves = network(method()), network(method())
     mg.fit_full_batch(whole, X, Y, max_iterations=10, verbose=0)
     mg.fit_full_batch(halves, X, Y, max_iterations=5, verbose=0)
