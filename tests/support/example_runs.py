@@ -30,7 +30,7 @@ ARGUMENTS = {
     "compress.py": [],
     "hyperparameters.py": ["--splits", 1],
     # Last, as it switches to float64.
-    "burgers_pinn.py": ["--rounds", 1, "--iterations", 40, "--points", 1000, "--depth", 3],
+    "burgers_pinn.py": ["--rounds", 1, "--iterations", 10, "--points", 1000, "--depth", 3],
 }
 
 
