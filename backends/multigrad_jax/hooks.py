@@ -20,7 +20,7 @@ SOLVES = Hook(
 EAGER_LOOPS = {
     loop: Hook(
         f"jax: eager {loop.name}",
-        "JAX compiles an eager loop or branch, and its derivatives, anew at each call, and keeps each result.",
+        "JAX compiles an eager loop or branch anew at each call, derivatives too, and keeps each result.",
         (loop, "impl"),
     )
     for loop in (scan_p, while_p, cond_p)

@@ -77,6 +77,12 @@ def _label_of(model: keras.Model) -> str:
 
 def _stateless_step(model: keras.Model, state: State, data: Any) -> tuple[dict[str, Tensor], State]:
     groups, label = variables_in_state(model), _label_of(model)
+    if type(model).compute_loss_and_updates is not keras.Model.compute_loss_and_updates:
+        raise RefusedValue.of(
+            "step",
+            f"{label} must evaluate the loss again, which it can't do through a `compute_loss_and_updates` "
+            "of your own. Override `compute_loss`, or call `optimizer.minimize` in a `multigrad.Model`.",
+        )
     pure = functional(run_as_compiled, list(itertools.chain(*groups)))
     logs, scope = pure(list(itertools.chain(*state)), label, None, _step, model, data)
     if lost := scope.written.keys() - scope.state_mapping.keys():

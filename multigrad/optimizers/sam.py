@@ -65,15 +65,20 @@ class SAM(Wrapper):
     def apply(self, grads: Sequence[Tensor], trainable_variables: Any = None) -> None:
         weights = weights_of(self)
         looks = offered_looks(self._label, weights)
-        stride = self.rho / (_norm(grads) + 1e-30)
+        stride = self.rho / (_norm(grads) + 1e-12)  # The squares of a smaller norm may underflow.
         pairs = zip(map(current_value, weights), grads, strict=True)
-        _, grads = looks.value_and_grad([x + cast(stride, dtype_of(x)) * g for x, g in pairs])
+        _, grads = looks.value_and_grad([x + _scaled(g, stride) for x, g in pairs])
         if scale := self.loss_scale_factor:  # `inner` will divide by it.
             grads = [g * scale for g in grads]
         self.inner.apply(grads, weights)
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "rho": self.rho}
+
+
+def _scaled(x: Tensor, factor: Tensor) -> Tensor:
+    """The factor may be beyond half precision."""
+    return cast(factor * cast(x, dtype_of(factor)), dtype_of(x))
 
 
 def _norm(parts: Sequence[Tensor]) -> Tensor:

@@ -5,7 +5,7 @@ from typing import Any
 import keras
 from keras import ops
 from multigrad.engine.rule import Tensor
-from multigrad.engine.tensors import cast, dtype_of
+from multigrad.engine.tensors import cast, dtype_of, refuse_narrowed_float64
 from multigrad.optimizers.flat import FlatOptimizer, refreshed_if
 
 ByAxis = dict[int, Tensor]  # A square matrix for each axis of a weight that is preconditioned.
@@ -59,6 +59,7 @@ class SOAP(FlatOptimizer):
         self.max_dimension = self._require_count("max_dimension", max_dimension)
 
     def initial_state(self, x: Tensor) -> State:
+        refuse_narrowed_float64(dtype_of(x))
         state = []
         for zeros in self.unflatten(ops.zeros_like(x)):
             sizes = enumerate(zeros.shape if len(zeros.shape) > 1 else ())

@@ -8,7 +8,7 @@ from multigrad import random
 from keras import ops
 from multigrad.base.arguments import is_count
 from multigrad.engine.rule import Tensor
-from multigrad.engine.tensors import cast, dtype_of
+from multigrad.engine.tensors import cast, dtype_of, refuse_narrowed_float64
 from multigrad.optimizers.flat import FlatOptimizer, refreshed_if
 
 State = dict[str, Tensor]
@@ -62,6 +62,7 @@ class Sophia(FlatOptimizer):
         self.seed = int(seed)
 
     def initial_state(self, x: Tensor) -> State:
+        refuse_narrowed_float64(dtype_of(x))
         return {"m": ops.zeros_like(x), "h": ops.zeros_like(x)}
 
     def step(

@@ -1,6 +1,7 @@
 """Runs a function again for its gradient, in the surroundings that it had."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import keras
@@ -14,40 +15,36 @@ from multigrad.base.keras_internals import (
 )
 from multigrad.base.mode import mode
 from multigrad.variables.cells import Cell, are_equal, holding
-from multigrad.variables.reach import attribute_cell, present_reach
+from multigrad.variables.reach import Reach, attribute_cell, present_reach
 from multigrad.variables.scope import run_unwatched
 
 Result = TypeVar("Result")
 
 
-class Replay:
-    """The mode and the layer's call that it was made in, and the Python values after its first `run`.
+class PythonValues:
+    """The values that some code reads, as they are now.
 
     By the time of a gradient, a name that the user's function closes over may have been bound again, as
     in `for layer in layers: x = checkpoint(lambda x: layer(x))(x)`.
     """
 
-    def __init__(self) -> None:
-        self._mode, self._context, self._dtype = mode(), call_context(), autocast_dtype()
-        self._values: list[tuple[Cell, Any]] | None = None
-        self._layers: list[keras.Layer] = []
-
-    def run(self, function: Callable[..., Result], *args: Any) -> Result:
-        with in_call_context(self._context, self._dtype):
-            if self._values is not None:  # The scopes that watch have seen the first run.
-                with holding(self._outdated()), keeping_losses(self._layers):
-                    return self._mode.run(run_unwatched, function, *args)
-            result = self._mode.run(function, *args)
-        reach = self._mode.run(present_reach)
-        self._layers = reach.instances(keras.Layer)
+    def __init__(self, reach: Reach) -> None:
+        self.layers: list[keras.Layer] = reach.instances(keras.Layer)
         cells = [cell for cell in reach.cells if cell.use.startswith("read")]
-        parts = *self._layers, *reach.variables()
+        parts = *self.layers, *reach.variables()
         cells += [attribute_cell(each.name, each, TRAINABLE, "read") for each in parts]
         self._values = [(cell, cell.get()) for cell in cells]
-        return result
+
+    def forget_changed(self) -> None:
+        """After a run of the code, leaves it what it changes itself, such as a count of its calls."""
+        self._values = [(cell, old) for cell, old in self._values if are_equal(old, cell.get())]
+
+    def restored(self) -> AbstractContextManager[None]:
+        """A block in which they are as they were."""
+        return holding(self._outdated())
 
     def _outdated(self) -> list[tuple[Cell, Any]]:
-        pairs = [(cell, old) for cell, old in self._values or () if not are_equal(old, cell.get())]
+        pairs = [(cell, old) for cell, old in self._values if not are_equal(old, cell.get())]
         for cell, _ in pairs:
             if not cell.can_swap and cell.use == "read":
                 raise RefusedValue.of(
@@ -56,3 +53,20 @@ class Replay:
                     "has been edited since. Pass that value as an argument.",
                 )
         return [(cell, old) for cell, old in pairs if cell.can_swap]
+
+
+class Replay:
+    """The mode and the layer's call that it was made in, and the Python values after its first `run`."""
+
+    def __init__(self) -> None:
+        self._mode, self._context, self._dtype = mode(), call_context(), autocast_dtype()
+        self._values: PythonValues | None = None
+
+    def run(self, function: Callable[..., Result], *args: Any) -> Result:
+        with in_call_context(self._context, self._dtype):
+            if self._values is not None:  # The scopes that watch have seen the first run.
+                with self._values.restored(), keeping_losses(self._values.layers):
+                    return self._mode.run(run_unwatched, function, *args)
+            result = self._mode.run(function, *args)
+        self._values = PythonValues(self._mode.run(present_reach))
+        return result

@@ -225,12 +225,19 @@ FAILURES = {
         "root.*max_iterations",
     ),
     "saddle": (lambda x: mg.ops.argmin(x, fn=ring), [1, -1], "argmin.*saddle"),
-    "large saddle": (lambda x: mg.ops.argmin(x, fn=ring), np.zeros(40), "argmin.*saddle"),
+    "large saddle": (lambda x: mg.ops.argmin(x, fn=ring), np.zeros(64), "argmin.*saddle"),
     "singular": (lambda b: mg.ops.linear_solve(b, fn=centred), [1, -1], "linear_solve.*singular"),
     "singular to rounding": (
         lambda b: mg.ops.linear_solve(b, fn=centred, symmetric=True),
         np.ones(100),
         "linear_solve.*singular",
+    ),
+    "double root": (lambda x: mg.ops.root(x, fn=lambda z: (z - 1) ** 2), 2, "root.*singular"),
+    "inflection": (lambda x: mg.ops.argmin(x, fn=lambda x: (x - 1) ** 3), 2, "argmin.*singular"),
+    "a small row is off": (
+        lambda a: mg.implicit(lambda z, a: z * z - a)(lambda z, a: tensor([1e4, 5]))(a, a),
+        [1e8, 1],
+        "implicit.*too soon",
     ),
     "not linear": (
         lambda b: mg.ops.linear_solve(b, fn=ops.tanh),
@@ -283,6 +290,27 @@ def test_a_derivative_that_fails_says_so():
     solve = mg.implicit(lambda z, a: fragile(z) + 0.5 * ops.mean(z) - a)(lambda z0, a: a / 2.5)
     with pytest.raises(ArithmeticError, match=r"found no derivative.*not finite"):
         mg.grad(lambda a: solve(a, a)[0])(ops.ones(40))
+
+
+def test_the_gradient_sees_the_names_that_the_function_closed_over():
+    def total(a):
+        roots = []
+        for k in (1, 4):
+            roots.append(mg.implicit(lambda z, a: k * z - a)(lambda z, a, k: a / k)(a, a, k=k))  # noqa: B023
+        return sum(roots)
+
+    close(mg.grad(total)(1.0), 1.25)
+    close(mg.jit(mg.grad(total))(1.0), 1.25)
+
+
+def test_without_the_test_a_singular_row_spoils_no_other():
+    def solve(a):
+        return mg.ops.root(tensor([-1, -1, 0]), (a,), fn=lambda z, a: z * z - a, on_limit="last")
+
+    found = mg.jit(mg.value_and_grad(solve))(tensor([4, 16, 0]))
+    np.testing.assert_allclose(
+        numpy(ops.stack(found)), [[-2, -4, 0], [-1 / 4, -1 / 8, np.nan]], 1e-5
+    )
 
 
 def test_a_cotangent_that_has_overflowed_gives_nan_for_loss_scaling():

@@ -109,6 +109,35 @@ def test_sam_stays_where_the_gradient_is_zero():
     close(weight, [0, 0])
 
 
+def test_sam_stays_near_where_the_gradient_s_square_underflows():
+    weight = keras.Variable([1.0])
+    SAM(SGD(0.1)).minimize(lambda: ops.sum(ops.softplus(-58 * weight)), [weight])
+    close(weight, [1])
+
+
+@pytest.mark.slow
+def test_soap_beats_adam_in_a_rotated_valley():
+    random = np.random.default_rng(0)
+    left, right = (np.float32(np.linalg.qr(random.normal(size=(6, 6)))[0]) for _ in range(2))
+    steep, start = (
+        np.float32(np.logspace(0, -1.5, 6)[:, None]),
+        np.float32(random.normal(size=(6, 6))),
+    )
+
+    def final_loss(optimizer):
+        w = keras.Variable(start)
+
+        def loss():
+            return ops.sum(ops.matmul(ops.matmul(steep * left, w), right * steep.T) ** 2)
+
+        step = mg.jit(lambda: optimizer.apply([mg.grad(loss, wrt=w)()], [w]))
+        for _ in range(150):
+            step()
+        return float(loss())
+
+    assert final_loss(SOAP(0.05)) < final_loss(keras.optimizers.Adam(0.05)) / 5
+
+
 def test_sophia_multiplies_by_the_hessian_only_when_that_is_due():
     calls = []
 

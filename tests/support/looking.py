@@ -92,7 +92,7 @@ def sophia(rate=0.02, gamma=20, interval=3, seed=5):
         if index % interval == 0:
             u = numpy(mg.random.normal(x.shape, seed=np.int32([seed, index]))).astype(float)
             h = 0.99 * h + 0.01 * u * batch.hvp(x, u)
-        return x - rate * np.clip(m / np.maximum(gamma * h, 1e-12), -1, 1)
+        return x - rate * np.clip(m / np.maximum(gamma * h, 1e-7), -1, 1)
 
     return step
 

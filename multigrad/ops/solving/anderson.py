@@ -17,10 +17,10 @@ _LAST_PATIENCE = 4  # The same, once only small entries are left.
 
 def anderson(
     apply: Apply, start: Tensor, tolerance: float, max_iterations: int
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor]:
     """Goes on from the blend of the last results whose moves cancel best (Walker and Ni, 2011).
 
-    Returns the number of iterations, the result that moved least, that move, and each entry's peak size.
+    Returns the number of iterations, the result that moved least, and each entry's peak size.
     """
     dtype, flat = ops.dtype(start), ops.reshape(start, (-1,))
     ridge = ops.eye(_MEMORY, dtype=dtype) * (10 * float(np.finfo(dtype).eps))
@@ -71,9 +71,10 @@ def anderson(
     zero, zeros = ops.zeros((), "int32"), ops.zeros_like(flat)
     history = ops.stack([zeros] * _MEMORY)
     first = zero, zero, flat, ops.full_like(flat, math.inf), ops.abs(flat), flat
-    count, _, *found = ops.while_loop(goes_on, advance, (*first, zeros, zeros, history, history))
-    best, step, peak = (ops.reshape(x, ops.shape(start)) for x in found[:3])
-    return count, best, step, peak
+    count, _, best, _, peak, *_ = ops.while_loop(
+        goes_on, advance, (*first, zeros, zeros, history, history)
+    )
+    return count, ops.reshape(best, ops.shape(start)), ops.reshape(peak, ops.shape(start))
 
 
 def _inverse(size: Tensor) -> Tensor:

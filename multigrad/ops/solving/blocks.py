@@ -9,18 +9,24 @@ from multigrad.engine.tensors import cast, dtype_of
 from multigrad.ops.common import largest
 from multigrad.ops.solving.failures import Failure, failure_if, first_of
 from multigrad.ops.solving.krylov import Solved
-from multigrad.ops.solving.vectors import epsilon_of, is_finite, or_one
+from multigrad.ops.solving.vectors import epsilon_of, or_one
 
 
 class Blocks(abc.ABC):
-    """A block-diagonal matrix, given as a tensor of shape (count, width, width)."""
+    """A block-diagonal matrix, given as a tensor of shape (count, width, width).
+
+    Attributes:
+        is_lost: For each column, whether it makes its block singular. `None` if no solve depends on that.
+    """
+
+    is_lost: Tensor | None = None
 
     def __init__(self, blocks: Tensor) -> None:
         self._blocks, self._width = blocks, blocks.shape[-1]
         self._identity = cast(np.eye(self._width), dtype_of(blocks))
-        is_sound = is_finite(blocks)
+        is_sound = ops.all(ops.isfinite(blocks), (1, 2), keepdims=True)
         failure = self._factorize(ops.where(is_sound, blocks, ops.zeros_like(blocks)))
-        self._failure = first_of(failure_if(~is_sound, Failure.NOT_FINITE), failure)
+        self._failure = first_of(failure_if(~ops.all(is_sound), Failure.NOT_FINITE), failure)
 
     def times(self, v: Tensor) -> Tensor:
         terms = self._blocks * ops.reshape(v, (-1, 1, self._width))
@@ -48,9 +54,9 @@ class GeneralBlocks(Blocks):
         self._q, r = ops.qr(blocks) if self._width > 1 else (ops.ones_like(blocks), blocks)
         # A column is lost if the earlier ones leave only its rounding.
         rounding = 2 * epsilon_of(r) * ops.sum(ops.abs(r), 1)
-        is_singular = ops.any(ops.sum(ops.abs(r) * self._identity, 1) <= rounding)
-        self._r = ops.where(is_singular, self._identity, r)
-        return failure_if(is_singular, Failure.SINGULAR)
+        self.is_lost = ops.sum(ops.abs(r) * self._identity, 1) <= rounding
+        self._r = ops.where(self.is_lost[:, None], self._identity, r)
+        return failure_if(ops.any(self.is_lost), Failure.SINGULAR)
 
     def _solve(self, columns: Tensor) -> Tensor:
         rotated = ops.sum(self._q * (columns / self._scales), 1)[..., None]

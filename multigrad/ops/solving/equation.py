@@ -18,7 +18,8 @@ OfUnknown = Callable[[Tensor, Any], Tensor]  # A function of z and the inputs.
 Method = Callable[["Equation", Tensor, Any], tuple[Tensor, Tensor]]
 MOST_ITERATIONS = 10_000
 _MOST_BLUR = 0.02  # The share of a solution that rounding could move, at worst.
-_UNSEEN = 0.05  # What may be left of a generic vector, whose share in any one direction is about 1.
+# What may be left of a generic vector. One direction in 600 has a smaller share of it, and goes unseen.
+_UNSEEN = 0.002
 
 
 def file_without_solver() -> FrozenFile | None:
@@ -94,20 +95,24 @@ class Equation:
         """
         jacobian = self.jacobian(z, inputs, True, is_definite=self.objective is not None)
         budget = ops.convert_to_tensor(self.linear_iterations, "int32")
-        spread = norm(generic := generic_like(z))
-        u, failure, *_ = jacobian.solve(generic, _UNSEEN / or_one(spread), budget)
+        generic = generic_like(z)
+        u, failure, *_ = jacobian.solve(generic, _UNSEEN / or_one(norm(generic)), budget)
+        top, total = jacobian.largest_in_system, jacobian.sum_in_system
+        size = ops.maximum(top(z), self.tolerance**0.25 * largest(z))
+        allowed = self.allowed_error(size)
         # The sum is the error along g, in which a few entries count for little. The largest term shows
         # those, but is far too large where the terms cancel.
         terms = u * jacobian.value
-        overall = ops.abs(ops.sum(terms))
-        worst = ops.minimum(largest(terms), 100 * overall) + self.rounding * largest(u * z)
-        is_close = worst <= self.allowed_error(largest(z))
-        is_close = is_close & (overall <= self.allowed_error(norm(z)) + self.tolerance * spread)
+        overall = ops.abs(total(terms))
+        worst = ops.minimum(top(terms), 100 * overall) + self.rounding * top(u * z)
+        is_close = (worst <= allowed) & (overall <= allowed * ops.sqrt(total(ops.ones_like(z))))
         # If J is singular only to rounding, so may the residual be zero.
-        blur = epsilon_of(z) / 2 * norm(z * jacobian.pull(u * generic))
+        blur = total(
+            ops.square(epsilon_of(z) / 2 * jacobian.pull(u * generic) * (z / or_one(size)))
+        )
         return first_of(
             failure_if(~is_finite(z + jacobian.value), Failure.NOT_FINITE),
             failure,
-            failure_if(blur > _MOST_BLUR * largest(z), Failure.SINGULAR),
-            failure_if(~is_close, Failure.INEXACT),
+            failure_if(ops.any(blur > _MOST_BLUR**2), Failure.SINGULAR),
+            failure_if(~ops.all(is_close), Failure.INEXACT),
         )

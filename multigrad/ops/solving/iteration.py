@@ -58,7 +58,7 @@ def iterate(
 
     count, z, peak = ops.zeros((), "int32"), start, ops.abs(start)
     if is_accelerated:  # Plain steps then finish whatever it leaves, which is usually nothing.
-        count, z, _, peak = anderson(apply, start, equation.precision(start), limit)
+        count, z, peak = anderson(apply, start, equation.precision(start), limit)
     zeros = ops.zeros_like(start)
     end = limit if is_budget else ops.maximum(count + 1, limit)
     zero = largest(zeros)
@@ -78,16 +78,19 @@ def iterate(
         is_in_doubt = is_in_doubt & (
             longest <= _TELLING * ops.maximum(last, epsilon_of(z) * largest(z))
         )
-    repels = ops.cond(is_in_doubt, lambda: _repels(apply, z), lambda: is_in_doubt)
+    repels = ops.cond(is_in_doubt, lambda: _repels(apply, z, is_in_doubt), lambda: is_in_doubt)
     return z, first_of(failure, failure_if(repels, Failure.REPELS))
 
 
-def _repels(apply: Apply, z: Tensor) -> Tensor:
-    """Whether the Jacobian's powers make a generic vector grow, once its first growth has passed."""
+def _repels(apply: Apply, z: Tensor, is_asked: Tensor) -> Tensor:
+    """Whether the Jacobian's powers make a generic vector grow, once its first growth has passed.
+
+    A map may run this for rows that have not asked.
+    """
     pull = vjp(apply, z)[1]
 
     def goes_on(count: Tensor, _: Tensor, total: Tensor, growth: Tensor) -> Tensor:
-        is_open = (total < _TELLING) & (total > 1 / _TELLING)
+        is_open = is_asked & (total < _TELLING) & (total > 1 / _TELLING)
         return (count < 64) & is_open & ((count < 8) | (growth > 1))
 
     def run_window(count: Tensor, v: Tensor, total: Tensor, _: Tensor) -> Any:

@@ -13,12 +13,11 @@ from multigrad.engine.rule import Tensor
 from multigrad.engine.tensors import dtype_of, is_tensor
 from multigrad.ops.common import largest
 from multigrad.ops.solving.failures import Failure, failure_if, first_of
-from multigrad.ops.solving.vectors import epsilon_of, or_one, size_of
+from multigrad.ops.solving.vectors import epsilon_of, or_one
 
 Product = Callable[[Tensor], Tensor]
 _FEW, _MANY = 3, 512  # How many directions are kept. Few suit most systems, and cost far less.
 _MOST_ENTRIES = 2**18  # In the many directions together.
-_ALL_UP_TO = 32  # For so few unknowns, all directions cost no more.
 
 
 class _Stage(NamedTuple):
@@ -27,6 +26,7 @@ class _Stage(NamedTuple):
     memory: Any
     patience: int = 2 * _MANY
     share: float = 0.99
+    passes: int = 1  # Of Gram-Schmidt. Among many directions, one leaves too much.
 
 
 class Solved(NamedTuple):
@@ -67,13 +67,10 @@ def krylov(
         return _iterate(flat_times, stage, budget, goal, is_definite, *start)
 
     start = ops.zeros_like(flat), flat, ops.zeros((), "int32"), ops.zeros_like(unit)
-    size = size_of(b)
-    if size is not None and size <= _ALL_UP_TO:
-        state = run(_Stage(size), *start)
-    elif is_symmetric:
+    if is_symmetric:
         state = run(_Stage(_FEW), *start)
     else:
-        wide = _Stage(_many_for(ops.shape(flat)[0]))
+        wide = _Stage(_many_for(ops.shape(flat)[0]), passes=2)
         trial = run(_Stage(_FEW, 16, 0.9), *start)
         state = ops.cond(trial[-1] > 0, lambda: run(wide, *trial[:-1]), lambda: trial)
     x, _, iterations, gain, failure = state
@@ -85,7 +82,7 @@ def _many_for(size: Any) -> Any:
     if is_tensor(size):
         fitting = ops.minimum(size, _MOST_ENTRIES // ops.maximum(size, 1))
         return ops.clip(fitting, 2 * _FEW, _MANY)
-    fitting = min(size, _MOST_ENTRIES // size) if isinstance(size, int) else _ALL_UP_TO
+    fitting = min(size, _MOST_ENTRIES // size) if isinstance(size, int) else 32
     return min(max(fitting, 2 * _FEW), _MANY)
 
 
@@ -102,7 +99,6 @@ def _iterate(
 ) -> tuple[Tensor, ...]:
     """Goes on from iteration `first`. Returns x, the residual, the count, the gain and the failure."""
     epsilon, memory = epsilon_of(x), stage.memory
-    passes = 1 if memory is _FEW else 2  # Among many, one pass of Gram-Schmidt leaves too much.
 
     def goes_on(count: Tensor, failure: Tensor, left: Tensor, *_: Tensor) -> Tensor:
         return (count < limit) & ops.equal(failure, 0) & (left > goal)
@@ -113,7 +109,7 @@ def _iterate(
         scale = or_one(largest(image))
         image = image / scale
         q, shares = image, 0
-        for _ in range(passes):
+        for _ in range(stage.passes):
             more = ops.matmul(qs, q)
             q, shares = q - ops.matmul(more, qs), shares + more
         p = direction / scale - ops.matmul(shares, ps)

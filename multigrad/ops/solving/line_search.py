@@ -19,11 +19,10 @@ def lower_residual(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The residual must halve, or move as the Jacobian predicts. Independent rows get their own lengths."""
 
-    def top(x: Tensor) -> Tensor:
-        return jacobian.for_each_system(ops.max, ops.abs(x))
+    top = jacobian.largest_in_system
 
     def squares(residual: Tensor) -> Tensor:
-        return jacobian.for_each_system(ops.sum, ops.square(residual / unit))
+        return jacobian.sum_in_system(ops.square(residual / unit))
 
     unit = or_one(top(jacobian.value))
     before, is_near = squares(jacobian.value), top(step) <= equation.allowed_error(top(z))

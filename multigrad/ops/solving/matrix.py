@@ -23,7 +23,7 @@ _SHORT_ROW = 8  # So is each row's, in a batch of independent rows with up to so
 class Jacobian:
     """The Jacobian of `f` at `z`, or its transpose.
 
-    Small systems are factorized, which is quicker than iterating and ignores the scales of the unknowns.
+    Small systems are factorized, which is quicker than iterating and needs no scaling.
     So are those that fall apart into small ones, as in a batch. All others are never formed.
 
     Args:
@@ -88,17 +88,32 @@ class Jacobian:
     def solve(self, b: Tensor, share: Tensor | float, budget: Tensor) -> Solved:
         """If it must iterate, it leaves a residual of `share` of b, or stops at the `budget`."""
         if self._is_small:
-            return self._blocks.solve(b)
+            return self._by_blocks(b)
+        budget = budget * ops.cast(~self._has_own_rows, "int32")  # A map may run both branches.
         return Solved(
             *ops.cond(
                 self._has_own_rows,
-                lambda: tuple(self._blocks.solve(b)),
+                lambda: tuple(self._by_blocks(b)),
                 lambda: tuple(self._krylov(self.times, b, share, budget)),
             )
         )
 
-    def for_each_system(self, reduce: Callable[..., Tensor], x: Tensor) -> Tensor:
-        """Gives each entry `reduce` of all those that it is solved with: its own row's, if rows are apart."""
+    def _by_blocks(self, b: Tensor) -> Solved:
+        """Only the singular systems get NaN."""
+        solved = self._blocks.solve(b)
+        if (is_lost := self._blocks.is_lost) is None:
+            return solved
+        lost = self.largest_in_system(ops.reshape(ops.cast(is_lost, dtype_of(b)), ops.shape(b)))
+        return solved._replace(x=ops.where(lost > 0, solved.x + math.nan, solved.x))
+
+    def sum_in_system(self, x: Tensor) -> Tensor:
+        """For each entry, the sum of those that it is solved with: its own row's, if rows are independent."""
+        return self._in_system(ops.sum, x)
+
+    def largest_in_system(self, x: Tensor) -> Tensor:
+        return self._in_system(ops.max, ops.abs(x))
+
+    def _in_system(self, reduce: Callable[..., Tensor], x: Tensor) -> Tensor:
         rows = ops.reshape(x, (-1, self._row))
         own = ops.broadcast_to(reduce(rows, 1, keepdims=True), ops.shape(rows))
         return ops.where(self._has_own_rows, ops.reshape(own, ops.shape(x)), reduce(x))

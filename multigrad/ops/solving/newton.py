@@ -45,7 +45,12 @@ def newton(equation: Equation, start: Tensor, inputs: Any) -> tuple[Tensor, Tens
         jacobian = equation.jacobian(z, inputs, is_definite=equation.objective is not None)
         residual, share = jacobian.value, _share_to_leave(equation, z, jacobian.value, past)
         solved = jacobian.solve(-residual, share, budget)
-        is_done, is_near = _is_final(equation, jacobian, z, solved, share, past)
+        if equation.on_limit == "last":  # A singular row stays where it is, and the others go on.
+            solved = solved._replace(
+                x=ops.where(ops.isfinite(solved.x), solved.x, zeros),
+                failure=solved.failure * ops.cast(solved.failure > int(Failure.SINGULAR), "int32"),
+            )
+        is_done, is_near, is_degenerate = _is_final(equation, jacobian, z, solved, share, past)
         failure = solved.failure
         if equation.objective is None:
             move, is_stuck, trials = lower_residual(equation, inputs, z, solved.x, jacobian)
@@ -60,6 +65,7 @@ def newton(equation: Equation, start: Tensor, inputs: Any) -> tuple[Tensor, Tens
             failure_if(~is_finite(residual), Failure.NOT_FINITE),
             failure,
             failure_if(is_stuck & ~is_done, Failure.STUCK),
+            failure_if(is_degenerate, Failure.SINGULAR),
         )
         z = ops.where(ops.equal(failure, 0), z + move, z)
         past = _Past(solved.x, residual, ops.maximum(past.peak, largest(z)), is_near)
@@ -79,8 +85,8 @@ def _share_to_leave(equation: Equation, z: Tensor, residual: Tensor, past: _Past
 
 def _is_final(
     equation: Equation, jacobian: Jacobian, z: Tensor, solved: Solved, share: Tensor, past: _Past
-) -> tuple[Tensor, Tensor]:
-    """Whether the method may end after this step, and whether the step is within the allowed error."""
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Whether the method may end after this step, the step is within the allowed error, and J tends to 0."""
     step, size, aim = solved.x, largest(solved.x), equation.precision(z) * largest(z)
     is_settled, is_stalled, is_near = _progress(equation, z + step, step, past.step, past.peak)
     is_sharp = (solved.iterations <= 0) | (share * size <= aim)
@@ -88,16 +94,23 @@ def _is_final(
     is_small = ops.all(ops.abs(step) <= equation.tolerance**0.5 * ops.abs(z))
     is_last = is_sharp & is_small & (size <= aim * (largest(past.step) / or_one(size)))
 
-    def has_kept_its_slope() -> Tensor:
-        """Steps also stall where the residual turns back short of zero, but there the slope changes."""
-        unit = or_one(norm(past.residual))
-        return ops.abs(ops.sum(jacobian.pull(past.residual / unit) * past.step) / unit + 1) < 0.5
+    # Steps that shrink slowly are rounding if the slope is steady. Otherwise they close in on a multiple
+    # root, or on a place where the residual turns back short of zero.
+    top, total = jacobian.largest_in_system, jacobian.sum_in_system
+    is_slow = top(step) > top(past.step) / 4
 
-    may_be_rounding = is_stalled & is_near & past.was_near
-    is_rounding = ops.cond(may_be_rounding, has_kept_its_slope, lambda: may_be_rounding)
-    is_done = (is_settled & (is_sharp | past.was_near)) | is_last | is_rounding
+    def slope_changes() -> Tensor:
+        unit = or_one(top(past.residual))
+        residual = past.residual / unit
+        before, now = total(residual * residual), -total(jacobian.pull(residual) * past.step) / unit
+        return ops.any(is_slow & (ops.abs(now - before) > 0.4 * before))
+
+    is_in_doubt = is_near & past.was_near & ops.any(is_slow)
+    is_bending = ops.cond(is_in_doubt, slope_changes, lambda: is_in_doubt)
+    is_rounding = is_stalled & is_in_doubt & ~is_bending
     is_solved = ops.equal(solved.failure, 0)
-    return is_done & is_solved, is_near & is_solved
+    is_done = is_solved & ((is_settled & (is_sharp | past.was_near)) | is_last | is_rounding)
+    return is_done, is_near & is_solved, is_done & is_bending
 
 
 def _downhill(z: Tensor, solved: Solved) -> Tensor:
@@ -123,8 +136,8 @@ def refine(equation: Equation, jacobian: Jacobian, b: Tensor) -> tuple[Tensor, T
         is_settled, is_stalled, is_near = _progress(equation, x, step, last_step, top)
         is_lost = ~is_near & (largest(step) > _SHRINKING * largest(last_step))
         failure = first_of(
-            failure_if(~is_finite(left), Failure.NOT_FINITE),
             failure,
+            failure_if(~is_finite(left), Failure.NOT_FINITE),
             failure_if(is_lost, Failure.SINGULAR),
         )
         is_done = is_exact | is_settled | (is_stalled & is_near)

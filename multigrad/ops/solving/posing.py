@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, Self
 
 from keras import ops
@@ -23,6 +24,8 @@ from multigrad.ops.solving.rule import solution
 from multigrad.ops.solving.vectors import epsilon_of
 from multigrad.transforms.lifting import lift
 from multigrad.variables.functional import functional
+from multigrad.variables.reach import Reach
+from multigrad.variables.replay import PythonValues
 from multigrad.variables.scope import current_value
 
 _HALF_EPSILON = {"float16": 2.0**-10, "bfloat16": 2.0**-7}
@@ -81,11 +84,13 @@ class Problem:
         self.start = _join(parts)
 
         self._returned: set[str] = set()  # The dtypes that `fn` gives.
+        python_values = PythonValues(Reach([(labels[1], fn)]))
+        self._as_at_first: Callable[[], AbstractContextManager[None]] = nullcontext
         self._pure, self._variables = lift(self._checked_fn, self.start, params, masks)
-        # A frozen variable may be assigned to before the backward runs.
-        values = [
-            current_value(v) if v.trainable else ops.copy(current_value(v)) for v in self._variables
-        ]
+        python_values.forget_changed()
+        self._as_at_first = python_values.restored
+        # A variable may be assigned to before the backward runs.
+        values = [ops.copy(current_value(each)) for each in self._variables]
         self._value_dtypes = list(map(dtype_of, values))
         self.inputs = list(map(widen_half, values)), params, masks
         # Layers in mixed precision round, even if `fn` then widens their results.
@@ -132,7 +137,8 @@ class Problem:
             return function(self._split(z, self._wide_dtypes), *nests.unflatten(structure, leaves))
 
     def _checked_fn(self, z: Tensor, params: Any, masks: Any) -> Tensor:
-        returned = self._call(self._fn, z, params, masks)
+        with self._as_at_first():
+            returned = self._call(self._fn, z, params, masks)
         if (scope := current_scope()) is not None and scope.would_lose_losses():
             refuse(self._name, f"can't keep a loss that `{self._label}` adds. Add it outside")
         self._returned.update(dtype_of(x) for x in nests.flatten(returned)[0] if is_tensor(x))

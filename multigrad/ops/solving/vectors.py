@@ -8,8 +8,9 @@ from multigrad.engine.rule import Tensor
 from multigrad.engine.tensors import cast, dtype_of, has_unknown
 from multigrad.ops.common import largest
 
-_SPREAD = np.random.default_rng(0).uniform(-1, 1, 1021)
-_GENERIC = _SPREAD + np.copysign(0.5, _SPREAD)
+# Most are positive, as the constant direction is the one that a system most often leaves free.
+_RANDOM, _PERIOD = np.random.default_rng(0), 1021
+_GENERIC = _RANDOM.uniform(0.5, 1.5, _PERIOD) * _RANDOM.choice([-1, 1], _PERIOD, p=[0.25, 0.75])
 
 
 def size_of(x: Tensor) -> int | None:
@@ -23,11 +24,15 @@ def epsilon_of(x: Tensor) -> float:
 
 
 def generic_like(x: Tensor) -> Tensor:
-    """A fixed vector that has a share in every direction, with entries of size 0.5 to 1.5."""
+    """A fixed vector with random entries of size 0.5 to 1.5, which few directions are orthogonal to."""
     shape = ops.shape(x)
-    if (size := size_of(x)) is not None and size <= _GENERIC.size:
+    if (size := size_of(x)) is not None and size <= _PERIOD:
         return cast(_GENERIC[:size].reshape(shape), dtype_of(x))
-    places = ops.arange(math.prod(shape), dtype="int32") % _GENERIC.size
+    index = ops.arange(math.prod(shape), dtype="int32")
+    lap = index // _PERIOD % (_PERIOD - 1)
+    places = (
+        index % _PERIOD * (lap + 1) + lap
+    ) % _PERIOD  # Each lap of the table has its own order.
     return ops.reshape(ops.take(cast(_GENERIC, dtype_of(x)), places), shape)
 
 
