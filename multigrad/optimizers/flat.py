@@ -256,11 +256,7 @@ class FlatOptimizer(SelfConfiguring):
                     "now). After freezing or adding layers, compile with a new optimizer."
                 )
             grads = [by_key[self._var_key(variable)] for variable in known]
-        as_tensor = plugin().as_tensor
-        return [
-            ops.zeros(variable.shape, variable.dtype) if gradient is None else as_tensor(gradient)
-            for gradient, variable in zip(grads, known, strict=True)
-        ]
+        return list(map(_dense_gradient, grads, known))
 
     def _mean_loss(self, loss: Tensor | None) -> Tensor:
         if loss is None:
@@ -393,3 +389,11 @@ class _InTransit:
         self.by_replica: dict[int, Tensor] = {}
         self.loss: Tensor | None = None  # Of the whole batch.
         self.looks: Any = None
+
+
+def _dense_gradient(gradient: Any, variable: keras.Variable) -> Tensor:
+    if gradient is None:
+        return ops.zeros(variable.shape, variable.dtype)
+    dense = plugin().as_tensor(gradient)
+    # A sparse gradient that has passed through a branch has forgotten its shape.
+    return dense if dense is gradient else ops.reshape(dense, variable.shape)

@@ -128,8 +128,8 @@ def _refuse_dropout() -> NoReturn:
 def _impurity(what: str) -> Exception:
     return RefusedValue.of(
         "impure",
-        f"A lifted function must be pure, but this one {what}. Call its layers with "
-        "`training=False`, and pass random numbers in as an argument. Or name the weights to lift by `wrt=`.",
+        f"A function that is lifted or solved must be pure, but this one {what}. Call its layers with "
+        "`training=False`, and pass random numbers in as an argument. `lift` allows it with `wrt=`.",
     )
 
 

@@ -53,6 +53,13 @@ def test_the_covariance_predicts_the_scatter_of_fits(loss):
     assert np.std(scores) == pytest.approx(1, abs=0.15)  # Three of its own standard errors.
 
 
+@pytest.mark.parametrize("loss", ["huber", "soft_l1"])
+def test_a_fit_that_is_nearly_l1_claims_no_small_covariance(loss):
+    t, y = np.linspace(-1, 1, 60), 1e4 * np.random.default_rng(0).normal(size=60)
+    result = least_squares(Problem(lambda p: p[0] + p[1] * t - y, [0, 0]), loss)
+    assert result.covariance[0, 0] > 1e8 / 60  # That of least squares, which nothing beats here.
+
+
 def test_with_only_outliers_the_covariance_is_infinite():
     result = least_squares(Problem(lambda p: p - [-9, -7, 7, 9], [1.0]), "huber")
     assert result.success and -6 <= result.x[0] <= 6 and np.isinf(result.covariance).all()

@@ -3,7 +3,7 @@ import keras
 import numpy as np
 import pytest
 from keras import layers, ops
-from scipy import optimize
+from scipy import optimize, special
 from support import BACKEND, close, numpy, reloaded, sgd_step, tensor
 
 pytestmark = pytest.mark.slow
@@ -129,6 +129,16 @@ def test_a_hard_system_has_all_its_digits_in_float64(float64):
     close(ops.stack([found, u]), [x, x], 1e-7)
 
 
+def test_a_fine_grid_is_not_taken_for_singular():
+    def second_difference(x):
+        return 2 * x - ops.pad(x[1:], [(0, 1)]) - ops.pad(x[:-1], [(1, 0)])
+
+    found = mg.jit(lambda b: mg.ops.linear_solve(b, fn=second_difference, symmetric=True))(
+        ops.ones(300)
+    )
+    np.testing.assert_allclose(numpy(found), np.arange(1, 301) * np.arange(300, 0, -1) / 2, 1e-3)
+
+
 def test_a_large_root_and_its_derivatives():
     w, z, v = 2 * random(40, 40) / 40**0.5, random(40, seed=1), random(40, seed=2)
     jacobian = 3 * np.eye(40) + (1 - np.tanh(w @ z) ** 2)[:, None] * w
@@ -157,8 +167,8 @@ def test_each_row_of_a_batch_has_its_own_line_search_and_scale():
 
 
 def test_a_small_entry_of_a_root_settles_at_its_own_scale():
-    solve = mg.jit(lambda z: mg.ops.root(z, fn=lambda z: z * z - tensor([2e8, 1e-12])))
-    np.testing.assert_allclose(numpy(solve(tensor([1e4, 1e-3]))), [2e8**0.5, 1e-6], 1e-5)
+    solve = mg.jit(lambda z: mg.ops.root(z, fn=lambda z: z * z - tensor([2e12, 1e-12])))
+    np.testing.assert_allclose(numpy(solve(tensor([1e6, 1e-3]))), [2e12**0.5, 1e-6], 1e-5)
 
 
 def test_a_small_row_of_a_gradient_keeps_its_digits():
@@ -171,6 +181,11 @@ def test_a_small_row_of_a_gradient_keeps_its_digits():
 
     found = mg.jit(lambda x: mg.vjp(solve, x)[1](tensor(dy))[0])(ops.ones((2, 20)))
     close(1e7 * found[1], 1e7 * np.linalg.solve(np.eye(20) - w[1].T, dy[1]), 1e-3)
+
+
+def test_a_step_that_overshoots_by_far_is_shortened():
+    found = mg.jit(lambda a: mg.ops.root(0.0, (a,), fn=lambda w, a: w * ops.exp(w) - a))(1e8)
+    close(found, special.lambertw(1e8).real)
 
 
 def valley(x):
@@ -402,7 +417,7 @@ ONES = np.ones(2, "float32")
         (lambda: mg.ops.argmin(ONES, fn=ops.square), "argmin' needs a scalar from `fn`"),
         (lambda: mg.ops.linear_solve(ONES, fn=lambda x: x[:1]), "linear_solve' needs `fn` to keep"),
         (lambda: mg.ops.linear_solve(ONES, fn=ops.negative, symmetric="yes"), "as `symmetric`"),
-        (lambda: mg.ops.root(np.int32([1]), fn=ops.sin), "float tensor or array as `z0`"),
+        (lambda: mg.ops.root(np.int32([1]), fn=ops.sin), "floats as `z0`"),
         (lambda: mg.ops.root(ONES, fn=ops.sin, tolerance=0), "as `tolerance`"),
         (
             lambda: mg.implicit(ops.sum)(ops.sin)(ONES),
@@ -410,6 +425,7 @@ ONES = np.ones(2, "float32")
         ),
         (lambda: mg.implicit(ops.sin)(ops.sum)(ONES), "needs `solver` to keep the shape"),
         (lambda: mg.implicit(ops.sin, on_limit="warn"), "as `on_limit`"),
+        (lambda: by_bisection(0.0, a=1.0), r"(?s)missing.*by_bisection.*by position"),
         (lambda: mg.implicit(3), "takes the condition"),
         (lambda: mg.implicit(ops.sin)(ONES), "takes the solver"),
         (lambda: by_bisection(0.0, 1.0, steps=tensor(3)), "a tensor in the option 'steps'"),

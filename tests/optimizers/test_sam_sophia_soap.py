@@ -200,3 +200,29 @@ def test_soap_leaves_a_long_axis_alone():
 def test_bad_arguments_are_named(make, message):
     with pytest.raises((TypeError, ValueError, mg.Refusal), match=message):
         make()
+
+
+@pytest.mark.slow
+def test_soap_steps_an_embedding_under_loss_scaling():
+    keras.config.set_dtype_policy("mixed_float16")
+    table = layers.Embedding(3, 2, embeddings_initializer="ones")
+    model = keras.Sequential([keras.Input((), dtype="int32"), table])
+    model.compile(keras.optimizers.LossScaleOptimizer(SOAP(0.25), initial_scale=8), "mse")
+    # The last batch is shorter, so TensorFlow doesn't know the gradient's size.
+    model.fit(np.int32([0, 0, 0]), np.zeros((3, 2)), batch_size=2, verbose=0)
+    assert (numpy(table.embeddings)[0] < 0.8).all()
+    close(table.embeddings[1:], np.ones((2, 2)), 1e-3)
+
+
+@pytest.mark.skipif(
+    not hasattr(keras.Model, "compute_loss_and_updates"), reason="JAX's trainer has it."
+)
+def test_a_loss_function_that_a_look_would_miss_is_refused():
+    class Own(keras.Sequential):
+        def compute_loss_and_updates(self, *args, **kwargs):
+            return super().compute_loss_and_updates(*args, **kwargs)
+
+    model = Own([keras.Input((1,)), layers.Dense(1)])
+    model.compile(SAM("sgd"), "mse")
+    with pytest.raises(ValueError, match="compute_loss_and_updates"):
+        model.fit(ONE, ZERO, verbose=0)

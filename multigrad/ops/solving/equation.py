@@ -96,7 +96,9 @@ class Equation:
         jacobian = self.jacobian(z, inputs, True, is_definite=self.objective is not None)
         budget = ops.convert_to_tensor(self.linear_iterations, "int32")
         generic = generic_like(z)
-        u, failure, *_ = jacobian.solve(generic, _UNSEEN / or_one(norm(generic)), budget)
+        u, failure, iterations, gain = jacobian.solve(
+            generic, _UNSEEN / or_one(norm(generic)), budget
+        )
         top, total = jacobian.largest_in_system, jacobian.sum_in_system
         size = ops.maximum(top(z), self.tolerance**0.25 * largest(z))
         allowed = self.allowed_error(size)
@@ -106,13 +108,13 @@ class Equation:
         overall = ops.abs(total(terms))
         worst = ops.minimum(top(terms), 100 * overall) + self.rounding * top(u * z)
         is_close = (worst <= allowed) & (overall <= allowed * ops.sqrt(total(ops.ones_like(z))))
-        # If J is singular only to rounding, so may the residual be zero.
-        blur = total(
-            ops.square(epsilon_of(z) / 2 * jacobian.pull(u * generic) * (z / or_one(size)))
-        )
+        # If J is singular only to rounding, so may the residual be zero. The gain shows that even where g
+        # has little share in the free direction.
+        stretched = ops.where(iterations > 0, u * (gain / or_one(norm(u))), u)
+        blur = epsilon_of(z) / 2 * jacobian.pull(stretched * generic) * (z / or_one(size))
         return first_of(
             failure_if(~is_finite(z + jacobian.value), Failure.NOT_FINITE),
             failure,
-            failure_if(ops.any(blur > _MOST_BLUR**2), Failure.SINGULAR),
+            failure_if(ops.any(total(blur * blur) > _MOST_BLUR**2), Failure.SINGULAR),
             failure_if(~ops.all(is_close), Failure.INEXACT),
         )

@@ -20,10 +20,12 @@ CAUSES = {
     Failure.NOT_FINITE: "a value or a slope is not finite. Check the inputs and the start, and whether "
     "the iteration diverges",
     Failure.SINGULAR: "the Jacobian is singular, or too ill-conditioned for this precision. Start "
-    "elsewhere, add an equation for any free direction, rescale the unknowns, or use float64",
-    Failure.UNFINISHED: "it has not converged within `max_iterations`. Raise that, or start closer",
-    Failure.STUCK: "no step makes progress. There may be no solution near the start, or rounding may "
-    "hide it: start elsewhere, raise `tolerance`, or use float64",
+    "elsewhere, add an equation for any free direction, rescale the unknowns, or use float64. Solve "
+    "independent rows of over 8 unknowns under `multigrad.vmap`",
+    Failure.UNFINISHED: "it has not converged within `max_iterations`. Raise that, or start closer. "
+    "Solve independent rows of over 8 unknowns under `multigrad.vmap`",
+    Failure.STUCK: "no step makes progress. `fn` may have a kink there, or no solution near the "
+    "start, or rounding may hide it: smooth it, start elsewhere, raise `tolerance`, or use float64",
     Failure.INEXACT: "the result may be off by more than the square root of `tolerance`. The solver has "
     "stopped too soon or solves something else, or rounding hides the solution: use float64, rescale the "
     "unknowns, or raise `tolerance`",

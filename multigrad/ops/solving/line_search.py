@@ -17,7 +17,7 @@ _HALVINGS = 40
 def lower_residual(
     equation: Equation, inputs: Any, z: Tensor, step: Tensor, jacobian: Jacobian
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The residual must halve, or move as the Jacobian predicts. Independent rows get their own lengths."""
+    """The residual must halve, beat the prediction, or follow it. Independent rows get their own lengths."""
 
     top = jacobian.largest_in_system
 
@@ -31,7 +31,7 @@ def lower_residual(
         residual = equation.residual(z + length * step, inputs)
         after, surprise = squares(residual), squares(residual - (1 - length) * jacobian.value)
         # A slight fall is not enough: it can hide one unknown's run to where the residual is flat.
-        helps = (after < before / 4) | (
+        helps = (after < before * ops.maximum(ops.square(1 - length), 0.25)) | (
             (after < before) & (surprise < (0.9 * length) ** 2 * before)
         )
         return helps | (is_near & ops.isfinite(after))  # Rounding may hide what a short step gains.

@@ -27,7 +27,7 @@ class _Past(NamedTuple):
     Attributes:
         step: The last one, at its full length.
         residual: What that step was to remove.
-        peak: The largest entry that z has had.
+        peak: The largest size that each entry of z has had.
         was_near: Whether that step was within the allowed error.
     """
 
@@ -59,7 +59,9 @@ def newton(equation: Equation, start: Tensor, inputs: Any) -> tuple[Tensor, Tens
             step = ops.where(bends_down, _downhill(z, solved), solved.x)
             move, is_stuck, trials = lower_objective(equation, inputs, z, step, residual, is_near)
             # Steps grow on the way off a saddle. Ones that die down are on the way to it.
-            dies = largest(step) <= ops.minimum(largest(past.step), equation.tolerance * past.peak)
+            dies = largest(step) <= ops.minimum(
+                largest(past.step), equation.tolerance * largest(past.peak)
+            )
             failure = failure * ops.cast(is_stuck | dies | ~bends_down, "int32")
         failure = first_of(
             failure_if(~is_finite(residual), Failure.NOT_FINITE),
@@ -68,11 +70,13 @@ def newton(equation: Equation, start: Tensor, inputs: Any) -> tuple[Tensor, Tens
             failure_if(is_degenerate, Failure.SINGULAR),
         )
         z = ops.where(ops.equal(failure, 0), z + move, z)
-        past = _Past(solved.x, residual, ops.maximum(past.peak, largest(z)), is_near)
+        past = _Past(solved.x, residual, ops.maximum(past.peak, ops.abs(z)), is_near)
         return solved.iterations + trials, failure, is_done, z, *past
 
-    zeros, peak = ops.zeros_like(start), largest(start)
-    return _repeat(equation, advance, start, *_Past(zeros, zeros, peak, peak < 0))
+    zeros = ops.zeros_like(start)
+    return _repeat(
+        equation, advance, start, *_Past(zeros, zeros, ops.abs(start), ops.zeros((), "bool"))
+    )
 
 
 def _share_to_leave(equation: Equation, z: Tensor, residual: Tensor, past: _Past) -> Tensor:

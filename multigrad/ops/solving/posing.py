@@ -8,6 +8,8 @@ from typing import Any, NamedTuple, Self
 
 from keras import ops
 from multigrad.base import nests
+from multigrad.base.arguments import add_hint
+from multigrad.base.errors import Refusal
 from multigrad.base.keras_internals import (
     call_context,
     current_scope,
@@ -17,8 +19,17 @@ from multigrad.base.keras_internals import (
 )
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor
-from multigrad.engine.tensors import cast, dtype_of, is_tensor, may_equal, widen_half, widest
-from multigrad.ops.common import refuse, require, require_count, require_floats, require_positive
+from multigrad.engine.tensors import (
+    HALF,
+    cast,
+    dtype_of,
+    is_float,
+    is_tensor,
+    may_equal,
+    widen_half,
+    widest,
+)
+from multigrad.ops.common import refuse, require, require_count, require_positive
 from multigrad.ops.solving.equation import Equation, Method, OfUnknown
 from multigrad.ops.solving.rule import solution
 from multigrad.ops.solving.vectors import epsilon_of
@@ -74,11 +85,13 @@ class Problem:
         self._name, self._fn, self._label, self._is_scalar = name, fn, labels[1], is_scalar
         given, self._structure = nests.flatten(z0)
         for leaf in given or [None]:
-            require_floats(name, **{labels[0]: leaf})
+            if not (is_tensor(leaf) and is_float(dtype_of(leaf))):
+                refuse(name, f"needs floats as `{labels[0]}`, such as 1.0, not {leaf!r:.60}")
         require(callable(fn), name, f"needs a function or a layer as `{labels[1]}`, not {fn!r:.60}")
         require(isinstance(params, (tuple, list)), name, "needs a tuple as `params`, such as (w,)")
         self._dtypes, self._context = list(map(dtype_of, given)), call_context()
         masks = [mask_of(x) for x in nests.flatten(params)[0]]
+        is_widened = any(dtype_of(x) in HALF for x in nests.flatten((given, params))[0])
         parts, params = nests.map_leaves(widen_half, (given, tuple(params)))
         self._wide_dtypes, self._shapes = list(map(dtype_of, parts)), list(map(ops.shape, parts))
         self.start = _join(parts)
@@ -86,7 +99,7 @@ class Problem:
         self._returned: set[str] = set()  # The dtypes that `fn` gives.
         python_values = PythonValues(Reach([(labels[1], fn)]))
         self._as_at_first: Callable[[], AbstractContextManager[None]] = nullcontext
-        self._pure, self._variables = lift(self._checked_fn, self.start, params, masks)
+        self._pure, self._variables = self._lifted(params, masks, is_widened)
         python_values.forget_changed()
         self._as_at_first = python_values.restored
         # A variable may be assigned to before the backward runs.
@@ -96,6 +109,19 @@ class Problem:
         # Layers in mixed precision round, even if `fn` then widens their results.
         used = self._returned.union(self._dtypes if self._variables else ())
         self.epsilon = max(epsilon_of(self.start), *(_HALF_EPSILON.get(x, 0) for x in used))
+
+    def _lifted(self, params: Any, masks: Any, is_widened: bool) -> Any:
+        """The first run of `fn`, in which the user's mistakes show."""
+        try:
+            return lift(self._checked_fn, self.start, params, masks)
+        except Refusal:
+            raise
+        except Exception as error:
+            hint = f"Its `{self._label}` gets the unknown and then each parameter, by position."
+            if is_widened:
+                hint += " Half precision arrives as float32, so join that with a layer's result by `ops.add`."
+            add_hint(error, repr(self._name), hint)
+            raise
 
     def fn(self, z: Tensor, inputs: Any) -> Tensor:
         values, params, masks = inputs
@@ -159,7 +185,11 @@ class Problem:
         if not all(hasattr(y, "shape") and may_equal(y.shape, x.shape) for y, x in pairs):
             wanted = tuple(z.shape) if self._structure == nests.LEAF else nests.outline_of(like)
             gave = nests.outline_of(returned)
-            refuse(self._name, f"needs `{label}` to keep the shape {wanted}, but it gave {gave}")
+            refuse(
+                self._name,
+                f"needs `{label}` to keep the shape {wanted}, but it gave {gave}. "
+                "The start must have the solution's shape",
+            )
         return _join([ops.reshape(cast(y, dtype_of(x)), ops.shape(x)) for y, x in pairs])
 
     def _split(self, joined: Tensor, dtypes: Sequence[str]) -> Any:

@@ -8,9 +8,8 @@ from multigrad.engine.rule import Tensor
 from multigrad.engine.tensors import cast, dtype_of, has_unknown
 from multigrad.ops.common import largest
 
-# Most are positive, as the constant direction is the one that a system most often leaves free.
 _RANDOM, _PERIOD = np.random.default_rng(0), 1021
-_GENERIC = _RANDOM.uniform(0.5, 1.5, _PERIOD) * _RANDOM.choice([-1, 1], _PERIOD, p=[0.25, 0.75])
+_GENERIC = _RANDOM.uniform(0.5, 1.5, _PERIOD) * _RANDOM.choice([-1, 1], _PERIOD)
 
 
 def size_of(x: Tensor) -> int | None:

@@ -233,7 +233,7 @@ class Descent:
     def covariance(self) -> np.ndarray:
         here, robust = self.here, self.robust
         rows, unknowns = here.raw.size, here.x.size
-        spread = here.loss if robust is None else robust.spread(here.raw)
+        spread = here.loss if robust is None else robust.spread(here.raw, unknowns)
         system, inverse = here.system, None
         if rows > unknowns and spread < math.inf:
             if robust is not None:

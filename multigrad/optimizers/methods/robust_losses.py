@@ -61,12 +61,14 @@ class RobustLoss:
         jacobian[pairs] += (across - along)[pairs] * turning
         return [jacobian]
 
-    def spread(self, residuals: np.ndarray) -> float:
+    def spread(self, residuals: np.ndarray, unknowns: int) -> float:
         """What takes the place of Σr² in a covariance: Σψ²/mean(ψ′)², where ψ = ρ′(z)·r (Huber)."""
         _, slope, bend = self.terms(self._squares(residuals))
-        curvature = np.mean(slope + 2 * bend * (residuals / self.scale) ** 2)
-        if not curvature > 10 * np.finfo(np.float64).eps * slope.mean():
+        # A fit draws one residual for each unknown to zero, where ψ′ is 1, whatever the noise.
+        left = np.sum(slope + 2 * bend * (residuals / self.scale) ** 2) - unknowns
+        if not left >= 1:
             return math.inf
+        curvature = left / (residuals.size - unknowns)
         return float(np.sum((slope * residuals / curvature) ** 2))
 
     def _squares(self, residuals: np.ndarray) -> np.ndarray:
