@@ -61,7 +61,7 @@ class Equation:
         return self.max_iterations if is_budget else max(self.max_iterations, MOST_ITERATIONS)
 
     def jacobian(
-        self, z: Tensor, inputs: Any, is_transposed: bool = False, is_definite: bool = False
+        self, z: Tensor, inputs: Any, is_transposed: bool = False, **options: Any
     ) -> Jacobian:
         if file := file_without_solver():
             raise Unsupported.of(
@@ -75,8 +75,8 @@ class Equation:
             z,
             is_transposed=is_transposed,
             is_symmetric=self.is_symmetric,
-            is_definite=is_definite,
             times=None if linear_part is None else lambda v: linear_part(v, inputs),
+            **options,
         )
 
     def precision(self, z: Tensor) -> float:

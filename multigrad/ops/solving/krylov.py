@@ -13,10 +13,10 @@ from multigrad.engine.rule import Tensor
 from multigrad.engine.tensors import dtype_of, is_tensor
 from multigrad.ops.common import largest
 from multigrad.ops.solving.failures import Failure, failure_if, first_of
-from multigrad.ops.solving.vectors import epsilon_of, or_one
+from multigrad.ops.solving.vectors import epsilon_of, or_one, size_of
 
 Product = Callable[[Tensor], Tensor]
-_FEW, _MANY = 3, 512  # How many directions are kept. Few suit most systems, and cost far less.
+_FEW, _MANY = 2, 512  # How many directions are kept. Few suit most systems, and cost far less.
 _MOST_ENTRIES = 2**18  # In the many directions together.
 
 
@@ -67,7 +67,8 @@ def krylov(
         return _iterate(flat_times, stage, budget, goal, is_definite, *start)
 
     start = ops.zeros_like(flat), flat, ops.zeros((), "int32"), ops.zeros_like(unit)
-    if is_symmetric:
+    size = size_of(b)
+    if is_symmetric or (size is not None and _many_for(size) == _FEW):
         state = run(_Stage(_FEW), *start)
     else:
         wide = _Stage(_many_for(ops.shape(flat)[0]), passes=2)
@@ -81,9 +82,9 @@ def _many_for(size: Any) -> Any:
     """The size may be a tensor, or an export's symbol."""
     if is_tensor(size):
         fitting = ops.minimum(size, _MOST_ENTRIES // ops.maximum(size, 1))
-        return ops.clip(fitting, 2 * _FEW, _MANY)
+        return ops.clip(fitting, _FEW, _MANY)
     fitting = min(size, _MOST_ENTRIES // size) if isinstance(size, int) else 32
-    return min(max(fitting, 2 * _FEW), _MANY)
+    return min(max(fitting, _FEW), _MANY)
 
 
 def _iterate(

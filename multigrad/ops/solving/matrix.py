@@ -29,9 +29,11 @@ class Jacobian:
     Args:
         is_definite: Whether a solve must fail if the matrix is not positive definite.
         times: The product with the Jacobian, if `f` is linear. It spares forward mode.
+        had_own_rows: `has_own_rows` at an earlier point. Rows that were coupled there are not tried again.
 
     Attributes:
         value: `f(z)`.
+        has_own_rows: Whether the rows of z are independent systems.
         pull: The product with the transposed Jacobian of `f`.
         times: The product with this matrix.
     """
@@ -45,6 +47,7 @@ class Jacobian:
         is_symmetric: bool = False,
         is_definite: bool = False,
         times: Product | None = None,
+        had_own_rows: Tensor | None = None,
     ) -> None:
         size = size_of(z)
         self._is_small = size is not None and size <= _SMALL
@@ -61,7 +64,15 @@ class Jacobian:
         row = z.shape[1:]
         is_short = all(isinstance(n, int) for n in row) and 0 < math.prod(row) <= _SHORT_ROW
         self._row = math.prod(row) if is_short else 1
-        blocks, self._has_own_rows = self._diagonal_blocks(z)
+        if had_own_rows is None or self._is_small:
+            blocks, self.has_own_rows = self._diagonal_blocks(z)
+        else:
+            none = ops.reshape(ops.zeros_like(z), (-1, 1, self._row)) * ops.zeros(
+                (self._row, 1), dtype_of(z)
+            )
+            blocks, self.has_own_rows = ops.cond(
+                had_own_rows, lambda: self._diagonal_blocks(z), lambda: (none, had_own_rows)
+            )
         factorize = CurvatureBlocks if is_definite else GeneralBlocks
         self._blocks = factorize(ops.swapaxes(blocks, 1, 2) if is_transposed else blocks)
         if self._is_small and not is_transposed:
@@ -89,10 +100,10 @@ class Jacobian:
         """If it must iterate, it leaves a residual of `share` of b, or stops at the `budget`."""
         if self._is_small:
             return self._by_blocks(b)
-        budget = budget * ops.cast(~self._has_own_rows, "int32")  # A map may run both branches.
+        budget = budget * ops.cast(~self.has_own_rows, "int32")  # A map may run both branches.
         return Solved(
             *ops.cond(
-                self._has_own_rows,
+                self.has_own_rows,
                 lambda: tuple(self._by_blocks(b)),
                 lambda: tuple(self._krylov(self.times, b, share, budget)),
             )
@@ -116,4 +127,4 @@ class Jacobian:
     def _in_system(self, reduce: Callable[..., Tensor], x: Tensor) -> Tensor:
         rows = ops.reshape(x, (-1, self._row))
         own = ops.broadcast_to(reduce(rows, 1, keepdims=True), ops.shape(rows))
-        return ops.where(self._has_own_rows, ops.reshape(own, ops.shape(x)), reduce(x))
+        return ops.where(self.has_own_rows, ops.reshape(own, ops.shape(x)), reduce(x))

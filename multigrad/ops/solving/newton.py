@@ -29,12 +29,14 @@ class _Past(NamedTuple):
         residual: What that step was to remove.
         peak: The largest size that each entry of z has had.
         was_near: Whether that step was within the allowed error.
+        had_own_rows: Whether the rows have been independent so far.
     """
 
     step: Tensor
     residual: Tensor
     peak: Tensor
     was_near: Tensor
+    had_own_rows: Tensor
 
 
 def newton(equation: Equation, start: Tensor, inputs: Any) -> tuple[Tensor, Tensor]:
@@ -42,7 +44,9 @@ def newton(equation: Equation, start: Tensor, inputs: Any) -> tuple[Tensor, Tens
 
     def advance(budget: Tensor, z: Tensor, *remembered: Tensor) -> Any:
         past = _Past(*remembered)
-        jacobian = equation.jacobian(z, inputs, is_definite=equation.objective is not None)
+        jacobian = equation.jacobian(
+            z, inputs, is_definite=equation.objective is not None, had_own_rows=past.had_own_rows
+        )
         residual, share = jacobian.value, _share_to_leave(equation, z, jacobian.value, past)
         solved = jacobian.solve(-residual, share, budget)
         if equation.on_limit == "last":  # A singular row stays where it is, and the others go on.
@@ -70,13 +74,13 @@ def newton(equation: Equation, start: Tensor, inputs: Any) -> tuple[Tensor, Tens
             failure_if(is_degenerate, Failure.SINGULAR),
         )
         z = ops.where(ops.equal(failure, 0), z + move, z)
-        past = _Past(solved.x, residual, ops.maximum(past.peak, ops.abs(z)), is_near)
+        past = _Past(
+            solved.x, residual, ops.maximum(past.peak, ops.abs(z)), is_near, jacobian.has_own_rows
+        )
         return solved.iterations + trials, failure, is_done, z, *past
 
-    zeros = ops.zeros_like(start)
-    return _repeat(
-        equation, advance, start, *_Past(zeros, zeros, ops.abs(start), ops.zeros((), "bool"))
-    )
+    zeros, no = ops.zeros_like(start), ops.zeros((), "bool")
+    return _repeat(equation, advance, start, *_Past(zeros, zeros, ops.abs(start), no, ~no))
 
 
 def _share_to_leave(equation: Equation, z: Tensor, residual: Tensor, past: _Past) -> Tensor:

@@ -99,7 +99,7 @@ class _Derivative(Equation):
     sought = "derivative"
 
     def jacobian(
-        self, z: Tensor, inputs: Any, is_transposed: bool = False, is_definite: bool = False
+        self, z: Tensor, inputs: Any, is_transposed: bool = False, **options: Any
     ) -> Jacobian:
         _, solved, params = inputs
         return self.of.jacobian(solved, params, is_transposed != self.is_transposed)
