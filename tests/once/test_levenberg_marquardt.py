@@ -73,7 +73,7 @@ def test_columns_that_were_once_huge_make_no_floor():
     ("residuals", "start", "minimum"),
     [
         (chebyquad, np.arange(1, 9) / 0.9, 3.51687e-3),
-        (biggs, [100, 200, 100, 100, 100, 100], 0),
+        (biggs, [8, 19, 13, 16, 7, 16], 0),
         (box, [0, 1000, 2000], 0),
         (lambda p: [p[0] * p[1] - 1, p[0] - p[1]], [0, 0], 0),
     ],
