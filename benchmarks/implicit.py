@@ -104,6 +104,9 @@ def cases(n, rows):
 def compare_with_optimistix():
     import jax
 
+    # With a GPU's TF32, the peer never converges.
+    jax.config.update("jax_default_matmul_precision", "highest")
+
     def timed(solve, params):
         both = jax.jit(jax.value_and_grad(lambda p: ops.sum(ops.sin(solve(*p)))))
         return lambda: jax.block_until_ready(both(params))

@@ -64,6 +64,7 @@ class ByHand(keras.Model):
 
         (x, y), weights = data[:2], [each.value for each in self.trainable_weights]
         others = [each.value for each in self.non_trainable_variables]
+        drawer = torch.cuda if weights[0].is_cuda else torch  # Dropout draws on the device.
 
         def evaluate():
             with torch.enable_grad():
@@ -71,7 +72,7 @@ class ByHand(keras.Model):
             return loss, y_pred, torch.autograd.grad(loss, weights)
 
         with torch.no_grad():
-            start, random = [each.clone() for each in weights + others], torch.get_rng_state()
+            start, random = [each.clone() for each in weights + others], drawer.get_rng_state()
             loss, y_pred, gradients = evaluate()
             after, norm = (
                 [each.clone() for each in others],
@@ -79,7 +80,7 @@ class ByHand(keras.Model):
             )
             torch._foreach_add_(weights, torch._foreach_mul(gradients, RHO / norm))
             torch._foreach_copy_(others, start[len(weights) :])
-            torch.set_rng_state(random)
+            drawer.set_rng_state(random)
             gradients = evaluate()[2]
             torch._foreach_copy_(weights + others, start[: len(weights)] + after)
             self.optimizer.apply(gradients, self.trainable_weights)
