@@ -21,7 +21,6 @@ from multigrad.base.keras_internals import current_scope, in_scope
 from multigrad.base.mode import mode
 from multigrad.drivers.objective import (
     Objective,
-    coarsest_epsilon,
     refuse_dropout,
     refuse_half_precision,
 )
@@ -33,6 +32,7 @@ from multigrad.engine.tensors import (
     as_pairs,
     as_tensors,
     cast,
+    coarsest_epsilon,
     dtype_of,
     from_pairs,
     is_complex,

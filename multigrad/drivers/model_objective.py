@@ -17,14 +17,14 @@ from keras import ops
 from multigrad.base import nests
 from multigrad.base.errors import RefusedValue, Unsupported
 from multigrad.base.keras_internals import all_layers
-from multigrad.drivers.objective import Objective, coarsest_epsilon
+from multigrad.drivers.objective import Objective
 from multigrad.drivers.survey import Survey
 from multigrad.engine.host_calls import waiting_as
 from multigrad.engine.plugin import Purpose, plugin
 from multigrad.engine.precision import full_precision
 from multigrad.engine.rule import Pullback, Tensor
 from multigrad.engine.shards import Shard, can_gather_rows, whole_batch
-from multigrad.engine.tensors import cast, is_float, is_tensor, to_numpy
+from multigrad.engine.tensors import cast, coarsest_epsilon, is_float, is_tensor, to_numpy
 from multigrad.optimizers.bounds import box_of_weights
 from multigrad.optimizers.methods.box import inside
 from multigrad.optimizers.packing import Packing

@@ -24,11 +24,9 @@ import keras
 import numpy as np
 from multigrad.base.errors import RefusedValue, Unsupported
 from multigrad.engine.rule import Caller
-from multigrad.engine.tensors import HALF, real_dtype
+from multigrad.engine.tensors import HALF
 from multigrad.optimizers.methods.box import Box
 from multigrad.optimizers.packing import Packing
-
-_HALF_EPSILONS = {"float16": 2.0**-10, "bfloat16": 2.0**-7}
 
 
 @dataclasses.dataclass(eq=False)
@@ -92,10 +90,6 @@ class Objective:
         parts = self.packing.split(np.arange(self.start.size) == entry)
         name, part = next(each for each in zip(self.names, parts, strict=True) if each[1].any())
         return f"{name}{np.argwhere(part)[0].tolist() or ''}"
-
-
-def coarsest_epsilon(dtypes: Iterable[str]) -> float:
-    return max(_HALF_EPSILONS.get(each) or float(np.finfo(real_dtype(each)).eps) for each in dtypes)
 
 
 def refuse_half_precision(label: str, users: Mapping[str, str]) -> None:

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -16,6 +16,7 @@ from multigrad.engine.rule import Tensor
 
 Shape = tuple[Any, ...]
 HALF = ("float16", "bfloat16")
+_HALF_EPSILONS = {"float16": 2.0**-10, "bfloat16": 2.0**-7}
 _PARTS = {"complex64": "float32", "complex128": "float64"}
 _NARROWED = {"float64": "float32", "int64": "int32"}
 _HOST_VALUES = (bool, int, float, complex, np.ndarray, np.generic)
@@ -172,6 +173,10 @@ def widest(floats: Sequence[str]) -> str:
     if all(dtype == floats[0] for dtype in floats):
         return floats[0]
     return "float64" if "float64" in floats else "float32"
+
+
+def coarsest_epsilon(dtypes: Iterable[str]) -> float:
+    return max(_HALF_EPSILONS.get(each) or float(np.finfo(real_dtype(each)).eps) for each in dtypes)
 
 
 def widen_half(tensor: Tensor) -> Tensor:

@@ -22,6 +22,7 @@ from multigrad.engine.rule import Tensor
 from multigrad.engine.tensors import (
     HALF,
     cast,
+    coarsest_epsilon,
     dtype_of,
     is_float,
     is_tensor,
@@ -39,7 +40,6 @@ from multigrad.variables.reach import Reach
 from multigrad.variables.replay import PythonValues
 from multigrad.variables.scope import current_value
 
-_HALF_EPSILON = {"float16": 2.0**-10, "bfloat16": 2.0**-7}
 _ON_LIMIT = ("raise", "nan", "last")
 
 
@@ -108,7 +108,7 @@ class Problem:
         self.inputs = list(map(widen_half, values)), params, masks
         # Layers in mixed precision round, even if `fn` then widens their results.
         used = self._returned.union(self._dtypes if self._variables else ())
-        self.epsilon = max(epsilon_of(self.start), *(_HALF_EPSILON.get(x, 0) for x in used))
+        self.epsilon = coarsest_epsilon([dtype_of(self.start), *used.intersection(HALF)])
 
     def _lifted(self, params: Any, masks: Any, is_widened: bool) -> Any:
         """The first run of `fn`, in which the user's mistakes show."""

@@ -5,7 +5,7 @@ import math
 import numpy as np
 from keras import ops
 from multigrad.engine.rule import Tensor
-from multigrad.engine.tensors import cast, dtype_of, has_unknown
+from multigrad.engine.tensors import cast, coarsest_epsilon, dtype_of, has_unknown
 from multigrad.ops.common import largest
 
 _RANDOM, _PERIOD = np.random.default_rng(0), 1021
@@ -19,7 +19,7 @@ def size_of(x: Tensor) -> int | None:
 
 
 def epsilon_of(x: Tensor) -> float:
-    return float(np.finfo(dtype_of(x)).eps)
+    return coarsest_epsilon([dtype_of(x)])
 
 
 def generic_like(x: Tensor) -> Tensor:
