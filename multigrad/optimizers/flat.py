@@ -14,12 +14,13 @@ from multigrad.base.mode import mode
 from multigrad.engine.host_calls import call_host
 from multigrad.engine.plugin import plugin, run_as_written
 from multigrad.engine.rule import ResultSpec, Tensor
-from multigrad.engine.tensors import cast, dtype_of, is_tensor, refuse_complex_weight
+from multigrad.engine.tensors import cast, dtype_of, is_tensor
 from multigrad.optimizers.config import SelfConfiguring
 from multigrad.optimizers.looks import Looks, offered_looks
 from multigrad.optimizers.minimizing import minimize
 from multigrad.optimizers.model_step import replace_stock_steps
 from multigrad.optimizers.packing import Packing
+from multigrad.optimizers.weights import require_steppable
 from multigrad.variables.state import StateForm, as_stored, constant_initializer, stored
 from multigrad.variables.step import wrap_new_steps
 
@@ -199,14 +200,7 @@ class FlatOptimizer(SelfConfiguring):
         return first
 
     def _check_weights(self, variables: Sequence[keras.Variable]) -> None:
-        if not len(variables):
-            raise ValueError(f"{self._label} has no trainable weights to work on. Unfreeze some.")
-        for variable in variables:
-            refuse_complex_weight(variable)
-        if any(getattr(variable, "overwrite_with_gradient", False) for variable in variables):
-            raise ValueError(
-                f"{self._label} can't train float8 layers, whose weights take no steps."
-            )
+        require_steppable(self._label, variables)
 
     def scale_loss(self, loss: Tensor) -> Tensor:
         if "loss" in self._wanted:  # This is the only place where Keras shows the loss.

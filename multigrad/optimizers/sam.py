@@ -14,6 +14,7 @@ from multigrad.engine.tensors import cast, dtype_of, widest
 from multigrad.optimizers.looks import offered_looks
 from multigrad.optimizers.minimizing import minimize
 from multigrad.optimizers.model_step import replace_stock_steps
+from multigrad.optimizers.weights import require_steppable
 from multigrad.optimizers.wrapper import Wrapper
 from multigrad.variables.scope import current_value
 
@@ -54,12 +55,7 @@ class SAM(Wrapper):
         replace_stock_steps()
 
     def build(self, variables: Sequence[keras.Variable]) -> None:
-        if not variables:
-            raise ValueError(f"{self._label} has no trainable weights to work on. Unfreeze some.")
-        if any(each.overwrite_with_gradient for each in variables):
-            raise ValueError(
-                f"{self._label} can't train float8 layers, whose scales have no slope."
-            )
+        require_steppable(self._label, variables)
         super().build(variables)
 
     def apply(self, grads: Sequence[Tensor], trainable_variables: Any = None) -> None:
