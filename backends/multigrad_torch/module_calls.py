@@ -141,9 +141,8 @@ class ModuleCall:
             if self.half:
                 stack.enter_context(torch.autocast(device.type, self.half))
             if self.adapter.packed and torch.is_grad_enabled() and not self.training:
-                stack.enter_context(
-                    recurrent_without_cudnn()
-                )  # It keeps nothing for a backward then.
+                # In inference, cuDNN keeps nothing for a backward.
+                stack.enter_context(recurrent_without_cudnn())
             if in_torch_func():
                 stack.enter_context(CUSTOM_FUNCTIONS.by(_refuse_in_torch_func))
                 stack.enter_context(torch.autograd.graph.disable_saved_tensors_hooks(_NEEDS_LOOP))

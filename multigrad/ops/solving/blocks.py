@@ -1,4 +1,4 @@
-"""Stacks of small matrices, factorized in ways that never raise, as the engines' LU and Cholesky do."""
+"""Stacks of small matrices, factorized by QR or by eigenvalues. The engines' LU and Cholesky may raise."""
 
 import abc
 

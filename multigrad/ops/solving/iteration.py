@@ -5,6 +5,7 @@ from typing import Any
 
 from keras import ops
 from multigrad.engine.rule import Tensor
+from multigrad.engine.tensors import dtype_of
 from multigrad.ops.common import largest
 from multigrad.ops.solving.anderson import Apply, anderson
 from multigrad.ops.solving.equation import Equation, file_without_solver
@@ -61,7 +62,7 @@ def iterate(
         count, z, peak = anderson(apply, start, equation.precision(start), limit)
     zeros = ops.zeros_like(start)
     end = limit if is_budget else ops.maximum(count + 1, limit)
-    zero = largest(zeros)
+    zero = ops.zeros((), dtype_of(start))
     _, z, _, _, longest, last, is_far, _ = ops.while_loop(
         lambda count, *rest: (count < end) & rest[-1],
         run_window,
@@ -100,7 +101,7 @@ def _repels(apply: Apply, z: Tensor, is_asked: Tensor) -> Tensor:
         counted = ops.where(count > 0, growth, ops.minimum(growth, 1))
         return count + 1, v / or_one(growth), total * counted, growth
 
-    one = largest(ops.ones_like(z))
+    one = ops.ones((), dtype_of(z))
     total = ops.while_loop(
         goes_on, run_window, (ops.zeros((), "int32"), generic_like(z), one, one)
     )[2]

@@ -124,7 +124,6 @@ def _solve_linearized(
         equation.tolerance,
         equation.linear_iterations,
         equation.on_limit,
-        equation.is_symmetric,
         of=equation,
         is_transposed=is_transposed,
     )

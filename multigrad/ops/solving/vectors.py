@@ -5,7 +5,7 @@ import math
 import numpy as np
 from keras import ops
 from multigrad.engine.rule import Tensor
-from multigrad.engine.tensors import cast, coarsest_epsilon, dtype_of, has_unknown
+from multigrad.engine.tensors import cast, coarsest_epsilon, dtype_of
 from multigrad.ops.common import largest
 
 _RANDOM, _PERIOD = np.random.default_rng(0), 1021
@@ -14,8 +14,7 @@ _GENERIC = _RANDOM.uniform(0.5, 1.5, _PERIOD) * _RANDOM.choice([-1, 1], _PERIOD)
 
 def size_of(x: Tensor) -> int | None:
     """`None` if it is known only at run time."""
-    is_known = not has_unknown(x.shape) and all(isinstance(size, int) for size in x.shape)
-    return math.prod(x.shape) if is_known else None
+    return math.prod(x.shape) if all(isinstance(size, int) for size in x.shape) else None
 
 
 def epsilon_of(x: Tensor) -> float:
@@ -29,9 +28,8 @@ def generic_like(x: Tensor) -> Tensor:
         return cast(_GENERIC[:size].reshape(shape), dtype_of(x))
     index = ops.arange(math.prod(shape), dtype="int32")
     lap = index // _PERIOD % (_PERIOD - 1)
-    places = (
-        index % _PERIOD * (lap + 1) + lap
-    ) % _PERIOD  # Each lap of the table has its own order.
+    # Each lap of the table has its own order.
+    places = (index % _PERIOD * (lap + 1) + lap) % _PERIOD
     return ops.reshape(ops.take(cast(_GENERIC, dtype_of(x)), places), shape)
 
 
