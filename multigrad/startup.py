@@ -6,7 +6,8 @@ import os
 import sys
 from pathlib import Path
 
-ENGINES = ("jax", "torch", "tensorflow")
+# Each with the package that lets Keras run on it.
+ENGINES = {"jax": "jax", "torch": "torch", "tensorflow": "tensorflow", "mlx": "keras_mlx"}
 # Without these, an engine takes most of a GPU's memory as it starts, and leaves none for another.
 GROW_ON_DEMAND = {
     "jax": ("XLA_PYTHON_CLIENT_PREALLOCATE", "false"),
@@ -15,7 +16,7 @@ GROW_ON_DEMAND = {
 
 
 def installed_engines() -> list[str]:
-    return [name for name in ENGINES if importlib.util.find_spec(name) is not None]
+    return [name for name, package in ENGINES.items() if importlib.util.find_spec(package)]
 
 
 def install_command(engine: str) -> str:

@@ -13,9 +13,11 @@ from multigrad.engine import precision
 from multigrad.engine.plugin import plugin
 from packaging.version import Version
 from support import BACKEND, compiled
+from unfused import leave_kernels_unfused
 
 # At Python's default of 700, looking for cycles among the engines' objects takes a tenth of the time.
 gc.set_threshold(50_000)
+leave_kernels_unfused()
 # CPython maps memory whenever a call crosses the edge of a chunk of frames. This opens a large chunk.
 pytest.Function.runtest.__code__ = pytest.Function.runtest.__code__.replace(co_stacksize=2**15)
 

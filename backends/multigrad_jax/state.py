@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import keras
 from jax._src.interpreters.batching import BatchTrace
+from keras.src.backend.jax import trainer  # Its `jit` is NNX's in that mode.
 from multigrad.extend import (
     Caller,
     Plugin,
@@ -20,6 +21,8 @@ from multigrad.extend import (
     in_rnn_cell,
     is_building,
     leak_refusal,
+    over_batches,
+    stacks_batches,
     take_execution,
 )
 
@@ -77,6 +80,20 @@ class JaxState(Plugin):
         assert isinstance(scope, Scope)
         if any(_trace_of(value) not in (here, None) for value in scope.new_values()):
             raise leak_refusal(f"The step of {type(model).__name__}")
+
+    def trainer_function(
+        self,
+        model: keras.Model,
+        step: Callable[..., Any],
+        variables: Sequence[Sequence[keras.Variable]] = (),
+        concatenate: bool = False,
+    ) -> Callable[..., Any]:
+        layout = None
+        if variables and keras.distribution.distribution() is not None:
+            layout = None, tuple([each.value.sharding for each in group] for group in variables)
+        if model.jit_compile and not (model.run_eagerly or stacks_batches()):
+            step = trainer.jit(step, donate_argnums=0, out_shardings=layout)
+        return over_batches(model, step, concatenate, layout)
 
     def protect_step(
         self, model: keras.Model, function: Callable[..., Any], caller: Caller

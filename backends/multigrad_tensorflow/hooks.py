@@ -1,9 +1,6 @@
 """This plugin's rows of the table of hooks."""
 
-from typing import Any
-
 import keras
-import numpy as np
 import tensorflow as tf
 from keras.src.losses import loss
 from multigrad.extend import (
@@ -11,10 +8,10 @@ from multigrad.extend import (
     CONDITIONS,
     ESCAPES,
     INDEX_SHUFFLES,
+    NUMPY_PROTOCOLS,
     UPDATES_IN_PLACE,
     VARIABLE_KEYS,
     Hook,
-    Tensor,
 )
 from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction
 from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function
@@ -23,19 +20,8 @@ from tensorflow.python.framework.ops import EagerTensor, SymbolicTensor, _gradie
 from tensorflow.python.ops import custom_gradient
 from tensorflow.python.ops.parallel_for import pfor
 
-
-def _unwrapped(_: Tensor, array: np.ndarray, context: Any = None, is_scalar: bool = False) -> Any:
-    return array[()] if is_scalar else array
-
-
-def _as_numpy_would(_: Tensor, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-    return function.__wrapped__(*args, **kwargs)
-
-
-# NumPy reads an eager tensor's memory directly. It calls the tensor only if the first two exist.
 _WAYS_OUT = (
-    (EagerTensor, "__array_wrap__", _unwrapped),
-    (EagerTensor, "__array_function__", _as_numpy_would),
+    *((EagerTensor, *method) for method in NUMPY_PROTOCOLS),
     (EagerTensor, "__float__"),
     (EagerTensor, "__complex__"),
     (EagerTensor, "numpy"),

@@ -211,6 +211,17 @@ ESCAPES = Hook(
     *_defining("numpy", keras.Variable),
     is_hidden=True,
 )
+NUMPY_PROTOCOLS = (
+    (
+        "__array_wrap__",
+        lambda _, array, context=None, is_scalar=False: array[()] if is_scalar else array,
+    ),
+    (
+        "__array_function__",
+        lambda _, function, types, args, kwargs: function.__wrapped__(*args, **kwargs),
+    ),
+)
+"""For `ESCAPES`, where NumPy reads a tensor's memory directly. It calls the tensor only if these exist."""
 CONDITIONS = Hook(
     "conditions",
     "An eager engine would let Python branch on a tensor, in code that the others trace.",

@@ -24,6 +24,7 @@ from keras.src.saving.keras_saveable import KerasSaveable
 from keras.src.trainers import compile_utils, epoch_iterator
 from keras.src.trainers.data_adapters import array_data_adapter, array_slicing, data_adapter_utils
 from keras.src.utils import backend_utils, python_utils, tracking
+from multigrad.startup import ENGINES
 
 Value = TypeVar("Value")
 Functional: Any = _Functional  # The class of `keras.Model(inputs, outputs)`.
@@ -49,6 +50,13 @@ KERAS_STATE: Any = global_state
 NARROWED_DTYPES: dict[str, str] = dtypes.BIT64_TO_BIT32_DTYPE
 # What trainers and `SwapEMAWeights` read from an optimizer, and so from one that wraps another.
 OPTIMIZER_PARTS = ("_iterations", "_trainable_variables", "_model_variables_moving_average")
+# The packages of Keras and the engines. A backend that is not a part of Keras has one of its own.
+_ENGINES = {*ENGINES, keras.config.backend()}
+FRAMEWORKS = (
+    "keras",
+    *_ENGINES,
+    *(f"{x}_{name}" for x in ("keras", "multigrad") for name in _ENGINES),
+)
 _CONTEXTS = ("stateless_scope", "symbolic_scope", "autocast_scope", "current_call_ctx")
 
 

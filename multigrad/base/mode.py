@@ -52,6 +52,7 @@ class Mode(NamedTuple):
         stepping: The stateful layer whose `step` is running.
         workers: The pools and timers of host ops that are waiting for this code.
         has_effects: In a plugin's `host_call`, whether the call draws or changes some state.
+        journal: In a function that may be run again, what keeps or repeats the answers of the host.
         is_full_precision: Whether products of float32 values must keep all their digits.
         is_rewired: Whether hooks see or change what a model computes, which nothing compiled may keep.
         visits: By a layer's `id`, what sees or changes its input and its output, in the order of acting.
@@ -74,6 +75,7 @@ class Mode(NamedTuple):
     stepping: Any = None
     workers: tuple[object, ...] = ()
     has_effects: bool = False
+    journal: Callable[..., Any] | None = None
     is_full_precision: bool = False
     is_rewired: bool = False
     visits: Mapping[int, tuple[Any, ...]] = {}

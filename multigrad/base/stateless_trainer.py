@@ -86,14 +86,14 @@ def _paired(model: keras.Model, state: State) -> Iterator[tuple[keras.Variable, 
 
 
 @functools.cache
-def _stacks_batches() -> bool:
-    """From Keras 3.16, the trainer stacks the batches of one execution, and compiles the step itself."""
+def stacks_batches() -> bool:
+    """From Keras 3.16, JAX's trainer stacks the batches of one execution, and compiles the step itself."""
     return "out_shardings" in inspect.signature(keras.Model._make_function).parameters
 
 
 def as_executions(model: keras.Model, batches: Iterator[Any]) -> Iterator[Any]:
     """The `_on_batch` methods don't stack their batch, so the trainer would run a step on each row."""
-    if model.steps_per_execution == 1 or not _stacks_batches():
+    if model.steps_per_execution == 1 or not stacks_batches():
         return batches
     loop = next(running_loops(None), None)
     return iter([unstacked(batches)]) if loop and loop.method.endswith("_on_batch") else batches
@@ -101,23 +101,14 @@ def as_executions(model: keras.Model, batches: Iterator[Any]) -> Iterator[Any]:
 
 def take_execution(model: keras.Model, batches: Iterator[Any]) -> list[Any]:
     """Takes what one call of the trainer's function would take from its iterator."""
-    further = 0 if _stacks_batches() else model.steps_per_execution - 1
+    further = 0 if stacks_batches() else model.steps_per_execution - 1
     return [next(batches), *itertools.islice(batches, further)]
 
 
-def trainer_function(
-    model: keras.Model,
-    step: Callable[..., Any],
-    variables: Sequence[Sequence[keras.Variable]] = (),
-    concatenate: bool = False,
+def over_batches(
+    model: keras.Model, step: Callable[..., Any], concatenate: bool = False, layout: Any = None
 ) -> Callable[..., Any]:
-    """What the trainer makes of `step(state, data)`. It lays the new state out as `variables` are."""
-    layout = None
-    if variables and keras.distribution.distribution() is not None:
-        layout = None, tuple([each.value.sharding for each in group] for group in variables)
-    if _stacks_batches():
+    """The trainer's loop around `step(state, data)`. Only one that stacks batches takes a `layout`."""
+    if stacks_batches():
         return model._make_function(step, layout, concatenate)
-    if model.jit_compile and not model.run_eagerly:
-        jit = inspect.unwrap(keras.Model.fit).__globals__["jit"]
-        step = jit(step, donate_argnums=0, out_shardings=layout)
     return model._make_function(step, concatenate)

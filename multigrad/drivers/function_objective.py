@@ -196,9 +196,12 @@ class FunctionObjective(Objective):
     def _compiled_gradient(self) -> Callable[[np.ndarray], Any]:
         one = cast(1.0, self.packing.dtype)
 
+        def seeds(results: list[Tensor]) -> list[Tensor | None]:
+            return [one, *[None] * len(results[1:])]
+
         def with_gradient(vector: Tensor) -> tuple[Tensor, Tensor, list[Tensor]]:
-            (loss, *aux), pull = plugin().vjp(self._loss_and_aux, [vector])
-            return loss, pull([one, *[None] * len(aux)])[0], aux
+            results, pull = plugin().vjp_once(self._loss_and_aux, [vector], seeds)
+            return results[0], pull(seeds(results))[0], results[1:]
 
         return self._compile(with_gradient)
 

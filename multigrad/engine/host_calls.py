@@ -20,6 +20,7 @@ from multigrad.base.errors import Refusal, Unsupported
 from multigrad.base.keras_internals import in_scope, is_building
 from multigrad.base.mode import Mode, changed, mode
 from multigrad.engine.float_env import ordinary_floats
+from multigrad.engine.journal import once
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Caller, ResultSpec, Tensor, Tensors
 
@@ -58,7 +59,7 @@ def call_host(
         try:
             try:
                 if not compiled:
-                    return in_scope(None, function, *arrays)
+                    return plain.run(in_scope, None, function, *arrays)
                 workers = mode().workers or plain.workers  # An engine's thread knows of none.
                 with ordinary_floats(), changed(workers=workers and (*workers, COMPILED_CALL)):
                     return function(*arrays)
@@ -72,7 +73,8 @@ def call_host(
 
     # Host code starts outside all blocks, as it does on the thread that a compiled step calls from.
     plain = Mode(workers=mode().workers, has_effects=has_effects)
-    return list(plain.run(plugin().host_call, label, run, inputs, results))
+    call = plain._replace(notes=mode().notes).run  # The plugin alone keeps its notes.
+    return list(once(label, lambda: call(plugin().host_call, label, run, inputs, results)))
 
 
 def raise_if(failure: Tensor, messages: Sequence[str]) -> Tensor:

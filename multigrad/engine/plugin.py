@@ -21,11 +21,21 @@ from keras import ops
 from multigrad.base.frames import calling_modules
 from multigrad.base.keras_internals import is_building
 from multigrad.base.mode import thread
+from multigrad.base.stateless_trainer import over_batches
 from multigrad.base.versions import defaulting_to_float64, keeping_64_bits
 from multigrad.engine.guests import ForeignFunction, Guest, GuestFunction
 from multigrad.engine.programs import Program
 from multigrad.engine.replicas import Replicas
-from multigrad.engine.rule import Caller, HostFunction, Pullback, ResultSpec, Rule, Tensor, Tensors
+from multigrad.engine.rule import (
+    Caller,
+    HostFunction,
+    Pullback,
+    ResultSpec,
+    Rule,
+    Seeds,
+    Tensor,
+    Tensors,
+)
 
 P = ParamSpec("P")
 Result = TypeVar("Result")
@@ -109,6 +119,15 @@ class Plugin(abc.ABC):
         of integer results, returns dense gradients, and may be called any number of times. It runs
         the rules on the calling thread, where they find the mode and Keras's scopes.
         """
+
+    def vjp_once(
+        self, function: Callable[..., list[Tensor]], primals: Tensors, seeds: Seeds
+    ) -> tuple[list[Tensor], Pullback]:
+        """As `vjp`, for a pullback that will be called once, in this mode, on `seeds(results)`.
+
+        An engine that has no pullback to keep can then run the function just once.
+        """
+        return self.vjp(function, primals)
 
     def depends_on(self, tensor: Tensor, primals: Tensors) -> bool:
         """Whether a gradient can flow from the tensor to one of the arguments of a running `vjp`.
@@ -423,6 +442,20 @@ class Plugin(abc.ABC):
     def in_own_step(self, model: keras.Model) -> AbstractContextManager[Any]:
         """A block around a model's own step, for what the engine's trainer needs there."""
         return contextlib.nullcontext()
+
+    def trainer_function(
+        self,
+        model: keras.Model,
+        step: Callable[..., Any],
+        variables: Sequence[Sequence[keras.Variable]] = (),
+        concatenate: bool = False,
+    ) -> Callable[..., Any]:
+        """What a stateless trainer makes of `step(state, data)`: a function of a state and an iterator.
+
+        The new state is to be laid out over the devices as `variables` are.
+        """
+        is_compiled = model.jit_compile and not model.run_eagerly
+        return over_batches(model, self.compile(step) if is_compiled else step, concatenate)
 
     def protect_step(
         self, model: keras.Model, function: Callable[..., Any], caller: Caller

@@ -17,6 +17,8 @@ Gradients: TypeAlias = Sequence[Tensor | None]
 Forward = Callable[[Tensors], list[Tensor]]
 Backward = Callable[[Tensors, Gradients, Sequence[bool]], list[Tensor | None]]
 Pullback = Callable[[Gradients], list[Tensor]]
+Seeds = Callable[[list[Tensor]], Gradients]
+"""Gives the cotangents for a function's results."""
 HostFunction = Callable[[Sequence[np.ndarray], bool], Sequence[np.ndarray]]
 """Takes arrays, and whether the engine will turn an exception into one of its own."""
 

@@ -19,9 +19,10 @@ def gradients_of(
     varied = [index for index, needed in enumerate(needs) if needed]
     if not varied or all(dy is None for dy in cotangents):
         return [None] * len(needs)
-    _, pull = plugin().vjp(
+    _, pull = plugin().vjp_once(
         lambda *primals: function(nests.replaced(inputs, varied, primals)),
         [inputs[i] for i in varied],
+        lambda _: cotangents,
     )
     return nests.replaced([None] * len(needs), varied, pull(cotangents))
 

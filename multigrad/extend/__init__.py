@@ -15,17 +15,20 @@ from multigrad.base.errors import (
 from multigrad.base.fields import Fields
 from multigrad.base.frames import call_stack, in_rnn_cell, running_loops
 from multigrad.base.hooks import (
+    BRANCHES,
     CONDITIONS,
     ESCAPES,
     INDEX_SHUFFLES,
+    NUMPY_PROTOCOLS,
+    SWITCHES,
     UPDATES_IN_PLACE,
     VARIABLE_KEYS,
     Hook,
 )
-from multigrad.base.keras_internals import BACKEND_OPS, current_scope, in_layer_call, is_building
+from multigrad.base.keras_internals import BACKEND_OPS, current_scope, in_layer_call, is_building, own_values_of
 from multigrad.base.mode import mode, noting
 from multigrad.base.nests import cut, map_leaves, replaced
-from multigrad.base.stateless_trainer import take_execution
+from multigrad.base.stateless_trainer import over_batches, stacks_batches, take_execution
 from multigrad.base.versions import X64_REMEDY
 from multigrad.engine.guests import (
     ChangedInput,
@@ -39,14 +42,15 @@ from multigrad.engine.guests import (
     Unfit,
 )
 from multigrad.engine.host_calls import is_from_host
+from multigrad.engine.journal import other_run
 from multigrad.engine.plugin import FrozenFile, Plugin
 from multigrad.engine.programs import Linear, Node, Program, require_transpose
 from multigrad.engine.replicas import Replicas
-from multigrad.engine.rule import Caller, HostFunction, Pullback, ResultSpec, Rule, Tensor
+from multigrad.engine.rule import Caller, HostFunction, Pullback, ResultSpec, Rule, Seeds, Tensor
 from multigrad.engine.rules import ignoring_last, mapped
 from multigrad.transforms.gradients import grad
 from multigrad.variables.compiled_code import called_by_engine_code, leak_refusal
-from multigrad.variables.replay import Replay
+from multigrad.variables.replay import Replay, Rerun
 from multigrad.variables.scope import (
     Scope,
     current_value,
@@ -59,9 +63,12 @@ from multigrad.variables.scope import (
 
 __all__ = [
     "BACKEND_OPS",
+    "BRANCHES",
     "CONDITIONS",
     "ESCAPES",
     "INDEX_SHUFFLES",
+    "NUMPY_PROTOCOLS",
+    "SWITCHES",
     "UPDATES_IN_PLACE",
     "VARIABLE_KEYS",
     "X64_REMEDY",
@@ -86,9 +93,11 @@ __all__ = [
     "RefusedValue",
     "Replay",
     "Replicas",
+    "Rerun",
     "ResultSpec",
     "Rule",
     "Scope",
+    "Seeds",
     "Tensor",
     "Traits",
     "Unfit",
@@ -114,9 +123,13 @@ __all__ = [
     "missing_derivative",
     "mode",
     "noting",
+    "other_run",
+    "own_values_of",
+    "over_batches",
     "replaced",
     "require_transpose",
     "running_loops",
+    "stacks_batches",
     "take_execution",
     "variables_read",
     "writes_are_held",

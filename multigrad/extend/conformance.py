@@ -9,6 +9,7 @@ from typing import Any
 import keras
 import numpy as np
 from keras import ops
+from multigrad.base.errors import Refusal
 from multigrad.base.versions import keeps_64_bits
 from multigrad.core.declaration import Declaration, Linearity, save
 from multigrad.core.op import Op, declaration_of
@@ -238,16 +239,21 @@ def _plain_code_is_refused_nothing() -> None:
     assert StopIteration in engine.end_of_data and not issubclass(ValueError, engine.end_of_data)
 
 
-def _settings_hold_in_their_block() -> None:
+def _float64_is_kept_or_refused() -> None:
     engine, before = plugin(), keeps_64_bits()
-    with engine.setting("float64"):
-        assert ops.dtype(ops.convert_to_tensor(np.ones(1), "float64") + 1) == "float64"
-    with engine.setting("float64 by default"):
-        assert (
-            ops.convert_to_numpy(ops.multiply(ops.convert_to_tensor(np.ones(())), 0.1)).item()
-            == 0.1
-        )
+    try:
+        with engine.setting("float64"):
+            assert ops.dtype(ops.convert_to_tensor(np.ones(1), "float64") + 1) == "float64"
+        with engine.setting("float64 by default"):
+            tenth = ops.multiply(ops.convert_to_tensor(np.ones(())), 0.1)
+            assert ops.convert_to_numpy(tenth).item() == 0.1
+    except Refusal as refusal:
+        assert refusal.code == "precision" and "float64" in str(refusal)
     assert keeps_64_bits() == before
+
+
+def _settings_hold_in_their_block() -> None:
+    engine = plugin()
     with (
         engine.setting("full precision"),
         engine.setting("repeatable"),
@@ -431,6 +437,7 @@ _FORWARD = [
     _compiled_code_follows_a_view,
     _sizes_are_checked,
     _plain_code_is_refused_nothing,
+    _float64_is_kept_or_refused,
     _settings_hold_in_their_block,
     _one_replica_changes_nothing,
 ]

@@ -28,6 +28,7 @@ from multigrad.engine.guests import (
     Unfit,
 )
 from multigrad.engine.host_calls import call_host, is_waiting, note_host_call, own_callers
+from multigrad.engine.journal import once
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Gradients, ResultSpec, Rule, Tensor, Tensors
 from multigrad.engine.rules import apply_to_each_row
@@ -72,7 +73,8 @@ class Bridge:
         self.keeping = functools.cache(functools.partial(guest.keeping, function))
 
     def apply(self, inputs: Tensors, results: Sequence[ResultSpec]) -> Tensors:
-        call = _Call(self, [is_differentiable(dtype_of(x)) for x in inputs])
+        has_gradient = [is_differentiable(dtype_of(x)) for x in inputs]
+        call = once(self.label, lambda: _Call(self, has_gradient))  # It keeps the pullback.
         rule = Rule(
             self.label,
             self.label,

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from multigrad.base import nests
 from multigrad.base.frames import noting_code
+from multigrad.base.keras_internals import FRAMEWORKS
 from multigrad.engine.guests import Guest, Traits, Unfit
-from multigrad.startup import ENGINES
 from multigrad.variables.cells import PLAIN, Cell, Values, put_back
 from multigrad.variables.reach import Reach
 
@@ -22,11 +22,7 @@ _DRAWING_NAMES = {
     for name in (*random.__all__, *dir(np.random.RandomState))
     if name[0].islower() and not name.endswith(("state", "seed"))
 } - {"beta", "f", "gamma", "power"}  # Pure code has these too. A draw also names `random`.
-_NEVER_DRAW = (
-    *("keras", "multigrad", "numpy", *ENGINES),
-    *(f"multigrad_{x}" for x in ENGINES),
-    *sys.stdlib_module_names,
-)
+_NEVER_DRAW = ("multigrad", "numpy", *FRAMEWORKS, *sys.stdlib_module_names)
 
 
 class Traced(NamedTuple):

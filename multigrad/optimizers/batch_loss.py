@@ -13,6 +13,7 @@ import numpy as np
 from keras import ops
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor, Tensors
+from multigrad.engine.shards import shard_of_step
 from multigrad.engine.tensors import cast, dtype_of
 from multigrad.optimizers.looks import offering
 from multigrad.transforms.gradients import over_replicas, shard_for
@@ -68,9 +69,12 @@ class BatchLoss:
             return loss, aux, scope.new_values(), scope.added_losses()
 
         point = list(map(current_value, self.weights))
-        (loss, aux, new_values, added), pull = linearize(of_values, point, is_watched)
+        seed = (
+            None if shard_of_step() else lambda value: (self._cotangent(value[0]), None, None, None)
+        )
+        (loss, aux, new_values, added), pull = linearize(of_values, point, is_watched, seed)
         loss, gradient = self._with_gradient(loss, lambda dy: pull((dy, None, None, None)))
-        scope, trained, state_values = scopes.pop(), set(map(id, self.weights)), []
+        scope, trained, state_values = scopes[0], set(map(id, self.weights)), []
         _, sources = scope.take_losses(are_counted=True)
         for (variable, _), value in zip(scope.written.values(), new_values, strict=True):
             if id(variable) in trained:  # The update starts from what a layer has assigned.

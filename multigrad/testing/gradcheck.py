@@ -135,12 +135,13 @@ def _check_map(probe: Probe, title: str) -> None:
 def _best_precision(
     function: Callable[..., list[Any]], point: Sequence[np.ndarray], dtypes: list[str]
 ) -> Iterator[list[str]]:
-    with plugin().setting("float64"):
+    with contextlib.ExitStack() as in_float64:
         try:
+            in_float64.enter_context(plugin().setting("float64"))
             outputs, pull = vjp(function, *[ops.convert_to_tensor(x, "float64") for x in point])
             pull([ops.ones_like(output) for output in outputs])
             works = all(ops.dtype(output) == "float64" for output in outputs)
-        except Exception:  # Float32 weights, say. A real fault shows again below.
+        except Exception:  # Float32 weights, say, or an engine without float64. A real fault shows again below.
             works = False
         if works:
             yield ["float64"] * len(point)

@@ -14,7 +14,6 @@ from multigrad.base.stateless_trainer import (
     as_executions,
     put_back,
     take_execution,
-    trainer_function,
 )
 from multigrad.engine.plugin import plugin
 from multigrad.training.own_step import OwnStepFunction, symbols_of
@@ -75,7 +74,7 @@ class StatelessStep(OwnStepFunction):
         return groups
 
     def _trace(self, step: Callable[[Any], object], execution: list[Any]) -> None:
-        function = trainer_function(self.model, lambda _, data: (step(data), ()))
+        function = plugin().trainer_function(self.model, lambda _, data: (step(data), ()))
         plugin().compile(lambda: function((), iter(execution)), "shapes")()
 
     def _pure(
@@ -92,7 +91,7 @@ class StatelessStep(OwnStepFunction):
         return result, tuple(list(map(scope.get_current_value, group)) for group in groups)
 
     def _looped(self, function: Any, groups: Sequence[Sequence[keras.Variable]] = ()) -> Any:
-        return trainer_function(self.model, function, groups, self.kind == "predict")
+        return plugin().trainer_function(self.model, function, groups, self.kind == "predict")
 
     def _groups(self, others: Sequence[keras.Variable] = ()) -> list[list[keras.Variable]]:
         model = self.model

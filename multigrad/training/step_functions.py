@@ -7,7 +7,7 @@ from typing import Any
 import keras
 from keras import ops
 from multigrad.base.keras_internals import Untracked, with_attribute
-from multigrad.base.stateless_trainer import IS_STATELESS, trainer_function
+from multigrad.base.stateless_trainer import IS_STATELESS
 from multigrad.engine.plugin import plugin
 from multigrad.training.own_step import OwnStepFunction
 from multigrad.training.stateless import StatelessStep
@@ -62,7 +62,8 @@ def _new_step(
         step = Step(model, kind, run)
         method = functools.partial(getattr(keras.Model, name), model)
     if keras.config.is_nnx_enabled() and IS_STATELESS and kind != "predict":
-        function = trainer_function(model, method)  # There, Keras would take the class's step.
+        # There, Keras would take the class's step.
+        function = plugin().trainer_function(model, method)
         return step
     with with_attribute(model, name, method):
         make_as_keras(force=True)

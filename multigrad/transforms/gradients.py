@@ -23,8 +23,9 @@ from multigrad.transforms.arguments import (
     uncompiled,
     without_aux,
 )
-from multigrad.transforms.reverse import Linearized, for_gradients, linearize
+from multigrad.transforms.reverse import Linearized, OnlyPull, for_gradients, linearize
 from multigrad.transforms.weights import linearize_by
+from multigrad.variables.reach import reaching
 
 
 def value_and_grad(
@@ -40,22 +41,31 @@ def _value_and_grad(
     require_function(f)
     require_one_of(argnums, wrt)
 
-    def value_and_gradient(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        found = linearized(f, argnums, wrt, args, kwargs)
-        value = found.value
+    def real_output(value: Any) -> Any:
         output = differentiated_part(value, has_aux)
         require_floats(output, "output", "`grad` needs a real output, such as `ops.abs(y) ** 2`")
+        return output
 
+    def seed(value: Any) -> Any:
+        return without_aux(lambda whole: whole, has_aux)(_ones_like(real_output(value)))
+
+    def value_and_gradient(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        found = linearized(f, argnums, wrt, args, kwargs, None if shard_of_step() else seed)
+        value, output = found.value, real_output(found.value)
         pull_output = for_gradients(without_aux(found.pull, has_aux))
         if wrt is not None and (shard := shard_for(output)) is not None:
             output, pull_output = over_replicas(output, pull_output, shard)
             value = (output, value[1]) if has_aux else output
-        gradient = pull_output(nests.map_leaves(BACKEND_OPS.numpy.ones_like, output))
+        gradient = pull_output(_ones_like(output))
         found.finish()
         found.require_places()
         return value, found.for_optimizer(gradient)
 
     return value_and_gradient
+
+
+def _ones_like(output: Any) -> Any:
+    return nests.map_leaves(BACKEND_OPS.numpy.ones_like, output)
 
 
 def grad(
@@ -108,10 +118,11 @@ def vjp(
         (9.0, 3.0)
     """
     require_function(f)
-    if wrt is None:
-        found = Linearized(*linearize(f, args), args)
-    else:
-        found = linearize_by(lambda: f(*args), wrt, outlives_updates=True)
+    with reaching(f):  # An engine may run it again in `pull`, when its names are bound anew.
+        if wrt is None:
+            found = Linearized(*linearize(f, args), args)
+        else:
+            found = linearize_by(lambda: f(*args), wrt, outlives_updates=True)
     output, pull = (
         differentiated_part(found.value, has_aux),
         for_gradients(without_aux(found.pull, has_aux)),
@@ -134,11 +145,16 @@ def vjp(
 
 
 def linearized(
-    f: Callable[..., Any], argnums: Argnums, wrt: Any, args: Sequence[Any], kwargs: dict[str, Any]
+    f: Callable[..., Any],
+    argnums: Argnums,
+    wrt: Any,
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    only_pull: OnlyPull = None,
 ) -> Linearized:
     """`f` at these arguments, to be differentiated by `wrt`, or else by `argnums`."""
     if wrt is not None:
-        return linearize_by(lambda: f(*args, **kwargs), wrt)
+        return linearize_by(lambda: f(*args, **kwargs), wrt, only_pull=only_pull)
     positions = positions_of(argnums, len(args))
 
     def of_chosen(*chosen: Any) -> Any:
@@ -147,7 +163,7 @@ def linearized(
         return f(*nests.replaced(args, positions, chosen), **kwargs)
 
     point = tuple(args[position] for position in positions)
-    value, pull = linearize(of_chosen, point)
+    value, pull = linearize(of_chosen, point, only_pull=only_pull)
     if isinstance(argnums, int):
         return Linearized(value, lambda cotangent: pull(cotangent)[0], point[0])
     return Linearized(value, pull, point)

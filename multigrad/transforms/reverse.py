@@ -5,13 +5,16 @@ from typing import Any, NamedTuple
 
 from multigrad.base import nests
 from multigrad.base.keras_internals import mask_of, set_masks
-from multigrad.base.mode import Pull, changed
+from multigrad.base.mode import Pull, changed, mode
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor
 from multigrad.engine.tensors import dtype_of, is_differentiable
 from multigrad.transforms.arguments import cotangents_for, tensors_of
 from multigrad.transforms.watch import Watch
 from multigrad.variables.visits import Run, recorded_runs
+
+OnlyPull = Callable[[Any], Any] | None
+"""If a function's value is to be pulled just once, for a gradient: gives the cotangent for that value."""
 
 
 class Linearized(NamedTuple):
@@ -42,7 +45,7 @@ def for_gradients(pull: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
 
 def linearize(
-    f: Callable[..., Any], args: Sequence[Any], is_watched: bool = True
+    f: Callable[..., Any], args: Sequence[Any], is_watched: bool = True, only_pull: OnlyPull = None
 ) -> tuple[Any, Callable[[Any], Any]]:
     """`vjp`, with a pullback that serves gradients and forward mode alike.
 
@@ -58,17 +61,31 @@ def linearize(
     def flat(*primals: Tensor) -> list[Tensor]:
         tensors = nests.replaced(inputs, varied, primals)
         set_masks(primals, map(mask_of, point))
+        before = [(runs, len(runs)) for runs, _ in recorded]
         watch, arguments = Watch(primals, given), nests.unflatten(structure, tensors)
         results, result_structure = nests.flatten(
             watch.run(f, arguments) if is_watched else f(*arguments)
         )
         # Masks and the values at places must leave the engine's trace as results too.
-        noted = [[run.value for run in runs[count:]] for runs, count in recorded]
+        noted = [[run.value for run in runs[count:]] for runs, count in before]
         extras, extra_structure = nests.flatten((list(map(mask_of, results)), noted))
-        structures.extend([result_structure, extra_structure])
+        structures[:] = structures or [result_structure, extra_structure]
         return [*tensors_of(results, result_structure, "output"), *extras]
 
-    results, pullback = plugin().vjp(flat, point)
+    def spread(cotangent: Any, results: list[Tensor]) -> list[Tensor | None]:
+        count = nests.size(structures[0])
+        return cotangents_for(cotangent, results[:count], structures[0]) + [None] * len(
+            results[count:]
+        )
+
+    def seeds(results: list[Tensor]) -> list[Tensor | None]:
+        assert only_pull is not None
+        return spread(only_pull(nests.unflatten(structures[0], results)), results)
+
+    if only_pull is None or mode().pull.is_transposing:
+        results, pullback = plugin().vjp(flat, point)
+    else:
+        results, pullback = plugin().vjp_once(flat, point, seeds)
     output_structure, count = structures[0], nests.size(structures[0])
     outputs, extras = results[:count], results[count:]
     masks, noted = nests.unflatten(structures[1], extras)
@@ -77,9 +94,7 @@ def linearize(
         runs[count:] = [Run(value, is_in_derivative=True) for value in values]
 
     def pull(cotangent: Any) -> tuple[Any, ...]:
-        pulled = pullback(
-            cotangents_for(cotangent, outputs, output_structure) + [None] * len(extras)
-        )
+        pulled = pullback(spread(cotangent, results))
         return nests.unflatten(structure, nests.replaced([None] * len(leaves), varied, pulled))
 
     return nests.unflatten(output_structure, outputs), pull

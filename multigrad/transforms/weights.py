@@ -15,7 +15,7 @@ from multigrad.engine.rule import Caller, Gradients, Rule, Tensor, Tensors
 from multigrad.engine.shards import shard_of_step
 from multigrad.engine.tensors import dtype_of, is_differentiable, is_float, refuse_complex_weight
 from multigrad.transforms.places import Place
-from multigrad.transforms.reverse import Linearized, linearize
+from multigrad.transforms.reverse import Linearized, OnlyPull, linearize
 from multigrad.transforms.taps import Taps
 from multigrad.transforms.threads import OtherThreads
 from multigrad.variables.functional import functional
@@ -64,7 +64,9 @@ def leaves_of(wrt: Any) -> tuple[list[Any], nests.Structure]:
     return variables, structure
 
 
-def linearize_by(f: Callable[[], Any], wrt: Any, outlives_updates: bool = False) -> Linearized:
+def linearize_by(
+    f: Callable[[], Any], wrt: Any, outlives_updates: bool = False, only_pull: OnlyPull = None
+) -> Linearized:
     """`f()`, with a pullback to the nest of variables and places that `wrt` stands for.
 
     `outlives_updates` says that it may be pulled after the variables have changed, perhaps in place.
@@ -100,13 +102,17 @@ def linearize_by(f: Callable[[], Any], wrt: Any, outlives_updates: bool = False)
             )
         other_threads.refuse_reads(variables, scope.reads)
         require_reads(variables, scope.reads)
-        scopes.append(scope)
+        scopes[:] = scopes or [scope]  # An engine may run the function again.
         return result, tapped, scope.new_values(), scope.added_losses()
 
     point = list(map(current_value, variables))
     if outlives_updates:
         point = list(map(ops.copy, point))
-    (result, tapped, new_values, losses), pull = linearize(of_values, [point, taps.anchor()])
+    # The taps listen only once the function has returned.
+    seed = only_pull and not taps.places and (lambda value: (only_pull(value[0]), None, None, None))
+    (result, tapped, new_values, losses), pull = linearize(
+        of_values, [point, taps.anchor()], only_pull=seed or None
+    )
 
     def shaped_like_wrt(of_variables: Sequence[Any], of_places: Sequence[Any]) -> Any:
         keys = map(id, [*variables, *taps.places])
@@ -128,7 +134,7 @@ def linearize_by(f: Callable[[], Any], wrt: Any, outlives_updates: bool = False)
         )
 
     def finish() -> None:
-        scope = scopes.pop()
+        scope = scopes[0]
         scope.pass_on(new_values)
         scope.pass_on_losses(losses, are_counted=True)
 

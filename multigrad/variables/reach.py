@@ -21,9 +21,8 @@ from typing import Any
 import keras
 import numpy as np
 from multigrad.base.bytecode import CALLED, is_installed, names_in
-from multigrad.base.keras_internals import own_weights, sublayers
+from multigrad.base.keras_internals import FRAMEWORKS, own_weights, sublayers
 from multigrad.base.mode import Block, changed, mode
-from multigrad.startup import ENGINES
 from multigrad.variables.cells import MISSING, Cell, Use
 
 MOST_ITEMS, MOST_BYTES = 256, 4096  # Of a larger container or array, the contents are not watched.
@@ -31,7 +30,7 @@ _MOST_BYTES_IF_THOROUGH, _SAMPLES = 2**20, 256
 _ENTROPY = random.SystemRandom.getrandbits.__code__  # Where NumPy gets a seed if it is given none.
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 _SEEDED_BY_ARGUMENT = (np.random.RandomState, random.Random)
-_FRAMEWORKS = ("builtins", "abc", "typing", "keras", "multigrad", "flax", *ENGINES)
+_FRAMEWORKS = ("builtins", "abc", "typing", "multigrad", "flax", *FRAMEWORKS)
 _KERAS_OBJECTS = (
     keras.Layer,
     keras.Loss,

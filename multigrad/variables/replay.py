@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import keras
+from keras import ops
 from multigrad.base.errors import RefusedValue
 from multigrad.base.keras_internals import (
     TRAINABLE,
@@ -13,10 +14,13 @@ from multigrad.base.keras_internals import (
     in_call_context,
     keeping_losses,
 )
-from multigrad.base.mode import mode
+from multigrad.base.mode import changed, mode
+from multigrad.engine import journal
+from multigrad.engine.rule import Tensor, Tensors
 from multigrad.variables.cells import Cell, are_equal, holding
 from multigrad.variables.reach import Reach, attribute_cell, present_reach
-from multigrad.variables.scope import run_unwatched
+from multigrad.variables.scope import Scope, current_value, run_unwatched
+from multigrad.variables.visits import recorded_runs
 
 Result = TypeVar("Result")
 
@@ -61,6 +65,7 @@ class Replay:
     def __init__(self) -> None:
         self._mode, self._context, self._dtype = mode(), call_context(), autocast_dtype()
         self._values: PythonValues | None = None
+        self.recorded_runs = recorded_runs()
 
     def run(self, function: Callable[..., Result], *args: Any) -> Result:
         with in_call_context(self._context, self._dtype):
@@ -70,3 +75,39 @@ class Replay:
             result = self._mode.run(function, *args)
         self._values = PythonValues(self._mode.run(present_reach))
         return result
+
+
+class Rerun:
+    """A function that the engine differentiates by running it again, as it has no pullback to keep.
+
+    The first run is the real one. A later one finds the same values in the variables, assigns none, and
+    gets the first one's answers in place of calls to the host.
+    """
+
+    def __init__(self, function: Callable[..., list[Tensor]]) -> None:
+        self._function, self._replay = function, Replay()
+        self._entries: list[journal.Entry] = []
+        self.values: list[tuple[keras.Variable, Tensor]] = []
+
+    def first(self, *args: Tensor) -> list[Tensor]:
+        scope = Scope(is_differentiated=True)
+        results = self._replay.run(self._run, scope, journal.writing_to(self._entries), {}, args)
+        self.values = [(each, ops.copy(current_value(each))) for each in scope.reads.values()]
+        scope.pass_all_on()
+        return results
+
+    def again(self, *args: Tensor) -> list[Tensor]:
+        scope = Scope(self.values, is_differentiated=True)
+        recorded = [(runs, len(runs)) for runs in self._replay.recorded_runs]
+        try:
+            # The plugin's notes tell of the traces that are open now.
+            book = journal.reading_from(iter(self._entries))
+            return self._replay.run(self._run, scope, book, mode().notes, args)
+        finally:
+            scope.take_losses()
+            for runs, count in recorded:
+                del runs[count:]
+
+    def _run(self, scope: Scope, book: Callable[..., Any], notes: Any, args: Tensors) -> list[Tensor]:
+        with changed(journal=book, notes={**mode().notes, **notes}):
+            return scope.run(self._function, *args)

@@ -12,6 +12,7 @@ from unittest import mock
 import keras
 import numpy as np
 from keras import ops
+from multigrad.engine.plugin import plugin
 
 BACKEND = keras.config.backend()
 BACKENDS = ("jax", "tensorflow", "torch")
@@ -32,6 +33,10 @@ def numpy(value):
 
 
 def on_gpu():
+    if BACKEND == "mlx":
+        import mlx.core as mx
+
+        return mx.default_device() == mx.gpu
     return any(kind in str(ops.zeros(()).device).lower() for kind in ("cuda", "gpu"))
 
 
@@ -59,6 +64,8 @@ def compiled(function, variables=(), *, fullgraph=False, xla=False):
         if variables:
             return lambda *args: pure([each.value for each in variables], *args)
         return jax.jit(function)
+    if BACKEND == "mlx":
+        return _compiled_by_mlx(function, variables)
     if BACKEND == "tensorflow":
         import tensorflow as tf
 
@@ -66,6 +73,19 @@ def compiled(function, variables=(), *, fullgraph=False, xla=False):
     import torch
 
     return torch.compile(function, backend="aot_eager", fullgraph=fullgraph)
+
+
+def _compiled_by_mlx(function, variables):
+    """As in Keras's steps, code that needs values then runs uncompiled."""
+
+    def pure(values, *args):
+        with keras.StatelessScope(zip(variables, values, strict=True), collect_losses=True):
+            return function(*args)
+
+    if not variables:
+        return plugin().compile(function)
+    in_mlx = plugin().compile(pure)
+    return lambda *args: in_mlx([each.value for each in variables], *args)
 
 
 def compilations(function):
@@ -89,6 +109,10 @@ def native_grad(function, x):
         import jax
 
         return jax.grad(lambda x: function(x).sum())(x)
+    if BACKEND == "mlx":
+        import mlx.core as mx
+
+        return mx.grad(lambda x: function(x).sum())(x)
     if BACKEND == "tensorflow":
         import tensorflow as tf
 

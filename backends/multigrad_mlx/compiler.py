@@ -1,0 +1,150 @@
+"""Compiles by `mx.compile`, or runs as it is the code that needs values."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+import keras
+import mlx.core as mx
+import numpy as np
+from multigrad.extend import BRANCHES, SWITCHES, Plugin, Tensor, is_building, map_leaves
+
+from multigrad_mlx.hooks import WHILE_LOOPS
+from multigrad_mlx.traces import (
+    has_values,
+    in_transform,
+    is_for_lack_of_values,
+    needs_values,
+    open_traces,
+    tracing,
+)
+
+
+class MlxCompiler(Plugin):
+    def compile(
+        self, function: Callable[..., Any], purpose: str = "many calls"
+    ) -> Callable[..., Any]:
+        if purpose == "shapes":
+            return functools.partial(_run_for_shapes, function)
+        if purpose in ("eager", "elementwise", "small steps"):
+            return function
+        compiled = _Compiled(function)
+        return lambda *args: compiled(*map_leaves(_as_array, args))
+
+    def jit(
+        self, function: Callable[..., Any], around: Callable[..., Any], jit_compile: bool
+    ) -> Callable[..., Any]:
+        compiled = _Compiled(functools.partial(around, function))
+        return lambda inputs: compiled([x if type(x) is mx.array else _as_array(x) for x in inputs])
+
+    def is_tracing(self) -> bool:
+        return bool(open_traces())
+
+    def while_loop(
+        self, body: Callable[..., Any], carry: list[Tensor], max_steps: int
+    ) -> list[Tensor]:
+        if "shapes" in open_traces():
+            return body(carry)
+        for _ in range(max_steps):
+            if not has_values(*carry):
+                raise needs_values("`multigrad.while_loop` runs until its values say to stop")
+            if not carry[0]:
+                break
+            carry = body(carry)
+        return carry
+
+    def run_uncached(self, function: Callable[[], Any], variables: Sequence[keras.Variable]) -> Any:
+        with _without_compiler():
+            return function()
+
+    def traces_for(self, key: Hashable) -> contextlib.AbstractContextManager[None]:
+        return _without_compiler()
+
+
+class _Compiled:
+    """MLX can neither call Python nor loop in compiled code. A function that does stays uncompiled."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        def traced(*args: Any) -> Any:
+            with tracing("compile"):
+                return function(*args)
+
+        self._function, self._compiled = function, mx.compile(traced)
+
+    def __call__(self, *args: Any) -> Any:
+        # In a transform, the function may close over arrays that a cached graph must not keep.
+        if in_transform() or is_building():
+            return self._function(*args)
+        results = self._run(args)
+        mx.async_eval(results)  # Or the state of a long run would grow into one graph.
+        return results
+
+    def _run(self, args: Sequence[Any]) -> Any:
+        if self._compiled is not None and not _switch.blocks:
+            try:
+                return self._compiled(*args)
+            except ValueError as error:
+                if not is_for_lack_of_values(error):
+                    raise
+                self._compiled = None
+        return self._function(*args)
+
+
+def _as_array(x: Any) -> Any:
+    return keras.ops.convert_to_tensor(x) if isinstance(x, (np.ndarray, np.generic, float)) else x
+
+
+def _run_for_shapes(function: Callable[..., Any], *args: Any) -> None:
+    """Arrays are lazy, so nothing is computed unless a branch or a loop asks. Each body runs once instead."""
+
+    def each_branch(_: object, __: Tensor, branches: Sequence[Any], *operands: Tensor) -> Any:
+        return [branch(*operands) for branch in branches][-1]
+
+    def one_step(loop: Any, condition: Any, body: Any, loop_vars: Any, *_: Any, **__: Any) -> Any:
+        return loop(lambda *args: [condition(*args), True][-1], body, loop_vars, 1)
+
+    with (
+        tracing("shapes"),
+        BRANCHES.by(lambda cond, pred, *branches: each_branch(cond, pred, branches)),
+        SWITCHES.by(each_branch),
+        WHILE_LOOPS.by(one_step),
+    ):
+        function(*map_leaves(_as_array, args))
+
+
+class _Switch:
+    """MLX has one for its compiler, which all threads share."""
+
+    def __init__(self) -> None:
+        self.lock, self.blocks, self.was_on = threading.Lock(), 0, False
+        self._runs = runs = [0]
+        self._counted = mx.compile(lambda x: runs.append(runs.pop() + 1))
+
+    def is_on(self) -> bool:
+        """Nothing tells, but then a compiled function's Python code runs only once."""
+        self._counted(None)
+        before = self._runs[0]
+        self._counted(None)
+        return self._runs[0] == before
+
+
+_switch = _Switch()
+
+
+@contextlib.contextmanager
+def _without_compiler() -> Iterator[None]:
+    """A block in which functions that the user has compiled run their Python code, and cache nothing."""
+    with _switch.lock:
+        if not _switch.blocks:
+            _switch.was_on = _switch.is_on()
+            mx.disable_compile()
+        _switch.blocks += 1
+    try:
+        yield
+    finally:
+        with _switch.lock:
+            _switch.blocks -= 1
+            if _switch.was_on and not _switch.blocks:
+                mx.enable_compile()

@@ -1,0 +1,139 @@
+"""Compiles a rule to `mx.custom_function`.
+
+The forward runs first, on inputs whose gradient is stopped. A custom function then only joins its results
+to the inputs, so that no transform ever runs the forward again, or sees its own slope.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import mlx.core as mx
+from keras_mlx.src.ops.core import UnboundedLoopError
+from multigrad.extend import Refusal, Rule, is_building, mapped
+
+from multigrad_mlx.traces import in_transform, needs_values
+
+Arrays = Sequence[mx.array]
+Function = Callable[..., Any]
+_call = mx.custom_function.__call__
+
+
+def custom_vjp(rule: Rule, inputs: Arrays) -> Arrays:
+    if rule.on_gradient and in_transform() and not is_building():
+        rule.on_gradient(list(map(is_inexact, inputs)))
+    results = _naming_loops(rule, rule.forward, list(map(mx.stop_gradient, inputs)))
+    return _Joint(rule).join(inputs, [_refusing_closures(rule, y) for y in results])
+
+
+def custom(
+    forward: Function, vjp: Function, jvp: Function | None = None, vmap: Function | None = None
+) -> Function:
+    """An `mx.custom_function`, whose calls no hook sees."""
+    function = mx.custom_function(forward)
+    function.vjp(vjp)
+    if jvp and vmap:
+        function.jvp(jvp)
+        function.vmap(vmap)
+    return functools.partial(_call, function)
+
+
+def is_inexact(x: mx.array) -> bool:
+    return mx.issubdtype(x.dtype, mx.inexact)
+
+
+class _Joint:
+    """One call of a rule in the graph.
+
+    MLX gives a custom backward zeros for an unused result, and doesn't say which gradients it wants. But
+    it calls only the backwards that lie on a path. So each result passes through a tap, which also takes a
+    tap on each input. The taps' backwards run first, and note which of them were reached.
+    """
+
+    def __init__(self, rule: Rule) -> None:
+        self.rule = rule
+        self.used: set[int] = set()
+        self.needed: set[int] = set()
+
+    def join(self, inputs: Arrays, results: Arrays) -> list[mx.array]:
+        joined = custom(
+            lambda _, results: results, self._backward, self._refuse_forward_mode, self._join_rows
+        )
+        return self._tapped(inputs, joined(list(inputs), list(results)))
+
+    def _tapped(self, inputs: Arrays, results: Arrays) -> list[mx.array]:
+        varied = [index for index, x in enumerate(inputs) if is_inexact(x)]
+        sensors = [_tap(self.needed.add, i, inputs[i]) for i in varied if len(varied) > 1]
+        if len(results) == 1 and not sensors:
+            return list(results)
+        return [
+            _tap(self.used.add, index, y, *sensors) if is_inexact(y) else y
+            for index, y in enumerate(results)
+        ]
+
+    def _backward(self, primals: Any, cotangents: Arrays, results: Arrays) -> list[mx.array]:
+        (inputs, _), rule = primals, self.rule
+        needs = _reached(self.needed, inputs)
+        pairs = zip(cotangents, _reached(self.used, results), strict=True)
+        given = [dy if is_used else None for dy, is_used in pairs]
+        residuals = rule.residuals(inputs, self._tapped(inputs, results))
+        gradients = _naming_loops(rule, rule.backward, residuals, given, needs)
+        dense = (_zeros(x) if dx is None else dx for x, dx in zip(inputs, gradients, strict=True))
+        return [*dense, *map(_zeros, results)]
+
+    def _refuse_forward_mode(self, *_: object) -> NoReturn:
+        raise self.rule.forward_mode_error()
+
+    def _join_rows(self, stacks: Any, axes: Any) -> tuple[list[mx.array], list[int]]:
+        """Left to itself, `mx.vmap` would drop the backward."""
+        (inputs, results), (input_axes, result_axes) = stacks, axes
+        pairs = zip([*inputs, *results], [*input_axes, *result_axes], strict=True)
+        rows = next(x.shape[axis] for x, axis in pairs if axis is not None)
+        inputs = [
+            x if axis is None else mx.moveaxis(x, axis, 0)
+            for x, axis in zip(inputs, input_axes, strict=True)
+        ]
+        results = [
+            mx.broadcast_to(y, (rows, *y.shape)) if axis is None else mx.moveaxis(y, axis, 0)
+            for y, axis in zip(results, result_axes, strict=True)
+        ]
+        rule = mapped(self.rule, [axis is not None for axis in input_axes])
+        return _Joint(rule).join(inputs, results), [0] * len(results)
+
+
+def _reached(noted: set[int], arrays: Arrays) -> list[bool]:
+    """Takes what the taps have noted. A lone array has none."""
+    flags = [index in noted if noted else is_inexact(x) for index, x in enumerate(arrays)]
+    noted.clear()
+    return flags
+
+
+def _tap(note: Callable[[int], None], index: int, x: mx.array, *sensors: mx.array) -> mx.array:
+    def backward(_: object, cotangent: mx.array, __: object) -> list[mx.array]:
+        note(index)
+        return [cotangent, *map(_zeros, sensors)]
+
+    return custom(lambda x, *_: x, backward)(x, *sensors)
+
+
+def _refusing_closures(rule: Rule, result: mx.array) -> mx.array:
+    """The inputs are stopped, so a gradient can come this way only for a tensor that is closed over."""
+
+    def refuse(*_: object) -> NoReturn:
+        raise rule.closure_error()
+
+    guard = custom(lambda x: x, refuse, refuse, lambda x, axis: (_refusing_closures(rule, x), axis))
+    return guard(result) if is_inexact(result) else result
+
+
+def _naming_loops(rule: Rule, function: Callable[..., Any], *args: Any) -> Any:
+    try:
+        return function(*args)
+    except UnboundedLoopError as error:
+        if isinstance(error, Refusal):
+            raise
+        raise needs_values(f"{rule.label} loops until its values say to stop") from error
+
+
+def _zeros(x: mx.array) -> mx.array:
+    return mx.broadcast_to(mx.array(0, x.dtype), x.shape)
