@@ -103,6 +103,10 @@ def jit(request):
 
 @pytest.fixture
 def float64():
+    if BACKEND == "mlx":
+        with pytest.raises(mg.Refusal, match="On MLX, Keras has no float64"):
+            mg.use_float64()
+        pytest.skip("Refused on MLX: float64.")
     with precision.SETTINGS:
         mg.use_float64()
         yield

@@ -75,8 +75,8 @@ class MlxAutodiff(Plugin):
         guard = CUSTOM_GRADIENTS.by(_ask_for_loop) if in_transform() else contextlib.nullcontext()
         try:
             with tracing("map"), guard:
-                return mx.vmap(lambda rows: list(function(*rows)))(list(inputs))
-        except (ValueError, RuntimeError) as error:
+                return mx.vmap(lambda rows: retaining(lambda: list(function(*rows))))(list(inputs))
+        except Exception as error:
             if not (is_for_lack_of_values(error) or "vmap]" in str(error)):
                 raise
         return super().vmap(function, inputs)

@@ -12,6 +12,7 @@ import numpy as np
 from multigrad.extend import BRANCHES, SWITCHES, Plugin, Tensor, is_building, map_leaves
 
 from multigrad_mlx.hooks import WHILE_LOOPS
+from multigrad_mlx.retention import retaining
 from multigrad_mlx.traces import (
     has_values,
     in_transform,
@@ -69,7 +70,7 @@ class _Compiled:
     def __init__(self, function: Callable[..., Any]) -> None:
         def traced(*args: Any) -> Any:
             with tracing("compile"):
-                return function(*args)
+                return retaining(lambda: function(*args))
 
         self._function, self._compiled = function, mx.compile(traced)
 
@@ -85,7 +86,7 @@ class _Compiled:
         if self._compiled is not None and not _switch.blocks:
             try:
                 return self._compiled(*args)
-            except ValueError as error:
+            except Exception as error:
                 if not is_for_lack_of_values(error):
                     raise
                 self._compiled = None

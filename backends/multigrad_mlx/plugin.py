@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -16,12 +16,14 @@ from multigrad.extend import (
     Unsupported,
     in_rnn_cell,
     is_building,
+    noting,
+    take_execution,
 )
 
 from multigrad_mlx.autodiff import MlxAutodiff
 from multigrad_mlx.compiler import MlxCompiler
 from multigrad_mlx.hooks import AUGMENTED_ASSIGNMENTS, OPERATORS
-from multigrad_mlx.traces import has_values, in_transform, needs_values, open_traces
+from multigrad_mlx.traces import has_values, in_transform, is_our_request, needs_values, open_traces
 
 _Rebinding = type(
     "array",
@@ -64,6 +66,14 @@ class MlxPlugin(MlxAutodiff, MlxCompiler):
     def immutable(self, tensor: Tensor) -> Tensor:
         return _Rebinding(tensor)
 
+    def assign(
+        self, variables: Sequence[keras.Variable], values: Sequence[Tensor], as_constants: bool = False
+    ) -> None:
+        values = list(map(mx.stop_gradient if as_constants else mx.array, values))
+        if not in_transform():  # Only the thread that made an array can compute it.
+            mx.async_eval(values)
+        super().assign(variables, values)
+
     def wait_for(self, tensors: Sequence[Tensor]) -> None:
         if not in_transform():
             mx.eval(list(tensors))
@@ -89,14 +99,20 @@ class MlxPlugin(MlxAutodiff, MlxCompiler):
     def protect_step(
         self, model: keras.Model, function: Callable[..., Any], caller: Caller
     ) -> Callable[..., Any]:
-        def run(*args: Any) -> Any:
+        """A step that turns out to need values runs again, and from then on, without `mx.compile`."""
+
+        def run(state: Any, batches: Iterator[Any]) -> Any:
             if not model.jit_compile:
-                return function(*args)
-            with warnings.catch_warnings():  # To go on uncompiled is what a host call expects here.
-                warnings.filterwarnings(
-                    "ignore", r"(?s).*\[multigrad: compile\].*without `mx.compile`"
-                )
-                return function(*args)
+                return function(state, batches)
+            execution = take_execution(model, batches)
+            try:
+                with noting(retries_step=True):
+                    return function(state, iter(execution))
+            except Exception as error:
+                if not is_our_request(error):
+                    raise
+            model.jit_compile = False
+            return function(state, iter(execution))
 
         return run
 

@@ -47,7 +47,7 @@ def retaining(function: Callable[[], Result]) -> Result:
 
 def before_derivative(primals: Sequence[mx.array]) -> None:
     """Guards the graph of an outer derivative. With none, lets go of the graphs of earlier steps."""
-    if _is_retaining() or open_traces():
+    if _is_retaining():
         return
     if in_transform():  # It is the trainer's or the user's, whose code goes on after ours.
         _guard_evaluations()

@@ -16,23 +16,32 @@ from multigrad.extend import Unsupported, mode, noting
 
 Trace = Literal["compile", "map", "shapes"]
 _NO_VALUES = "Attempting to eval an array during function transformations"
+_NO_BOUND = "needs `maximum_iterations` when it is traced"
+_CANNOT = "which it can't do under `mx.compile` or `mx.vmap`"
 
 
-class NeedsValues(Unsupported, UnboundedLoopError):
-    """Abandons a trace. Keras's trainer takes it for its own sign to go on without `mx.compile`."""
+class _NeedsValues(Unsupported, UnboundedLoopError):
+    """Keras's trainer takes it for its own sign to warn, and to go on without `mx.compile`."""
 
 
 def needs_values(what: str) -> Exception:
-    return NeedsValues.of(
+    """The error that abandons a trace."""
+    kind = Unsupported if "retries_step" in mode().notes else _NeedsValues
+    return kind.of(
         "compile",
-        f"{what}, which it can't do under `mx.compile` or `mx.vmap`. In their place, `multigrad.jit` and "
-        "`multigrad.vmap` run such code as it is.",
+        f"{what}, {_CANNOT}. Use `multigrad.jit` and `multigrad.vmap`, which run such code as it is, or "
+        "`jit_compile=False`.",
     )
+
+
+def is_our_request(error: Exception) -> bool:
+    """Whether `needs_values` made it. Keras rebuilds an error from its message."""
+    return _CANNOT in str(error)
 
 
 def is_for_lack_of_values(error: Exception) -> bool:
     """Whether code that failed so in a trace may yet run outside one."""
-    return isinstance(error, UnboundedLoopError) or _NO_VALUES in str(error)
+    return is_our_request(error) or any(text in str(error) for text in (_NO_VALUES, _NO_BOUND))
 
 
 def tracing(kind: Trace) -> contextlib.AbstractContextManager[None]:

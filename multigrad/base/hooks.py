@@ -111,13 +111,15 @@ class Hook:
                 self._waiting.pop()
 
     def _replacement(self, owner: Any, name: str, default: Callable[..., Any] | None) -> Any:
+        if isinstance(hidden := vars(owner).get(name), _OnlyInBlocks):  # It stays outermost.
+            return _OnlyInBlocks(hidden.hook, self._wrapped(hidden.original), None)
         found = getattr(owner, name, None)
         if isinstance(found, property) and found.fget is not None:
             return found.getter(self._wrapped(found.fget))
         if isinstance(found, dict):
             return type("Registry", (dict,), {"get": self._wrapped(dict.get)})(found)
         if self.is_hidden and inspect.isclass(owner):
-            return _OnlyInBlocks(self.name, self._wrapped(found or default), found)
+            return _OnlyInBlocks(self, found, default)
         is_static = isinstance(vars(owner).get(name), staticmethod)
         return staticmethod(self._wrapped(found)) if is_static else self._wrapped(found)
 
@@ -140,11 +142,11 @@ class Hook:
 class _OnlyInBlocks:
     """A method that is found only while a block of its hook is open on this thread."""
 
-    def __init__(self, hook: str, method: Any, original: Any) -> None:
-        self.hook, self.method, self.original = hook, method, original
+    def __init__(self, hook: Hook, original: Any, default: Any) -> None:
+        self.hook, self.original, self.method = hook, original, hook._wrapped(original or default)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
-        method = self.method if self.hook in thread.mode.handlers else self.original
+        method = self.method if self.hook.name in thread.mode.handlers else self.original
         if method is None:
             raise AttributeError(self.method.__name__)
         return method.__get__(instance, owner)

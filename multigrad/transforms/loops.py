@@ -18,6 +18,7 @@ from multigrad.transforms.signatures import each_as_tensor
 from multigrad.variables.carrier import Carrier
 from multigrad.variables.reach import present_reach
 from multigrad.variables.scope import current_value
+from multigrad.variables.step import wrap_new_steps
 
 Step = Callable[[list[Tensor], list[Tensor]], tuple[list[Tensor], list[Tensor]]]
 _REMEDY = "or use a Python loop."
@@ -204,6 +205,8 @@ def while_loop(
     require_function(cond)
     require_function(body)
     _require_count("while_loop", "max_steps", max_steps, least=0)
+    if not plugin().compiles_calls_to("python"):
+        wrap_new_steps()  # The plugin may have to run a step with this loop uncompiled.
     label = "A function of `multigrad.while_loop`"
     carry = FixedForm(init, "init", "The `body` of `multigrad.while_loop` changes", _KEEP_FORM)
     carrier, count, has_stepped = Carrier(label), 1 + len(carry.first), False

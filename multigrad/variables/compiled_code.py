@@ -38,7 +38,10 @@ _NEEDS_A_VALUE = re.compile(
     "|'SymbolicTensor' object (has no attribute 'numpy'|cannot be interpreted as an integer)"
     "|not 'SymbolicTensor'|len is not well defined for a symbolic"
 )
-_LEAKED = re.compile("Encountered an unexpected tracer|is out of scope and cannot be used here")
+_LEAKED = re.compile(
+    "Encountered an unexpected tracer|is out of scope and cannot be used here"
+    "|eval an array without a primitive"
+)
 _OF_AN_OP = ("multigrad.core.", "multigrad.foreign.", keras.layers.TorchModuleWrapper.__module__)
 
 
@@ -52,7 +55,7 @@ def run_as_compiled(
         remedy: How to keep it from being traced. With `None` it never is, and may branch in Python.
     """
     outer, handlers = mode().handlers, {}
-    if hooks.BRANCHES.name not in outer:
+    if hooks.METRIC_VARIABLES.name not in outer:
         handlers.update(_HANDLERS)
     if remedy and hooks.CONDITIONS.name not in outer:
         handlers[hooks.CONDITIONS] = _refuse_branch

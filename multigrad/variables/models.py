@@ -17,6 +17,7 @@ from multigrad.engine.tensors import cast, is_float, is_tensor, widest
 from multigrad.variables.scope import Scope
 
 LOG_TOTALS = "_multigrad_log_totals"
+_STOCK_MODULES = ("keras.", f"keras_{keras.config.backend()}.", "multigrad.training.")
 
 
 def is_built(root: keras.Layer) -> bool:
@@ -157,4 +158,4 @@ def has_own_step(model: keras.Model, kind: str = "train") -> bool:
     steps = [
         vars(cls)[name] for cls in type(model).__mro__ if (name := f"{kind}_step") in vars(cls)
     ]
-    return not all(step.__module__.startswith(("keras.", "multigrad.training.")) for step in steps)
+    return not all(step.__module__.startswith(_STOCK_MODULES) for step in steps)

@@ -273,7 +273,7 @@ def counting(box):
 
 
 def branching(box):
-    if ops.sum(box.x) > 0:
+    if ops.sum(box.model(box.x)) > 0:
         box.model(box.x)
 
 

@@ -31,7 +31,15 @@ def fork():
 
         loader = DataLoader([X], num_workers=1, collate_fn=lambda rows: double(rows[0]))
         return close(next(iter(loader)), 2 * X)
-    child = multiprocessing.get_context("fork").Process(target=lambda: close(double(X), 2 * X))
+
+    def in_child():
+        if BACKEND == "mlx":  # The thread that computes MLX's stream is not forked along.
+            import mlx.core as mx
+
+            mx.set_default_stream(mx.new_stream(mx.cpu))
+        close(double(X), 2 * X)
+
+    child = multiprocessing.get_context("fork").Process(target=in_child)
     child.start()
     child.join()
     assert child.exitcode == 0
