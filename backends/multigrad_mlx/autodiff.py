@@ -1,13 +1,11 @@
 """Differentiates by `mx.vjp`, and maps by `mx.vmap`."""
 
-import contextlib
 import functools
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import mlx.core as mx
-from keras_mlx.src.ops.core import _unstack_leading
 from multigrad.extend import (
     Plugin,
     Pullback,
@@ -16,17 +14,17 @@ from multigrad.extend import (
     Seeds,
     Tensor,
     missing_derivative,
+    noting,
     other_run,
 )
 
-from multigrad_mlx import programs, rules
-from multigrad_mlx.hooks import CUSTOM_GRADIENTS
+from multigrad_mlx import checkpoints, graphs, programs, rules
+from multigrad_mlx.custom_gradients import checking_transposes, keeping_backwards
+from multigrad_mlx.operators import as_on_other_engines
 from multigrad_mlx.retention import before_derivative, note_reads, retaining
 from multigrad_mlx.traces import (
     has_values,
-    in_transform,
     is_for_lack_of_values,
-    needs_values,
     tracing,
 )
 
@@ -37,23 +35,24 @@ _NO_RULE = re.compile(r"\[Primitive::vjp\] Not implemented for (\w+)")
 class MlxAutodiff(Plugin):
     differentiates_complex = True
     custom_vjp = staticmethod(rules.custom_vjp)
-    depends_on = staticmethod(programs.depends_on)
+    depends_on = staticmethod(graphs.depends_on)
+    checkpoint = staticmethod(checkpoints.checkpoint)
     record = staticmethod(programs.record)
 
     def vjp_once(
         self, function: Function, primals: Sequence[Tensor], seeds: Seeds
     ) -> tuple[list[Tensor], Pullback]:
         scope = Scope(is_differentiated=True)
-        results, gradients = _pulled(functools.partial(scope.run, function), primals, seeds)
+        results, gradients = _pulled(functools.partial(scope.run, _call, function), primals, seeds)
         note_reads(scope.reads.values())
         scope.pass_all_on()
         return results, lambda _: gradients
 
     def vjp(self, function: Function, primals: Sequence[Tensor]) -> tuple[list[Tensor], Pullback]:
         """MLX has no pullback that outlives its function, so each pull runs that again."""
-        rerun, primals = Rerun(function), list(map(mx.array, primals))
+        rerun, primals = Rerun(functools.partial(_call, function)), list(map(mx.array, primals))
         results, _ = _pulled(rerun.first, primals, lambda results: [None] * len(results))
-        note_reads(variable for variable, _ in rerun.values)
+        note_reads(rerun.variables)
         unchecked = [list(map(mx.array, results))]
 
         def pullback(cotangents: Sequence[Tensor | None]) -> list[Tensor]:
@@ -71,11 +70,15 @@ class MlxAutodiff(Plugin):
     ) -> Sequence[Tensor]:
         if at_once is not None and at_once < len(inputs[0]):
             return self._in_groups(function, inputs, at_once)
-        # Only a derivative from outside would miss the backwards that the map drops.
-        guard = CUSTOM_GRADIENTS.by(_ask_for_loop) if in_transform() else contextlib.nullcontext()
+        placeholders: list[Tensor] = []
+
+        def on_rows(rows: list[Tensor]) -> list[Tensor]:
+            placeholders.extend(map(mx.array, rows))
+            return retaining(lambda: list(function(*rows)))
+
         try:
-            with tracing("map"), guard:
-                return mx.vmap(lambda rows: retaining(lambda: list(function(*rows))))(list(inputs))
+            with keeping_backwards(), tracing("map"), noting(rows=placeholders):
+                return mx.vmap(on_rows)(list(inputs))
         except Exception as error:
             if not (is_for_lack_of_values(error) or "vmap]" in str(error)):
                 raise
@@ -88,6 +91,11 @@ class MlxAutodiff(Plugin):
             # Or else MLX would compute them all side by side.
             groups.append(self.vmap(function, mx.depends(rows, groups[-1]) if groups else rows))
         return [mx.concatenate(parts) for parts in zip(*groups, strict=True)]
+
+
+def _call(function: Function, *args: Tensor) -> list[Tensor]:
+    with checking_transposes(), as_on_other_engines(), noting(is_recording=False):
+        return function(*args)
 
 
 def _pulled(
@@ -124,9 +132,3 @@ def _require_same(first: list[Tensor], again: list[Tensor], cotangents: Sequence
             same &= ~mx.any(mx.abs(new - old) > allowed)
     if has_values(same) and not same:
         raise other_run("gave another result")
-
-
-def _ask_for_loop(proceed: Callable[..., Any], function: Any, *args: Any, **kwargs: Any) -> Any:
-    if function is _unstack_leading:  # Keras's, whose backward is its true one.
-        return proceed(function, *args, **kwargs)
-    raise needs_values("A custom gradient must be kept")

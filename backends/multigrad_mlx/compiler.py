@@ -57,11 +57,11 @@ class MlxCompiler(Plugin):
         return carry
 
     def run_uncached(self, function: Callable[[], Any], variables: Sequence[keras.Variable]) -> Any:
-        with _without_compiler():
+        with without_compiler():
             return function()
 
     def traces_for(self, key: Hashable) -> contextlib.AbstractContextManager[None]:
-        return _without_compiler()
+        return without_compiler()
 
 
 class _Compiled:
@@ -101,7 +101,8 @@ def _run_for_shapes(function: Callable[..., Any], *args: Any) -> None:
     """Arrays are lazy, so nothing is computed unless a branch or a loop asks. Each body runs once instead."""
 
     def each_branch(_: object, __: Tensor, branches: Sequence[Any], *operands: Tensor) -> Any:
-        return [branch(*operands) for branch in branches][-1]
+        last = [branch(*operands) for branch in branches][-1]
+        return map_leaves(lambda y: mx.array(y) if isinstance(y, mx.array) else y, last)
 
     def one_step(loop: Any, condition: Any, body: Any, loop_vars: Any, *_: Any, **__: Any) -> Any:
         return loop(lambda *args: [condition(*args), True][-1], body, loop_vars, 1)
@@ -135,7 +136,7 @@ _switch = _Switch()
 
 
 @contextlib.contextmanager
-def _without_compiler() -> Iterator[None]:
+def without_compiler() -> Iterator[None]:
     """A block in which functions that the user has compiled run their Python code, and cache nothing."""
     with _switch.lock:
         if not _switch.blocks:

@@ -1,11 +1,27 @@
 """This plugin's rows of the table of hooks."""
 
+from typing import Any
+
+import keras
 import mlx.core as mx
+import numpy as np
+from keras_mlx.src.variable import Variable
 from multigrad.extend import BACKEND_OPS, CONDITIONS, ESCAPES, NUMPY_PROTOCOLS, Hook
+
+_ARITHMETIC = (np.add, np.subtract, np.multiply, np.divide, np.power, np.matmul)
+
+
+def _apply_ufunc(_: mx.array, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+    if ufunc in _ARITHMETIC and method == "__call__" and not options:
+        return getattr(keras.ops, ufunc.__name__)(*inputs)
+    arrays = (keras.ops.convert_to_numpy(x) if isinstance(x, mx.array) else x for x in inputs)
+    return getattr(ufunc, method)(*arrays, **options)
+
 
 _WAYS_OUT = ("__float__", "__complex__", "item", "tolist")
 ESCAPES.add(*((mx.array, name) for name in _WAYS_OUT))
 ESCAPES.add(*((mx.array, *method) for method in NUMPY_PROTOCOLS))
+ESCAPES.add((Variable, "__array__"))
 CONDITIONS.add((mx.array, "__bool__"))
 OPERATORS = (
     *("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul"),
@@ -15,6 +31,12 @@ AUGMENTED_ASSIGNMENTS = Hook(
     "mlx: augmented assignments",
     "In compiled code, `x += y` would change a carry or an argument for everyone, and elsewhere it doesn't.",
     *((mx.array, f"__i{name}__") for name in OPERATORS),
+    is_hidden=True,
+)
+NUMPY_OPERANDS = Hook(
+    "mlx: numpy operands",
+    "NumPy would compute `array * x` itself, and lose the gradient.",
+    (mx.array, "__array_ufunc__", _apply_ufunc),
     is_hidden=True,
 )
 EVALUATIONS = Hook(

@@ -1,16 +1,14 @@
-"""Reads MLX's graphs: what a function does to its inputs, and whether a gradient can flow."""
+"""Lists a function's operations, as `mx.export_function` gives them."""
 
-import collections
-import io
 import math
-import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import mlx.core as mx
-from multigrad.extend import Linear, Node, Program, Tensor
+from keras_mlx.src.ops.core import _unstack_leading
+from multigrad.extend import Linear, Node, Program, Tensor, noting
 
-from multigrad_mlx.hooks import STOPPED_GRADIENTS
+from multigrad_mlx.hooks import CUSTOM_GRADIENTS, STOPPED_GRADIENTS
 from multigrad_mlx.traces import has_values, tracing
 
 _LINEAR = Linear.by_name(
@@ -19,7 +17,7 @@ _LINEAR = Linear.by_name(
     (Linear.EITHER, "Convolution Matmul Multiply"),
     (
         Linear.FIRST,
-        "AsStrided AsType Broadcast Conjugate Contiguous Depends Divide DynamicSlice ExpandDims FFT "
+        "AsStrided AsType Broadcast Conjugate Depends Divide DynamicSlice ExpandDims FFT "
         "Flatten Full Gather GatherAxis Imag Negative Real Reshape Slice Split Squeeze Transpose "
         "Unflatten",
     ),
@@ -34,12 +32,6 @@ _LINEAR_KINDS = {
     "ScatterAxis": (0, {0, 1}),
     "SliceUpdate": (0, {2, 4}),
 }
-_NO_GRADIENT = {
-    *("StopGradient", "ArgPartition", "ArgReduce", "ArgSort", "Equal", "NaNEqual", "NotEqual"),
-    *("Greater", "GreaterEqual", "Less", "LessEqual"),
-}
-_EDGE = re.compile(r"^(\S+) -> (\S+)$", re.MULTILINE)
-_LABEL = re.compile(r'^\{ (\d+) \[label ="(\w+)', re.MULTILINE)
 
 
 def record(
@@ -52,7 +44,12 @@ def record(
     def flat(*arrays: Tensor) -> list[Tensor]:
         return list(function(arrays[: len(inputs)], arrays[len(inputs) :]))
 
-    with tracing("compile"), STOPPED_GRADIENTS.by(_mark_as_stopped):
+    with (
+        tracing("compile"),
+        noting(is_recording=True),
+        CUSTOM_GRADIENTS.by(_see_through),
+        STOPPED_GRADIENTS.by(_mark_as_stopped),
+    ):
         mx.export_function(parts.append, flat, *map(mx.zeros_like, [*inputs, *constants]))
     lists = {part["type"]: part[part["type"]] for part in parts if part["type"] in part}
     nodes = {name: Node("input") for name, *_ in lists["inputs"]}
@@ -65,9 +62,14 @@ def record(
     return Program(given, [nodes[name] for name, *_ in lists["outputs"]])
 
 
-def _mark_as_stopped(_: object, x: Tensor, **__: object) -> Tensor:
-    """The export leaves out `mx.stop_gradient`, and keeps this copy, which Keras has no use for."""
-    return mx.contiguous(x, allow_col_major=True)
+def _see_through(proceed: Callable[..., Any], function: Any, *args: Any, **kwargs: Any) -> Any:
+    """The export fails on a custom function, and `keras.ops.unstack` is one."""
+    return tuple(*args) if function is _unstack_leading else proceed(function, *args, **kwargs)
+
+
+def _mark_as_stopped(stop: Callable[..., Tensor], x: Tensor) -> Tensor:
+    """The export leaves out `mx.stop_gradient`, and keeps this step, which Keras has no use for."""
+    return mx.depends(y := stop(x), y)
 
 
 def _is_zero(value: Tensor) -> bool:
@@ -84,21 +86,4 @@ def _node(
         groups = groups or ({0, len(arguments) - 1},) if int(settings[place]) in kinds else ()
     if not mx.issubdtype(dtype, mx.inexact):
         groups = ()
-    is_hidden = name == "Contiguous" and settings[0]
-    return Node(name.lower(), arguments, groups, is_hidden, math.prod(shape))
-
-
-def depends_on(tensor: Tensor, primals: Sequence[Tensor]) -> bool:
-    """Only its export for Graphviz shows the graph behind an array."""
-    named = {f"primal{index}": x for index, x in enumerate(primals)}
-    mx.export_to_dot(drawing := io.StringIO(), end=mx.negative(tensor), **named)
-    labels, sources = dict(_LABEL.findall(drawing.getvalue())), collections.defaultdict(list)
-    for source, target in _EDGE.findall(drawing.getvalue()):
-        sources[target].append(source)
-    pending = ['"end"']
-    while pending:
-        if (node := pending.pop()).startswith('"primal'):
-            return True
-        if labels.get(node) not in _NO_GRADIENT:
-            pending += sources.pop(node, ())
-    return False
+    return Node(name.lower(), arguments, groups, name == "Depends", math.prod(shape))

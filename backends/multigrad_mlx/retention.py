@@ -33,10 +33,10 @@ def retaining(function: Callable[[], Result]) -> Result:
     """Calls the function so that it drops no graph."""
     if _is_retaining():
         return function()
-    results = []
+    results, traces = [], open_traces()
 
     def backward(_: mx.array, cotangent: mx.array, __: mx.array) -> mx.array:
-        with noting(is_retaining=True):
+        with noting(is_retaining=True, traces=traces):
             results.append(function())
         return cotangent
 
@@ -52,7 +52,11 @@ def before_derivative(primals: Sequence[mx.array]) -> None:
     if in_transform():  # It is the trainer's or the user's, whose code goes on after ours.
         _guard_evaluations()
     else:  # A weight that was first computed while retaining would keep all its predecessors.
-        own = (each for (thread, _), each in list(_variables.items()) if thread == threading.get_ident())
+        own = (
+            each
+            for (thread, _), each in list(_variables.items())
+            if thread == threading.get_ident()
+        )
         mx.async_eval(primals, own_values_of(own))
 
 

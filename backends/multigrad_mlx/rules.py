@@ -10,8 +10,9 @@ from typing import Any, NoReturn
 
 import mlx.core as mx
 from keras_mlx.src.ops.core import UnboundedLoopError
-from multigrad.extend import Refusal, Rule, is_building, mapped
+from multigrad.extend import Refusal, Rule, is_building, mapped, mode
 
+from multigrad_mlx.graphs import is_computed_from
 from multigrad_mlx.traces import in_transform, needs_values
 
 Arrays = Sequence[mx.array]
@@ -20,9 +21,13 @@ _call = mx.custom_function.__call__
 
 
 def custom_vjp(rule: Rule, inputs: Arrays) -> Arrays:
-    if rule.on_gradient and in_transform() and not is_building():
+    if not in_transform() or is_building():  # No later derivative can reach these arrays.
+        return list(map(mx.array, rule.forward(list(map(mx.array, inputs)))))
+    if rule.on_gradient:
         rule.on_gradient(list(map(is_inexact, inputs)))
     results = _naming_loops(rule, rule.forward, list(map(mx.stop_gradient, inputs)))
+    if mode().notes.get("is_recording"):  # MLX can't list a custom function's operations.
+        return list(map(mx.stop_gradient, results))
     return _Joint(rule).join(inputs, [_refusing_closures(rule, y) for y in results])
 
 
@@ -98,6 +103,8 @@ class _Joint:
             for y, axis in zip(results, result_axes, strict=True)
         ]
         rule = mapped(self.rule, [axis is not None for axis in input_axes])
+        if self.rule.first_call:
+            rule = _refusing_rows(rule, mode().notes.get("rows", ()))
         return _Joint(rule).join(inputs, results), [0] * len(results)
 
 
@@ -124,6 +131,18 @@ def _refusing_closures(rule: Rule, result: mx.array) -> mx.array:
 
     guard = custom(lambda x: x, refuse, refuse, lambda x, axis: (_refusing_closures(rule, x), axis))
     return guard(result) if is_inexact(result) else result
+
+
+def _refusing_rows(rule: Rule, rows: Arrays) -> Rule:
+    """The rule of a map that has ended, whose backward must not close over that map's placeholders."""
+
+    def backward(*args: Any) -> list[mx.array | None]:
+        gradients = rule.backward(*args)
+        if any(dx is not None and is_computed_from(dx, rows) for dx in gradients):
+            raise rule.closure_error()
+        return gradients
+
+    return rule.but(backward=backward) if rows else rule
 
 
 def _naming_loops(rule: Rule, function: Callable[..., Any], *args: Any) -> Any:

@@ -5,16 +5,16 @@ from placeholders, and then has no values. MLX tells neither, so this module fin
 """
 
 import contextlib
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Literal
 
 import mlx.core as mx
 from keras.src.backend.common.global_state import get_global_attribute
-from keras_mlx.src.ops.core import UnboundedLoopError
-from multigrad.extend import Unsupported, mode, noting
+from keras_mlx.src.ops.core import UnboundedLoopError, vectorized_map
+from multigrad.extend import Unsupported, call_stack, mode, noting, running_loops
 
-Trace = Literal["compile", "map", "shapes"]
+Trace = Literal["compile", "map", "shapes", "unknown"]
+"""The last is the user's own `mx.compile`, `mx.vmap` or `mx.grad`, which nothing tells apart."""
 _NO_VALUES = "Attempting to eval an array during function transformations"
 _NO_BOUND = "needs `maximum_iterations` when it is traced"
 _CANNOT = "which it can't do under `mx.compile` or `mx.vmap`"
@@ -49,9 +49,21 @@ def tracing(kind: Trace) -> contextlib.AbstractContextManager[None]:
 
 
 def open_traces() -> tuple[Trace, ...]:
-    """Those that this plugin or Keras's trainer has opened. The user's own `mx.compile` doesn't show."""
-    is_in_step = get_global_attribute("mlx_tracing_compiled_step")
-    return mode().notes.get("traces", ("compile",) if is_in_step else ())
+    """From the outermost inwards. A derivative is none, unless it is the user's own."""
+    if (noted := mode().notes.get("traces")) is not None:
+        return noted
+    if get_global_attribute("mlx_tracing_compiled_step"):
+        return ("compile",)
+    return ("unknown",) if _is_mlx_tracing() and not any(running_loops(None)) else ()
+
+
+def in_transform() -> bool:
+    """Whether any transform is running, derivatives included."""
+    return "traces" in mode().notes or _is_mlx_tracing()
+
+
+def in_keras_map() -> bool:
+    return any(frame.f_code is vectorized_map.__code__ for frame in call_stack())
 
 
 def has_values(*arrays: mx.array) -> bool:
@@ -75,15 +87,15 @@ def _transform_detector() -> Callable[[], bool]:
     with contextlib.suppress(StopIteration):
         mx.vmap(abandon)(mx.array([0]))
 
-    def in_transform() -> bool:
-        """Whether any of MLX's transforms is running. It then refuses a stray placeholder in other words."""
+    def is_tracing() -> bool:
+        """In a transform, MLX refuses a stray placeholder in other words."""
         try:
             evaluate(kept)
         except (ValueError, RuntimeError) as error:
             return isinstance(error, ValueError)
         raise AssertionError("MLX has computed a placeholder.")
 
-    return in_transform
+    return is_tracing
 
 
-in_transform = _transform_detector()
+_is_mlx_tracing = _transform_detector()

@@ -25,7 +25,13 @@ from multigrad.base.hooks import (
     VARIABLE_KEYS,
     Hook,
 )
-from multigrad.base.keras_internals import BACKEND_OPS, current_scope, in_layer_call, is_building, own_values_of
+from multigrad.base.keras_internals import (
+    BACKEND_OPS,
+    current_scope,
+    in_layer_call,
+    is_building,
+    own_values_of,
+)
 from multigrad.base.mode import mode, noting
 from multigrad.base.nests import cut, map_leaves, replaced
 from multigrad.base.stateless_trainer import over_batches, stacks_batches, take_execution
@@ -47,7 +53,7 @@ from multigrad.engine.plugin import FrozenFile, Plugin
 from multigrad.engine.programs import Linear, Node, Program, require_transpose
 from multigrad.engine.replicas import Replicas
 from multigrad.engine.rule import Caller, HostFunction, Pullback, ResultSpec, Rule, Seeds, Tensor
-from multigrad.engine.rules import ignoring_last, mapped
+from multigrad.engine.rules import gradients_of, ignoring_last, mapped
 from multigrad.transforms.gradients import grad
 from multigrad.variables.compiled_code import called_by_engine_code, leak_refusal
 from multigrad.variables.replay import Replay, Rerun
@@ -110,6 +116,7 @@ __all__ = [
     "export_refusal",
     "given_value",
     "grad",
+    "gradients_of",
     "ignoring_last",
     "impure_map",
     "in_layer_call",
@@ -124,8 +131,8 @@ __all__ = [
     "mode",
     "noting",
     "other_run",
-    "own_values_of",
     "over_batches",
+    "own_values_of",
     "replaced",
     "require_transpose",
     "running_loops",

@@ -65,7 +65,6 @@ class Replay:
     def __init__(self) -> None:
         self._mode, self._context, self._dtype = mode(), call_context(), autocast_dtype()
         self._values: PythonValues | None = None
-        self.recorded_runs = recorded_runs()
 
     def run(self, function: Callable[..., Result], *args: Any) -> Result:
         with in_call_context(self._context, self._dtype):
@@ -82,32 +81,42 @@ class Rerun:
 
     The first run is the real one. A later one finds the same values in the variables, assigns none, and
     gets the first one's answers in place of calls to the host.
+
+    Attributes:
+        variables: Those that the first run read.
+        values: What it found in them.
     """
 
     def __init__(self, function: Callable[..., list[Tensor]]) -> None:
-        self._function, self._replay = function, Replay()
+        self._function, self._replay, self._runs = function, Replay(), recorded_runs()
         self._entries: list[journal.Entry] = []
-        self.values: list[tuple[keras.Variable, Tensor]] = []
+        self.variables: list[keras.Variable] = []
+        self.values: list[Tensor] = []
 
     def first(self, *args: Tensor) -> list[Tensor]:
         scope = Scope(is_differentiated=True)
-        results = self._replay.run(self._run, scope, journal.writing_to(self._entries), {}, args)
-        self.values = [(each, ops.copy(current_value(each))) for each in scope.reads.values()]
+        results = self._run(scope, journal.writing_to(self._entries), args)
+        self.variables = list(scope.reads.values())
+        self.values = [ops.copy(current_value(each)) for each in self.variables]
         scope.pass_all_on()
         return results
 
-    def again(self, *args: Tensor) -> list[Tensor]:
-        scope = Scope(self.values, is_differentiated=True)
-        recorded = [(runs, len(runs)) for runs in self._replay.recorded_runs]
+    def again(self, *args: Tensor, values: Tensors | None = None) -> list[Tensor]:
+        """`values` stand in for the kept ones, for a gradient by them."""
+        pairs = zip(self.variables, values or self.values, strict=True)
+        scope, counts = Scope(pairs, is_differentiated=True), list(map(len, self._runs))
         try:
-            # The plugin's notes tell of the traces that are open now.
-            book = journal.reading_from(iter(self._entries))
-            return self._replay.run(self._run, scope, book, mode().notes, args)
+            return self._run(scope, journal.reading_from(iter(self._entries)), args)
         finally:
             scope.take_losses()
-            for runs, count in recorded:
+            for runs, count in zip(self._runs, counts, strict=True):
                 del runs[count:]
 
-    def _run(self, scope: Scope, book: Callable[..., Any], notes: Any, args: Tensors) -> list[Tensor]:
-        with changed(journal=book, notes={**mode().notes, **notes}):
-            return scope.run(self._function, *args)
+    def _run(self, scope: Scope, book: Callable[..., Any], args: Tensors) -> list[Tensor]:
+        notes = mode().notes  # They tell the plugin of the traces that are open now.
+
+        def run() -> list[Tensor]:
+            with changed(journal=book, notes={**mode().notes, **notes}):
+                return scope.run(self._function, *args)
+
+        return self._replay.run(run)

@@ -1,7 +1,9 @@
 """Helpers shared by the tests. What differs between engines is kept here."""
 
 import contextlib
+import functools
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -12,7 +14,6 @@ from unittest import mock
 import keras
 import numpy as np
 from keras import ops
-from multigrad.engine.plugin import plugin
 
 BACKEND = keras.config.backend()
 BACKENDS = ("jax", "tensorflow", "torch")
@@ -76,16 +77,30 @@ def compiled(function, variables=(), *, fullgraph=False, xla=False):
 
 
 def _compiled_by_mlx(function, variables):
-    """As in Keras's steps, code that needs values then runs uncompiled."""
+    """MLX compiles no code that needs values. As in Keras's steps, that then runs as it is."""
+    import mlx.core as mx
 
     def pure(values, *args):
         with keras.StatelessScope(zip(variables, values, strict=True), collect_losses=True):
             return function(*args)
 
-    if not variables:
-        return plugin().compile(function)
-    in_mlx = plugin().compile(pure)
-    return lambda *args: in_mlx([each.value for each in variables], *args)
+    in_mlx = mx.compile(pure if variables else lambda _, *args: function(*args))
+
+    def run(*args):
+        values = [each.value for each in variables]
+        if not any(isinstance(x, keras.Layer) for x in args):
+            arrays = [tensor(x, None) if isinstance(x, np.ndarray) else x for x in args]
+            try:
+                return in_mlx(values, *arrays)
+            except Exception as error:
+                if not re.search(
+                    "can't do under `mx.compile`|needs `maximum_iterations`", str(error)
+                ):
+                    raise
+            return pure(values, *args) if variables else function(*args)
+        return mx.compile(functools.partial(function, args[0]))(*args[1:])
+
+    return run
 
 
 def compilations(function):

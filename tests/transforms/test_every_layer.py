@@ -38,7 +38,7 @@ IN_FLOAT32 = {
         "RandAugment RandomRotation Resizing"
     ),
     "torch": "",
-    "mlx": "",
+    "mlx": " ".join(CASES),
 }[BACKEND].split()
 # These only chain other layers of the table, and take JAX longer than half of the rest.
 CHAINS = () if IS_FULL else ("AugMix", "RandAugment")

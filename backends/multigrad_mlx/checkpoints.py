@@ -1,0 +1,45 @@
+"""Checkpoints as rules, since `mx.checkpoint` drops the gradient of all that its function closes over."""
+
+from collections.abc import Callable, Sequence
+
+import mlx.core as mx
+from multigrad.extend import Rerun, Rule, Scope, Tensor, gradients_of
+
+from multigrad_mlx.graphs import has_other_gradients
+from multigrad_mlx.rules import custom_vjp
+from multigrad_mlx.traces import in_keras_map, in_transform, open_traces
+
+
+def checkpoint(
+    function: Callable[[Sequence[Tensor]], list[Tensor]], inputs: Sequence[Tensor]
+) -> list[Tensor]:
+    # A map's placeholders would hide what the function closes over.
+    if not in_transform() or set(open_traces()) - {"compile"} or in_keras_map():
+        return function(inputs)
+    rerun = Rerun(lambda *inputs: function(inputs))
+    # With nodes of their own, the inputs and weights differ from the same tensors in a closure.
+    inputs, weights = list(map(mx.contiguous, inputs)), dict[int, Tensor]()
+    scope = Scope(on_read=lambda each, value: weights.setdefault(id(each), mx.contiguous(value)))
+    results = scope.run(rerun.first, *inputs)
+    sources, count = [*inputs, *rerun.values], len(inputs)
+    if has_other_gradients(results, sources):  # It closes over a differentiated tensor.
+        return results
+
+    def again(sources: Sequence[Tensor]) -> list[Tensor]:
+        return rerun.again(*sources[:count], values=sources[count:])
+
+    def backward(
+        sources: Sequence[Tensor], cotangents: Sequence[Tensor | None], needs: Sequence[bool]
+    ) -> list[Tensor | None]:
+        # Or else MLX would compute it again at once, or take it for the first run.
+        later = [mx.stop_gradient(dy) for dy in cotangents if dy is not None]
+        return gradients_of(again, mx.depends(list(sources), later), cotangents, needs)
+
+    def forward(_: Sequence[Tensor]) -> list[Tensor]:
+        stopped = list(map(mx.stop_gradient, results))
+        results.clear()  # The rule outlives the forward pass.
+        return stopped
+
+    return list(
+        custom_vjp(Rule("checkpoint", "`multigrad.checkpoint`", forward, backward), sources)
+    )
