@@ -102,8 +102,10 @@ class Prune(_Parametrization):
             return weight * mask
         step = self.step.value
 
+        following = ops.minimum(step + 1, self.steps)  # An engine may run both branches.
+
         def prune_more() -> Tensor:
-            return _pruned(mask, weight, ops.take(self._zeros, step + 1))
+            return _pruned(mask, weight, ops.take(self._zeros, following))
 
         if (known := plugin().on_host(plugin().as_tensor(step))) is None:
             mask = ops.cond(step < self.steps, prune_more, lambda: ops.copy(mask))
@@ -111,7 +113,7 @@ class Prune(_Parametrization):
             mask = prune_more()
         else:
             return weight * mask
-        write_state("`Prune`", [self.mask, self.step], [mask, ops.minimum(step + 1, self.steps)])
+        write_state("`Prune`", [self.mask, self.step], [mask, following])
         return weight * mask
 
 

@@ -1,5 +1,6 @@
 """Differentiates by `mx.vjp`, and maps by `mx.vmap`."""
 
+import copy
 import functools
 import re
 from collections.abc import Callable, Sequence
@@ -50,10 +51,10 @@ class MlxAutodiff(Plugin):
 
     def vjp(self, function: Function, primals: Sequence[Tensor]) -> tuple[list[Tensor], Pullback]:
         """MLX has no pullback that outlives its function, so each pull runs that again."""
-        rerun, primals = Rerun(functools.partial(_call, function)), list(map(mx.array, primals))
+        rerun, primals = Rerun(functools.partial(_call, function)), list(map(copy.copy, primals))
         results, _ = _pulled(rerun.first, primals, lambda results: [None] * len(results))
         note_reads(rerun.variables)
-        unchecked = [list(map(mx.array, results))]
+        unchecked = [list(map(copy.copy, results))]
 
         def pullback(cotangents: Sequence[Tensor | None]) -> list[Tensor]:
             def seeds(again: list[Tensor]) -> Sequence[Tensor | None]:
@@ -73,7 +74,7 @@ class MlxAutodiff(Plugin):
         placeholders: list[Tensor] = []
 
         def on_rows(rows: list[Tensor]) -> list[Tensor]:
-            placeholders.extend(map(mx.array, rows))
+            placeholders.extend(map(copy.copy, rows))
             return retaining(lambda: list(function(*rows)))
 
         try:
@@ -108,10 +109,10 @@ def _pulled(
     results: list[Tensor] = []
 
     def seeded(*args: Tensor) -> Tensor:
-        results.extend(function(*map(mx.array, args)))
+        results.extend(function(*map(copy.copy, args)))
         pairs = zip(results, seeds(results), strict=True)
         used = [(y, dy) for y, dy in pairs if dy is not None and rules.is_inexact(y)]
-        cotangents = [mx.array(dy, y.dtype) for y, dy in used]
+        cotangents = [mx.asarray(dy, y.dtype) for y, dy in used]
         return rules.custom(lambda _: mx.array(0.0), lambda *_: cotangents)([y for y, _ in used])
 
     before_derivative(primals)

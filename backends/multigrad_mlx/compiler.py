@@ -1,6 +1,7 @@
 """Compiles by `mx.compile`, or runs as it is the code that needs values."""
 
 import contextlib
+import copy
 import functools
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -9,7 +10,7 @@ from typing import Any
 import keras
 import mlx.core as mx
 import numpy as np
-from multigrad.extend import BRANCHES, SWITCHES, Plugin, Tensor, is_building, map_leaves
+from multigrad.extend import BRANCHES, SWITCHES, Plugin, Tensor, is_building, map_leaves, noting
 
 from multigrad_mlx.hooks import WHILE_LOOPS
 from multigrad_mlx.retention import retaining
@@ -69,7 +70,7 @@ class _Compiled:
 
     def __init__(self, function: Callable[..., Any]) -> None:
         def traced(*args: Any) -> Any:
-            with tracing("compile"):
+            with noting(traces=("compile",)):
                 return retaining(lambda: function(*args))
 
         self._function, self._compiled = function, mx.compile(traced)
@@ -85,12 +86,22 @@ class _Compiled:
     def _run(self, args: Sequence[Any]) -> Any:
         if self._compiled is not None and not _switch.blocks:
             try:
-                return self._compiled(*args)
+                return _apart_from_closures(self._compiled, args)
             except Exception as error:
                 if not is_for_lack_of_values(error):
                     raise
                 self._compiled = None
         return self._function(*args)
+
+
+def _apart_from_closures(compiled: Callable[..., Any], args: Sequence[Any]) -> Any:
+    """MLX refuses to trace a function that also closes over one of its arguments."""
+    try:
+        return compiled(*args)
+    except ValueError as error:
+        if "uncaptured inputs" not in str(error):
+            raise
+    return compiled(*map_leaves(lambda x: mx.array(x) if isinstance(x, mx.array) else x, args))
 
 
 def _as_array(x: Any) -> Any:
@@ -102,7 +113,7 @@ def _run_for_shapes(function: Callable[..., Any], *args: Any) -> None:
 
     def each_branch(_: object, __: Tensor, branches: Sequence[Any], *operands: Tensor) -> Any:
         last = [branch(*operands) for branch in branches][-1]
-        return map_leaves(lambda y: mx.array(y) if isinstance(y, mx.array) else y, last)
+        return map_leaves(lambda y: copy.copy(y) if isinstance(y, mx.array) else y, last)
 
     def one_step(loop: Any, condition: Any, body: Any, loop_vars: Any, *_: Any, **__: Any) -> Any:
         return loop(lambda *args: [condition(*args), True][-1], body, loop_vars, 1)

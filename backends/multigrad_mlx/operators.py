@@ -1,6 +1,7 @@
 """Gives MLX's operators the meaning that they have on the other engines."""
 
 import contextlib
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -27,4 +28,4 @@ def as_on_other_engines() -> contextlib.ExitStack:
 
 
 def _rebind(in_place: Callable[..., Tensor], x: Tensor, y: Any) -> Tensor:
-    return in_place(mx.array(x), y)
+    return in_place(copy.copy(x), y)

@@ -5,20 +5,23 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import mlx.core as mx
+import numpy as np
 from keras import ops
 from multigrad.extend import HostFunction, ResultSpec, Tensor, Unsupported, is_building
 
 from multigrad_mlx.autodiff import MlxAutodiff
 from multigrad_mlx.compiler import MlxCompiler, without_compiler
 from multigrad_mlx.operators import Rebinding, as_on_other_engines
+from multigrad_mlx.repairs import RIGHT_IN_KERAS
 from multigrad_mlx.replicas import Processes
 from multigrad_mlx.state import MlxState
-from multigrad_mlx.traces import has_values, needs_values, open_traces
+from multigrad_mlx.traces import has_values, in_transform, needs_values, open_traces
 
 
 class MlxPlugin(MlxAutodiff, MlxCompiler, MlxState):
     tensor_type = mx.array
     replicas = Processes()
+    needless_repairs = RIGHT_IN_KERAS
 
     def host_call(
         self,
@@ -46,6 +49,10 @@ class MlxPlugin(MlxAutodiff, MlxCompiler, MlxState):
 
     def compiles_calls_to(self, callee: str) -> bool:
         return False
+
+    def on_host(self, tensor: Tensor) -> np.ndarray | None:
+        is_readable = mx.default_device() == mx.cpu and tensor.dtype != mx.bfloat16
+        return np.asarray(tensor) if is_readable and not in_transform() else None
 
     def immutable(self, tensor: Tensor) -> Tensor:
         return Rebinding(tensor)

@@ -4,6 +4,7 @@ The forward runs first, on inputs whose gradient is stopped. A custom function t
 to the inputs, so that no transform ever runs the forward again, or sees its own slope.
 """
 
+import copy
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
@@ -22,7 +23,7 @@ _call = mx.custom_function.__call__
 
 def custom_vjp(rule: Rule, inputs: Arrays) -> Arrays:
     if not in_transform() or is_building():  # No later derivative can reach these arrays.
-        return list(map(mx.array, rule.forward(list(map(mx.array, inputs)))))
+        return list(map(copy.copy, rule.forward(list(map(copy.copy, inputs)))))
     if rule.on_gradient:
         rule.on_gradient(list(map(is_inexact, inputs)))
     results = _naming_loops(rule, rule.forward, list(map(mx.stop_gradient, inputs)))

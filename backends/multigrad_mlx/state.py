@@ -1,6 +1,6 @@
 """Variables and steps."""
 
-import operator
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -30,7 +30,7 @@ class MlxState(Plugin):
         values: Sequence[Tensor],
         as_constants: bool = False,
     ) -> None:
-        values = list(map(mx.stop_gradient if as_constants else mx.array, values))
+        values = list(map(mx.stop_gradient if as_constants else copy.copy, values))
         if not in_transform():  # Only the thread that made an array can compute it.
             mx.async_eval(values)
         super().assign(variables, values)

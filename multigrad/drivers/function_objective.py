@@ -157,10 +157,8 @@ class FunctionObjective(Objective):
             return to_numpy(tensor)
         except Exception as error:
             # A host op that has failed also shows here, as another kind of error.
-            if (
-                not isinstance(error, (TypeError, NotImplementedError))
-                and mode().row_marker is None
-            ):
+            is_traced = mode().row_marker is not None or plugin().is_tracing()
+            if not (is_traced or isinstance(error, (TypeError, NotImplementedError))):
                 raise
             raise Unsupported.of(
                 "compile",

@@ -117,7 +117,8 @@ def _(
         places, is_here = _places(classes, start, columns)
         here = ops.take_along_axis(error, places[:, None], axis=1)[:, 0]
         cells = ops.stack([row_numbers, places], axis=1)
-        error = ops.scatter_update(error, cells, ops.where(is_here, at_label, here))
+        if error.shape[0] != 0:  # MLX fails to scatter nothing.
+            error = ops.scatter_update(error, cells, ops.where(is_here, at_label, here))
         return d_rows + error @ ops.transpose(columns), weighted @ error
 
     d_rows, d_kernel = _over_chunks(add_chunk, ops.zeros_like(rows), rows, kernel, chunk_size)
