@@ -31,7 +31,7 @@ _RIGHT_IN_KERAS = """
 image.resize image.sobel_edges linalg.cholesky linalg.cholesky_inverse
 linalg.det linalg.eigh math.segment_max math.segment_min nn.celu nn.gelu nn.hard_sigmoid
 nn.hard_tanh nn.max_pool nn.one_hot nn.selu numpy.cbrt numpy.fmod numpy.ldexp numpy.max
-numpy.maximum numpy.min numpy.nextafter numpy.nonzero numpy.sinc
+numpy.maximum numpy.min numpy.nextafter numpy.nonzero numpy.sinc numpy.where
 """
 
 

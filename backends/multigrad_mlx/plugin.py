@@ -12,7 +12,7 @@ from multigrad.extend import HostFunction, ResultSpec, Tensor, Unsupported, is_b
 from multigrad_mlx.autodiff import MlxAutodiff
 from multigrad_mlx.compiler import MlxCompiler, without_compiler
 from multigrad_mlx.operators import Rebinding, as_on_other_engines
-from multigrad_mlx.repairs import RIGHT_IN_KERAS
+from multigrad_mlx.repairs import RIGHT_IN_KERAS, Versioned
 from multigrad_mlx.replicas import Processes
 from multigrad_mlx.state import MlxState
 from multigrad_mlx.traces import has_values, in_transform, needs_values, open_traces
@@ -56,6 +56,9 @@ class MlxPlugin(MlxAutodiff, MlxCompiler, MlxState):
 
     def immutable(self, tensor: Tensor) -> Tensor:
         return Rebinding(tensor)
+
+    def versioned(self, tensor: Tensor) -> Tensor:
+        return Versioned(tensor) if isinstance(tensor, mx.array) else tensor
 
     def setting(self, name: Any) -> AbstractContextManager[Any]:
         if name in ("float64", "float64 by default"):

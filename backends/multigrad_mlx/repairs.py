@@ -1,3 +1,44 @@
-"""What `multigrad.portable` need not repair on MLX."""
+"""What `multigrad.portable` needs to know about MLX."""
 
-RIGHT_IN_KERAS: list[str] = []
+from collections.abc import Callable
+from typing import Any
+
+import mlx.core as mx
+
+from multigrad_mlx.hooks import OPERATORS
+
+RIGHT_IN_KERAS = [
+    "image.resize",
+    "image.sobel_edges",
+    "linalg.cholesky_inverse",
+    "linalg.det",
+    "math.segment_max",
+    "math.segment_min",
+    "nn.hard_tanh",
+    "nn.one_hot",
+    "nn.selu",
+    "nn.sparse_sigmoid",
+    "numpy.absolute",
+    "numpy.hypot",
+    "numpy.ldexp",
+    "numpy.nanmedian",
+    "numpy.nanpercentile",
+    "numpy.nonzero",
+    "numpy.percentile",
+    "numpy.ravel",
+    "numpy.sinc",
+]
+
+
+def _counting(name: str) -> Callable[..., Any]:
+    def edit(self: Any, *args: Any) -> Any:
+        result = getattr(mx.array, name)(self, *args)
+        self._version += result is None or result is self  # In compiled code, `+=` makes a new one.
+        return result
+
+    return edit
+
+
+_EDITS = ("__setitem__", *(f"__i{name}__" for name in OPERATORS))
+Versioned = type("array", (mx.array,), {"_version": 0} | {x: _counting(x) for x in _EDITS})
+"""An array that counts its edits in place. Results are plain arrays."""

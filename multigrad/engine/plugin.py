@@ -294,6 +294,10 @@ class Plugin(abc.ABC):
         """Returns the tensor in a form on which `+=` rebinds the name and changes no one else's."""
         return tensor
 
+    def versioned(self, tensor: Tensor) -> Tensor:
+        """Returns the tensor in a form whose `_version` changes whenever its value does."""
+        return tensor
+
     def ensure_shapes(
         self,
         tensors: Tensors,

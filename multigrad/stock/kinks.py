@@ -48,6 +48,19 @@ def constant_where(condition: Tensor, x: Tensor) -> Tensor:
     return ops.where(condition, ops.stop_gradient(x), x)
 
 
+def where(proceed: Proceed, condition: Any, x1: Any = None, x2: Any = None) -> Tensor:
+    """By a gather, which gives the side that it doesn't take a zero even where the slope is infinite."""
+    if x1 is None or x2 is None or not (is_float_tensor(x1) or is_float_tensor(x2)):
+        return proceed(condition, x1, x2)
+    side, (x1, x2) = (
+        ops.stop_gradient(ops.cast(ops.cast(condition, "bool"), "int32")),
+        _alike(x1, x2),
+    )
+    shape = np.broadcast_shapes(*(tuple(x.shape) for x in (side, x1, x2)))
+    sides = ops.stack([ops.broadcast_to(x, shape) for x in (x2, x1)])
+    return ops.take_along_axis(sides, ops.broadcast_to(side, (1, *shape)), 0)[0]
+
+
 def _alike(*xs: Any) -> list[Tensor]:
     """The arguments as tensors of the result's dtype."""
     arrays = list(map(_array, xs))

@@ -71,6 +71,7 @@ class _Look:
 
     def _open(self, method: Callable[..., Iterable[Any]], **options: Any) -> Iterable[Any]:
         if not self.has_ended and self.rest is None and not any(options.values()):
+            self.rest = iter(())  # One method may call another, which must not note them again.
             self.rest = iter(method())
             return self._noting(self.rest)
         if not self.has_ended or self.rest is None or len(self.seen) > self.most_batches:

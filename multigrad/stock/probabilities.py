@@ -10,17 +10,19 @@ from typing import Any
 
 import keras
 from keras import ops
+from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor
 from multigrad.engine.tensors import dtype_of, may_equal
 from multigrad.stock.kinks import Proceed, is_float_tensor
 
-# The logits, the axis of a softmax or `None`, and how often the result had been edited in place.
-_Origin = tuple[Tensor, int | None, int]
+# The logits, the axis of a softmax or `None`, and how often they and the result had been edited in place.
+_Origin = tuple[Tensor, int | None, int, int]
 _origins: dict[int, _Origin] = {}  # By `id`, for tensors that take no attributes.
 
 
 def _remember(probabilities: Tensor, logits: Tensor, axis: int | None) -> Tensor:
-    origin = logits, axis, _edits(probabilities)
+    probabilities, logits = plugin().versioned(probabilities), plugin().versioned(logits)
+    origin = logits, axis, _edits(logits), _edits(probabilities)
     try:
         probabilities.multigrad_origin = origin
     except AttributeError:
@@ -43,7 +45,8 @@ def _origin_of(x: Any) -> _Origin | None:
 def _logits_of(probabilities: Tensor, axis: int | None) -> Tensor | None:
     if (origin := _origin_of(probabilities)) is None:
         return None
-    wanted = axis if axis is None else axis % len(probabilities.shape), _edits(probabilities)
+    axis = axis if axis is None else axis % len(probabilities.shape)
+    wanted = axis, _edits(origin[0]), _edits(probabilities)
     return _anonymous(origin[0]) if origin[1:] == wanted else None
 
 

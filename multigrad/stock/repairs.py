@@ -21,6 +21,7 @@ _percent = lambda q: ops.divide(q, 100.0)  # noqa: E731
 
 _ROWS: dict[str, tuple[Handler, str]] = {
     "numpy.absolute numpy.fabs numpy.copysign": (kinks.flat_at_zero, _KINK),
+    "numpy.where": (kinks.where, "MLX multiplies by the condition, and infinity times 0 is NaN."),
     "numpy.clip": (kinks.clip, _KINK),
     "numpy.fmod": (kinks.fmod, _KINK),
     "numpy.nextafter": (kinks.nextafter, _KINK),

@@ -38,13 +38,34 @@ SELU = 1.0507009873554805 * 1.6732632423543772
         * hasattr(ops, "sinc"),  # An older Keras lacks it.
         (lambda x: ops.power(x[0], x[1]) + ops.power(x[2], x[3]), [0, 0, -3, 2], [0, 0, -6, 0]),
         (ops.det, [[1, 2], [2, 4]], [[4, -2], [-2, 1]]),
-        (lambda x: ops.eigh(x)[0][1], [[2, 1], [1, 2]], [[0.5, 0.5], [0.5, 0.5]]),
+        (lambda x: ops.sqrt(ops.where(x > 0, x, 0)), [-1, 0, 4], [0, 0, 0.25]),
         (lambda x: keras.losses.mean_absolute_error(tensor([1, 1]), x), [1, 2], [0, 0.5]),
         (lambda x: keras.losses.hinge(tensor([1, -1]), x), [1, 0], [-0.25, 0.5]),
     ],
 )
 def test_slopes_follow_the_conventions(function, x, slope):
     close(native_grad(function, tensor(x)), slope, 1e-5)
+
+
+def test_eigh_takes_the_symmetric_part():
+    def largest(x):
+        return ops.eigh(x)[0][1]
+
+    x = tensor([[2, 0], [2, 2]])
+    close(largest(x), 3)
+    if BACKEND == "mlx":
+        with pytest.raises(mg.Refusal, match="MLX has no derivative of `Eigh`"):
+            mg.grad(largest)(x)
+    else:
+        close(native_grad(largest, x), np.full((2, 2), 0.5), 1e-5)
+
+
+@pytest.mark.parametrize("shapes", [[(), (), ()], [(2, 1), (3,), ()], [(0,), (2, 1), (0,)]])
+def test_where_broadcasts_and_keeps_what_is_not_finite(shapes):
+    choices = [0, 0.5], [np.inf, 1, -0.0], [np.nan, 2]
+    arrays = [np.resize(x, shape) for x, shape in zip(choices, shapes, strict=True)]
+    found = ops.where(*map(tensor, arrays))
+    np.testing.assert_array_equal(numpy(found), np.float32(np.where(*arrays)), strict=True)
 
 
 def test_the_nodes_of_a_functional_model_are_repaired_too():
@@ -87,6 +108,22 @@ def test_a_probability_that_was_changed_in_place_has_no_logits():
     p = ops.sigmoid(tensor([0]))
     p *= 0.5
     close(ops.binary_crossentropy(tensor([1]), p), [np.log(4)])
+
+
+def test_a_probability_with_an_assigned_entry_has_no_logits():
+    p = ops.sigmoid(tensor([0]))
+    if BACKEND in ("jax", "tensorflow"):
+        with pytest.raises(TypeError, match="item assignment"):
+            p[0] = 0.25
+    else:
+        p[0] = 0.25
+        close(ops.binary_crossentropy(tensor([1]), p), [np.log(4)])
+
+
+def test_a_later_change_of_the_logits_does_not_reach_the_loss():
+    p = ops.sigmoid(x := tensor([0]))
+    x += 1
+    close(ops.binary_crossentropy(tensor([1]), p), [np.log(2)])
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "int32"])
@@ -145,6 +182,7 @@ def test_a_query_that_sees_no_key_takes_the_mean_and_no_gradient():
 
 # By row, the survey's cases that show what it mends, if they don't just bear its name.
 WITNESSES = {
+    "numpy.where": ["ops.where, steep"],
     "numpy.clip": ["ops.clip, by tensors"],
     "numpy.max": ["ops.max, initial"],
     "numpy.min": ["ops.min, initial"],
@@ -203,7 +241,7 @@ IN_FLOAT64 = (
 @pytest.mark.slow
 @pytest.mark.parametrize("hook", REPAIRS, ids=lambda hook: hook.name)
 def test_a_backend_gets_the_repairs_that_change_its_results_and_no_others(hook, request):
-    if hook.name in IN_FLOAT64:
+    if is_wide := hook.name in IN_FLOAT64 and BACKEND != "mlx":  # MLX has no float64.
         request.getfixturevalue("float64")
     names = WITNESSES.get(hook.name, [re.sub(r"^(?!image)\w+\.|^", "ops.", hook.name, count=1)])
 
@@ -224,7 +262,7 @@ def test_a_backend_gets_the_repairs_that_change_its_results_and_no_others(hook, 
         runs = {
             side: {k: x for k, x in arrays.items() if k != "error"} for side, arrays in runs.items()
         }
-        return difference(runs, 1e-10 if hook.name in IN_FLOAT64 else 1e-4)
+        return difference(runs, 1e-10 if is_wide else 1e-4)
 
     # One list serves every device and version, so a repair may be idle on some.
     if any(map(changes, names)):

@@ -146,4 +146,16 @@ def _on_torch(function):
     return both
 
 
-_ENGINES = {"jax": _on_jax, "tensorflow": _on_tensorflow, "torch": _on_torch}
+def _on_mlx(function):
+    import mlx.core as mx
+
+    def both(*xs):
+        if not xs:
+            return function()[1], []
+        (_, values), gradients = mx.value_and_grad(lambda xs: function(*xs))(list(xs))
+        return values, gradients
+
+    return both
+
+
+_ENGINES = {"jax": _on_jax, "mlx": _on_mlx, "tensorflow": _on_tensorflow, "torch": _on_torch}

@@ -179,6 +179,7 @@ for reduction in (None, "add", "max", "min", "mul"):
         reduction,
     )
 each("where", TIES > 0, TIES, normal(5, 4))
+case("ops.where, steep", POINTS, call=lambda f, x: ops.sqrt(f(x > 0, x, 0)), by_entry=True)
 each("select", [TIES > 1, TIES > 0], [TIES, normal(5, 4)])
 for mode in ("constant", "reflect", "symmetric"):
     case(f"ops.pad, {mode}", M, ((0, 0), (2, 1)), mode)

@@ -16,8 +16,6 @@ import numpy as np
 
 from survey.known import IN_FLOAT32, OPEN
 
-BACKENDS = ("jax", "tensorflow", "torch")
-
 
 class Report(NamedTuple):
     """By case: how it differs, and the error of each backend that has one. An error is not silent."""
@@ -29,9 +27,9 @@ class Report(NamedTuple):
     unknown: list
 
 
-def survey(pattern="", flags=(), folder=None):
+def survey(backends, pattern="", flags=(), folder=None):
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(3) as pool:
-        files = [Path(folder or scratch, f"{backend}.npz") for backend in BACKENDS]
+        files = [Path(folder or scratch, f"{backend}.npz") for backend in backends]
         list(pool.map(lambda file: _run(file, pattern, flags), files))
         return compare(files, "float64" in flags)
 

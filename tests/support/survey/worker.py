@@ -12,6 +12,7 @@ from pathlib import Path
 import multigrad as mg
 import keras
 import numpy as np
+from unfused import leave_kernels_unfused
 
 from survey import known, of_layers, of_ops, of_training  # noqa: F401
 from survey.cases import CASES, describe, find
@@ -40,6 +41,7 @@ def unknown_names():
 
 def main(file, pattern, *flags):
     warnings.simplefilter("ignore")
+    leave_kernels_unfused()
     if "float64" in flags:
         mg.use_float64()
     arrays, errors, seconds = {}, {}, {}
