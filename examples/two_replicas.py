@@ -11,7 +11,7 @@ import numpy as np
 
 
 class Replica:
-    """What a script needs to know of the replica that runs it. Only torch runs it twice."""
+    """What a script needs to know of the replica that runs it. torch and MLX run it twice."""
 
     def __init__(self, rank=0, processes=1):
         self.rank, self.processes = rank, processes
@@ -42,7 +42,7 @@ def split_the_cpu():
         tf.config.set_logical_device_configuration(
             tf.config.list_physical_devices("CPU")[0], halves
         )
-    else:
+    elif keras.config.backend() == "torch":
         import torch
 
         if torch.cuda.is_available():  # Keras chose it on import, so start again.
@@ -60,27 +60,36 @@ def two_replicas():
 
         with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
             yield Replica()
+    elif keras.config.backend() == "mlx":
+        with _two_processes() as (rank, ports):
+            keras.distribution.initialize(",".join(f"127.0.0.1:{x}" for x in ports), 2, rank)
+            with keras.distribution.DataParallel(auto_shard_dataset=False).scope():
+                yield Replica(rank, 2)
     else:
-        with _two_processes() as rank:
+        from torch import distributed
+
+        if tuple(map(int, keras.version().split(".")[:2])) < (3, 16):
+            sys.exit("On torch, replicas need Keras 3.16 or later.")
+        with _two_processes() as (rank, ports):  # Keras then uses DDP by itself.
+            os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=ports[0])
+            keras.distribution.initialize(num_processes=2, process_id=rank)
             yield Replica(rank, 2)
+            distributed.destroy_process_group()
 
 
 @contextlib.contextmanager
 def _two_processes():
-    """Starts this script a second time, as `torchrun` would. Keras then uses DDP by itself."""
-    from torch import distributed
-
-    if tuple(map(int, keras.version().split(".")[:2])) < (3, 16):
-        sys.exit("On torch, replicas need Keras 3.16 or later.")
+    """Starts this script a second time, as `torchrun` would. Gives the rank, and a free port for each."""
     other, rank = None, int(os.environ.get("RANK", 0))
     if "RANK" not in os.environ:
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free.getsockname()[1]))
+        with (
+            socket.create_server(("127.0.0.1", 0)) as a,
+            socket.create_server(("127.0.0.1", 0)) as b,
+        ):
+            os.environ["PORTS"] = f"{a.getsockname()[1]} {b.getsockname()[1]}"
         other = subprocess.Popen([sys.executable, *sys.argv], env={**os.environ, "RANK": "1"})
     try:
-        keras.distribution.initialize(num_processes=2, process_id=rank)
-        yield rank
-        distributed.destroy_process_group()
+        yield rank, os.environ["PORTS"].split()
         if other is not None and other.wait():
             sys.exit("The second process failed.")
     finally:

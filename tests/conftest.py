@@ -102,11 +102,16 @@ def jit(request):
 
 
 @pytest.fixture
-def float64():
+def has_float64():
+    """For a test that needs it. Where there is none, it checks the refusal in its place."""
     if BACKEND == "mlx":
         with pytest.raises(mg.Refusal, match="On MLX, Keras has no float64"):
             mg.use_float64()
         pytest.skip("Refused on MLX: float64.")
+
+
+@pytest.fixture
+def float64(has_float64):
     with precision.SETTINGS:
         mg.use_float64()
         yield

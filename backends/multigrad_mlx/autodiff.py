@@ -22,7 +22,7 @@ from multigrad.extend import (
 from multigrad_mlx import checkpoints, graphs, programs, rules
 from multigrad_mlx.custom_gradients import checking_transposes, keeping_backwards
 from multigrad_mlx.operators import as_on_other_engines
-from multigrad_mlx.retention import before_derivative, note_reads, retaining
+from multigrad_mlx.retention import TRACE_NOTES, before_derivative, note_reads, retaining
 from multigrad_mlx.traces import (
     has_values,
     is_for_lack_of_values,
@@ -51,7 +51,10 @@ class MlxAutodiff(Plugin):
 
     def vjp(self, function: Function, primals: Sequence[Tensor]) -> tuple[list[Tensor], Pullback]:
         """MLX has no pullback that outlives its function, so each pull runs that again."""
-        rerun, primals = Rerun(functools.partial(_call, function)), list(map(copy.copy, primals))
+        rerun, primals = (
+            Rerun(functools.partial(_call, function), TRACE_NOTES),
+            list(map(copy.copy, primals)),
+        )
         results, _ = _pulled(rerun.first, primals, lambda results: [None] * len(results))
         note_reads(rerun.variables)
         unchecked = [list(map(copy.copy, results))]

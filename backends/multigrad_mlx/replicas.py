@@ -3,6 +3,7 @@
 from typing import NoReturn
 
 import keras
+import mlx.core as mx
 from multigrad.extend import Replicas, Unsupported
 
 
@@ -13,7 +14,7 @@ class Processes(Replicas):
     def position(self) -> tuple[int, int]:
         if (distribution := keras.distribution.distribution()) is None:
             return 0, 1
-        return distribution._process_id, distribution.num_processes
+        return mx.distributed.init().rank(), distribution.num_processes
 
     def __getattribute__(self, name: str) -> object:
         is_shared = name in ("sum", "require_same", "update", "of_model", "start_equal")

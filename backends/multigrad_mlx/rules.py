@@ -22,9 +22,9 @@ _call = mx.custom_function.__call__
 
 
 def custom_vjp(rule: Rule, inputs: Arrays) -> Arrays:
-    if not in_transform() or is_building():  # No later derivative can reach these arrays.
+    if not in_transform():  # No later derivative can reach these arrays.
         return list(map(copy.copy, rule.forward(list(map(copy.copy, inputs)))))
-    if rule.on_gradient:
+    if rule.on_gradient and not is_building():
         rule.on_gradient(list(map(is_inexact, inputs)))
     results = _naming_loops(rule, rule.forward, list(map(mx.stop_gradient, inputs)))
     if mode().notes.get("is_recording"):  # MLX can't list a custom function's operations.

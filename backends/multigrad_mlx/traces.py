@@ -11,6 +11,7 @@ from typing import Literal
 import mlx.core as mx
 from keras.src.backend.common.global_state import get_global_attribute
 from keras_mlx.src.ops.core import UnboundedLoopError, vectorized_map
+from keras_mlx.src.random import _TRACING_COMPILED_STEP
 from multigrad.extend import Unsupported, call_stack, mode, noting, running_loops
 
 Trace = Literal["compile", "map", "shapes", "unknown"]
@@ -52,7 +53,7 @@ def open_traces() -> tuple[Trace, ...]:
     """From the outermost inwards. A derivative is none, unless it is the user's own."""
     if (noted := mode().notes.get("traces")) is not None:
         return noted
-    if get_global_attribute("mlx_tracing_compiled_step"):
+    if get_global_attribute(_TRACING_COMPILED_STEP):
         return ("compile",)
     return ("unknown",) if _is_mlx_tracing() and not any(running_loops(None)) else ()
 

@@ -61,13 +61,12 @@ def linearize(
     def flat(*primals: Tensor) -> list[Tensor]:
         tensors = nests.replaced(inputs, varied, primals)
         set_masks(primals, map(mask_of, point))
-        before = [(runs, len(runs)) for runs, _ in recorded]
         watch, arguments = Watch(primals, given), nests.unflatten(structure, tensors)
         results, result_structure = nests.flatten(
             watch.run(f, arguments) if is_watched else f(*arguments)
         )
         # Masks and the values at places must leave the engine's trace as results too.
-        noted = [[run.value for run in runs[count:]] for runs, count in before]
+        noted = [[run.value for run in runs[count:]] for runs, count in recorded]
         extras, extra_structure = nests.flatten((list(map(mask_of, results)), noted))
         structures[:] = structures or [result_structure, extra_structure]
         return [*tensors_of(results, result_structure, "output"), *extras]

@@ -1,6 +1,6 @@
 """Runs a function again for its gradient, in the surroundings that it had."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
@@ -82,13 +82,21 @@ class Rerun:
     The first run is the real one. A later one finds the same values in the variables, assigns none, and
     gets the first one's answers in place of calls to the host.
 
+    Args:
+        function: Of tensors.
+        present_notes: The names of the plugin's notes that tell of the open traces, and so are never old.
+
     Attributes:
         variables: Those that the first run read.
         values: What it found in them.
     """
 
-    def __init__(self, function: Callable[..., list[Tensor]]) -> None:
-        self._function, self._replay, self._runs = function, Replay(), recorded_runs()
+    def __init__(
+        self, function: Callable[..., list[Tensor]], present_notes: Container[str] = ()
+    ) -> None:
+        self._function, self._replay = function, Replay()
+        self._runs = [(runs, len(runs)) for runs in recorded_runs()]
+        self._present_notes = present_notes
         self._entries: list[journal.Entry] = []
         self.variables: list[keras.Variable] = []
         self.values: list[Tensor] = []
@@ -104,16 +112,18 @@ class Rerun:
     def again(self, *args: Tensor, values: Tensors | None = None) -> list[Tensor]:
         """`values` stand in for the kept ones, for a gradient by them."""
         pairs = zip(self.variables, values or self.values, strict=True)
-        scope, counts = Scope(pairs, is_differentiated=True), list(map(len, self._runs))
+        scope, kept = Scope(pairs, is_differentiated=True), [list(runs) for runs, _ in self._runs]
         try:
+            for runs, count in self._runs:  # A layer's runs at a place get the same numbers again.
+                del runs[count:]
             return self._run(scope, journal.reading_from(iter(self._entries)), args)
         finally:
             scope.take_losses()
-            for runs, count in zip(self._runs, counts, strict=True):
-                del runs[count:]
+            for (runs, _), all_runs in zip(self._runs, kept, strict=True):
+                runs[:] = all_runs
 
     def _run(self, scope: Scope, book: Callable[..., Any], args: Tensors) -> list[Tensor]:
-        notes = mode().notes  # They tell the plugin of the traces that are open now.
+        notes = {name: x for name, x in mode().notes.items() if name in self._present_notes}
 
         def run() -> list[Tensor]:
             with changed(journal=book, notes={**mode().notes, **notes}):

@@ -6,6 +6,7 @@ outside every scope. Where a scope has other values or holds writes, the trainer
 values, and the scope is then told what changed.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -93,14 +94,15 @@ def _differs(variable: keras.Variable, value: Tensor) -> bool:
 
 
 def _require_values(model: keras.Model) -> None:
-    try:
+    with contextlib.suppress(TypeError, NotImplementedError):  # For a tensor that is traced.
         to_numpy(ops.add(ops.zeros(()), 0))
-    except (TypeError, NotImplementedError):  # Each engine's error for a tensor that is traced.
-        raise Unsupported.of(
-            "compile",
-            f"`predict`, `evaluate` and `fit` need real values, and one was called on {model.name!r} "
-            f"in code that is being compiled. {_REMEDY} Or pass `run_eagerly=True`.",
-        ) from None
+        if mode().carried is None:  # A lazy engine computes constants even in a trace.
+            return
+    raise Unsupported.of(
+        "compile",
+        f"`predict`, `evaluate` and `fit` need real values, and one was called on {model.name!r} "
+        f"in code that is being compiled. {_REMEDY} Or pass `run_eagerly=True`.",
+    )
 
 
 def _refuse_in_scope(

@@ -14,8 +14,18 @@ from support import BACKEND, close, compiled, native_grad, tensor
 
 
 def counting_compiles(function):
-    """Compiles `function` as one graph, and returns it with a list that grows at each trace."""
+    """Compiles `function` as one graph. Returns its gradient, and a list that grows at each trace."""
     traces = []
+
+    def counted(*args):
+        traces.append(1)
+        return function(*args)
+
+    def gradient_of(f):
+        return lambda x, *others: native_grad(lambda x: f(x, *others), x)
+
+    if BACKEND == "mlx":  # It doesn't compile inside a derivative.
+        return compiled(gradient_of(counted)), traces
     if BACKEND == "torch":
         import torch
 
@@ -23,16 +33,16 @@ def counting_compiles(function):
             traces.append(graph)
             return graph
 
-        return torch.compile(function, backend=backend, fullgraph=True), traces
-    return compiled(lambda *args: traces.append(1) or function(*args), xla=True), traces
+        return gradient_of(torch.compile(function, backend=backend, fullgraph=True)), traces
+    return gradient_of(compiled(counted, xla=True)), traces
 
 
 @pytest.mark.slow
 def test_a_changing_tensor_does_not_retrace():
     reverse = declare(lambda x, scale: x, lambda dy, scale: (-scale * dy, None))
-    loss, traces = counting_compiles(lambda x, scale: ops.square(reverse(x, scale)))
-    close(native_grad(lambda x: loss(x, tensor(0.5)), tensor(3)), -3)
-    close(native_grad(lambda x: loss(x, tensor(2)), tensor(3)), -12)
+    slope, traces = counting_compiles(lambda x, scale: ops.square(reverse(x, scale)))
+    close(slope(tensor(3), tensor(0.5)), -3)
+    close(slope(tensor(3), tensor(2)), -12)
     assert len(traces) == 1
 
 
@@ -40,9 +50,9 @@ def test_layers_of_ops_are_one_graph():
     first, second = dense_layer(3, ops.tanh), dense_layer(1, "linear")
     model = keras.Sequential([keras.Input((2,)), first, second])
     w1, _, w2, _ = model.get_weights()
-    function, traces = counting_compiles(lambda x: second.call(first.call(x)))
+    slope, traces = counting_compiles(lambda x: second.call(first.call(x)))
     for x in np.float32([[[1, 0]], [[2, -1]]]):
-        close(native_grad(function, tensor(x)), (w2.T / np.cosh(x @ w1) ** 2) @ w1.T)
+        close(slope(tensor(x)), (w2.T / np.cosh(x @ w1) ** 2) @ w1.T)
     assert len(traces) == 1
 
 
@@ -90,7 +100,7 @@ def live_values(size):
         arrays = [x for x in gc.get_objects() if type(x).__name__ == "Tensor"]
     else:
         held = gc.get_referents(*gc.get_objects())
-        arrays = [x for x in held if type(x).__name__ == "EagerTensor"]
+        arrays = [x for x in held if isinstance(x, type(tensor(0)))]
     return {int(x[0]) for x in arrays if tuple(x.shape) == (size,)}
 
 
@@ -109,7 +119,8 @@ def test_only_what_the_backward_names_is_kept(backward, kept):
     op = declare(lambda x: mg.save(x + 3, count=ops.cast(x + 1, "int32"), scaled=2 * x), backward)
     with saved_tensors_visible():
         _, pull = mg.vjp(lambda x: ops.sum(-op(ops.broadcast_to(x, (1013,)) + 1)), tensor(10))
-    assert live_values(1013) & {11, 12, 14, 22} == kept
+    # On MLX a pullback keeps only its arguments, and runs the function again.
+    assert live_values(1013) & {11, 12, 14, 22} == (set() if BACKEND == "mlx" else kept)
     close(pull(1.0)[0], -1013)
 
 

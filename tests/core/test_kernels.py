@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from keras import ops
 from sample_ops import declare
-from support import BACKEND, BACKENDS, close, numpy, script, sgd_step, tensor
+from support import BACKEND, ENGINES, GUEST, close, numpy, script, sgd_step, tensor
 
 X = np.float32([1, 2])
 
@@ -25,7 +25,7 @@ def opaque(x):
 
 def test_when_priority_and_replacement(run):
     op, dtype = cube(), tensor(0).dtype
-    op.kernel(next(each for each in BACKENDS if each != BACKEND))(lambda x: 1 / 0)
+    op.kernel(next(each for each in ENGINES if each != BACKEND))(lambda x: 1 / 0)
 
     def declare_kernel(value):
         cell = f"def constant(x, *, by): return mg.save(0 * x + {value} * by, square=x)"
@@ -77,7 +77,8 @@ def is_chosen(when, is_open=False):
 def test_when_takes_a_dtype_or_its_name():
     own = tensor(0).dtype
     assert is_chosen(lambda x: x.dtype == "float32") and is_chosen(lambda x: x.dtype in {"float32"})
-    assert is_chosen(lambda x: x.dtype is own) and is_chosen(lambda x: x.dtype in {own})
+    assert is_chosen(lambda x: x.dtype == own) and is_chosen(lambda x: x.dtype in {own})
+    assert is_chosen(lambda x: x.dtype is own) == (tensor(0).dtype is own)  # MLX makes new ones.
     assert is_chosen(lambda x: x.dtype in ("float16", own))
     assert not is_chosen(lambda x: x.dtype != "float32")
     assert not is_chosen(lambda x: x.dtype == "float16")
@@ -118,7 +119,7 @@ def test_each_source_of_a_gradient(run):
 def test_host_and_foreign_ops_take_kernels():
     host = mg.host_op("()->()")(lambda x: mg.save(x * x, twice=2 * x))
     host.backward(lambda dy, twice: dy * twice)
-    for op in (host, mg.foreign_op(BACKEND)(lambda x: x * x)):
+    for op in (host, mg.foreign_op(GUEST)(lambda x: x * x)):
         op.kernel(BACKEND)(lambda x: opaque(-x))
         y, dx = mg.value_and_grad(op)(X)
         close(y, -X)

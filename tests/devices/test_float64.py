@@ -40,7 +40,7 @@ def test_an_ill_conditioned_fit_gets_the_digits_of_its_data(float64):
 
 
 @pytest.mark.slow
-def test_one_call_serves_a_script_and_its_threads_without_a_warning():
+def test_one_call_serves_a_script_and_its_threads_without_a_warning(has_float64):
     script("""
         import warnings
         from concurrent.futures import ThreadPoolExecutor

@@ -21,6 +21,8 @@ def may_round():
         import tensorflow as tf
 
         return tf.config.experimental.tensor_float_32_execution_enabled()
+    if BACKEND == "mlx":  # On a CPU, and on Metal, it has no such setting.
+        return False
     import torch
 
     return torch.backends.cudnn.conv.fp32_precision == "tf32"
@@ -29,9 +31,9 @@ def may_round():
 @pytest.fixture(autouse=True)
 def full_precision():
     """Replaces the suite's own, to leave the engine's default."""
-    assert may_round()
+    assert may_round() == (BACKEND != "mlx")
     yield
-    assert may_round()
+    assert may_round() == (BACKEND != "mlx")
 
 
 @pytest.mark.slow

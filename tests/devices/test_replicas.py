@@ -13,6 +13,7 @@ from support import BACKEND, SUPPORT, close, python
 from two_replicas import Replica
 
 pytestmark = pytest.mark.slow
+ON_MLX = ("ops", "an op in the loss", "host ops")
 
 
 @pytest.fixture(scope="module")
@@ -24,6 +25,12 @@ def on_two(tmp_path_factory):
 
     def outcomes(name):
         found = [run[name] for run in runs]
+        if BACKEND == "mlx" and name not in ON_MLX:
+            refusal = (
+                "Unable to automatically build" if "sharded" in name else "[multigrad: replicas]"
+            )
+            assert len(found) == 2 and all(refusal in error for error in found)
+            pytest.skip("Refused on MLX: what replicas must share.")
         return found if isinstance(found[0], str) else [row for rows in found for row in rows]
 
     return outcomes

@@ -191,7 +191,7 @@ def test_the_function_sees_the_values_of_an_enclosing_scope():
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("driver", [mg.least_squares, mg.minimize])
 def test_numpy_in_the_function_points_to_host_ops(driver):
-    with pytest.raises((TypeError, RuntimeError), match=r"NumPy.*`multigrad\.host_op`"):
+    with pytest.raises((TypeError, ValueError, RuntimeError), match=r"NumPy.*`multigrad\.host_op`"):
         driver(lambda p: np.exp(p) - 2, 1.0)
 
 

@@ -6,7 +6,7 @@ import pytest
 from keras import ops
 from multigrad.optimizers import LBFGS
 from small_models import COLUMN, Scale, X, cubed, line, on_column
-from support import BACKEND, close
+from support import BACKEND, HAS_REMAT, close
 
 
 @pytest.mark.slow
@@ -47,7 +47,7 @@ def in_remat(x, w):
 
 def test_a_weight_inside_remat_is_right_or_refused():
     model = on_column(Scale(in_remat))
-    if BACKEND == "jax":
+    if BACKEND == "jax" or not HAS_REMAT:
         mg.fit_full_batch(model, COLUMN, 8 * COLUMN, verbose=0)
         return close(model.weights[0], [2], 1e-4)
     with pytest.raises(RuntimeError, match=r"fit_full_batch can't .*/w' inside `keras.remat`"):
@@ -98,6 +98,10 @@ def test_a_layer_of_the_engine_s_own_is_right_or_refused():
         return
     if BACKEND == "jax":
         layer = keras.layers.JaxLayer(lambda params, inputs: params * inputs, params=ops.ones(1))
+    elif BACKEND == "mlx":
+        import mlx.core as mx
+
+        layer = Scale(lambda x, w: mx.multiply(x, w.value))
     else:
         import tensorflow as tf
 

@@ -15,7 +15,7 @@ from sample_host_ops import product
 from sample_layers import Affine, Counter, Total
 from sample_ops import dense_layer, rounded, tripled_slope
 from scipy.special import erf, logsumexp, softmax
-from support import BACKEND, BACKENDS, ROOT, close, numpy
+from support import BACKEND, BACKENDS, GUEST, ROOT, close, numpy
 
 pytestmark = [pytest.mark.extras, pytest.mark.slow]
 X = np.random.default_rng(0).normal(size=(5, 4)).astype("float32")
@@ -420,7 +420,7 @@ def test_foreign_code_exports_only_at_home(check, engine, rows):
 def test_foreign_code_that_branches_on_its_data(check):
     engine = importlib.import_module(BACKEND)
 
-    @mg.foreign_op(BACKEND, name="branch")
+    @mg.foreign_op(GUEST, name="branch")
     def branch(x):
         if BACKEND == "torch":
             return 2 * x if x.sum() > 0 else -x

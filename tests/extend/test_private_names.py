@@ -15,7 +15,7 @@ from multigrad.transforms import places
 from multigrad.variables.scope import Scope
 from multigrad.views import changes
 from packaging.version import Version
-from support import BACKEND, native_grad
+from support import BACKEND, HAS_REMAT, IS_STATELESS, native_grad
 
 X = np.ones((1, 1), "float32")
 OPTIMIZER_HOOKS = ["_apply_weight_decay", "_backend_update_step"]
@@ -88,6 +88,12 @@ NAMES = {
         "torch:nn.parallel.DistributedDataParallel._active_ddp_module",
         "torch._dynamo:nonstrict_trace",
         "torch._dynamo.symbolic_convert:InstructionTranslator.current_tx",
+    ],
+    "mlx": [
+        "keras_mlx.src.ops.core:_unstack_leading",
+        "keras_mlx.src.ops.core:UnboundedLoopError",
+        "keras_mlx.src.random:_TRACING_COMPILED_STEP",
+        "keras:Model._get_mlx_state",
     ],
 }
 EXPORTERS = ["onnx:export_onnx", "openvino:export_openvino", "litert:export_litert"]
@@ -168,7 +174,7 @@ def test_the_trainer_s_frame_and_its_state_local(method):
     def run(function):
         getattr(model_around(function), method)(*[X] * (1 if method == "predict" else 2), verbose=0)
 
-    assert seen_in(run, probe)[-1] == [(method, BACKEND == "jax")]
+    assert seen_in(run, probe)[-1] == [(method, IS_STATELESS)]
 
 
 def test_the_rnn_probe():
@@ -187,7 +193,7 @@ def test_the_remat_probe():
     # JAX runs the Python code once, and repeats only its trace.
     assert seen_in(run, lambda: bool(plugin().repeats("weight", [])))[:2] == [
         False,
-        BACKEND != "jax",
+        BACKEND != "jax" and HAS_REMAT,
     ]
 
 

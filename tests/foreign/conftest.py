@@ -1,13 +1,13 @@
 from importlib.util import find_spec
 
 import pytest
-from support import BACKEND, BACKENDS
+from support import BACKEND, GUESTS
 
 
 @pytest.fixture(
     params=[
         pytest.param(name, marks=[] if name == BACKEND else pytest.mark.extras)
-        for name in BACKENDS
+        for name in GUESTS
         if find_spec(name)
     ]
 )

@@ -14,7 +14,7 @@ import pytest
 import scipy.optimize
 from foreign_cases import library
 from keras import ops
-from support import BACKEND, close, compiled, numpy, tensor
+from support import BACKEND, GUESTS, close, compiled, numpy, tensor
 
 X = np.float32([1, 2])
 GAIN = 1.0
@@ -165,6 +165,10 @@ def test_caches_and_seeded_generators_are_pure(engine):
 
 
 def test_code_that_cannot_be_traced_meets_the_guards_at_home():
+    if BACKEND not in GUESTS:
+        with pytest.raises(ValueError, match=f"one of .* not '{BACKEND}'"):
+            mg.foreign_op(BACKEND)
+        return
     module, variable = __import__(BACKEND), keras.Variable(1.0)
     mistakes = [("closes over the variable", lambda x: x * variable.value)]
     if BACKEND != "jax":
@@ -239,7 +243,10 @@ def test_a_table_shorter_than_the_stand_in(engine):
         return x
 
     layers = [keras.Input((None,)), mg.OpLayer(mg.foreign_op(engine)(placed))]
-    if BACKEND == "torch":  # There Keras picks the stand-in, and passes it off as a known size.
+    if BACKEND in (
+        "torch",
+        "mlx",
+    ):  # There Keras picks the stand-in, and passes it off as a known size.
         with pytest.raises((ValueError, RuntimeError), match=r"stand-in.*`keras\.Input`"):
             keras.Sequential(layers)
         return

@@ -19,7 +19,17 @@ from keras import ops
 from multigrad.engine.plugin import plugin
 from sample_host_ops import counted, host
 from sample_ops import product, scale_layer
-from support import BACKEND, close, compiled, native_grad, numpy, reloaded, sgd_step, tensor
+from support import (
+    BACKEND,
+    close,
+    compiled,
+    native_grad,
+    numpy,
+    refusal_on,
+    reloaded,
+    sgd_step,
+    tensor,
+)
 
 FD = mg.FiniteDifference()
 
@@ -64,7 +74,7 @@ def test_as_a_loss_and_a_metric(jit):
 def test_a_layer_falls_back_where_xla_cannot_run_it():
     model = bias_model([1.0, 2.0, 3.0])
     model.add(mg.OpLayer(cumsum()))
-    if BACKEND == "tensorflow":
+    if BACKEND in ("tensorflow", "mlx"):
         with pytest.warns(UserWarning, match="jit_compile"):
             close(sgd_step(model, [[1]], jit_compile=True)[0], [3, 2, 1])
     else:
@@ -238,7 +248,8 @@ def test_in_loops_maps_jacobians_and_remat(run):
     x = tensor([1, 2])
     close(run(mg.grad(lambda x: ops.fori_loop(0, 3, lambda _, y: op(y), x)))(x), [27, 27])
     close(run(mg.jacobian(op))(x), 3 * np.eye(2))
-    close(run(lambda x: ops.vectorized_map(op, x))(x), [2, 4])
+    with refusal_on("mlx", r"calls Python.*`multigrad\.vmap`"):
+        close(run(lambda x: ops.vectorized_map(op, x))(x), [2, 4])
     close(native_grad(run(lambda x: keras.remat(op)(x)), x), [3, 3])
 
 

@@ -132,8 +132,12 @@ def test_a_second_derivative_is_refused(run, gradient):
 def test_export_is_refused(tmp_path):
     model = keras.Sequential([keras.Input((2,)), mg.OpLayer(host("(n)->(n)", identity))])
     model(X)
-    with pytest.raises(Exception, match=r"host.{0,2} can.{0,2}t be exported"):
-        if BACKEND == "torch":
+    with pytest.raises(Exception, match=r"host.{0,2} can.{0,2}t be exported|'host' calls Python"):
+        if BACKEND == "mlx":
+            import mlx.core as mx
+
+            mx.export_function(str(tmp_path / "model.mlxfn"), lambda x: model(x), tensor(X))
+        elif BACKEND == "torch":
             import torch
 
             torch.export.export(model, (tensor(X),))

@@ -151,7 +151,7 @@ def test_the_step_is_traced_as_often_at_any_length():
     for length in (3, 30):
         calls, layer = [], mg.Recurrent(Counted())
         close(compiled(layer)(ops.ones((1, length)))[0, -1], length)
-        counts.append(len(calls) - length * (BACKEND == "torch"))  # It runs uncompiled there.
+        counts.append(len(calls) - length * (BACKEND in ("torch", "mlx")))  # They have no loop.
     assert counts[0] == counts[1]
 
 

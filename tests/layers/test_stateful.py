@@ -16,7 +16,17 @@ from sample_layers import Affine, Counter, Total, register
 from sample_ops import product, scale_layer, tripled_slope
 from sample_optimizers import Momentum
 from state_support import QUIET, column, model_of
-from support import BACKEND, close, compiled, native_grad, reloaded, sgd_step, tensor
+from support import (
+    BACKEND,
+    IS_STATELESS,
+    close,
+    compiled,
+    native_grad,
+    refusal_on,
+    reloaded,
+    sgd_step,
+    tensor,
+)
 
 
 def test_a_short_batch_advances_only_its_rows():
@@ -63,8 +73,11 @@ def test_the_gradient_survives_the_update_and_stops_at_the_state():
     close(dx, [[2]])
     close(sgd_step(model, [[3]])[0], 3)
     layer = Total(streams=1)
-    close(native_grad(lambda x: layer(x) + 10 * layer(x), tensor([[1]])), [[11]])
-    close(layer.state, [[2]])
+    with refusal_on(
+        "mlx", "exactly once inside MLX's own"
+    ):  # It may be `mx.compile`, for all we see.
+        close(native_grad(lambda x: layer(x) + 10 * layer(x), tensor([[1]])), [[11]])
+        close(layer.state, [[2]])
 
 
 def test_nested_reset():
@@ -282,7 +295,7 @@ def test_a_step_adds_no_graph_break():
         dtype_of(np.ones(1, "float32")) == "float32"
     )  # It must leave nothing that Dynamo can't read.
     step = compiled(lambda x: layer.call(x), fullgraph=True)
-    if BACKEND == "jax":  # Its compiled code takes the state as an argument.
+    if IS_STATELESS:  # Its compiled code takes the state as an argument.
         step = compiled(lambda x: layer.stateless_call([], [ops.zeros((2, 1))], x)[0])
     close(step(ops.ones((2, 1))), [[1], [1]])
 
@@ -347,14 +360,14 @@ def test_each_in_place_operator_rebinds(run):
 
     layer, x = Each(), [tensor(5), tensor(5, "int32")]
     layer.build([(), ()])
-    step = layer.call if BACKEND != "jax" else lambda x: layer.stateless_call([], [0.0], x)[0]
+    step = layer.call if not IS_STATELESS else lambda x: layer.stateless_call([], [0.0], x)[0]
     floats, integers = run(step)(x)
     close(floats, [5, 7, 3, 10, 2.5, 2, 1, 25, 0])
     close(integers, [5, 4, 7, 3])
 
 
 def test_calls_from_several_threads_all_count():
-    layer, x = Counter(), ops.ones((1, 1))
+    layer, x = Counter(), tensor([[1]])
     layer.build((1, 1))
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda _: layer(x), range(200)))

@@ -5,7 +5,7 @@ import pytest
 from keras import ops
 from sample_layers import Affine, Counter, Total
 from state_support import QUIET, column, model_of
-from support import BACKEND, close, sgd_step, tensor
+from support import BACKEND, HAS_REMAT, close, sgd_step, tensor
 
 
 class Wrapped(keras.Layer):
@@ -21,9 +21,10 @@ class Wrapped(keras.Layer):
 @pytest.mark.parametrize("built", [False, True])
 def test_remat_is_refused(built):
     layer = Wrapped(lambda inner, x: keras.remat(inner)(x))
-    with pytest.raises(RuntimeError, match=r"'inner' can't advance its state.*remat"):
+    refusal = pytest.raises(RuntimeError, match=r"'inner' can't advance its state.*remat")
+    with refusal if HAS_REMAT else pytest.warns(UserWarning, match="Rematerialization"):
         sgd_step(model_of(layer), [[1]]) if built else layer(column(1))
-    close(layer.inner.state, [[2]])
+    close(layer.inner.state, [[2 if HAS_REMAT else 3 * 2 + 1]])
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from multigrad.stock import switch
 from pages import BLOCK, run_page
-from support import BACKEND, BACKENDS, ROOT
+from support import BACKEND, ENGINES, ROOT
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -26,7 +26,7 @@ def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
     # A block that imports another engine runs on that backend, and one for ONNX or Hugging Face with
     # those tests.
     try:
-        run_page(page, tmp_path, monkeypatch, {*BACKENDS, "onnxruntime", "peft"} - {BACKEND})
+        run_page(page, tmp_path, monkeypatch, {*ENGINES, "onnxruntime", "peft"} - {BACKEND})
     finally:
         while switch._open:  # A page may call `mg.portable` for good.
             switch._open[-1].close()

@@ -14,14 +14,14 @@ import numpy as np
 import pytest
 from keras import ops
 from multigrad.base.hooks import TABLE, Hook
-from support import BACKEND, BACKENDS, close, tensor
+from support import BACKEND, ENGINES, GUEST, close, tensor
 
 X = np.ones((2, 1), "float32")
 # A guest's rows are for its own backend.
 ROWS = [
     hook
     for name, hook in TABLE.items()
-    if not name.startswith(tuple(f"{other}:" for other in BACKENDS if other != BACKEND))
+    if not name.startswith(tuple(f"{other}:" for other in ENGINES if other != BACKEND))
 ]
 
 
@@ -44,7 +44,7 @@ def in_an_own_step(look):
 
 
 def in_foreign_code(look):
-    mg.grad(mg.foreign_op(BACKEND)(lambda x: (look(), x * x)[1]))(tensor(1))
+    mg.grad(mg.foreign_op(GUEST)(lambda x: (look(), x * x)[1]))(tensor(1))
 
 
 PLACES = pytest.mark.parametrize("run", [in_a_gradient, in_an_own_step, in_foreign_code])

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from sample_host_ops import host, identity
 from sample_layers import Total
-from support import BACKEND, close, script
+from support import BACKEND, IS_STATELESS, close, script
 
 X = np.ones((3, 1), "float32")
 BEFORE_AND_AFTER = """
@@ -77,8 +77,8 @@ def test_a_failed_step_of_a_stock_model_is_not_undone():
     model.compile(run_eagerly=True)
     with pytest.raises(KeyError):
         model.predict_on_batch(X)
-    # Keras's JAX trainer holds a step's writes back. The others make them at once.
-    close(norm.moving_variance, [1 if BACKEND == "jax" else 0.5])
+    # A stateless trainer holds a step's writes back. The others make them at once.
+    close(norm.moving_variance, [1 if IS_STATELESS else 0.5])
 
 
 @pytest.mark.parametrize("cls", [keras.Model, mg.Model])

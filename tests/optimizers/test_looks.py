@@ -26,7 +26,7 @@ from looking import (
     sam,
 )
 from sample_layers import Counter
-from support import BACKEND, close, numpy
+from support import BACKEND, IS_STATELESS, close, numpy
 
 sweep = pytest.mark.sweep
 
@@ -317,7 +317,7 @@ def test_a_seed_that_the_model_does_not_list_advances_or_is_refused():
     noisy = layers.Lambda(lambda x: x + keras.random.normal((), seed=seeds), lambda shape: shape)
     model = keras.Sequential([keras.Input((3,)), layers.Dense(2), noisy])
     model.compile(Checking(), "mse")
-    if BACKEND == "jax":
+    if IS_STATELESS:
         with pytest.raises(mg.Refusal, match="which the model doesn't list"):
             fit(model, last=2)
     else:

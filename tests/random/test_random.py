@@ -7,7 +7,17 @@ import pytest
 from keras import ops
 from multigrad.random.threefry import threefry
 from scipy import stats
-from support import BACKEND, close, compiled, native_grad, no_warning, numpy, reloaded, tensor
+from support import (
+    BACKEND,
+    HAS_REMAT,
+    close,
+    compiled,
+    native_grad,
+    no_warning,
+    numpy,
+    reloaded,
+    tensor,
+)
 
 # Key, counter and result, from the known-answer tests of Random123.
 KNOWN = [
@@ -164,7 +174,12 @@ REPEATS = {
     "a map": lambda cell, x: ops.vectorized_map(lambda row: cell(row, [])[0], x[0])[None],
     "remat": lambda cell, x: keras.remat(lambda x: cell(x, [])[0] ** 2 / 2)(x),
 }
-REFUSED = {"jax": REPEATS, "tensorflow": ["a map", "remat"], "torch": ["a map", "remat"]}
+REFUSED = {
+    "jax": REPEATS,
+    "tensorflow": ["a map", "remat"],
+    "torch": ["a map", "remat"],
+    "mlx": ["a map"],
+}
 
 
 @pytest.mark.slow
@@ -174,7 +189,7 @@ def test_a_repeated_draw_is_new_and_the_same_in_both_passes_or_refused(name):
     with (
         pytest.raises(Exception, match="can't draw new")
         if name in REFUSED[BACKEND]
-        else no_warning()
+        else (no_warning() if HAS_REMAT or name != "remat" else pytest.warns(match="Remat"))
     ):
         y, slope = (
             numpy(each)[0] for each in value_and_native_grad(lambda x: REPEATS[name](cell, x), x)
@@ -186,6 +201,10 @@ def test_a_repeated_draw_is_new_and_the_same_in_both_passes_or_refused(name):
 
 
 def value_and_native_grad(function, x):
+    if (
+        BACKEND == "mlx"
+    ):  # Its own gradient can't be told from its compiler, where draws are refused.
+        return mg.value_and_grad(function)(x)
     values = []
     slope = native_grad(lambda x: values.append(function(x)) or values[0], x)
     return values[0], slope
@@ -224,7 +243,7 @@ def in_an_own_step(after_keras):
     ("run", "after_keras"), [(in_a_driver, False), (in_a_driver, True), (in_an_own_step, False)]
 )
 def test_draws_in_a_loop_on_held_variables_differ_or_are_refused(run, after_keras):
-    if BACKEND == "torch":  # It traces no loop.
+    if BACKEND == "torch" or (BACKEND, run) == ("mlx", in_an_own_step):  # They trace no loop.
         first, second = run(after_keras)
         assert first != second
     else:

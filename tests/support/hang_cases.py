@@ -118,7 +118,7 @@ def ops_that_call_each_other(wrap=lambda op: op):
 def ops_that_call_each_other_from_both_ends():
     first, second = ops_that_call_each_other()
     with ThreadPoolExecutor(1) as pool:
-        other_end = pool.submit(second, tensor([4, 4]))
+        other_end = pool.submit(lambda: numpy(second(tensor([4, 4]))))
         close(first(tensor(4)), 15)
         close(other_end.result(), [15, 15])
 

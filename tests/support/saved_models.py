@@ -10,7 +10,7 @@ import sample_host_ops
 from sample_layers import Affine, Counter, register
 from sample_ops import rounded, rounded_product, scale_layer, signed_loss, tripled_slope
 from sample_optimizers import Momentum
-from support import BACKEND, ROOT
+from support import GUEST, ROOT
 
 FOLDER = ROOT / "tests" / "saved"
 ONE = np.ones((1, 1), "float32")
@@ -123,7 +123,7 @@ def marquardt():
     return model
 
 
-@mg.foreign_op(BACKEND, name="saved.foreign")
+@mg.foreign_op(GUEST, name="saved.foreign")
 def foreign_line(x, params):
     """These operators are valid code of every engine."""
     return params["slope"] * x + params["rest"][0]

@@ -13,10 +13,20 @@ from unittest import mock
 
 import keras
 import numpy as np
+import pytest
 from keras import ops
+from multigrad.startup import installed_engines
 
 BACKEND = keras.config.backend()
-BACKENDS = ("jax", "tensorflow", "torch")
+ENGINES = ("jax", "tensorflow", "torch", "mlx")
+# Those that `tests/cross` compares.
+BACKENDS = tuple(
+    os.environ.get("BACKENDS", "").split() or [x for x in ENGINES if x in installed_engines()]
+)
+GUESTS = ENGINES[:3]  # Those that foreign code can be written for.
+GUEST = BACKEND if BACKEND in GUESTS else "jax"  # One that the backend's environment has.
+IS_STATELESS = BACKEND in ("jax", "mlx")  # Keras's trainer passes the variables in and out.
+HAS_REMAT = BACKEND != "mlx"  # There, `keras.remat` only warns, and returns its function.
 ROOT = Path(__file__).parents[2]
 SUPPORT = ROOT / "tests" / "support"
 _PATH = os.pathsep.join([str(SUPPORT), str(ROOT / "examples")])
@@ -156,6 +166,11 @@ def sgd_step(model, x, y=None, **compile_kwargs):
     y = np.zeros((rows, 1), "float32") if y is None else np.float32(y)
     model.fit(x, y, batch_size=rows, shuffle=False, verbose=0)
     return [old - numpy(new) for old, new in zip(before, model.trainable_weights, strict=True)]
+
+
+def refusal_on(backend, message, kind=Exception):
+    """A block that must raise on this backend, and only there."""
+    return pytest.raises(kind, match=message) if backend == BACKEND else contextlib.nullcontext()
 
 
 def reloaded(model, folder, **kwargs):

@@ -24,7 +24,7 @@ def test_gradcheck_passes_a_right_rule_and_catches_one_percent(size, dtype):
         mg.gradcheck(sine(1.01, dtype), x)
 
 
-def test_gradcheck_finds_the_one_wrong_entry_of_a_large_input():
+def test_gradcheck_finds_the_one_wrong_entry_of_a_large_input(has_float64):
     error = np.ones((20, 30))
     error[7, 11] = 1.01
     wrong = declare(lambda x: x * x, lambda dy, x: 2 * dy * x * tensor(error, ops.dtype(x)))
@@ -66,14 +66,14 @@ def test_gradcheck_catches_a_rule_that_mishandles_dy():
 
 
 @pytest.mark.slow
-def test_gradcheck_near_edges_and_in_saturation():
+def test_gradcheck_near_edges_and_in_saturation(has_float64):
     mg.gradcheck(ops.log, np.array([1e-6]))
     mg.gradcheck(ops.softmax, np.array([1.0, 2, 30]))
     with pytest.raises(AssertionError, match="not finite"):
         mg.gradcheck(ops.sqrt, np.array([0.0]))
 
 
-def test_gradcheck_does_not_call_a_solver_s_residue_wrong():
+def test_gradcheck_does_not_call_a_solver_s_residue_wrong(has_float64):
     solve = declare(
         lambda x, start: x * x + 5e-8 * ops.sin(start), lambda dy, x: (2 * dy * x, -3e-14 * dy)
     )

@@ -3,7 +3,7 @@ import keras
 import numpy as np
 import pytest
 from multigrad.compare import records
-from support import BACKEND, close, python
+from support import BACKEND, HAS_REMAT, close, python
 
 
 @pytest.fixture
@@ -56,7 +56,8 @@ def test_each_tensor_that_a_layer_takes_has_its_gradient_and_a_loop_is_one_layer
 
 def test_a_layer_inside_remat_is_refused(recorded):
     model = keras.Sequential([keras.Input((1,)), Block(keras.layers.Dense(1), keras.remat)])
-    with pytest.raises((TypeError, RuntimeError), match=r"`keras\.remat`"):
+    refusal = pytest.raises((TypeError, RuntimeError), match=r"`keras\.remat`")
+    with refusal if HAS_REMAT else pytest.warns(UserWarning, match="Rematerialization"):
         recorded(model, np.ones((1, 1)), np.ones((1, 1)))
 
 

@@ -127,6 +127,10 @@ def test_a_float8_layer_that_the_loss_does_not_use_keeps_its_scales():
 
     model = stepping(step)
     model.parts = layers
+    if BACKEND == "mlx":
+        with pytest.raises(ValueError, match="Unsupported dtype for MLX: float8"):
+            model.train_on_batch(X)
+        return
     model.train_on_batch(X)
     close(ops.max(used.inputs_amax_history), 3), close(used.kernel, [[-3]], 0.1)
     for layer in (called, unused):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from keras import ops
 from own_steps import stepping
-from support import BACKEND, close, compiled, tensor
+from support import BACKEND, IS_STATELESS, close, compiled, tensor
 
 if BACKEND == "jax":
     import jax
@@ -171,8 +171,8 @@ def test_the_body_of_a_loop_that_has_run_before():
 def test_a_compiled_gradient_follows_the_weights_or_is_refused():
     w = keras.Variable(1.0)
     gradient = compiled(mg.grad(lambda x: w * w * x, wrt=w))
-    if BACKEND == "jax":
-        with pytest.raises(ValueError, match=r"inside `jax\.jit`.*multigrad\.lift"):
+    if IS_STATELESS:
+        with pytest.raises(ValueError, match=r"inside (`jax\.jit`|MLX's own).*multigrad\.lift"):
             gradient(tensor(1))
     else:
         close(gradient(tensor(1)), 2)

@@ -29,8 +29,8 @@ LEAVES = r"leaves the engine.*host_op.*stop_gradient"
     [
         np.exp,
         math.exp,
-        # Eager TensorFlow hides `np.asarray`, from its own tape too.
-        np.mean if BACKEND == "tensorflow" else np.asarray,
+        # Eager TensorFlow and MLX hide `np.asarray`, from their own gradients too.
+        np.mean if BACKEND in ("tensorflow", "mlx") else np.asarray,
         np.linalg.norm,
         lambda x: ops.convert_to_numpy(x),
         lambda x: line().predict(ops.reshape(x, (1, 1)), verbose=0),

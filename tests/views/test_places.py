@@ -7,7 +7,7 @@ import pytest
 from inner_models import B1, HIDDEN, KINDS, OUTPUT, W1, W2, Apply, X, half_squares, network, scaling
 from keras import layers, ops
 from scipy.special import softmax
-from support import BACKEND, close, compiled, numpy, on_gpu, sgd_step, tensor
+from support import BACKEND, HAS_REMAT, close, compiled, numpy, on_gpu, sgd_step, tensor
 
 SLOPE = OUTPUT @ W2.T  # Of half the sum of squares, by the hidden layer's output.
 ONE = np.ones((1, 1), "float32")
@@ -250,7 +250,7 @@ def test_a_place_in_the_engine_s_compiled_code_is_right_or_refused():
     layer = scaling(2)
     captured = mg.capture(compiled(lambda x: layer(x) + 1), mg.output_of(layer))
     for _ in range(2):
-        if BACKEND == "tensorflow":
+        if BACKEND in ("tensorflow", "mlx"):
             close(captured(tensor(ONE))[1], [[2]])
         else:
             with pytest.raises(mg.Refusal, match=r"can't be taken out of .*compile"):
@@ -270,6 +270,8 @@ TRACED = {
 @pytest.mark.parametrize("where", TRACED)
 def test_a_place_in_traced_code_is_refused(where):
     layer = scaling(2)
+    if where == "keras.remat" and not HAS_REMAT:
+        return close(mg.capture(TRACED[where], mg.output_of(layer))(layer, tensor(ONE))[1], [[2]])
     with pytest.raises(Exception, match=f"can't be taken out of .*{where}"):
         mg.capture(TRACED[where], mg.output_of(layer))(layer, tensor(ONE))
 

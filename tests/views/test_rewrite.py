@@ -23,7 +23,7 @@ from inner_models import (
 )
 from keras import layers, ops
 from scipy.special import expit
-from support import BACKEND, close, compiled, numpy, reloaded, sgd_step, tensor
+from support import BACKEND, HAS_REMAT, close, compiled, numpy, reloaded, sgd_step, tensor
 
 ONE = np.ones((1, 1), "float32")
 rounded = mg.ops.straight_through
@@ -325,7 +325,7 @@ def test_remat_inside_the_model_is_right_or_refused(kind):
     model = Apply(lambda x, layer: keras.remat(lambda x: layer(x))(x), layer)
     model(ONE)
     view = mg.rewrite(model, **{kind: {"relu" if kind == "activations" else layer: ops.square}})
-    if BACKEND == "jax":
+    if BACKEND == "jax" or not HAS_REMAT:
         return close(sgd_step(view, ONE)[0], [[6]])
     with pytest.raises(Exception, match=r"inside `keras\.remat`"):
         sgd_step(view, ONE)
@@ -383,14 +383,14 @@ def test_the_original_runs_on_another_thread_between_a_view_s_batches(method):
 
     def look(batch, logs):
         with ThreadPoolExecutor(1) as pool:
-            seen.append(pool.submit(model, X).result())
+            seen.append(pool.submit(lambda: numpy(model(X))).result())
 
     view = mg.rewrite(model, weights={"*": doubled})
     view.compile(loss="mse")
     callback = keras.callbacks.LambdaCallback(on_predict_batch_end=look, on_test_batch_end=look)
     data = [X] if method == "predict" else [X, X]
     getattr(view, method)(*data, batch_size=1, callbacks=[callback], verbose=0)
-    close(ops.stack(seen), [OUTPUT] * 3, 1e-5)
+    close(np.stack(seen), [OUTPUT] * 3, 1e-5)
 
 
 def test_a_layer_that_runs_only_in_training_can_be_rewritten():

@@ -25,3 +25,9 @@ def on_tensorflow(v, *, threshold):
 def on_torch(v, *, threshold):
     calls.append("torch")
     return (v - threshold).heaviside(v.new_zeros(()))
+
+
+@mg.ops.spike.kernel("mlx", when=lambda v: v.ndim == 2)
+def on_mlx(v, *, threshold):
+    calls.append("mlx")
+    return (v > threshold).astype(v.dtype)
