@@ -15,6 +15,7 @@ from multigrad.extend import (
     Seeds,
     Tensor,
     missing_derivative,
+    mode,
     noting,
     other_run,
 )
@@ -112,7 +113,8 @@ def _pulled(
     results: list[Tensor] = []
 
     def seeded(*args: Tensor) -> Tensor:
-        results.extend(function(*map(copy.copy, args)))
+        with noting(primals=(*mode().notes.get("primals", ()), *args)):
+            results.extend(function(*map(copy.copy, args)))
         pairs = zip(results, seeds(results), strict=True)
         used = [(y, dy) for y, dy in pairs if dy is not None and rules.is_inexact(y)]
         cotangents = [mx.asarray(dy, y.dtype) for y, dy in used]

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import mlx.core as mx
 from multigrad.extend import Rerun, Rule, Scope, Tensor, gradients_of
 
-from multigrad_mlx.graphs import has_other_gradients
+from multigrad_mlx.graphs import are_differentiated
 from multigrad_mlx.retention import TRACE_NOTES
 from multigrad_mlx.rules import custom_vjp
 from multigrad_mlx.traces import in_keras_map, in_transform, open_traces
@@ -15,7 +15,7 @@ def checkpoint(
     function: Callable[[Sequence[Tensor]], list[Tensor]], inputs: Sequence[Tensor]
 ) -> list[Tensor]:
     # A map's placeholders would hide what the function closes over.
-    if not in_transform() or set(open_traces()) - {"compile"} or in_keras_map():
+    if not in_transform() or {"map", "shapes"} & set(open_traces()) or in_keras_map():
         return function(inputs)
     rerun = Rerun(lambda *inputs: function(inputs), TRACE_NOTES)
     # With nodes of their own, the inputs and weights differ from the same tensors in a closure.
@@ -23,7 +23,9 @@ def checkpoint(
     scope = Scope(on_read=lambda each, value: weights.setdefault(id(each), mx.contiguous(value)))
     results = scope.run(rerun.first, *inputs)
     sources, count = [*inputs, *rerun.values], len(inputs)
-    if has_other_gradients(results, sources):  # It closes over a differentiated tensor.
+    if any(
+        are_differentiated(results, apart_from=sources)
+    ):  # It closes over a differentiated tensor.
         return results
 
     def again(sources: Sequence[Tensor]) -> list[Tensor]:
@@ -36,11 +38,5 @@ def checkpoint(
         later = [mx.stop_gradient(dy) for dy in cotangents if dy is not None]
         return gradients_of(again, mx.depends(list(sources), later), cotangents, needs)
 
-    def forward(_: Sequence[Tensor]) -> list[Tensor]:
-        stopped = list(map(mx.stop_gradient, results))
-        results.clear()  # The rule outlives the forward pass.
-        return stopped
-
-    return list(
-        custom_vjp(Rule("checkpoint", "`multigrad.checkpoint`", forward, backward), sources)
-    )
+    # The forward is a run of its own, so that a closure that went unseen is refused like an op's.
+    return list(custom_vjp(Rule("checkpoint", "`multigrad.checkpoint`", again, backward), sources))

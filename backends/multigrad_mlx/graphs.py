@@ -6,10 +6,12 @@ import re
 from collections.abc import Container, Iterator, Sequence
 
 import mlx.core as mx
+from multigrad.extend import current_scope, mode, running_loops
+
+from multigrad_mlx.traces import open_traces
 
 _EDGE = re.compile(r"^(\S+) -> (\S+)$", re.MULTILINE)
-_LABEL = re.compile(r'^\{ (\d+) \[label ="(\w+)', re.MULTILINE)
-_SOURCE = "a source"
+_OPERATION = re.compile(r'^\{ (\d+) \[label ="(\w+)', re.MULTILINE)
 _NO_GRADIENT = {
     *("StopGradient", "ArgPartition", "ArgReduce", "ArgSort", "Equal", "NaNEqual", "NotEqual"),
     *("Greater", "GreaterEqual", "Less", "LessEqual"),
@@ -17,31 +19,63 @@ _NO_GRADIENT = {
 
 
 def depends_on(tensor: mx.array, primals: Sequence[mx.array]) -> bool:
-    return _SOURCE in _behind([tensor], primals, _NO_GRADIENT)
+    return _Graph([tensor], primals).reach(_NO_GRADIENT)[0]
 
 
 def is_computed_from(array: mx.array, sources: Sequence[mx.array]) -> bool:
-    return _SOURCE in _behind([array], sources, ())
+    return _Graph([array], sources).reach(())[0]
 
 
-def has_other_gradients(arrays: Sequence[mx.array], sources: Sequence[mx.array]) -> bool:
-    """Whether a gradient may pass these sources by. Each derivative starts from copies of its arguments."""
-    return "Copy" in _behind(arrays, sources, _NO_GRADIENT)
+def are_differentiated(
+    arrays: Sequence[mx.array], apart_from: Sequence[mx.array] = ()
+) -> list[bool]:
+    """Whether an open derivative may reach each, by a way that passes none of `apart_from`.
+
+    A derivative starts from copies of its arguments, which show as such unless they have values already.
+    Then only ours and the trainer's are known.
+    """
+    if "unknown" in open_traces():
+        return [True] * len(arrays)
+    primals = [*mode().notes.get("primals", ()), *_trained_weights()]
+    return _Graph(arrays, primals, apart_from).reach(_NO_GRADIENT, "Copy")
 
 
-def _behind(
-    arrays: Sequence[mx.array], sources: Sequence[mx.array], ends: Container[str]
-) -> Iterator[str | None]:
-    """The operations that lead to the arrays, as far back as the sources and the operations in `ends`."""
-    named = {f"source{index}": x for index, x in enumerate(sources)}
-    starts = {f"start{index}": mx.equal(y, y) for index, y in enumerate(arrays)}
-    mx.export_to_dot(drawing := io.StringIO(), **starts, **named)
-    labels, arguments = dict(_LABEL.findall(drawing.getvalue())), collections.defaultdict(list)
-    for argument, node in _EDGE.findall(drawing.getvalue()):
-        arguments[node].append(argument)
-    pending = [x for name in starts for node in arguments[f'"{name}"'] for x in arguments[node]]
-    while pending:
-        node = pending.pop()
-        yield (label := _SOURCE if node.startswith('"source') else labels.get(node))
-        if label != _SOURCE and label not in ends:
-            pending += arguments.pop(node, ())
+def _trained_weights() -> Iterator[mx.array]:
+    keys = [id(x) for loop in running_loops(None) for x in loop.model.trainable_variables]
+    scope = current_scope()
+    while scope is not None:
+        yield from (scope.state_mapping[key] for key in keys if key in scope.state_mapping)
+        scope = scope.original_scope
+
+
+class _Graph:
+    """All that leads to some arrays."""
+
+    def __init__(
+        self, arrays: Sequence[mx.array], goals: Sequence[mx.array], ends: Sequence[mx.array] = ()
+    ) -> None:
+        # An array may be a goal itself, and can have only one name.
+        named = {"start": [mx.equal(y, y) for y in arrays], "goal": goals, "end": ends}
+        names = {f"{kind}{i}": x for kind, each in named.items() for i, x in enumerate(each)}
+        mx.export_to_dot(drawing := io.StringIO(), **names)
+        self._operations = dict(_OPERATION.findall(drawing.getvalue()))
+        self._arguments = collections.defaultdict(list)
+        for argument, node in _EDGE.findall(drawing.getvalue()):
+            self._arguments[node].append(argument)
+        self._starts = [self._arguments[f'"start{index}"'][0] for index in range(len(arrays))]
+
+    def reach(self, barriers: Container[str], goal: str = "") -> list[bool]:
+        """For each array, whether a goal or that operation lies behind it, and no barrier between."""
+
+        def reaches(start: str) -> bool:
+            pending, seen = list(self._arguments[start]), set()
+            while pending:
+                operation = self._operations.get(node := pending.pop())
+                if node.startswith('"goal') or operation == goal:
+                    return True
+                if not (node in seen or node.startswith('"end') or operation in barriers):
+                    seen.add(node)
+                    pending += self._arguments[node]
+            return False
+
+        return list(map(reaches, self._starts))

@@ -22,6 +22,7 @@ class MlxPlugin(MlxAutodiff, MlxCompiler, MlxState):
     tensor_type = mx.array
     replicas = Processes()
     needless_repairs = RIGHT_IN_KERAS
+    pools_share_ties = True
 
     def host_call(
         self,
@@ -36,6 +37,10 @@ class MlxPlugin(MlxAutodiff, MlxCompiler, MlxState):
         if set(traces) - {"unknown"} or not has_values(*inputs):
             raise needs_values(f"{label} calls Python")
         arrays = function(list(map(ops.convert_to_numpy, inputs)), False)
+        if any(y.dtype == np.int64 and (y != y.astype(np.int32)).any() for y in arrays):
+            raise OverflowError(
+                f"{label} gave integers beyond int32, which Keras on MLX can't hold."
+            )
         return [ops.convert_to_tensor(y, x.dtype) for y, x in zip(arrays, results, strict=True)]
 
     def check(self, failure: Tensor, messages: Sequence[str]) -> Tensor:

@@ -1,10 +1,12 @@
 """Keras's `DataParallel` runs one process for each replica. What would need them all is refused."""
 
-from typing import NoReturn
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
 
 import keras
 import mlx.core as mx
-from multigrad.extend import Replicas, Unsupported
+from multigrad.extend import Replicas, Tensor, Unsupported, mode
 
 
 class Processes(Replicas):
@@ -12,18 +14,44 @@ class Processes(Replicas):
         return keras.distribution.list_devices()
 
     def position(self) -> tuple[int, int]:
-        if (distribution := keras.distribution.distribution()) is None:
-            return 0, 1
-        return mx.distributed.init().rank(), distribution.num_processes
+        return (mx.distributed.init().rank(), count) if (count := _count()) > 1 else (0, 1)
 
-    def __getattribute__(self, name: str) -> object:
-        is_shared = name in ("sum", "require_same", "update", "of_model", "start_equal")
-        return _refuse if is_shared and self.splits_batch() else super().__getattribute__(name)
+    def sum(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        _require_one()
+        return super().sum(tensors)
+
+    def require_same(self, tensors: Sequence[Tensor], message: str) -> None:
+        _require_one()
+
+    def update(self, apply: Callable[..., None], gradients: Sequence[Any], loss: Any) -> None:
+        _require_one()
+        super().update(apply, gradients, loss)
+
+    def of_model(self, model: keras.Model) -> AbstractContextManager[int]:
+        _require_one()
+        return super().of_model(model)
 
 
-def _refuse(*_: object) -> NoReturn:
-    raise Unsupported.of(
-        "replicas",
-        "On MLX, multigrad doesn't share values between the processes of `DataParallel`, as own steps, "
-        "drivers, flat optimizers, state and draws must. Use one process, or another backend.",
+def as_on_one_device(
+    backward: Callable[..., Any], residuals: Any, cotangents: Sequence[Tensor | None], needs: Any
+) -> Sequence[Tensor | None]:
+    """Keras averages gradients only at the end of its step. A rule that clips must see its share of dy."""
+    if (count := _count()) == 1 or "is_retaining" in mode().notes:  # Such a derivative is ours.
+        return backward(residuals, cotangents, needs)
+    gradients = backward(
+        residuals, [None if dy is None else dy / count for dy in cotangents], needs
     )
+    return [None if dx is None else dx * count for dx in gradients]
+
+
+def _count() -> int:
+    return getattr(keras.distribution.distribution(), "num_processes", 1)
+
+
+def _require_one() -> None:
+    if _count() > 1:
+        raise Unsupported.of(
+            "replicas",
+            "On MLX, multigrad doesn't share values between the processes of `DataParallel`, as own steps, "
+            "drivers, flat optimizers, state and draws must. Use one process, or another backend.",
+        )

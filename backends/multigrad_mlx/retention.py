@@ -21,7 +21,7 @@ from multigrad_mlx.rules import custom
 from multigrad_mlx.traces import in_transform, open_traces
 
 Result = TypeVar("Result")
-TRACE_NOTES = ("is_retaining", "traces")
+TRACE_NOTES = ("is_retaining", "primals", "traces")
 # Those that derivatives have read, by thread and `id`. An array is computed by the thread that made it.
 _variables = weakref.WeakValueDictionary[tuple[int, int], keras.Variable]()
 

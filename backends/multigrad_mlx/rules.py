@@ -13,7 +13,8 @@ import mlx.core as mx
 from keras_mlx.src.ops.core import UnboundedLoopError
 from multigrad.extend import Refusal, Rule, is_building, mapped, mode
 
-from multigrad_mlx.graphs import is_computed_from
+from multigrad_mlx.graphs import are_differentiated, is_computed_from
+from multigrad_mlx.replicas import as_on_one_device
 from multigrad_mlx.traces import in_transform, needs_values
 
 Arrays = Sequence[mx.array]
@@ -25,7 +26,7 @@ def custom_vjp(rule: Rule, inputs: Arrays) -> Arrays:
     if not in_transform():  # No later derivative can reach these arrays.
         return list(map(copy.copy, rule.forward(list(map(copy.copy, inputs)))))
     if rule.on_gradient and not is_building():
-        rule.on_gradient(list(map(is_inexact, inputs)))
+        rule.on_gradient(are_differentiated(inputs))
     results = _naming_loops(rule, rule.forward, list(map(mx.stop_gradient, inputs)))
     if mode().notes.get("is_recording"):  # MLX can't list a custom function's operations.
         return list(map(mx.stop_gradient, results))
@@ -83,7 +84,9 @@ class _Joint:
         pairs = zip(cotangents, _reached(self.used, results), strict=True)
         given = [dy if is_used else None for dy, is_used in pairs]
         residuals = rule.residuals(inputs, self._tapped(inputs, results))
-        gradients = _naming_loops(rule, rule.backward, residuals, given, needs)
+        gradients = as_on_one_device(
+            functools.partial(_naming_loops, rule, rule.backward), residuals, given, needs
+        )
         dense = (_zeros(x) if dx is None else dx for x, dx in zip(inputs, gradients, strict=True))
         return [*dense, *map(_zeros, results)]
 

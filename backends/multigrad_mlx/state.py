@@ -44,6 +44,8 @@ class MlxState(Plugin):
     ) -> str | None:
         if use == "state" and in_rnn_cell():
             return "an RNN cell"
+        if use == "effect" and in_transform() and in_keras_map():
+            return "`vectorized_map`"
         if use not in ("state", "draw", "read") or is_building() or not in_transform():
             return None
         if use != "read" and in_keras_map():

@@ -70,6 +70,9 @@ class TensorFlowGuest(Guest):
             value = value.cpu()
         return tf.experimental.dlpack.from_dlpack(value.__dlpack__())
 
+    def to_numpy(self, tensor: Tensor) -> np.ndarray:
+        return np.array(tensor.numpy())  # NumPy can't read a tensor of bfloat16 itself.
+
     def to_dlpack(self, tensor: Tensor, on_cpu: bool) -> Any:
         """A capsule, as a tensor's own `__dlpack__` rejects the stream that a GPU's consumer passes."""
         if on_cpu and "CPU" not in tensor.backing_device:

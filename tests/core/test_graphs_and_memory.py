@@ -25,6 +25,7 @@ def counting_compiles(function):
         return lambda x, *others: native_grad(lambda x: f(x, *others), x)
 
     if BACKEND == "mlx":  # It doesn't compile inside a derivative.
+        compiled(ops.square)(tensor(0))  # It traces a process's first function twice.
         return compiled(gradient_of(counted)), traces
     if BACKEND == "torch":
         import torch

@@ -79,7 +79,9 @@ def test_when_takes_a_dtype_or_its_name():
     assert is_chosen(lambda x: x.dtype == "float32") and is_chosen(lambda x: x.dtype in {"float32"})
     assert is_chosen(lambda x: x.dtype == own) and is_chosen(lambda x: x.dtype in {own})
     assert is_chosen(lambda x: x.dtype is own) == (tensor(0).dtype is own)  # MLX makes new ones.
-    assert is_chosen(lambda x: x.dtype in ("float16", own))
+    assert is_chosen(lambda x: x.dtype == "float16" or x.dtype == own)
+    # MLX's dtype says that it equals no other object, before that can answer.
+    assert is_chosen(lambda x: x.dtype in ("float16", own)) == (BACKEND != "mlx")
     assert not is_chosen(lambda x: x.dtype != "float32")
     assert not is_chosen(lambda x: x.dtype == "float16")
 

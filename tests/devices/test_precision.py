@@ -91,6 +91,6 @@ assert torch.backends.cudnn.conv.fp32_precision == without_us
 @pytest.mark.slow
 def test_a_later_choice_of_precision_is_followed():
     mg.minimize(ops.square, 1.0)
-    assert may_round()
+    assert may_round() == (BACKEND != "mlx")
     if BACKEND == "torch":  # In a new process: after any `torch.export`, torch ignores that choice.
         python("-c", LATER_CHOICE)

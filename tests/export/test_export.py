@@ -10,17 +10,6 @@ from support import BACKEND, close, native_grad, tensor
 X = np.ones((1, 1), "float32")
 
 
-@pytest.fixture(autouse=True)
-def has_exports(tmp_path):
-    if BACKEND == "mlx":
-        (model := keras.Sequential([keras.Input((1,)), mg.OpLayer(tripled_slope)]))(X)
-        with pytest.raises(
-            NotImplementedError, match="only compatible with TensorFlow, JAX and Torch"
-        ):
-            model.export(tmp_path / "exported")
-        pytest.skip("Refused on MLX: Keras's exports.")
-
-
 @pytest.mark.slow
 def test_ops_and_state_are_served_without_multigrad(tmp_path):
     if BACKEND != "jax":

@@ -15,7 +15,7 @@ from sample_host_ops import product
 from sample_layers import Affine, Counter, Total
 from sample_ops import dense_layer, rounded, tripled_slope
 from scipy.special import erf, logsumexp, softmax
-from support import BACKEND, BACKENDS, GUEST, ROOT, close, numpy
+from support import BACKEND, GUEST, GUESTS, ROOT, close, numpy
 
 pytestmark = [pytest.mark.extras, pytest.mark.slow]
 X = np.random.default_rng(0).normal(size=(5, 4)).astype("float32")
@@ -408,7 +408,7 @@ def test_a_host_op_is_refused(export, rows):
 
 
 @each_batch
-@pytest.mark.parametrize("engine", BACKENDS)
+@pytest.mark.parametrize("engine", GUESTS)
 def test_foreign_code_exports_only_at_home(check, engine, rows):
     pytest.importorskip(engine)
     model, x = wave_model(engine), X[:, :2]
@@ -445,5 +445,5 @@ def test_a_torch_layer_exports_only_from_torch(check, rows):
 
 def test_the_manual_s_onnx_blocks_run(tmp_path, monkeypatch):
     """The manual's own tests leave out these blocks, as only `tox -e extras` has onnxruntime."""
-    others = [name for name in BACKENDS if name != BACKEND]
+    others = [name for name in GUESTS if name != BACKEND]
     run_page(ROOT / "docs" / "export.md", tmp_path, monkeypatch, others)

@@ -106,12 +106,18 @@ def test_xla_runs_or_is_refused(engine):
         with pytest.raises(NotImplementedError, match=r"wave'.*XLA"):
             run(tensor(X))
     else:
-        assert wave(engine).supports_jit
+        assert wave(engine).supports_jit == (BACKEND != "mlx")  # There it runs uncompiled.
         close(run(tensor(X)), 3 * W * np.cos(X * W))
 
 
 def test_an_export_runs_or_is_refused(engine, tmp_path):
     model = wave_model(engine)
+    if BACKEND == "mlx":
+        import mlx.core as mx
+
+        with pytest.raises(mg.Refusal, match="wave' calls Python"):
+            mx.export_function(str(tmp_path / "model.mlxfn"), lambda x: model(x), tensor(X))
+        return
     if BACKEND == "torch":
         import torch
 
@@ -178,7 +184,7 @@ def test_none_is_passed_or_named(engine):
 def test_wide_integers_into_jax_code_are_refused():
     pytest.importorskip("jax")
     op = mg.foreign_op("jax")(lambda n: n // 2)
-    if BACKEND == "jax":  # There, the caller's own conversion has narrowed them.
+    if BACKEND in ("jax", "mlx"):  # There, the caller's own conversion has narrowed them.
         return close(op(np.int32([6])), [3])
     with pytest.raises(Exception, match="beyond int32"):
         op(tensor([2**32 + 5], "int64"))

@@ -66,7 +66,7 @@ def test_a_change_between_the_passes_is_right_or_refused(engine):
         return x
 
     close(mg.grad(twice)(X), [6, 6])
-    if BACKEND != "torch" and engine == "torch":  # It runs after the last change.
+    if BACKEND == "mlx" or (BACKEND != "torch" and engine == "torch"):  # It runs as Python.
         close(compiled(mg.grad(twice))(tensor(X)), [6, 6])
         close(compiled(twice)(tensor(X)), 6 * X)
     elif BACKEND not in (engine, "torch"):  # Its gradient is converted after the last change.

@@ -12,7 +12,7 @@ import pytest
 from foreign_cases import library
 from keras import ops
 from multigrad.engine.stash import Stash
-from support import BACKEND, close, compiled, native_grad, numpy, tensor
+from support import BACKEND, HAS_REMAT, close, compiled, native_grad, numpy, tensor
 
 X = np.float32([1, 2, 3])
 
@@ -41,6 +41,12 @@ def kept():
 
 def staged(function):
     return function if BACKEND == "torch" else compiled(function)
+
+
+def refused_in_remat(message):
+    if HAS_REMAT:
+        return pytest.raises(NotImplementedError, match=message)
+    return pytest.warns(UserWarning, match="Rematerialization")
 
 
 def assert_consistent(x, y, dx):
@@ -134,7 +140,7 @@ def test_a_loop_makes_a_call_whose_inputs_stay_the_same(noisy):
 def test_a_remat_or_a_map_runs_pure_code_again_and_refuses_other(noisy, engine):
     pure = mg.foreign_op(engine)(lambda x: library(engine).sin(x))
     close(native_grad(keras.remat(lambda x: pure(x)), tensor(X)), np.cos(X))
-    with pytest.raises(NotImplementedError, match=r"exactly once inside `keras\.remat`"):
+    with refused_in_remat(r"exactly once inside `keras\.remat`"):
         native_grad(keras.remat(lambda x: noisy(x)), tensor(X))
     with pytest.raises(ValueError, match=r"vmap` must be pure, but this one calls foreign op"):
         mg.vmap(noisy)(X)
@@ -240,7 +246,7 @@ def test_a_callback_that_may_have_effects_is_not_repeated(guest):
 
     op = mg.foreign_op(guest)(lambda x: x * x * factor())
     assert_consistent(X, *mg.value_and_grad(op)(X))
-    with pytest.raises(NotImplementedError, match=r"calls Python.*`keras\.remat`"):
+    with refused_in_remat(r"calls Python.*`keras\.remat`"):
         native_grad(keras.remat(lambda x: op(x)), tensor(X))
 
 

@@ -181,7 +181,7 @@ def test_64_bit_buffers_are_kept_or_refused(value):
         return x * ((self.wide - 2**40) if value > 2 else (self.wide - 1) * 2**40).float()
 
     module = Custom(last_bit, wide=torch.tensor(value))
-    if BACKEND == "jax":
+    if BACKEND in ("jax", "mlx"):
         with pytest.raises(ValueError, match=r"values in 'wide'.*use_float64"):
             mg.TorchLayer(module)
     else:
@@ -190,7 +190,7 @@ def test_64_bit_buffers_are_kept_or_refused(value):
 
 def test_a_count_that_outgrows_32_bits_is_kept_or_refused():
     layer = mg.TorchLayer(Custom(lambda self, x: x + 0 * self.n.mul_(2**30), n=torch.tensor(8)))
-    if BACKEND == "jax":
+    if BACKEND in ("jax", "mlx"):
         with pytest.raises(OverflowError, match="beyond int32"):
             layer(X)
         with pytest.raises(ValueError, match="values in 'n'"):

@@ -429,7 +429,11 @@ def masked(x):
 )
 def test_a_mistake_gets_one_error_and_changes_nothing(mistake, message, how):
     touched = keras.Variable(0.0, trainable=False)
-    if BACKEND == "mlx" and how is mg.jit and re.search("(scan`|') branches", message):
+    if (
+        BACKEND == "mlx"
+        and isinstance(how, functools.partial)
+        and re.search("(scan`|') branches", message)
+    ):
         how(
             lambda: mistake(lambda: touched.assign_add(1.0))
         )()  # A constant has its value in a trace.

@@ -195,7 +195,7 @@ def test_a_repeated_draw_is_new_and_the_same_in_both_passes_or_refused(name):
             numpy(each)[0] for each in value_and_native_grad(lambda x: REPEATS[name](cell, x), x)
         )
         assert len({step.tobytes() for step in y}) == 3
-        close(slope, y)
+        close(slope, 2 * y if name == "remat" else y)
     gc.collect()  # Until then, an older torch stays in the remat that failed.
     assert np.isfinite(numpy(cell.drop(x, training=True))).all()
 

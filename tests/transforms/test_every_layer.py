@@ -55,7 +55,11 @@ def made(name):
     parameters = inspect.signature(kind).parameters
     options = {key: "ones" for key in parameters if key.endswith("_initializer")}  # Draws are slow.
     # With MLX's first seed, a jitter moves a pixel so near a kink that float32's step crosses it.
-    options |= {"seed": 2 if BACKEND == "mlx" else 1} if "seed" in parameters else {}
+    options |= (
+        {"seed": 2 if (BACKEND, name) == ("mlx", "RandomColorJitter") else 1}
+        if "seed" in parameters
+        else {}
+    )
     return kind(*[x() if callable(x) else x for x in case.args], **case.options, **options)
 
 
