@@ -7,27 +7,13 @@ import mlx.core as mx
 
 from multigrad_mlx.hooks import OPERATORS
 
-RIGHT_IN_KERAS = [
-    "image.resize",
-    "image.sobel_edges",
-    "linalg.cholesky_inverse",
-    "linalg.det",
-    "math.segment_max",
-    "math.segment_min",
-    "nn.hard_tanh",
-    "nn.one_hot",
-    "nn.selu",
-    "nn.sparse_sigmoid",
-    "numpy.absolute",
-    "numpy.hypot",
-    "numpy.ldexp",
-    "numpy.nanmedian",
-    "numpy.nanpercentile",
-    "numpy.nonzero",
-    "numpy.percentile",
-    "numpy.ravel",
-    "numpy.sinc",
-]
+_RIGHT_IN_KERAS = """
+image.perspective_transform image.resize image.sobel_edges linalg.cholesky_inverse linalg.det
+nn.dot_product_attention nn.gelu nn.hard_sigmoid nn.hard_tanh nn.one_hot nn.selu nn.sparse_sigmoid
+numpy.absolute numpy.hypot numpy.ldexp numpy.nanmedian numpy.nanpercentile numpy.nonzero
+numpy.percentile numpy.ravel
+"""
+RIGHT_IN_KERAS = _RIGHT_IN_KERAS.split()
 
 
 def _counting(name: str) -> Callable[..., Any]:

@@ -26,7 +26,7 @@ _RIGHT_IN_KERAS = """
 image.map_coordinates linalg.cholesky_inverse linalg.det nn.hard_sigmoid nn.hard_tanh nn.one_hot
 nn.sparse_sigmoid numpy.absolute numpy.angle numpy.argpartition numpy.clip numpy.hypot numpy.ldexp
 numpy.median numpy.nanmedian numpy.nanpercentile numpy.nextafter numpy.nonzero numpy.percentile
-numpy.ravel numpy.where
+numpy.ravel numpy.unique numpy.where
 """
 
 

@@ -100,6 +100,9 @@ class Plugin(abc.ABC):
     needless_repairs: Collection[str] = ()
     """The rows of `portable`'s table of repairs that Keras gets right on this engine without them."""
 
+    pools_share_ties = False
+    """Whether a max pool shares its gradient among ties, which `portable` must then give to the first."""
+
     replicas = Replicas()
     """The engine's devices, and the copies of a step that it runs on them."""
 

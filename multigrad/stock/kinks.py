@@ -145,8 +145,11 @@ def angle(proceed: Proceed, x: Tensor) -> Tensor:
 
 @for_floats
 def sinc(proceed: Proceed, x: Tensor) -> Tensor:
-    is_zero = ops.equal(x, 0)
-    return ops.where(is_zero, 1 - ops.square(math.pi * x) / 6, proceed(ops.where(is_zero, 1, x)))
+    """Near 0 it is its series, since the two terms of the quotient's slope cancel."""
+    is_near = ops.abs(x) < 0.01
+    square = ops.square(math.pi * ops.where(is_near, x, 0))
+    series = 1 - square / 6 * (1 - square / 20 * (1 - square / 42))
+    return ops.where(is_near, series, proceed(ops.where(is_near, 1, x)))
 
 
 @for_floats

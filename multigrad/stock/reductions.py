@@ -1,5 +1,6 @@
 """Repairs of functions that combine entries: norms, pools, scatters and matrices."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +10,7 @@ import numpy as np
 from keras import ops
 from multigrad.base.hooks import Handler
 from multigrad.base.keras_internals import standardize_data_format
+from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor
 from multigrad.engine.tensors import cast, dtype_of, widen_half
 from multigrad.stock.kinks import Proceed, constant_where, for_floats, is_float_tensor
@@ -65,6 +67,13 @@ def nonzero(proceed: Proceed, x: Any) -> tuple[Tensor, ...]:
     return tuple(proceed(x))
 
 
+@for_floats
+def unique(proceed: Proceed, x: Tensor, *args: Any, **options: Any) -> Any:
+    """Without a `size`, its gradient is zero on JAX, and an error on TensorFlow and torch."""
+    is_sized = options.get("size", args[5] if len(args) > 5 else None) is not None
+    return proceed(x if is_sized else ops.stop_gradient(x), *args, **options)
+
+
 def histogram(proceed: Proceed, x: Any, bins: Any = 10, range: Any = None) -> tuple[Tensor, Tensor]:
     """The edges are exact where they can be, so that a value on one falls in the bin above."""
     x = ops.ravel(ops.stop_gradient(x))
@@ -79,7 +88,14 @@ def histogram(proceed: Proceed, x: Any, bins: Any = 10, range: Any = None) -> tu
     return counts, edges
 
 
-def empty_as(value: float) -> Handler:
+def _ties(x: Tensor, best: Tensor) -> tuple[Tensor, Tensor]:
+    """Zeros that take the gradient of each entry which equals `best`, and a 1 for each of those."""
+    is_tied = ops.equal(x, best) & ops.isfinite(x)
+    tied = ops.where(is_tied, x, 0)
+    return tied - ops.stop_gradient(tied), cast(is_tied, dtype_of(x))
+
+
+def segment_extreme(empty: float) -> Handler:
     @for_floats
     def reduce(
         proceed: Proceed,
@@ -89,32 +105,43 @@ def empty_as(value: float) -> Handler:
         sorted: bool = False,
     ) -> Tensor:
         ones = proceed(ops.ones_like(data), segment_ids, num_segments, sorted)
-        return ops.where(
-            ops.equal(ones, 1), proceed(data, segment_ids, num_segments, sorted), value
-        )
+        best = proceed(ops.stop_gradient(data), segment_ids, num_segments, sorted)
+        if 0 not in best.shape:
+            count = ops.shape(best)[0]
+            own = ops.take(best, ops.clip(segment_ids, 0, count - 1), axis=0)
+            moves, counts = (ops.segment_sum(x, segment_ids, count) for x in _ties(data, own))
+            best = best + moves / ops.maximum(counts, 1)
+        return ops.where(ops.equal(ones, 1), best, empty)
 
     return reduce
 
 
 def scatter_update(
-    proceed: Proceed, inputs: Any, indices: Any, updates: Any, *args: Any, **kwargs: Any
+    proceed: Proceed, inputs: Any, indices: Any, updates: Any, reduction: str | None = None
 ) -> Tensor:
     """The last update of a place wins, and the others get no gradient. A GPU would take any of them."""
     has_rivals = is_float_tensor(updates) and len(updates.shape) and 0 not in updates.shape
-    if any((*args, *kwargs.values())) or not has_rivals:
-        return proceed(inputs, indices, updates, *args, **kwargs)
+    is_extreme = reduction in ("max", "min") and is_float_tensor(inputs)
+    if (reduction and not is_extreme) or not has_rivals:
+        return proceed(inputs, indices, updates, reduction)
     inputs, indices = ops.convert_to_tensor(inputs), ops.convert_to_tensor(indices, "int32")
     sizes, places = ops.shape(inputs)[: indices.shape[-1]], ops.unstack(indices, axis=-1)
     flat, is_inside = 0, True
     for place, size in zip(places, sizes, strict=True):
         flat = flat * size + place % size
         is_inside = ops.logical_and(is_inside, (place >= -size) & (place < size))
+    if reduction:  # Tied entries share the gradient.
+        best = proceed(ops.stop_gradient(inputs), indices, ops.stop_gradient(updates), reduction)
+        own = ops.take(ops.reshape(best, (-1, *ops.shape(best)[len(places) :])), flat, axis=0)
+        pairs = zip(_ties(inputs, best), _ties(updates, own), strict=True)
+        moves, counts = (proceed(old, indices, new, "add") for old, new in pairs)
+        return best + moves / ops.maximum(counts, 1)
     is_last = ops.reshape(_is_last(ops.ravel(ops.where(is_inside, flat, -1))), ops.shape(flat))
     # The others go to a spare row at the end, which no index of the caller's may reach.
     first = places[0] + cast(places[0] >= sizes[0], "int32") - cast(places[0] < 0, "int32")
     indices = ops.stack([ops.where(is_last, first, sizes[0]), *places[1:]], axis=-1)
     padded = ops.concatenate([inputs, ops.zeros_like(inputs[:1])])
-    return proceed(padded, indices, updates, *args, **kwargs)[:-1]
+    return proceed(padded, indices, updates)[:-1]
 
 
 def _is_last(keys: Tensor) -> Tensor:
@@ -134,7 +161,12 @@ def max_pool(
     padding: str = "valid",
     data_format: str | None = None,
 ) -> Tensor:
-    """In 3D, it pools each plane and then the depth, so that the first largest entry gets the gradient."""
+    """The first largest entry gets the gradient. For that, in 3D it pools each plane and then the depth."""
+    if plugin().pools_share_ties and padding in ("same", "valid"):
+        if 0 in (pooled := proceed(inputs, pool_size, strides, padding, data_format)).shape:
+            return pooled  # Otherwise, that call has only checked the arguments.
+        by_axes = functools.partial(_pool_by_axes, pool_size, strides or pool_size, padding)
+        return with_channels_last(by_axes, inputs, data_format)
     if len(inputs.shape) != 5:
         return proceed(inputs, pool_size, strides, padding, data_format)
     size, step = (
@@ -153,6 +185,23 @@ def max_pool(
     return with_channels_last(pool, inputs, data_format)
 
 
+def _pool_by_axes(pool_size: Any, strides: Any, padding: str, x: Tensor) -> Tensor:
+    sizes, steps = (np.broadcast_to(each, len(x.shape) - 2) for each in (pool_size, strides))
+    for axis in range(len(sizes), 0, -1):
+        length, size, step = x.shape[axis], sizes[axis - 1], steps[axis - 1]
+        starts = np.arange(0, length if padding == "same" else length - size + 1, step)
+        starts -= max(starts[-1] + size - length, 0) // 2
+        x = _first_largest(x, np.clip(starts[:, None] + np.arange(size), 0, length - 1), axis)
+    return x
+
+
+def _first_largest(x: Tensor, places: np.ndarray, axis: int) -> Tensor:
+    """Each row of `places` is a window along the axis."""
+    windows = ops.take(x, places.astype("int32"), axis)
+    first = ops.argmax(windows, axis + 1, keepdims=True)
+    return ops.squeeze(ops.take_along_axis(windows, first, axis + 1), axis + 1)
+
+
 @for_floats
 def adaptive_max_pool(
     proceed: Proceed, inputs: Tensor, output_size: Any, data_format: str | None = None
@@ -166,9 +215,7 @@ def adaptive_max_pool(
             ends = np.arange(size + 1) * x.shape[axis]
             starts, stops = ends[:-1, None] // size, -(-ends[1:, None] // size)
             places = np.minimum(starts + np.arange((stops - starts).max()), stops - 1)
-            windows = ops.take(x, places.astype("int32"), axis)
-            first = ops.argmax(windows, axis + 1, keepdims=True)
-            x = ops.squeeze(ops.take_along_axis(windows, first, axis + 1), axis + 1)
+            x = _first_largest(x, places, axis)
         return x
 
     return with_channels_last(pool, inputs, data_format)

@@ -17,6 +17,7 @@ _NAN = "Its slope at zero is NaN on some backends."
 _SATURATED = "Only TensorFlow's backend works from the logits of a saturated probability."
 _ROUNDED = "In float64, some backends round its constants to float32."
 _WARP = "The backends differ at the edges, at halves, and in the gradient."
+_SEGMENT = "An empty one is finite on TensorFlow, and MLX gives each tie the whole gradient."
 _percent = lambda q: ops.divide(q, 100.0)  # noqa: E731
 
 _ROWS: dict[str, tuple[Handler, str]] = {
@@ -49,7 +50,7 @@ _ROWS: dict[str, tuple[Handler, str]] = {
     "numpy.arctan2": (kinks.flat_at_origin, _NAN),
     "numpy.hypot": (kinks.flat_at_origin, _NAN),
     "numpy.cbrt": (kinks.cbrt, _NAN),
-    "numpy.sinc": (kinks.sinc, _NAN),
+    "numpy.sinc": (kinks.sinc, f"{_NAN} Near zero, it is only rounding."),
     "numpy.power numpy.float_power": (kinks.power, _NAN),
     "numpy.std": (reductions.root_of("var"), _NAN),
     "numpy.nanstd": (reductions.root_of("nanvar"), _NAN),
@@ -90,12 +91,13 @@ _ROWS: dict[str, tuple[Handler, str]] = {
     "numpy.histogram": (reductions.histogram, "Rounded edges move a value that lies on one."),
     "numpy.ldexp": (kinks.ldexp, "torch has no slope for a negative exponent."),
     "nn.one_hot": (reductions.one_hot, "For Keras's own layers, torch makes integers."),
+    "numpy.unique": (reductions.unique, "Without a size, only MLX gives it a gradient."),
     "numpy.nonzero": (reductions.nonzero, "torch stacks its results."),
-    "math.segment_max": (reductions.empty_as(-math.inf), "An empty one is finite on TensorFlow."),
-    "math.segment_min": (reductions.empty_as(math.inf), "An empty one is finite on TensorFlow."),
+    "math.segment_max": (reductions.segment_extreme(-math.inf), _SEGMENT),
+    "math.segment_min": (reductions.segment_extreme(math.inf), _SEGMENT),
     "core.scatter_update": (
         reductions.scatter_update,
-        "An overwritten update keeps its gradient, and on a GPU any may win.",
+        f"An overwritten update keeps its gradient, and on a GPU any may win. {_TIE}",
     ),
     "linalg.det": (reductions.det, "torch gives a singular matrix no gradient."),
     "linalg.eigh": (reductions.symmetrized, "Only JAX reads both triangles."),

@@ -17,6 +17,11 @@ from survey.report import difference
 
 pytestmark = pytest.mark.usefixtures("portable")
 SELU = 1.0507009873554805 * 1.6732632423543772
+INDICES = np.int32([0, 0, 0, 1])
+
+
+def scattered(x, reduction):
+    return ops.scatter_update(x[:2], INDICES[:, None], x[2:], reduction)
 
 
 @pytest.mark.parametrize(
@@ -31,10 +36,14 @@ SELU = 1.0507009873554805 * 1.6732632423543772
         (lambda x: ops.maximum(x, 1.0) + 2 * ops.minimum(x, 2.0), [1, 2], [2.5, 2]),
         (ops.median, [2, 1, 2, 2, 5], [1 / 3, 0, 1 / 3, 1 / 3, 0]),
         (lambda x: ops.quantile(x, 0.25), [1, 3, 3], [0.5, 0.25, 0.25]),
+        (lambda x: ops.segment_max(x, INDICES, 3)[:2], [2, 2, 1, 1], [0.5, 0.5, 0, 1]),
+        (lambda x: ops.segment_min(x, INDICES, 3)[:2], [1, 1, 1, 3], [1 / 3, 1 / 3, 1 / 3, 1]),
+        (lambda x: scattered(x, "max"), [2, 5, 2, 2, 1, 1], [1 / 3, 1, 1 / 3, 1 / 3, 0, 0]),
+        (lambda x: scattered(x, "min"), [2, 5, 2, 2, 1, 5], [0, 0.5, 0, 0, 1, 0.5]),
         (ops.norm, [0, 0], [0, 0]),
         (ops.std, [2, 2], [0, 0]),
         (lambda x: ops.hypot(x[0], x[1]) + ops.arctan2(x[0], x[1]), [0, 0], [0, 0]),
-        *[(getattr(ops, "sinc", None), [0], [0])]
+        *[(getattr(ops, "sinc", None), [0, 1e-4], [0, -(np.pi**2) / 3e4])]
         * hasattr(ops, "sinc"),  # An older Keras lacks it.
         (lambda x: ops.power(x[0], x[1]) + ops.power(x[2], x[3]), [0, 0, -3, 2], [0, 0, -6, 0]),
         (ops.det, [[1, 2], [2, 4]], [[4, -2], [-2, 1]]),
@@ -66,6 +75,23 @@ def test_where_broadcasts_and_keeps_what_is_not_finite(shapes):
     arrays = [np.resize(x, shape) for x, shape in zip(choices, shapes, strict=True)]
     found = ops.where(*map(tensor, arrays))
     np.testing.assert_array_equal(numpy(found), np.float32(np.where(*arrays)), strict=True)
+
+
+@pytest.mark.parametrize(("padding", "before"), [("valid", 0), ("same", 1)])
+def test_a_max_pool_gives_the_gradient_to_the_first_largest_entry(padding, before):
+    image = np.random.default_rng(0).integers(-2, 0, (5, 7)).astype(float)
+    windows = np.lib.stride_tricks.sliding_window_view(
+        np.pad(image, before, constant_values=-np.inf), (3, 3)
+    )[::2, ::2]
+    slope = np.zeros_like(image)
+    for place in np.ndindex(windows.shape[:2]):
+        slope[tuple(2 * np.array(place) - before + divmod(windows[place].argmax(), 3))] += 1
+
+    def pool(x):
+        return ops.max_pool(x[None, ..., None], 3, 2, padding)[0, ..., 0]
+
+    close(pool(tensor(image)), windows.max((2, 3)))
+    close(native_grad(pool, tensor(image)), slope)
 
 
 def test_the_nodes_of_a_functional_model_are_repaired_too():
@@ -183,6 +209,7 @@ def test_a_query_that_sees_no_key_takes_the_mean_and_no_gradient():
 # By row, the survey's cases that show what it mends, if they don't just bear its name.
 WITNESSES = {
     "numpy.where": ["ops.where, steep"],
+    "numpy.sinc": ["ops.sinc, near zero"],
     "numpy.clip": ["ops.clip, by tensors"],
     "numpy.max": ["ops.max, initial"],
     "numpy.min": ["ops.min, initial"],
@@ -199,8 +226,8 @@ WITNESSES = {
     "linalg.det": ["ops.det, singular"],
     "linalg.eigh": ["ops.eigh, lopsided"],
     "linalg.cholesky": ["ops.cholesky, lopsided"],
-    "math.segment_max": ["ops.segment_max, empty"],
-    "math.segment_min": ["ops.segment_min, empty"],
+    "math.segment_max": ["ops.segment_max, empty", "ops.segment_max, ties"],
+    "math.segment_min": ["ops.segment_min, empty", "ops.segment_min, ties"],
     "core.scatter_update": ["ops.scatter_update, None"],
     "nn.max_pool": ["ops.max_pool, 3D ties"],
     "nn.adaptive_max_pool": ["ops.adaptive_max_pool, ties", "ops.adaptive_max_pool, 3D ties"],

@@ -33,6 +33,7 @@ OPEN = {
     "ops.svd, vectors": _SIGNS,
     "ops.image.resize, bilinear bytes": "A mean of two bytes that ends in .5 may round either way.",
     "layers.MelSpectrogram, ties": "A bin's size has no slope at 0, and rounding decides whether it is 0.",
+    "regularizers.OrthogonalRegularizer, orthogonal": "Rounding decides the sign of a product of 0.",
 }
 """By case: why mathematics leaves its result open."""
 
@@ -42,3 +43,25 @@ IN_FLOAT32 = (
     "layers.ContrastLimited"
 )
 """Matches the cases that keep only float32's digits in a float64 run, on some backend."""
+
+_ERRORS = {
+    "MLX has no derivative of an SVD.": (
+        "ops.norm, matrix 2|ops.norm, matrix nuc|ops.pinv|ops.lstsq|ops.lstsq, tall|ops.svd|"
+        "ops.svd, vectors"
+    ),
+    "MLX has no derivative of an inverse.": "ops.inv|ops.cholesky_inverse|ops.solve_triangular",
+    "MLX has no derivative of this factorization.": (
+        "ops.lu_factor|ops.qr|ops.qr, vectors|ops.cholesky|ops.cholesky, upper|ops.eig|ops.eigh|"
+        "ops.cholesky, lopsided|ops.eig, vectors|ops.eigh, vectors|ops.eigh, lopsided"
+    ),
+    "MLX has no derivative of a scattered product.": (
+        "ops.segment_prod|ops.segment_prod, ties|ops.segment_prod, empty|ops.scatter_update, mul"
+    ),
+    "MLX can't differentiate `solve` by its matrix.": (
+        "ops.solve|ops.image.perspective_transform, bilinear"
+    ),
+    "MLX's `arctan2` gets complex numbers, and refuses them.": "ops.angle, complex",
+    "It slices by tensors, which MLX refuses.": "layers.RandomCrop|layers.RandomCrop, ties",
+}
+FAILING_ON_MLX = {name: reason for reason, names in _ERRORS.items() for name in names.split("|")}
+"""By case: why it raises an error on MLX."""

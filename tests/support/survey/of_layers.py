@@ -182,7 +182,9 @@ for name in f"{FUNCTIONS} {CLASSES}".split():
         case(f"losses.{name}, saturated", 10 * TIES, squash=squash, **options)
 case("losses.ctc", *CTC[:2])
 case("losses.CTC", *CTC[:2], call=lambda kind, *args: kind()(*args))
-each("L1 L2 OrthogonalRegularizer", TIES[1:], module="regularizers", call=lambda kind, x: kind()(x))
+each("L1 L2", TIES[1:], module="regularizers", call=lambda kind, x: kind()(x))
+for variant, rows in (("", TIES[2:]), (", orthogonal", TIES[1:])):
+    case(f"regularizers.OrthogonalRegularizer{variant}", rows, call=lambda kind, x: kind()(x))
 case("regularizers.L1L2", TIES, call=lambda kind, x: kind(0.1, 0.2)(x))
 each(
     "MaxNorm MinMaxNorm NonNeg UnitNorm",

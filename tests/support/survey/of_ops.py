@@ -52,6 +52,7 @@ for index, options in enumerate(
     [(0.1, 2.0, 0.5), (0, 2.0, 0), (0, 6, 0), (0.1, None, 0), (0, None, 1)]
 ):
     case(f"activations.relu, options {index}", POINTS, *options, by_entry=True)
+case("ops.sinc, near zero", np.geomspace(1e-6, 0.1, 21), by_entry=True)
 case("ops.clip", POINTS, -1.0, 2.0, by_entry=True)
 case("ops.clip, by tensors", *PAIRS, np.full(64, 30.0), by_entry=True)
 case("ops.round, decimals", np.array([0.25, 0.75, -1.25, 3.14]), 1)
