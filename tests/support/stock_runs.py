@@ -2,6 +2,7 @@
 
 import runpy
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import keras
@@ -33,8 +34,7 @@ def augmentation():
     )
 
 
-def fit_on_pipelines():
-    import grain
+def fit_on_tf_data():
     import tensorflow as tf
 
     augment, mix = augmentation(), layers.MixUp()
@@ -46,6 +46,12 @@ def fit_on_pipelines():
     model = small()
     for _ in range(2):  # The second starts on a model that is built.
         model.fit(rows, epochs=3, validation_data=rows, shuffle=False, verbose=0)
+
+
+def fit_on_grain():
+    import grain
+
+    augment = augmentation()
     batches = grain.MapDataset.source(list(zip(X, Y, strict=True))).batch(4)
     batches = batches.to_iter_dataset(grain.ReadOptions(0, 0)).map(lambda b: (augment(b[0]), b[1]))
     small().fit(batches, epochs=3, shuffle=False, verbose=0)
@@ -67,7 +73,9 @@ if __name__ == "__main__":
         runpy.run_path(
             str(Path(__file__).parents[2] / f"examples/stock/{name}.py"), run_name="__main__"
         )
-    fit_on_pipelines()
+    for package, fit in (("tensorflow", fit_on_tf_data), ("grain", fit_on_grain)):
+        if find_spec(package):
+            fit()
     saving = keras.callbacks.ModelCheckpoint(f"{sys.argv[1]}/{BACKEND}-{{epoch}}.keras")
     train(
         small(layers.Dropout(0.3), layers.GaussianNoise(0.1)),
