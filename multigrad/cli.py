@@ -13,9 +13,10 @@ from multigrad.compare import differences, processes
 from multigrad.startup import install_command
 
 _DESCRIBE = """
-import importlib, keras
+import importlib.metadata, keras
 from multigrad.engine.plugin import plugin
-version = importlib.import_module(keras.config.backend()).__version__
+name = keras.config.backend()
+version = getattr(importlib.import_module(name), "__version__", "") or importlib.metadata.version(name)
 print(f"\\n>>>{version:<16}{', '.join(plugin().replicas.devices()):<16}{type(plugin()).__module__}")
 """
 _PORTABLY = "from multigrad.testing.unedited import main; main()"

@@ -31,7 +31,7 @@ from multigrad_mlx.traces import (
 )
 
 Function = Callable[..., list[Tensor]]
-_NO_RULE = re.compile(r"\[Primitive::vjp\] Not implemented for (\w+)")
+_NO_RULE = re.compile(r"(?:vjp\] Not|VJP not) implemented for (\w+)|\[(\w+)\] Cannot calculate VJP")
 
 
 class MlxAutodiff(Plugin):
@@ -123,9 +123,9 @@ def _pulled(
     before_derivative(primals)
     try:
         _, gradients = retaining(lambda: mx.vjp(seeded, list(primals), [mx.array(1.0)]))
-    except ValueError as error:
+    except (ValueError, RuntimeError) as error:
         if gap := _NO_RULE.search(str(error)):
-            raise missing_derivative("MLX", f"`{gap[1]}`") from error
+            raise missing_derivative("MLX", f"`{gap[1] or gap[2]}`") from error
         raise
     return results, gradients
 

@@ -86,6 +86,6 @@ def missing_derivative(engine: str, what: str) -> Refusal:
         remedy = "Make the layer with `use_cudnn=False`."
     return Unsupported.of(
         "derivative",
-        f"{engine} has no derivative of {what}. Forward mode and second derivatives both need one. "
-        f"{remedy}",
+        f"{engine} has no derivative of {what}. That may be a part of a gradient, which forward mode "
+        f"and second derivatives differentiate. {remedy}",
     )

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 from multigrad.compare import records
+from multigrad.startup import ENGINES
 
 
 @dataclasses.dataclass
@@ -26,7 +27,7 @@ class Outcome:
 def plugins() -> dict[str, bool]:
     """Maps the backend of each plugin to whether its engine is installed."""
     names = sorted(metadata.entry_points(group="multigrad.backends").names)
-    return {name: importlib.util.find_spec(name) is not None for name in names}
+    return {name: importlib.util.find_spec(ENGINES.get(name, name)) is not None for name in names}
 
 
 def run(backend: str, arguments: Sequence[str], timeout: float | None) -> Outcome:

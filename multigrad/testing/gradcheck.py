@@ -141,9 +141,7 @@ def _best_precision(
             outputs, pull = vjp(function, *[ops.convert_to_tensor(x, "float64") for x in point])
             pull([ops.ones_like(output) for output in outputs])
             works = all(ops.dtype(output) == "float64" for output in outputs)
-        except (
-            Exception
-        ):  # Float32 weights, or no float64 at all. A real fault shows again below.
+        except Exception:  # Float32 weights, or no float64 at all. A real fault shows again below.
             works = False
         if works:
             yield ["float64"] * len(point)

@@ -54,7 +54,7 @@ def linearize(
     leaves, structure = nests.flatten(tuple(args))
     inputs = tensors_of(leaves, structure, "args")
     varied = [index for index, tensor in enumerate(inputs) if is_differentiable(dtype_of(tensor))]
-    point, structures = [inputs[index] for index in varied], []
+    point, structures = [inputs[index] for index in varied], list[nests.Structure]()
     given = [leaves[index] for index in varied]
     recorded = [(runs, len(runs)) for runs in recorded_runs()]
 

@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 import pytest
-from support import BACKENDS, ROOT, SUPPORT, python, script
+from support import BACKENDS, ENGINES, GUESTS, ROOT, SUPPORT, python, script
 
 pytestmark = pytest.mark.slow
 
@@ -59,7 +59,7 @@ def test_tolerances_arguments_and_json(tmp_path):
     code = LIGHT + "record('a', np.inf); record('b', 100 + odd * float(sys.argv[2]))"
     result = compare(tmp_path, code, "--rtol", 0.02, "--json", "--", "--json", 1)
     report = json.loads(result.stdout)
-    assert (result.returncode, report["agree"], report["backends"]) == (0, True, list(BACKENDS))
+    assert (result.returncode, report["agree"], report["backends"]) == (0, True, sorted(BACKENDS))
     assert [value["difference"] for value in report["values"]] == [0, 1]
 
 
@@ -89,6 +89,7 @@ def test_record_model_points_at_the_layer_at_fault(tmp_path):
     assert ("after_rule/state_0 after the call", None) in names
 
 
+@pytest.mark.sweep
 def test_the_same_seed_gives_the_same_run(tmp_path):
     code = """
         import multigrad as mg, keras, numpy as np
@@ -111,7 +112,7 @@ def test_the_same_seed_gives_the_same_run(tmp_path):
         mg.use_float64()
         mg.testing.record("float64", train(Momentum(0.01, momentum=0.875)))
     """
-    result = compare(tmp_path, textwrap.dedent(code), "--json")
+    result = compare(tmp_path, textwrap.dedent(code), "--json", "--backends", ",".join(GUESTS))
     assert result.returncode == 0, result.stdout + result.stderr
     gaps = {each["name"]: each["difference"] for each in json.loads(result.stdout)["values"]}
     assert gaps["uniform"] == 0 and gaps["normal"] < 1e-6
@@ -120,7 +121,8 @@ def test_the_same_seed_gives_the_same_run(tmp_path):
 
 @pytest.mark.sweep
 def test_the_distributed_example_agrees_across_backends():
-    output = python("-m", "multigrad", "compare", ROOT / "examples" / "distributed.py").stdout
+    example = ROOT / "examples" / "distributed.py"
+    output = python("-m", "multigrad", "compare", example, "--backends", ",".join(GUESTS)).stdout
     assert "jax, tensorflow, torch agree" in output
 
 
@@ -131,10 +133,11 @@ def test_the_backends_command():
         command, env=environment, capture_output=True, text=True, check=True
     ).stdout
     lines = [line.split() for line in output.splitlines()[1:]]
-    assert [(line[0], line[-1]) for line in lines] == [
-        (n, f"multigrad_{n}.plugin") for n in BACKENDS
+    installed = [line for line in lines if line[1][0].isdigit()]
+    assert [line[0] for line in lines] == sorted(ENGINES)
+    assert [(line[0], line[-1]) for line in installed] == [
+        (n, f"multigrad_{n}.plugin") for n in sorted(BACKENDS)
     ]
-    assert all(line[1][0].isdigit() for line in lines)
 
 
 def test_a_plugin_from_another_package(tmp_path):

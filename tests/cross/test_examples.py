@@ -4,7 +4,7 @@ import re
 import runpy
 
 import pytest
-from example_runs import runs_on
+from example_runs import BASIC, is_quick, is_refused, runs_on
 from multigrad.compare import differences
 from support import BACKENDS, ROOT
 
@@ -18,7 +18,19 @@ EXAMPLES = [
 EPOCHS_COMPARED = {"quantized_training.py": 3}
 
 
-@pytest.fixture(params=BACKENDS)
+def case(value, is_quick):
+    return pytest.param(value, marks=[] if is_quick else pytest.mark.sweep)
+
+
+def pytest_generate_tests(metafunc):
+    """A test that takes `runs` bears the name of its example."""
+    if "runs" in metafunc.fixturenames:
+        name = f"{metafunc.function.__name__.removeprefix('test_')}.py"
+        cases = [case(x, is_quick(name, x)) for x in BACKENDS if not is_refused(name, x)]
+        metafunc.parametrize("runs", cases, indirect=True)
+
+
+@pytest.fixture
 def runs(request):
     return runs_on(request.param)
 
@@ -134,9 +146,11 @@ def test_compress(runs):
         assert figure("accuracy", line) >= figure("accuracy", original) - 1
 
 
-@pytest.mark.parametrize("name", sorted(set(EXAMPLES) - {"distributed.py"}))
+@pytest.mark.parametrize(
+    "name", [case(name, name in BASIC) for name in sorted(set(EXAMPLES) - {"distributed.py"})]
+)
 def test_each_example_agrees_across_backends(name):
-    runs = {backend: runs_on(backend)[name].values for backend in BACKENDS}
+    runs = {x: runs_on(x)[name].values for x in BACKENDS if not is_refused(name, x)}
     if epochs := EPOCHS_COMPARED.get(name):
         runs = {backend: {k: v[:epochs] for k, v in run.items()} for backend, run in runs.items()}
     rows = differences.compare(runs, rtol=0, atol=1e-5)
@@ -148,5 +162,5 @@ def test_the_manual_shows_what_the_first_example_records():
     page = (ROOT / "docs/checking.md").read_text("utf-8")
     table = page.split("```text\n")[1].split("\n\n")[0]
     shown = [re.split(r"  +", line)[:2] for line in table.splitlines()[1:]]
-    values = runs_on("jax")["custom_dense.py"].values
+    values = runs_on(BACKENDS[0])["custom_dense.py"].values
     assert shown == [[name, str(value.shape)] for name, value in values.items()]

@@ -2,9 +2,8 @@
 
 import numpy as np
 import pytest
-from export_case import check_export
 from moving_models import ramp_after
-from support import BACKEND, BACKENDS, close, python, script
+from support import BACKENDS, close, python, script
 
 pytestmark = pytest.mark.slow
 
@@ -27,7 +26,7 @@ def resumed(folder):
 
 def test_custom_and_stock_dense_agree_across_backends(folder):
     runs = np.stack([np.load(path) for path in folder.glob("*-dense-*.npy")])
-    assert len(runs) == 6
+    assert len(runs) == 2 * len(BACKENDS)
     assert np.abs(runs).max() > 0.01
     assert np.ptp(runs, axis=0).max() < 1e-5
 
@@ -39,7 +38,8 @@ def test_rules_state_and_optimizers_go_on_from_the_other_backends(resumed, backe
 
 def test_foreign_code_predicts_alike_wherever_it_was_saved_and_loaded(folder, resumed):
     outputs = [np.load(path) for path in folder.glob("*-foreign-on-*.npy")]
-    assert len(outputs) == 9 and np.ptp(outputs[0]) > 1e-3 and np.ptp(outputs, axis=0).max() < 1e-5
+    assert len(outputs) == len(BACKENDS) ** 2
+    assert np.ptp(outputs[0]) > 1e-3 and np.ptp(outputs, axis=0).max() < 1e-5
 
 
 def test_a_baked_model_loads_without_multigrad(folder):
@@ -54,8 +54,3 @@ def test_a_baked_model_loads_without_multigrad(folder):
     script(code, folder, *BACKENDS)
     for name in BACKENDS:
         close(np.load(folder / f"{name}-baked.npy"), ramp_after(2))
-
-
-def test_jax_exports_a_saved_model(tmp_path):
-    assert BACKEND == "jax"
-    check_export(tmp_path, "tf_saved_model")

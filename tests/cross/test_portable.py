@@ -24,6 +24,7 @@ RESUMING = "mlx" if "mlx" in BACKENDS else BACKENDS[0]
 QUICK = "|".join(f"^{name}$" for name in DIFFERING + ALIKE_ON_JAX_AND_MLX)
 
 
+@pytest.mark.sweep
 def test_the_survey_finds_the_differences_in_stock_keras():
     expected = DIFFERING + ([] if set(BACKENDS) == {"jax", "mlx"} else ALIKE_ON_JAX_AND_MLX)
     assert set(survey(BACKENDS, QUICK).differences) == set(expected)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import runpy
 import sys
 import tempfile
@@ -10,7 +11,7 @@ from typing import NamedTuple
 
 import multigrad as mg
 from multigrad.compare import records
-from support import ROOT, python
+from support import BACKEND, BACKENDS, ROOT, python
 
 ARGUMENTS = {
     "custom_dense.py": [],
@@ -32,6 +33,30 @@ ARGUMENTS = {
     # Last, as it switches to float64.
     "burgers_pinn.py": ["--rounds", 1, "--iterations", 10, "--points", 1000, "--depth", 3],
 }
+
+# The five basic jobs run on every backend. Without FULL_SWEEP=1, each other runs only where it is quickest.
+BASIC = (
+    "custom_dense.py",
+    "running_state.py",
+    "black_box_arm.py",
+    "flat_optimizer.py",
+    "block_relu.py",
+)
+_QUICKEST = {
+    "jax": "foreign_code cartpole",
+    "tensorflow": "private_training phase_retrieval neural_ode spiking_digits explain compress",
+    "torch": "quantized_training gan hyperparameters burgers_pinn",
+}
+
+
+def is_quick(name, backend):
+    others = "" if "mlx" in BACKENDS else _QUICKEST[backend]
+    return name in BASIC or name.removesuffix(".py") in others.split()
+
+
+def is_refused(name, backend):
+    """It needs float64."""
+    return (name, backend) == ("burgers_pinn.py", "mlx")
 
 
 class Run(NamedTuple):
@@ -59,6 +84,10 @@ def runs_on(backend):
 
 if __name__ == "__main__":
     for name, arguments in ARGUMENTS.items():
+        if is_refused(name, BACKEND) or not (
+            is_quick(name, BACKEND) or os.environ.get("FULL_SWEEP")
+        ):
+            continue
         mg.testing.record(name, 0)  # Marks where its values begin.
         sys.argv = [name, *map(str, arguments)]
         with open(f"{name}.txt", "w", encoding="utf-8") as file, contextlib.redirect_stdout(file):

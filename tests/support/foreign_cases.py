@@ -9,7 +9,12 @@ import numpy as np
 
 
 def library(engine):
-    names = {"jax": "jax.numpy", "torch": "torch", "tensorflow": "tensorflow.math"}
+    names = {
+        "jax": "jax.numpy",
+        "torch": "torch",
+        "tensorflow": "tensorflow.math",
+        "mlx": "mlx.core",
+    }
     return importlib.import_module(names[engine])
 
 

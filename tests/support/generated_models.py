@@ -65,7 +65,7 @@ def torch_block():
 @functools.cache
 def foreign_sine():
     """In the code of another engine, if one is installed."""
-    engine = next((each for each in installed_engines() if each != BACKEND), BACKEND)
+    engine = next((each for each in installed_engines() if each not in (BACKEND, "mlx")), BACKEND)
     return mg.foreign_op(engine, name="generated.foreign")(lambda x: library(engine).sin(x))
 
 
@@ -172,7 +172,7 @@ class Around(keras.Layer):
 
 @register
 class Compiled(layers.Dense):
-    """Its engine has compiled it. JAX's compiler takes weights only as arguments."""
+    """Its engine has compiled it. JAX's and MLX's compilers take weights only as arguments."""
 
     def call(self, x):
         if "compiled" not in vars(self):
@@ -185,6 +185,8 @@ class Compiled(layers.Dense):
             return engine.function(lambda x: tanh(ops.matmul(x, self.kernel)))
         if BACKEND == "jax":
             return engine.jit(lambda x, w: tanh(x @ w))
+        if BACKEND == "mlx":
+            return engine.core.compile(lambda x, w: tanh(x @ w))
         return engine.compile(lambda x, w: tanh(x @ w), backend="eager")
 
 

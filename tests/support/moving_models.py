@@ -12,7 +12,9 @@ from foreign_cases import torch_network, wave, wave_model
 from moving_gan import resume_gans, save_gan
 from sample_layers import Affine, Counter
 from sample_ops import dense_layer, rounded_product, scale_layer
-from support import BACKEND, BACKENDS
+from support import BACKEND, BACKENDS, GUESTS, IS_STATELESS
+
+WITH_GUESTS = [name for name in BACKENDS if name in GUESTS]
 
 POINTS = np.random.default_rng(0).normal(size=(16, 2))
 RAMP = np.arange(1.0, 17)[None]
@@ -100,7 +102,7 @@ def resume_view(stem):
 def save_foreign(stem):
     inputs = keras.Input((3, 4))
     h = keras.layers.Reshape((6, 2))(mg.TorchLayer(torch_network)(inputs))
-    for engine in BACKENDS:
+    for engine in WITH_GUESTS:
         h = wave_model(engine).layers[0](h)
     model = keras.Model(inputs, h)
     model.compile("sgd", "mse")
@@ -110,7 +112,7 @@ def save_foreign(stem):
 
 
 def resume_foreign(stem):
-    for engine in BACKENDS:
+    for engine in WITH_GUESTS:
         wave(engine)  # Declares the op.
     model = keras.models.load_model(f"{stem}-foreign.keras", compile=False)
     np.save(f"{stem}-foreign-on-{BACKEND}", model.predict(SERIES, verbose=0))
@@ -126,7 +128,7 @@ def save_looking(stem):
 def resume_looking(stem):
     for name, reference in looking.REFERENCES.items():
         model = keras.models.load_model(f"{stem}-{name}.keras")
-        model.jit_compile = BACKEND == "jax"  # The file has the default of its own backend.
+        model.jit_compile = IS_STATELESS  # The file has the default of its own backend.
         looking.fit(model, first=2, last=5)
         looking.check_run(model, reference(), 5)
 
@@ -169,9 +171,11 @@ def main(action, folder):
         for function in narrow:
             function(stem)
     {"save": save_gan, "resume": resume_gans}[action](Path(folder))
-    mg.use_float64()
-    for stem in stems:
-        wide(stem)
+    if BACKEND != "mlx":  # It has no float64, and so neither saves nor resumes this run.
+        mg.use_float64()
+        for stem in stems:
+            if stem.name != "mlx":
+                wide(stem)
 
 
 if __name__ == "__main__":
