@@ -94,7 +94,9 @@ class MlxAutodiff(Plugin):
         for start in range(0, len(inputs[0]), size):
             rows = [x[start : start + size] for x in inputs]
             # Or else MLX would compute them all side by side.
-            groups.append(self.vmap(function, mx.depends(rows, groups[-1]) if groups else rows))
+            groups.append(
+                self.vmap(function, rules.computed_after(rows, groups[-1]) if groups else rows)
+            )
         return [mx.concatenate(parts) for parts in zip(*groups, strict=True)]
 
 

@@ -7,7 +7,7 @@ from multigrad.extend import Rerun, Rule, Scope, Tensor, gradients_of
 
 from multigrad_mlx.graphs import are_differentiated
 from multigrad_mlx.retention import TRACE_NOTES
-from multigrad_mlx.rules import custom_vjp
+from multigrad_mlx.rules import computed_after, custom_vjp
 from multigrad_mlx.traces import in_keras_map, in_transform, open_traces
 
 
@@ -35,8 +35,8 @@ def checkpoint(
         sources: Sequence[Tensor], cotangents: Sequence[Tensor | None], needs: Sequence[bool]
     ) -> list[Tensor | None]:
         # Or else MLX would compute it again at once, or take it for the first run.
-        later = [mx.stop_gradient(dy) for dy in cotangents if dy is not None]
-        return gradients_of(again, mx.depends(list(sources), later), cotangents, needs)
+        later = computed_after(sources, [dy for dy in cotangents if dy is not None])
+        return gradients_of(again, later, cotangents, needs)
 
     # The forward is a run of its own, so that a closure that went unseen is refused like an op's.
     return list(custom_vjp(Rule("checkpoint", "`multigrad.checkpoint`", again, backward), sources))

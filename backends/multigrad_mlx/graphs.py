@@ -37,7 +37,7 @@ def are_differentiated(
     if "unknown" in open_traces():
         return [True] * len(arrays)
     primals = [*mode().notes.get("primals", ()), *_trained_weights()]
-    return _Graph(arrays, primals, apart_from).reach(_NO_GRADIENT, "Copy")
+    return _Graph(arrays, primals, apart_from).reach(["StopGradient"], "Copy")
 
 
 def _trained_weights() -> Iterator[mx.array]:

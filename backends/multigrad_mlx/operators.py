@@ -5,15 +5,9 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
-import mlx.core as mx
 from multigrad.extend import Tensor, mode
 
-from multigrad_mlx.hooks import AUGMENTED_ASSIGNMENTS, NUMPY_OPERANDS, OPERATORS
-
-Rebinding = type(
-    "array", (mx.array,), {f"__i{name}__": getattr(mx.array, f"__{name}__") for name in OPERATORS}
-)
-"""An array on which `+=` and the like make a new one. Results are plain arrays."""
+from multigrad_mlx.hooks import AUGMENTED_ASSIGNMENTS, NUMPY_OPERANDS
 
 
 def as_on_other_engines() -> contextlib.ExitStack:

@@ -1,7 +1,8 @@
 """multigrad's plugin for MLX: it joins the parts, and holds the short methods."""
 
+import copy
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 import mlx.core as mx
@@ -11,7 +12,7 @@ from multigrad.extend import HostFunction, ResultSpec, Tensor, Unsupported, is_b
 
 from multigrad_mlx.autodiff import MlxAutodiff
 from multigrad_mlx.compiler import MlxCompiler, without_compiler
-from multigrad_mlx.operators import Rebinding, as_on_other_engines
+from multigrad_mlx.operators import as_on_other_engines
 from multigrad_mlx.repairs import RIGHT_IN_KERAS, Versioned
 from multigrad_mlx.replicas import Processes
 from multigrad_mlx.state import MlxState
@@ -60,7 +61,11 @@ class MlxPlugin(MlxAutodiff, MlxCompiler, MlxState):
         return np.asarray(tensor) if is_readable and not in_transform() else None
 
     def immutable(self, tensor: Tensor) -> Tensor:
-        return Rebinding(tensor)
+        return copy.copy(tensor)  # A new name for the same node, which `x[i] = y` moves alone.
+
+    def stepping(self, label: str, lock: AbstractContextManager[Any] | None = None) -> ExitStack:
+        (blocks := as_on_other_engines()).enter_context(super().stepping(label, lock))
+        return blocks
 
     def versioned(self, tensor: Tensor) -> Tensor:
         return Versioned(tensor) if isinstance(tensor, mx.array) else tensor

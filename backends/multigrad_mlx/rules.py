@@ -49,6 +49,12 @@ def is_inexact(x: mx.array) -> bool:
     return mx.issubdtype(x.dtype, mx.inexact)
 
 
+def computed_after(arrays: Arrays, earlier: Arrays) -> list[mx.array]:
+    """The same values, which MLX gets to only once it has the earlier ones."""
+    stopped = list(map(mx.stop_gradient, earlier))
+    return [mx.depends(x, stopped) for x in arrays]
+
+
 class _Joint:
     """One call of a rule in the graph.
 
@@ -71,10 +77,11 @@ class _Joint:
     def _tapped(self, inputs: Arrays, results: Arrays) -> list[mx.array]:
         varied = [index for index, x in enumerate(inputs) if is_inexact(x)]
         sensors = [_tap(self.needed.add, i, inputs[i]) for i in varied if len(varied) > 1]
-        if len(results) == 1 and not sensors:
+        if len(results) == 1 and not sensors and is_inexact(results[0]):
             return list(results)
+        # MLX would seek a gradient even by an integer, if it comes out of one node with floats.
         return [
-            _tap(self.used.add, index, y, *sensors) if is_inexact(y) else y
+            _tap(self.used.add, index, y, *sensors) if is_inexact(y) else mx.stop_gradient(y)
             for index, y in enumerate(results)
         ]
 

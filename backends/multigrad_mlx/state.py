@@ -16,9 +16,16 @@ from multigrad.extend import (
     noting,
     own_values_of,
     take_execution,
+    writes_are_held,
 )
 
-from multigrad_mlx.traces import in_keras_map, in_transform, is_our_request, open_traces
+from multigrad_mlx.traces import (
+    in_compiled_step,
+    in_keras_map,
+    in_transform,
+    is_our_request,
+    open_traces,
+)
 
 _UNSEEN = "MLX's own `mx.compile`, `mx.vmap` or `mx.grad`"
 
@@ -55,11 +62,8 @@ class MlxState(Plugin):
             return None  # A scope passes them in and out.
         if "unknown" in (traces := open_traces()):
             return _UNSEEN if use == "read" else f"{_UNSEEN}, except through `stateless_call`"
-        return (
-            "a compiled step that doesn't hold it"
-            if use != "read" and "compile" in traces
-            else None
-        )
+        is_lost = in_compiled_step() or ("compile" in traces and not writes_are_held())
+        return "a compiled step that doesn't hold it" if is_lost and use != "read" else None
 
     def protect_step(
         self, model: keras.Model, function: Callable[..., Any], caller: Caller

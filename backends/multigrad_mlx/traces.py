@@ -53,7 +53,7 @@ def open_traces() -> tuple[Trace, ...]:
     """From the outermost inwards. A derivative is none, unless it is the user's own."""
     if (noted := mode().notes.get("traces")) is not None:
         return noted
-    if get_global_attribute(_TRACING_COMPILED_STEP):
+    if in_compiled_step():
         return ("compile",)
     return ("unknown",) if _is_mlx_tracing() and not any(running_loops(None)) else ()
 
@@ -61,6 +61,11 @@ def open_traces() -> tuple[Trace, ...]:
 def in_transform() -> bool:
     """Whether any transform is running, derivatives included."""
     return "traces" in mode().notes or _is_mlx_tracing()
+
+
+def in_compiled_step() -> bool:
+    """Whether Keras's trainer is tracing its step."""
+    return bool(get_global_attribute(_TRACING_COMPILED_STEP))
 
 
 def in_keras_map() -> bool:

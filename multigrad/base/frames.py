@@ -11,6 +11,8 @@ import keras
 from multigrad.base.keras_internals import DynamicBackend, in_tf_graph
 
 Value = TypeVar("Value")
+FrameMark = tuple[int, CodeType]
+MarkedStack = list[tuple[FrameMark, str]]
 LOOPS = ("fit", "evaluate", "predict")
 TRAINER_METHODS = (*LOOPS, "train_on_batch", "test_on_batch", "predict_on_batch")
 _ADD_LOSS = inspect.unwrap(keras.Layer.add_loss).__code__
@@ -49,18 +51,30 @@ def calling_modules() -> set[str | None]:
     return {frame.f_globals.get("__name__") for frame in call_stack()}
 
 
-def calling_frame() -> int:
+def calling_frame() -> FrameMark:
     """Stands for the caller's frame, without keeping its values alive."""
-    return id(sys._getframe(1))
+    return id(frame := sys._getframe(1)), frame.f_code
 
 
-def modules_since(entry: int) -> list[str]:
+def modules_since(entry: FrameMark) -> list[str]:
     """The module of each frame, from here outwards as far as a `calling_frame`."""
-    frame, names = inspect.currentframe(), []
-    while frame is not None and id(frame) != entry:  # A view asks at each activation.
-        names.append(frame.f_globals.get("__name__", ""))
+    return [name for _, name in marked_stack(until=entry)]
+
+
+def marked_stack(until: FrameMark | None = None) -> MarkedStack:
+    """Each frame's mark and module, from here outwards. It goes on from `as_if_in` with that stack."""
+    frame, stack = inspect.currentframe(), MarkedStack()
+    while frame is not None and (mark := (id(frame), frame.f_code)) != until:
+        if frame.f_code is as_if_in.__code__:
+            return [*stack, *itertools.takewhile(lambda x: x[0] != until, frame.f_locals["stack"])]
+        stack.append((mark, frame.f_globals.get("__name__", "")))
         frame = frame.f_back
-    return names
+    return stack
+
+
+def as_if_in(stack: MarkedStack, function: Callable[..., Value], /, *args: Any) -> Value:
+    """Calls the function, in which `modules_since` finds an earlier `marked_stack` around it."""
+    return function(*args)
 
 
 def dataset_backend() -> Any:

@@ -1,7 +1,7 @@
 """The plugin contract: what multigrad needs from an engine, and the search for the plugin that has it.
 
 Three methods are required. The others have defaults that suit a simple eager engine. Each member has a
-check in `extend/conformance.py`.
+check in `extend/conformance/`.
 """
 
 import abc

@@ -9,7 +9,7 @@ import keras
 from multigrad.base import nests
 from multigrad.base.arguments import is_count
 from multigrad.base.errors import RefusedValue
-from multigrad.base.frames import calling_frame, modules_since
+from multigrad.base.frames import FrameMark, calling_frame, modules_since
 from multigrad.base.keras_internals import running_build
 from multigrad.engine.plugin import plugin
 from multigrad.transforms.arguments import require_function, tensors_of, uncompiled
@@ -192,7 +192,7 @@ def recording(
         return run_rewired(function, "places", visits), runs
 
 
-def enclosure_since(entry: int) -> str | None:
+def enclosure_since(entry: FrameMark) -> str | None:
     """Names what the running code is inside, since a `calling_frame`, if no value can leave that."""
     return next(filter(None, map(_TRACING.get, modules_since(entry))), None)
 

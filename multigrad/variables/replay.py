@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import keras
 from keras import ops
 from multigrad.base.errors import RefusedValue
+from multigrad.base.frames import as_if_in, marked_stack
 from multigrad.base.keras_internals import (
     TRAINABLE,
     autocast_dtype,
@@ -60,17 +61,18 @@ class PythonValues:
 
 
 class Replay:
-    """The mode and the layer's call that it was made in, and the Python values after its first `run`."""
+    """The mode, stack and layer's call that it was made in, and the Python values after its first `run`."""
 
     def __init__(self) -> None:
         self._mode, self._context, self._dtype = mode(), call_context(), autocast_dtype()
+        self._stack = marked_stack() if self._mode.is_rewired else []  # A view goes by it.
         self._values: PythonValues | None = None
 
     def run(self, function: Callable[..., Result], *args: Any) -> Result:
         with in_call_context(self._context, self._dtype):
             if self._values is not None:  # The scopes that watch have seen the first run.
                 with self._values.restored(), keeping_losses(self._values.layers):
-                    return self._mode.run(run_unwatched, function, *args)
+                    return self._mode.run(as_if_in, self._stack, run_unwatched, function, *args)
             result = self._mode.run(function, *args)
         self._values = PythonValues(self._mode.run(present_reach))
         return result

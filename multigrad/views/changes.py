@@ -19,15 +19,14 @@ from multigrad.base.keras_internals import (
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor
 from multigrad.variables.functional import functional
-from multigrad.variables.replay import Replay
 from multigrad.variables.scope import Scope, current_value
 from multigrad.variables.state import require_one_write
 from multigrad.variables.visits import Stage, Visit, run_rewired
 from multigrad.views.activations import Replacements
 
 Kind = Literal["weights", "outputs", "activations"]
-# The modules that run an op's rules, a checkpoint's second run, and a layer.
-_OP, _REPLAY, _LAYER = "multigrad.core.call", Replay.__module__, keras.Layer.__module__
+# The modules that run an op's rules, and a layer.
+_OP, _LAYER = "multigrad.core.call", keras.Layer.__module__
 # The modules whose calls of an activation are only arithmetic. A fused kernel may take their place.
 _ARITHMETIC = {
     cls.call.__module__
@@ -184,8 +183,8 @@ class Call:
         if change.kind == "activations" and not _ARITHMETIC.isdisjoint(modules):
             return False
         where = plugin().repeats("weight", []) and not self._was_in_remat and "`keras.remat`"
-        if _OP in modules and _REPLAY not in (inside := modules[: modules.index(_OP)]):
-            if change.kind == "activations" and _LAYER not in inside:
+        if _OP in modules:
+            if change.kind == "activations" and _LAYER not in modules[: modules.index(_OP)]:
                 return False  # An op is one function, with its own derivative.
             where = "an op"
         if where:

@@ -243,7 +243,7 @@ def in_an_own_step(after_keras):
     ("run", "after_keras"), [(in_a_driver, False), (in_a_driver, True), (in_an_own_step, False)]
 )
 def test_draws_in_a_loop_on_held_variables_differ_or_are_refused(run, after_keras):
-    if BACKEND == "torch" or (BACKEND, run) == ("mlx", in_an_own_step):  # They trace no loop.
+    if BACKEND in ("torch", "mlx"):  # They trace no loop.
         first, second = run(after_keras)
         assert first != second
     else:

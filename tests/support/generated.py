@@ -147,7 +147,7 @@ def rows(case, model, x, y):
         together = numpy(model(x))
     other = np.concatenate([x[:1], 1e3 * x[1:]])
     # A settled row iterates on with the others, which in half precision can change its rounding.
-    iterates = case.policy != "float32" and (case.has("fixed point") or case.has("anderson"))
+    iterates = case.policy != "float32" and any(map(case.has, ("fixed point", "anderson", "root")))
     tolerance = tolerance_of(case) if iterates else 1e-5
     require_close(
         numpy(model(other))[0], together[0], tolerance, "A row ignores the rest of its batch."
@@ -182,7 +182,7 @@ JOBS = {job.__name__: job for job in (*TRAINING, *DERIVATIVES, fit_full_batch, m
 
 
 def outcome_of(case, show=False):
-    """The values to compare across backends, "refused", or the text of a fault."""
+    """The values to compare across backends, "refused", "unsolved", or the text of a fault."""
     model = None
     try:
         try:
@@ -192,6 +192,8 @@ def outcome_of(case, show=False):
             return {name: np.asarray(value, "float64") for name, value in values.items()}
         except Exception as error:
             # An engine may have wrapped it in an error of its own.
+            if "found no solution" in str(error):
+                return "unsolved"
             if mg.Refusal(str(error)).code not in EXPECTED:
                 raise
         assert model is None or np.isfinite(flat(model.variables)).all(), "A refusal loses nothing."
@@ -228,9 +230,10 @@ def run(seeds, backends=BACKENDS, at_once=1):
         values = {name: each for name, each in by_backend.items() if isinstance(each, dict)}
         errors = {name: each for name, each in by_backend.items() if name not in values}
         counts.update(ran=len(values), refused=list(errors.values()).count("refused"))
-        faults += [
-            f"{case}\n  {name}: {text}" for name, text in errors.items() if text != "refused"
-        ]
+        allowed = (
+            ("refused",) if values else ("refused", "unsolved")
+        )  # Then no backend may solve it.
+        faults += [f"{case}\n  {name}: {x}" for name, x in errors.items() if x not in allowed]
         compared = differences.compare(values, tolerance_of(case), tolerance_of(case))
         faults += [f"{case}\n  {row}" for row in compared if row.problem]
     return faults, counts

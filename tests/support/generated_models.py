@@ -392,10 +392,10 @@ class Case:
         return any(layer == name for layer, _ in self.blocks)
 
     def has_true_gradient(self):
-        """State stops the gradient on its way from one call to the next."""
+        """State stops the gradient on its way from one call to the next, and pruning jumps."""
         repeated = itertools.product(("state", "learned state", "recurrent"), ("twice", "scanned"))
         stops = set(repeated).intersection(self.blocks)
-        return self.policy == "float32" and not stops
+        return self.policy == "float32" and not stops and self.view != "pruned"
 
     def data(self):
         x, y = (
