@@ -12,12 +12,15 @@ from multigrad.base.keras_internals import KERAS_STATE
 from multigrad.engine import precision
 from multigrad.engine.plugin import plugin
 from packaging.version import Version
+from shortcuts import take_shortcuts
 from support import BACKEND, compiled
+from sweeps import is_swept
 from unfused import leave_kernels_unfused
 
 # At Python's default of 700, looking for cycles among the engines' objects takes a tenth of the time.
 gc.set_threshold(50_000)
 leave_kernels_unfused()
+take_shortcuts()
 # CPython maps memory whenever a call crosses the edge of a chunk of frames. This opens a large chunk.
 pytest.Function.runtest.__code__ = pytest.Function.runtest.__code__.replace(co_stacksize=2**15)
 
@@ -80,6 +83,23 @@ def clean_keras():
             gc.collect()
 
 
+@pytest.fixture(autouse=True, scope="module")
+def short_collections():
+    """A test that looks for leaks need not search all that the engines cached for earlier files."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def without_inductor(request, monkeypatch):
+    """Dynamo and AOTAutograd trace the same graphs, which then run without a C++ compiler."""
+    is_wanted = os.environ.get("FULL_SWEEP") or request.node.get_closest_marker("inductor")
+    if BACKEND == "torch" and not is_wanted:
+        import torch
+
+        monkeypatch.setitem(torch.compile.__kwdefaults__, "backend", "aot_eager")
+
+
 @pytest.fixture(autouse=True)
 def full_precision():
     """Expected values are good to float32, which a GPU's products are not by default."""
@@ -132,6 +152,16 @@ def pytest_runtest_call():
 
 
 pytest_runtest_setup = pytest_runtest_call
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "inductor: on torch, compiles with Inductor in every run")
+    config.addinivalue_line("markers", "sweep_cases: what `sweeps.sweep_on` leaves on a test")
+
+
+def pytest_itemcollected(item):
+    if is_swept(item):
+        item.add_marker(pytest.mark.sweep)
 
 
 def pytest_collection_modifyitems(config, items):
