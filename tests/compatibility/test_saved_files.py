@@ -12,6 +12,7 @@ import pytest
 from multigrad.startup import installed_engines
 from saved_models import FOLDER, METHODS, ONE, SOLUTION, iterate, linear
 from support import BACKEND, close
+from sweeps import sweep_on
 
 
 def loader(pattern):
@@ -86,6 +87,14 @@ def test_a_flat_optimizer_keeps_its_momentum(load):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", METHODS)
+@sweep_on(
+    "tensorflow",
+    "*-bfgs",
+    "*-ssbroyden",
+    "release*-ellipsoid",
+    "format*-ralgorithm",
+    "format*-lbfgs",
+)
 def test_a_method_goes_on_as_if_unbroken_to_the_solution(load, name):
     model = load(name)
     close(iterate(model, 2), iterate(linear(METHODS[name](), 3), 4), 1e-4)

@@ -133,6 +133,7 @@ def test_weights_take_keras_options_and_several_inputs(tmp_path):
     close(model.layers[-1].op_weights["gain"], [3, 0])  # 1 - (∓3 + 1), clipped at 0.
 
 
+@pytest.mark.inductor
 def test_sizes_known_only_at_run_time(jit):
     class Centre(keras.Layer):
         def build(self, _):

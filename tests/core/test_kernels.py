@@ -7,6 +7,7 @@ import pytest
 from keras import ops
 from sample_ops import declare
 from support import BACKEND, ENGINES, GUEST, close, numpy, script, sgd_step, tensor
+from sweeps import sweep_on
 
 X = np.float32([1, 2])
 
@@ -143,6 +144,7 @@ def test_in_a_model_whose_file_holds_only_the_name(tmp_path):
 
 
 @pytest.mark.slow
+@sweep_on("jax tensorflow")
 def test_a_package_adds_a_kernel_to_a_ready_made_op():
     script(
         """

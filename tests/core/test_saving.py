@@ -14,6 +14,7 @@ from keras import ops
 from sample_layers import Affine
 from sample_ops import declare, dense_layer, product, rounded
 from support import close, python, reloaded
+from sweeps import sweep_on
 
 ONE = np.ones((1, 1), "float32")
 
@@ -162,6 +163,7 @@ def test_a_newer_format_is_refused(tmp_path):
 
 
 @pytest.mark.slow
+@sweep_on("tensorflow torch")
 def test_an_op_saved_from_a_script_loads_by_its_unique_qualname(tmp_path, monkeypatch):
     source = """
 import multigrad as mg, keras

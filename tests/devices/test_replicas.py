@@ -10,6 +10,7 @@ from replica_cases import CASES, RANDOM_CASES, WHOLE_BATCH_CASES, copies, sharde
 from replica_steps import LOOP_CASES
 from sample_ops import product, scale_layer
 from support import BACKEND, SUPPORT, close, python
+from sweeps import sweep_on
 from two_replicas import Replica
 
 pytestmark = pytest.mark.slow
@@ -17,10 +18,14 @@ ON_MLX = ("ops", "an op in the loss", "host ops")
 
 
 @pytest.fixture(scope="module")
-def on_two(tmp_path_factory):
+def on_two(request, tmp_path_factory):
     """Maps a case to what each replica ended with: its weights and state, or an error."""
     folder = tmp_path_factory.mktemp("replicas")
-    python(SUPPORT / "replica_cases.py", folder)
+    selected = [
+        x for x in request.session.items if x.path == request.path and hasattr(x, "callspec")
+    ]
+    names = [x.callspec.params["name"] for x in selected]
+    python(SUPPORT / "replica_cases.py", folder, *names, "a summed loss", "sharded weights")
     runs = [json.loads(path.read_text("utf-8")) for path in folder.glob("*.json")]
 
     def outcomes(name):
@@ -44,6 +49,34 @@ def expect_as_on_one_device(found, case):
 
 
 @pytest.mark.parametrize("name", CASES)
+@sweep_on(
+    "tensorflow",
+    "an op in the loss",
+    "a view",
+    "state through time",
+    "Keras's draws*",
+    "clipping and decay",
+    "loss scaling",
+    "SOAP",
+    "Sophia*",
+    "L-BFGS in fit",
+    "a weighted mean*",
+    "Adversarial",
+    "SecondOrder",
+    "Sharp",
+    "ThroughSuper",
+)
+@sweep_on(
+    "jax",
+    "Keras's draws*",
+    "SOAP",
+    "Sophia*",
+    "SAM",
+    "accumulation*",
+    "L-BFGS on*",
+    "chunks*",
+    "OneForward",
+)
 def test_two_replicas_end_equal_and_as_one_device(on_two, name):
     expect_as_on_one_device(on_two(name), CASES[name])
 

@@ -8,6 +8,7 @@ from keras import layers, ops
 from multigrad.optimizers import LBFGS
 from small_models import COLUMN, WEIGHTS, X, Y, flat, line, linear, network, on_column
 from support import close, numpy, reloaded
+from sweeps import sweep_on
 
 
 @pytest.mark.parametrize(
@@ -108,6 +109,8 @@ def test_the_result_meets_the_constraints():
 @pytest.mark.parametrize(
     "name", sorted(set(mg.optimizers.__all__) - {"Result", "LevenbergMarquardt"})
 )
+@sweep_on("jax", "SOAP", "Sophia", "SAM")
+@sweep_on("tensorflow", "BFGS", "Ellipsoid", "RAlgorithm", "SSBroyden", "Sophia")
 def test_a_saved_run_goes_on_as_an_unbroken_one(name, tmp_path):
     def method():
         return getattr(mg.optimizers, name)(*[keras.optimizers.Adam()] * (name == "SAM"))

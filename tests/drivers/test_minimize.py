@@ -13,6 +13,7 @@ from sample_ops import declare
 from sample_optimizers import Momentum
 from small_models import COLUMN, line
 from support import close, compiled, no_warning, numpy, tensor
+from sweeps import sweep_on
 
 
 def test_float64_is_kept_from_the_start_to_the_result(float64):
@@ -210,6 +211,7 @@ def test_mistakes_are_named(mistake, message):
 
 
 @pytest.mark.parametrize("loss", [lambda p: -p * p, lambda p: -ops.log(1 + p * p)])
+@sweep_on("tensorflow torch", "<lambda>0")
 def test_a_loss_with_no_minimum_is_a_failure(loss):
     result = mg.minimize(loss, 1.0)
     assert not result.success and "no minimum" in result.message

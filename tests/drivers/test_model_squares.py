@@ -10,6 +10,7 @@ from multigrad.optimizers import LevenbergMarquardt
 from multigrad.optimizers.methods import linear_systems
 from sample_ops import dense_layer
 from support import close, reloaded
+from sweeps import sweep_on
 
 _random = np.random.default_rng(0)
 X, Y = (_random.normal(size=(24, width)).astype("float32") for width in (3, 2))
@@ -33,6 +34,7 @@ def ridge(x, y, weights, penalty):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("batch_size", [None, 10])
+@sweep_on("jax tensorflow", "None")
 def test_sample_weights_several_outputs_and_l2(batch_size):
     x = keras.Input((3,))
     first = layers.Dense(2, use_bias=False, kernel_regularizer=keras.regularizers.L2(0.1))
@@ -91,6 +93,7 @@ def test_a_saved_run_goes_on_as_an_unbroken_one(tmp_path):
 
 
 @pytest.mark.slow
+@sweep_on("tensorflow")
 def test_finite_differences_are_shared_among_the_outputs():
     calls = []
     mixing = np.float32([[1, 2, 0, 1], [0, 1, 1, 3]])
@@ -171,6 +174,7 @@ def test_rows_that_interact_anywhere_are_refused(mix, monkeypatch):
 
 
 @pytest.mark.slow
+@sweep_on("tensorflow")
 def test_a_model_with_a_fixed_point_is_fitted():
     class Solved(keras.Layer):
         def call(self, x):

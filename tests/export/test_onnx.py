@@ -16,6 +16,7 @@ from sample_layers import Affine, Counter, Total
 from sample_ops import dense_layer, rounded, tripled_slope
 from scipy.special import erf, logsumexp, softmax
 from support import BACKEND, GUEST, GUESTS, ROOT, close, numpy
+from sweeps import sweep_on
 
 pytestmark = [pytest.mark.extras, pytest.mark.slow]
 X = np.random.default_rng(0).normal(size=(5, 4)).astype("float32")
@@ -146,6 +147,7 @@ def test_surrogates_agree_with_numpy(check, rows):
 
 @each_batch
 @pytest.mark.parametrize("options", [{}, {"chunk_size": 250}])
+@sweep_on("tensorflow", "options1-*")
 def test_linear_cross_entropy(check, options, rows):
     """The last column holds the labels. 300 rows take another path than a few."""
     kernel = np.random.default_rng(2).normal(size=(4, 1100)).astype("float32")

@@ -5,6 +5,7 @@ import pytest
 from foreign_cases import bent, library, wave, wave_model
 from keras import ops
 from support import BACKEND, close, compiled, numpy, reloaded, sgd_step, tensor
+from sweeps import sweep_on
 
 X, W = np.float32([[1, 2], [0.5, -1], [0, 3]]), np.float32([0.5, 0.25])
 
@@ -76,6 +77,7 @@ def test_an_array_option_is_not_frozen(engine):
 
 
 @pytest.mark.parametrize("policy", ["float32", "mixed_float16", "mixed_bfloat16"])
+@sweep_on("jax tensorflow", "*-mixed_float16")
 def test_in_fit_with_an_open_batch(engine, policy, tmp_path):
     keras.config.set_dtype_policy(policy)
     model, tolerance = wave_model(engine), 1e-6 if policy == "float32" else 3e-2

@@ -13,6 +13,7 @@ from foreign_cases import library
 from keras import ops
 from multigrad.engine.stash import Stash
 from support import BACKEND, HAS_REMAT, close, compiled, native_grad, numpy, tensor
+from sweeps import sweep_on
 
 X = np.float32([1, 2, 3])
 
@@ -102,6 +103,7 @@ def test_a_compiled_call_is_differentiated_from_outside(noisy):
 
 
 @pytest.mark.parametrize("calls", [2, 20])
+@sweep_on("jax tensorflow", "*-2")
 def test_each_step_of_a_loop_in_fit_has_its_own(noisy, calls):
     class Loop(mg.StatefulLayer):
         def build(self, shape):

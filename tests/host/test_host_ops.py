@@ -30,6 +30,7 @@ from support import (
     sgd_step,
     tensor,
 )
+from sweeps import sweep_on
 
 FD = mg.FiniteDifference()
 
@@ -55,6 +56,7 @@ def bias_model(start):
 
 
 @pytest.mark.parametrize("jit", ["auto", pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.inductor
 def test_as_a_loss_and_a_metric(jit):
     mse = host(
         "(n),(n)->()",
@@ -323,6 +325,7 @@ def test_an_op_at_rest_keeps_no_threads():
 
 
 @pytest.mark.slow
+@sweep_on("tensorflow torch")
 def test_a_process_pool():
     function = sample_host_ops.squares._declaration.function
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:

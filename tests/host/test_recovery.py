@@ -12,6 +12,7 @@ from sample_host_ops import Refused, checked_sqrt, host, identity
 from sample_layers import Total
 from sample_optimizers import HostMomentum
 from support import close, numpy
+from sweeps import sweep_on
 
 X = np.random.default_rng(0).normal(size=(24, 2)).astype("float32")
 RUN = {"batch_size": 4, "verbose": 0}
@@ -59,6 +60,7 @@ def same(first, second):
     ("stage", "at", "every", "good_steps"),
     [("forward", 4, 1, 3), ("backward", 4, 1, 3), ("backward", 1, 1, 0), ("backward", 6, 3, 3)],
 )
+@sweep_on("tensorflow", "forward-4-*", "backward-1-*")
 def test_roll_back_in_fit(stage, at, every, good_steps):
     reference = fragile_model(lambda *_: None)
     reference.optimizer.build(reference.trainable_variables)
@@ -107,6 +109,7 @@ def test_roll_back_keeps_the_last_step_when_a_generator_ends():
         ("backward", 4, Refused(1, "died"), {"steps_per_execution": 2}),
     ],
 )
+@sweep_on("tensorflow", "backward-1-*", "forward-3-*")
 def test_fit_keeps_its_last_good_step_with_no_callback(stage, at, error, settings):
     reference, model = fragile_model(lambda *_: None), fragile_model(failing(stage, at, error))
     model.compile("adam", "mse", **settings)

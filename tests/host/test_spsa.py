@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from keras import ops
 from support import close, numpy, reloaded, tensor
+from sweeps import sweep_on
 
 SLOPES = np.float32([1, -2, 3, 0.5])
 
@@ -37,6 +38,7 @@ def test_the_directions_are_fixed_by_the_seed_the_count_the_row_and_the_input(ru
 
 @pytest.mark.slow
 @pytest.mark.parametrize("steps_per_execution", [1, 2])
+@sweep_on("tensorflow", "1")
 def test_a_saved_model_goes_on_with_the_next_directions(steps_per_execution, tmp_path):
     def check_steps(model, stop):
         model.fit(np.zeros((2, 1)), np.stack([SLOPES] * 2), batch_size=1, verbose=0)
@@ -76,6 +78,7 @@ def test_it_is_right_on_average_at_a_cost_that_ignores_the_width():
 
 
 @pytest.mark.slow
+@sweep_on("tensorflow torch")
 def test_it_needs_a_fifth_of_the_calls_of_finite_differences():
     target = np.random.default_rng(0).normal(size=200)
 

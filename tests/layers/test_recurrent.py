@@ -10,6 +10,7 @@ from keras import layers, ops
 from sample_layers import Affine, Total
 from sample_ops import tripled_slope
 from support import BACKEND, close, compilations, compiled, numpy, reloaded, sgd_step, tensor
+from sweeps import sweep_on
 
 register = keras.saving.register_keras_serializable("recurrent")
 X = np.random.default_rng(0).normal(size=(3, 5, 2)).astype("float32")
@@ -101,6 +102,7 @@ class Mixed(mg.StatefulLayer):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("policy", ["float32", "mixed_bfloat16"])
+@sweep_on("jax tensorflow", "float32")
 def test_nests_sublayers_and_rules(policy, tmp_path):
     keras.config.set_dtype_policy(policy)
     inputs = [keras.Input((None, 1)), keras.Input((None,))]
@@ -130,6 +132,7 @@ class Dropping(mg.StatefulLayer):
 
 
 @pytest.mark.slow
+@sweep_on("jax tensorflow", "False")
 def test_portable_dropout_draws_anew_at_each_step(jit, tmp_path):
     alone, x = mg.random.Dropout(0.5, seed=3), np.ones((2, 3, 8), "float32")
     masks = np.stack([numpy(alone(x[:, 0], training=True)) for _ in range(6)], 1)
@@ -234,6 +237,8 @@ def test_a_step_that_mixes_rows_only_in_training_is_refused_there():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("solver", ["iterate", "anderson"])
+@sweep_on("jax", "iterate")
+@sweep_on("tensorflow", "anderson")
 def test_a_solver_in_the_step_does_not_count_as_mixing_rows(solver):
     double = mg.ops.fixed_point.with_options(fn=lambda z, x: z / 2 + x, solver=solver)
     close(stepping(lambda _, state, x: (double(x, (x,)) - x, state)), X, 1e-4)
@@ -249,6 +254,8 @@ def test_padding_does_not_move_batch_statistics():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("checkpoint", [None, 2])
+@sweep_on("tensorflow", "2")
+@sweep_on("jax", "None")
 def test_padding_does_not_reach_the_gradient(checkpoint, tmp_path):
     model = keras.Sequential([keras.Input((None, 2)), layers.Masking()])
     model.add(mg.Recurrent(Normalizing(), checkpoint=checkpoint))

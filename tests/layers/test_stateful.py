@@ -27,6 +27,7 @@ from support import (
     sgd_step,
     tensor,
 )
+from sweeps import sweep_on
 
 
 def test_a_short_batch_advances_only_its_rows():
@@ -43,6 +44,7 @@ def test_predict_at_another_batch_size():
     close(model.predict(column(2, 5), batch_size=1, **QUIET), [[2], [7]])
 
 
+@pytest.mark.inductor
 def test_the_gradient_uses_the_state_before_it_was_overwritten(jit, monkeypatch, request):
     if jit and BACKEND == "torch":  # Lowers the optimizer's update as Inductor does for a GPU.
         from torch._inductor import config
@@ -112,6 +114,7 @@ class Subclassed(keras.Model):
 @pytest.mark.slow
 @pytest.mark.parametrize("together", [1, 2])
 @pytest.mark.parametrize("kind", ["functional", "subclassed"])
+@sweep_on("jax tensorflow", "functional-1", "subclassed-2")
 def test_state_advances_once_per_call_in_every_method(kind, together):
     model = Subclassed()
     counter = model.counter
@@ -250,6 +253,7 @@ ACTIONS = st.tuples(
 @pytest.mark.slow
 @settings(max_examples=8)
 @given(st.lists(ACTIONS, min_size=4, max_size=8), st.sampled_from(["always", "training"]))
+@sweep_on("tensorflow")
 def test_any_sequence_of_uses_follows_a_numpy_model(actions, update):
     model = model_of(Affine(w=0.5, start=1.0, streams=3, update=update))
     state = np.ones((3, 1))

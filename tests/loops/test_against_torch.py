@@ -7,6 +7,7 @@ import pytest
 import torch
 from keras import layers, ops
 from support import close, numpy, tensor
+from sweeps import sweep_on
 from torch.nn import functional
 
 pytestmark = [pytest.mark.extras, pytest.mark.slow]
@@ -54,6 +55,7 @@ class InTorch:
 
 
 @pytest.mark.parametrize("compiled", [lambda f: f, mg.jit], ids=["eager", "jit"])
+@sweep_on("jax", "eager")
 def test_a_gan_that_takes_both_gradients_from_one_forward(compiled):
     generator, critic = models = network(1), network(2)
     optimizers, copies = [keras.optimizers.SGD(0.1) for _ in models], list(map(InTorch, models))
@@ -83,6 +85,7 @@ def test_a_gan_that_takes_both_gradients_from_one_forward(compiled):
 
 
 @pytest.mark.parametrize("compiled", [lambda f: f, mg.jit], ids=["eager", "jit"])
+@sweep_on("jax", "eager")
 def test_second_order_maml_through_batch_normalization(compiled):
     copy, optimizer = InTorch(model := network(3)), keras.optimizers.SGD(0.1)
     loss, weights = mg.lift(lambda x, y: ops.mean((model(x, training=True) - y) ** 2), wrt=model)

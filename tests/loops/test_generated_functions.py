@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from generated_functions import OURS, PYTHON, ROWS, WIDTH, Drawn
 from support import BACKEND, numpy, tensor
+from sweeps import sweep_on
 
 QUICK = (0, 1, 2, 3, 4, 5)
 SEEDS = [
@@ -19,6 +20,8 @@ def outcome(drawn, function):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", SEEDS)
+@sweep_on("jax", "0", "4")
+@sweep_on("tensorflow", "2", "3")
 def test_a_compiled_function_does_what_plain_python_does(seed):
     is_optimized, is_compiled = seed % 2 == 1, seed % 10 != 4
     # On TensorFlow, XLA can't call the host, and draws other numbers for Keras.

@@ -36,6 +36,7 @@ def descent(model, optimizer):
 
 
 @pytest.mark.slow
+@pytest.mark.inductor
 def test_each_write_happens_once_and_an_optimizer_is_built_at_its_first_use(jit):
     model, norm, mean = line(), layers.BatchNormalization(momentum=0.5), keras.metrics.Mean()
     step = descent(model, optimizer := keras.optimizers.SGD(0.1, momentum=0.5))
@@ -79,6 +80,7 @@ def test_it_sees_a_variable_that_other_code_assigns_without_compiling_again():
 
 
 @pytest.mark.parametrize("trainable", [True, False])
+@pytest.mark.inductor
 def test_a_value_that_was_read_stays_and_two_variables_can_swap(trainable, jit):
     a, b = (keras.Variable(x, trainable=trainable) for x in (1.0, 2.0))
 

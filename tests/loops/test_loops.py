@@ -15,6 +15,7 @@ from keras import layers, ops
 from sample_host_ops import host
 from sample_ops import declare, tripled_slope
 from support import BACKEND, close, numpy, sgd_step, tensor
+from sweeps import sweep_on
 
 X = np.float32([[1], [3]])
 
@@ -58,6 +59,16 @@ POWERS = pytest.mark.parametrize(
 
 @pytest.mark.slow
 @POWERS
+@sweep_on(
+    "tensorflow",
+    "xla-chunks",
+    "xla-slices",
+    "xla-checkpoints",
+    "xla-while_loop",
+    "jit-scan",
+    "jit-chunks",
+)
+@sweep_on("jax", "eager-chunks", "eager-slices")
 def test_both_modes_and_a_map_follow_the_rules(power, how):
     fivefold = declare(lambda x: x, lambda dy: 3 * dy)
     fivefold.jvp(lambda dx: 5 * dx)
@@ -76,12 +87,15 @@ def test_both_modes_and_a_map_follow_the_rules(power, how):
 
 @pytest.mark.slow
 @POWERS
+@sweep_on("tensorflow", "xla-chunks", "xla-slices", "xla-scan")
 def test_a_second_derivative(power, how):
     close(how(mg.grad(mg.grad(functools.partial(power, ops.copy))))(tensor(2)), 48)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("power", [by_scan, by_while_loop])
+@sweep_on("tensorflow", "xla-*", "jit-by_while_loop")
+@sweep_on("jax", "eager-*")
 def test_a_third_derivative_and_a_hessian(power, how):
     f = functools.partial(power, ops.copy)
     close(how(mg.grad(mg.grad(mg.grad(f))))(tensor(2)), 48)
@@ -112,6 +126,8 @@ def test_nests_numbers_and_integers(how):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("checkpoint", [None, 2])
+@sweep_on("tensorflow", "*-2", "xla-None")
+@sweep_on("jax", "eager-*")
 def test_statistics_and_seeds_move_once_and_both_passes_see_one_mask(checkpoint, how):
     dropout, alone = (mg.random.Dropout(0.5, seed=1) for _ in range(2))
     norm, w = layers.BatchNormalization(momentum=0.5), keras.Variable(np.ones(8, "float32"))
@@ -151,6 +167,7 @@ def test_an_optimizer_in_a_scan_and_the_weights_on_its_way(how):
     close(w, -2.5)
 
 
+@sweep_on("tensorflow", "jit")
 def test_steps_that_do_not_run_reach_no_gradient(how):
     def halved_root(x):  # A further step would take the root of a negative number.
         return mg.while_loop(lambda y: y > 0, lambda y: ops.sqrt(y) - 2 * w, x, max_steps=6)
@@ -162,6 +179,7 @@ def test_steps_that_do_not_run_reach_no_gradient(how):
 
 
 @pytest.mark.parametrize("checkpoint", [None, 2])
+@sweep_on("tensorflow", "xla-2")
 def test_an_output_that_is_only_reported_reaches_no_gradient(checkpoint, how):
     def f(x):
         return mg.scan(lambda y, _: (y + x, y * x), 0.0, length=3, checkpoint=checkpoint)
@@ -216,6 +234,7 @@ def test_variables_swap_and_a_gradient_has_the_state_that_was_read(trainable, ho
 
 
 @pytest.mark.parametrize("checkpoint", [None, 1])
+@sweep_on("tensorflow", "xla-1", "jit-None")
 def test_the_losses_of_a_model_that_a_step_calls(checkpoint, how):
     model = layers.Dense(1, None, False, "ones", activity_regularizer=lambda y: ops.sum(y * y))
     model.build((None, 1))

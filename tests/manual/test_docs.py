@@ -12,6 +12,7 @@ import pytest
 from multigrad.stock import switch
 from pages import BLOCK, run_page
 from support import BACKEND, ENGINES, ROOT
+from sweeps import sweep_on
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -21,6 +22,25 @@ PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
     "page",
     [page for page in PAGES if BLOCK.search(page.read_text("utf-8")) and page.stem != "recipes"],
     ids=lambda page: page.name,
+)
+@sweep_on(
+    "jax",
+    "checking.md",
+    "implicit.md",
+    "inside-a-model.md",
+    "portable.md",
+    "transforms.md",
+    "optimizers.md",
+)
+@sweep_on(
+    "tensorflow",
+    "custom-loops.md",
+    "implicit.md",
+    "optimizers.md",
+    "tutorial.md",
+    "solvers.md",
+    "ready-made-ops.md",
+    "plugins.md",
 )
 def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
     # A block that imports another engine runs on that backend, and one for ONNX or Hugging Face with
@@ -33,6 +53,7 @@ def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
+@sweep_on("jax tensorflow")
 def test_the_examples_in_docstrings_run(monkeypatch):
     # doctest finds functions and classes by itself, but not ops.
     of_ops = {name: getattr(mg.ops, name).__doc__ for name in mg.ops.__all__}

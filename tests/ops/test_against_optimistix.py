@@ -8,6 +8,7 @@ import pytest
 from keras import ops
 from scipy import optimize
 from support import close, tensor
+from sweeps import sweep_on
 
 pytestmark = [pytest.mark.extras, pytest.mark.slow]
 RANDOM = np.random.default_rng(0)
@@ -71,6 +72,7 @@ def derivatives(library, solve):
     "name",
     [pytest.param(name, marks=pytest.mark.sweep if name != "scipy" else ()) for name in SOLVES],
 )
+@sweep_on("tensorflow")
 def test_derivatives_match(name):
     ours, theirs = SOLVES[name]
     found = derivatives(mg, ours)(tensor(ROWS), tensor(DIRECTIONS))

@@ -5,6 +5,7 @@ import pytest
 from keras import ops
 from scipy import special
 from support import BACKEND, close, numpy, tensor
+from sweeps import sweep_on
 
 X = np.float32([[-1.6, -0.3, 0.4, 1.2], [2.7, -0.8, -0.1, -2.2]])
 
@@ -15,6 +16,7 @@ def random(*shape, seed=0):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("chunk_size", [1, 3, 7, 100])
+@sweep_on("jax", "1", "7")
 def test_values_and_gradients_match_scipy(chunk_size):
     hidden, kernel, dy = random(2, 3, 4) * 9, random(4, 7, seed=1), random(2, 3, seed=2)
     labels = np.int32([[0, 6, -1], [3, 3, 5]])
@@ -31,6 +33,7 @@ def test_values_and_gradients_match_scipy(chunk_size):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("rows", [3, 1100])
+@sweep_on("jax tensorflow", "3")
 def test_the_default_chunk_for_few_and_many_rows(rows):
     """The 1,100 rows take two whole chunks and a rest. TensorFlow counts them only at run time."""
     hidden, kernel = random(rows, 2), random(2, 2000, seed=1)
@@ -63,6 +66,7 @@ def test_the_default_chunk_for_few_and_many_rows(rows):
 
 
 @pytest.mark.slow
+@sweep_on("jax")
 def test_a_certain_prediction_has_no_loss():
     kernel = random(64, 40)
     hidden = 100 * kernel.T  # Each row leads its other classes by thousands.

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from keras import ops
 from support import close, sgd_step
+from sweeps import sweep_on
 
 X = np.float32([[-1.6, -0.3, 0.4, 1.2], [2.7, -0.8, -0.1, -2.2]])
 
@@ -32,6 +33,8 @@ def affine(z, w, b):
         ),
     ],
 )
+@sweep_on("jax")
+@sweep_on("tensorflow", "fixed_point-*", "soft_dtw-*")
 def test_the_three_large_ops_pass_check_op(name, options, args):
     op = getattr(mg.ops, name).with_options(**options)
     is_refused = name == "linear_cross_entropy"
@@ -43,6 +46,7 @@ def test_the_three_large_ops_pass_check_op(name, options, args):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("policy", ["float32", "mixed_bfloat16"])
+@sweep_on("tensorflow", "float32")
 def test_the_three_large_ops_train_in_fit(policy):
     class All(keras.Layer):
         def build(self, _):

@@ -8,6 +8,7 @@ from keras import layers, ops
 from multigrad.core.op import declaration_of
 from multigrad.ops.solving.rule import op_named
 from support import close, compilations, compiled, numpy, reloaded, sgd_step, tensor
+from sweeps import sweep_on
 
 register = keras.saving.register_keras_serializable("equilibrium")
 X = np.random.default_rng(0).normal(size=(4, 3)).astype("float32")
@@ -65,6 +66,7 @@ def unrolled():
 @pytest.mark.parametrize(
     "how", [pytest.param("iterate", marks=pytest.mark.sweep), "anderson", "symbolic"]
 )
+@sweep_on("jax tensorflow", "anderson")
 def test_sublayers_get_the_unrolled_gradient_and_are_saved(how, unrolled, tmp_path):
     model = model_of(how)
     for found, wanted in zip(sgd_step(model, X), unrolled, strict=True):
@@ -105,6 +107,8 @@ def test_both_passes_see_training_and_masks():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("solver", SOLVERS)
+@sweep_on("jax", "eager-*", "compiled-iterate")
+@sweep_on("tensorflow", "compiled-anderson")
 def test_a_nest_is_solved_and_differentiated(run, solver):
     def solved(c):  # u = v = 2c, and s = 4Σc.
         def fn(z, c):
@@ -120,6 +124,8 @@ def test_a_nest_is_solved_and_differentiated(run, solver):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("slope", [lambda z: z, ops.tanh], ids=["linear", "tanh"])
+@sweep_on("jax")
+@sweep_on("tensorflow", "linear")
 def test_anderson_needs_a_third_of_the_iterations(slope):
     random = np.random.default_rng(0)
     q = np.linalg.qr(random.normal(size=(32, 32)))[0]
@@ -143,6 +149,7 @@ def test_anderson_needs_a_third_of_the_iterations(slope):
     close(solve("anderson", 1000), exact, 1e-6)
 
 
+@sweep_on("jax")
 def test_anderson_keeps_rows_of_any_scale():
     a, x = tensor([0.1, 0.99]), tensor([1e4, 0.01])
     z = mg.ops.fixed_point(0 * x, (a, x), fn=lambda z, a, x: a * z + x, solver="anderson")
@@ -184,6 +191,7 @@ SLOW_MAPS = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", SLOW_MAPS)
+@sweep_on("tensorflow", "drift", "ridge")
 def test_a_small_move_is_not_taken_for_convergence(name):
     fn, start, _ = SLOW_MAPS[name]
     with pytest.raises(ArithmeticError, match="fixed_point' found no solution"):
@@ -192,6 +200,7 @@ def test_a_small_move_is_not_taken_for_convergence(name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["drift", "ridge"])
+@sweep_on("jax tensorflow", "ridge")
 def test_anderson_finishes_a_slow_map_in_float64(name, float64):
     fn, start, solution = SLOW_MAPS[name]
     z = mg.jit(lambda z: mg.ops.fixed_point(z, fn=fn, solver="anderson"))(tensor(start, "float64"))
@@ -213,6 +222,7 @@ def two_rows(rate, size, **options):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("size", "limit"), [(0.1, 1000), (1e-4, 1000), (0.1, 20), (0.1, 23)])
+@sweep_on("tensorflow", "*-1000")
 def test_a_small_entry_that_is_still_far_off_at_the_limit_is_a_failure(size, limit):
     assert np.isnan(two_rows(0.999, size, max_iterations=limit, on_limit="nan")).all()
     last = two_rows(0.999, size, max_iterations=limit, on_limit="last")
@@ -220,10 +230,12 @@ def test_a_small_entry_that_is_still_far_off_at_the_limit_is_a_failure(size, lim
 
 
 @pytest.mark.slow
+@sweep_on("tensorflow")
 def test_a_small_entry_that_is_nearly_there_at_the_limit_is_kept():
     np.testing.assert_allclose(two_rows(0.993, 0.1), [2000, 0.1], 2e-3)
 
 
+@sweep_on("jax")
 def test_anderson_sees_a_small_entry_improve_beside_one_that_jitters():
     def fn(z):  # The first entry hops between two neighbouring floats.
         large = ops.where(z[0] > 2048, 2048.0, 2048 + 2.0**-12)
@@ -235,6 +247,7 @@ def test_anderson_sees_a_small_entry_improve_beside_one_that_jitters():
 
 @pytest.mark.parametrize("start", [1e-7, -1e-3, [0.1, -0.2, 0.3]])
 @pytest.mark.parametrize("solver", SOLVERS)
+@sweep_on("jax", "*-start2")
 def test_a_point_that_repels_is_left(start, solver):
     z = mg.ops.fixed_point(tensor(start), fn=lambda z: ops.tanh(2 * z), solver=solver)
     close(z, 0.957504024 * np.sign(start), 1e-5)
@@ -313,6 +326,7 @@ def affine(z, w, b):
 
 
 @pytest.mark.slow
+@sweep_on("jax", "eager")
 def test_fixed_point_of_a_linear_map(run):
     w, b, dy = random(3, 3) / 4, random(2, 3, seed=1), 1e-9 * random(2, 3, seed=2)
     solve, inverse = mg.ops.fixed_point.with_options(fn=affine), np.linalg.inv(np.eye(3) - w)
@@ -337,6 +351,7 @@ def scaled(z, a, x):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("scale", [1e-8, 1, 1e8])
+@sweep_on("jax tensorflow", "1", "100000000.0")
 def test_each_entry_of_a_fixed_point_converges_at_its_own_scale(scale):
     x = tensor(scale * np.array([1e4, 0.01]))
     both = mg.value_and_grad(lambda a: mg.ops.fixed_point(ops.zeros(2), (a, x), fn=scaled))
@@ -347,6 +362,7 @@ def test_each_entry_of_a_fixed_point_converges_at_its_own_scale(scale):
 
 
 @pytest.mark.slow
+@sweep_on("tensorflow")
 def test_an_entry_that_tends_to_zero_converges_in_good_time():
     calls = []
 
@@ -373,6 +389,7 @@ def test_repeated_gradients_of_a_fixed_point_leave_no_plans():
     assert counts[-1] <= counts[0]
 
 
+@sweep_on("jax")
 def test_a_change_that_travels_through_a_small_row_is_not_taken_for_rounding():
     a, x = np.zeros((21, 21)), np.r_[1e4, 1e-3, np.zeros(19)]
     a[0, 0], a[1:, 1:] = 0.1, 0.9 * np.roll(np.eye(20), 1, 0)

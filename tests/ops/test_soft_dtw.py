@@ -5,6 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import special
 from support import close
+from sweeps import sweep_on
 
 
 def random(*shape, seed=0):
@@ -21,6 +22,7 @@ def all_paths(n, m):
 @pytest.mark.slow
 @settings(max_examples=6)
 @given(st.integers(1, 4), st.integers(1, 5), st.sampled_from([1e-4, 0.1, 3.0]))
+@sweep_on("jax")
 def test_soft_dtw_is_the_soft_minimum_over_all_alignments(n, m, gamma):
     a, b = random(2, n, 3) + 100, random(2, m, 3, seed=1) + 100
     gaps = np.float64(a)[:, :, None] - b[:, None]
@@ -38,6 +40,7 @@ def test_soft_dtw_is_the_soft_minimum_over_all_alignments(n, m, gamma):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("features", [2, 11])
+@sweep_on("jax", "2")
 def test_soft_dtw_keeps_small_gaps_between_large_values(features):
     a = np.float32(np.linspace(0, 1e4, 30)[None, :, None] * np.ones(features))
     gaps = np.float64(b := a + np.float32(0.1)) - a

@@ -5,6 +5,7 @@ import pytest
 from keras import layers, ops
 from scipy import optimize, special
 from support import BACKEND, close, numpy, reloaded, sgd_step, tensor
+from sweeps import sweep_on
 
 pytestmark = pytest.mark.slow
 register = keras.saving.register_keras_serializable("solvers")
@@ -46,6 +47,8 @@ ROOTS = {
 
 
 @pytest.mark.parametrize("name", ROOTS)
+@sweep_on("tensorflow", "bisection", "argmin")
+@sweep_on("jax", "bisection", "root")
 def test_derivatives_match_the_closed_form(name):
     solve = ROOTS[name]
     both = mg.jit(lambda a: (*mg.jvp(solve, (a,), (3.0,)), *mg.value_and_grad(mg.grad(solve))(a)))
@@ -53,6 +56,7 @@ def test_derivatives_match_the_closed_form(name):
         close(found, wanted[1], 1e-5)
 
 
+@sweep_on("jax")
 def test_a_map_of_gradients():
     close(mg.vmap(mg.grad(ROOTS["root"]))(tensor(A)), SLOPE, 1e-5)
 
@@ -112,6 +116,7 @@ def solved_with_gradients(matrix, b, dy, symmetric):
 
 
 @pytest.mark.parametrize("name", MATRICES)
+@sweep_on("tensorflow", "a rotation", "diagonal*", "definite", "no contraction")
 def test_a_linear_system_and_its_gradients(name):
     matrix, symmetric = MATRICES[name]
     b, dy = matrix @ random(len(matrix), seed=1), random(len(matrix), seed=2)
@@ -121,6 +126,7 @@ def test_a_linear_system_and_its_gradients(name):
         close(numpy(each) / np.abs(wanted).max(), wanted / np.abs(wanted).max(), 1e-3)
 
 
+@sweep_on("tensorflow")
 def test_a_hard_system_has_all_its_digits_in_float64(float64):
     turn = np.linalg.qr(random(40, 40))[0]
     matrix, x = turn * np.logspace(0, -7, 40) @ turn.T, random(40, seed=1)
@@ -139,6 +145,7 @@ def test_a_fine_grid_is_not_taken_for_singular():
     np.testing.assert_allclose(numpy(found), np.arange(1, 301) * np.arange(300, 0, -1) / 2, 1e-3)
 
 
+@sweep_on("tensorflow")
 def test_a_large_root_and_its_derivatives():
     w, z, v = 2 * random(40, 40) / 40**0.5, random(40, seed=1), random(40, seed=2)
     jacobian = 3 * np.eye(40) + (1 - np.tanh(w @ z) ** 2)[:, None] * w
@@ -153,6 +160,7 @@ def test_a_large_root_and_its_derivatives():
     close(ops.stack(both(tensor(3 * z + np.tanh(w @ z)))), wanted, 1e-5)
 
 
+@sweep_on("tensorflow")
 def test_each_row_of_a_batch_has_its_own_line_search_and_scale():
     """Full Newton steps diverge for most of these rows."""
     shifts, scales = np.linspace(-20, 20, 60).reshape(30, 2), np.logspace(-6, 6, 30)[:, None]
@@ -171,6 +179,7 @@ def test_a_small_entry_of_a_root_settles_at_its_own_scale():
     np.testing.assert_allclose(numpy(solve(tensor([1e6, 1e-3]))), [2e12**0.5, 1e-6], 1e-5)
 
 
+@sweep_on("jax")
 def test_a_small_row_of_a_gradient_keeps_its_digits():
     w, dy = random(2, 20, 20) * [[[0.02]], [[0.2]]], random(2, 20, seed=1) * [[1], [1e-7]]
 
@@ -211,6 +220,8 @@ def ring(x):
     ],
     ids=["valley", "past a saddle", "no curvature", "unlike units"],
 )
+@sweep_on("jax", "valley", "no curvature", "unlike units")
+@sweep_on("tensorflow", "past a saddle", "no curvature")
 def test_argmin_finds_the_minimum(fn, start, minimum):
     found = mg.jit(lambda x: mg.ops.argmin(x, fn=fn))(tensor(start))
     np.testing.assert_allclose(numpy(found), minimum, 1e-5)
@@ -268,6 +279,16 @@ FAILURES = {
 
 
 @pytest.mark.parametrize("name", FAILURES)
+@sweep_on("jax", "large saddle", "almost a root", "not finite", "limit", "singular")
+@sweep_on(
+    "tensorflow",
+    "large saddle",
+    "singular to rounding",
+    "double root",
+    "inflection",
+    "saddle",
+    "almost a root",
+)
 def test_a_failure_names_the_op_and_the_cause(name):
     solve, argument, message = FAILURES[name]
     with pytest.raises(ArithmeticError, match=message):
@@ -294,6 +315,7 @@ def test_a_failure_is_nan_where_it_is_not_raised():
         assert np.isnan(numpy(mg.jit(square_root, jit_compile=True)(-9.0)))
 
 
+@sweep_on("jax")
 def test_a_derivative_that_fails_says_so():
     """The test of the solution pulls no zeros back, and so passes."""
 
@@ -318,6 +340,7 @@ def test_the_gradient_sees_the_names_that_the_function_closed_over():
     close(mg.jit(mg.grad(total))(1.0), 1.25)
 
 
+@sweep_on("tensorflow")
 def test_without_the_test_a_singular_row_spoils_no_other():
     def solve(a):
         return mg.ops.root(tensor([-1, -1, 0]), (a,), fn=lambda z, a: z * z - a, on_limit="last")
@@ -368,6 +391,8 @@ class Solved(keras.Layer):
         pytest.param("argmin", "mixed_float16", marks=sweep),
     ],
 )
+@sweep_on("tensorflow", "argmin-*", "root-*")
+@sweep_on("jax", "implicit-*")
 def test_a_layer_in_the_equation_trains_and_is_saved(how, policy, tmp_path):
     keras.config.set_dtype_policy(policy)
     model = keras.Sequential([keras.Input((1,)), Solved(how)])

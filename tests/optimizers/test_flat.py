@@ -7,6 +7,7 @@ import pytest
 from keras import ops
 from sample_optimizers import Adam, HostMomentum, Momentum, register
 from support import BACKEND, close, numpy, reloaded, tensor
+from sweeps import sweep_on
 
 QUIET = {"verbose": 0, "shuffle": False}
 IDS = np.array([[0, 0, 2], [1, 0, 1], [2, 2, 2], [0, 1, 0]] * 2)
@@ -82,6 +83,7 @@ def train(kind, features, **compile_kwargs):
     # Adam names `iteration`, which only accumulation sets apart from the count of batches.
     [*itertools.product([Momentum, HostMomentum], FEATURES), (Adam, FEATURES[2])],
 )
+@sweep_on("tensorflow", "*-features1", "*-features3", "*-features6", "*-features8")
 def test_flat_optimizers_match_numpy(kind, features):
     train(kind, features)
 

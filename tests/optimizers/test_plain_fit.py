@@ -8,9 +8,11 @@ from multigrad.optimizers import LBFGS
 from sample_layers import Total
 from small_models import X, Y, flat, linear, network
 from support import close
+from sweeps import sweep_on
 
 
 @pytest.mark.parametrize("method", [LBFGS, mg.optimizers.BFGS, mg.optimizers.SSBroyden])
+@sweep_on("tensorflow", "BFGS", "SSBroyden")
 def test_plain_fit_solves_least_squares(method):
     model = linear(method())
     random = np.random.default_rng(0)  # Each batch is all the rows. Shuffling only reorders a sum.
@@ -47,6 +49,7 @@ def test_mini_batches_are_refused_and_nothing_is_lost(cause):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("make", [lambda: mg.optimizers.Ellipsoid(5.0), mg.optimizers.RAlgorithm])
+@sweep_on("tensorflow", "RAlgorithm")
 def test_shor_methods_take_mini_batches(make):
     model, truth = linear(make(), loss="mae"), np.float32([[1], [-2], [0.5]])
     x = np.tile(X, (100, 1))
@@ -57,6 +60,7 @@ def test_shor_methods_take_mini_batches(make):
 @pytest.mark.slow
 @pytest.mark.parametrize("monitor", ["loss", "val_loss"])
 @pytest.mark.parametrize("kind", ["checkpoint", "stopping"])
+@sweep_on("tensorflow", "stopping-val_loss", "checkpoint-loss")
 def test_in_fit_the_kept_weights_have_the_loss_that_chose_them(kind, monitor, tmp_path):
     path, model = tmp_path / "best.weights.h5", linear(LBFGS())
     keeper = keras.callbacks.EarlyStopping(monitor, patience=9, restore_best_weights=True)

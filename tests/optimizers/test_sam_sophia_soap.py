@@ -19,6 +19,7 @@ from looking import (
 from multigrad.optimizers import SAM, SOAP, Sophia
 from sample_optimizers import Momentum
 from support import close, numpy, reloaded
+from sweeps import sweep_on
 
 sweep = pytest.mark.sweep
 ONE, ZERO = np.ones((1, 1), "float32"), np.zeros((1, 1), "float32")
@@ -116,6 +117,7 @@ def test_sam_stays_near_where_the_gradient_s_square_underflows():
 
 
 @pytest.mark.slow
+@sweep_on("jax")
 def test_soap_beats_adam_in_a_rotated_valley():
     random = np.random.default_rng(0)
     left, right = (np.float32(np.linalg.qr(random.normal(size=(6, 6)))[0]) for _ in range(2))

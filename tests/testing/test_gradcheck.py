@@ -5,6 +5,7 @@ import pytest
 from keras import ops
 from sample_ops import declare, dense, tripled_slope
 from support import BACKEND, numpy, tensor
+from sweeps import sweep_on
 
 
 def sine(error, dtype=None):
@@ -17,6 +18,7 @@ def sine(error, dtype=None):
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", [None, "float32"])
 @pytest.mark.parametrize("size", [5, 400])
+@sweep_on("jax", "5-float32", "400-None")
 def test_gradcheck_passes_a_right_rule_and_catches_one_percent(size, dtype):
     x = np.random.default_rng(0).uniform(-3, 3, size).astype("float32")
     mg.gradcheck(sine(1.0, dtype), x, order=2)
@@ -44,6 +46,7 @@ def test_gradcheck_reports_both_values_and_the_order():
 
 
 @pytest.mark.slow
+@sweep_on("jax")
 def test_gradcheck_on_models_kinks_and_small_scales():
     random = np.random.default_rng(1)
     x, w, b = (random.normal(size=shape).astype("float32") for shape in [(4, 3), (3, 2), (2,)])
@@ -66,6 +69,7 @@ def test_gradcheck_catches_a_rule_that_mishandles_dy():
 
 
 @pytest.mark.slow
+@sweep_on("jax")
 def test_gradcheck_near_edges_and_in_saturation(has_float64):
     mg.gradcheck(ops.log, np.array([1e-6]))
     mg.gradcheck(ops.softmax, np.array([1.0, 2, 30]))

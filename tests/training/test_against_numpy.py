@@ -12,6 +12,7 @@ from sample_host_ops import host
 from sample_layers import Counter
 from sample_optimizers import Momentum
 from support import close, numpy
+from sweeps import sweep_on
 
 X = np.float32([[1], [-0.5], [0.25], [2], [-1], [0.5]])
 Y = np.sin(X)
@@ -68,6 +69,7 @@ def mse(a, b):
 
 
 @pytest.mark.slow
+@sweep_on("jax tensorflow", "eager", "flat optimizer", "stateful layer")
 def test_sharpness_aware_minimization(setting):
     class Sharp(mg.Model):
         def __init__(self):
@@ -94,6 +96,7 @@ def test_sharpness_aware_minimization(setting):
 
 
 @pytest.mark.slow
+@sweep_on("jax tensorflow", "default", "flat optimizer", "host op")
 def test_second_order_meta_learning(setting):
     class Meta(mg.Model):
         def __init__(self):
@@ -120,6 +123,7 @@ def test_second_order_meta_learning(setting):
 
 
 @pytest.mark.slow
+@sweep_on("jax tensorflow", "eager", "stateful layer", "host op")
 def test_distillation_from_a_moving_average(setting):
     class Distilling(mg.Model):
         def __init__(self):
@@ -149,6 +153,7 @@ def test_distillation_from_a_moving_average(setting):
 
 
 @pytest.mark.slow
+@sweep_on("jax tensorflow", "eager", "compiled", "host op")
 def test_a_vae_with_several_tracked_losses(setting):
     class VAE(mg.Model):
         def __init__(self):

@@ -3,12 +3,15 @@ import pytest
 from gan import GAN, adam
 from sample_optimizers import Momentum
 from support import close, no_warning, reloaded
+from sweeps import sweep_on
 
 pytestmark = [pytest.mark.extras, pytest.mark.slow]
 RUN = {"batch_size": 2, "verbose": 0}
 
 
 @pytest.mark.parametrize("how", ["model", "weights"])
+@sweep_on("tensorflow", "weights")
+@sweep_on("jax", "model")
 def test_a_gan_resumes_exactly(how, tmp_path):
     def gan():
         (model := GAN(width=4)).compile(adam(), Momentum(0.01))

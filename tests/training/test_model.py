@@ -6,6 +6,7 @@ from keras import ops
 from own_steps import RUN, SGD, X, descend, line, stepping
 from sample_host_ops import host
 from support import close, no_warning, numpy, reloaded, script
+from sweeps import sweep_on
 
 
 def counting():
@@ -331,6 +332,7 @@ def test_a_callback_may_copy_one_weight_to_another():
 
 @pytest.mark.slow
 @pytest.mark.extras
+@sweep_on("tensorflow torch")
 def test_keras_s_nnx_mode():
     pytest.importorskip("flax")
     code = """

@@ -5,6 +5,7 @@ import pytest
 from keras import ops
 from sample_ops import declare, product
 from support import close, numpy, sgd_step, tensor
+from sweeps import sweep_on
 
 Z = np.complex64([1 + 2j, 0.5 - 1j])
 
@@ -83,6 +84,7 @@ def test_a_host_op_between_real_and_complex():
 
 
 @pytest.mark.slow
+@sweep_on("jax")
 def test_the_checks_catch_a_missing_conjugate():
     mg.testing.check_op(cube(), Z, order=2)
     mg.gradcheck(host_cube(), Z)

@@ -7,6 +7,7 @@ import pytest
 from keras import ops
 from nestings import assert_nested_slopes, with_derivatives
 from support import BACKEND, close, compiled, numpy, tensor
+from sweeps import sweep_on
 
 
 @pytest.mark.slow
@@ -28,6 +29,7 @@ def test_layer_normalization_has_the_derivatives_of_its_formula(nesting):
 
 
 @pytest.mark.parametrize("length", [4, 5, 9])
+@sweep_on("jax", "eager-*")
 def test_a_real_fft_may_crop_or_pad(run, length):
     x, dy = np.linspace(1, 2, 7), np.random.default_rng(0).normal(size=(2, length // 2 + 1))
     matrix = np.fft.rfft(np.eye(7), length)
@@ -50,6 +52,7 @@ def test_an_inverse_real_fft_may_crop_or_pad(length):
 
 @pytest.mark.parametrize("interpolation", ["nearest", "bilinear"])
 @pytest.mark.parametrize("fill_mode", ["constant", "nearest", "reflect", "wrap"])
+@sweep_on("jax", "*-nearest", "wrap-*", "reflect-*")
 def test_a_warp_keeps_its_values_and_its_gradient_is_the_transpose(interpolation, fill_mode):
     images, dy = map(tensor, np.random.default_rng(0).uniform(size=(2, 1, 5, 6, 2)))
     transform = tensor([[2.31, 0.43, -4.17, -0.79, 3.13, -1.57, 0, 0]])

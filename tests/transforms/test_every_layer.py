@@ -17,6 +17,7 @@ from layer_cases import CASES, arguments_for, class_of
 from multigrad.engine.plugin import plugin
 from nestings import assert_slopes, with_derivatives
 from support import BACKEND, compiled, numpy, tensor
+from sweeps import sweep_on
 
 IS_FULL = bool(os.environ.get("FULL_SWEEP"))
 NESTINGS = ["grad of jvp", *["grad of grad of grad", "jvp of grad", "jvp of jvp"] * IS_FULL]
@@ -100,6 +101,20 @@ def along_a_line(name, dtype):
 @pytest.mark.slow
 @pytest.mark.parametrize("nesting", NESTINGS)
 @pytest.mark.parametrize("name", [name for name in CASES if class_of(name) and name not in CHAINS])
+@sweep_on(
+    "jax",
+    "Random*",
+    "*[13]D*",
+    "ConvLSTM*",
+    "*Mix*",
+    "Mosaic*",
+    "*Spectrogram*",
+    "Resizing,*",
+    "Stacked*",
+    "Bidirectional*",
+    "*Cell-*",
+    "Group*",
+)
 def test_each_derivative_is_the_slope_of_the_one_before(name, nesting):
     if (BACKEND, name) == ("mlx", "RandomCrop"):
         with pytest.raises(ValueError, match="Slice indices"):  # Keras's own fault.

@@ -6,6 +6,7 @@ from keras import layers, ops
 from sample_ops import declare, dense, rounded_product, tripled_slope, with_custom_gradient
 from scipy import special
 from support import BACKEND, close, compiled, no_warning, numpy, sgd_step, tensor
+from sweeps import sweep_on
 
 X, V = np.float32([1, 2]), np.float32([1, -3])
 
@@ -229,6 +230,7 @@ def test_a_custom_gradient_of_keras_s_has_a_second_derivative(run):
     close(run(mg.grad(mg.grad(exp)))(tensor(X)), np.exp(X))
 
 
+@sweep_on("jax", "eager")
 def test_ready_made_ops_know_their_forward_mode(run):
     x = tensor(X)
     close(run(tangent_of(mg.ops.reverse_gradient))(x), -V)

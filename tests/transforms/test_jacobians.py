@@ -11,12 +11,14 @@ from keras import ops
 from multigrad.transforms import jacobians
 from sample_ops import declare, softplus, tripled_slope, with_custom_gradient
 from support import close, numpy, sgd_step, tensor
+from sweeps import sweep_on
 
 MODES = ["reverse", "forward", "auto"]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("mode", MODES)
+@sweep_on("jax", "eager-forward", "eager-auto")
 def test_each_mode_gives_the_same_nest(run, mode):
     def f(p, s):
         return {"outer": tripled_slope(p["a"])[:, None] * p["b"] * s, "s": s * s}

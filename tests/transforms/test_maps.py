@@ -13,6 +13,7 @@ from sample_ops import (
     with_custom_gradient,
 )
 from support import BACKEND, close, compiled, numpy, sgd_step, tensor
+from sweeps import sweep_on
 
 X = np.float32([[1, 2], [3, 4], [5, 6]])
 clipped = mg.ops.clip_gradient.with_options(norm=1.0)
@@ -104,6 +105,7 @@ def test_a_forward_may_close_over_the_row(run, rows):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", [layers.GRU, layers.LSTM])
+@sweep_on("jax", "GRU")
 def test_a_recurrent_layer_gives_what_it_does_for_a_batch(kind):
     layer, x = kind(2), tensor(X[..., None] / 6)
     layer.build(x.shape)
@@ -128,6 +130,8 @@ def test_host_code_that_fails_is_not_called_again():
 
 
 @pytest.mark.slow
+@sweep_on("jax", "eager")
+@sweep_on("tensorflow", "compiled")
 def test_fixed_points_and_loops(run):
     def root(a):
         return mg.ops.fixed_point(1.0, (a,), fn=lambda z, a: (z + a / z) / 2)

@@ -8,6 +8,7 @@ import torch
 from captum import attr
 from keras import layers, ops
 from support import close, numpy
+from sweeps import sweep_on
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 
@@ -78,6 +79,7 @@ def same(ours, theirs):
     np.testing.assert_allclose(numpy(ours), theirs.detach().numpy(), rtol=0, atol=1e-5)
 
 
+@sweep_on("jax")
 def test_grad_cam(pair):
     model, twin = pair
     for layer, module in [(model.layers[2], twin.relu), (model.layers[2].conv, twin.conv)]:
@@ -101,6 +103,7 @@ def test_guided_backprop(pair):
     same(mg.explain.guided_backprop(model, IMAGES, CLASSES), theirs.permute(0, 2, 3, 1))
 
 
+@sweep_on("jax")
 def test_integrated_gradients_by_the_embedding_of_an_lstm():
     torch.manual_seed(0)
     table, lstm = nn.Embedding(5, 2), nn.LSTM(2, 3, bias=False, batch_first=True)
@@ -132,6 +135,7 @@ def train_both(view, twin, before_step=lambda step: None):
         close(kernel, as_in_keras(module.weight), 1e-5)
 
 
+@sweep_on("jax")
 def test_pruning_at_once(pair):
     model, twin = pair
     for module in twin.kernel_layers():

@@ -9,6 +9,7 @@ from keras import layers, ops
 from multigrad.explain import grad_cam, guided_backprop, integrated_gradients
 from scipy.special import expit, softmax
 from support import BACKEND, close, compiled, numpy, on_gpu, tensor
+from sweeps import sweep_on
 
 IMAGES = np.random.default_rng(0).normal(size=(2, 2, 4, 3)).astype("float32")
 CLASSES = np.int32([1, 0, 1])
@@ -89,6 +90,7 @@ def test_integrated_gradients_of_an_embedding_with_a_mask():
 
 @pytest.mark.parametrize("wrap", [lambda f: f, mg.jit], ids=["eager", "jit"])
 @pytest.mark.parametrize("name", ["softmax", "sigmoid"])
+@sweep_on("jax", "softmax-eager")
 def test_logits_are_those_of_the_last_activation_alone(name, wrap):
     def ending(model):
         return keras.Sequential([model, layers.Activation(name)])

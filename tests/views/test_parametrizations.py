@@ -8,6 +8,7 @@ from inner_models import OUTPUT, X, network
 from keras import layers
 from multigrad.parametrizations import Prune, Quantize, WeightNorm
 from support import close, numpy, reloaded, sgd_step
+from sweeps import sweep_on
 
 EYE = np.eye(4, dtype="float32")
 W = np.random.default_rng(0).normal(size=(4, 5)).astype("float32")
@@ -81,6 +82,7 @@ def first_step(x, high, axis=None):
 @pytest.mark.parametrize(
     ("bits", "axis", "log_scale"), [(3, None, -0.125), (8, None, -0.125), (3, -1, 0), (4, -1, 0)]
 )
+@sweep_on("jax", "3-*")
 def test_a_quantized_weight_and_its_gradients(bits, axis, log_scale):
     weight, high, others = W**3, 2 ** (bits - 1) - 1, None if axis is None else 0
     view = view_of(weight, Quantize(bits, axis=axis))

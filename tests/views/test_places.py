@@ -8,6 +8,7 @@ from inner_models import B1, HIDDEN, KINDS, OUTPUT, W1, W2, Apply, X, half_squar
 from keras import layers, ops
 from scipy.special import softmax
 from support import BACKEND, HAS_REMAT, close, compiled, numpy, on_gpu, sgd_step, tensor
+from sweeps import sweep_on
 
 SLOPE = OUTPUT @ W2.T  # Of half the sum of squares, by the hidden layer's output.
 ONE = np.ones((1, 1), "float32")
@@ -158,6 +159,7 @@ def test_the_inputs_and_outputs_of_attention():
     close(slopes[1][1], np.zeros((1, 1, 1, 2)))
 
 
+@sweep_on("jax")
 def test_one_direction_of_a_bidirectional_layer():
     both = layers.Bidirectional(layers.GRU(1), merge_mode="mul")
     both(x := tensor(X[None]))
@@ -176,6 +178,7 @@ def test_a_place_has_its_layer_s_dtype(policy):
     close(slope, SLOPE, 3e-2)
 
 
+@sweep_on("jax")
 def test_a_quantized_layer_has_places():
     model, first, _ = network()
     first.quantize("int8")
@@ -236,6 +239,7 @@ def test_a_later_edit_in_place_doesn_t_reach_a_captured_value():
     close(ops.stack(mg.capture(residual, places)(tensor(ONE), layer)[1]), [ONE, 2 * ONE])
 
 
+@sweep_on("jax")
 def test_a_gradient_by_attention_s_input_leaves_the_result_as_it_was():
     attention = layers.MultiHeadAttention(1, 2)
     h = layers.Embedding(3, 2, "random_normal", mask_zero=True)(

@@ -24,6 +24,7 @@ from inner_models import (
 from keras import layers, ops
 from scipy.special import expit
 from support import BACKEND, HAS_REMAT, close, compiled, numpy, reloaded, sgd_step, tensor
+from sweeps import sweep_on
 
 ONE = np.ones((1, 1), "float32")
 rounded = mg.ops.straight_through
@@ -89,6 +90,7 @@ def lstm_in_numpy(x, kernel, recurrent, squash=np.tanh, after=lambda h: h):
     return after(h)
 
 
+@sweep_on("jax")
 def test_an_rnn_reads_a_weight_that_is_computed_once():
     calls, both = [], layers.Bidirectional(layers.LSTM(1, use_bias=False))
     both(x := X[None])
@@ -116,6 +118,7 @@ def test_a_layer_in_time_distributed_and_a_shared_one_are_rewritten_in_each_run(
     close(mg.rewrite(model, outputs={shared: lambda y: y + 1})(np.ones((1, 2, 1))), [[[13], [13]]])
 
 
+@sweep_on("jax")
 def test_attention_with_masks_is_the_model_with_those_weights():
     def transformer():
         x = layers.Embedding(4, 2, mask_zero=True)(tokens := keras.Input((3,), dtype="int32"))
@@ -249,6 +252,7 @@ def test_a_shared_layer_is_matched_under_each_of_its_paths_and_rewritten_once():
         close(mg.rewrite(model, weights={key: doubled})(ONE), [[4]])
 
 
+@sweep_on("jax")
 def test_weights_that_keras_has_quantized_are_refused():
     model = keras.Sequential([keras.Input((1,)), dense := scaling(3)])
     (view := mg.rewrite(model, weights={dense: doubled}))(ONE)
