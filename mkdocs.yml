@@ -1,5 +1,5 @@
 site_name: multigrad
-site_description: Custom gradients for Keras 3, the same on TensorFlow, JAX and PyTorch
+site_description: Custom gradients for Keras 3, the same on TensorFlow, JAX, PyTorch and MLX
 strict: true
 theme: readthedocs
 validation:

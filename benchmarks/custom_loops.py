@@ -8,13 +8,15 @@ import time
 import multigrad as mg
 import keras
 import numpy as np
-from harness import BACKEND, gpu_peak_megabytes, peak_megabytes, race, report
+from harness import BACKEND, gpu_peak_megabytes, peak_megabytes, race, report, wait_for
 from keras import layers, ops
 
 if BACKEND == "jax":
     import jax
 elif BACKEND == "tensorflow":
     import tensorflow as tf
+elif BACKEND == "mlx":
+    import mlx.core as mx
 else:
     import torch
 
@@ -26,9 +28,7 @@ def normal(*shape):
 
 
 def waiting(function, *args):
-    if BACKEND == "jax":
-        return lambda: jax.block_until_ready(function(*args))
-    return lambda: function(*args)
+    return lambda: wait_for(function(*args))
 
 
 def network(width):
@@ -65,24 +65,26 @@ def update_by_hand(model, optimizer):
             optimizer.apply([each.value.grad for each in weights], weights)
         return loss
 
-    if BACKEND != "jax":
+    if BACKEND in ("torch", "tensorflow"):
         return on_torch if BACKEND == "torch" else tf.function(on_tensorflow)
 
-    @jax.jit
+    @own_jit
     def pure(values, moments, x, y):
         def loss_of(values):
             return ops.mean(ops.square(model.stateless_call(values, [], x)[0] - y))
 
-        loss, grads = jax.value_and_grad(loss_of)(values)
+        loss, grads = (jax if BACKEND == "jax" else mx).value_and_grad(loss_of)(values)
         return loss, *optimizer.stateless_apply(moments, grads, values)
 
     state = [[each.value for each in group] for group in (weights, optimizer.variables)]
 
-    def on_jax(x, y):
+    def on_values(x, y):
         loss, *state[:] = pure(*state, x, y)
+        if BACKEND == "mlx":  # Or else it would compute the last update only in the next round.
+            mx.async_eval(loss, state)
         return loss
 
-    return on_jax
+    return on_values
 
 
 def on_updates(size, width, rows):
@@ -105,6 +107,8 @@ def own_scan(step, carry, xs):
         return jax.lax.scan(step, carry, xs)
     if BACKEND == "tensorflow":
         return tf.scan(lambda pair, x: step(pair[0], x), xs, (carry, carry))
+    if BACKEND == "mlx":
+        return ops.scan(step, carry, xs)
     ys = []
     for x in xs.unbind():
         carry, y = step(carry, x)
@@ -122,10 +126,12 @@ def own_gradient(f):
         w = w.detach().requires_grad_()
         return torch.autograd.grad(f(w, *others), w)[0]
 
-    return jax.grad(f) if BACKEND == "jax" else gradient
+    return jax.grad(f) if BACKEND == "jax" else mx.grad(f) if BACKEND == "mlx" else gradient
 
 
 def own_jit(f):
+    if BACKEND == "mlx":
+        return mx.compile(f)
     return jax.jit(f) if BACKEND == "jax" else tf.function(f) if BACKEND == "tensorflow" else f
 
 
@@ -152,7 +158,7 @@ def on_scans(size, length, rows, width):
 
 
 def on_compiling():
-    """The first call less the second, which is what compiling took. torch doesn't compile."""
+    """The first call less the second, which is what compiling took. torch and MLX trace no loop."""
 
     def seconds_for(length):
         w, xs, times = normal(8, 8) / 8, normal(length, 2, 8), []
@@ -172,13 +178,16 @@ def simulation(size, checkpoint):
 
     def energy(stiffness, angles):
         def step(state, _):
-            angles, speeds = state
+            angles, speeds, *carried = state
             pull = ops.sin(ops.roll(angles, 1, 0) - angles)
-            speeds = speeds + 0.01 * (stiffness * (pull - ops.roll(pull, -1, 0)) - ops.sin(angles))
-            return (angles + 0.01 * speeds, speeds), None
+            speeds = speeds + 0.01 * (
+                [*carried, stiffness][0] * (pull - ops.roll(pull, -1, 0)) - ops.sin(angles)
+            )
+            return (angles + 0.01 * speeds, speeds, *carried), None
 
-        first = angles, ops.zeros_like(angles)
-        (_, speeds), _ = mg.scan(step, first, length=1024, checkpoint=checkpoint)
+        # On MLX, a checkpoint saves nothing if it closes over a differentiated tensor.
+        first = angles, ops.zeros_like(angles), *[stiffness] * (BACKEND == "mlx")
+        (_, speeds, *_), _ = mg.scan(step, first, length=1024, checkpoint=checkpoint)
         return ops.mean(ops.square(speeds))
 
     return waiting(mg.jit(mg.grad(energy)), 1.0, normal(size))
@@ -212,7 +221,7 @@ elif __name__ == "__main__":
     on_updates("large", width=512, rows=1024)
     on_scans("small", length=100, rows=8, width=16)
     on_scans("large", length=200, rows=64, width=256)
-    if BACKEND != "torch":
+    if BACKEND in ("jax", "tensorflow"):
         on_compiling()
     on_checkpoints(8192)
     on_checkpoints(131_072)

@@ -30,6 +30,12 @@ def by_hand():
             lambda x, w, b: (y := forward(x, w, b), (x, w, y)), lambda kept, dy: backward(dy, *kept)
         )
         return native
+    if BACKEND == "mlx":
+        import mlx.core as mx
+
+        native = mx.custom_function(forward)
+        native.vjp(lambda primals, dy, y: backward(dy, *primals[:2], y))
+        return native
     if BACKEND == "tensorflow":
         import tensorflow as tf
 

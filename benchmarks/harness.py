@@ -5,6 +5,7 @@ import gc
 import itertools
 import random
 import resource
+import sys
 import threading
 import time
 from pathlib import Path
@@ -17,12 +18,21 @@ BACKEND = keras.config.backend()
 
 
 def wait_for_gpu():
-    """torch queues its work. On JAX, each contender waits for its own result."""
+    """torch queues its work. On JAX and MLX, each contender waits for its own result."""
     if BACKEND == "torch":
         import torch
 
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
+
+
+def wait_for(nest):
+    """JAX queues its work, and MLX computes nothing until it is asked."""
+    if BACKEND == "jax":
+        sys.modules["jax"].block_until_ready(nest)
+    elif BACKEND == "mlx":
+        sys.modules["mlx.core"].eval(nest)
+    return nest
 
 
 def race(contenders, seconds=10, rounds=5):
@@ -68,9 +78,7 @@ def training_steps(model, x, y, steps=2):
     model.train_on_batch(x, y)
     batch = ops.convert_to_tensor(x), ops.convert_to_tensor(y)
     step = model.train_function
-    if BACKEND == "jax":
-        import jax
-
+    if BACKEND in ("jax", "mlx"):
         groups = (model.trainable_variables, model.non_trainable_variables)
         groups += (model.optimizer.variables, model.metrics_variables)
         state = [tuple([variable.value for variable in group] for group in groups)]
@@ -78,7 +86,7 @@ def training_steps(model, x, y, steps=2):
         def run():
             for _ in range(steps):
                 logs, state[0] = step(state[0], iter([batch]))
-            jax.block_until_ready((logs, state))
+            wait_for((logs, state))
 
         return run
     if BACKEND == "tensorflow":

@@ -47,6 +47,10 @@ def eager_call(function):
         import jax
 
         return lambda: jax.block_until_ready(jax.vjp(function, x, w, b)[1](dy))
+    if BACKEND == "mlx":
+        import mlx.core as mx
+
+        return lambda: mx.eval(mx.vjp(function, [x, w, b], [dy]))
     if BACKEND == "tensorflow":
         import tensorflow as tf
 
@@ -85,7 +89,7 @@ def main():
     for name, eager_limit in zip(NETWORKS, (1.05, 1.15), strict=True):
         if BACKEND == "torch":
             steps(name, False, eager_limit)
-        steps(name, True if BACKEND == "torch" else "auto", 1.02)
+        steps(name, True if BACKEND == "torch" else "auto", 1.05 if BACKEND == "mlx" else 1.02)
         pairs = [[first_step(peer, name) for peer in list(PEERS)[:2]] for _ in range(5)]
         report(f"first step, {name} / by hand", *np.transpose(pairs), at_most=1.25)
     print(

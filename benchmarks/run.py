@@ -28,11 +28,14 @@ NAMES = [
     "views",
     "ready_made",
 ]
+ON_MLX = ["plain_ops", "custom_loops"]  # The others have no baseline written for it.
 
 if __name__ == "__main__":
     print(f"{'backend':<11}{'ratio':<62}median (quartiles)", flush=True)
     for name in sys.argv[1:] or NAMES:
-        for backend in filter(importlib.util.find_spec, ["jax", "tensorflow", "torch"]):
+        backends = [*filter(importlib.util.find_spec, ["jax", "tensorflow", "torch"])]
+        backends += ["mlx"] if name in ON_MLX and importlib.util.find_spec("keras_mlx") else []
+        for backend in backends:
             command = [sys.executable, Path(__file__).with_name(f"{name}.py")]
             environment = {**os.environ, "KERAS_BACKEND": backend}
             environment["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # Some start more processes.

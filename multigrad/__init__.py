@@ -1,4 +1,4 @@
-"""Custom gradients for Keras 3 that run the same on TensorFlow, JAX and PyTorch."""
+"""Custom gradients for Keras 3 that run the same on TensorFlow, JAX, PyTorch and MLX."""
 
 from multigrad import startup as _startup
 

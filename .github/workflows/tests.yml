@@ -18,7 +18,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        env: [jax, tensorflow, torch, cross, extras, recipes, lint, docs,
+        env: [jax, tensorflow, torch, mlx, cross, cross-mlx, extras, recipes, lint, docs,
           oldest-jax, oldest-tensorflow, oldest-torch, newest-jax, newest-tensorflow, newest-torch]
     steps:
       - uses: actions/checkout@v4

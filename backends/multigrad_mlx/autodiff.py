@@ -52,10 +52,8 @@ class MlxAutodiff(Plugin):
 
     def vjp(self, function: Function, primals: Sequence[Tensor]) -> tuple[list[Tensor], Pullback]:
         """MLX has no pullback that outlives its function, so each pull runs that again."""
-        rerun, primals = (
-            Rerun(functools.partial(_call, function), TRACE_NOTES),
-            list(map(copy.copy, primals)),
-        )
+        rerun = Rerun(functools.partial(_call, function), TRACE_NOTES)
+        primals = list(map(copy.copy, primals))  # The caller may edit its own in place.
         results, _ = _pulled(rerun.first, primals, lambda results: [None] * len(results))
         note_reads(rerun.variables)
         unchecked = [list(map(copy.copy, results))]

@@ -39,4 +39,5 @@ def checkpoint(
         return gradients_of(again, later, cotangents, needs)
 
     # The forward is a run of its own, so that a closure that went unseen is refused like an op's.
-    return list(custom_vjp(Rule("checkpoint", "`multigrad.checkpoint`", again, backward), sources))
+    rule = Rule("checkpoint", "`multigrad.checkpoint`", again, backward, first_call=True)
+    return list(custom_vjp(rule, sources))

@@ -15,7 +15,7 @@ from multigrad.extend import Refusal, Rule, is_building, mapped, mode
 
 from multigrad_mlx.graphs import are_differentiated, is_computed_from
 from multigrad_mlx.replicas import as_on_one_device
-from multigrad_mlx.traces import in_transform, needs_values
+from multigrad_mlx.traces import in_transform, needs_values, open_traces
 
 Arrays = Sequence[mx.array]
 Function = Callable[..., Any]
@@ -30,7 +30,14 @@ def custom_vjp(rule: Rule, inputs: Arrays) -> Arrays:
     results = _naming_loops(rule, rule.forward, list(map(mx.stop_gradient, inputs)))
     if mode().notes.get("is_recording"):  # MLX can't list a custom function's operations.
         return list(map(mx.stop_gradient, results))
-    return _Joint(rule).join(inputs, [_refusing_closures(rule, y) for y in results])
+    if rule.first_call or not _is_compiled():
+        results = [_refusing_closures(rule, y) for y in results]
+    return _Joint(rule).join(inputs, results)
+
+
+def _is_compiled() -> bool:
+    """Each further node would then cost time in every step, and a needless gradient costs none."""
+    return "compile" in open_traces()
 
 
 def custom(
@@ -64,7 +71,7 @@ class _Joint:
     """
 
     def __init__(self, rule: Rule) -> None:
-        self.rule = rule
+        self.rule, self.is_compiled = rule, _is_compiled()
         self.used: set[int] = set()
         self.needed: set[int] = set()
 
@@ -75,7 +82,7 @@ class _Joint:
         return self._tapped(inputs, joined(list(inputs), list(results)))
 
     def _tapped(self, inputs: Arrays, results: Arrays) -> list[mx.array]:
-        varied = [index for index, x in enumerate(inputs) if is_inexact(x)]
+        varied = [index for index, x in enumerate(inputs) if is_inexact(x) and not self.is_compiled]
         sensors = [_tap(self.needed.add, i, inputs[i]) for i in varied if len(varied) > 1]
         if len(results) == 1 and not sensors and is_inexact(results[0]):
             return list(results)
@@ -95,7 +102,7 @@ class _Joint:
             functools.partial(_naming_loops, rule, rule.backward), residuals, given, needs
         )
         dense = (_zeros(x) if dx is None else dx for x, dx in zip(inputs, gradients, strict=True))
-        return [*dense, *map(_zeros, results)]
+        return [*dense, *cotangents]  # These reach only what the forward closes over.
 
     def _refuse_forward_mode(self, *_: object) -> NoReturn:
         raise self.rule.forward_mode_error()

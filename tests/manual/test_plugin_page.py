@@ -1,17 +1,20 @@
 """The plugins that the manual shows are the ones that are tested."""
 
+import os
 import re
-import tomllib
 
 import pytest
 from pages import BLOCK
-from support import BACKEND, ROOT, script
+from support import BACKEND, ROOT, SUPPORT, script
 
 PAGE = (ROOT / "docs" / "plugins.md").read_text("utf-8")
-NUMPY_PLUGIN, TORCH_PLUGIN, DERIVATIVES, CONFORMANCE = BLOCK.findall(PAGE)
+NUMPY_PLUGIN, CONFORMANCE = BLOCK.findall(PAGE)
+EXCERPTS = re.findall(r"^```py\n# (\S+)\n(.*?)^```", PAGE, re.MULTILINE | re.DOTALL)
 
 TRAINING = """
+import multigrad as mg
 import keras
+import numpy as np
 from multigrad.engine.plugin import plugin
 
 assert type(plugin()).__name__ == "SmallTorchPlugin"
@@ -31,13 +34,19 @@ def test_the_page_shows_the_numpy_plugin():
     assert source.endswith(NUMPY_PLUGIN)
 
 
+def test_the_excerpts_are_from_the_mlx_plugin():
+    assert len(EXCERPTS) > 4
+    for name, excerpt in EXCERPTS:
+        source = (ROOT / "backends" / "multigrad_mlx" / name).read_text("utf-8")
+        lines = (line.strip() for line in source.splitlines())  # Each search goes on from the last.
+        assert all(x.strip() in lines for x in excerpt.splitlines() if x.strip() != "..."), excerpt
+
+
 @pytest.mark.slow
-@pytest.mark.skipif(BACKEND != "torch", reason="The example is a plugin for torch.")
-def test_the_plugin_with_gradients_gives_known_derivatives_and_conforms(tmp_path):
-    declared = tomllib.loads(re.findall(r"```toml\n(.*?)```", PAGE, re.DOTALL)[1])
-    target = declared["project"]["entry-points"]["multigrad.backends"]["torch"]
-    (tmp_path / f"{target.partition(':')[0]}.py").write_text(TORCH_PLUGIN, "utf-8")
+@pytest.mark.skipif(BACKEND != "torch", reason="This plugin is for torch.")
+def test_the_required_methods_are_enough_to_train_and_to_conform(tmp_path):
     (installed := tmp_path / "small_torch-0.dist-info").mkdir()
     (installed / "METADATA").write_text("Name: small-torch\nVersion: 0\n", "utf-8")
-    (installed / "entry_points.txt").write_text(f"[multigrad.backends]\ntorch = {target}", "utf-8")
-    script(DERIVATIVES + TRAINING + CONFORMANCE, PYTHONPATH=str(tmp_path))
+    entry = "[multigrad.backends]\ntorch = small_torch:SmallTorchPlugin"
+    (installed / "entry_points.txt").write_text(entry, "utf-8")
+    script(TRAINING + CONFORMANCE, PYTHONPATH=os.pathsep.join([str(tmp_path), str(SUPPORT)]))

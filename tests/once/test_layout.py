@@ -39,7 +39,7 @@ def imports(path):
 def test_the_package_imports_no_engine():
     roots = {name.split(".")[0] for path in MODULES.values() for name in imports(path)}
     assert "keras" in roots
-    assert not [root for root in roots if root.endswith(("jax", "torch", "tensorflow"))]
+    assert not [root for root in roots if root.endswith(("jax", "torch", "tensorflow", "mlx"))]
 
 
 def part_of(module):

@@ -14,6 +14,7 @@ from support import BACKEND, close, native_grad, numpy, on_gpu, tensor
 from survey import of_layers  # noqa: F401
 from survey.cases import CASES
 from survey.report import difference
+from sweeps import sweep_on
 
 pytestmark = pytest.mark.usefixtures("portable")
 SELU = 1.0507009873554805 * 1.6732632423543772
@@ -267,6 +268,7 @@ IN_FLOAT64 = (
 
 @pytest.mark.slow
 @pytest.mark.parametrize("hook", REPAIRS, ids=lambda hook: hook.name)
+@sweep_on("jax", "nn.ctc_decode", "image.elastic_transform", "numpy.histogram")
 def test_a_backend_gets_the_repairs_that_change_its_results_and_no_others(hook, request):
     if is_wide := hook.name in IN_FLOAT64 and BACKEND != "mlx":  # MLX has no float64.
         request.getfixturevalue("float64")
@@ -298,6 +300,7 @@ def test_a_backend_gets_the_repairs_that_change_its_results_and_no_others(hook, 
         assert hook.name in plugin().needless_repairs
 
 
+@sweep_on("jax", "eager")
 def test_the_last_update_of_a_place_wins(run, request):
     request.addfinalizer(mg.portable().close)
     random = np.random.default_rng(0)
