@@ -1,4 +1,4 @@
-"""Differentiates by `mx.vjp`, and maps by `mx.vmap`."""
+"""Differentiates by `mx.vjp`."""
 
 import copy
 import functools
@@ -21,14 +21,11 @@ from multigrad.extend import (
 )
 
 from multigrad_mlx import checkpoints, graphs, programs, rules
-from multigrad_mlx.custom_gradients import checking_transposes, keeping_backwards
+from multigrad_mlx.custom_gradients import checking_transposes
+from multigrad_mlx.maps import guarding_maps
 from multigrad_mlx.operators import as_on_other_engines
-from multigrad_mlx.retention import TRACE_NOTES, before_derivative, note_reads, retaining
-from multigrad_mlx.traces import (
-    has_values,
-    is_for_lack_of_values,
-    tracing,
-)
+from multigrad_mlx.retention import differentiating, note_reads
+from multigrad_mlx.traces import NOTES, has_values
 
 Function = Callable[..., list[Tensor]]
 _NO_RULE = re.compile(r"(?:vjp\] Not|VJP not) implemented for (\w+)|\[(\w+)\] Cannot calculate VJP")
@@ -52,54 +49,29 @@ class MlxAutodiff(Plugin):
 
     def vjp(self, function: Function, primals: Sequence[Tensor]) -> tuple[list[Tensor], Pullback]:
         """MLX has no pullback that outlives its function, so each pull runs that again."""
-        rerun = Rerun(functools.partial(_call, function), TRACE_NOTES)
+        rerun = Rerun(functools.partial(_call, function), NOTES)
         primals = list(map(copy.copy, primals))  # The caller may edit its own in place.
         results, _ = _pulled(rerun.first, primals, lambda results: [None] * len(results))
         note_reads(rerun.variables)
-        unchecked = [list(map(copy.copy, results))]
+        first = list(map(copy.copy, results))
 
         def pullback(cotangents: Sequence[Tensor | None]) -> list[Tensor]:
             def seeds(again: list[Tensor]) -> Sequence[Tensor | None]:
-                if unchecked:
-                    _require_same(unchecked.pop(), again, cotangents)
+                _require_same(first, again, cotangents)
                 return cotangents
 
             return _pulled(rerun.again, primals, seeds)[1]
 
         return results, pullback
 
-    def vmap(
-        self, function: Function, inputs: Sequence[Tensor], at_once: int | None = None
-    ) -> Sequence[Tensor]:
-        if at_once is not None and at_once < len(inputs[0]):
-            return self._in_groups(function, inputs, at_once)
-        placeholders: list[Tensor] = []
-
-        def on_rows(rows: list[Tensor]) -> list[Tensor]:
-            placeholders.extend(map(copy.copy, rows))
-            return retaining(lambda: list(function(*rows)))
-
-        try:
-            with keeping_backwards(), tracing("map"), noting(rows=placeholders):
-                return mx.vmap(on_rows)(list(inputs))
-        except Exception as error:
-            if not (is_for_lack_of_values(error) or "vmap]" in str(error)):
-                raise
-        return super().vmap(function, inputs)
-
-    def _in_groups(self, function: Function, inputs: Sequence[Tensor], size: int) -> list[Tensor]:
-        groups: list[Sequence[Tensor]] = []
-        for start in range(0, len(inputs[0]), size):
-            rows = [x[start : start + size] for x in inputs]
-            # Or else MLX would compute them all side by side.
-            groups.append(
-                self.vmap(function, rules.computed_after(rows, groups[-1]) if groups else rows)
-            )
-        return [mx.concatenate(parts) for parts in zip(*groups, strict=True)]
-
 
 def _call(function: Function, *args: Tensor) -> list[Tensor]:
-    with checking_transposes(), as_on_other_engines(), noting(is_recording=False):
+    with (
+        checking_transposes(),
+        guarding_maps(),
+        as_on_other_engines(),
+        noting(is_recording=False),
+    ):
         return function(*args)
 
 
@@ -120,21 +92,31 @@ def _pulled(
         cotangents = [mx.asarray(dy, y.dtype) for y, dy in used]
         return rules.custom(lambda _: mx.array(0.0), lambda *_: cotangents)([y for y, _ in used])
 
-    before_derivative(primals)
+    def derive() -> list[Sequence[Tensor]]:
+        _, gradients = mx.vjp(seeded, list(primals), [mx.array(1.0)])
+        return [results, gradients]
+
     try:
-        _, gradients = retaining(lambda: mx.vjp(seeded, list(primals), [mx.array(1.0)]))
+        found, gradients = differentiating(derive, primals)
     except (ValueError, RuntimeError) as error:
         if gap := _NO_RULE.search(str(error)):
             raise missing_derivative("MLX", f"`{gap[1] or gap[2]}`") from error
         raise
-    return results, gradients
+    return list(found), list(gradients)
 
 
 def _require_same(first: list[Tensor], again: list[Tensor], cotangents: Sequence[Any]) -> None:
     same = mx.array([x.shape for x in first] == [x.shape for x in again])
     for old, new, dy in zip(first, again, cotangents, strict=True) if same else ():
-        if dy is not None and old.size:  # A GPU may add in another order.
-            allowed = 1e-3 * mx.max(mx.abs(old))
-            same &= ~mx.any(mx.abs(new - old) > allowed)
+        if dy is not None and old.size and rules.is_inexact(old):
+            same &= ~mx.any(mx.abs(new - old) > _rounding_of(old))
     if has_values(same) and not same:
         raise other_run("gave another result")
+
+
+def _rounding_of(x: Tensor) -> Tensor | float:
+    """A GPU may add in another order each time."""
+    if mx.default_device() == mx.cpu:
+        return 0.0
+    sizes = mx.nan_to_num(mx.abs(x), posinf=0.0)
+    return 16 * mx.finfo(sizes.dtype).eps * mx.max(sizes)

@@ -6,9 +6,8 @@ import mlx.core as mx
 from multigrad.extend import Rerun, Rule, Scope, Tensor, gradients_of
 
 from multigrad_mlx.graphs import are_differentiated
-from multigrad_mlx.retention import TRACE_NOTES
 from multigrad_mlx.rules import computed_after, custom_vjp
-from multigrad_mlx.traces import in_keras_map, in_transform, open_traces
+from multigrad_mlx.traces import NOTES, in_keras_map, in_transform, open_traces
 
 
 def checkpoint(
@@ -17,7 +16,7 @@ def checkpoint(
     # A map's placeholders would hide what the function closes over.
     if not in_transform() or {"map", "shapes"} & set(open_traces()) or in_keras_map():
         return function(inputs)
-    rerun = Rerun(lambda *inputs: function(inputs), TRACE_NOTES)
+    rerun = Rerun(lambda *inputs: function(inputs), NOTES)
     # With nodes of their own, the inputs and weights differ from the same tensors in a closure.
     inputs, weights = list(map(mx.contiguous, inputs)), dict[int, Tensor]()
     scope = Scope(on_read=lambda each, value: weights.setdefault(id(each), mx.contiguous(value)))

@@ -17,9 +17,9 @@ from multigrad_mlx.retention import retaining
 from multigrad_mlx.traces import (
     has_values,
     in_transform,
-    is_for_lack_of_values,
     needs_values,
     open_traces,
+    or_else,
     tracing,
 )
 
@@ -71,7 +71,10 @@ class _Compiled:
     def __init__(self, function: Callable[..., Any]) -> None:
         def traced(*args: Any) -> Any:
             with noting(traces=("compile",)):
-                return retaining(lambda: function(*args))
+                key, results = mx.random.state[0].tolist(), retaining(lambda: function(*args))
+                if mx.random.state[0].tolist() != key:
+                    raise needs_values("It draws anew from MLX's own generator")
+                return results
 
         self._function, self._compiled = function, mx.compile(traced)
 
@@ -84,13 +87,14 @@ class _Compiled:
         return results
 
     def _run(self, args: Sequence[Any]) -> Any:
-        if self._compiled is not None and not _switch.blocks:
-            try:
-                return _apart_from_closures(self._compiled, args)
-            except Exception as error:
-                if not is_for_lack_of_values(error):
-                    raise
-                self._compiled = None
+        if self._compiled is None or _switch.blocks:
+            return self._function(*args)
+        return or_else(
+            lambda: _apart_from_closures(self._compiled, args), lambda: self._give_up(args)
+        )
+
+    def _give_up(self, args: Sequence[Any]) -> Any:
+        self._compiled = None
         return self._function(*args)
 
 
@@ -132,15 +136,15 @@ class _Switch:
 
     def __init__(self) -> None:
         self.lock, self.blocks, self.was_on = threading.Lock(), 0, False
-        self._runs = runs = [0]
-        self._counted = mx.compile(lambda x: runs.append(runs.pop() + 1))
+        self._runs: list[None] = []
+        self._noting = mx.compile(lambda x: self._runs.append(x))
 
     def is_on(self) -> bool:
         """Nothing tells, but then a compiled function's Python code runs only once."""
-        self._counted(None)
-        before = self._runs[0]
-        self._counted(None)
-        return self._runs[0] == before
+        self._noting(None)
+        self._runs.clear()
+        self._noting(None)
+        return not self._runs
 
 
 _switch = _Switch()

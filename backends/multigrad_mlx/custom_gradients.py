@@ -72,5 +72,9 @@ def _call_checked(proceed: Callable[..., Any], function: Any, *args: Any, **kwar
 
 
 def _name() -> str:
-    calls = (each for each in call_stack() if each.f_code is custom_gradient.__call__.__code__)
-    return next((getattr(x.f_locals["fun"], "__name__", "") for x in calls), "mx.custom_function")
+    """That of the function behind Keras's `custom_gradient`, or else of the code that calls MLX's own."""
+    ours = ("multigrad.", "multigrad_mlx.")
+    caller = next(x for x in call_stack() if not x.f_globals.get("__name__", "").startswith(ours))
+    if caller.f_code is custom_gradient.__call__.__code__:
+        return getattr(caller.f_locals["fun"], "__name__", "custom_gradient")
+    return caller.f_code.co_name

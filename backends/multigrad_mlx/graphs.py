@@ -64,16 +64,16 @@ class _Graph:
             self._arguments[node].append(argument)
         self._starts = [self._arguments[f'"start{index}"'][0] for index in range(len(arrays))]
 
-    def reach(self, barriers: Container[str], goal: str = "") -> list[bool]:
-        """For each array, whether a goal or that operation lies behind it, and no barrier between."""
+    def reach(self, barriers: Container[str], operation: str | None = None) -> list[bool]:
+        """For each array, whether a goal or this operation lies behind it, and no barrier between."""
 
         def reaches(start: str) -> bool:
             pending, seen = list(self._arguments[start]), set()
             while pending:
-                operation = self._operations.get(node := pending.pop())
-                if node.startswith('"goal') or operation == goal:
+                found = self._operations.get(node := pending.pop(), "")
+                if node.startswith('"goal') or found == operation:
                     return True
-                if not (node in seen or node.startswith('"end') or operation in barriers):
+                if not (node in seen or node.startswith('"end') or found in barriers):
                     seen.add(node)
                     pending += self._arguments[node]
             return False

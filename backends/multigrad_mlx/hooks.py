@@ -42,10 +42,29 @@ NUMPY_OPERANDS = Hook(
 EVALUATIONS = Hook(
     "mlx: evaluations",
     "After an inner derivative, a look at a value drops the graph that an outer `mx.grad` needs.",
-    *((mx.array, name) for name in (*_WAYS_OUT, "__bool__", "__int__", "__index__", "__repr__")),
+    *(
+        (mx.array, name)
+        for name in (*_WAYS_OUT, "__bool__", "__int__", "__index__", "__repr__", "__format__")
+    ),
     (mx, "eval"),
     (mx, "async_eval"),
     (BACKEND_OPS.core, "convert_to_numpy"),
+)
+EDITS = Hook(
+    "mlx: edits",
+    "Compiled code would keep the old value of an array that it closes over, and a second run see the new.",
+    *((mx.array, name) for name in ("__setitem__", *(f"__i{name}__" for name in OPERATORS))),
+)
+CONVOLUTIONS = Hook(
+    "mlx: convolutions",
+    "`mx.vmap` mixes up the channels of a grouped one if only its kernel is mapped, as in a Jacobian.",
+    *((mx, f"conv{kind}") for kind in ("1d", "2d", "3d", "_general")),
+    *((mx, f"conv_transpose{rank}d") for rank in (1, 2, 3)),
+)
+KERAS_MAPS = Hook(
+    "mlx: keras maps",
+    "It is `mx.vmap`, which drops the backward of a custom gradient.",
+    (BACKEND_OPS.core, "vectorized_map"),
 )
 CUSTOM_GRADIENTS = Hook(
     "mlx: custom gradients",

@@ -12,18 +12,21 @@ from multigrad.extend import HostFunction, ResultSpec, Tensor, Unsupported, is_b
 
 from multigrad_mlx.autodiff import MlxAutodiff
 from multigrad_mlx.compiler import MlxCompiler, without_compiler
+from multigrad_mlx.edits import edits_of
+from multigrad_mlx.maps import MlxMaps
 from multigrad_mlx.operators import as_on_other_engines
-from multigrad_mlx.repairs import RIGHT_IN_KERAS, Versioned
+from multigrad_mlx.repairs import RIGHT_IN_KERAS
 from multigrad_mlx.replicas import Processes
 from multigrad_mlx.state import MlxState
 from multigrad_mlx.traces import has_values, in_transform, needs_values, open_traces
 
 
-class MlxPlugin(MlxAutodiff, MlxCompiler, MlxState):
+class MlxPlugin(MlxAutodiff, MlxMaps, MlxCompiler, MlxState):
     tensor_type = mx.array
     replicas = Processes()
     needless_repairs = RIGHT_IN_KERAS
     pools_share_ties = True
+    edits_of = staticmethod(edits_of)
 
     def host_call(
         self,
@@ -66,9 +69,6 @@ class MlxPlugin(MlxAutodiff, MlxCompiler, MlxState):
     def stepping(self, label: str, lock: AbstractContextManager[Any] | None = None) -> ExitStack:
         (blocks := as_on_other_engines()).enter_context(super().stepping(label, lock))
         return blocks
-
-    def versioned(self, tensor: Tensor) -> Tensor:
-        return Versioned(tensor) if isinstance(tensor, mx.array) else tensor
 
     def setting(self, name: Any) -> AbstractContextManager[Any]:
         if name in ("float64", "float64 by default"):

@@ -12,7 +12,7 @@ from multigrad_mlx.hooks import CUSTOM_GRADIENTS, STOPPED_GRADIENTS
 from multigrad_mlx.traces import has_values, tracing
 
 _LINEAR = Linear.by_name(
-    (Linear.ALL, "Add Concatenate Subtract Pad SliceUpdate"),
+    (Linear.ALL, "Add Concatenate Subtract Pad"),
     (Linear.ALL_BUT_FIRST, "Select"),
     (Linear.EITHER, "Convolution Matmul Multiply"),
     (
@@ -24,13 +24,13 @@ _LINEAR = Linear.by_name(
     (({0, 1},), "DynamicSliceUpdate"),
     (({0, 2}, {1, 2}), "AddMM"),
 )
-# By name: the position of its kind among its settings, and the kinds that add or overwrite.
+# Their first setting is a `ReduceType` of MLX's C++ classes. These are its values for a sum or an overwrite.
 _LINEAR_KINDS = {
-    "Reduce": (0, {2}),
-    "Scan": (0, {2}),
-    "Scatter": (0, {2, 4}),
-    "ScatterAxis": (0, {0, 1}),
-    "SliceUpdate": (0, {2, 4}),
+    "Reduce": {2},
+    "Scan": {2},
+    "Scatter": {2, 4},
+    "ScatterAxis": {0, 1},
+    "SliceUpdate": {2, 4},
 }
 
 
@@ -46,7 +46,7 @@ def record(
 
     with (
         tracing("compile"),
-        noting(is_recording=True),
+        noting(is_recording=True, can_abandon=False),
         CUSTOM_GRADIENTS.by(_see_through),
         STOPPED_GRADIENTS.by(_mark_as_stopped),
     ):
@@ -81,9 +81,10 @@ def _node(
 ) -> Node:
     name, settings = part["name"], part["arguments"]
     groups = _LINEAR.get(name, ())
-    if name in _LINEAR_KINDS:
-        place, kinds = _LINEAR_KINDS[name]
-        groups = groups or ({0, len(arguments) - 1},) if int(settings[place]) in kinds else ()
+    if name in _LINEAR_KINDS and int(settings[0]) in _LINEAR_KINDS[name]:
+        groups = (
+            {0, len(arguments) - 1},
+        )  # The array and its updates, but no indices between them.
     if not mx.issubdtype(dtype, mx.inexact):
         groups = ()
     return Node(name.lower(), arguments, groups, name == "Depends", math.prod(shape))

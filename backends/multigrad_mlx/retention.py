@@ -7,9 +7,10 @@ dropped while a custom backward is running, so that is where such code runs.
 """
 
 import functools
+import itertools
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import keras
@@ -17,11 +18,10 @@ import mlx.core as mx
 from multigrad.extend import mode, noting, own_values_of
 
 from multigrad_mlx.hooks import EVALUATIONS
-from multigrad_mlx.rules import custom
-from multigrad_mlx.traces import in_transform, open_traces
+from multigrad_mlx.rules import Arrays, custom
+from multigrad_mlx.traces import has_values, in_transform, open_traces
 
 Result = TypeVar("Result")
-TRACE_NOTES = ("is_retaining", "primals", "traces")
 # Those that derivatives have read, by thread and `id`. An array is computed by the thread that made it.
 _variables = weakref.WeakValueDictionary[tuple[int, int], keras.Variable]()
 
@@ -46,19 +46,22 @@ def retaining(function: Callable[[], Result]) -> Result:
     return results.pop()
 
 
-def before_derivative(primals: Sequence[mx.array]) -> None:
-    """Guards the graph of an outer derivative. With none, lets go of the graphs of earlier steps."""
+def differentiating(derive: Callable[[], list[Arrays]], primals: Arrays) -> list[Arrays]:
+    """Calls `derive`, which takes a derivative. Neither it nor one around it then loses its graph."""
     if _is_retaining():
-        return
-    if in_transform():  # It is the trainer's or the user's, whose code goes on after ours.
-        _guard_evaluations()
-    else:  # A weight that was first computed while retaining would keep all its predecessors.
-        own = (
-            each
-            for (thread, _), each in list(_variables.items())
-            if thread == threading.get_ident()
-        )
+        return derive()
+    if not in_transform():
+        # A weight that was first computed while retaining would keep all its predecessors.
+        here = threading.get_ident()
+        own = (each for (thread, _), each in list(_variables.items()) if thread == here)
         mx.async_eval(primals, own_values_of(own))
+        return retaining(derive)
+    _guard_evaluations()  # The trainer's or the user's code goes on after ours, and doesn't retain.
+    results = retaining(derive)
+    has_values(
+        *itertools.chain(*results)
+    )  # No hook sees `np.asarray`, which then has nothing to compute.
+    return results
 
 
 def note_reads(variables: Iterable[keras.Variable]) -> None:

@@ -13,7 +13,6 @@ from multigrad.extend import (
     given_value,
     in_rnn_cell,
     is_building,
-    noting,
     own_values_of,
     take_execution,
     writes_are_held,
@@ -23,8 +22,8 @@ from multigrad_mlx.traces import (
     in_compiled_step,
     in_keras_map,
     in_transform,
-    is_our_request,
     open_traces,
+    or_else,
 )
 
 _UNSEEN = "MLX's own `mx.compile`, `mx.vmap` or `mx.grad`"
@@ -74,13 +73,12 @@ class MlxState(Plugin):
             if not model.jit_compile:
                 return function(state, batches)
             execution = take_execution(model, batches)
-            try:
-                with noting(retries_step=True):
-                    return function(state, iter(execution))
-            except Exception as error:
-                if not is_our_request(error):
-                    raise
-            model.jit_compile = False
-            return function(state, iter(execution))
+
+            def uncompiled() -> Any:
+                model.jit_compile = False
+                return function(state, iter(execution))
+
+            # Any other failure is what Keras alone would give.
+            return or_else(lambda: function(state, iter(execution)), uncompiled, only_if_asked=True)
 
         return run

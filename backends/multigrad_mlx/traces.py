@@ -6,43 +6,62 @@ from placeholders, and then has no values. MLX tells neither, so this module fin
 
 import contextlib
 from collections.abc import Callable
-from typing import Literal
+from types import FrameType
+from typing import Literal, TypeVar
 
 import mlx.core as mx
 from keras.src.backend.common.global_state import get_global_attribute
+from keras_mlx.src import trainer
 from keras_mlx.src.ops.core import UnboundedLoopError, vectorized_map
 from keras_mlx.src.random import _TRACING_COMPILED_STEP
-from multigrad.extend import Unsupported, call_stack, mode, noting, running_loops
+from multigrad.extend import Unsupported, call_stack, mode, noting
 
 Trace = Literal["compile", "map", "shapes", "unknown"]
 """The last is the user's own `mx.compile`, `mx.vmap` or `mx.grad`, which nothing tells apart."""
+NOTES = (
+    "traces",  # See `open_traces`.
+    "can_abandon",  # Whether `or_else` is waiting around the running code.
+    "is_retaining",  # See `retention.py`.
+    "primals",  # The arguments of all our open derivatives.
+)
+"""The mode's notes that tell of the present, even in a function that is run again."""
 _NO_VALUES = "Attempting to eval an array during function transformations"
-_NO_BOUND = "needs `maximum_iterations` when it is traced"
-_CANNOT = "which it can't do under `mx.compile` or `mx.vmap`"
+_OF_A_TRACE = (_NO_VALUES, "needs `maximum_iterations` when it is traced", "vmap]")
+Result = TypeVar("Result")
+
+
+class _Abandoned(BaseException):
+    """It is no `Exception`, which Keras would wrap, and the user's code may catch."""
 
 
 class _NeedsValues(Unsupported, UnboundedLoopError):
     """Keras's trainer takes it for its own sign to warn, and to go on without `mx.compile`."""
 
 
-def needs_values(what: str) -> Exception:
-    """The error that abandons a trace."""
-    kind = Unsupported if "retries_step" in mode().notes else _NeedsValues
-    return kind.of(
+def needs_values(what: str) -> BaseException:
+    """What abandons the trace, or else says why the user's own can't go on."""
+    if mode().notes.get("can_abandon"):
+        return _Abandoned()
+    return _NeedsValues.of(
         "compile",
-        f"{what}, {_CANNOT}. Use `multigrad.jit` and `multigrad.vmap`, which run such code as it is, or "
-        "`jit_compile=False`.",
+        f"{what}, which it can't do under `mx.compile` or `mx.vmap`. Use `multigrad.jit` and "
+        "`multigrad.vmap`, which run such code as it is, or `jit_compile=False`.",
     )
 
 
-def is_our_request(error: Exception) -> bool:
-    """Whether `needs_values` made it. Keras rebuilds an error from its message."""
-    return _CANNOT in str(error)
-
-
-def is_for_lack_of_values(error: Exception) -> bool:
-    """Whether code that failed so in a trace may yet run outside one."""
-    return is_our_request(error) or any(text in str(error) for text in (_NO_VALUES, _NO_BOUND))
+def or_else(
+    trace: Callable[[], Result], run: Callable[[], Result], *, only_if_asked: bool = False
+) -> Result:
+    """Returns `trace()`, or `run()` if `needs_values` or MLX itself says that it can't be traced."""
+    try:
+        with noting(can_abandon=True):
+            return trace()
+    except _Abandoned:
+        pass
+    except Exception as error:
+        if only_if_asked or not any(text in str(error) for text in _OF_A_TRACE):
+            raise
+    return run()
 
 
 def tracing(kind: Trace) -> contextlib.AbstractContextManager[None]:
@@ -55,7 +74,12 @@ def open_traces() -> tuple[Trace, ...]:
         return noted
     if in_compiled_step():
         return ("compile",)
-    return ("unknown",) if _is_mlx_tracing() and not any(running_loops(None)) else ()
+    is_open = _is_mlx_tracing() and not any(map(_is_trainer_s_derivative, call_stack()))
+    return ("unknown",) if is_open else ()
+
+
+def _is_trainer_s_derivative(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "loss_and_updates" and frame.f_globals is vars(trainer)
 
 
 def in_transform() -> bool:

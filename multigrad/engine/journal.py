@@ -4,16 +4,18 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from multigrad.base.errors import Refusal, RefusedValue
+from multigrad.base.keras_internals import is_building
 from multigrad.base.mode import changed, mode
 
 Result = TypeVar("Result")
-Entry = tuple[str, Any, Exception | None]  # A label, and the result or the error that it got.
+Entry = tuple[str, Any, BaseException | None]  # A label, and the result or the error that it got.
 
 
 def once(label: str, compute: Callable[[], Result]) -> Result:
     """Returns `compute()`. In a function that is run again, returns what it did the first time."""
     journal = mode().journal
-    return compute() if journal is None else journal(label, compute)
+    # Only the first run builds a layer.
+    return compute() if journal is None or is_building() else journal(label, compute)
 
 
 def writing_to(entries: list[Entry]) -> Callable[..., Any]:
@@ -24,7 +26,7 @@ def writing_to(entries: list[Entry]) -> Callable[..., Any]:
         try:
             with changed(journal=outer):
                 result = once(label, compute)
-        except Exception as error:  # The function may catch it, and take another way.
+        except BaseException as error:  # The function may catch it, and take another way.
             entries.append((label, None, error))
             raise
         entries.append((label, result, None))

@@ -297,9 +297,12 @@ class Plugin(abc.ABC):
         """Returns the tensor in a form on which `+=` rebinds the name and changes no one else's."""
         return tensor
 
-    def versioned(self, tensor: Tensor) -> Tensor:
-        """Returns the tensor in a form whose `_version` changes whenever its value does."""
-        return tensor
+    def edits_of(self, tensor: Tensor) -> int | None:
+        """A count that grows with each edit of the tensor in place, from the first call on.
+
+        `None` if there can be none, or if the engine's compiler and derivatives follow them by themselves.
+        """
+        return None
 
     def ensure_shapes(
         self,

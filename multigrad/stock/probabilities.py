@@ -21,7 +21,6 @@ _origins: dict[int, _Origin] = {}  # By `id`, for tensors that take no attribute
 
 
 def _remember(probabilities: Tensor, logits: Tensor, axis: int | None) -> Tensor:
-    probabilities, logits = plugin().versioned(probabilities), plugin().versioned(logits)
     origin = logits, axis, _edits(logits), _edits(probabilities)
     try:
         probabilities.multigrad_origin = origin
@@ -34,8 +33,8 @@ def _remember(probabilities: Tensor, logits: Tensor, axis: int | None) -> Tensor
 def _edits(x: Tensor) -> int:
     try:
         return x._version
-    except (AttributeError, RuntimeError):  # It can't be edited, or keeps no count.
-        return 0
+    except (AttributeError, RuntimeError):  # It keeps no count of its own.
+        return plugin().edits_of(x) or 0
 
 
 def _origin_of(x: Any) -> _Origin | None:

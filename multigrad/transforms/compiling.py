@@ -158,7 +158,7 @@ class _Jitted:
             if type(leaf) is int and leaf not in seen and len(seen) + 1 == _MANY_INTEGERS:
                 warnings.warn(
                     f"{new.label} has had {_MANY_INTEGERS} values of the integer "
-                    f"`{self._paths(new.signature)[index]}`, which is static. On JAX and TensorFlow, each "
+                    f"`{self._paths(new.signature)[index]}`, which is static. On most backends, each "
                     "compiles it again. Pass it as a float or an array, or count in a `keras.Variable`.",
                     stacklevel=2,
                 )

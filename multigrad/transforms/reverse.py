@@ -68,6 +68,7 @@ def linearize(
         # Masks and the values at places must leave the engine's trace as results too.
         noted = [[run.value for run in runs[count:]] for runs, count in recorded]
         extras, extra_structure = nests.flatten((list(map(mask_of, results)), noted))
+        # An engine may run this again for each pull.
         structures[:] = structures or [result_structure, extra_structure]
         return [*tensors_of(results, result_structure, "output"), *extras]
 

@@ -93,8 +93,8 @@ class PythonState:
         self._short_lives = earlier._short_lives + 1 if earlier.calls < _SHORT_LIFE else 0
         if self._short_lives == _MANY_COMPILATIONS:
             warnings.warn(
-                f"{self.label} can reach `{earlier._changed}`, which keeps changing. On JAX and "
-                "TensorFlow, each change compiles it again. Keep that value in a `keras.Variable`.",
+                f"{self.label} can reach `{earlier._changed}`, which keeps changing. On most "
+                "backends, each change compiles it again. Keep that value in a `keras.Variable`.",
                 stacklevel=2,
             )
 
@@ -183,7 +183,7 @@ class PythonState:
     def _refuse(self, what: str, remedy: str) -> NoReturn:
         raise RefusedValue.of(
             "impure",
-            f"{self.label} {what}, but on JAX and TensorFlow its Python code runs only while it is "
+            f"{self.label} {what}, but on most backends its Python code runs only while it is "
             f"compiled, and not for each call or step. {remedy}",
         )
 

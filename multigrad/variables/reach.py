@@ -20,9 +20,11 @@ from typing import Any
 
 import keras
 import numpy as np
+from keras import ops
 from multigrad.base.bytecode import CALLED, is_installed, names_in
 from multigrad.base.keras_internals import FRAMEWORKS, own_weights, sublayers
 from multigrad.base.mode import Block, changed, mode
+from multigrad.engine.plugin import plugin
 from multigrad.variables.cells import MISSING, Cell, Use
 
 MOST_ITEMS, MOST_BYTES = 256, 4096  # Of a larger container or array, the contents are not watched.
@@ -196,6 +198,10 @@ class Reach:
                 self.cells.append(
                     Cell(path, use, lambda: value.flat[places].tobytes(), None, owner)
                 )
+        elif ops.is_tensor(value) and plugin().edits_of(value) is not None:
+            self.cells.append(
+                Cell(path, use, functools.partial(plugin().edits_of, value), None, owner)
+            )
         elif is_container:
             self._search_items(Cell(path, use, value.__len__, None, owner, container=value), value)
         elif inspect.isfunction(value) and not is_installed(value.__globals__.get("__name__")):

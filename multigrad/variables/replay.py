@@ -118,7 +118,10 @@ class Rerun:
         try:
             for runs, count in self._runs:  # A layer's runs at a place get the same numbers again.
                 del runs[count:]
-            return self._run(scope, journal.reading_from(iter(self._entries)), args)
+            results = self._run(scope, journal.reading_from(unread := iter(self._entries)), args)
+            if next(unread, None):
+                raise journal.other_run("made fewer calls of the host")
+            return results
         finally:
             scope.take_losses()
             for (runs, _), all_runs in zip(self._runs, kept, strict=True):
@@ -128,7 +131,8 @@ class Rerun:
         notes = {name: x for name, x in mode().notes.items() if name in self._present_notes}
 
         def run() -> list[Tensor]:
-            with changed(journal=book, notes={**mode().notes, **notes}):
+            old = {name: x for name, x in mode().notes.items() if name not in self._present_notes}
+            with changed(journal=book, notes=old | notes):
                 return scope.run(self._function, *args)
 
         return self._replay.run(run)

@@ -9,7 +9,7 @@ from support import IS_STATELESS
 
 @pytest.mark.slow
 def test_the_plugin_conforms_and_a_broken_one_does_not(monkeypatch):
-    assert len(check_plugin()) == 45
+    assert len(check_plugin()) == 46
     monkeypatch.setattr(plugin(), "custom_vjp", lambda rule, inputs: rule.forward(inputs))
     with pytest.raises(AssertionError, match="the_rule_replaces_the_slope"):
         check_plugin()

@@ -177,6 +177,14 @@ def test_the_trainer_s_frame_and_its_state_local(method):
     assert seen_in(run, probe)[-1] == [(method, IS_STATELESS)]
 
 
+@pytest.mark.skipif(BACKEND != "mlx", reason="Only its plugin looks for this frame.")
+def test_the_frame_of_the_trainer_s_derivative():
+    def run(function):
+        model_around(function).train_on_batch(X, X)
+
+    assert seen_in(run, plugin().is_tracing)[-1] is False
+
+
 def test_the_rnn_probe():
     def run(function):
         keras.layers.SimpleRNN(1, activation=function)(X[None])

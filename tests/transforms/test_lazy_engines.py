@@ -90,6 +90,79 @@ def test_the_engine_s_own_gradient_of_its_own_map_keeps_the_rule():
         close(native_grad(lambda x: ops.vectorized_map(op, x), tensor([1, 2])), [1, 2])
 
 
+def test_numpy_may_look_after_an_inner_gradient():
+    def looking(x):
+        slope = mg.grad(lambda z: z * z * z)(x)
+        ops.convert_to_numpy(ops.stop_gradient(slope * slope)), f"{ops.stop_gradient(slope * x)}"
+        if BACKEND == "mlx":  # The others refuse this look.
+            np.asarray(slope)
+        return slope * slope
+
+    close(mg.grad(looking)(tensor(1)), 36)
+    close(native_grad(looking, tensor(1)), 36)
+
+
+def test_a_layer_with_a_host_op_may_be_built_inside_a_pullback_or_a_checkpoint():
+    square = host("()->()", np.square, lambda dy, x: 3 * dy * x)
+
+    def unbuilt():
+        return keras.Sequential([keras.layers.Lambda(lambda x: square(x))])
+
+    close(mg.vjp(unbuilt(), 2 * ONE)[1](ONE)[0], [[6]])
+    close(mg.value_and_grad(mg.checkpoint(unbuilt()))(2 * ONE), [[[4]], [[6]]])
+
+
+def test_the_user_s_handler_never_sees_a_trace_being_abandoned():
+    square = host("()->()", np.square)
+
+    def guarded(x):
+        try:
+            return square(x)
+        except Exception:
+            return 0 * x
+
+    for transform in (mg.jit, mg.vmap):
+        close(transform(guarded)(tensor([1, 2])), [1, 4])
+
+
+def test_a_tensor_that_is_edited_before_a_pull_is_kept_or_refused():
+    scale = tensor([1, 1])
+    _, pull = mg.vjp(lambda x: x * scale, tensor([0, 0]))
+    scale *= 5
+    with refusal_on("mlx", "`scale`, which has been edited"), refusal_on("torch", "inplace"):
+        close(pull(tensor([1, 1]))[0], [1, 1])
+
+
+def test_compiled_code_follows_an_edit_in_place():
+    scale = tensor([1, 2])
+    scaled = mg.jit(lambda x: x * scale)
+    close(scaled(tensor([1, 1])), [1, 2])
+    scale *= 3
+    close(scaled(tensor([1, 1])), [3, 6])
+
+
+@pytest.mark.parametrize("mode", ["forward", "reverse"])
+def test_the_jacobian_by_a_depthwise_kernel(mode):
+    x = np.float32([[[1, 10], [2, 20]]])
+    by_kernel = mg.jacobian(lambda kernel: ops.depthwise_conv(x, kernel), mode=mode)
+    close(ops.ravel(by_kernel(ops.ones((1, 2, 1)))), [1, 0, 0, 10, 2, 0, 0, 20])
+
+
+@pytest.mark.skipif(BACKEND != "mlx", reason="These are MLX's own functions.")
+def test_mlx_s_own_draws_maps_and_compiler():
+    import mlx.core as mx
+
+    draw = mg.jit(lambda x: x + mx.random.normal())
+    assert len({float(draw(0.0)) for _ in range(3)}) == 3
+    sevenfold = ops.custom_gradient(lambda x: (x * 1, lambda dy: 7 * dy))
+    close(mg.grad(lambda x: ops.vectorized_map(sevenfold, x))(tensor([1, 2])), [7, 7])
+    seed = keras.random.SeedGenerator(0)
+    noisy = mx.compile(lambda x: x + mg.random.normal((), seed=seed))
+    callback = keras.callbacks.LambdaCallback(on_predict_begin=lambda _: noisy(tensor(0)))
+    with pytest.raises(mg.Refusal, match="inside MLX's own"):
+        doubling().predict(ONE, callbacks=[callback], verbose=0)
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(BACKEND != "mlx", reason="The other engines have environments to themselves.")
 def test_mlx_conforms_alone_and_with_fused_kernels():

@@ -1,5 +1,6 @@
 """The checks of derivatives, and of steps that train."""
 
+import functools
 from typing import Any
 
 import keras
@@ -131,11 +132,19 @@ def _maps_keep_the_engine_s_own_rules() -> None:
     expect(grad(vmap(tripled))(one_two()), [3, 3])
 
 
-def _an_edit_in_place_shows_in_the_version() -> None:
-    old = new = plugin().versioned(one_two())
-    version = getattr(old, "_version", 0)
-    new += 1
-    assert new is not old or old._version != version
+def _an_edit_in_place_is_counted() -> None:
+    old = new = one_two()
+    count, version = plugin().edits_of(old), getattr(old, "_version", None)
+    new *= 3
+    is_counted = (plugin().edits_of(old), getattr(old, "_version", None)) != (count, version)
+    assert new is not old or is_counted
+
+
+def _a_jacobian_keeps_a_kernel_s_channels_apart() -> None:
+    x = ops.convert_to_tensor([[[1.0, 10.0], [2.0, 20.0]]], "float32")
+    convolve = functools.partial(ops.depthwise_conv, x, data_format="channels_last")
+    found = jacobian(convolve, mode="reverse")(ops.ones((1, 2, 1), "float32"))
+    expect(ops.ravel(found), [1, 0, 0, 10, 2, 0, 0, 20])
 
 
 def _pools_say_how_they_treat_ties() -> None:
@@ -228,7 +237,8 @@ CHECKS = [
     _a_saved_value_has_no_cotangent,
     _stopped_and_integer_results_keep_their_places,
     _maps_keep_the_engine_s_own_rules,
-    _an_edit_in_place_shows_in_the_version,
+    _an_edit_in_place_is_counted,
+    _a_jacobian_keeps_a_kernel_s_channels_apart,
     _pools_say_how_they_treat_ties,
     _dependence_is_never_made_up,
     _augmented_assignment_rebinds,
