@@ -21,6 +21,8 @@ def checkpoint(
     is_recorded = torch.is_grad_enabled() and not (torch.jit.is_tracing() or in_torch_func())
     if not is_recorded or torch.compiler.is_compiling():
         return function(inputs)
+    if in_remat():  # Its hooks would hide that of the remat, which repeats each read and write.
+        return function(inputs)
     replay, values = Replay(), _Values()
 
     def marked(inputs: Sequence[Tensor]) -> list[Tensor]:

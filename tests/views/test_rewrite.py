@@ -324,9 +324,10 @@ def test_a_checkpoint_inside_the_model_is_rewritten_both_times():
 
 
 @pytest.mark.parametrize("kind", ["weights", "outputs", "activations"])
-def test_remat_inside_the_model_is_right_or_refused(kind):
+@pytest.mark.parametrize("inner", [lambda f: f, mg.checkpoint], ids=["plain", "checkpoint"])
+def test_remat_inside_the_model_is_right_or_refused(kind, inner):
     layer = scaling(3, activation="relu")
-    model = Apply(lambda x, layer: keras.remat(lambda x: layer(x))(x), layer)
+    model = Apply(lambda x, layer: keras.remat(lambda x: inner(layer)(x))(x), layer)
     model(ONE)
     view = mg.rewrite(model, **{kind: {"relu" if kind == "activations" else layer: ops.square}})
     if BACKEND == "jax" or not HAS_REMAT:
