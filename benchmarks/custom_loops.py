@@ -224,4 +224,5 @@ elif __name__ == "__main__":
     if BACKEND in ("jax", "tensorflow"):
         on_compiling()
     on_checkpoints(8192)
-    on_checkpoints(131_072)
+    if BACKEND != "mlx":  # On a CPU, that takes it many minutes.
+        on_checkpoints(131_072)
