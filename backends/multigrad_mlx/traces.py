@@ -79,7 +79,9 @@ def open_traces() -> tuple[Trace, ...]:
 
 
 def _is_trainer_s_derivative(frame: FrameType) -> bool:
-    return frame.f_code.co_name == "loss_and_updates" and frame.f_globals is vars(trainer)
+    """Both passes run under this frame, before it has its gradients."""
+    is_step = frame.f_code.co_name == "train_step" and frame.f_globals is vars(trainer)
+    return is_step and "grads" not in frame.f_locals
 
 
 def in_transform() -> bool:
