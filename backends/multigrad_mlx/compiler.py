@@ -3,8 +3,7 @@
 import contextlib
 import copy
 import functools
-import threading
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import keras
@@ -14,6 +13,7 @@ from multigrad.extend import BRANCHES, SWITCHES, Plugin, Tensor, is_building, ma
 
 from multigrad_mlx.hooks import WHILE_LOOPS
 from multigrad_mlx.retention import retaining
+from multigrad_mlx.switch import is_switched_off, without_compiler
 from multigrad_mlx.traces import (
     has_values,
     in_transform,
@@ -61,7 +61,7 @@ class MlxCompiler(Plugin):
         with without_compiler():
             return function()
 
-    def traces_for(self, key: Hashable) -> contextlib.AbstractContextManager[None]:
+    def traces_for(self, key: Hashable) -> contextlib.ExitStack:
         return without_compiler()
 
 
@@ -87,11 +87,10 @@ class _Compiled:
         return results
 
     def _run(self, args: Sequence[Any]) -> Any:
-        if self._compiled is None or _switch.blocks:
+        if self._compiled is None or is_switched_off():
             return self._function(*args)
-        return or_else(
-            lambda: _apart_from_closures(self._compiled, args), lambda: self._give_up(args)
-        )
+        traced = functools.partial(_apart_from_closures, self._compiled, args)
+        return or_else(traced, lambda: self._give_up(args))
 
     def _give_up(self, args: Sequence[Any]) -> Any:
         self._compiled = None
@@ -129,39 +128,3 @@ def _run_for_shapes(function: Callable[..., Any], *args: Any) -> None:
         WHILE_LOOPS.by(one_step),
     ):
         function(*map_leaves(_as_array, args))
-
-
-class _Switch:
-    """MLX has one for its compiler, which all threads share."""
-
-    def __init__(self) -> None:
-        self.lock, self.blocks, self.was_on = threading.Lock(), 0, False
-        self._runs: list[None] = []
-        self._noting = mx.compile(lambda x: self._runs.append(x))
-
-    def is_on(self) -> bool:
-        """Nothing tells, but then a compiled function's Python code runs only once."""
-        self._noting(None)
-        self._runs.clear()
-        self._noting(None)
-        return not self._runs
-
-
-_switch = _Switch()
-
-
-@contextlib.contextmanager
-def without_compiler() -> Iterator[None]:
-    """A block in which functions that the user has compiled run their Python code, and cache nothing."""
-    with _switch.lock:
-        if not _switch.blocks:
-            _switch.was_on = _switch.is_on()
-            mx.disable_compile()
-        _switch.blocks += 1
-    try:
-        yield
-    finally:
-        with _switch.lock:
-            _switch.blocks -= 1
-            if _switch.was_on and not _switch.blocks:
-                mx.enable_compile()

@@ -11,13 +11,14 @@ from keras import ops
 from multigrad.extend import HostFunction, ResultSpec, Tensor, Unsupported, is_building
 
 from multigrad_mlx.autodiff import MlxAutodiff
-from multigrad_mlx.compiler import MlxCompiler, without_compiler
+from multigrad_mlx.compiler import MlxCompiler
 from multigrad_mlx.edits import edits_of
 from multigrad_mlx.maps import MlxMaps
 from multigrad_mlx.operators import as_on_other_engines
 from multigrad_mlx.repairs import RIGHT_IN_KERAS
 from multigrad_mlx.replicas import Processes
 from multigrad_mlx.state import MlxState
+from multigrad_mlx.switch import without_compiler
 from multigrad_mlx.traces import has_values, in_transform, needs_values, open_traces
 
 

@@ -18,6 +18,7 @@ from multigrad.extend import (
     writes_are_held,
 )
 
+from multigrad_mlx.switch import recover_from_interrupt
 from multigrad_mlx.traces import (
     in_compiled_step,
     in_keras_map,
@@ -70,6 +71,7 @@ class MlxState(Plugin):
         """A step that turns out to need values runs again, and from then on, without `mx.compile`."""
 
         def run(state: Any, batches: Iterator[Any]) -> Any:
+            recover_from_interrupt()
             if not model.jit_compile:
                 return function(state, batches)
             execution = take_execution(model, batches)

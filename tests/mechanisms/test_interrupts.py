@@ -9,8 +9,9 @@ import keras
 import pytest
 from keras import ops
 from multigrad.base.mode import Mode, mode
+from multigrad.engine.plugin import plugin
 from sample_ops import declare
-from support import tensor
+from support import BACKEND, tensor
 
 
 def is_ours(frame):
@@ -70,6 +71,8 @@ def test_assignments_still_happen_after_an_interrupt(make):
         w.assign(point)
         assert float(ops.convert_to_numpy(w._value)) == point and mode() is before
     assert len(kept) > 30
+    is_traced = mg.jit(lambda x: x + float(plugin().is_tracing()))(0.0)
+    assert float(is_traced) == (BACKEND != "torch")  # The compiler is still on.
     kept.clear()
     gc.collect()
     w.assign(-1)
