@@ -30,14 +30,10 @@ def custom_vjp(rule: Rule, inputs: Arrays) -> Arrays:
     results = _naming_loops(rule, rule.forward, list(map(mx.stop_gradient, inputs)))
     if mode().notes.get("is_recording"):  # MLX can't list a custom function's operations.
         return list(map(mx.stop_gradient, results))
-    if rule.first_call or not _is_compiled():
+    joint = _Joint(rule)
+    if rule.first_call or not joint.is_compiled:
         results = [_refusing_closures(rule, y) for y in results]
-    return _Joint(rule).join(inputs, results)
-
-
-def _is_compiled() -> bool:
-    """Each further node would then cost time in every step, and a needless gradient costs none."""
-    return "compile" in open_traces()
+    return joint.join(inputs, results)
 
 
 def custom(
@@ -71,7 +67,8 @@ class _Joint:
     """
 
     def __init__(self, rule: Rule) -> None:
-        self.rule, self.is_compiled = rule, _is_compiled()
+        # Compiled, each further node would cost time in every step, and a needless gradient costs none.
+        self.rule, self.is_compiled = rule, "compile" in open_traces()
         self.used: set[int] = set()
         self.needed: set[int] = set()
 

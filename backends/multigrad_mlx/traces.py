@@ -90,7 +90,7 @@ def in_transform() -> bool:
 
 
 def in_compiled_step() -> bool:
-    """Whether Keras's trainer is tracing its step."""
+    """Whether Keras's trainer is tracing its step, which only this private flag tells."""
     return bool(get_global_attribute(_TRACING_COMPILED_STEP))
 
 

@@ -74,9 +74,8 @@ def linearize(
 
     def spread(cotangent: Any, results: list[Tensor]) -> list[Tensor | None]:
         count = nests.size(structures[0])
-        return cotangents_for(cotangent, results[:count], structures[0]) + [None] * len(
-            results[count:]
-        )
+        of_outputs = cotangents_for(cotangent, results[:count], structures[0])
+        return of_outputs + [None] * (len(results) - count)
 
     def seeds(results: list[Tensor]) -> list[Tensor | None]:
         assert only_pull is not None

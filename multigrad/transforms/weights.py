@@ -108,10 +108,11 @@ def linearize_by(
     point = list(map(current_value, variables))
     if outlives_updates:
         point = list(map(ops.copy, point))
-    # The taps listen only once the function has returned.
-    seed = only_pull and not taps.places and (lambda value: (only_pull(value[0]), None, None, None))
+    seed: OnlyPull = None
+    if only_pull and not taps.places:  # The taps listen only once the function has returned.
+        seed = lambda value: (only_pull(value[0]), None, None, None)  # noqa: E731
     (result, tapped, new_values, losses), pull = linearize(
-        of_values, [point, taps.anchor()], only_pull=seed or None
+        of_values, [point, taps.anchor()], only_pull=seed
     )
 
     def shaped_like_wrt(of_variables: Sequence[Any], of_places: Sequence[Any]) -> Any:

@@ -39,6 +39,7 @@ NAMES = {
         "keras:optimizers.Optimizer._use_weight_decay",
     ],
     "jax": [
+        "keras.src.backend.jax.trainer:jit",
         "jax._src.callback:_callback_op_sharding",
         "jax._src.core:EvalTrace",
         "jax._src.dispatch:runtime_tokens.current_tokens",
@@ -92,7 +93,12 @@ NAMES = {
     "mlx": [
         "keras_mlx.src.ops.core:_unstack_leading",
         "keras_mlx.src.ops.core:UnboundedLoopError",
+        "keras_mlx.src.ops.core:custom_gradient.__call__.__code__",
+        "keras_mlx.src.ops.core:vectorized_map.__code__",
         "keras_mlx.src.random:_TRACING_COMPILED_STEP",
+        "keras_mlx.src.trainer:Trainer.train_step",
+        "keras_mlx.src.variable:Variable.__array__",
+        "keras.src.backend.common.global_state:get_global_attribute",
         "keras:Model._get_mlx_state",
     ],
 }

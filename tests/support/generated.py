@@ -230,9 +230,8 @@ def run(seeds, backends=BACKENDS, at_once=1):
         values = {name: each for name, each in by_backend.items() if isinstance(each, dict)}
         errors = {name: each for name, each in by_backend.items() if name not in values}
         counts.update(ran=len(values), refused=list(errors.values()).count("refused"))
-        allowed = (
-            ("refused",) if values else ("refused", "unsolved")
-        )  # Then no backend may solve it.
+        # If one backend finds no solution, none may.
+        allowed = ("refused",) if values else ("refused", "unsolved")
         faults += [f"{case}\n  {name}: {x}" for name, x in errors.items() if x not in allowed]
         compared = differences.compare(values, tolerance_of(case), tolerance_of(case))
         faults += [f"{case}\n  {row}" for row in compared if row.problem]
