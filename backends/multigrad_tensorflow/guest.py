@@ -1,10 +1,8 @@
 """TensorFlow as the author of foreign code."""
 
-import contextlib
 import functools
 import re
-import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,7 +16,6 @@ _DRAWING = re.compile(r"RngReadAndSkip|Stateful.*(Uniform|Normal|Binomial).*")
 _WRITING = re.compile(
     r"Assign.*VariableOp|Resource(Scatter|Apply|SparseApply|StridedSlice|CountUpTo).*|LookupTable(Insert|Remove).*"
 )
-_precision_lock = threading.RLock()
 
 
 class TensorFlowGuest(Guest):
@@ -90,10 +87,7 @@ class TensorFlowGuest(Guest):
     def has_device(self, kind: str, index: int) -> bool:
         return kind == "cuda" and index < len(tf.config.list_logical_devices("GPU"))
 
-    @contextlib.contextmanager
-    def full_precision(self) -> Iterator[None]:
-        with _precision_lock, without_tf32():  # The setting is the whole process's.
-            yield
+    full_precision = staticmethod(without_tf32)
 
 
 def _draws(node: Any) -> bool:

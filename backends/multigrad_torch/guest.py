@@ -1,7 +1,7 @@
 """torch as the author of foreign code."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -71,10 +71,7 @@ class TorchGuest(Guest):
         is_own = borrowed.is_sole_owner(tensor)
         return borrowed.as_array(tensor) if is_own else borrowed.as_array(tensor).copy()
 
-    @contextlib.contextmanager
-    def full_precision(self) -> Iterator[None]:
-        with self.lock, without_tf32():  # The setting is the whole process's.
-            yield
+    full_precision = staticmethod(without_tf32)
 
     def run_at_home(self, function: Flat, inputs: Sequence[Tensor]) -> list[Tensor]:
         return function(*widened(inputs))

@@ -6,18 +6,40 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from multigrad.extend import SharedSetting
 
 from multigrad_torch.hooks import RECURRENT_KERNELS
 
 _switching = threading.RLock()  # cuDNN's switch is the whole process's.
+_ATTENTION_FLAGS = [
+    (
+        getattr(torch._C, f"_get_{x}_sdp_enabled"),
+        getattr(torch._C, f"_set_sdp_use_{x}"),
+        x == "math",
+    )
+    for x in ("math", "flash", "mem_efficient", "cudnn", "overrideable")
+]
 
 
 @contextlib.contextmanager
 def twice_differentiable() -> Iterator[None]:
     """The backwards of the fused attention kernels, and of cuDNN's recurrent ones, have no derivative."""
-    with sdpa_kernel(SDPBackend.MATH), recurrent_without_cudnn():
+    with _plain_attention, recurrent_without_cudnn():
         yield
+
+
+@SharedSetting
+@contextlib.contextmanager
+def _plain_attention() -> Iterator[None]:
+    """Does what `sdpa_kernel(SDPBackend.MATH)` does, which would add a tenth to a small `jvp`."""
+    changed = [(put, wanted) for get, put, wanted in _ATTENTION_FLAGS if get() != wanted]
+    for put, wanted in changed:
+        put(wanted)
+    try:
+        yield
+    finally:
+        for put, wanted in changed:
+            put(not wanted)
 
 
 def recurrent_without_cudnn() -> contextlib.AbstractContextManager[Any]:

@@ -1,15 +1,27 @@
 """Full float32 products, for torch as the backend and as a guest."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
+from multigrad.extend import SharedSetting
 
 from multigrad_torch.hooks import OLD_TF32_FLAG
 
 
 @contextlib.contextmanager
 def without_tf32() -> Iterator[None]:
+    with _tf32_off, OLD_TF32_FLAG.by(_as_before):
+        yield
+
+
+def _as_before(read: Callable[[], bool]) -> bool:
+    return torch.backends.cudnn.fp32_precision == "ieee" or read()
+
+
+@SharedSetting
+@contextlib.contextmanager
+def _tf32_off() -> Iterator[None]:
     # Only cuDNN rounds to TF32 unless asked to. Setting `allow_tf32` could not be undone: its
     # layers would stop following the general setting.
     cudnn = torch.backends.cudnn
@@ -22,8 +34,7 @@ def without_tf32() -> Iterator[None]:
     for kind in pinned:
         kind.fp32_precision = "ieee"
     try:
-        with OLD_TF32_FLAG.by(lambda _: True):
-            yield
+        yield
     finally:
         cudnn.fp32_precision = "none"
         for kind in pinned:

@@ -34,6 +34,7 @@ from multigrad.base.keras_internals import (
 )
 from multigrad.base.mode import mode, noting
 from multigrad.base.nests import cut, map_leaves, replaced
+from multigrad.base.settings import SharedSetting
 from multigrad.base.stateless_trainer import over_batches, stacks_batches, take_execution
 from multigrad.base.versions import X64_REMEDY
 from multigrad.engine.guests import (
@@ -104,6 +105,7 @@ __all__ = [
     "Rule",
     "Scope",
     "Seeds",
+    "SharedSetting",
     "Tensor",
     "Traits",
     "Unfit",

@@ -1,5 +1,9 @@
 """A GPU rounds the factors of float32 products to TF32 by default. Checks and drivers must not."""
 
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import multigrad as mg
 import keras
 import numpy as np
@@ -75,6 +79,44 @@ def test_checks_pass_a_right_op_that_has_only_float32(check):
         return dy * (1 - output * output) @ tensor(Y[:64].T / 8)
 
     check(project, X[:64])
+
+
+def fused_attention_is_on():
+    return BACKEND != "torch" or sys.modules["torch"].backends.cuda.flash_sdp_enabled()
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        lambda f: mg.minimize(f, 1.0, max_iterations=0, run_eagerly=True),
+        lambda f: mg.jvp(f, (1.0,), (1.0,)),
+    ],
+    ids=["precision", "attention"],
+)
+def test_overlapping_threads_leave_the_settings_as_they_were(run):
+    first_is_in, second_is_in, first_is_out = (threading.Event() for _ in range(3))
+    seen = []
+
+    def first(x):
+        first_is_in.set()
+        assert second_is_in.wait(60)
+        return x * x
+
+    def second(x):
+        seen.append((may_round(), fused_attention_is_on()))
+        second_is_in.set()
+        assert first_is_out.wait(60)
+        seen.append((may_round(), fused_attention_is_on()))
+        return x * x
+
+    with ThreadPoolExecutor(2) as pool:
+        earlier = pool.submit(run, first)
+        assert first_is_in.wait(60)
+        later = pool.submit(run, second)
+        earlier.result()
+        first_is_out.set()
+        later.result()
+    assert seen[0] == seen[1] and fused_attention_is_on()  # The fixture checks the precision.
 
 
 LATER_CHOICE = """
