@@ -12,12 +12,23 @@ _BY_NAME = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_O
 _BY_POSITION = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
 
-def wanted_names(function: Callable[..., Any], fixed: Sequence[str], who: str) -> tuple[str, ...]:
-    """Returns the parameters of `function` after the leading ones, which `fixed` describes."""
+def wanted_names(
+    function: Callable[..., Any], fixed: Sequence[str], who: str, known: Collection[str] = ()
+) -> tuple[str, ...]:
+    """Returns the parameters of `function` after the leading ones, which `fixed` describes.
+
+    A leading one may have any name but the `known` ones, which would promise it another value.
+    """
     parameters = list(inspect.signature(function).parameters.values())
     leading, rest = parameters[: len(fixed)], parameters[len(fixed) :]
     if len(leading) < len(fixed) or any(each.kind not in _BY_POSITION for each in leading):
         raise TypeError(f"{who} must start with the positional parameters ({', '.join(fixed)}).")
+    for parameter, name in zip(leading, fixed, strict=True):
+        if parameter.name in known and parameter.name != name:
+            raise TypeError(
+                f"{who} has {parameter.name!r} in the place that gets `{name}`. Put "
+                f"`{', '.join(fixed)}` first, whether used or not."
+            )
     for parameter in rest:
         if parameter.kind not in _BY_NAME:
             raise TypeError(

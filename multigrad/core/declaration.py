@@ -138,14 +138,7 @@ class Declaration:
 
     def names_in(self, kind: str, function: Callable[..., Any]) -> tuple[str, ...]:
         who = f"The {RULE_NAMES[kind]} of {self.kind.lower()} {self.name!r}"
-        fixed = _FIRST_PARAMETERS[kind]
-        names = wanted_names(function, [fixed], who)
-        first = next(iter(inspect.signature(function).parameters))
-        if first in (*self.inputs, *self.options) and first != fixed:
-            raise TypeError(
-                f"{who} starts with {first!r}, but that place gets `{fixed}`. Put `{fixed}` first."
-            )
-        return names
+        return wanted_names(function, [_FIRST_PARAMETERS[kind]], who, (*self.inputs, *self.options))
 
     def traits(self) -> dict[str, Any]:
         """What tells this op from another one over the same function, as JSON."""

@@ -75,7 +75,7 @@ class StatefulLayer(keras.Layer):
             if getattr(type(self), method) is getattr(StatefulLayer, method):
                 raise TypeError(f"{self._label} must define `{method}`.")
         who = f"The step of layer {self.name!r}"
-        self._wanted = wanted_names(self.step, ["state", "x"], who)
+        self._wanted = wanted_names(self.step, ["state", "x"], who, ["training", "mask"])
         check_names(self._wanted, ["training", "mask"], who)
         self._has_only_rows = True
         # Calls from several threads take turns.

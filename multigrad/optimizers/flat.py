@@ -73,7 +73,7 @@ class FlatOptimizer(SelfConfiguring):
         if not hasattr(self, "step"):
             raise TypeError(f"{self._label} must define `step(self, state, x, g)`.")
         who = f"The step of {type(self).__name__}"
-        names = wanted_names(self.step, ["state", "x", "g"], who)
+        names = wanted_names(self.step, ["state", "x", "g"], who, [*_VALUES, *_LOOKS])
         check_names(names, [*_VALUES, *_LOOKS], who)
         self._wanted = tuple(name for name in names if name in _VALUES)
         self._wanted_looks = tuple(name for name in names if name in _LOOKS)

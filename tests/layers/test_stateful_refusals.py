@@ -116,6 +116,7 @@ def test_a_bad_assignment_changes_nothing():
         (lambda: Total(update="never"), "update='never'"),
         (lambda: mg.StatefulLayer(), "must define `initial_state`"),
         (lambda: type("T", (Total,), {"step": lambda self, s, x, t: 0})(), "asks for 't'"),
+        (lambda: type("T", (Total,), {"step": lambda self, x, mask: 0})(), "place that gets `x`"),
         (lambda: mg.reset_states([]), "`model`"),
         (lambda: mg.callbacks.ResetStates("batch"), "`every`"),
         (

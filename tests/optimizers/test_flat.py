@@ -213,6 +213,8 @@ def test_mistakes_are_named():
         mg.FlatOptimizer()
     with pytest.raises(TypeError, match=r"asks for 'lr'.*learning_rate, iteration, loss"):
         type("Bad", (Momentum,), {"step": lambda self, s, x, g, lr: 0})()
+    with pytest.raises(TypeError, match="'learning_rate' in the place that gets `g`"):
+        type("Bad", (Momentum,), {"step": lambda self, s, x, learning_rate, value_and_grad: 0})()
     with pytest.raises(ValueError, match="no trainable weights"):
         Momentum().build([])
     optimizer, weights = Momentum(), [keras.Variable(1.0), keras.Variable(2.0)]
