@@ -15,8 +15,14 @@ GROW_ON_DEMAND = {
 }
 
 
+def is_installed(package: str) -> bool:
+    """A plain folder of that name, such as one of a script's outputs, does not count."""
+    spec = importlib.util.find_spec(package)
+    return spec is not None and spec.origin is not None
+
+
 def installed_engines() -> list[str]:
-    return [name for name, package in ENGINES.items() if importlib.util.find_spec(package)]
+    return [name for name, package in ENGINES.items() if is_installed(package)]
 
 
 def install_command(engine: str) -> str:

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import importlib.util
 import os
 import signal
 import subprocess
@@ -14,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 from multigrad.compare import records
-from multigrad.startup import ENGINES
+from multigrad.startup import ENGINES, is_installed
 
 
 @dataclasses.dataclass
@@ -27,7 +26,7 @@ class Outcome:
 def plugins() -> dict[str, bool]:
     """Maps the backend of each plugin to whether its engine is installed."""
     names = sorted(metadata.entry_points(group="multigrad.backends").names)
-    return {name: importlib.util.find_spec(ENGINES.get(name, name)) is not None for name in names}
+    return {name: is_installed(ENGINES.get(name, name)) for name in names}
 
 
 def run(backend: str, arguments: Sequence[str], timeout: float | None) -> Outcome:

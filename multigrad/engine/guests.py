@@ -7,7 +7,6 @@ import abc
 import contextlib
 import dataclasses
 import functools
-import importlib.util
 import os
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -17,7 +16,7 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 from multigrad.engine.rule import ResultSpec, Tensor
-from multigrad.startup import GROW_ON_DEMAND, install_command
+from multigrad.startup import GROW_ON_DEMAND, install_command, is_installed
 
 GROUP = "multigrad.guests"
 Flat = Callable[..., list[Tensor]]
@@ -186,7 +185,7 @@ def require_guest(engine: Any, user: str) -> metadata.EntryPoint:
         raise ValueError(
             f"{user} takes the name of an engine first, one of {sorted(entries.names)}, not {engine!r:.60}."
         )
-    if importlib.util.find_spec(engine) is None:
+    if not is_installed(engine):
         raise ImportError(
             f"{user} needs {engine}, which is not installed. Run `{install_command(engine)}`."
         )

@@ -6,6 +6,7 @@ import keras
 import numpy as np
 import pytest
 from keras import ops
+from multigrad.startup import is_installed
 from sample_ops import declare, dense, product
 from support import BACKEND, close, compiled, script, sgd_step, tensor
 
@@ -203,6 +204,12 @@ def test_a_newcomer_with_one_engine(tmp_path):
     assert f"{BACKEND} 6.0" in script(code, backend=None, KERAS_HOME=str(tmp_path)).stdout
     other = "jax" if BACKEND == "torch" else "torch"
     assert f"Set KERAS_BACKEND={BACKEND}" in script(code, backend=other, check=False).stderr
+
+
+def test_a_plain_folder_is_no_installed_engine(tmp_path, monkeypatch):
+    (tmp_path / "outputs_of_a_run").mkdir()
+    monkeypatch.syspath_prepend(tmp_path)
+    assert is_installed("numpy") and not is_installed("outputs_of_a_run")
 
 
 def test_an_edit_in_place_is_harmless_or_refused():
