@@ -18,8 +18,10 @@ from multigrad.extend import (
     Scope,
     Tensor,
     Unsupported,
+    is_building,
     missing_derivative,
     mode,
+    replaced,
 )
 
 from multigrad_jax import programs
@@ -58,7 +60,7 @@ class JaxAutodiff(Plugin):
             if "forward-mode autodiff (jvp) to a custom_vjp" in str(error):
                 raise rule.forward_mode_error() from None
             raise
-        if rule.first_call and any(_is_staged_float(y) for y in results):
+        if rule.first_call and not is_building() and any(map(_is_staged_float, results)):
             # Under `jit`, a closure over a differentiated value would show only later, as a leaked tracer.
             captured = jax.make_jaxpr(lambda *args: rule.forward(args))(*inputs).consts
             if any(hasattr(value, "tangent") for value in captured):
@@ -121,10 +123,11 @@ def _apply_named(rule: Rule, inputs: Sequence[Tensor]) -> list[Tensor]:
 
     Under `jit`, JAX's own refusal comes later and does not say which function is at fault.
     """
-    staged = [_is_staged_float(x) and not _is_linearized(x) for x in inputs]
-    message = str(rule.forward_mode_error()) if any(staged) else ""
-    pairs = zip(inputs, staged, strict=True)
-    return _apply(rule, *[refuse_forward_mode(x, message) if flag else x for x, flag in pairs])
+    staged = [i for i, x in enumerate(inputs) if _is_staged_float(x) and not _is_linearized(x)]
+    if staged and not is_building():  # A build wants only shapes, and compiles nothing.
+        guarded = refuse_forward_mode([inputs[i] for i in staged], str(rule.forward_mode_error()))
+        inputs = replaced(inputs, staged, guarded)
+    return _apply(rule, *inputs)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

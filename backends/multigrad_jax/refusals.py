@@ -7,6 +7,7 @@ import functools
 from typing import Any
 
 import jax
+from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from multigrad.extend import Tensor, Unsupported
@@ -15,15 +16,20 @@ _refuse = Primitive("multigrad_refuse")
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
-def refuse_forward_mode(x: Tensor, message: str) -> Tensor:
-    """Only its tangent holds our primitive, which a converter such as jax2onnx would not know."""
-    return x
+def refuse_forward_mode(values: list[Tensor], message: str) -> list[Tensor]:
+    """Only their tangents hold our primitive, which a converter such as jax2onnx would not know."""
+    return values
 
 
-@refuse_forward_mode.defjvp
-def _with_tangent(message: str, primals: Any, tangents: Any) -> tuple[Tensor, Tensor]:
+def _with_tangents(message: str, primals: Any, tangents: Any) -> tuple[list[Tensor], list[Any]]:
     """Reverse mode transposes the primitive away. Forward mode runs it."""
-    return refuse_forward_mode(*primals, message), _refuse.bind(*tangents, message=message)
+    return refuse_forward_mode(*primals, message), [
+        dx if isinstance(dx, SymbolicZero) else _refuse.bind(dx, message=message)
+        for dx in tangents[0]
+    ]
+
+
+refuse_forward_mode.defjvp(_with_tangents, symbolic_zeros=True)
 
 
 def _run(*_: Any, message: str) -> Any:

@@ -10,7 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 from multigrad.extend import Refusal, Rule, Tensor, mode
-from tensorflow.python.eager.record import stop_recording
+from tensorflow.python.eager.record import record_operation, stop_recording
 from tensorflow.python.saved_model.save_context import in_save_context  # Only it sees an export.
 
 _MAP_REFUSAL = (
@@ -130,8 +130,11 @@ def _attach(
                 raise
             return [_fails_when_run(dtype, error) for dtype in pending.dtypes]
 
-    if not tf.executing_eagerly():
-        backward = tf.autograph.experimental.do_not_convert(backward)
+    if tf.executing_eagerly():  # `tf.custom_gradient` does this too, after inspecting the function.
+        attached = list(tf.identity_n(values))
+        record_operation("multigrad_rule", attached, list(inputs), backward)
+        return attached
+    backward = tf.autograph.experimental.do_not_convert(backward)
     lent: list[Tensor | None] = list(values)
     attached = list(tf.custom_gradient(lambda *_: (lent, backward))(*inputs))
     lent[:] = [None] * len(lent)  # TensorFlow 2.20 keeps this list, and in a graph for ever.

@@ -226,7 +226,9 @@ def _recorded_vjp(
         if weights is not None and (others := _weights_behind(seeds)) is not None:
             with torch.no_grad():  # A graph of the backward would also defeat each checkpoint.
                 return _let_go(_gradients(outputs, inputs, cotangents), weights + others)
-        return _released(_gradients(outputs, inputs, cotangents), inputs)
+        gradients = _gradients(outputs, inputs, cotangents)
+        # Forward mode's own pull. Its gradients are about to be differentiated by those seeds.
+        return gradients if mode().pull.is_transposing else _released(gradients, inputs)
 
     if weights is not None:
         return _let_go(outputs, weights), pull
@@ -265,9 +267,7 @@ def _gradients(
     elif seeds and inputs:
         ys, dys = zip(*seeds, strict=True)
         with _pulling(), checking_transposes():
-            found = fused.grad(
-                ys, inputs, dys, retain_graph=True, create_graph=keep, allow_unused=True
-            )
+            found = fused.grad(ys, inputs, dys, create_graph=keep)
     return [
         torch.zeros_like(x) if dx is None else dx.to_dense() if dx.is_sparse else dx.resolve_conj()
         for x, dx in zip(inputs, found, strict=True)

@@ -9,11 +9,14 @@ so does the first derivative of a norm, outside `vmap`.
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from multigrad.extend import Tensor
+from torch.autograd.graph import _engine_run_backward
+
+from multigrad_torch.graphs import in_torch_func, nodes_behind
 
 Gradients = Sequence[Tensor | None]
 PlainBackward = Callable[..., Gradients]
@@ -21,27 +24,32 @@ PlainBackward = Callable[..., Gradients]
 
 
 def grad(
-    outputs: Sequence[Tensor], inputs: Sequence[Tensor], cotangents: Gradients, **options: Any
+    outputs: Sequence[Tensor], inputs: Sequence[Tensor], cotangents: Gradients, create_graph: bool
 ) -> Sequence[Tensor]:
-    """`torch.autograd.grad`, whose results can be differentiated to any order."""
+    """`torch.autograd.grad`, whose results can be differentiated to any order. It keeps the graph."""
+    if not (nodes := _fused_nodes(outputs, inputs) if create_graph else []):
+        return _pull(outputs, inputs, cotangents, create_graph)
     with contextlib.ExitStack() as hooks:
-        for node in _fused_nodes(outputs, inputs) if options["create_graph"] else ():
+        for node in nodes:
             if (backward := _plain_backward(node)) is not None:
                 hooks.enter_context(node.register_hook(functools.partial(_replaced, backward)))
-        return torch.autograd.grad(outputs, inputs, cotangents, **options)
+        return _pull(outputs, inputs, cotangents, create_graph)
 
 
-def _fused_nodes(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> Iterator[Any]:
-    # Only a private function tells whether `vmap` may be running.
-    mended = _UNDER_MAPS if torch._C._are_functorch_transforms_active() else _PLAIN_BACKWARDS
-    pending = [y.grad_fn for y in outputs]
-    seen = {None, *(x.grad_fn for x in inputs)}
-    while pending:
-        if (node := pending.pop()) not in seen:
-            seen.add(node)
-            pending += [parent for parent, _ in node.next_functions]
-            if type(node).__name__ in mended:
-                yield node
+def _pull(
+    ys: Sequence[Tensor], xs: Sequence[Tensor], dys: Gradients, create_graph: bool
+) -> Sequence[Tensor]:
+    if torch.overrides.has_torch_function((*ys, *xs)):  # A subclass or a mode may take over.
+        return torch.autograd.grad(ys, xs, dys, True, create_graph, allow_unused=True)
+    # The public function would check the cotangents again, which adds a tenth to a small `jvp`.
+    return _engine_run_backward(
+        tuple(ys), tuple(dys), True, create_graph, tuple(xs), True, accumulate_grad=False
+    )
+
+
+def _fused_nodes(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Any]:
+    mended = _UNDER_MAPS if in_torch_func() else _PLAIN_BACKWARDS
+    return [node for node in nodes_behind(outputs, inputs) if type(node).__name__ in mended]
 
 
 def _plain_backward(node: Any) -> PlainBackward | None:

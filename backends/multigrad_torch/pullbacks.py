@@ -110,8 +110,7 @@ class Graph:
                 found = self._accumulated(ys, [dy for _, dy in seeds], xs)
             elif seeds:
                 records = not is_last or mode().pull.is_transposing
-                options = {"retain_graph": True, "create_graph": records, "allow_unused": True}
-                found = fused.grad(ys, xs, [dy for _, dy in seeds], **options)
+                found = fused.grad(ys, xs, [dy for _, dy in seeds], create_graph=records)
             with torch.set_grad_enabled(not is_last):
                 pairs = zip(xs, found, strict=True)
                 outputs = [torch.zeros_like(x) if dx is None else dx.to_dense() for x, dx in pairs]

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 import keras
 from multigrad.base import keras_internals
 from multigrad.base.frames import TRAINER_METHODS
-from multigrad.base.mode import Block, changed, thread
+from multigrad.base.mode import Block, thread
 
 Handler = Callable[..., Any]
 """`handler(proceed, *args, **kwargs)` stands in for a call, and makes it by calling `proceed`."""
@@ -75,7 +75,7 @@ class Hook:
 
     def by(self, handler: Handler) -> Block:
         """A block that sends this thread's calls through `handler`, and then those of outer blocks."""
-        return changed(handlers=with_handlers({self: handler}))
+        return Block({"handlers": with_handlers({self: handler})})
 
     def always(self, handler: Handler) -> None:
         """Sends every call through `handler`, for where multigrad's code has not begun to run yet.

@@ -100,6 +100,9 @@ class Mode(NamedTuple):
             thread.mode, KERAS_STATE.GLOBAL_STATE_TRACKER.stateless_scope = outer, scope
 
 
+_POSITIONS = {name: index for index, name in enumerate(Mode._fields)}
+
+
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.mode = Mode()
@@ -116,8 +119,15 @@ def mode() -> Mode:
 class Block:
     """A `with` block in another mode."""
 
-    def __init__(self, inner: Mode) -> None:
-        self.inner = inner
+    __slots__ = ("inner", "outer")
+
+    def __init__(self, fields: Mapping[str, Any]) -> None:
+        values = list(
+            thread.mode
+        )  # `_replace` takes three times as long, and eager code comes here often.
+        for name, value in fields.items():
+            values[_POSITIONS[name]] = value
+        self.inner = tuple.__new__(Mode, values)
 
     def __enter__(self) -> None:
         self.outer, thread.mode = thread.mode, self.inner
@@ -130,9 +140,9 @@ class Block:
 
 def changed(**fields: Any) -> Block:
     """A block in which these fields of the mode have other values."""
-    return Block(thread.mode._replace(**fields))
+    return Block(fields)
 
 
 def noting(**notes: Any) -> Block:
     """A block in which `mode().notes` holds these too."""
-    return changed(notes={**thread.mode.notes, **notes})
+    return Block({"notes": {**thread.mode.notes, **notes}})

@@ -102,7 +102,7 @@ def paths(structure: Structure, root: str) -> list[str]:
 def size(structure: Structure) -> int:
     if structure is None:
         return 0
-    return 1 if structure == LEAF else sum(size(child) for child in structure[2])
+    return 1 if structure == LEAF else sum(map(size, structure[2]))
 
 
 def align(structure: Structure, nest: Any, *, lists_as_arrays: bool = False) -> list[Any] | None:

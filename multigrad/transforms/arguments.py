@@ -82,11 +82,8 @@ def cotangents_for(
     cotangent: Any, outputs: Sequence[Tensor], structure: nests.Structure
 ) -> list[Tensor | None]:
     entries = nests.align(structure, cotangent)
-    shapes = [tuple(output.shape) for output in outputs]
-    if entries is None or not all(
-        entry is None or may_equal(getattr(entry, "shape", ()), shape)
-        for entry, shape in zip(entries, shapes, strict=True)
-    ):
+    if entries is None or not all(map(_has_shape_of, entries, outputs)):
+        shapes = [tuple(output.shape) for output in outputs]
         raise ValueError(
             f"`pull` got the cotangent {nests.outline_of(cotangent)}, which must be shaped like "
             f"the output, {nests.outline(structure, shapes)}."
@@ -95,6 +92,10 @@ def cotangents_for(
         None if entry is None else cast_derivative(entry, dtype_of(output))
         for entry, output in zip(entries, outputs, strict=True)
     ]
+
+
+def _has_shape_of(entry: Any, output: Tensor) -> bool:
+    return entry is None or may_equal(getattr(entry, "shape", ()), output.shape)
 
 
 def positions_of(argnums: Argnums, count: int) -> list[int]:

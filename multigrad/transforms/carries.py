@@ -51,13 +51,14 @@ class FixedForm:
 
     def tensors_of(self, nest: Any) -> list[Tensor]:
         """The inverse of `nest_of`, for a value that must have this form."""
-        leaves, structure = nests.flatten(nest)
-        # An eager loop comes here twice in each step.
-        try:
+        try:  # An eager loop comes here twice in each step.
+            if self.structure is nests.LEAF and [_kind_of(nest)] == self._kinds:
+                return [nest]
+            leaves, structure = nests.flatten(nest)
             if structure == self.structure and list(map(_kind_of, leaves)) == self._kinds:
                 return leaves
         except AttributeError:
-            pass
+            leaves = nests.flatten(nest)[0]
         aligned = nests.align(self.structure, nest)
         if aligned is None or len(leaves) != self.count:
             first = nests.outline(self.structure, [tuple(x.shape) for x in self.first])

@@ -7,13 +7,17 @@ from typing import Any
 import keras
 from keras import ops
 from multigrad.base import nests
+from multigrad.base.keras_internals import BACKEND_OPS
 from multigrad.base.mode import Block, Pull, changed, mode
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor
 from multigrad.engine.tensors import (
+    are_tensors,
     as_tensors,
     cast,
     dtype_of,
+    form_of,
+    has_unknown,
     is_complex,
     is_differentiable,
     with_shape,
@@ -122,7 +126,9 @@ def pushforward(
         gradient_structures.append(gradient_structure)
         return gradients
 
-    _, push = plugin().vjp(transposing, [ops.zeros_like(outputs[index]) for index in varied])
+    _, push = plugin().vjp(
+        transposing, [BACKEND_OPS.numpy.zeros_like(outputs[index]) for index in varied]
+    )
     return for_gradients(
         lambda tangent: as_output(push(nests.align(gradient_structures[0], tangent) or []))
     )
@@ -156,6 +162,8 @@ def _fitted(
             f"{name}'s `tangents` are {nests.outline_of(tangents)}, but must be shaped like `{root}`, "
             f"{nests.outline(structure, [tuple(x.shape) for x in inputs])}."
         )
+    if are_tensors(entries) and all(map(_is_alike, entries, inputs)):
+        return entries
     checked: list[Tensor | None] = []
     for entry, x, path in zip(entries, inputs, nests.paths(structure, ""), strict=True):
         if entry is None:
@@ -172,6 +180,12 @@ def _fitted(
         message = f"{who} has shape {tuple(tangent.shape)}, but {root}{path} has {tuple(x.shape)}."
         checked.append(with_shape(cast(tangent, dtype), ops.shape(x), message))
     return checked
+
+
+def _is_alike(tangent: Tensor, x: Tensor) -> bool:
+    """Whether there is nothing to check or convert."""
+    is_known = is_differentiable(dtype_of(x)) and not has_unknown(x.shape)
+    return is_known and form_of(tangent) == form_of(x)
 
 
 def _beside(primal: Tensor, tangent: Any, who: str) -> Tensor:

@@ -76,6 +76,8 @@ NAMES = {
         "torch:_C._are_functorch_transforms_active",
         "torch:_C._autograd._top_saved_tensors_default_hooks",
         "torch:_foreach_copy_",
+        "torch:_C._set_sdp_use_overrideable",
+        "torch.autograd.graph:_engine_run_backward",
         "torch:compiler._is_exporting_flag",
         "torch:_C._current_graph_task_id",
         "torch:_C.DisableTorchFunctionSubclass",
