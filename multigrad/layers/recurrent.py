@@ -33,10 +33,10 @@ from multigrad.layers.row_mixing import mixes_rows
 from multigrad.layers.stateful import StatefulLayer, carriers_of_state
 from multigrad.layers.stepping import cast_floats, keep_state, run_on_state, state_for, take_step
 from multigrad.transforms.loops import Step, scanned
+from multigrad.variables.body_reach import reaching
 from multigrad.variables.carrier import cond_with_writes
 from multigrad.variables.functional import functional, probe
 from multigrad.variables.models import is_built
-from multigrad.variables.reach import reaching
 from multigrad.variables.scope import Scope
 
 _ROWS_HINT = " In `Recurrent`, each row has its own state, so `step` may not reduce over the batch."

@@ -18,10 +18,10 @@ from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor
 from multigrad.engine.tensors import is_tensor
 from multigrad.transforms.watch import in_transform
+from multigrad.variables.body_reach import present_reach, reaching
 from multigrad.variables.compiled_code import run_as_compiled
 from multigrad.variables.functional import functional
 from multigrad.variables.python_state import PythonState
-from multigrad.variables.reach import present_reach, reaching
 from multigrad.variables.scope import Scope
 
 Result = TypeVar("Result")

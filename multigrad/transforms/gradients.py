@@ -25,7 +25,7 @@ from multigrad.transforms.arguments import (
 )
 from multigrad.transforms.reverse import Linearized, OnlyPull, for_gradients, linearize
 from multigrad.transforms.weights import linearize_by
-from multigrad.variables.reach import reaching
+from multigrad.variables.body_reach import reaching
 
 
 def value_and_grad(

@@ -15,8 +15,8 @@ from multigrad.transforms.bodies import run_body
 from multigrad.transforms.carries import FixedForm
 from multigrad.transforms.checkpoints import checkpointed
 from multigrad.transforms.signatures import each_as_tensor
+from multigrad.variables.body_reach import present_reach
 from multigrad.variables.carrier import Carrier
-from multigrad.variables.reach import present_reach
 from multigrad.variables.scope import current_value
 from multigrad.variables.step import wrap_new_steps
 

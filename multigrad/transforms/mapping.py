@@ -16,7 +16,7 @@ from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor
 from multigrad.engine.tensors import with_shape
 from multigrad.transforms.arguments import require_function, tensors_at, tensors_of, uncompiled
-from multigrad.variables.reach import reaching
+from multigrad.variables.body_reach import reaching
 from multigrad.variables.scope import Scope
 
 

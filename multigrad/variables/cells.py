@@ -56,6 +56,20 @@ class Values:
         for cell in cells:
             self.add(cell)
 
+    @classmethod
+    def joined(cls, parts: Iterable["Values"]) -> "Values":
+        """The cells of all the parts, with the values that they have now."""
+        whole, rest = cls(), list[Cell]()
+        for part in parts:
+            whole._cells += part._cells[: len(part._keys)]
+            rest += part._cells[len(part._keys) :]
+            whole._dicts += part._dicts
+            whole._keys += part._keys
+            whole._getters += part._getters
+        whole._cells += rest
+        whole._values = list(whole._present())
+        return whole
+
     def add(self, cell: Cell) -> None:
         if cell.entry is None:
             index, value = len(self._cells), cell.get()
@@ -72,11 +86,18 @@ class Values:
         """Those since the last look."""
         if all(map(operator.is_, self._values, self._present())):
             return []
-        olds, news = self._values, list(self._present())
-        self._values = news
-        changes = zip(self._cells, olds, news, strict=True)
-        others = itertools.compress(changes, map(operator.is_not, olds, news))
-        return [(cell, old, new) for cell, old, new in others if not are_equal(old, new)]
+        olds, self._values = self._values, list(self._present())
+        return self._between(olds, self._values)
+
+    def differences(self) -> list[Change]:
+        """The same, but it does not count as a look."""
+        return self._between(self._values, list(self._present()))
+
+    def _between(self, olds: list[Any], news: list[Any]) -> list[Change]:
+        others = itertools.compress(itertools.count(), map(operator.is_not, olds, news))
+        return [
+            (self._cells[i], olds[i], news[i]) for i in others if not are_equal(olds[i], news[i])
+        ]
 
     def _present(self) -> Iterator[Any]:
         entries = map(dict.get, self._dicts, self._keys, itertools.repeat(MISSING))

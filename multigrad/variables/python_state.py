@@ -26,7 +26,7 @@ from multigrad.base.keras_internals import (
     sublayers,
 )
 from multigrad.base.mode import mode
-from multigrad.variables.cells import MISSING, PLAIN, Cell, Change, Use, Values, put_back
+from multigrad.variables.cells import MISSING, PLAIN, Cell, Change, Use, put_back
 from multigrad.variables.compiled_code import new_variable_refusal
 from multigrad.variables.reach import Reach, attribute_cell
 
@@ -55,9 +55,8 @@ class PythonState:
         self.calls = self._short_lives = 0
         self._reach, self._has_unseen = reach, reach.has_unseen_changes
         self._attributes_written = reach.writes
-        self._read = Values(each for each in reach.cells if each.use.startswith("read"))
-        self._others = Values(each for each in reach.cells if not each.use.startswith("read"))
-        self._unbuilt = {id(each.owner) for each in reach.cells if _is_unbuilt(each.owner)}
+        self._read, self._others = reach.values("read"), reach.values("not read")
+        self._unbuilt = {id(x) for x in self.layers if not (x.built or isinstance(x, keras.Model))}
         self._changed: str | None = None
         self._flagged: set[int] = set()
         self._use_of_flags: Use = "read"
@@ -190,10 +189,6 @@ class PythonState:
 
 def _count_layers(model: keras.Sequential) -> int:
     return len(sublayers(model))
-
-
-def _is_unbuilt(owner: Any) -> bool:
-    return isinstance(owner, keras.Layer) and not isinstance(owner, keras.Model) and not owner.built
 
 
 def _holds_tensor(value: Any) -> bool:

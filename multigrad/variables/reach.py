@@ -15,17 +15,16 @@ import pickle
 import random
 import sys
 import types
-from collections.abc import Callable, Container, Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from typing import Any, Literal, NamedTuple
 
 import keras
 import numpy as np
 from keras import ops
 from multigrad.base.bytecode import CALLED, is_installed, names_in
-from multigrad.base.keras_internals import FRAMEWORKS, own_weights, sublayers
-from multigrad.base.mode import Block, changed, mode
+from multigrad.base.keras_internals import FRAMEWORKS, TRAINABLE, is_ours, own_weights, sublayers
 from multigrad.engine.plugin import plugin
-from multigrad.variables.cells import MISSING, Cell, Use
+from multigrad.variables.cells import MISSING, Cell, Use, Values
 
 MOST_ITEMS, MOST_BYTES = 256, 4096  # Of a larger container or array, the contents are not watched.
 _MOST_BYTES_IF_THOROUGH, _SAMPLES = 2**20, 256
@@ -66,9 +65,20 @@ run_by.register(types.MethodType, lambda value: (value.__func__, value.__self__)
 @run_by.register(types.FunctionType)
 def _run_by_function(function: Any) -> Iterable[Any]:
     """One that a transform returns has the user's function in its closure."""
-    is_ours = function.__globals__.get("__name__", "").startswith(_TRANSFORMS)
-    closed = map(_contents, function.__closure__ or ()) if is_ours else ()
+    is_transform = function.__globals__.get("__name__", "").startswith(_TRANSFORMS)
+    closed = map(_contents, function.__closure__ or ()) if is_transform else ()
     return (*run_by.dispatch(object)(function), *filter(callable, closed))
+
+
+class Vocabulary(NamedTuple):
+    """The attributes that some code reads, writes, and calls `next` on."""
+
+    reads: frozenset[str] = frozenset()
+    writes: frozenset[str] = frozenset()
+    advanced: frozenset[tuple[str, types.CodeType]] = frozenset()
+
+    def including(self, others: Iterable["Vocabulary"]) -> "Vocabulary":
+        return Vocabulary(*(own.union(*more) for own, *more in zip(self, *others, strict=True)))
 
 
 class Reach:
@@ -80,6 +90,8 @@ class Reach:
         is_thorough: Whether to also watch arrays of up to 1 MB, a sample of each larger one, the items of
             sets and queues, and the public attributes of an installed package's objects.
         contents: Gives all that another library's container holds, or `None` for any other object.
+        names: Those of other code that can reach the same values.
+        stops_at_layers: Whether to list layers in `frontier`, for another search to `include`.
 
     Attributes:
         reads: The names of the attributes that the user's code reads.
@@ -92,20 +104,24 @@ class Reach:
         records: Iterable[tuple[str, Any, Iterable[str]]] = (),
         is_thorough: bool = False,
         contents: Callable[[Any], tuple[Any, ...] | None] = lambda _: None,
+        names: Vocabulary = Vocabulary(),  # noqa: B008
+        stops_at_layers: bool = False,
     ) -> None:
         self.cells: list[Cell] = []
-        self.reads: set[str] = set()
-        self.writes: set[str] = set()
-        self._is_thorough = is_thorough
+        self.reads, self.writes = set(names.reads), set(names.writes)
+        self.frontier: list[tuple[str, keras.Layer]] = []
+        self._is_thorough, self._stops_at_layers = is_thorough, stops_at_layers
+        self._parts: Sequence[Reach] = ()
+        self._by_kind: dict[str, Values] = {}
         # The code that may make a generator with no seed, the name that it calls, and whether it surely does.
         self._generator_makers: dict[types.CodeType, tuple[str, bool]] = {}
-        self._advanced: dict[str, types.CodeType] = {}
+        self._advanced = dict(names.advanced)
         self._seen: dict[Any, Any] = {}  # It keeps each value alive, and so its `id` taken.
         self._objects: list[tuple[str, Any]] = []
-        for path, owner, names in records:
+        for path, owner, attributes in records:
             own = vars(owner)
             self.cells.append(Cell(path, "read", own.__len__, functools.partial(_truncate, own)))
-            for name in names:
+            for name in attributes:
                 self._add_attribute(f"{path}.{name}", owner, name, "read")
         for path, value in roots:
             self._visit(path, value)
@@ -129,6 +145,29 @@ class Reach:
             if (code := self._advanced.get(cell.path.rpartition(".")[2]))
             and isinstance(cell.get(), Iterator)
         }
+        advanced = frozenset(self._advanced.items())
+        self.names = Vocabulary(frozenset(self.reads), frozenset(self.writes), advanced)
+
+    def include(self, parts: Sequence["Reach"]) -> None:
+        """Takes in the searches below the `frontier`. Their cells show in `values`, and not in `cells`."""
+        self._parts = parts
+        for part in parts:
+            self._generator_makers |= part._generator_makers
+            self._advancers |= part._advancers
+
+    def values(self, *kinds: Literal["read", "not read", "trainable"]) -> Values:
+        """The present values of these kinds of cell. The last is that flag of each layer and weight."""
+        return Values.joined(each._sorted(kind) for each in (self, *self._parts) for kind in kinds)
+
+    def _sorted(self, kind: str) -> Values:
+        if kind not in self._by_kind:
+            if kind == "trainable":
+                parts = *self._own(keras.Layer), *self._own_variables()
+                cells = [attribute_cell(each.name, each, TRAINABLE, "read") for each in parts]
+            else:
+                cells = [x for x in self.cells if x.use.startswith("read") == (kind == "read")]
+            self._by_kind[kind] = Values(cells)
+        return self._by_kind[kind]
 
     @property
     def has_unseen_changes(self) -> bool:
@@ -147,14 +186,18 @@ class Reach:
         return next((path for code, path in self._advancers.items() if code in ran), None)
 
     def instances(self, cls: type) -> list[Any]:
-        return [value for _, value in self._objects if isinstance(value, cls)]
+        return [value for each in (self, *self._parts) for value in each._own(cls)]
 
     def variables(self) -> list[keras.Variable]:
         """Those that the code names, and the weights of its layers."""
+        return [variable for each in (self, *self._parts) for variable in each._own_variables()]
+
+    def _own(self, cls: type) -> list[Any]:
+        return [value for _, value in self._objects if isinstance(value, cls)]
+
+    def _own_variables(self) -> list[keras.Variable]:
         named = [value for value in self._seen.values() if isinstance(value, keras.Variable)]
-        return named + [
-            each for layer in self.instances(keras.Layer) for each in own_weights(layer)
-        ]
+        return named + [each for layer in self._own(keras.Layer) for each in own_weights(layer)]
 
     def includes(self, value: Any) -> bool:
         return any(each is value for each in self._seen.values())
@@ -206,6 +249,8 @@ class Reach:
             self._search_items(Cell(path, use, value.__len__, None, owner, container=value), value)
         elif inspect.isfunction(value) and not is_installed(value.__globals__.get("__name__")):
             self._search_code(value)
+        elif self._stops_at_layers and isinstance(value, keras.Layer):
+            self.frontier.append((path, value))
         elif _is_searched(value):
             self._objects.append((path, value))
             for method in _implied_methods(type(value)):
@@ -309,16 +354,6 @@ class Reach:
             self._add(attribute_cell(path, owner, name, use))
 
 
-def reaching(*values: Any) -> Block:
-    """A block that runs these functions. `present_reach` searches from them once, if it is asked."""
-    return changed(reach=functools.cache(lambda: Reach([("f", value) for value in values])))
-
-
-def present_reach() -> Reach:
-    search = mode().reach
-    return search() if search else Reach([])
-
-
 def attribute_cell(path: str, owner: Any, name: str, use: Use) -> Cell:
     get = functools.partial(getattr, owner, name, MISSING)
     own = getattr(owner, "__dict__", None)  # That of a class is no dict.
@@ -339,7 +374,7 @@ def _is_searched(value: Any) -> bool:
 def _is_a_package_s(value: Any) -> bool:
     """Whether it is an object with attributes, and none of Python's, multigrad's or a tensor."""
     root = type(value).__module__.partition(".")[0]
-    is_plumbing = root in sys.stdlib_module_names or root.startswith("multigrad")
+    is_plumbing = root in sys.stdlib_module_names or is_ours(root)
     return hasattr(value, "__dict__") and not (is_plumbing or hasattr(type(value), "dtype"))
 
 

@@ -12,9 +12,10 @@ import keras
 import numpy as np
 import pytest
 from keras import layers, ops
+from multigrad.variables.reach import Reach
 from sample_host_ops import host
 from sample_ops import declare, tripled_slope
-from support import BACKEND, close, numpy, sgd_step, tensor
+from support import BACKEND, close, compilations, numpy, sgd_step, tensor
 from sweeps import sweep_on
 
 X = np.float32([[1], [3]])
@@ -473,3 +474,50 @@ def test_a_host_op_that_fails_in_a_later_step_changes_nothing():
     with pytest.raises(KeyError, match="planted"):
         mg.scan(lambda c, x: (c, total.assign_add(check(x))), None, X[:, 0])
     close(total, 0)
+
+
+class Blocks(keras.Layer):
+    def __init__(self):
+        super().__init__()
+        self.blocks = [layers.Rescaling(2.0) for _ in range(3)]
+
+    def block(self, index, x):
+        return self.blocks[index](x)
+
+    def call(self, x):
+        for index in range(len(self.blocks)):
+            x = mg.checkpoint(self.block)(index, x)
+        return x
+
+
+def test_checkpoints_that_name_one_model_share_a_search_until_it_changes(monkeypatch):
+    model, searched, search = Blocks(), [], Reach._search_attributes
+    for _ in range(2):
+        close(mg.grad(model)(X), [[8], [8]])
+    monkeypatch.setattr(Reach, "_search_attributes", lambda *x: searched.append(1) or search(*x))
+    close(mg.grad(model)(X), [[8], [8]])
+    assert not searched
+
+    class Counting(keras.Layer):
+        calls = 0
+
+        def call(self, x):
+            self.calls += 1
+            return x
+
+    model.blocks[1] = Counting()
+    model.blocks[1](X)
+    with pytest.raises(ValueError, match="calls"):
+        model(X)
+
+
+@pytest.mark.slow
+def test_eager_bodies_that_assign_and_draw_are_not_compiled_in_each_call():
+    net = keras.Sequential([keras.Input((1,)), layers.BatchNormalization(), layers.Dropout(0.5)])
+
+    def run():
+        mg.grad(mg.checkpoint(lambda x: net(x, training=True)), wrt=net)(X)
+        mg.scan(lambda x, _: (net(x, training=True), None), X, length=2)
+
+    run()
+    assert compilations(run) == 0
