@@ -6,13 +6,14 @@ when a variable that a trace has read is about to change.
 """
 
 import contextlib
+import itertools
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
 import keras
-from multigrad.extend import Scope, Tensor, given_value, mode
+from multigrad.extend import Scope, Tensor, given_value, mode, noting
 
 from multigrad_jax.versions import running_traces
 
@@ -62,7 +63,8 @@ def run_uncached(function: Callable[[], Any], variables: Sequence[keras.Variable
         outer.inner = cache = _Cache()
 
     def on_read(variable: keras.Variable, value: Tensor) -> Tensor:
-        if len(traces := list(_staging_traces())) <= depth:
+        traces, single_use = list(_staging_traces()), mode().notes.get("single_use", ())
+        if all(trace in single_use for trace in traces[: max(len(traces) - depth, 0)]):
             return value
         source = getattr(given_value(variable), "_trace", None)
         is_concrete = isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer)
@@ -95,6 +97,17 @@ def run_uncached(function: Callable[[], Any], variables: Sequence[keras.Variable
     finally:
         if outer.renew:
             outer.renew()
+
+
+def traced_once(body: Callable[..., Any]) -> Callable[..., Any]:
+    """A new function for a loop or a checkpoint. No later call finds its trace, whatever that has read."""
+
+    def run(*args: Any) -> Any:
+        own = itertools.islice(_staging_traces(), 1)
+        with noting(single_use=(*mode().notes.get("single_use", ()), *own)):
+            return body(*args)
+
+    return body if jax.config.jax_disable_jit else run
 
 
 def is_frozen(variable: keras.Variable) -> bool:

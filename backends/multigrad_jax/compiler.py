@@ -11,6 +11,7 @@ from jax._src.core import EvalTrace  # No public name tells the kinds of trace a
 from jax._src.interpreters.ad import JVPTrace, LinearizeTrace
 from multigrad.extend import Plugin, Tensor, noting
 
+from multigrad_jax.caches import traced_once
 from multigrad_jax.eager_loops import reused_loops
 from multigrad_jax.exports import is_converting
 from multigrad_jax.versions import find_top_trace, running_traces
@@ -46,7 +47,7 @@ class JaxCompiler(Plugin):
         self, body: Callable[..., Any], carry: list[Tensor], xs: Sequence[Tensor]
     ) -> tuple[list[Tensor], list[Tensor]]:
         with reused_loops():
-            return jax.lax.scan(body, carry, list(xs))
+            return jax.lax.scan(traced_once(body), carry, list(xs))
 
     def while_loop(
         self, body: Callable[..., Any], carry: list[Tensor], max_steps: int
@@ -55,16 +56,16 @@ class JaxCompiler(Plugin):
             return state[0] + 1, body(state[1])
 
         def if_due(carry: list[Tensor], _: None) -> tuple[list[Tensor], None]:
-            return jax.lax.cond(carry[0], body, lambda same: same, carry), None
+            return jax.lax.cond(carry[0], traced_once(body), lambda same: same, carry), None
 
         with reused_loops():
             if _is_differentiating():  # `lax.while_loop` has no reverse mode.
-                return jax.lax.scan(if_due, carry, length=max_steps)[0]
+                return jax.lax.scan(traced_once(if_due), carry, length=max_steps)[0]
             goes_on = lambda state: state[1][0] & (state[0] < max_steps)  # noqa: E731
-            return jax.lax.while_loop(goes_on, counted, (np.int32(0), carry))[1]
+            return jax.lax.while_loop(goes_on, traced_once(counted), (np.int32(0), carry))[1]
 
     def checkpoint(self, function: Callable[..., Any], inputs: Sequence[Tensor]) -> list[Tensor]:
-        return jax.checkpoint(function)(list(inputs))
+        return jax.checkpoint(traced_once(function))(list(inputs))
 
     def fold_columns(
         self, body: Callable[..., Any], carry: Any, matrix: Tensor, size: int

@@ -39,7 +39,7 @@ def keeping_rows_apart() -> Iterator[str]:
 
 
 def _is_ours(function: Any) -> bool:
-    return str(getattr(function.fun, "__module__", "")).startswith("multigrad_jax")
+    return str(getattr(function.fun, "__module__", "")).startswith("multigrad_jax.")
 
 
 def _is_inexact(x: Any) -> bool:

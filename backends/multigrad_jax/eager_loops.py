@@ -65,7 +65,10 @@ def _content(value: Any) -> Any:
         return _steps(value)
     if isinstance(value, dict):
         return _content(sorted(value.items()))
-    if isinstance(value, (list, tuple)):
+    if type(value) in (
+        list,
+        tuple,
+    ):  # A named tuple, such as a kind of generator, may hold functions.
         return tuple(map(_content, value))
     if isinstance(value, (float, complex, np.ndarray, np.generic)):  # 0.0 is not -0.0.
         array = np.asarray(value)
