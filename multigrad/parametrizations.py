@@ -146,8 +146,10 @@ class Quantize(_Parametrization):
     def __init__(self, bits: int, *, axis: Axes = None, signed: bool = True, **kwargs: Any) -> None:
         has_started = kwargs.pop("has_started", False)
         super().__init__(**kwargs)
-        if not (is_count(bits, 2 if signed else 1) and bits <= 24):
-            raise ValueError(f"`Quantize` needs an integer from 2 to 24 as `bits`, not {bits!r}.")
+        if not (is_count(bits, least := 2 if signed else 1) and bits <= 24):
+            raise ValueError(
+                f"`Quantize` needs an integer from {least} to 24 as `bits`, not {bits!r}."
+            )
         self.bits, self.axis, self.signed = int(bits), _checked(axis, self), bool(signed)
         self.has_started = has_started
 
@@ -171,6 +173,10 @@ class Quantize(_Parametrization):
         self.first_step.assign(step := self._step_for(weight, is_whole=True))
         self.has_started = bool(ops.all(step > 0))  # Zeros say nothing, so they wait for training.
 
+    def load_own_variables(self, store: Any) -> None:
+        super().load_own_variables(store)
+        self.has_started = self.built and bool(self.first_step.numpy().all())
+
     def awaits_steps(self) -> bool:
         return self.built and self.trainable and not self.first_step.numpy().any()
 
@@ -181,8 +187,7 @@ class Quantize(_Parametrization):
             first = ops.where(first > 0, first, self._step_for(x, is_whole=not is_kept))
             if is_kept:
                 write_state("`Quantize`", [self.first_step], [first])
-            first = ops.where(first > 0, first, 1)
-        step = first * ops.exp(self.log_scale)
+        step = (first + cast(first <= 0, dtype_of(first))) * ops.exp(self.log_scale)
         return learned_step_quantize(
             x, step, bits=self.bits, signed=self.signed, gradient_scale=1.0
         )

@@ -58,3 +58,15 @@ def test_baking_keeps_what_is_no_weight():
     assert type(plain) is keras.Sequential and not plain.compiled
     close(plain(5 * ONE), [[2 * 7 * 2]])
     close(model(5 * ONE), [[2 * 4 * 2]])
+
+
+def test_a_quantized_unit_of_zeros_loads_as_zero(tmp_path):
+    def view_of(kernel):
+        model = keras.Sequential([keras.Input((1,)), layers.Dense(2, use_bias=False)])
+        model.set_weights([np.float32(kernel)])
+        return mg.rewrite(model, weights={"*/kernel": mg.parametrizations.Quantize(4, axis=-1)})
+
+    view, other = view_of([[7, 0]]), view_of([[1, 1]])
+    other.set_weights(view.get_weights())
+    for each in (reloaded(view, tmp_path), other):
+        close(each(ONE), [[7 * 1.001, 0]])  # The step is 1.001·max/7.
