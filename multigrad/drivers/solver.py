@@ -211,7 +211,7 @@ class MethodSolver(GradientSolver):
             raise ValueError(f"{type(optimizer).__name__} takes no `bounds`. Use LBFGS.")
         reason = "the drivers run it on the plain objective. Use `fit`."
         refuse_features(optimizer, reason, objective.weights)
-        optimizer._box = objective.box
+        self.own_box, optimizer._box = optimizer._box, objective.box
         self.optimizer, self.method = optimizer, (method := optimizer._make_method())
         if not isinstance(optimizer.learning_rate, keras.Variable):
             raise ValueError(f"{method.label} takes a schedule only in `fit`. Pass a number.")
@@ -241,6 +241,7 @@ class MethodSolver(GradientSolver):
             _save(optimizer, state, self.earlier_steps + self.result.nit)
         else:
             optimizer._leave_state_at(best, state)
+            optimizer._box = self.own_box  # Those of its weights, for a later `fit`.
 
     def _start(self) -> None:
         self._restart(*self._evaluate_start())
@@ -302,7 +303,11 @@ class KerasSolver(GradientSolver):
         self.progress = self.best = self._progress_at(*self.last)
 
     def _advance(self) -> bool:
-        loss, g = self.objective(x := self._apply(*self.last))
+        lower, self.convergence.lower = self.convergence.lower, None
+        if lower is None:
+            loss, g = self.objective(x := self._apply(*self.last))
+        else:
+            x, loss, g = lower
         if not (np.isfinite(loss) and np.isfinite(g).all()):
             return self._record(self.best._replace(stepped=False, status=Status.FAILED), g)
         if loss <= self.best.best_loss:

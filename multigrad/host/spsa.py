@@ -12,7 +12,7 @@ import numpy as np
 from multigrad.base import nests
 from multigrad.base.arguments import is_count
 from multigrad.engine.host_calls import callers, noisy_gradient_refusal, note_noisy_gradient
-from multigrad.host.difference_quotients import real_rows
+from multigrad.host.difference_quotients import real_rows, within_bounds
 from multigrad.host.finite_difference import (
     as_gradient,
     quotients,
@@ -74,7 +74,9 @@ class Sampler:
         # Drawn row by row, so that a row's directions don't depend on how many rows follow it.
         draws = random.random((*rows.shape[:-1], samples, rows.shape[-1]))
         shifts = np.moveaxis(np.where(draws < 0.5, -step, step), -2, 0)
-        above, below = (np.ascontiguousarray(rows + side * shifts, rows.dtype) for side in (1, -1))
+        ends = np.stack([rows + shifts, rows - shifts]).astype(rows.dtype, order="C")
+        above, below = within_bounds(ends, rows) if x.dtype.kind == "f" else ends
+        is_pinned = (above == below) & (ends[0] != ends[1])  # Its two bounds are equal.
         points = [
             nests.replaced(inputs, [index], [end.view(x.dtype).reshape(x.shape)])
             for end in (*above, *below)
@@ -85,6 +87,7 @@ class Sampler:
             changes = quotients(values[sample], values[samples + sample], np.ones(()), shapes)
             with np.errstate(all="ignore"):
                 gaps = above[sample].astype(np.float64) - below[sample]  # What rounding left.
+                gaps[is_pinned[sample]] = np.inf
                 slopes += weighted(changes, cotangents, shapes)[..., None] / gaps
         return as_gradient(slopes / samples, job, index, inputs, cotangents)
 

@@ -51,6 +51,10 @@ class Wrapper(keras.optimizers.Optimizer):
         self._label = f"The optimizer {self_name}"
         self.inner = inner
 
+    @property
+    def supports_jit(self) -> bool:
+        return getattr(self.inner, "supports_jit", True)
+
     def build(self, variables: Sequence[keras.Variable]) -> None:
         if not self.inner.built:
             build_on_weights(self.inner, list(variables))

@@ -176,3 +176,18 @@ def test_a_list_of_bounds_follows_a_list_of_values():
 
     close(np.array(lowest([X[0, :2], X[1, :2]], [1, 5], [[2, 2], [9, 9]])), [[1, 1], [5, 5]], 0)
     close(np.array(lowest([9.0, 9.0], np.array([1, 5]))), [1, 5], 0)
+
+
+def test_spsa_evaluates_nothing_outside():
+    seen = []
+    total = mg.host_op("(n)->()", gradient=mg.SPSA(8))(lambda x: seen.append(x.copy()) or x.sum())
+    bounds = mg.Bounds(np.float32([0, 2]), np.float32([1, 2]))
+    start, optimizer = np.float32([0.5, 2]), keras.optimizers.SGD(0.25)
+    close(mg.minimize(total, start, optimizer, bounds=bounds, max_iterations=4).x, [0, 2])
+    assert np.min(seen, 0).tolist() == [0, 2] and np.max(seen, 0)[1] == 2
+
+
+def test_any_optimizer_goes_on_from_beside_a_maximum():
+    result = mg.minimize(lambda x: (x * x - 1) ** 2, 0.0, keras.optimizers.SGD(0.1))
+    close(abs(result.x), 1, 1e-3)
+    assert result.success
