@@ -10,6 +10,7 @@ from keras import ops
 from multigrad.base.errors import Unsupported
 from multigrad.base.frames import TRAINER_METHODS, running_loops
 from multigrad.base.keras_internals import is_building
+from multigrad.base.mode import mode
 from multigrad.core.declaration import save
 from multigrad.core.op import op
 from multigrad.engine.rule import Tensor
@@ -23,7 +24,7 @@ from multigrad.ops.common import (
     require_whole_batch,
     widened,
 )
-from multigrad.variables.models import unwrapped
+from multigrad.variables.models import scales_loss
 
 _ROUNDINGS = {"round": ops.round, "floor": ops.floor, "sign": ops.sign}
 _BUMPS = {  # Each has area 1.
@@ -110,17 +111,20 @@ def clip_gradient(x: Tensor, *, value: float | None = None, norm: float | None =
 
 
 def _refuse_loss_scaling() -> None:
+    refusal = Unsupported.of(
+        "derivative",
+        "Op 'multigrad.clip_gradient' would clip a gradient that the optimizer's loss scale has "
+        "multiplied. Clip in the optimizer, use 'mixed_bfloat16', or compile with "
+        "`auto_scale_loss=False` and no `loss_scale_factor`.",
+    )
+    for watch in mode().watches:
+        watch.scaling_refusal = refusal
+    # Keras's own step runs under no transform of ours.
     loop = None if is_building() else next(running_loops(TRAINER_METHODS), None)
-    if loop is None or loop.method not in ("fit", "train_on_batch"):
-        return
-    optimizers = (x for x in vars(loop.model).values() if isinstance(x, keras.Optimizer))
-    if any(unwrapped(x) is not x or x.loss_scale_factor not in (None, 1) for x in optimizers):
-        raise Unsupported.of(
-            "derivative",
-            "Op 'multigrad.clip_gradient' would clip a gradient that the optimizer's loss scale has "
-            "multiplied. Clip in the optimizer, use 'mixed_bfloat16', or compile with "
-            "`auto_scale_loss=False` and no `loss_scale_factor`.",
-        )
+    if loop is not None and loop.method in ("fit", "train_on_batch"):
+        optimizers = (x for x in vars(loop.model).values() if isinstance(x, keras.Optimizer))
+        if any(map(scales_loss, optimizers)):
+            raise refusal
 
 
 @clip_gradient.backward

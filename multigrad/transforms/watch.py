@@ -7,12 +7,13 @@ import keras
 import numpy as np
 from multigrad.base import nests
 from multigrad.base.errors import RefusedType, RefusedValue
-from multigrad.base.hooks import ESCAPES, with_handlers
+from multigrad.base.hooks import ESCAPES, LOSS_SCALES, with_handlers
 from multigrad.base.keras_internals import in_layer_call
 from multigrad.base.mode import Pull, changed, mode
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor
 from multigrad.engine.tensors import dtype_of, is_differentiable, is_tensor
+from multigrad.variables.models import scales_loss
 from multigrad.variables.scope import Scope, is_varied
 from multigrad.variables.trainers import TRAINER_HANDLERS
 
@@ -41,10 +42,13 @@ class Watch:
             int, tuple[keras.Variable, Tensor]
         ] = {}  # Of the variables among `given`.
         self._assigned: set[int] = set()
+        self.scaling_refusal: Exception | None = None  # From an op that a loss scale would spoil.
 
     def run(self, function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
         scope = Scope(writes="pass", on_read=self._on_read, on_write=self._on_write)
-        handlers = with_handlers({ESCAPES: self._on_escape, **TRAINER_HANDLERS})
+        handlers = with_handlers(
+            {ESCAPES: self._on_escape, LOSS_SCALES: self._on_scale, **TRAINER_HANDLERS}
+        )
         with changed(watches=(*mode().watches, self), handlers=handlers):
             result = scope.run(function, *arguments)
         self._refuse_closures(result)
@@ -72,6 +76,11 @@ class Watch:
         if not any(each is function for each in args[1:2] for function in _SHAPE_ONLY):
             self.refuse_escape((args[:2], kwargs))
         return proceed(*args, **kwargs)
+
+    def _on_scale(self, proceed: Callable[..., Any], optimizer: Any, loss: Any) -> Any:
+        if self.scaling_refusal and scales_loss(optimizer):
+            raise self.scaling_refusal
+        return proceed(optimizer, loss)
 
     def _on_write(self, variable: keras.Variable, value: Any) -> None:
         # A layer may normalize its own weight, as `SpectralNormalization` does.

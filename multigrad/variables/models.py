@@ -82,6 +82,10 @@ def row_count(data: Any) -> Any:
     return ops.shape(nests.flatten(data)[0][0])[0]
 
 
+def scales_loss(optimizer: keras.Optimizer) -> bool:
+    return unwrapped(optimizer) is not optimizer or optimizer.loss_scale_factor not in (None, 1)
+
+
 def unwrapped(optimizer: Any) -> Any:
     """The optimizer that takes the steps, without the `LossScaleOptimizer` that may be around it."""
     return getattr(optimizer, "inner_optimizer", optimizer)

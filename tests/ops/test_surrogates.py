@@ -118,3 +118,12 @@ def test_clipping_a_scaled_gradient_is_refused(scaled):
     model.compile(keras.optimizers.SGD(1.0), "mse")
     model.train_on_batch(x, 0 * x)
     close(model.weights[0], [[0.5]])
+
+
+def test_clipping_a_gradient_that_a_custom_loop_scales_is_refused():
+    def slope(optimizer):
+        return mg.grad(lambda x: optimizer.scale_loss(3 * mg.ops.clip_gradient(x, value=2)))(1.0)
+
+    with pytest.raises(NotImplementedError, match="loss scale"):
+        slope(keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD()))
+    close(slope(keras.optimizers.SGD()), 2)
