@@ -14,7 +14,9 @@ from multigrad_tensorflow.programs import record
 
 def is_custom_rule(function: Any) -> bool:
     """Whether its gradient may differ from its slope. TensorFlow's own, as in `silu`, are true ones."""
-    return not str(getattr(function, "__module__", "")).startswith(("tensorflow.", "multigrad_"))
+    return not str(getattr(function, "__module__", "")).startswith(
+        ("tensorflow.", "multigrad_tensorflow.")
+    )
 
 
 def checking_transposes() -> contextlib.AbstractContextManager[None]:

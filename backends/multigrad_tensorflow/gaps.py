@@ -59,7 +59,7 @@ def inlining_in_scopes() -> contextlib.AbstractContextManager[None]:
 def is_builtin(function: Any) -> bool:
     """Whether it is TensorFlow's, Keras's or this plugin's, and not a user's."""
     return str(getattr(function, "__module__", "")).startswith(
-        ("keras.", "tensorflow.", "multigrad_")
+        ("keras.", "tensorflow.", "multigrad_tensorflow.")
     )
 
 

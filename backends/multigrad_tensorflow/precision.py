@@ -4,16 +4,12 @@ import contextlib
 from collections.abc import Iterator
 
 import tensorflow as tf
-from multigrad.extend import SharedSetting
+from multigrad.extend import shared_by_threads
 
 
-def without_tf32() -> SharedSetting:
-    return _tf32_off
-
-
-@SharedSetting
+@shared_by_threads
 @contextlib.contextmanager
-def _tf32_off() -> Iterator[None]:
+def without_tf32() -> Iterator[None]:
     before = tf.config.experimental.tensor_float_32_execution_enabled()
     tf.config.experimental.enable_tensor_float_32_execution(False)
     try:

@@ -38,7 +38,7 @@ def _call_for_each_row(
     proceed: Callable[..., Any], function: type, *args: Any, **kwargs: Any
 ) -> Any:
     marker = mode().row_marker
-    if marker is not None and not function.__module__.startswith("multigrad_torch"):
+    if marker is not None and not function.__module__.startswith("multigrad_torch."):
         args = tuple(torch.where(marker, x, x) if _is_inexact(x) else x for x in args)
     return proceed(function, *args, **kwargs)
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from multigrad.extend import SharedSetting
+from multigrad.extend import shared_by_threads
 
 from multigrad_torch.hooks import RECURRENT_KERNELS
 
@@ -21,14 +21,18 @@ _ATTENTION_FLAGS = [
 ]
 
 
-@contextlib.contextmanager
-def twice_differentiable() -> Iterator[None]:
+def twice_differentiable() -> contextlib.AbstractContextManager[None]:
     """The backwards of the fused attention kernels, and of cuDNN's recurrent ones, have no derivative."""
-    with _plain_attention, recurrent_without_cudnn():
+    return _with_neither() if torch.cuda.is_initialized() else _plain_attention()
+
+
+@contextlib.contextmanager
+def _with_neither() -> Iterator[None]:
+    with _plain_attention(), recurrent_without_cudnn():
         yield
 
 
-@SharedSetting
+@shared_by_threads
 @contextlib.contextmanager
 def _plain_attention() -> Iterator[None]:
     """Does what `sdpa_kernel(SDPBackend.MATH)` does, which would add a tenth to a small `jvp`."""

@@ -4,14 +4,14 @@ import contextlib
 from collections.abc import Callable, Iterator
 
 import torch
-from multigrad.extend import SharedSetting
+from multigrad.extend import shared_by_threads
 
 from multigrad_torch.hooks import OLD_TF32_FLAG
 
 
 @contextlib.contextmanager
 def without_tf32() -> Iterator[None]:
-    with _tf32_off, OLD_TF32_FLAG.by(_as_before):
+    with _tf32_off(), OLD_TF32_FLAG.by(_as_before):
         yield
 
 
@@ -19,7 +19,7 @@ def _as_before(read: Callable[[], bool]) -> bool:
     return torch.backends.cudnn.fp32_precision == "ieee" or read()
 
 
-@SharedSetting
+@shared_by_threads
 @contextlib.contextmanager
 def _tf32_off() -> Iterator[None]:
     # Only cuDNN rounds to TF32 unless asked to. Setting `allow_tf32` could not be undone: its

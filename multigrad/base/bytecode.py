@@ -12,6 +12,8 @@ from pathlib import Path
 from types import CodeType
 from typing import Any, NamedTuple
 
+from multigrad.base.keras_internals import is_ours
+
 _INSTALLED = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
 _SITES = frozenset({"site-packages", "dist-packages"})
 _PADDING = ("EXTENDED_ARG", "NOP", "PRECALL", "PUSH_NULL")
@@ -97,7 +99,7 @@ def _loads_attribute(step: dis.Instruction) -> bool:
 def is_installed(module: str | None) -> bool:
     """Whether a module is Python's own, ours, or an installed package's."""
     root = (module or "").partition(".")[0]
-    if root in sys.builtin_module_names or root.startswith("multigrad"):
+    if root in sys.builtin_module_names or is_ours(root):
         return True
     file = getattr(sys.modules.get(module or ""), "__file__", None)
     return root != "__main__" and isinstance(file, str) and _is_installed_file(file, root)

@@ -260,6 +260,11 @@ RNN_CALLS = Hook(
     "An RNN draws its dropout masks even in inference, where they are unused, and a draw may be refused.",
     (keras.layers.RNN, "call"),
 )
+RNN_MASKS = Hook(
+    "rnn masks",
+    "This is where its cells draw them, without knowing whether they are training.",
+    *_defining("_create_dropout_mask", keras.layers.LSTMCell),
+)
 DRAWS = {
     name: Hook(
         f"random.{name}",

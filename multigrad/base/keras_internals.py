@@ -57,7 +57,13 @@ FRAMEWORKS = (
     *_ENGINES,
     *(f"{x}_{name}" for x in ("keras", "multigrad") for name in _ENGINES),
 )
+_OURS = frozenset(("multigrad", *(f"multigrad_{name}" for name in _ENGINES)))
 _CONTEXTS = ("stateless_scope", "symbolic_scope", "autocast_scope", "current_call_ctx")
+
+
+def is_ours(module: str) -> bool:
+    """Whether it is multigrad's or a plugin's. A user's module may well have a name that starts alike."""
+    return module.partition(".")[0] in _OURS
 
 
 def register_as_nest(cls: type) -> None:
@@ -327,16 +333,32 @@ def call_signature(layer: keras.Layer) -> inspect.Signature:
     return layer._call_signature
 
 
-@contextlib.contextmanager
-def in_call_context(context: Any, dtype: str | None = None) -> Iterator[None]:
-    """A block in which layers get that context, and variables are read in that dtype, or their own."""
-    outer = global_state.get_global_attribute("current_call_ctx")
-    global_state.set_global_attribute("current_call_ctx", copy.copy(context))
-    try:
-        with AutocastScope(dtype):
-            yield
-    finally:
-        global_state.set_global_attribute("current_call_ctx", outer)
+class InCallContext:
+    """A block in which layers get that context, and variables are read in that dtype, or their own.
+
+    A generator that Ctrl-C left open would put the outer ones back later, when they have long ended.
+    """
+
+    def __init__(self, context: Any, dtype: str | None = None) -> None:
+        self._inner = copy.copy(context), AutocastScope(dtype)
+
+    def __enter__(self) -> None:
+        self._outer = call_state()
+        set_call_state(self._inner)
+
+    def __exit__(self, *_: object) -> None:
+        set_call_state(self._outer)
+
+
+def call_state() -> tuple[Any, Any]:
+    """The running layer's context and its scope for casting variables."""
+    state = global_state.GLOBAL_STATE_TRACKER
+    return getattr(state, "current_call_ctx", None), getattr(state, "autocast_scope", None)
+
+
+def set_call_state(both: tuple[Any, Any]) -> None:
+    state = global_state.GLOBAL_STATE_TRACKER
+    state.current_call_ctx, state.autocast_scope = both
 
 
 def take_initial_epoch(model: keras.Model) -> int:
@@ -428,14 +450,3 @@ def compiled_metrics(model: keras.Model) -> list[Any]:
 def unstacked(batches: Iterable[Any]) -> Any:
     """Batches for a trainer that would take any other data for a stack of them."""
     return data_adapter_utils.PartialBatchList(batches)
-
-
-def without_idle_masks(
-    call: Callable[..., Value], rnn: keras.Layer, *args: Any, **kwargs: Any
-) -> Value:
-    """Runs an RNN's `call`, which in inference then draws nothing."""
-    is_training = kwargs.get("training") or any(args[3:4])
-    with contextlib.ExitStack() as stack:
-        for cell in () if is_training else all_layers(rnn)[1:]:
-            stack.enter_context(with_attribute(cell, "_create_dropout_mask", lambda *_: None))
-        return call(rnn, *args, **kwargs)

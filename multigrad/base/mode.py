@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable, Container, Mapping
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
-from multigrad.base.keras_internals import KERAS_STATE, current_scope
+from multigrad.base.keras_internals import KERAS_STATE, call_state, current_scope, set_call_state
 from multigrad.base.stateless_trainer import refill_variables
 
 P = ParamSpec("P")
@@ -89,11 +89,12 @@ class Mode(NamedTuple):
         However the call ends, no block or scope of its own stays open: Ctrl-C can skip an `__exit__`,
         but can't land between these stores. If it fails, a stateless trainer keeps its weights.
         """
-        outer, scope = thread.mode, current_scope()
+        outer, scope, of_call = thread.mode, current_scope(), call_state()
         try:
             thread.mode = self
             return function(*args, **kwargs)
         except BaseException:
+            set_call_state(of_call)
             refill_variables()
             raise
         finally:

@@ -171,7 +171,9 @@ def original_error(error: BaseException, before: BaseException | None) -> BaseEx
     numbers = {int(number) for number in _MARKER.findall(str(error))}
     for number, original in list(_recent):
         if number in numbers:
-            _recent.clear()  # Tracebacks hold arrays.
+            # Tracebacks hold arrays. But another thread may be about to ask for its own.
+            if len(own_callers()) == len(_waiting):
+                _recent.clear()
             return original
     if (found := _CHECK_MARKER.search(str(error))) and int(found[1]) in _checks:
         return ArithmeticError(_checks[int(found[1])])

@@ -34,7 +34,7 @@ from multigrad.base.keras_internals import (
 )
 from multigrad.base.mode import mode, noting
 from multigrad.base.nests import cut, map_leaves, replaced
-from multigrad.base.settings import SharedSetting
+from multigrad.base.settings import shared_by_threads
 from multigrad.base.stateless_trainer import over_batches, stacks_batches, take_execution
 from multigrad.base.versions import X64_REMEDY
 from multigrad.engine.guests import (
@@ -105,7 +105,6 @@ __all__ = [
     "Rule",
     "Scope",
     "Seeds",
-    "SharedSetting",
     "Tensor",
     "Traits",
     "Unfit",
@@ -138,6 +137,7 @@ __all__ = [
     "replaced",
     "require_transpose",
     "running_loops",
+    "shared_by_threads",
     "stacks_batches",
     "take_execution",
     "variables_read",

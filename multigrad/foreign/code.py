@@ -15,6 +15,7 @@ from multigrad.base.errors import RefusedValue, Unsupported, impure_map
 from multigrad.base.keras_internals import is_building
 from multigrad.base.mode import Pull, changed, mode
 from multigrad.engine.guests import ChangedInput, Order, Traits, Unfit, guest_for
+from multigrad.engine.host_calls import own_callers
 from multigrad.engine.plugin import plugin, plugin_name
 from multigrad.engine.rule import ResultSpec, Tensor
 from multigrad.engine.shards import sees_only_some_rows
@@ -27,7 +28,7 @@ from multigrad.variables.cells import PLAIN, Cell
 from multigrad.variables.functional import probe
 from multigrad.variables.reach import Reach
 from multigrad.variables.scope import Scope
-from multigrad.variables.step import wrap_new_steps
+from multigrad.variables.step import Step, wrap_new_steps
 
 
 class ForeignCode:
@@ -45,8 +46,7 @@ class ForeignCode:
         self.needs_host_call = False  # Set when a converter turns out not to take the code.
         self.written: set[str] = set()  # The Python values that it sets by itself.
         self._kinds: Cache[CallKind] = Cache(most_kept=64)
-        if not self.is_at_home:
-            wrap_new_steps()
+        wrap_new_steps()
 
     @property
     def is_at_home(self) -> bool:
@@ -278,6 +278,8 @@ class CallKind:
 
     def _run_at_home(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         inputs = plugin().on_device(inputs)
+        if self.guest.runs_python and not is_building():
+            _protect_state()
         try:
             if not is_building() and self.code.needs_bridge_at_home(inputs):
                 return self.bridge.apply(inputs, [])
@@ -319,6 +321,13 @@ def _identity(option: Any) -> object:
     if isinstance(option, (*PLAIN, types.MethodType)):  # A method is a new object at each mention.
         return type(option), option
     return id(option)
+
+
+def _protect_state() -> None:
+    """The code may raise when some layers have moved on. Weights change only after it has run."""
+    for step in own_callers():
+        if isinstance(step, Step) and step.has_state:
+            step.calls_host = True
 
 
 def _refuse_variable(variable: keras.Variable, _: object) -> NoReturn:

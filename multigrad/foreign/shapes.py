@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from multigrad.base.arguments import add_hint
-from multigrad.base.keras_internals import is_building
+from multigrad.base.keras_internals import is_building, is_ours
 from multigrad.engine.guests import Guest, Traits, Unfit
 from multigrad.engine.rule import ResultSpec
 from multigrad.engine.tensors import has_unknown
@@ -114,10 +114,10 @@ def _place_of(error: Exception, engine: str) -> str:
     """The last line that ran outside the engine and multigrad."""
     for frame in reversed(traceback.extract_tb(error.__traceback__)):
         path = pathlib.Path(frame.filename)
-        is_ours = any(part.startswith("multigrad") for part in path.parts[-3:-1])
+        is_own = any(map(is_ours, path.parts[-3:-1]))
         is_python_s = path.is_relative_to(pathlib.Path(traceback.__file__).parent) and (
             "site-packages" not in path.parts
         )
-        if frame.line and not (is_ours or is_python_s or engine in path.parts):
+        if frame.line and not (is_own or is_python_s or engine in path.parts):
             return f", in `{frame.line}` ({path.name}, line {frame.lineno})"
     return ""

@@ -9,7 +9,6 @@ import keras
 from multigrad import random
 from multigrad.base import hooks
 from multigrad.base.arguments import is_count
-from multigrad.base.keras_internals import without_idle_masks
 from multigrad.engine.plugin import run_as_written
 from multigrad.engine.rule import Tensor
 from multigrad.engine.tensors import dtype_of, is_tensor
@@ -18,6 +17,7 @@ from multigrad.random.libraries import Library
 from multigrad.random.parameters import checked_shape, require
 from multigrad.random.streams import KerasSeed, Stream
 from multigrad.stock.seeds import keras_seed
+from multigrad.variables.scope import without_idle_masks
 
 
 def _dropout(inputs: Tensor, rate: Any, noise_shape: Any = None, *, seed: KerasSeed) -> Tensor:

@@ -29,7 +29,7 @@ from multigrad.variables.compiled_code import (
     made_outside,
 )
 from multigrad.variables.models import build_on_weights
-from multigrad.variables.scope import Scope, current_value, writes_are_held
+from multigrad.variables.scope import Scope, current_value, with_gradient_of, writes_are_held
 
 # By the `id` of a variable, the models whose compiled steps hold its value as a constant.
 _frozen_in: dict[int, weakref.WeakSet[keras.Model]] = {}
@@ -81,7 +81,7 @@ def _stateless_step(proceed: Callable[..., Any], model: keras.Model, *args: Any)
             old = current_value(variable)
             (scope := Scope()).run(plugin().assign, [variable], [value], as_constants=True)
             (assigned[id(variable)],) = scope.new_values()
-            value = assigned[id(variable)] + (old - ops.stop_gradient(old))
+            value = with_gradient_of(old, assigned[id(variable)])
         return assign(variable, value)
 
     def update(

@@ -20,7 +20,7 @@ from multigrad.base.keras_internals import (
     set_losses,
     set_own_values,
 )
-from multigrad.base.mode import mode
+from multigrad.base.mode import thread
 from multigrad.base.stateless_trainer import IS_STATELESS, sync_variables
 from multigrad.engine.host_calls import original_error, waiting_as
 from multigrad.engine.plugin import plugin
@@ -58,7 +58,7 @@ class CompiledCall(StashOwner):
                 f"or note that arrays and floats are traced, as {traced}, and integers are not."
             )
         self._usage = Usage(self.python.watch_variable, self._keep_value)
-        self._snapshot = Snapshot()
+        self._snapshot, self._spare = Snapshot(), Snapshot()
         self._is_new, self._is_graph = True, False
         self._is_distributed = keras.distribution.distribution() is not None
         self._result: Signature | None = None
@@ -70,10 +70,15 @@ class CompiledCall(StashOwner):
     def run(self, inputs: list[Any]) -> Any:
         self.python.calls += 1
         handled = sys.exception()
+        if (
+            self._snapshot.variables
+        ):  # Ctrl-C must not restore the values from before the last call.
+            self._spare, self._snapshot = self._snapshot, Snapshot()
         try:
             run = self._run_on_values if IS_STATELESS else self._run_in_place
-            may_call_host = self.calls_host or not self._is_graph
-            results = mode().run(waiting_as, self, run, inputs) if may_call_host else run(inputs)
+            if self.calls_host or not self._is_graph:
+                run = functools.partial(waiting_as, self, run)
+            results = thread.mode.run(run, inputs)
         except BaseException as error:
             in_scope(None, self._snapshot.restore)
             self._snapshot = Snapshot()
@@ -95,9 +100,9 @@ class CompiledCall(StashOwner):
 
     def _run_in_place(self, inputs: list[Any]) -> list[Tensor]:
         if self._is_graph and not self.calls_host:  # It can fail only as the engine's own would.
-            self._snapshot = Snapshot()
-        elif len(self._snapshot.variables) == len(self._usage.written):
-            self._snapshot.renewed()
+            self._spare = self._snapshot
+        elif len(self._spare.variables) == len(self._usage.written):
+            self._snapshot = self._spare.renewed()
         else:
             self._snapshot = Snapshot(self._usage.written.values())
         return self._function(inputs)

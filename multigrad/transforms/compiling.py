@@ -106,6 +106,13 @@ class _Jitted:
         else:
             call.python.succeed(self._calls.pop(kind, earlier).python)
         result = call.run(inputs)
+        if len(self._calls) >= _MOST_KINDS:
+            warnings.warn(
+                f"{call.label} has had {_MOST_KINDS} kinds of input, and keeps no more. On most "
+                "backends, each now compiles it again. Pad arrays to a few shapes, and pass the same "
+                "functions and layers each time.",
+                stacklevel=2,
+            )
         self._calls.keep(kind, call)
         return result
 

@@ -91,6 +91,8 @@ def narrowed(array: Any) -> Any:
         return array
     if array.dtype == np.float64:
         return array.astype(np.float32)
+    if array.dtype == np.complex128:
+        return array.astype(np.complex64)
     fits = array.dtype == np.int64 and np.array_equal(narrow := array.astype(np.int32), array)
     return narrow if fits else array
 

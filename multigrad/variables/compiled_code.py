@@ -15,7 +15,13 @@ from multigrad.base import hooks
 from multigrad.base.bytecode import names_in
 from multigrad.base.errors import Refusal, RefusedType, RefusedValue, Unsupported
 from multigrad.base.frames import callers_modules
-from multigrad.base.keras_internals import FRAMEWORKS, global_seed_generator, in_scope, weights_of
+from multigrad.base.keras_internals import (
+    FRAMEWORKS,
+    global_seed_generator,
+    in_scope,
+    is_ours,
+    weights_of,
+)
 from multigrad.base.mode import changed, mode, noting
 from multigrad.engine.plugin import plugin
 from multigrad.engine.shards import can_gather_rows
@@ -117,7 +123,7 @@ def called_by_engine_code(handler_module: str) -> bool:
     """Whether a hook's caller is Keras, an engine or an op's own code, which go by the engine's rules."""
     modules = callers_modules(after=(handler_module, hooks.__name__, __name__), until=__name__)
     caller = next(modules)
-    is_library = caller.partition(".")[0] in FRAMEWORKS or caller.startswith("multigrad")
+    is_library = caller.partition(".")[0] in FRAMEWORKS or is_ours(caller)
     return is_library or any(module.startswith(_OF_AN_OP) for module in modules)
 
 

@@ -9,17 +9,17 @@ from keras import ops
 from multigrad.base.errors import RefusedValue
 from multigrad.base.frames import as_if_in, marked_stack
 from multigrad.base.keras_internals import (
-    TRAINABLE,
+    InCallContext,
     autocast_dtype,
     call_context,
-    in_call_context,
     keeping_losses,
 )
 from multigrad.base.mode import changed, mode
 from multigrad.engine import journal
 from multigrad.engine.rule import Tensor, Tensors
-from multigrad.variables.cells import Cell, are_equal, holding
-from multigrad.variables.reach import Reach, attribute_cell, present_reach
+from multigrad.variables.body_reach import present_reach
+from multigrad.variables.cells import Cell, holding
+from multigrad.variables.reach import Reach
 from multigrad.variables.scope import Scope, current_value, run_unwatched
 from multigrad.variables.visits import recorded_runs
 
@@ -35,21 +35,20 @@ class PythonValues:
 
     def __init__(self, reach: Reach) -> None:
         self.layers: list[keras.Layer] = reach.instances(keras.Layer)
-        cells = [cell for cell in reach.cells if cell.use.startswith("read")]
-        parts = *self.layers, *reach.variables()
-        cells += [attribute_cell(each.name, each, TRAINABLE, "read") for each in parts]
-        self._values = [(cell, cell.get()) for cell in cells]
+        self._values = reach.values("read", "trainable")
+        self._forgotten: set[int] = set()
 
     def forget_changed(self) -> None:
         """After a run of the code, leaves it what it changes itself, such as a count of its calls."""
-        self._values = [(cell, old) for cell, old in self._values if are_equal(old, cell.get())]
+        self._forgotten |= {id(cell) for cell, _, _ in self._values.differences()}
 
     def restored(self) -> AbstractContextManager[None]:
         """A block in which they are as they were."""
         return holding(self._outdated())
 
     def _outdated(self) -> list[tuple[Cell, Any]]:
-        pairs = [(cell, old) for cell, old in self._values if not are_equal(old, cell.get())]
+        changes = self._values.differences()
+        pairs = [(cell, old) for cell, old, _ in changes if id(cell) not in self._forgotten]
         for cell, _ in pairs:
             if not cell.can_swap and cell.use == "read":
                 raise RefusedValue.of(
@@ -69,7 +68,7 @@ class Replay:
         self._values: PythonValues | None = None
 
     def run(self, function: Callable[..., Result], *args: Any) -> Result:
-        with in_call_context(self._context, self._dtype):
+        with InCallContext(self._context, self._dtype):
             if self._values is not None:  # The scopes that watch have seen the first run.
                 with self._values.restored(), keeping_losses(self._values.layers):
                     return self._mode.run(as_if_in, self._stack, run_unwatched, function, *args)

@@ -8,7 +8,7 @@ import keras
 from keras import ops
 from multigrad.base.errors import RefusedValue
 from multigrad.base.frames import layer_adding_loss
-from multigrad.base.hooks import READS, RNN_CALLS, TRAINERS, WRITES, with_handlers
+from multigrad.base.hooks import READS, RNN_CALLS, RNN_MASKS, TRAINERS, WRITES, with_handlers
 from multigrad.base.keras_internals import (
     awaits_initializer,
     current_scope,
@@ -18,7 +18,6 @@ from multigrad.base.keras_internals import (
     initialize_new_variables,
     is_building,
     own_value,
-    without_idle_masks,
 )
 from multigrad.base.mode import Block, changed, thread
 from multigrad.engine.plugin import plugin
@@ -135,9 +134,7 @@ class Scope(keras.StatelessScope):
         if not variable.trainable:
             value = ops.stop_gradient(value)
         elif self.is_differentiated:
-            old = self.get_current_value(variable)
-            zero = old - ops.stop_gradient(old)  # But NaN where the old value is not finite.
-            value = ops.stop_gradient(value) + ops.where(zero == 0, zero, ops.zeros_like(zero))
+            value = with_gradient_of(self.get_current_value(variable), value)
         self.written[id(variable)] = variable, value
         self.write_counts[id(variable)] += 1
         return None
@@ -185,6 +182,22 @@ class Scope(keras.StatelessScope):
     def would_lose_losses(self) -> bool:
         """Whether a loss was added that no gradient by weights has seen."""
         return any(id(loss) not in self._counted_losses for loss in self.losses)
+
+
+def with_gradient_of(old: Tensor, new: Tensor) -> Tensor:
+    """The new value of a weight, whose gradient goes to the old one."""
+    zero = old - ops.stop_gradient(old)  # But NaN where the old value is not finite.
+    return ops.stop_gradient(new) + ops.where(zero == 0, zero, ops.zeros_like(zero))
+
+
+def without_idle_masks(
+    call: Callable[..., Result], rnn: keras.Layer, *args: Any, **kwargs: Any
+) -> Result:
+    """Runs an RNN's `call`, which in inference then draws nothing."""
+    if kwargs.get("training") or any(args[3:4]):
+        return call(rnn, *args, **kwargs)
+    with RNN_MASKS.by(lambda *_: None):
+        return call(rnn, *args, **kwargs)
 
 
 def assign_here(variables: Iterable[keras.Variable], values: Iterable[Tensor]) -> None:

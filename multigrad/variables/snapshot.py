@@ -17,7 +17,10 @@ class Snapshot:
 
     def add(self, variables: Iterable[keras.Variable]) -> None:
         new = list(variables)
-        self._values += map(plugin().read, new)
+        values = list(
+            map(plugin().read, new)
+        )  # First, so that a failure leaves the two lists alike.
+        self._values += values
         self.variables += new
 
     def renewed(self) -> "Snapshot":

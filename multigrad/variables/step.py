@@ -49,6 +49,7 @@ class Step(StashOwner):
 
     Attributes:
         is_new: Whether no step has succeeded yet.
+        has_state: Whether any variable may change before the optimizer is applied.
         new_variables: The first values of those that this step made or found, which no snapshot has.
         updates: For host code that draws, how many updates the optimizers had made before this step.
         draws: By its own keys, counts of that code's draws since then.
@@ -60,7 +61,7 @@ class Step(StashOwner):
     ) -> None:
         super().__init__()
         self.model, self.kind, self.is_own = model, kind, is_own
-        self.is_new = True
+        self.is_new, self.has_state = True, False
         self.new_variables = Snapshot()
         self.updates = 0
         self.draws: dict[Hashable, Iterator[int]] = collections.defaultdict(itertools.count)
@@ -147,6 +148,7 @@ class Step(StashOwner):
             else [*model.variables, *model.metrics_variables]
         )
         self._kept = set(map(id, self._variables))
+        self.has_state = self.is_own or bool(model.non_trainable_variables)
         self._spare.clear()
         self._is_small = sum(math.prod(x.shape) for x in self._variables) <= _MOST_SPARE_VALUES
         self.trained = set(map(id, model.trainable_variables)) if self.kind == "train" else ()

@@ -10,9 +10,9 @@ from multigrad.base import nests
 from multigrad.base.errors import RefusedValue, Unsupported
 from multigrad.base.frames import calling_frame, in_rnn_cell, modules_since
 from multigrad.base.keras_internals import (
+    InCallContext,
     autocast_dtype,
     call_context_in,
-    in_call_context,
     takes_training,
     without_autocast,
 )
@@ -161,7 +161,7 @@ class Call:
             require_one_write(f"The `{type(part).__name__}` for {change.key}", [variable], [value])
 
         def call(x: Any) -> Any:
-            with in_call_context(self._context, autocast_dtype()):
+            with InCallContext(self._context, autocast_dtype()):
                 if in_rnn_cell():
                     return Scope(writes="pass", on_write=on_write).run(part, x)
                 return part(x)

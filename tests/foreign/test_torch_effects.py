@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 from keras import ops
+from sample_layers import Total
 from support import BACKEND, close, compiled, numpy, tensor
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -378,3 +379,13 @@ def test_a_loss_on_a_tensor_that_the_module_left_is_refused(base, by_hook):
     model.compile("sgd", "mse")
     with pytest.raises((mg.Refusal, RuntimeError), match=r"Only results carry.*so return it"):
         model.fit(X, Y, verbose=0)
+
+
+def test_code_that_raises_leaves_the_state_of_the_last_good_step():
+    root = mg.foreign_op("torch")(lambda x: torch.linalg.cholesky(x[..., None])[..., 0])
+    model = keras.Sequential([keras.Input((1,)), total := Total(streams=1), mg.OpLayer(root)])
+    model.compile(keras.optimizers.SGD(), "mse")
+    x = np.float32([[1], [1], [-5]])
+    with pytest.raises(Exception, match="positive-definite"):
+        model.fit(x, x, batch_size=1, shuffle=False, verbose=0)
+    close(total.state, [[2]])

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import gc
+import sys
 import types
 import weakref
 
@@ -363,3 +364,12 @@ def test_an_assignment_in_keras_s_own_loop_happens_or_is_refused():
 
 def test_a_wide_float_keeps_its_digits(float64):
     assert numpy(mg.jit(lambda x, y: x + y)(0.1, np.float64([1e-12]))).tolist() == [0.1 + 1e-12]
+
+
+def test_a_module_named_like_ours_is_the_user_s(monkeypatch):
+    monkeypatch.setitem(sys.modules, "multigrad_demo", demo := types.ModuleType("multigrad_demo"))
+    exec("RATE = 1.0\ndef scale(x): return x * RATE", vars(demo))
+    scaled = mg.jit(lambda x: demo.scale(x))
+    close(scaled(3.0), 3)
+    demo.RATE = 2.0
+    close(scaled(3.0), 6)

@@ -1,5 +1,6 @@
 """Ctrl-C may land at any call. Wherever it does, nothing of multigrad's stays open."""
 
+import functools
 import gc
 import itertools
 import sys
@@ -52,13 +53,17 @@ def lifted(w):
     return lambda: pure([tensor(2)])
 
 
+def compiled(w):
+    return functools.partial(mg.jit(lambda x: x * w), 1.0)
+
+
 def first_call_of_an_op(w):
     return lambda: declare(lambda x: x * x)(w)
 
 
 # An interrupt that lands in a finalizer is dropped.
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-@pytest.mark.parametrize("make", [by_weights, lifted, first_call_of_an_op])
+@pytest.mark.parametrize("make", [by_weights, lifted, compiled, first_call_of_an_op])
 def test_assignments_still_happen_after_an_interrupt(make):
     w = keras.Variable(1.0)
     function, before = make(w), mode()
@@ -77,3 +82,17 @@ def test_assignments_still_happen_after_an_interrupt(make):
     gc.collect()
     w.assign(-1)
     assert float(ops.convert_to_numpy(w._value)) == -1 and mode()._replace(handlers={}) == Mode()
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_an_interrupted_compiled_call_undoes_no_earlier_write():
+    w = keras.Variable(0.0)
+    add = mg.jit(lambda x: w.assign_add(x))
+    for point in itertools.count():
+        add(1.0)
+        w.assign(100)
+        interrupt = interrupted(lambda: add(1.0), point)
+        assert float(w.numpy()) in (100, 101)
+        if interrupt is None:
+            break
+    assert point > 30

@@ -11,9 +11,9 @@ from multigrad.base import nests
 from multigrad.base.arguments import add_hint
 from multigrad.base.errors import Refusal
 from multigrad.base.keras_internals import (
+    InCallContext,
     call_context,
     current_scope,
-    in_call_context,
     mask_of,
     set_mask,
 )
@@ -159,7 +159,7 @@ class Problem:
         for index in (index for index, mask in enumerate(masks) if mask is not None):
             leaves[index] = ops.copy(leaves[index])
             set_mask(leaves[index], masks[index])
-        with in_call_context(self._context):
+        with InCallContext(self._context):
             return function(self._split(z, self._wide_dtypes), *nests.unflatten(structure, leaves))
 
     def _checked_fn(self, z: Tensor, params: Any, masks: Any) -> Tensor:
