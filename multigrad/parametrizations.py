@@ -1,6 +1,7 @@
 """Layers for `rewrite`, each of which stands between a weight and the layers that read it.
 
-A view calls `start_from(value)` on each copy of a layer that has this method, with the weight that it got.
+To write your own, subclass `keras.Layer`. If it has a method `start_from(value)`, the view calls that
+once on each copy, with the weight that the copy stands for.
 """
 
 import math
@@ -61,11 +62,13 @@ class Prune(_Parametrization):
     """Zeroes the smallest entries of a weight, and trains the others (Zhu and Gupta, 2017).
 
     In training step t, round(s·n) of the n entries are zero, for s = sparsity·(1 − (1 − t/steps)³). An
-    entry that was pruned stays so. Of equal entries, the first go first.
+    entry that was pruned stays zero. Among equal entries, the earlier ones are pruned first. A saved
+    view resumes its schedule.
 
     Args:
-        sparsity: The share of zeros in the end, from 0 to 1.
-        steps: The number of training steps that lead there. With 0, the weight is pruned at once.
+        sparsity: The final share of zeros, from 0 to 1.
+        steps: The number of calls with `training=True` that lead there. With 0, the weight is pruned at
+            once.
     """
 
     options, is_for_weights = ("sparsity", "steps"), True
@@ -132,12 +135,12 @@ class Quantize(_Parametrization):
     """Rounds a weight or an output to 2^bits levels by `learned_step_quantize`, and learns their step.
 
     The step starts at 2·mean|x|/√high over the entries that are not zero (Esser et al., 2020), or at
-    1.001·max|x|/high if that is less. Its logarithm is learned, so it stays positive. For an output, it
-    starts from the first batch of training. Until then, each batch has its own.
+    1.001·max|x|/high if that is less. Its logarithm is learned, so it stays positive. For an output, the
+    step starts from the first batch of training. Before that, each batch is rounded by its own step.
 
     Args:
-        bits: From 2 to 24.
-        axis: Gives each index along it a step of its own, such as -1 for each unit. It may be a tuple.
+        bits: From 2 to 24, or from 1 if not `signed`.
+        axis: An axis or a tuple of axes, along which each index gets its own step. -1 gives one per unit.
         signed: If false, the levels start at zero, which suits the output of a ReLU.
     """
 

@@ -27,7 +27,10 @@ class Saved:
 def save(output: Any, /, **values: Any) -> Any:
     """Returns `output` from a forward, with `values` for its backward to ask for by name.
 
-    A value that the backward does not name is dropped at once.
+    A value that the backward does not name is dropped at once. If the backward names a saved float, the
+    op's inputs are kept too, because a second derivative computes that value again. An object that may
+    hold tensors, such as the `pull` of `vjp`, is not kept at all: the backward runs the forward again
+    to get it.
     """
     return Saved(output, values)
 

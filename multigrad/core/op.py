@@ -25,7 +25,10 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 @keras.saving.register_keras_serializable("multigrad")
 class Op(Generic[P]):
-    """A function with its own backward. Make one with `multigrad.op`."""
+    """A function with its own backward. Make one with `multigrad.op`.
+
+    An op that is declared at the top level of a module pickles by name.
+    """
 
     def __init__(self, declaration: Declaration, options: Mapping[str, Any]) -> None:
         self._declaration = declaration
@@ -57,19 +60,28 @@ class Op(Generic[P]):
         )
 
     def backward(self, function: Function) -> Function:
-        """Declares `function(dy, ...)` as the backward, and returns it unchanged.
+        """Declares `function(dy, ...)` as the backward, and returns the function unchanged.
 
-        After `dy` it names what it needs: inputs, options, saved values, `output` or `needs`.
-        It returns one gradient per input, with `None` for zeros.
+        After `dy`, the function names what it needs: inputs, options, saved values, `output` or
+        `needs`. An input, option or saved value that is itself called `output` or `needs` hides the
+        built-in one. `needs` may name more inputs than are needed, but never fewer.
+
+        The function returns one gradient per input, with `None` for zeros. For a real input, the
+        imaginary part of a gradient is dropped.
+
+        A second derivative differentiates this function. There, `output` is differentiated by this rule
+        again, and a saved value by the forward's code.
         """
         return self._declare_rule(BACKWARD, function)
 
     def jvp(self, function: Function) -> Function:
-        """Declares `function(dx, ...)` as the rule for forward mode, and returns it unchanged.
+        """Declares `function(dx, ...)` as the rule for forward mode, and returns the function unchanged.
 
-        `dx` is the input's tangent, or a tuple with one per input. After it, the function names what
-        it needs, as a backward does. It returns the output's tangent. Without this rule, forward
-        mode transposes the backward.
+        `dx` is the input's tangent. With several inputs it is a tuple, with zeros for those that stay
+        still. After `dx`, the function names what it needs, as a backward does. It returns the output's
+        tangent, with `None` for zeros, and must be linear in `dx`.
+
+        Without this rule, forward mode transposes the backward.
         """
         return self._declare_rule(JVP, function)
 
@@ -83,13 +95,19 @@ class Op(Generic[P]):
     ) -> Callable[[Callable[..., Any]], Kernel]:
         """Returns a decorator, whose function replaces the forward on one backend.
 
-        The result has a `backward` decorator too. Without one the op's own backward serves, so the
-        kernel must `save` what that names.
+        The decorated kernel has a `backward` decorator too. Without that, the op's own backward serves,
+        so the kernel must `save` what that backward names. At the first call on each kind of input, the
+        portable forward runs too, to check the kernel's shapes and dtypes.
+
+        Running a kernel's source again, as in a notebook, replaces the kernel. Kernels that a factory
+        function makes from different arguments stand side by side.
 
         Args:
-            backend: "jax", "tensorflow" or "torch".
-            when: Tells whether the kernel suits a call. It names inputs, of which it sees `shape`,
-                `ndim` and `dtype`, and options.
+            backend: The name of a backend, such as "jax", "tensorflow", "torch" or "mlx".
+            when: A function that says whether the kernel suits a call. It names the inputs and options
+                that it needs. Of an input it sees `shape`, `ndim` and `dtype`, which equals both the
+                engine's dtype and its name. A size that is not known yet is `None`, and if `when`
+                compares it with a number or computes with it, the kernel doesn't run.
             priority: Of two kernels that suit a call, the higher one runs. A tie is an error.
             gradient: "autodiff" lets the engine differentiate the kernel.
         """
@@ -112,7 +130,7 @@ class Op(Generic[P]):
         return function
 
     def with_options(self, **options: Any) -> "Op[...]":
-        """Returns this op with `options` bound. A call can still override them."""
+        """Returns this op with a copy of `options` bound. A call can still override them."""
         self._declaration.check_option_names(options)
         static = {k: v for k, v in options.items() if k != self._declaration.layer_option}
         check_options(self._declaration.label, static)
@@ -255,14 +273,21 @@ def op(
 ) -> Any:
     """Declares an op: a function of tensors whose gradient you write.
 
-    Parameters before `*` are inputs, and those after it are static options.
+    Parameters before `*` are inputs, and those after it are static options. The forward may read a
+    non-trainable variable, except under `torch.compile`. The backward may read none.
+
+    On torch, the inputs move to Keras's device, and the backward runs under the forward's
+    `torch.autocast` setting. Under `torch.compile`, an op adds no graph break unless one of its options
+    is an array.
 
     Args:
         forward: A pure function that returns a tensor, a nest of them, or `save(...)`.
-        name: The name in the registry and in saved models. Defaults to `module.qualname`.
+        name: The name in the registry and in saved models. Defaults to `module.qualname`. An op that
+            was saved from `__main__` loads by its qualname alone, if only one op has that.
         linear: Whether the backward is linear in `dy`, which forward mode needs. By default that is
-            read from its operations. `True` also vouches for a `jvp` rule: that it is linear, and agrees
-            with the backward.
+            read from its operations. `True` also promises that a `jvp` rule is the backward's
+            transpose. And if all rows of a `vmap` share the op's inputs, `True` lets the backward run
+            once instead of once per row.
 
     Examples:
         >>> @mg.op

@@ -26,7 +26,8 @@ def grad_cam(
 ) -> Tensor:
     """Grad-CAM (Selvaraju et al., 2017): relu(Σ a·mean(∂score/∂a)), over the channels a of a layer.
 
-    Returns one map for each row, at the layer's resolution and not scaled.
+    Returns one map for each row, at the layer's resolution and not scaled. The nearest `data_format`
+    in the model says which axis has the channels.
 
     Args:
         layer: A layer, its name or path in the model, or a place.
@@ -60,8 +61,8 @@ def integrated_gradients(
 ) -> Any:
     """Integrated gradients (Sundararajan et al., 2017): (x − b)·∫ ∂score/∂x, along the line from b to x.
 
-    The result is shaped like `x`, and each row adds up to its score's rise from the baseline. It takes the
-    memory of one gradient.
+    The result is shaped like `x`, and each row adds up to its score's rise from the baseline. The
+    integral takes only the memory of one gradient.
 
     Args:
         baseline: A number, or an array that broadcasts to `x`, or a nest like `x`.
@@ -113,7 +114,7 @@ def guided_backprop(
 ) -> Any:
     """Guided backpropagation (Springenberg et al., 2015): ∂score/∂x, with `guided_relu` for each ReLU.
 
-    The result is shaped like `x`. A model that calls no ReLU is refused.
+    The result is shaped like `x`. A model that calls no ReLU, such as EfficientNet, is refused.
 
     Examples:
         >>> score = lambda y: 2 * y[:, 0] - 3 * y[:, 1]

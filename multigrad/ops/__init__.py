@@ -1,4 +1,4 @@
-"""Ready-made ops. They are built on `op`, `save` and `vjp`, so each is a model to copy."""
+"""Ready-made ops: surrogate gradients, losses that save time or memory, and solvers."""
 
 from multigrad.ops.cross_entropy import linear_cross_entropy
 from multigrad.ops.dtw import soft_dtw

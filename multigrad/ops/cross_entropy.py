@@ -46,13 +46,16 @@ def linear_cross_entropy(
         loss = log Σ exp(z) − z[label],   dz = dy·(softmax(z) − onehot(label))
 
     The backward computes each chunk of z again, like the cut cross-entropy of Wijmans et al. (2024).
+    A second derivative is refused, since it would hold all the logits.
 
     Args:
         hidden: Shaped (..., width).
         kernel: Shaped (width, classes).
-        labels: Class numbers shaped (...), like the result. One out of range gives NaN for its row.
+        labels: Class numbers shaped (...), like the result. One out of range gives NaN for its row,
+            because compiled code can't raise an error on every engine.
         chunk_size: How many classes to handle at once. The default widens for speed where logits
-            are few: to all classes for up to 256 rows, and to 2**20 logits beyond that.
+            are few: to all classes for up to 256 rows, and to 2**20 logits beyond that. Any other
+            value is used as given.
         ignore_class: A label whose rows get no loss and no gradient, such as padding.
 
     Examples:

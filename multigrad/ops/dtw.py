@@ -27,7 +27,8 @@ def soft_dtw(a: Tensor, b: Tensor, *, gamma: float = 1.0) -> Tensor:
 
         R[i, j] = ‖aᵢ − bⱼ‖² − γ·log Σ exp(−R[p]/γ),  over p = (i−1, j−1), (i−1, j), (i, j−1)
 
-    `a` is (batch, n, features) and `b` is (batch, m, features). The result is R[n, m], in at least float32.
+    `a` is (batch, n, features) and `b` is (batch, m, features). n and m may differ, and must be known
+    when tracing. The result is R[n, m], in at least float32.
 
     Examples:
         >>> series = np.float32([[[0], [1]]])

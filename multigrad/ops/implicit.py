@@ -25,13 +25,19 @@ def implicit(
     """Returns a decorator that makes `solver(z0, *params)` differentiable, without differentiating it.
 
     Derivatives of any order, by `params` and by the weights of layers that `condition` calls, come from
-    the implicit function theorem. `z0` gets none. Keyword arguments go to the solver alone.
+    the implicit function theorem. `z0` gets no gradient. Keyword arguments go to the solver alone, and
+    must not be tensors. The solver may call the same layers as `condition`, but no other trainable
+    ones.
+
+    The solver's result is tested as that of `ops.root` is. The test can't see that a solver has ended
+    beside a multiple root, where there is no derivative.
 
     Args:
         condition: `condition(z, *params)` is shaped like `z`, and is zero at the solution.
-        tolerance: The relative error of a derivative. The solver's result is a failure if its own
-            error seems larger than the square root of that.
-        max_iterations: The limit for each linear solve.
+        tolerance: The relative error of a derivative. The solver's result is a failure if its own error
+            seems larger than the square root of `tolerance`.
+        max_iterations: The limit for each linear solve. Unless `on_limit` is "last", it is at least
+            10,000.
         on_limit: As for `ops.root`. With "last", the solver's result is taken on trust.
 
     Examples:

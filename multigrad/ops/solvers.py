@@ -35,18 +35,33 @@ def root(
 ) -> Any:
     """Solves fn(z, *params) = 0 by Newton's method with a line search, starting from `z0`.
 
-    Derivatives are those of `implicit`, so their memory does not grow with the iterations.
+    Derivatives are those of `implicit`, so their memory does not grow with the iterations. A cotangent
+    that is not finite gives NaN and no error, as loss scaling expects. On torch, a solve runs
+    uncompiled, since its loops depend on the data.
+
+    Short independent rows each get their own line search and their own test. Beyond 32 unknowns, `fn`
+    needs forward mode. Beyond 512, an unsymmetric system may fail if its eigenvalues surround zero,
+    because the linear solver keeps at most 512 directions, in 2¹⁸ entries.
+
+    Inside your own `jax.jit` or `tf.function`, a failure raises the engine's error, with the same
+    message. On JAX, both branches of a `cond` under `vmap` run, so a solve in the unused one can raise.
 
     Args:
-        z0: A tensor or a nest of them. Half precision is solved in float32.
+        z0: A tensor or a nest of them. It gets no gradient. Half precision is solved in float32.
         params: A tuple or list of all the tensors that `fn` needs gradients for.
-        fn: Returns a nest like `z`. It may be a layer, or call layers, whose weights then get gradients.
-        tolerance: The error to reach, as a share of the largest entry. Where rounding prevents that,
-            its square root is allowed.
+        fn: A pure function that returns a nest like `z`. It needs a backward even if no gradient is
+            wanted, because the test of the result uses that. It may be a layer, or call layers, whose
+            weights then get gradients. On a `KerasTensor` or in an `OpLayer`, it must be the layer
+            itself, so that the model owns its weights.
+        tolerance: The error to reach, as a share of the largest entry. Small entries are also settled
+            at their own scale. If rounding stops the solver sooner, its result stands if the error is
+            below √`tolerance` of the largest entry, or below `tolerance` itself. Layers in half
+            precision raise the tolerance to their rounding.
         max_iterations: The limit for the trials of steps and the iterations of linear solves, together.
+            The test and the derivatives each get at least 10,000.
         on_limit: What a failure in either pass does. "raise" raises an `ArithmeticError` that names the
             cause, and gives NaN where the engine can't raise. "nan" always gives NaN. "last" gives the
-            last iterate untested, which makes `max_iterations` a fixed budget.
+            last iterate untested, which makes `max_iterations` a fixed budget for each pass.
 
     Examples:
         >>> cubic = mg.ops.root.with_options(fn=lambda z, a: z**3 + z - a)
@@ -70,8 +85,8 @@ def argmin(
 ) -> Any:
     """Finds a local minimum of the scalar fn(x, *params) by Newton's method, starting from `x0`.
 
-    Where the function bends down, it follows that direction (Liu and Roosta, 2022). A saddle is a
-    failure. The arguments are as for `root`.
+    Where `fn` has negative curvature, the method follows that direction (Liu and Roosta, 2022). `fn`
+    must be smooth, and a saddle is a failure. The arguments are as for `root`.
 
     Examples:
         >>> best = mg.ops.argmin.with_options(fn=lambda x, a: ops.exp(x) - a * x)  # It is log(a).
@@ -149,8 +164,10 @@ def fixed_point(
     The other arguments are as for `root`.
 
     Args:
-        max_iterations: The limit for the calls of `fn`, which the last look at them may pass by eight.
-        solver: "iterate", or "anderson", which blends the last eight steps and often needs far fewer.
+        max_iterations: The limit for the calls of `fn`. Convergence is tested every eight calls, so up
+            to eight more may run.
+        solver: "iterate", or "anderson", which blends the last eight steps. That needs far fewer
+            iterations if the slow directions don't rotate, and holds 16 more copies of z.
 
     Examples:
         >>> root = mg.ops.fixed_point.with_options(fn=lambda z, a: (z + a / z) / 2)

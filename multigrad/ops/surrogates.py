@@ -88,7 +88,9 @@ def _(dy: Tensor, scale: Tensor) -> tuple[Tensor, None]:
 def clip_gradient(x: Tensor, *, value: float | None = None, norm: float | None = None) -> Tensor:
     """y = x, and dx = clip(dy, ±value) or dy·min(1, norm/‖dy‖), as in Pascanu et al. (2013).
 
-    Give one of the two. The norm is over the whole tensor. Training with a scaled loss is refused.
+    Give one of the two. The norm is over the whole tensor. `fit` with loss scaling, the default under
+    `mixed_float16`, is refused, since the limit would apply to the scaled gradient. The op has no forward
+    mode.
 
     Examples:
         >>> float(mg.grad(lambda x: 100 * mg.ops.clip_gradient(x, value=2))(3.0))

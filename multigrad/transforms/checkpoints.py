@@ -27,11 +27,21 @@ _REMEDY = "or call it without `multigrad.checkpoint`."
 def checkpoint(f: Function) -> Function:
     """Returns a function that does what `f` does, in less memory and more time under a gradient.
 
-    Only its arguments are kept, and `f` runs again on the way back. It may use layers, draw and assign:
-    variables change once, and both runs see the same draws.
+    Only the arguments are kept, and `f` runs again in the backward pass. `f` may use layers, draw and
+    assign: variables change once, and both runs see the same draws.
+
+    A checkpoint saves no memory while places are watched, nor:
+
+    - under `vmap`, except on JAX;
+    - on TensorFlow, inside a compiled `ops.cond` or loop of Keras's, around a `TFSMLayer`, or around
+      foreign code that draws or changes state, which JAX and torch refuse;
+    - on torch, inside `keras.remat`;
+    - on MLX, if `f` closes over a tensor that is being differentiated.
+
+    On torch, a weight may not change between the checkpoint and its gradient.
 
     Args:
-        f: Any function or layer. Its arguments that aren't tensors or arrays reach it as they are.
+        f: Any function or layer. Arguments that aren't tensors or arrays reach it unchanged.
 
     Examples:
         >>> float(mg.grad(mg.checkpoint(lambda x: x**3))(2.0))

@@ -39,13 +39,29 @@ def jit(*, jit_compile: bool = False) -> Callable[[Function], Function]: ...
 def jit(f: Any = None, *, jit_compile: bool = False) -> Any:
     """Returns a function that does what `f` does, and is compiled once for each kind of input.
 
-    `f` may read and assign any Keras variables: weights, optimizers, metrics, seeds and state. Arrays,
-    tensors and Python floats are traced. Other arguments, such as integers, strings and layers, are static.
-    Inside other compiled code, a transform or a layer, `f` becomes a part of that.
+    `f` may read and assign any Keras variables: weights, optimizers, metrics, seeds and state. Each
+    write happens once per call, also inside `ops.cond` and `ops.switch`. Layers and optimizers are
+    built at their first use. `f` returns a nest of tensors and numbers.
+
+    Arrays, tensors and Python floats are traced. A Python float is never half precision, so cast it for
+    that. Unless `floatx` is float64, float64 arrays arrive in 32 bits, as do int64 arrays whose values
+    fit. Other arguments, such as integers, strings and layers, are static, and must be hashable. A new
+    shape, dtype or static value compiles again, and so does freezing or thawing a layer.
+
+    Inside other compiled code, a transform or a layer, `f` runs as a part of that. These are refused:
+
+    - on JAX, an assignment inside `ops.scan`, `ops.fori_loop` or `keras.remat` (use `scan` or
+      `checkpoint`);
+    - on JAX and TensorFlow, `add_loss` inside `ops.cond`;
+    - on TensorFlow, an assignment to a mirrored variable, since `jit` uses one device there;
+    - on torch outside `fit`, torch's own `backward` through a result that depends on weights.
+
+    JAX's `DataParallel` works, and each torch process acts alone.
 
     Args:
         f: A function, a method or a layer. Without one, `jit` returns a decorator.
-        jit_compile: Whether to use XLA on TensorFlow, and `torch.compile` on torch. JAX always uses XLA.
+        jit_compile: Whether to use XLA on TensorFlow, which refuses host ops, and `torch.compile` on
+            torch, which leaves out transforms and loops. JAX and MLX compile either way.
 
     Examples:
         >>> total = keras.Variable(0.0)

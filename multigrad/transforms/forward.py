@@ -46,7 +46,7 @@ def jvp(
         primals: A tuple or list of its arguments.
         tangents: Shaped like `primals`, with `None` for zeros, and for integers and booleans. An
             integer output's tangent is `None` too.
-        wrt: As for `grad`. `tangents` are then shaped like it, and `primals` stay still.
+        wrt: As for `grad`. `tangents` are then shaped like `wrt`, and `primals` stay still.
         has_aux: If true, `f` returns `(output, aux)` and the result is `(output, tangent, aux)`.
 
     Examples:

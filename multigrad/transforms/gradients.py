@@ -71,16 +71,26 @@ def _ones_like(output: Any) -> Any:
 def grad(
     f: Callable[..., Any], argnums: Argnums = 0, *, has_aux: bool = False, wrt: Any = None
 ) -> Callable[..., Any]:
-    """Returns the function that gives the gradient of the sum of `f`'s output.
+    """Returns a function that gives the gradient of the sum of `f`'s output.
+
+    The gradient keeps no graph alive, but stays differentiable inside a layer, a training step or
+    another transform. On torch, a gradient that depends on weights is a subclass of `torch.Tensor`, so
+    that torch's own `backward` can refuse it. `ops.stop_gradient` gives a plain tensor.
+
+    Outside compiled code, `f` may call `predict`, `evaluate` or `fit` of a model that it isn't
+    differentiated by, such as a teacher. On TensorFlow, `keras.remat` in `f` runs as a plain call and
+    saves no memory, so use `checkpoint`.
 
     Args:
         f: Any function of tensors, such as an op, a layer or a model.
-        argnums: The position of the argument to differentiate by, or a tuple of positions, which
-            gives a tuple of gradients.
+        argnums: The position of the argument to differentiate by, or a tuple of positions, which gives
+            a tuple of gradients.
         has_aux: If true, `f` returns `(output, aux)` and the result is `(gradient, aux)`.
-        wrt: In place of `argnums`: a variable that `f` reads, a layer, which means the list of its
-            trainable weights, a place from `output_of` or `input_of`, or a nest of these. The gradient
-            is shaped like it.
+        wrt: What to differentiate by in place of `argnums`: a variable that `f` reads, a layer (meaning
+            the list of its trainable weights), a place from `output_of` or `input_of`, or a nest of
+            these. The gradient has the same structure. Weights are followed into a `tf.function`, a
+            `TFSMLayer`, a `torch.compile` or a `jax.jit`, which is then compiled again for each eager
+            call.
 
     Examples:
         >>> float(mg.grad(mg.grad(lambda x: x**3))(1.5))
@@ -109,7 +119,8 @@ def vjp(
     get `None`. `pull` can be called many times, and differentiated.
 
     Args:
-        wrt: As for `grad`. `pull` then returns one gradient, which is shaped like it.
+        wrt: As for `grad`. `pull` then returns one gradient, which is shaped like `wrt`. On torch,
+            outside `jit`, a weight that `wrt` leaves out may not change before a `pull`.
         has_aux: If true, `f` returns `(output, aux)` and the result is `(output, pull, aux)`.
 
     Examples:

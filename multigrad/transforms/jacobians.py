@@ -49,14 +49,22 @@ def jacobian(
     wrt: Any = None,
     mode: Literal["reverse", "forward", "auto"] = "reverse",
 ) -> Callable[..., Any]:
-    """Returns the function that gives the Jacobian of `f`, shaped `output.shape + input.shape`.
+    """Returns a function that gives the Jacobian of `f`, shaped `output.shape + input.shape`.
 
-    With nests, the result is shaped like the output and holds a copy of the input's nest at each
-    leaf. `argnums`, `has_aux` and `wrt` are as for `grad`. A result of more than 2³² entries is refused.
+    With nests, the result is shaped like the output and holds a copy of the input's nest at each leaf.
+    `argnums`, `has_aux` and `wrt` are as for `grad`. A result of more than 2³² entries is refused. If
+    one slope is infinite, entries beside it that should be 0 may be NaN, depending on the mode and the
+    backend.
+
+    The passes run in groups, so besides the result they hold a few million entries, or as much as a few
+    gradients do. There are two exceptions. On torch, a Jacobian that may be differentiated again keeps
+    every pass's graph. In a TensorFlow graph, a size that is known only at run time is not split into
+    groups.
 
     Args:
         mode: "reverse" costs a backward pass per output entry, and "forward" about as much per input
-            entry. "auto" takes the cheaper one, or the other if that is refused.
+            entry. "auto" gives what "reverse" gives, by the cheaper mode, or by the other if an op
+            refuses that one. It counts an unknown size as 128.
 
     Examples:
         >>> tuple(mg.jacobian(lambda p: p * ops.ones((500, 1)), mode="auto")(ops.ones(2)).shape)
@@ -106,9 +114,9 @@ def jacobian(
 def hessian(
     f: Callable[..., Any], argnums: Argnums = 0, *, has_aux: bool = False, wrt: Any = None
 ) -> Callable[..., Any]:
-    """Returns the function that gives the Hessian of a scalar `f`, shaped `input.shape + input.shape`.
+    """Returns a function that gives the Hessian of a scalar `f`, shaped `input.shape + input.shape`.
 
-    It is the Jacobian of the gradient, with `argnums`, `has_aux` and `wrt` as for `grad`.
+    The Hessian is the `jacobian` of the gradient. `argnums`, `has_aux` and `wrt` are as for `grad`.
 
     Examples:
         >>> float(mg.hessian(lambda x: x**3)(2.0))
@@ -127,9 +135,9 @@ def hvp(
     *,
     has_aux: bool = False,
 ) -> Any:
-    """Returns the product of `tangents` with the Hessian of a scalar `f`, without forming that.
+    """Returns the Hessian of a scalar `f` times `tangents`, without forming the Hessian.
 
-    It costs a few gradients. The arguments are as for `jvp`, and the product is shaped like `tangents`.
+    The product costs a few gradients, and is shaped like `tangents`. The arguments are as for `jvp`.
     With `has_aux`, the result is `(product, aux)`.
 
     Examples:

@@ -29,7 +29,7 @@ def lift(
     Args:
         f: A function that uses layers or variables. Without `wrt`, it may write none.
         *example_args: `f` runs once on these, which also builds its layers. With `wrt`, they are
-            needed only for that.
+            needed only if a layer is not built yet.
         wrt: As for `grad`. Exactly these variables are lifted, in this order, as a flat list. All
             others act as usual, so `f` may update statistics and draw.
 

@@ -37,15 +37,18 @@ def scan(
 ) -> tuple[Any, Any]:
     """Runs `carry, y = f(carry, x)` for each slice of `xs`. Returns the last carry, and the stacked `y`.
 
-    `f` may call layers, draw and assign, and variables change as in a Python loop.
+    `f` may call layers, draw and assign, and variables change as in a Python loop. After an error, no
+    variable has changed. There must be at least one step.
 
     Args:
-        f: It keeps the carry's structure, shapes and dtypes. Its `y` is a nest, which may be `None`.
-        init: The first carry: a nest of tensors, arrays and numbers.
+        f: The step. It must keep the carry's structure, shapes, dtypes and Keras masks. Its `y` is a
+            nest, which may be `None`.
+        init: The first carry: a nest of tensors, arrays and numbers. A Python float becomes `floatx`,
+            and an integer int32.
         xs: A nest of tensors or arrays, which are sliced along their first axis.
         length: The number of steps, if there are no `xs`.
-        checkpoint: Keeps only one carry in so many for the gradient, and computes the steps between them
-            again. The square root of the length needs the least memory.
+        checkpoint: With an integer k, only every k-th carry is kept for the gradient, and the steps
+            between are computed again. The square root of the length needs the least memory.
 
     Examples:
         >>> total, totals = mg.scan(lambda total, x: (total + x, total + x), 0.0, np.float32([1, 2, 3]))
@@ -189,13 +192,16 @@ def while_loop(
 ) -> Any:
     """Runs `carry = body(carry)` while `cond(carry)`, at most `max_steps` times. Returns the last carry.
 
-    Steps that don't run don't reach the gradient. Both functions may call layers, draw and assign.
+    Steps that don't run don't reach the gradient. Both functions may call layers, draw and assign. On
+    JAX and in compiled TensorFlow, they may not call `add_loss`.
 
     Args:
-        cond: It returns one boolean. It gets the first carry and each new one.
-        body: It keeps the carry's structure, shapes and dtypes.
-        init: The first carry: a nest of tensors, arrays and numbers.
-        max_steps: Reaching it is no error. A compiled gradient may reserve memory for so many steps.
+        cond: A function of the carry that returns one boolean.
+        body: The step. It must keep the carry's structure, shapes, dtypes and Keras masks.
+        init: The first carry, as for `scan`.
+        max_steps: The limit. Reaching it is no error, so count in the carry if you need to know. Under
+            a gradient, JAX takes time and memory for this many steps, and XLA on TensorFlow reserves
+            the memory.
 
     Examples:
         >>> grow = lambda x: mg.while_loop(lambda y: y < 10, lambda y: 2 * y, x, max_steps=50)

@@ -21,10 +21,17 @@ from multigrad.variables.scope import Scope
 
 
 def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable[..., Any]:
-    """Returns the function that runs `f` on each slice of its arguments, and stacks the results.
+    """Returns a function that runs `f` on each slice of its arguments, and stacks the results.
 
-    Values and derivatives are those of a Python loop, but the slices run together where the engine
-    can do that. `f` may not write variables, add losses or draw from a `SeedGenerator`.
+    Values and derivatives are those of a Python loop, and Keras's masks follow their tensors in and
+    out. `f` may not write variables, add losses or draw from a `SeedGenerator`.
+
+    The slices run together where the engine can vectorize `f`. They run in a loop:
+
+    - outside compiled code, if `f` has a Python `if` on a value;
+    - on torch, for `ops.cond`, a `while_loop`, and whatever else `torch.vmap` can't take, such as a GRU;
+    - in eager TensorFlow, for a few rows or under a gradient;
+    - in a TensorFlow graph, if `f` has a loop or an `ops.custom_gradient`.
 
     Args:
         f: Any function of tensors.

@@ -78,6 +78,8 @@ class Place:
 def output_of(layer: keras.Layer, call: Call = None) -> Place:
     """Names a layer's output, for `capture` and `wrt=`.
 
+    A gradient by the place is refused if the result doesn't depend on it, and on several replicas.
+
     Args:
         layer: Any layer or nested model that a function calls.
         call: If the layer runs more than once: the index of a run, or "all" for a list.
@@ -93,16 +95,18 @@ def output_of(layer: keras.Layer, call: Call = None) -> Place:
 def input_of(layer: keras.Layer, call: Call = None) -> Place:
     """Names a layer's input, as `output_of` names its output.
 
-    For a layer that takes tensors in several arguments, such as attention, it is the list of those,
-    without masks. A gradient by it counts only the paths that lead through this layer.
+    For a layer that takes tensors in several arguments, such as attention, the input is the list of
+    those, without masks. A gradient by it counts only the paths that lead through this layer.
     """
     return Place(layer, "input", call)
 
 
 def capture(f: Callable[..., Any], places: Any) -> Callable[..., tuple[Any, Any]]:
-    """Returns the function that gives `f`'s result, and the values that some places had meanwhile.
+    """Returns a function that runs `f`, and gives `(result, values)` with the values at `places`.
 
-    The values are ordinary tensors, so a loss may use them.
+    The values are ordinary tensors, so a loss may use them. While `f` runs, a `checkpoint` keeps its
+    activations, and an inner `jit` runs as part of its caller. A place inside the engine's own compiler,
+    such as `jax.jit`, is refused.
 
     Args:
         f: Any function that calls layers, or a model.

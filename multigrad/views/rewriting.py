@@ -25,16 +25,33 @@ def rewrite(
 ) -> View:
     """Returns a view: a Keras model that runs `model` with changes, and shares its weights.
 
-    Each argument maps keys to values, as a dict or as a list of pairs. A key is a variable or a layer, a
-    layer class, a glob on a path such as "*/kernel", a predicate, or a tuple of these. A value is a
-    function, an op, or a layer, of which each match gets a copy. `model` itself never changes.
+    Each argument maps keys to values, as a dict or as a list of pairs. A key is a variable or a layer,
+    a layer class, a glob on a path such as "*/kernel", a predicate, or a tuple of these. In a glob, `*`
+    also matches `/`. Two keys may not match one thing, and a key whose matches never run is an error at
+    the first call.
+
+    A value is a function, an op, or a layer, of which each match gets a copy. The copies follow the
+    view's `training`, even inside a base that is called with `training=False`. A copy may not draw or
+    keep state inside an RNN's cell.
+
+    `model` computes what it did before, even while the view runs on another thread. A change to a layer
+    inside an op is refused, and on TensorFlow and torch so is any change inside `keras.remat`.
 
     Args:
-        model: A model or layer that is built. For a view, the new changes act on the results of its own.
-        weights: What the layers read in place of each weight, computed once in each call. Here a layer
-            stands for its kernels: its weights of two or more axes, and its sublayers', but no bias.
+        model: A model or layer that is built. For a view, the new changes act on the results of its
+            own.
+        weights: What the layers read in place of each weight, computed once in each call, even in an
+            RNN. As a key, a layer stands for its kernels: its weights of two or more axes, and its
+            sublayers', but no bias. If a value is a layer with a method `start_from`, that is called
+            once with the weight. Regularizers and constraints act on the stored weight. A weight that
+            its layer assigns or caches, such as a moving mean, is refused.
         outputs: What follows each chosen layer.
-        activations: By an activation's name, the function to call in its place.
+        activations: By an activation's name, the function to call in its place. The function gets the
+            options that it names, such as `axis`. One copy of a layer serves the whole model, so a
+            layer with weights must be built already. A replacement reaches the gates of an RNN, but not
+            the inside of an op or of Keras's attention, batch normalization and losses. "relu" also
+            reaches a capped ReLU such as `relu6`, below its cap, but not one with a slope or a
+            threshold.
         name: The view's name.
 
     Examples:

@@ -37,8 +37,11 @@ _numbers = itertools.count()
 class View(keras.Model):
     """A model that runs another with some changes, and shares its weights. `rewrite` makes one.
 
+    A view's file of weights fits only a view that was made in the same way. As in any `fit` on JAX, no
+    other thread can read the shared weights while the view trains.
+
     Attributes:
-        original: The model that was rewritten. For a view of a view, it is the first one's.
+        original: The model that was rewritten. For a view of a view, this is the model under both.
         parts: The layers that the view has added, such as a `Prune` for each kernel.
     """
 
@@ -110,7 +113,11 @@ class View(keras.Model):
             )
 
     def bake(self, weights_only: bool = False) -> keras.Model:
-        """Returns a plain copy of the original that holds the rewritten weights. It is not compiled.
+        """Returns a plain, uncompiled copy of the original that holds the rewritten weights.
+
+        The copy is made by saving and loading, so custom layers need a `get_config`. If a `Prune` has
+        steps left, `bake` warns. In a LoRA layer, the kernel and the two factors are rewritten
+        separately, so their sum is neither sparse nor rounded.
 
         Args:
             weights_only: Accepts that the copy lacks the view's `outputs` and `activations`.
