@@ -30,7 +30,7 @@ _register = keras.saving.register_keras_serializable("multigrad")
 
 
 class _Parametrization(keras.Layer):
-    """Computes in the dtype of its argument, and saves the options that `options` names."""
+    """Base class for layers that compute in their argument's dtype, and save the attributes in `options`."""
 
     options: tuple[str, ...]
 
@@ -172,7 +172,7 @@ class Quantize(_Parametrization):
                 "`signed=False` would zero this weight's negative entries. Leave it out."
             )
         self.first_step.assign(step := self._step_for(weight, is_whole=True))
-        self.has_started = bool(ops.all(step > 0))  # Zeros say nothing, so they wait for training.
+        self.has_started = bool(ops.all(step > 0))  # All zeros give no step, so wait for training.
 
     def awaits_steps(self) -> bool:
         return self.built and self.trainable and not self.first_step.numpy().any()
@@ -250,7 +250,7 @@ def _checked(axis: Any, layer: keras.Layer) -> Axes:
 def _split(
     shape: Sequence[Any], axis: Axes, layer: keras.Layer
 ) -> tuple[tuple[int, ...], list[int]]:
-    """The other axes, and the shape that has 1 along those."""
+    """Returns the axes other than `axis`, and the shape with 1 along those."""
     axes = () if axis is None else [axis] if isinstance(axis, int) else axis
     if not all(-len(shape) <= each < len(shape) and shape[each] is not None for each in axes):
         raise ValueError(

@@ -44,10 +44,10 @@ _HOLD_NO_TENSORS = (numbers.Number, str, bytes, np.ndarray, np.generic, np.dtype
 
 
 class InputForm:
-    """What the calls on one kind of input share. It holds shapes and positions, never tensors."""
+    """What all calls on one kind of input share: shapes and positions, but never tensors."""
 
     in_forward_mode: Callable[["Call"], Backward]
-    """Gives what stands in for `Call.through_backward` in a pull that will be transposed."""
+    """Returns the replacement for `Call.through_backward` in a pull that forward mode will transpose."""
 
     def __init__(
         self, declaration: Declaration, structure: nests.Structure, inputs: Tensors
@@ -64,7 +64,7 @@ class InputForm:
         self._forms = list(map(form_of, inputs)) if self.is_flat and is_plain else None
 
     def is_exact(self, gradients: Sequence[Any]) -> bool:
-        """Whether a backward that returned these has left nothing to check or convert."""
+        """Whether these gradients have the inputs' shapes and dtypes, and so need no check or cast."""
         forms = []
         for dx in gradients:
             if not isinstance(dx, self.tensor_type):
@@ -74,7 +74,7 @@ class InputForm:
 
 
 class Call(Rule):
-    """The plain rule of one call. It outlives the forward pass, so it never holds tensors."""
+    """The rule for one call of an op. Because it outlives the forward pass, it never holds tensors."""
 
     constants: Sequence[Any]
 
@@ -164,7 +164,7 @@ class Call(Rule):
         cotangents: Gradients,
         needs: Sequence[bool],
     ) -> list[Tensor | None] | None:
-        """Adds what the saved values' cotangents give. Only a higher derivative has any."""
+        """Adds the gradients that flow through saved values, which only a higher derivative has."""
         count = self.layout.output_count
         if all(dy is None for dy in cotangents[count:]):
             return gradients
@@ -192,7 +192,7 @@ class Call(Rule):
     ) -> dict[str, Any]:
         """The values that a rule asks for by name."""
         layout, constants = self.layout, self.constants
-        if layout.hides_tensors:  # They belonged to the forward's trace, and had no gradient there.
+        if layout.hides_tensors:  # Such tensors belong to the forward's trace, so make them anew.
             constants = self._run_again(self.declaration.forward, residuals[: len(needs)])[2]
         values = [*residuals[: len(layout.kept)], *constants] if constants else residuals
         known = {}
@@ -256,7 +256,7 @@ def dense(values: Gradients, specs: Sequence[Spec]) -> list[Tensor]:
 
 
 def _may_hold_tensors(value: Any) -> bool:
-    """True for a pullback, say, or for an object of the user's own class."""
+    """Whether a saved value that is not a tensor may refer to some, as a pullback does."""
     if inspect.isfunction(value):
         return bool(value.__closure__) or any(map(is_tensor, value.__defaults__ or ()))
     return not isinstance(value, _HOLD_NO_TENSORS)

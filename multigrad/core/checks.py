@@ -19,7 +19,7 @@ PLAIN = (bool, int, float, str)
 
 
 def checking(rule: Rule, declaration: Declaration, on_pass: Callable[[], None]) -> Rule:
-    """The rule for a first call, whose forward must be pure. `on_pass` hears that no check is due again."""
+    """Wraps a rule to check that its forward is pure. Calls `on_pass` once later calls can skip that."""
 
     def forward(inputs: Tensors) -> list[Tensor]:
         results, scope = _run_pure(declaration, "forward", rule.forward, inputs)
@@ -34,7 +34,10 @@ def checking(rule: Rule, declaration: Declaration, on_pass: Callable[[], None]) 
 def checked_once(
     declaration: Declaration, kind: str, on_pass: Callable[[Callable[..., Any]], None]
 ) -> Callable[..., Any]:
-    """The user's rule of this kind, which must be pure. Once it has been, `on_pass` gets it bare."""
+    """Wraps the user's backward or jvp rule in a purity check.
+
+    When a call passes, `on_pass` gets the unwrapped function, to use from then on.
+    """
     function = declaration.rules[kind].function
 
     def checked(*args: Any, **kwargs: Any) -> Any:
@@ -48,7 +51,7 @@ def checked_once(
 def _run_pure(
     declaration: Declaration, part: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> tuple[Any, Scope]:
-    """Refuses writes, and reads that would lose a gradient.
+    """Runs a part of an op, and refuses writes to variables and reads that would lose a gradient.
 
     A backward may not even read a frozen variable: it runs after the model has returned, when the
     variable may have moved on or, in a compiled step, hold nothing.
@@ -106,7 +109,7 @@ def check_rule_names(
 
 
 def check_options(label: str, options: Mapping[str, Any]) -> None:
-    """Options are static, so nothing in them may change or be trained."""
+    """Rejects tensors and weights in options, since options are static and get no gradient."""
     for name, value in options.items():
         for leaf in nests.flatten(value)[0]:
             if kind := _forbidden_kind(leaf):

@@ -1,4 +1,4 @@
-"""A kernel's `when`, asked so that it means the same on every backend."""
+"""Evaluates a kernel's `when` condition, so that it means the same on every backend."""
 
 import contextlib
 from collections.abc import Callable, Mapping
@@ -21,7 +21,10 @@ class Form(NamedTuple):
 
 
 def holds(when: Callable[..., Any], inputs: Mapping[str, Any], options: Mapping[str, Any]) -> bool:
-    """Whether `when` is true of the inputs and options that it names. A test of an unknown size is not."""
+    """Whether `when` is true of the inputs and options that it names.
+
+    The result is false if `when` depends on a size that is not known yet.
+    """
     if any(not isinstance(n, int) for x in nests.flatten(inputs)[0] for n in x.shape):
         try:  # `None != 1` is true, so first see whether it computes with such a size.
             _ask(when, inputs, options, _UnknownSize)
@@ -36,7 +39,11 @@ def _ask(
     options: Mapping[str, Any],
     unknown: Callable[[], Any],
 ) -> bool:
-    """An engine's dtype may not equal its own name, so names go first, and count if `when` tests one."""
+    """Calls `when` on the inputs' forms, with `unknown()` for each unknown size.
+
+    An engine's dtype may not equal its own name. So `when` first gets dtypes that equal both, and that
+    answer counts if `when` compared one with a string. Otherwise `when` runs again on the real dtypes.
+    """
 
     def answer(dtype_for: Callable[[Tensor], Any]) -> bool:
         def form(x: Tensor) -> Form:
@@ -56,7 +63,7 @@ def _ask(
 
 
 class _DtypeName:
-    """Equals a tensor's dtype, and also that dtype's name."""
+    """A stand-in for a tensor's dtype that equals both the dtype and its name."""
 
     def __init__(self, x: Tensor, names_tested: list[str]) -> None:
         self._own, self._name, self._names_tested = x.dtype, dtype_of(x), names_tested
@@ -82,7 +89,7 @@ class _SizeIsUnknown(Exception):
 
 
 class _UnknownSize:
-    """Raises at any use but a comparison with `None`."""
+    """A stand-in for an unknown size, which raises at any use but a comparison with `None`."""
 
     def __eq__(self, other: object) -> bool:
         return other is None or self._refuse()

@@ -40,7 +40,7 @@ class Linearity(enum.Enum):
 
     LINEAR = enum.auto()
     NOT_LINEAR = enum.auto()
-    OPAQUE = enum.auto()  # It runs outside the engine, which could not transpose it anyway.
+    OPAQUE = enum.auto()  # The backward runs outside the engine, which can't transpose it.
 
 
 class DeclaredRule(NamedTuple):
@@ -117,7 +117,8 @@ class Declaration:
 
         self.rules: dict[str, DeclaredRule] = {}  # By kind.
         self.wanted: tuple[str, ...] = ()  # The names that any of the rules asks for.
-        # An option that may use layers. The forward then applies a rule itself, with their weights as inputs.
+        # The name of an option that may call layers, such as a solver's `fn`. The forward then applies
+        # its own rule, with those layers' weights as inputs.
         self.layer_option: str | None = None
         self.plans: Cache[Any] = Cache()
 
@@ -151,7 +152,7 @@ class Declaration:
         return names
 
     def traits(self) -> dict[str, Any]:
-        """What tells this op from another one over the same function, as JSON."""
+        """JSON data that tells this op from another one declared on the same function."""
         return {kind: name_of_rule(self.rules.get(kind)) for kind in RULE_NAMES}
 
     def supports_jit(self) -> bool:
@@ -189,7 +190,7 @@ class Declaration:
         )
 
     def flat_options(self, given: Mapping[str, Any]) -> tuple[Any, ...]:
-        """The structure of all the options, then their leaves."""
+        """Returns `(structure, *leaves)` for all the options, with defaults filled in."""
         options = {name: self.require(name, given) for name in self.options}
         leaves, structure = nests.flatten(options or None)
         return structure, *leaves

@@ -1,4 +1,4 @@
-"""An op in forward mode: its backward is checked for a transpose, or gives way to its `jvp` rule."""
+"""Forward mode through an op: by transposing its backward, if that is linear, or by its `jvp` rule."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -16,7 +16,11 @@ from multigrad.engine.tensors import Spec, cast_derivative, is_differentiable, w
 
 
 def to_be_transposed(call: Call) -> Backward:
-    """The backward for a pull of zeros, whose derivative by its cotangents must be the op's tangent."""
+    """Returns the backward to use in forward mode.
+
+    Forward mode pulls zeros, and differentiates the result by those cotangents. So the derivative of
+    this backward by its cotangents must be the op's tangent.
+    """
     rules = call.layout.arguments
 
     def through_outputs(
@@ -33,16 +37,17 @@ def to_be_transposed(call: Call) -> Backward:
 
 
 def before_forward_mode(rule: Rule, call: Call) -> Rule:
-    """The rule for a function that forward mode may go through.
+    """Wraps the rule of an op that forward mode may later go through.
 
-    If the engine traces the backward ahead, forward mode meets that plain run, and not `to_be_transposed`.
+    In a traced loop or branch, an engine may trace the plain backward in advance. Forward mode then
+    transposes that trace and never reaches `to_be_transposed`. This wrapper records an error if that
+    would be wrong.
     """
     is_early = False
 
     def forward(inputs: Tensors) -> list[Tensor]:
-        with changed(
-            forward_mode_errors=()
-        ):  # Forward mode follows the rules, and never enters here.
+        # Forward mode follows the op's rules, and never differentiates its forward.
+        with changed(forward_mode_errors=()):
             return rule.forward(inputs)
 
     def on_early_backward() -> None:
@@ -101,7 +106,7 @@ def _can_be_transposed(
 def _zeros_that_push(
     call: Call, residuals: Tensors, cotangents: Gradients, needs: Sequence[bool]
 ) -> list[Tensor | None]:
-    """Stands in for the backward on cotangents of zero. Its derivative by them is the jvp rule."""
+    """Returns zeros in place of the gradients, whose derivative by the cotangents is the jvp rule."""
     used = [index for index, dy in enumerate(cotangents) if dy is not None]
     needed = [index for index, flag in enumerate(needs) if flag]
     specs = list(map(call.specs(residuals)[0].__getitem__, needed))

@@ -115,9 +115,10 @@ def _fit(
 
 
 def _fit_when_run(gradient: Tensor, spec: Spec, summable: Sequence[Shape], label: str) -> Tensor:
-    """`_fit` for sizes that only a running graph knows. It may sum a gradient shaped as in `summable`.
+    """`_fit` for sizes that are known only at run time.
 
-    Any other mismatch fails in a reshape, which quotes its name. Some compilers drop an assertion.
+    A gradient with one of the `summable` shapes is summed to the input's shape. Any other mismatch
+    fails in a reshape that is named after `label`, because some compilers drop an assertion.
     """
     actual, target = tuple(ops.shape(gradient)), spec.sizes
     if summable:

@@ -27,7 +27,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class Kernel:
-    """What `Op.kernel` makes of a function. Calling it calls that function."""
+    """A function that `Op.kernel` has registered. Calling the kernel calls that function."""
 
     def __init__(
         self,
@@ -101,7 +101,7 @@ class Kernel:
 
 
 def _is_alike(a: Any, b: Any, depth: int = 4) -> bool:
-    """Whether two values are one, or equal constants, or one code with such values in its closure."""
+    """Whether two values are identical, equal constants, or functions of one code with alike closures."""
     if a is b or (isinstance(a, PLAIN) and type(a) is type(b) and a == b):
         return True
     if not depth or type(a) is not type(b):
@@ -133,7 +133,7 @@ class Kernels:
     def choose(
         self, op: Declaration, arguments: Sequence[Any], options: Mapping[str, Any]
     ) -> Declaration:
-        """The op, as it runs on the kernel that suits this call, or else as it is."""
+        """The op's declaration with the best kernel for this call, or unchanged if no kernel suits."""
         found = self.matching(op, arguments, options)
         if len(found) > 1 and found[0].priority == found[1].priority:
             raise ValueError(
@@ -145,7 +145,7 @@ class Kernels:
     def matching(
         self, op: Declaration, arguments: Sequence[Any], options: Mapping[str, Any]
     ) -> list[Kernel]:
-        """Those that suit the call, from the highest priority down."""
+        """The kernels that suit the call, from the highest priority down."""
         inputs = dict(zip(op.inputs, arguments, strict=True))
         found = [kernel for kernel in self.declared if kernel.suits(inputs, options)]
         return sorted(found, key=lambda kernel: -kernel.priority)
@@ -179,7 +179,7 @@ def declare_kernel(
 
 
 def declaration_with(kernel: Kernel, op: Declaration) -> Declaration:
-    """The op, as it runs on this kernel."""
+    """A copy of the op's declaration that runs this kernel as its forward."""
     portable, declaration = op.portable(), op.portable()
     is_checked = False
 
@@ -254,14 +254,14 @@ def _require_same_form(
 def _on_flat(
     op: Declaration, known: Mapping[str, Any]
 ) -> tuple[Callable[..., Any], list[Tensor], Any]:
-    """The portable op on flat inputs, and those inputs and their structure."""
+    """Returns the portable op as a function of flat inputs, those inputs, and their structure."""
     inputs, structure = nests.flatten(tuple(known[name] for name in op.inputs))
     constants = (op, structure, *op.flat_options({name: known[name] for name in op.options}))
     return functools.partial(run_op, constants), inputs, structure
 
 
 def _backward(rule: DeclaredRule | None, op: Declaration, dy: Any, /, **known: Any) -> Any:
-    """Runs a kernel's backward. That may be opaque, so its own derivative is the portable one's."""
+    """Runs a kernel's backward. The engine may not see into that, so its derivative is the portable op's."""
     function, inputs, structure = _on_flat(op, known)
     count, varies = len(inputs), [is_differentiable(dtype_of(x)) for x in inputs]
     varied = [index for index, flag in enumerate(varies) if flag]
@@ -296,7 +296,7 @@ def _backward(rule: DeclaredRule | None, op: Declaration, dy: Any, /, **known: A
 
 
 def _jvp(op: Declaration, dx: Any) -> NoReturn:
-    """Reached only through a trace that the engine made outside forward mode, and kept."""
+    """Refuses forward mode, which gets here only through a kernel's trace that the engine cached earlier."""
     raise Unsupported.of(
         "forward-mode",
         f"{op.label} has a jvp rule, which forward mode can't reach in a kernel that was compiled "

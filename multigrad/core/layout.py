@@ -16,11 +16,11 @@ _DISCRETE = ("int", "uint", "bool")
 
 
 class SavedForm(NamedTuple):
-    """The saved values that the rules name.
+    """The form of the saved values that the rules name.
 
     Attributes:
-        is_tensor: For each leaf.
-        hides_tensors: Whether another leaf, such as a pullback, might hold some.
+        is_tensor: Whether each leaf is a tensor.
+        hides_tensors: Whether any other leaf, such as a pullback, might refer to tensors.
     """
 
     structure: nests.Structure = None
@@ -88,11 +88,11 @@ class Arguments:
     """How to fill the names that one rule asks for.
 
     Attributes:
-        function: The user's rule. Until a call of it has passed, it is checked for purity.
+        function: The user's rule, wrapped in a purity check until one call has passed that.
         leaves: Each name of one value, with its index among the kept tensors and then the constants.
         nests: Each name of a nest, with its structure and such indices.
         options: The names of options.
-        names_of_needs: The names under which it asks which inputs need a gradient.
+        names_of_needs: The names under which the rule asks which inputs need a gradient.
     """
 
     def __init__(

@@ -190,7 +190,7 @@ class Op(Generic[P]):
             for key, value in self._options.items()
         }
         config = {"name": name, "options": options}
-        # An op that has not replaced its function only borrows the name, as other ops may.
+        # After `op(f)`, `f` keeps its name, and other ops may be declared on it. Traits tell them apart.
         is_borrowed = declaration.default_qualname and not op_in_place_of(declaration.function)
         if is_borrowed and name == self.registry_name:
             config["traits"] = declaration.traits()
@@ -247,7 +247,7 @@ def declare(declaration: Declaration) -> Any:
 
 @run_by.register(Op)
 def _traced_parts(op: Op[...]) -> list[Any]:
-    """Host code runs for each call, even in a compiled step."""
+    """The op's functions that tracing would freeze. A host op has none, as its code runs at each call."""
     declaration = op._declaration
     functions = [declaration.function, *(each.function for each in declaration.rules.values())]
     return [*op._options.values(), *(functions if declaration.watches_variables else ())]

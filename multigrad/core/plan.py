@@ -1,4 +1,4 @@
-"""The plan: all that calls of one kind have in common, prepared at the first and then only run.
+"""Plans: what all calls of an op on one kind of input share, prepared once at the first such call.
 
 A call makes a key, looks its plan up, and runs it. The plan builds the plain `Rule`, and passes it through
 its wrappers: functions from a rule to a rule. A plain call that has passed its checks has none.
@@ -71,7 +71,7 @@ def _prepare(
 
 
 class _DirectPlan:
-    """For a forward that the engine differentiates itself, with no rule."""
+    """The plan for a forward that the engine differentiates itself, with no rule."""
 
     def __init__(self, declaration: Declaration, structure: nests.Structure) -> None:
         self.forward, self.structure = declaration.forward, structure
@@ -81,9 +81,12 @@ class _DirectPlan:
 
 
 class Plan:
-    """Kept for as long as the op, so it holds no tensors and no options."""
+    """How to run an op on one kind of input.
 
-    watchers: list["weakref.ref[Any]"]  # They remove the plan when an option dies.
+    A plan lives as long as its op, so it holds no tensors and no options.
+    """
+
+    watchers: list["weakref.ref[Any]"]  # Their callbacks remove the plan when an option dies.
 
     def __init__(
         self, declaration: Declaration, structure: nests.Structure, inputs: Tensors
@@ -159,7 +162,10 @@ def _fingerprint(value: Any) -> Any:
 
 
 def _forget_with_options(plans: Any, key: Any) -> list["weakref.ref[Any]"]:
-    """An option made anew for each call, such as a lambda, would otherwise leave a plan each time."""
+    """Returns weak references that drop the plan when one of its options dies.
+
+    An option made anew for each call, such as a lambda, would otherwise leave a plan behind each time.
+    """
     options = [each() for each in nests.flatten(key)[0] if isinstance(each, weakref.ref)]
     is_kept = plans.find(key) is not None
     return [weakref.ref(each, lambda _: plans.pop(key, None)) for each in options if is_kept]

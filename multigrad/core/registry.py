@@ -37,7 +37,7 @@ def register(op: Any) -> None:
 
 
 def find_saved(name: str, op_class: type[Any], traits: Mapping[str, Any]) -> Any:
-    """The op that a saved name stands for: one from `custom_objects`, or else a declared one like it."""
+    """The op that a saved name stands for: one from `custom_objects`, or else one from the registry."""
     if saving.is_key_for_unsaved(name) and name not in registry:
         return saving.supplied(name, "An op")
     qualname = name.removeprefix("__main__.")

@@ -14,7 +14,7 @@ from multigrad.engine.tensors import is_tensor
 from multigrad.variables.scope import Scope
 
 _PLACE = "<layer input>"
-# Where a word starts in CamelCase. It must split names as Keras does.
+# Where a word starts in CamelCase. The pattern must split names as Keras does.
 _WORD_START = re.compile(r"(?<=.)(?=[A-Z][a-z])|(?<=[a-z])(?=[A-Z])")
 
 
@@ -34,7 +34,7 @@ def _hold(value: Any) -> Any:
 
 
 def symbolic_outputs(label: str, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """A layer's `compute_output_spec`. It names a `None` among the outputs, on which Keras would fail."""
+    """A layer's `compute_output_spec`, with a clear error for a `None` among the outputs."""
 
     def checked(*args: Any, **kwargs: Any) -> Any:
         for path, y in keras.tree.flatten_with_path(outputs := call(*args, **kwargs)):

@@ -16,7 +16,7 @@ Where: TypeAlias = keras.Layer | str | Place
 
 
 def inputs_of(x: Any, as_floats: bool = False) -> Any:
-    """`x` as tensors. With `as_floats` it is to be differentiated by, so the bytes of an image are cast."""
+    """`x` as tensors. `as_floats` readies it to be differentiated by, and so casts uint8 images."""
     leaves, structure = nests.flatten(x)
     if not leaves or not all(len(getattr(leaf, "shape", ())) for leaf in leaves):
         raise TypeError(
@@ -76,7 +76,10 @@ def place_in(model: keras.Layer, layer: Where) -> Place:
 
 
 def channel_axis(model: keras.Layer, place: Place, activation: Any) -> int:
-    """By the nearest `data_format` before the place, or else after it, short of a `Permute`."""
+    """The activation's channel axis, by the nearest `data_format` with no `Permute` in between.
+
+    Layers before the place count first, and then those after it.
+    """
     if not is_tensor(activation) or len(activation.shape) < 3:
         raise ValueError(
             f"Grad-CAM needs one tensor with rows, positions and channels, but `{place}` is "

@@ -22,7 +22,7 @@ _FUNCTION = "Pass a function of the outputs as `target`, which returns one score
 
 
 def outputs_of(model: keras.Layer, logits: bool = False) -> Callable[[Any], Any]:
-    """The model in inference mode. Its writes are dropped, so that a stateful one starts each call alike."""
+    """The model as a function in inference mode. Writes are dropped, so that each call starts alike."""
     if not isinstance(model, keras.Layer):
         raise TypeError(f"An explanation takes a Keras model first, not {model!r:.60}.")
 
@@ -33,7 +33,7 @@ def outputs_of(model: keras.Layer, logits: bool = False) -> Callable[[Any], Any]
 
 
 def _logits(run: Callable[[Any], Any], x: Any) -> Any:
-    """The outputs, with its argument in the place of each result of a softmax or a sigmoid."""
+    """Runs the model, and replaces each output of a softmax or a sigmoid by that function's input."""
     arguments: dict[int, tuple[Tensor, Tensor]] = {}  # Each result is kept, and with it its `id`.
 
     def note(proceed: Callable[..., Tensor], x: Any, *args: Any, **kwargs: Any) -> Tensor:
@@ -52,7 +52,7 @@ def _logits(run: Callable[[Any], Any], x: Any) -> Any:
 
 
 def fixed_target(target: Target, outputs: Any) -> Target:
-    """A target that means the same on other inputs."""
+    """Resolves the default target to the top classes of these outputs, so that it holds for other inputs."""
     return ops.argmax(_by_class(outputs), -1) if target is None else target
 
 
@@ -116,5 +116,5 @@ def _of_classes(outputs: Tensor, classes: Any) -> Tensor:
         return ops.take_along_axis(outputs, classes[:, None], 1)
     inside = ops.clip(classes, 0, count - 1)
     scores = widen_half(ops.take_along_axis(outputs, inside[:, None], 1)[:, 0])
-    # A traced class can't raise. NaN keeps it from passing for another.
+    # A traced class out of range can't raise. NaN keeps it from passing for the clipped one.
     return scores * ops.cast(ops.where(ops.equal(inside, classes), 1.0, math.nan), dtype_of(scores))

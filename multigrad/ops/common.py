@@ -19,7 +19,7 @@ Function = typing.TypeVar("Function", bound=Callable[..., Any])
 
 
 def refuse(op: str, problem: str) -> typing.NoReturn:
-    """`op` is a name in `multigrad.ops`, or a full one."""
+    """Raises a `ValueError` about an op. `op` is a name in `multigrad.ops`, or a full name."""
     name = f"multigrad.{op}" if op.isidentifier() else op
     raise ValueError(f"Op {name!r} {problem}.")
 
@@ -59,12 +59,12 @@ def widened(*tensors: Tensor) -> list[Tensor]:
 
 
 def constant(value: float, like: Tensor) -> Tensor:
-    """A Python float in an expression can be rounded to float32 on JAX. An array is not."""
+    """`value` in the dtype of `like`. On JAX, a bare Python float may be rounded to float32 first."""
     return ops.convert_to_tensor(np.array(value), ops.dtype(like))
 
 
 def in_own_dtypes(function: Function) -> Function:
-    """For a forward or a backward that needs float32, which `torch.autocast` would take away."""
+    """Decorator that turns `torch.autocast` off, for a forward or a backward that needs float32."""
 
     @functools.wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Any:

@@ -160,7 +160,7 @@ def _(
 
 
 def _final(derivatives: Sequence[Tensor]) -> Sequence[Tensor]:
-    """Refuses to be differentiated again, which would hold all the logits."""
+    """Returns the derivatives, made to refuse a second derivative, which would hold all the logits."""
 
     def aliases(tensors: Sequence[Tensor]) -> list[Tensor]:
         return list(map(ops.stop_gradient, tensors))  # An input returned as it is would be copied.
@@ -183,14 +183,14 @@ def _over_chunks(
 
 
 def _has_few(rows: Tensor, chunk_size: int) -> Any:
-    """Whether to take all classes at once. It is a tensor if the rows are counted only at run time."""
+    """Whether there are few enough rows to take all classes at once. A tensor, if only a run can tell."""
     count = ops.shape(rows)[0]
     is_countable = isinstance(count, int) or ops.is_tensor(count)  # In an export, it is a symbol.
     return chunk_size == _USUAL_CHUNK and is_countable and count <= _FEW_ROWS
 
 
 def _row_maxima(logits: Tensor) -> Tensor:
-    """Keras refuses the maximum of an empty batch, unless it is given a value to start from."""
+    """Each row's maximum. For an empty batch, Keras needs an `initial` value."""
     may_be_empty = logits.shape[0] in (None, 0)  # The symbol in an export is never 0.
     return ops.max(logits, axis=1, initial=-math.inf if may_be_empty else None)
 

@@ -117,7 +117,7 @@ def _gaps(a: Tensor, b: Tensor) -> Iterator[Tensor]:
 
 
 def _skew(table: Tensor) -> Tensor:
-    """Reading padded rows with a stride one shorter moves row i right by i."""
+    """Turns [batch, i, j] into [i + j, i, batch], by reading padded rows with a stride one shorter."""
     (_, n, m), batch = table.shape, ops.shape(table)[0]
     padded = ops.pad(
         ops.transpose(table, (1, 2, 0)), [(0, 0), (0, n), (0, 0)], constant_values=_FAR

@@ -28,7 +28,7 @@ Function = typing.TypeVar("Function", bound=Callable[..., Any])
 
 
 def uncompiled(function: Function) -> Function:
-    """Keeps a transform from compilers that rewrite Python, whose graphs have no second derivative."""
+    """Decorator that hides a transform from `torch.compile`, whose graphs have no second derivative."""
 
     @functools.wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -64,7 +64,7 @@ def tensors_at(leaves: Sequence[Any], path_of: Callable[[int], str]) -> list[Ten
 
 
 def require_floats(nest: Any, root: str, refuses_complex: str = "") -> None:
-    """Complex values pass, unless `refuses_complex` says why they can't."""
+    """Raises unless all leaves are floats or complex. With `refuses_complex`, a reason, only floats pass."""
     leaves, structure = nests.flatten(nest)
     if not leaves:
         raise TypeError(f"A derivative needs floats, but {root} is {nest!r}.")
@@ -122,5 +122,5 @@ def differentiated_part(value: Any, has_aux: bool) -> Any:
 
 
 def without_aux(pull: Callable[[Any], Any], has_aux: bool) -> Callable[[Any], Any]:
-    """The pullback from the part that `differentiated_part` picks."""
+    """Adapts a pullback of `(output, aux)` to take the cotangent of the output alone."""
     return (lambda cotangent: pull((cotangent, None))) if has_aux else pull

@@ -28,9 +28,10 @@ Result = TypeVar("Result")
 
 
 def run_body(label: str, remedy: str, bodies: Sequence[Any], run: Callable[[], Result]) -> Result:
-    """Returns `run()`, which hands the user's functions to the engine. If that fails, nothing changes.
+    """Returns `run()`, under the rules of compiled code. Writes to variables happen only if it succeeds.
 
-    `bodies` are those functions, and any static arguments of theirs.
+    `run` hands the user's functions to the engine. `bodies` are those functions, and their static
+    arguments.
     """
     with reaching(*bodies), raising_original_errors():
         python = PythonState(label, present_reach(), remedy)
@@ -45,7 +46,10 @@ def run_body(label: str, remedy: str, bodies: Sequence[Any], run: Callable[[], R
 
 
 def _copying_state(run: Callable[[], Result]) -> Callable[[], Result]:
-    """An eager gradient may still need the value of some state, when it has changed in place."""
+    """Makes `run` read copies of non-trainable variables.
+
+    An eager gradient may need their old values after they have changed in place.
+    """
     if not in_transform() and not in_layer_call():
         return run
     copies: dict[int, Tensor] = {}

@@ -26,10 +26,10 @@ class FixedForm:
     """The structure, shapes and dtypes of a nest, and which of its tensors have a Keras mask.
 
     Args:
-        nest: Its first value.
-        name: What errors call it.
-        changes: Starts the error for a value of another form.
-        remedy: Ends that error.
+        nest: The first value, which fixes the form.
+        name: What errors call the nest.
+        changes: The start of the error message for a value of another form.
+        remedy: The end of that message.
 
     Attributes:
         first: The tensors of the first value, and then their masks.

@@ -52,7 +52,7 @@ def checkpoint(f: Function) -> Function:
 
     @uncompiled
     def call(*args: Any, **kwargs: Any) -> Any:
-        if is_building() or recorded_runs():  # A place's value could not leave it.
+        if is_building() or recorded_runs():  # A place's value could not leave a checkpoint.
             return f(*args, **kwargs)
         signature, inputs = Signature.split((args, kwargs), _is_array)
         of_results: list[Signature] = []

@@ -40,7 +40,7 @@ _is_given = functools.partial(operator.is_not, None)
 
 
 class CompiledCall(StashOwner):
-    """For the arguments that have this signature. `paths` name their leaves."""
+    """`f`, compiled for arguments of one signature. `paths` name the arguments' leaves in errors."""
 
     def __init__(
         self, f: Callable[..., Any], signature: Signature, paths: Sequence[str], jit_compile: bool
@@ -94,7 +94,7 @@ class CompiledCall(StashOwner):
         return self._result.join(results)
 
     def _run_in_place(self, inputs: list[Any]) -> list[Tensor]:
-        if self._is_graph and not self.calls_host:  # It can fail only as the engine's own would.
+        if self._is_graph and not self.calls_host:  # Only the engine can fail now: no snapshot.
             self._snapshot = Snapshot()
         elif len(self._snapshot.variables) == len(self._usage.written):
             self._snapshot.renewed()
@@ -117,7 +117,7 @@ class CompiledCall(StashOwner):
         if self._is_new or self.calls_host:
             plugin().wait_for(outputs)
         count = len(self._written)
-        if self._is_distributed:  # Each gets its layout back.
+        if self._is_distributed:  # `assign` gives each variable its layout back.
             plugin().assign(self._written, outputs[:count])
         else:
             set_own_values(zip(self._written, outputs, strict=False))
@@ -145,7 +145,7 @@ class CompiledCall(StashOwner):
         earlier = [x for layer in layers for x in own_losses(layer)]
         arguments = self.label, self._remedy, self._usage.scope.run, on_immutables, call_f, inputs
         results = self.python.run(run_as_compiled, *arguments)
-        # They leave a trace as results, so that `layer.losses` can be read afterwards.
+        # Added losses leave the trace as results, so that `layer.losses` can be read afterwards.
         added = [(layer, x) for layer in layers for x in own_losses(layer)]
         added = [(layer, x) for layer, x in added if not any(x is old for old in earlier)]
         self._loss_layers = [layer for layer, _ in added]

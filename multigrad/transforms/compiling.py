@@ -50,8 +50,8 @@ def jit(f: Any = None, *, jit_compile: bool = False) -> Any:
 
     Inside other compiled code, a transform or a layer, `f` runs as a part of that. These are refused:
 
-    - on JAX, an assignment inside `ops.scan`, `ops.fori_loop` or `keras.remat` (use `scan` or
-      `checkpoint`);
+    - on JAX, and on TensorFlow within a multigrad loop, an assignment inside `ops.scan`, `ops.fori_loop`
+      or `keras.remat` (use `scan` or `checkpoint`);
     - on JAX and TensorFlow, `add_loss` inside `ops.cond`;
     - on TensorFlow, an assignment to a mirrored variable, since `jit` uses one device there;
     - on torch outside `fit`, torch's own `backward` through a result that depends on weights.
@@ -87,7 +87,7 @@ class _Jitted:
         return plugin().run_as_written(self._call, (args, kwargs))
 
     def __get__(self, owner: Any, cls: type | None = None) -> Any:
-        """As a method. The object keeps what was compiled for it, so that both die together."""
+        """Binds a method. The instance holds the code compiled for it, so that both are freed together."""
         if owner is None:
             return self
         if not hasattr(owner, "__dict__"):
@@ -133,7 +133,7 @@ class _Jitted:
         return call
 
     def _converted(self, x: Any, signature: Signature, position: int) -> Any:
-        """An engine may read an array after the call has returned, when its owner is refilling it."""
+        """Copies a host array, since an engine may still be reading it when the caller refills it."""
         if isinstance(x, (float, np.ndarray, np.generic)):
             x = narrowed(np.array(x))
             if x.dtype in _OF_EVERY_ENGINE:
@@ -141,7 +141,7 @@ class _Jitted:
         return each_as_tensor([x], lambda _: self._paths(signature)[signature.traced[position]])[0]
 
     def _static_key(self, leaf: Any, signature: Signature, index: int) -> object:
-        """Each call that is kept keeps its static arguments alive, and so their `id` taken."""
+        """The cache key of a static argument. An `id` is safe, as a cached call keeps its arguments alive."""
         if isinstance(leaf, keras.Variable) or type(leaf).__eq__ is object.__eq__:
             return id(leaf)
         try:
@@ -185,7 +185,7 @@ def _is_traced(leaf: Any) -> bool:
 
 
 def _is_inside_other_code() -> bool:
-    """Whether something is running that must see each read, write and operation for itself."""
+    """Whether the caller is a transform, a layer or a trace, which must see `f`'s operations itself."""
     now = thread.mode
     is_watched = (
         now.scopes or now.is_probing or now.is_rewired or plugin().replicas.position()[1] > 1

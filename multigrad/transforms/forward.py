@@ -66,7 +66,7 @@ def jvp(
 
 
 def _along(f: Callable[..., Any], primals: Any, tangents: Any, wrt: Any) -> tuple[Linearized, Any]:
-    """`f` at the primals, and the tangents in the form of its gradients."""
+    """Linearizes `f` at the primals. Also returns the tangents, in the structure of its gradients."""
     if wrt is not None:
         return along_wrt("jvp", f, primals, tangents, wrt)
     inputs, structure, directions = checked_tangents("jvp", primals, tangents)
@@ -84,7 +84,7 @@ def _along(f: Callable[..., Any], primals: Any, tangents: Any, wrt: Any) -> tupl
 def along_wrt(
     name: str, f: Callable[..., Any], primals: Any, tangents: Any, wrt: Any
 ) -> tuple[Linearized, Any]:
-    """`f` at the primals, to be differentiated by `wrt`, and the tangents in the form of its gradients."""
+    """Linearizes `f(*primals)` by `wrt`. Also returns the tangents, in the structure of its gradients."""
     _require_tuple(name, "primals", primals)
     refuse_replicas(f"`{name}`")
     run = functools.cache(lambda: linearize_by(lambda: f(*primals), wrt))
@@ -96,7 +96,7 @@ def along_wrt(
 
 
 def before_forward_mode(errors: list[Exception]) -> Block:
-    """A block around a function, whose ops add to `errors` what forward mode must then refuse."""
+    """A block in which to run a function for forward mode. Ops that can't take part add to `errors`."""
     return changed(pull=Pull.UNKNOWN, forward_mode_errors=(*mode().forward_mode_errors, errors))
 
 

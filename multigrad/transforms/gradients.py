@@ -129,7 +129,7 @@ def vjp(
         (9.0, 3.0)
     """
     require_function(f)
-    with reaching(f):  # An engine may run it again in `pull`, when its names are bound anew.
+    with reaching(f):  # An engine may rerun `f` in `pull`, after its closure has changed.
         if wrt is None:
             found = Linearized(*linearize(f, args), args)
         else:
@@ -146,9 +146,8 @@ def vjp(
     @uncompiled
     def pull_back(cotangent: Any) -> Any:
         gradient = pull(cotangent)
-        if (
-            len(nests.flatten(cotangent)[0]) >= seeds
-        ):  # A part of the output may well ignore a place.
+        # Only a pull of the whole output must reach every place. A part may well ignore one.
+        if len(nests.flatten(cotangent)[0]) >= seeds:
             found.require_places()
         return found.for_optimizer(gradient)
 
@@ -163,7 +162,7 @@ def linearized(
     kwargs: dict[str, Any],
     only_pull: OnlyPull = None,
 ) -> Linearized:
-    """`f` at these arguments, to be differentiated by `wrt`, or else by `argnums`."""
+    """Linearizes `f` at these arguments, by `wrt` if that is given, and else by `argnums`."""
     if wrt is not None:
         return linearize_by(lambda: f(*args, **kwargs), wrt, only_pull=only_pull)
     positions = positions_of(argnums, len(args))
@@ -181,7 +180,7 @@ def linearized(
 
 
 def shard_for(losses: Any) -> Shard | None:
-    """This replica's rows, for a derivative of these losses by weights."""
+    """Notes these losses for the running step, and returns this replica's share of the batch, if any."""
     if (noted := mode().losses) is not None:
         noted += nests.flatten(losses)[0]
     return shard_of_step()

@@ -33,10 +33,10 @@ from multigrad.transforms.reverse import Linearized, for_gradients, linearize
 from multigrad.transforms.weights import refuse_replicas
 
 _MODES = ("reverse", "forward", "auto")
-_MOST_ENTRIES = 2**32  # Of one result: 65,536², or 16 GiB in float32.
-_GROUP_ENTRIES = 2**22  # What the passes that run together may hold.
-_FEW_PASSES = 8  # So many run together, whatever they hold.
-_OPEN_SIZE = 128  # What "auto" takes a size to be that is known only at run time.
+_MOST_ENTRIES = 2**32  # The limit for one result: 65,536², or 16 GiB in float32.
+_GROUP_ENTRIES = 2**22  # How many entries the passes that run together may hold.
+_FEW_PASSES = 8  # Up to this many passes run together, whatever they hold.
+_OPEN_SIZE = 128  # The size that "auto" assumes for one that is known only at run time.
 _REAL_ONLY = "`jacobian` and `hessian` take real values, such as `ops.view_as_real(z)`"
 LinearMap = Callable[[Any], Any]
 
@@ -242,6 +242,6 @@ def _on_unit_vectors(
 
 
 def _passes_at_once(apply: Callable[[Tensor], list[Tensor]], x: Tensor, count: int) -> int:
-    """Each pass holds values as large as the function's own, which the result's size doesn't show."""
+    """How many passes to run together, judged by the intermediate values that one pass holds."""
     held = plugin().entries_in_pull(apply, ops.ones_like(x)) if count > _FEW_PASSES else 0
     return max(2, _GROUP_ENTRIES // max(count, held))

@@ -85,7 +85,7 @@ def scan(
 
 
 def _on_immutables(step: Step, example: Tensor) -> Step:
-    """In it, `x += 1` changes no one else's `x`. Most engines need nothing for that."""
+    """Wraps a step so that `x += 1` in it makes a new tensor, on engines where that would edit `x`."""
     immutable = plugin().immutable
     if immutable(example) is example:
         return step
@@ -95,12 +95,12 @@ def _on_immutables(step: Step, example: Tensor) -> Step:
 def scanned(
     label: str, step: Step, carry: list[Tensor], xs: Tensors, every: int | None = None
 ) -> tuple[list[Tensor], list[Tensor]]:
-    """`scan` on flat lists, with a checkpoint for `every` so many steps."""
+    """`scan` on flat lists. With `every`, each run of that many steps is one checkpoint."""
     if is_building():  # One step gives the shapes.
         carry, ys = step(carry, [x[0] for x in xs])
         length = ops.shape(xs[0])[0]
         return carry, [ops.broadcast_to(y[None], (length, *ops.shape(y))) for y in ys]
-    if every is None or plugin().frozen_file():  # Such a file has no gradient.
+    if every is None or plugin().frozen_file():  # An exported file has no gradient.
         return _loop(Carrier(label), step, carry, xs)
     return _in_chunks(Carrier(label), step, carry, xs, every)
 
@@ -111,7 +111,7 @@ def _loop(
     count, is_tracing = len(carry), plugin().is_tracing
 
     def body(old: list[Tensor], slices: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        if len(old) == count and not is_tracing():  # Python code that runs each time needs no help.
+        if len(old) == count and not is_tracing():  # An eager step needs no carrier.
             return step(old, slices)
         (new, ys), values, losses = carrier.call(old[count:], step, old[:count], slices)
         return new + values, losses + ys
@@ -241,7 +241,8 @@ def while_loop(
             lambda values: plugin().while_loop(pure, first + values, int(max_steps))
         )
         carrier.pass_on(last[count:])
-        if not has_stepped:  # Their gradient is zero, which is no mistake of the caller's.
+        # Count the body's variables as read, or `wrt=` would refuse their gradient of zero.
+        if not has_stepped:
             for variable in present_reach().variables():
                 current_value(variable)
         return carry.nest_of(last[1:count])

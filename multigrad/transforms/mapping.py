@@ -115,7 +115,7 @@ def _refuse_write(variable: keras.Variable, value: Tensor) -> None:
 
 
 def _axis_of_each_leaf(axes: Any, nest: Any, name: str) -> list[int | None]:
-    """An axis covers all the leaves of the branch that it stands for."""
+    """Expands `axes`, a prefix of the nest, to one axis for each of the nest's leaves."""
     if not isinstance(axes, (list, tuple, Mapping)):
         return [axes] * len(nests.flatten(nest)[0])
     if isinstance(axes, Mapping) and isinstance(nest, Mapping) and set(axes) == set(nest):
@@ -142,7 +142,7 @@ def _converted(leaves: Sequence[Any], axes: Sequence[Any], paths: Sequence[str])
 
 
 def _with_rows_first(inputs: Sequence[tuple[Tensor, Any, str]]) -> list[Tensor]:
-    """Each input comes with its mapped axis and its path."""
+    """Moves each mapped axis to the front, and checks the sizes. Each input is `(tensor, axis, path)`."""
     stacks: list[Tensor] = []
     first_path = inputs[0][2]
     for x, axis, path in inputs:
@@ -163,7 +163,7 @@ def _with_rows_first(inputs: Sequence[tuple[Tensor, Any, str]]) -> list[Tensor]:
 
 
 def _mask_with_rows_first(x: Tensor, axis: Any) -> Tensor | None:
-    """A mask covers the leading axes, so one that ends before the mapped axis holds for each slice."""
+    """The mask of `x`, with the mapped axis first. A mask that lacks that axis is repeated for each slice."""
     if (mask := mask_of(x)) is None:
         return None
     if (axis := axis % len(x.shape)) < len(mask.shape):

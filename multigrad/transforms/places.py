@@ -20,7 +20,7 @@ Call = int | Literal["all"] | None
 _LOOP = "Take the place around it, or return the value from there."
 _OWN = "Take the place around it, or use `multigrad.checkpoint` or `multigrad.jit`."
 _WRAPPER = "Take the output of that layer, which holds all the steps."
-# By its module, what traces a function on some engine, so that no value can be taken out of it.
+# The modules that trace a function on some engine, so that no value can leave it, and what errors say.
 _TRACING = {
     "keras.src.layers.rnn.rnn": f"an RNN's cell. {_WRAPPER}",
     "keras.src.layers.rnn.time_distributed": f"`TimeDistributed`. {_WRAPPER}",
@@ -34,7 +34,7 @@ _TRACING = {
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Place:
-    """What `output_of` and `input_of` return."""
+    """A layer's input or output, as `output_of` and `input_of` name it."""
 
     layer: keras.Layer
     side: Side
@@ -164,7 +164,7 @@ def recording(
 ) -> tuple[Result, list[list[Run]]]:
     """Calls the function. Returns its result, and for each place all the runs of its layer.
 
-    The layers go on with `change(index of the place, index of the run, value)`.
+    Except when capturing, each value is replaced by `change(index of the place, index of the run, value)`.
     """
     runs: list[list[Run]] = [[] for _ in places]
     entry, build, repeated = calling_frame(), running_build(), _repeating()
@@ -197,7 +197,7 @@ def recording(
 
 
 def enclosure_since(entry: FrameMark) -> str | None:
-    """Names what the running code is inside, since a `calling_frame`, if no value can leave that."""
+    """Names the loop, map or op entered since `entry` that no value can leave, if there is one."""
     return next(filter(None, map(_TRACING.get, modules_since(entry))), None)
 
 

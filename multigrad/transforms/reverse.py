@@ -14,7 +14,7 @@ from multigrad.transforms.watch import Watch
 from multigrad.variables.visits import Run, recorded_runs
 
 OnlyPull = Callable[[Any], Any] | None
-"""If a function's value is to be pulled just once, for a gradient: gives the cotangent for that value."""
+"""Maps a function's value to its cotangent. Passing one promises that there will be just that one pull."""
 
 
 class Linearized(NamedTuple):
@@ -35,7 +35,7 @@ class Linearized(NamedTuple):
 
 
 def for_gradients(pull: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """Makes ops run their backward, even if this pull is part of a transposed one."""
+    """Wraps a pullback so that ops run their plain backward in it, even inside forward mode."""
 
     def gradients(cotangent: Any) -> Any:
         with changed(pull=Pull.GRADIENT):

@@ -23,9 +23,9 @@ class Signature(NamedTuple):
     """A nest without its tensors.
 
     Attributes:
-        leaves: The static ones, with `None` in place of each tensor.
-        traced: Where the tensors belong.
-        masked: Where those belong that have a Keras mask. The masks follow the tensors in a list.
+        leaves: The static leaves, with `None` in place of each tensor.
+        traced: The indices of the tensors among the leaves.
+        masked: The indices of those that have a Keras mask. In a flat list, the masks follow the tensors.
     """
 
     structure: nests.Structure
@@ -57,7 +57,10 @@ class Signature(NamedTuple):
 
 
 def split_results(result: Any, label: str) -> tuple[Signature, list[Tensor]]:
-    """A variable among them gives its value. Any object that could hide a tensor is refused."""
+    """Splits a function's result into a signature and tensors.
+
+    A variable gives its value. Any other object that could hide a tensor is refused.
+    """
     signature, tensors = Signature.split(result, is_tensor)
     for index, leaf in enumerate(signature.leaves):
         if leaf is not None and not isinstance(leaf, _CONSTANTS):
@@ -74,7 +77,7 @@ def is_plain_tensor(leaf: Any) -> bool:
 
 
 def each_as_tensor(leaves: Sequence[Any], path_of: Callable[[int], str]) -> list[Tensor]:
-    """Converts each by itself, so that its dtype doesn't depend on the others."""
+    """Converts each leaf by itself, so that its dtype doesn't depend on the others."""
 
     def convert(index: int, leaf: Any) -> Tensor:
         if isinstance(leaf, (np.ndarray, np.generic)):
@@ -86,7 +89,7 @@ def each_as_tensor(leaves: Sequence[Any], path_of: Callable[[int], str]) -> list
 
 
 def narrowed(array: Any) -> Any:
-    """NumPy's 64 bits are kept only if Keras's `floatx` has them. Keras would keep them on TensorFlow."""
+    """Narrows a 64-bit array unless `floatx` is float64. Keras would keep 64 bits on TensorFlow alone."""
     if array.itemsize < 8 or keras.config.floatx() == "float64":
         return array
     if array.dtype == np.float64:

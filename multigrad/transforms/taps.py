@@ -24,7 +24,7 @@ Key = tuple[int, int, int]  # The indices of a place, of a run, and of a leaf of
 
 
 class Taps:
-    """For one derivative by some places, or by none."""
+    """The taps for one derivative by some places. With no places, it does nothing."""
 
     def __init__(self, places: Sequence[Place]) -> None:
         self.places = places

@@ -12,7 +12,7 @@ from multigrad.base.mode import noting, thread
 from multigrad.engine.rule import Tensor
 
 _WAITING = ("threading", "queue", "concurrent.futures.thread", "concurrent.futures._base")
-# The mode can't hold these, since other threads fill them.
+# Global and not in the per-thread mode, since other threads add their reads to these.
 _running: dict["OtherThreads", None] = {}
 
 

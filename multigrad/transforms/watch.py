@@ -29,17 +29,17 @@ def in_transform() -> bool:
 
 
 class Watch:
-    """For one run of a function on `primals`, the tensors that the engine differentiates by.
+    """Watches one run of a function for lost gradients.
 
-    `given` are what the caller passed for each of them, which may be variables.
+    `primals` are the tensors that the engine differentiates by. `given` are what the caller passed for
+    each of them, which may be variables.
     """
 
     def __init__(self, primals: Sequence[Tensor], given: Sequence[Any]) -> None:
         self._primals = primals
         self._index_of = {id(x): i for i, x in enumerate(given) if isinstance(x, keras.Variable)}
-        self._reads: dict[
-            int, tuple[keras.Variable, Tensor]
-        ] = {}  # Of the variables among `given`.
+        # The reads of those variables that are among `given`.
+        self._reads: dict[int, tuple[keras.Variable, Tensor]] = {}
         self._assigned: set[int] = set()
 
     def run(self, function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
@@ -53,7 +53,7 @@ class Watch:
     def reaches(self, nest: Any, primals: Sequence[Tensor] | None = None) -> bool:
         leaves = filter(is_tensor, nests.flatten(nest)[0])
         floats = (plugin().as_tensor(x) for x in leaves if is_differentiable(dtype_of(x)))
-        with changed(pull=Pull.GRADIENT):  # An engine may find out by taking one.
+        with changed(pull=Pull.GRADIENT):  # An engine may find out by taking a gradient.
             return any(plugin().depends_on(x, primals or self._primals) for x in floats)
 
     def refuse_escape(self, nest: Any) -> None:

@@ -125,7 +125,10 @@ def linearize_by(
         return shaped_like_wrt(by_variables, by_places)
 
     def keep_unused_state(gradient: Any) -> Any:
-        """An optimizer takes the gradient of such a variable for its new value."""
+        """Gives each `overwrite_with_gradient` variable that no gradient reached its present value.
+
+        An optimizer assigns such a variable its gradient, so zeros would erase it.
+        """
         if not unreached:
             return gradient
         originals, (slopes, form) = nests.flatten(given)[0], nests.flatten(gradient)
@@ -153,7 +156,7 @@ def refuse_replicas(transform: str) -> None:
 
 
 def _calling_on_pull(value: Tensor, call: Callable[[], None]) -> Tensor:
-    """The value, which calls `call` when a gradient reaches it."""
+    """Returns the value through an identity rule, which calls `call` when a gradient reaches it."""
 
     def backward(_: Tensors, cotangents: Gradients, __: object) -> list[Tensor | None]:
         if cotangents[0] is not None:

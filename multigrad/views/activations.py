@@ -1,6 +1,6 @@
 """Puts other functions in the place of Keras's activations, however a model calls them.
 
-Each way ends in one function of the backend, so that is where a call is caught.
+Every way to call an activation ends in one function of the backend, so that function is hooked.
 """
 
 import functools
@@ -46,11 +46,11 @@ def name_of(key: Any) -> str:
 
 
 class Replacements:
-    """For one call of a view.
+    """The hook handlers that replace activations during one call of a view.
 
     Args:
         functions: By an activation's name, what takes its place.
-        reaches: Gets that name, and says whether the running call is to be replaced.
+        reaches: A function of that name, which says whether the running call is to be replaced.
 
     Attributes:
         seen: The names of the other activations that the model has called.
@@ -76,7 +76,10 @@ class Replacements:
         return handlers
 
     def forget_logits(self) -> None:
-        """TensorFlow's cross-entropy would go round the replacement, straight to its argument."""
+        """Drops the logits that Keras caches on probabilities.
+
+        TensorFlow's cross-entropy would use them, and so bypass the replacement.
+        """
         while self._probabilities:
             forget_logits(self._probabilities.pop())
 

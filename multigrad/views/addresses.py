@@ -13,7 +13,7 @@ from multigrad.base.keras_internals import own_weights, saved_attributes
 
 
 def by_address(model: keras.Layer) -> dict[str, Any]:
-    """Each layer and weight of the model. A shared one has the first address that leads to it."""
+    """Each layer and weight of the model, by its address. A shared one gets the first that leads to it."""
 
     def walk(address: str, thing: Any) -> Iterator[tuple[str, Any]]:
         if id(thing) in seen or not isinstance(thing, (keras.Layer, list, tuple, dict)):
@@ -30,7 +30,7 @@ def by_address(model: keras.Layer) -> dict[str, Any]:
 
 
 def addresses_in(model: keras.Layer) -> dict[int, str]:
-    """The same, by the `id` of each layer and weight."""
+    """The inverse of `by_address`: each address, by the `id` of its layer or weight."""
     return {id(thing): address for address, thing in reversed(by_address(model).items())}
 
 

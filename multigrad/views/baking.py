@@ -35,7 +35,10 @@ def baked(model: keras.Layer, changes: Sequence[Change], weights_only: bool) -> 
 
 
 def _copy_of(model: keras.Layer) -> keras.Layer:
-    """By way of a file, which unlike a config has vocabularies too. It holds only this process's code."""
+    """Copies a model through a file, which unlike a config holds vocabularies too.
+
+    Safe mode is off, since the file holds only this process's own code.
+    """
     objects = {name: _Strict.around(each) for name, each in objects_in(model).items()}
     with tempfile.TemporaryDirectory() as folder:
         try:

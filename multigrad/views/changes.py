@@ -42,8 +42,8 @@ class Change(NamedTuple):
 
     Attributes:
         target: The variable, the layer, or the activation's name.
-        path: Names the target in errors.
-        key: Names the key that matched it.
+        path: The target's name in errors.
+        key: The name in errors of the key that matched the target.
         round: How often the model had been rewritten before. A later round acts on an earlier one's result.
     """
 
@@ -70,7 +70,7 @@ def rewritten_weights(
 
 def apply_to_weight(change: Change, value: Tensor, training: bool | None = False) -> Tensor:
     function = change.function
-    if isinstance(function, keras.Layer):  # It is built, and `__call__` would double its cost.
+    if isinstance(function, keras.Layer):  # Already built, and `__call__` would double the cost.
         new = function.call(value, **({"training": training} if takes_training(function) else {}))
     else:
         new = function(value)
@@ -89,7 +89,7 @@ class Call:
     Attributes:
         key: Calls with equal keys may share the engine's traces.
         used: The indices of the changes that have had an effect.
-        activations: The names of the others that the model has called, if any is replaced.
+        activations: The unreplaced activations that the model has called, if any other is replaced.
     """
 
     def __init__(self, changes: Sequence[Change], key: Hashable) -> None:
@@ -126,7 +126,7 @@ class Call:
         return [each for index, each in enumerate(self._changes) if index not in self.used]
 
     def idle(self) -> list[Change]:
-        """The changes whose whole key had no effect, and those of a statistic that a layer has cached."""
+        """The unused changes that are errors: those of a key with no effect, or of a non-trainable weight."""
         keys = {(self._changes[index].round, self._changes[index].key) for index in self.used}
         return [
             each
@@ -153,7 +153,7 @@ class Call:
         return result
 
     def _function_of(self, change: Change) -> Callable[..., Any]:
-        """A layer follows the view's `training`, and may write only where that happens exactly once."""
+        """The change as a function. A layer gets the view's `training`, and can't write in an RNN's cell."""
         if not isinstance(part := change.function, keras.Layer):
             return part
 

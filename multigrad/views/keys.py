@@ -49,7 +49,7 @@ def _inside(owner: Member, thing: Any) -> Member:
 
 
 def matching(key: Any, members: Sequence[Member], argument: str) -> list[Member]:
-    """The members that the key stands for, of which there must be some. `argument` names it in errors."""
+    """The members that the key stands for. Raises if there are none, naming the `argument` that held it."""
     if isinstance(key, tuple) and key:
         return _once_each(x for each in key for x in matching(each, members, argument))
     if (isinstance(key, type) and not issubclass(key, keras.Layer)) or not _is_key(key):
@@ -94,7 +94,7 @@ def _matches(key: Any, member: Member) -> bool:
     thing = member.thing
     if key is thing:
         return True
-    if not member.owners or isinstance(key, keras.Variable):  # Only itself names the whole model.
+    if not member.owners or isinstance(key, keras.Variable):  # These match only by identity.
         return False
     if isinstance(key, str):
         glob = key.removeprefix(f"{member.owners[0].name}/")

@@ -15,13 +15,13 @@ from multigrad.views.changes import Change, Kind, apply_to_weight
 
 
 def policy_like(layer: keras.Layer) -> str:
-    """The name of its dtype policy, without any quantization."""
+    """The name of the layer's dtype policy, without any quantization."""
     is_mixed = layer.compute_dtype != layer.variable_dtype
     return f"mixed_{layer.compute_dtype}" if is_mixed else layer.variable_dtype
 
 
 def objects_in(layer: keras.Layer) -> dict[str, Any]:
-    """The user's classes and functions that its config names, which need not be registered."""
+    """The user's classes and functions in the layer, as `custom_objects` for loading its config."""
     layers = all_layers(layer)
     values = [x for each in layers for x in vars(each).values() if not isinstance(x, keras.Layer)]
     found = [*map(type, layers), *(type(x) if hasattr(x, "get_config") else x for x in values)]
@@ -32,7 +32,7 @@ def objects_in(layer: keras.Layer) -> dict[str, Any]:
 
 
 def part_for(value: Any, kind: Kind, target: Any, name: str, copy: int) -> Callable[..., Any]:
-    """What rewrites one target: a function as it is, or that copy of a layer in the target's dtype."""
+    """What rewrites one target: the function itself, or a copy of the layer in the target's dtype."""
     if isinstance(value, keras.layers.Lambda):  # Its config holds code, and it has no weights.
         if {"mask", "training"} & inspect.signature(value.function).parameters.keys():
             return value
@@ -78,7 +78,7 @@ def _reseeded(config: Any, copy: int) -> Any:
 
 
 def start(changes: Sequence[Change], first: int = 0) -> None:
-    """Builds the parts for weights from the `first` on, and lets each start from the value that it gets."""
+    """Builds the layers that rewrite weights, from change number `first` on, and calls their `start_from`."""
     if any(each.kind == "weights" for each in changes[first:]):
         sync_variables()
         made_outside(_start, changes, first)

@@ -94,7 +94,7 @@ def rewrite(
 
 
 def _matches(model: keras.Layer, kind: Kind, rules: Rules) -> Iterator[tuple[str, Any, Any, str]]:
-    """For each match: its key's label, its value, itself and its path."""
+    """Yields `(key's label, value, target, path)` for each target that a key matches."""
     pairs = _pairs_of(kind, rules)
     if kind != "activations" and pairs:
         members = keys.weights_of(model) if kind == "weights" else keys.layers_of(model)
@@ -132,7 +132,7 @@ def _refuse_packed(label: str, weights: Sequence[keys.Member]) -> None:
 
 
 def _pairs_of(kind: Kind, rules: Rules) -> list[tuple[Any, Any]]:
-    """A dict can't have a Keras variable as a key, so a list of pairs is taken too."""
+    """The rules as pairs. A list of pairs is accepted because a Keras variable can't be a dict's key."""
     if rules is None or isinstance(rules, Mapping):
         return list((rules or {}).items())
     if isinstance(rules, (list, tuple)) and all(

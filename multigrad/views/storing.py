@@ -42,7 +42,7 @@ def _lacking(original: keras.Layer, change: Change, remedy: str) -> Exception:
 
 
 class UnmergedWeights(Saveable):
-    """Keras saves a LoRA layer's weights merged, but a change acts on them apart. So this saves them too."""
+    """Saves a LoRA layer's kernel and factors apart, as changes see them. Keras saves only their sum."""
 
     def __init__(self, original: keras.Layer, changes: Sequence[Change]) -> None:
         self._view = Untracked((original, changes))

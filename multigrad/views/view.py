@@ -46,7 +46,7 @@ class View(keras.Model):
     """
 
     def __init__(self, original: keras.Layer, changes: Sequence[Change], **kwargs: Any) -> None:
-        kwargs.setdefault("dtype", parts.policy_like(original))  # It decides on loss scaling.
+        kwargs.setdefault("dtype", parts.policy_like(original))  # This decides on loss scaling.
         super().__init__(**{**kwargs, "autocast": False})
         pass_arguments_untouched(self)
         self.original = original
@@ -103,7 +103,7 @@ class View(keras.Model):
         self._unchecked.value.clear()
 
     def _require_weights(self, call: Call) -> None:
-        """Keras's `quantize` replaces a layer's weights, which would then go unchanged."""
+        """Raises if the original no longer has a rewritten weight, as after Keras's `quantize`."""
         unread = [x for x in call.unused() if x.kind == "weights"]
         present = set(map(id, self.original.weights)) if unread else ()
         if lost := [each.path for each in unread if id(each.target) not in present]:
@@ -141,17 +141,17 @@ class View(keras.Model):
 
     @property
     def output_names(self) -> list[str]:
-        """`compile` matches a dict of losses to these."""
+        """The original's output names, to which `compile` matches a dict of losses."""
         return self.original.output_names
 
     @property
     def metrics(self) -> list[keras.Metric]:
-        """Keras leaves out those of an inner model, which the original's `call` may update."""
+        """The view's metrics and the original's, which its `call` may update and Keras would leave out."""
         is_model = isinstance(self.original, keras.Model)
         return [*super().metrics, *(own_metrics(self.original) if is_model else ())]
 
     def compute_mask(self, inputs: Any, previous_mask: Any) -> None:
-        """The original has given its outputs their masks."""
+        """Does nothing, since the original has already set the masks of its outputs."""
 
     def make_train_function(self, force: bool = False) -> Any:
         self._require_stock("train", "compute_loss", "compute_metrics")
@@ -199,7 +199,7 @@ class View(keras.Model):
         return cls(original, changes, **config)
 
     def build_from_config(self, config: dict[str, Any] | None) -> None:
-        """The original and the parts have been built from their own configs."""
+        """Builds only the view. The original and the parts have been built from their own configs."""
         keras.Layer.build_from_config(self, config)
 
     def get_compile_config(self) -> dict[str, Any]:
@@ -210,12 +210,12 @@ keep_variables_in_inference(View)
 
 
 def changes_of(model: keras.Layer) -> tuple[keras.Layer, tuple[Change, ...]]:
-    """What a view was made from. Any other model stands for itself."""
+    """A view's original and its changes. Any other model is its own original, with no changes."""
     return (model.original, model._changes.value) if isinstance(model, View) else (model, ())
 
 
 def _key_of(changes: Sequence[Change]) -> Hashable:
-    """Views that only replace activations by the same functions can share their traces."""
+    """The key for the engine's cached traces. Views that only replace activations alike share one."""
     if any(each.kind == "outputs" or isinstance(each.function, keras.Layer) for each in changes):
         return next(_numbers)
     key = tuple((x.round, x.target, x.function) for x in changes if x.kind == "activations")
@@ -223,7 +223,7 @@ def _key_of(changes: Sequence[Change]) -> Hashable:
 
 
 def _inputs_of(model: keras.Layer) -> Any:
-    """Its symbolic inputs, if it has any."""
+    """The model's symbolic inputs, if it has any."""
     if isinstance(model, Functional):
         return model.input
     return getattr(model, "inputs", [None])[0] if isinstance(model, keras.Sequential) else None

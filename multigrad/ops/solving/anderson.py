@@ -10,15 +10,15 @@ from multigrad.engine.rule import Tensor
 from multigrad.ops.common import largest
 
 Apply = Callable[[Tensor], Tensor]
-_MEMORY = 8  # How many earlier steps it blends.
-_PATIENCE = 30  # Iterations without a smaller move, after which it gives up.
+_MEMORY = 8  # How many earlier steps are blended.
+_PATIENCE = 30  # Iterations without a smaller move, after which the method gives up.
 _LAST_PATIENCE = 4  # The same, once only small entries are left.
 
 
 def anderson(
     apply: Apply, start: Tensor, tolerance: float, max_iterations: int
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Goes on from the blend of the last results whose moves cancel best (Walker and Ni, 2011).
+    """Iterates from the blend of recent results that minimizes the residual (Walker and Ni, 2011).
 
     Returns the number of iterations, the result that moved least, and each entry's peak size.
     """

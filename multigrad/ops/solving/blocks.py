@@ -39,20 +39,20 @@ class Blocks(abc.ABC):
 
     @abc.abstractmethod
     def _factorize(self, blocks: Tensor) -> Tensor:
-        """Returns the failure."""
+        """Factorizes the blocks, and returns a `Failure` code."""
 
     @abc.abstractmethod
     def _solve(self, columns: Tensor) -> Tensor: ...
 
 
 class GeneralBlocks(Blocks):
-    """By QR, with the rows brought to one scale."""
+    """Blocks that are solved by QR, after their rows are scaled alike."""
 
     def _factorize(self, blocks: Tensor) -> Tensor:
         self._scales = or_one(ops.max(ops.abs(blocks), 2, keepdims=True))
         blocks = blocks / self._scales
         self._q, r = ops.qr(blocks) if self._width > 1 else (ops.ones_like(blocks), blocks)
-        # A column is lost if the earlier ones leave only its rounding.
+        # A column is lost if, up to rounding, it depends on the earlier ones.
         rounding = 2 * epsilon_of(r) * ops.sum(ops.abs(r), 1)
         self.is_lost = ops.sum(ops.abs(r) * self._identity, 1) <= rounding
         self._r = ops.where(self.is_lost[:, None], self._identity, r)
@@ -64,7 +64,11 @@ class GeneralBlocks(Blocks):
 
 
 class CurvatureBlocks(Blocks):
-    """Hessians, by their eigenvalues. A negative one is a failure, and is mirrored to lead downhill."""
+    """Hessian blocks, solved by their eigendecomposition.
+
+    A negative eigenvalue is a failure. Its absolute value is used, so that the step still leads
+    downhill.
+    """
 
     def _factorize(self, blocks: Tensor) -> Tensor:
         diagonal = ops.sum(ops.abs(blocks) * self._identity, 2, keepdims=True)

@@ -18,12 +18,13 @@ OfUnknown = Callable[[Tensor, Any], Tensor]  # A function of z and the inputs.
 Method = Callable[["Equation", Tensor, Any], tuple[Tensor, Tensor]]
 MOST_ITERATIONS = 10_000
 _MOST_BLUR = 0.02  # The share of a solution that rounding could move, at worst.
-# What may be left of a generic vector. One direction in 600 has a smaller share of it, and goes unseen.
+# The residual allowed in the test's solve. One singular direction in 600 has a smaller share of the
+# generic vector than this, and goes unnoticed.
 _UNSEEN = 0.002
 
 
 def file_without_solver() -> FrozenFile | None:
-    """The file that is being written, if its converter has no factorizations."""
+    """The export in progress, if its format has no matrix factorizations."""
     file = plugin().frozen_file()
     return None if file is None or "XLA" in file.name else file
 
@@ -33,11 +34,11 @@ class Equation:
     """`residual(z, inputs) = 0`, for one tensor z and a nest of inputs, and the way to solve it.
 
     Attributes:
-        name: The op's, for errors.
-        method: From the equation, a start and the inputs, it gives a result and a `Failure`.
-        is_symmetric: Whether the Jacobian by z is.
+        name: The op's name, for errors.
+        method: The solver. It maps the equation, a start and the inputs to a result and a `Failure`.
+        is_symmetric: Whether the Jacobian by z is symmetric.
         objective: The function to minimize, if the residual is its gradient.
-        linear_part: If the residual is linear in z: that part of it.
+        linear_part: The residual without its constant term, if it is linear in z.
         rounding: The share of z by which the residual may be wrong, even where it is zero.
     """
 
@@ -56,7 +57,7 @@ class Equation:
 
     @property
     def linear_iterations(self) -> int:
-        """The limit for a system that the user has not posed, unless the limit is a budget."""
+        """The limit for the linear solves of the test and the derivatives."""
         is_budget = self.on_limit == "last"
         return self.max_iterations if is_budget else max(self.max_iterations, MOST_ITERATIONS)
 
@@ -80,7 +81,7 @@ class Equation:
         )
 
     def precision(self, z: Tensor) -> float:
-        """What a residual is lowered to. With digits to spare, that uncovers errors which it would hide."""
+        """The relative residual to aim for. float64 aims lower, which uncovers errors that it would hide."""
         return max(self.tolerance ** (2 if dtype_of(z) == "float64" else 1), 4 * epsilon_of(z))
 
     def allowed_error(self, size: Tensor) -> Tensor:
@@ -88,7 +89,7 @@ class Equation:
         return ops.maximum(self.tolerance**0.5 * size, self.tolerance)
 
     def failure_at(self, z: Tensor, inputs: Any) -> Tensor:
-        """Estimates the error of z, which is J⁻¹·residual, and not the residual or a solver's last move.
+        """Tests z by an estimate of its error, J⁻¹·residual, and returns a `Failure` code.
 
         For a generic vector g, u = J⁻ᵀg tells how much each entry of the residual matters (Cao and Petzold,
         2004). That takes no forward mode, and finds a singular J even where the residual is zero.

@@ -41,6 +41,6 @@ def failure_if(condition: Tensor, failure: Failure) -> Tensor:
 
 
 def first_of(*failures: Tensor) -> Tensor:
-    """The first that is not 0."""
+    """The first failure code that is not 0."""
     first, *others = failures
     return ops.where(ops.equal(first, 0), first_of(*others), first) if others else first

@@ -13,7 +13,7 @@ from multigrad.ops.solving.failures import Failure, failure_if, first_of
 from multigrad.ops.solving.vectors import epsilon_of, generic_like, is_finite, or_one
 from multigrad.transforms.gradients import vjp
 
-_WINDOW = 8  # Iterations between two looks at the moves.
+_WINDOW = 8  # Iterations between two tests of convergence.
 _HORIZON = 1e6  # The most iterations for which a drift is taken to go on.
 _TELLING = 1e3  # A change by this factor shows whether a point attracts or repels.
 
@@ -21,7 +21,7 @@ _TELLING = 1e3  # A change by this factor shows whether a point attracts or repe
 def iterate(
     equation: Equation, apply: Apply, start: Tensor, is_accelerated: bool
 ) -> tuple[Tensor, Tensor]:
-    """Goes on until each entry has little way left beside its own size, or only jitters with rounding."""
+    """Iterates until each entry's estimated error is small for its size, or it only jitters with rounding."""
     tolerance, limit = equation.tolerance, equation.max_iterations
     is_budget = equation.on_limit == "last"
 
@@ -86,7 +86,7 @@ def iterate(
 def _repels(apply: Apply, z: Tensor, is_asked: Tensor) -> Tensor:
     """Whether the Jacobian's powers make a generic vector grow, once its first growth has passed.
 
-    A map may run this for rows that have not asked.
+    Under `vmap` both branches of a `cond` run, so `is_asked` skips the work for the other rows.
     """
     pull = vjp(apply, z)[1]
 

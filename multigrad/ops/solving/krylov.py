@@ -21,19 +21,23 @@ _MOST_ENTRIES = 2**18  # In the many directions together.
 
 
 class _Stage(NamedTuple):
-    """It keeps `memory` directions, and gives up after `patience` iterations without a fall to `share`."""
+    """The settings for one run of the iteration.
+
+    The run keeps `memory` directions. It gives up after `patience` iterations in which the residual has
+    not fallen to `share` of what it was.
+    """
 
     memory: Any
     patience: int = 2 * _MANY
     share: float = 0.99
-    passes: int = 1  # Of Gram-Schmidt. Among many directions, one leaves too much.
+    passes: int = 1  # Passes of Gram-Schmidt. With many directions, one loses orthogonality.
 
 
 class Solved(NamedTuple):
-    """A linear system's solution, and why it has failed.
+    """A linear system's solution, and its `Failure` code.
 
     Attributes:
-        iterations: How many it took.
+        iterations: How many iterations the solve took. A factorization takes none.
         gain: The most by which the inverse was seen to lengthen a vector.
     """
 
@@ -54,7 +58,7 @@ def krylov(
 ) -> Solved:
     """Lowers the residual to `share` of b, in at most `budget` iterations.
 
-    If the matrix `is_definite` but bends down along some direction, it fails with an x that goes that way.
+    With `is_definite`, a direction of negative curvature is a failure, and x then points along it.
     """
     shape, unit = ops.shape(b), or_one(largest(b))
     flat = ops.reshape(b, (-1,)) / unit
@@ -79,7 +83,7 @@ def krylov(
 
 
 def _many_for(size: Any) -> Any:
-    """The size may be a tensor, or an export's symbol."""
+    """How many directions to keep for this many unknowns. `size` may be a tensor or an export's symbol."""
     if is_tensor(size):
         fitting = ops.minimum(size, _MOST_ENTRIES // ops.maximum(size, 1))
         return ops.clip(fitting, _FEW, _MANY)
@@ -98,7 +102,7 @@ def _iterate(
     first: Tensor,
     gain: Tensor,
 ) -> tuple[Tensor, ...]:
-    """Goes on from iteration `first`. Returns x, the residual, the count, the gain and the failure."""
+    """Iterates on from number `first`. Returns x, the residual, the count, the gain and the failure."""
     epsilon, memory = epsilon_of(x), stage.memory
 
     def goes_on(count: Tensor, failure: Tensor, left: Tensor, *_: Tensor) -> Tensor:

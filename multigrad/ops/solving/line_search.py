@@ -1,4 +1,4 @@
-"""Shortens a Newton step until it helps. A search returns the move, whether it found none, and its trials."""
+"""Line searches for Newton's method. Each returns the move, whether it is stuck, and its number of trials."""
 
 from collections.abc import Callable
 from typing import Any
@@ -17,7 +17,10 @@ _HALVINGS = 40
 def lower_residual(
     equation: Equation, inputs: Any, z: Tensor, step: Tensor, jacobian: Jacobian
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The residual must halve, beat the prediction, or follow it. Independent rows get their own lengths."""
+    """Shortens the step until the residual falls enough. Independent rows get their own lengths.
+
+    The residual must halve, beat the linear prediction, or fall and stay close to that prediction.
+    """
 
     top = jacobian.largest_in_system
 
@@ -43,7 +46,7 @@ def lower_residual(
 def lower_objective(
     equation: Equation, inputs: Any, z: Tensor, step: Tensor, gradient: Tensor, is_near: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """A step that `is_near` the minimum is taken whole."""
+    """Shortens the step until the objective falls enough, unless it `is_near` the minimum."""
     objective: Any = equation.objective
     before, slope = objective(z, inputs), ops.sum(gradient * step)
 

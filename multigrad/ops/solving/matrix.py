@@ -16,8 +16,8 @@ from multigrad.transforms.forward import before_forward_mode, pushforward
 from multigrad.transforms.mapping import vmap
 from multigrad.transforms.reverse import for_gradients, linearize
 
-_SMALL = 32  # Up to so many unknowns, the whole matrix is factorized.
-_SHORT_ROW = 8  # So is each row's, in a batch of independent rows with up to so many.
+_SMALL = 32  # Up to this many unknowns, the whole matrix is factorized.
+_SHORT_ROW = 8  # Independent rows of up to this many unknowns are factorized one by one.
 
 
 class Jacobian:
@@ -28,7 +28,7 @@ class Jacobian:
 
     Args:
         is_definite: Whether a solve must fail if the matrix is not positive definite.
-        times: The product with the Jacobian, if `f` is linear. It spares forward mode.
+        times: The product with the Jacobian, if `f` is linear. Then no forward mode is needed.
         had_own_rows: `has_own_rows` at an earlier point. Rows that were coupled there are not tried again.
 
     Attributes:
@@ -79,7 +79,10 @@ class Jacobian:
             self.times = self._blocks.times
 
     def _diagonal_blocks(self, z: Tensor) -> tuple[Tensor, Tensor]:
-        """One pull gives a row of every block. A generic one tells whether the rows are independent."""
+        """Returns the diagonal blocks, and whether the rows of z are independent.
+
+        One pull gives a row of every block. A pull of a generic vector shows any entries outside them.
+        """
         dtype, shape = dtype_of(z), ops.shape(z)
         width = math.prod(shape) if self._is_small else self._row
         in_rows = ops.reshape(z, (-1, width))
@@ -97,7 +100,7 @@ class Jacobian:
         return blocks, ~ops.any(ops.abs(stray) > 64 * epsilon_of(z) * ops.sum(ops.abs(terms), 1))
 
     def solve(self, b: Tensor, share: Tensor | float, budget: Tensor) -> Solved:
-        """If it must iterate, it leaves a residual of `share` of b, or stops at the `budget`."""
+        """Solves a system with this matrix. Iterating stops at a residual of `share` of b, or at `budget`."""
         if self._is_small:
             return self._by_blocks(b)
         budget = budget * ops.cast(~self.has_own_rows, "int32")  # A map may run both branches.
@@ -110,7 +113,7 @@ class Jacobian:
         )
 
     def _by_blocks(self, b: Tensor) -> Solved:
-        """Only the singular systems get NaN."""
+        """Solves by the factorized blocks. Only the singular systems get NaN."""
         solved = self._blocks.solve(b)
         if (is_lost := self._blocks.is_lost) is None:
             return solved

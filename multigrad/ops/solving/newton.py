@@ -22,10 +22,10 @@ _SHRINKING = 0.75  # Steps that fall by less are taken to have stalled.
 
 
 class _Past(NamedTuple):
-    """What the method remembers.
+    """What Newton's method keeps from one iteration to the next.
 
     Attributes:
-        step: The last one, at its full length.
+        step: The last step, at its full length.
         residual: What that step was to remove.
         peak: The largest size that each entry of z has had.
         was_near: Whether that step was within the allowed error.
@@ -40,7 +40,7 @@ class _Past(NamedTuple):
 
 
 def newton(equation: Equation, start: Tensor, inputs: Any) -> tuple[Tensor, Tensor]:
-    """Each step is shortened until it lowers the objective, or else the residual."""
+    """Newton's method. Each step is shortened until it lowers the objective, or if none, the residual."""
 
     def advance(budget: Tensor, z: Tensor, *remembered: Tensor) -> Any:
         past = _Past(*remembered)
@@ -84,7 +84,7 @@ def newton(equation: Equation, start: Tensor, inputs: Any) -> tuple[Tensor, Tens
 
 
 def _share_to_leave(equation: Equation, z: Tensor, residual: Tensor, past: _Past) -> Tensor:
-    """Far from the solution, an exact step is wasted (Eisenstat and Walker, 1996)."""
+    """The forcing term: how inexact a step may be, far from the solution (Eisenstat and Walker, 1996)."""
     fall = norm(residual) / or_one(norm(past.residual))
     needed = equation.precision(z) * largest(z) / or_one(fall * largest(past.step))
     share = ops.where(past.was_near, needed, ops.maximum(fall * fall, needed))
@@ -94,7 +94,7 @@ def _share_to_leave(equation: Equation, z: Tensor, residual: Tensor, past: _Past
 def _is_final(
     equation: Equation, jacobian: Jacobian, z: Tensor, solved: Solved, share: Tensor, past: _Past
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Whether the method may end after this step, the step is within the allowed error, and J tends to 0."""
+    """Returns three flags: this step is the last, it is within the allowed error, and J tends to 0."""
     step, size, aim = solved.x, largest(solved.x), equation.precision(z) * largest(z)
     is_settled, is_stalled, is_near = _progress(equation, z + step, step, past.step, past.peak)
     is_sharp = (solved.iterations <= 0) | (share * size <= aim)
@@ -122,13 +122,16 @@ def _is_final(
 
 
 def _downhill(z: Tensor, solved: Solved) -> Tensor:
-    """Where the objective bends down, iterating gives only a direction, and a factorization may overshoot."""
+    """Rescales a step of negative curvature to the size of z.
+
+    An iterative solve gives only a direction there, and a factorization may overshoot.
+    """
     stretch = ops.maximum(largest(z), 1) / or_one(largest(solved.x))
     return solved.x * ops.where(solved.iterations > 0, stretch, ops.minimum(stretch, 1))
 
 
 def refine(equation: Equation, jacobian: Jacobian, b: Tensor) -> tuple[Tensor, Tensor]:
-    """Solves `jacobian`·x = b, and then again for what is left, unless that can't matter."""
+    """Solves `jacobian`·x = b by iterative refinement: solving again for the residual while that matters."""
     precision = equation.precision(b)
 
     def advance(budget: Tensor, x: Tensor, *remembered: Tensor) -> Any:
@@ -160,7 +163,7 @@ def refine(equation: Equation, jacobian: Jacobian, b: Tensor) -> tuple[Tensor, T
 def _repeat(
     equation: Equation, advance: Callable[..., Any], *state: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Trials of steps and iterations of linear solves count toward one limit."""
+    """Runs `advance` until it is done or fails. Trial steps and linear iterations share one limit."""
     limit = equation.max_iterations
 
     def goes_on(count: Tensor, failure: Tensor, is_done: Tensor, *_: Tensor) -> Tensor:
@@ -178,7 +181,7 @@ def _repeat(
 def _progress(
     equation: Equation, z: Tensor, step: Tensor, last_step: Tensor, peak: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Whether the step to z is small enough to end on, no smaller than the last, and could be rounding.
+    """Returns three flags: the step to z is small enough to end on, has stalled, and could be rounding.
 
     A small entry must have settled at its own scale too, unless it tends to zero.
     """

@@ -65,12 +65,12 @@ class Problem:
     the variables that `fn` reads, so that all get their gradients from one rule.
 
     Args:
-        name: The op's.
+        name: The op's name, for errors.
         labels: What errors call `z0` and `fn`.
         is_scalar: Whether `fn` returns a scalar. Otherwise it returns a nest like z.
 
     Attributes:
-        epsilon: That of the least precision in which `fn` computes.
+        epsilon: The machine epsilon of the least precision in which `fn` computes.
     """
 
     def __init__(
@@ -111,7 +111,7 @@ class Problem:
         self.epsilon = coarsest_epsilon([dtype_of(self.start), *used.intersection(HALF)])
 
     def _lifted(self, params: Any, masks: Any, is_widened: bool) -> Any:
-        """The first run of `fn`, in which the user's mistakes show."""
+        """Lifts `fn`. This is its first run, so the user's mistakes show here and get a hint."""
         try:
             return lift(self._checked_fn, self.start, params, masks)
         except Refusal:
@@ -130,7 +130,7 @@ class Problem:
         return self._pure(list(map(cast, values, self._value_dtypes)), z, params, masks)
 
     def run(self, solver: Callable[..., Any], z: Tensor, inputs: Any) -> Tensor:
-        """Calls `solver` as `fn` is called. It may use the same layers."""
+        """Calls `solver` on the arguments that `fn` would get. The solver may use the same layers as `fn`."""
         values, params, masks = inputs
         in_scope = functional(self._call, self._variables, writes="pass")
         values = list(map(cast, values, self._value_dtypes))
@@ -154,7 +154,7 @@ class Problem:
         return self._split(solution(equation, self.start, inputs or self.inputs), self._dtypes)
 
     def _call(self, function: Callable[..., Any], z: Tensor, params: Any, masks: Any) -> Any:
-        """Each pass shows the layers the same `training` and masks, though one runs outside their call."""
+        """Calls the function with the original `training` and masks, even from the backward pass."""
         leaves, structure = nests.flatten(params)
         for index in (index for index, mask in enumerate(masks) if mask is not None):
             leaves[index] = ops.copy(leaves[index])
@@ -178,7 +178,7 @@ class Problem:
         return cast(returned, dtype_of(z))
 
     def _joined(self, returned: Any, z: Tensor, label: str) -> Tensor:
-        """A nest that must have the form of z, as one tensor."""
+        """Checks that a nest has the form of z, and joins it into one tensor."""
         old = nests.flatten(like := self._split(z, self._wide_dtypes))[0]
         new = nests.align(self._structure, returned) or [None] * len(old)
         pairs = list(zip(new, old, strict=True))

@@ -40,7 +40,7 @@ def solution(equation: Equation, start: Tensor, inputs: Any) -> Tensor:
 
 @functools.cache
 def op_named(name: str) -> Op[...]:
-    """One for each name, so that any error speaks of the op that the user called."""
+    """The solving op under this name, so that an error speaks of the op that the user called."""
     declaration = Declaration(_solve, name)
     declaration.linearity, declaration.forward_hint = Linearity.LINEAR, ""
     declaration.declare_rule(BACKWARD, _backward)
@@ -50,7 +50,7 @@ def op_named(name: str) -> Op[...]:
 
 @contextmanager
 def _exactly() -> Iterator[None]:
-    """Products in fewer digits would stop a solver far short of its tolerance."""
+    """A block without autocast or TF32, whose rounding would stop a solver far short of its tolerance."""
     engine = plugin()
     with (
         engine.setting("own dtypes"),
@@ -67,7 +67,7 @@ def _solve(z0: Tensor, params: Any, *, equation: Equation) -> Tensor:
     z, failure = equation.method(equation, z0, params)
     if equation.on_limit == "last":
         return z
-    # A derivative's matrix has passed with the solution.
+    # A derivative needs no test, since its matrix was tested with the solution.
     if not isinstance(equation, _Derivative) and not file_without_solver():
         failure = first_of(failure, equation.failure_at(z, params))
     if equation.on_limit == "raise":
@@ -91,7 +91,7 @@ def _push(dx: Any, params: Any, output: Tensor, equation: Equation) -> Tensor:
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class _Derivative(Equation):
-    """J·x = b, or Jᵀ·x = b, for the Jacobian of another equation. Its inputs are (b, z, that one's)."""
+    """J·x = b, or Jᵀ·x = b, for the Jacobian of another equation. The inputs are (b, z, params)."""
 
     of: Equation
     is_transposed: bool

@@ -13,7 +13,7 @@ _GENERIC = _RANDOM.uniform(0.5, 1.5, _PERIOD) * _RANDOM.choice([-1, 1], _PERIOD)
 
 
 def size_of(x: Tensor) -> int | None:
-    """`None` if it is known only at run time."""
+    """The number of entries, or `None` if that is known only at run time."""
     return math.prod(x.shape) if all(isinstance(size, int) for size in x.shape) else None
 
 
@@ -38,7 +38,7 @@ def is_finite(x: Tensor) -> Tensor:
 
 
 def or_one(size: Tensor) -> Tensor:
-    """A size to divide by."""
+    """`size`, with 1 in place of 0, so that it is safe to divide by."""
     return ops.where(size > 0, size, ops.ones_like(size))
 
 
