@@ -27,7 +27,10 @@ class Saved:
 def save(output: Any, /, **values: Any) -> Any:
     """Returns `output` from a forward, with `values` for its backward to ask for by name.
 
-    A value that the backward does not name is dropped at once.
+    A value that the backward does not name is dropped at once. If the backward names a saved float, the
+    op's inputs are kept too, because a second derivative computes that value again. An object that may
+    hold tensors, such as the `pull` of `vjp`, is not kept at all: the backward runs the forward again
+    to get it.
     """
     return Saved(output, values)
 
@@ -37,7 +40,7 @@ class Linearity(enum.Enum):
 
     LINEAR = enum.auto()
     NOT_LINEAR = enum.auto()
-    OPAQUE = enum.auto()  # It runs outside the engine, which could not transpose it anyway.
+    OPAQUE = enum.auto()  # The backward runs outside the engine, which can't transpose it.
 
 
 class DeclaredRule(NamedTuple):
@@ -114,7 +117,8 @@ class Declaration:
 
         self.rules: dict[str, DeclaredRule] = {}  # By kind.
         self.wanted: tuple[str, ...] = ()  # The names that any of the rules asks for.
-        # An option that may use layers. The forward then applies a rule itself, with their weights as inputs.
+        # The name of an option that may call layers, such as a solver's `fn`. The forward then applies
+        # its own rule, with those layers' weights as inputs.
         self.layer_option: str | None = None
         self.plans: Cache[Any] = Cache()
 
@@ -141,7 +145,7 @@ class Declaration:
         return wanted_names(function, [_FIRST_PARAMETERS[kind]], who, (*self.inputs, *self.options))
 
     def traits(self) -> dict[str, Any]:
-        """What tells this op from another one over the same function, as JSON."""
+        """JSON data that tells this op from another one declared on the same function."""
         return {kind: name_of_rule(self.rules.get(kind)) for kind in RULE_NAMES}
 
     def supports_jit(self) -> bool:
@@ -179,7 +183,7 @@ class Declaration:
         )
 
     def flat_options(self, given: Mapping[str, Any]) -> tuple[Any, ...]:
-        """The structure of all the options, then their leaves."""
+        """Returns `(structure, *leaves)` for all the options, with defaults filled in."""
         options = {name: self.require(name, given) for name in self.options}
         leaves, structure = nests.flatten(options or None)
         return structure, *leaves

@@ -27,7 +27,8 @@ def soft_dtw(a: Tensor, b: Tensor, *, gamma: float = 1.0) -> Tensor:
 
         R[i, j] = ‖aᵢ − bⱼ‖² − γ·log Σ exp(−R[p]/γ),  over p = (i−1, j−1), (i−1, j), (i, j−1)
 
-    `a` is (batch, n, features) and `b` is (batch, m, features). The result is R[n, m], in at least float32.
+    `a` is (batch, n, features) and `b` is (batch, m, features). n and m may differ, and must be known
+    when tracing. The result is R[n, m], in at least float32.
 
     Examples:
         >>> series = np.float32([[[0], [1]]])
@@ -116,7 +117,7 @@ def _gaps(a: Tensor, b: Tensor) -> Iterator[Tensor]:
 
 
 def _skew(table: Tensor) -> Tensor:
-    """Reading padded rows with a stride one shorter moves row i right by i."""
+    """Turns [batch, i, j] into [i + j, i, batch], by reading padded rows with a stride one shorter."""
     (_, n, m), batch = table.shape, ops.shape(table)[0]
     padded = ops.pad(
         ops.transpose(table, (1, 2, 0)), [(0, 0), (0, n), (0, 0)], constant_values=_FAR

@@ -39,13 +39,29 @@ def jit(*, jit_compile: bool = False) -> Callable[[Function], Function]: ...
 def jit(f: Any = None, *, jit_compile: bool = False) -> Any:
     """Returns a function that does what `f` does, and is compiled once for each kind of input.
 
-    `f` may read and assign any Keras variables: weights, optimizers, metrics, seeds and state. Arrays,
-    tensors and Python floats are traced. Other arguments, such as integers, strings and layers, are static.
-    Inside other compiled code, a transform or a layer, `f` becomes a part of that.
+    `f` may read and assign any Keras variables: weights, optimizers, metrics, seeds and state. Each
+    write happens once per call, also inside `ops.cond` and `ops.switch`. Layers and optimizers are
+    built at their first use. `f` returns a nest of tensors and numbers.
+
+    Arrays, tensors and Python floats are traced. A Python float is never half precision, so cast it for
+    that. Unless `floatx` is float64, float64 arrays arrive in 32 bits, as do int64 arrays whose values
+    fit. Other arguments, such as integers, strings and layers, are static, and must be hashable. A new
+    shape, dtype or static value compiles again, and so does freezing or thawing a layer.
+
+    Inside other compiled code, a transform or a layer, `f` runs as a part of that. These are refused:
+
+    - on JAX, and on TensorFlow within a multigrad loop, an assignment inside `ops.scan`, `ops.fori_loop`
+      or `keras.remat` (use `scan` or `checkpoint`);
+    - on JAX and TensorFlow, `add_loss` inside `ops.cond`;
+    - on TensorFlow, an assignment to a mirrored variable, since `jit` uses one device there;
+    - on torch outside `fit`, torch's own `backward` through a result that depends on weights.
+
+    JAX's `DataParallel` works, and each torch process acts alone.
 
     Args:
         f: A function, a method or a layer. Without one, `jit` returns a decorator.
-        jit_compile: Whether to use XLA on TensorFlow, and `torch.compile` on torch. JAX always uses XLA.
+        jit_compile: Whether to use XLA on TensorFlow, which refuses host ops, and `torch.compile` on
+            torch, which leaves out transforms and loops. JAX and MLX compile either way.
 
     Examples:
         >>> total = keras.Variable(0.0)
@@ -71,7 +87,7 @@ class _Jitted:
         return plugin().run_as_written(self._call, (args, kwargs))
 
     def __get__(self, owner: Any, cls: type | None = None) -> Any:
-        """As a method. The object keeps what was compiled for it, so that both die together."""
+        """Binds a method. The instance holds the code compiled for it, so that both are freed together."""
         if owner is None:
             return self
         if not hasattr(owner, "__dict__"):
@@ -124,7 +140,7 @@ class _Jitted:
         return call
 
     def _converted(self, x: Any, signature: Signature, position: int) -> Any:
-        """An engine may read an array after the call has returned, when its owner is refilling it."""
+        """Copies a host array, since an engine may still be reading it when the caller refills it."""
         if isinstance(x, (float, np.ndarray, np.generic)):
             x = narrowed(np.array(x))
             if x.dtype in _OF_EVERY_ENGINE:
@@ -132,7 +148,7 @@ class _Jitted:
         return each_as_tensor([x], lambda _: self._paths(signature)[signature.traced[position]])[0]
 
     def _static_key(self, leaf: Any, signature: Signature, index: int) -> object:
-        """Each call that is kept keeps its static arguments alive, and so their `id` taken."""
+        """The cache key of a static argument. An `id` is safe, as a cached call keeps its arguments alive."""
         if isinstance(leaf, keras.Variable) or type(leaf).__eq__ is object.__eq__:
             return id(leaf)
         try:
@@ -176,7 +192,7 @@ def _is_traced(leaf: Any) -> bool:
 
 
 def _is_inside_other_code() -> bool:
-    """Whether something is running that must see each read, write and operation for itself."""
+    """Whether the caller is a transform, a layer or a trace, which must see `f`'s operations itself."""
     now = thread.mode
     is_watched = (
         now.scopes or now.is_probing or now.is_rewired or plugin().replicas.position()[1] > 1

@@ -37,15 +37,18 @@ def scan(
 ) -> tuple[Any, Any]:
     """Runs `carry, y = f(carry, x)` for each slice of `xs`. Returns the last carry, and the stacked `y`.
 
-    `f` may call layers, draw and assign, and variables change as in a Python loop.
+    `f` may call layers, draw and assign, and variables change as in a Python loop. After an error, no
+    variable has changed. There must be at least one step.
 
     Args:
-        f: It keeps the carry's structure, shapes and dtypes. Its `y` is a nest, which may be `None`.
-        init: The first carry: a nest of tensors, arrays and numbers.
+        f: The step. It must keep the carry's structure, shapes, dtypes and Keras masks. Its `y` is a
+            nest, which may be `None`.
+        init: The first carry: a nest of tensors, arrays and numbers. A Python float becomes `floatx`,
+            and an integer int32.
         xs: A nest of tensors or arrays, which are sliced along their first axis.
         length: The number of steps, if there are no `xs`.
-        checkpoint: Keeps only one carry in so many for the gradient, and computes the steps between them
-            again. The square root of the length needs the least memory.
+        checkpoint: With an integer k, only every k-th carry is kept for the gradient, and the steps
+            between are computed again. The square root of the length needs the least memory.
 
     Examples:
         >>> total, totals = mg.scan(lambda total, x: (total + x, total + x), 0.0, np.float32([1, 2, 3]))
@@ -82,7 +85,7 @@ def scan(
 
 
 def _on_immutables(step: Step, example: Tensor) -> Step:
-    """In it, `x += 1` changes no one else's `x`. Most engines need nothing for that."""
+    """Wraps a step so that `x += 1` in it makes a new tensor, on engines where that would edit `x`."""
     immutable = plugin().immutable
     if immutable(example) is example:
         return step
@@ -92,12 +95,12 @@ def _on_immutables(step: Step, example: Tensor) -> Step:
 def scanned(
     label: str, step: Step, carry: list[Tensor], xs: Tensors, every: int | None = None
 ) -> tuple[list[Tensor], list[Tensor]]:
-    """`scan` on flat lists, with a checkpoint for `every` so many steps."""
+    """`scan` on flat lists. With `every`, each run of that many steps is one checkpoint."""
     if is_building():  # One step gives the shapes.
         carry, ys = step(carry, [x[0] for x in xs])
         length = ops.shape(xs[0])[0]
         return carry, [ops.broadcast_to(y[None], (length, *ops.shape(y))) for y in ys]
-    if every is None or plugin().frozen_file():  # Such a file has no gradient.
+    if every is None or plugin().frozen_file():  # An exported file has no gradient.
         return _loop(Carrier(label), step, carry, xs)
     return _in_chunks(Carrier(label), step, carry, xs, every)
 
@@ -108,7 +111,7 @@ def _loop(
     count, is_tracing = len(carry), plugin().is_tracing
 
     def body(old: list[Tensor], slices: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        if len(old) == count and not is_tracing():  # Python code that runs each time needs no help.
+        if len(old) == count and not is_tracing():  # An eager step needs no carrier.
             return step(old, slices)
         (new, ys), values, losses = carrier.call(old[count:], step, old[:count], slices)
         return new + values, losses + ys
@@ -189,13 +192,16 @@ def while_loop(
 ) -> Any:
     """Runs `carry = body(carry)` while `cond(carry)`, at most `max_steps` times. Returns the last carry.
 
-    Steps that don't run don't reach the gradient. Both functions may call layers, draw and assign.
+    Steps that don't run don't reach the gradient. Both functions may call layers, draw and assign. On
+    JAX and in compiled TensorFlow, they may not call `add_loss`.
 
     Args:
-        cond: It returns one boolean. It gets the first carry and each new one.
-        body: It keeps the carry's structure, shapes and dtypes.
-        init: The first carry: a nest of tensors, arrays and numbers.
-        max_steps: Reaching it is no error. A compiled gradient may reserve memory for so many steps.
+        cond: A function of the carry that returns one boolean.
+        body: The step. It must keep the carry's structure, shapes, dtypes and Keras masks.
+        init: The first carry, as for `scan`.
+        max_steps: The limit. Reaching it is no error, so count in the carry if you need to know. Under
+            a gradient, JAX takes time and memory for this many steps, and XLA on TensorFlow reserves
+            the memory.
 
     Examples:
         >>> grow = lambda x: mg.while_loop(lambda y: y < 10, lambda y: 2 * y, x, max_steps=50)
@@ -235,7 +241,8 @@ def while_loop(
             lambda values: plugin().while_loop(pure, first + values, int(max_steps))
         )
         carrier.pass_on(last[count:])
-        if not has_stepped:  # Their gradient is zero, which is no mistake of the caller's.
+        # Count the body's variables as read, or `wrt=` would refuse their gradient of zero.
+        if not has_stepped:
             for variable in present_reach().variables():
                 current_value(variable)
         return carry.nest_of(last[1:count])

@@ -20,7 +20,7 @@ Call = int | Literal["all"] | None
 _LOOP = "Take the place around it, or return the value from there."
 _OWN = "Take the place around it, or use `multigrad.checkpoint` or `multigrad.jit`."
 _WRAPPER = "Take the output of that layer, which holds all the steps."
-# By its module, what traces a function on some engine, so that no value can be taken out of it.
+# The modules that trace a function on some engine, so that no value can leave it, and what errors say.
 _TRACING = {
     "keras.src.layers.rnn.rnn": f"an RNN's cell. {_WRAPPER}",
     "keras.src.layers.rnn.time_distributed": f"`TimeDistributed`. {_WRAPPER}",
@@ -34,7 +34,7 @@ _TRACING = {
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Place:
-    """What `output_of` and `input_of` return."""
+    """A layer's input or output, as `output_of` and `input_of` name it."""
 
     layer: keras.Layer
     side: Side
@@ -78,6 +78,8 @@ class Place:
 def output_of(layer: keras.Layer, call: Call = None) -> Place:
     """Names a layer's output, for `capture` and `wrt=`.
 
+    A gradient by the place is refused if the result doesn't depend on it, and on several replicas.
+
     Args:
         layer: Any layer or nested model that a function calls.
         call: If the layer runs more than once: the index of a run, or "all" for a list.
@@ -93,16 +95,18 @@ def output_of(layer: keras.Layer, call: Call = None) -> Place:
 def input_of(layer: keras.Layer, call: Call = None) -> Place:
     """Names a layer's input, as `output_of` names its output.
 
-    For a layer that takes tensors in several arguments, such as attention, it is the list of those,
-    without masks. A gradient by it counts only the paths that lead through this layer.
+    For a layer that takes tensors in several arguments, such as attention, the input is the list of
+    those, without masks. A gradient by it counts only the paths that lead through this layer.
     """
     return Place(layer, "input", call)
 
 
 def capture(f: Callable[..., Any], places: Any) -> Callable[..., tuple[Any, Any]]:
-    """Returns the function that gives `f`'s result, and the values that some places had meanwhile.
+    """Returns a function that runs `f`, and gives `(result, values)` with the values at `places`.
 
-    The values are ordinary tensors, so a loss may use them.
+    The values are ordinary tensors, so a loss may use them. While `f` runs, a `checkpoint` keeps its
+    activations, and an inner `jit` runs as part of its caller. A place inside the engine's own compiler,
+    such as `jax.jit`, is refused.
 
     Args:
         f: Any function that calls layers, or a model.
@@ -160,7 +164,7 @@ def recording(
 ) -> tuple[Result, list[list[Run]]]:
     """Calls the function. Returns its result, and for each place all the runs of its layer.
 
-    The layers go on with `change(index of the place, index of the run, value)`.
+    Except when capturing, each value is replaced by `change(index of the place, index of the run, value)`.
     """
     runs: list[list[Run]] = [[] for _ in places]
     entry, build, repeated = calling_frame(), running_build(), _repeating()
@@ -193,7 +197,7 @@ def recording(
 
 
 def enclosure_since(entry: FrameMark) -> str | None:
-    """Names what the running code is inside, since a `calling_frame`, if no value can leave that."""
+    """Names the loop, map or op entered since `entry` that no value can leave, if there is one."""
     return next(filter(None, map(_TRACING.get, modules_since(entry))), None)
 
 
