@@ -1,4 +1,10 @@
-"""The `multigrad` command. It never imports Keras itself, so `KERAS_BACKEND` does not matter."""
+"""The `multigrad` command. It never imports Keras itself, so `KERAS_BACKEND` does not matter.
+
+`compare` runs a script once per backend, in one working directory, and shows a run's output only if the run
+fails. It exits with 1 if a value differs, is missing on one side, has another shape or holds a NaN. It exits
+with 2 if a run crashes or times out, nothing is recorded, or there are fewer than two backends. `--json`
+prints `agree`, `backends`, `first_divergence`, `errors` and `values`.
+"""
 
 import argparse
 import dataclasses

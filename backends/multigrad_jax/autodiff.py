@@ -93,7 +93,7 @@ class JaxAutodiff(Plugin):
         return outputs, pullback
 
     def depends_on(self, tensor: Tensor, primals: Sequence[Tensor]) -> bool:
-        """It can't look out of a traced loop's body."""
+        """Follows the tensor's tangent. From inside a traced loop's body, it can't see the primals."""
         while isinstance(tensor, jax.core.Tracer):
             if any(tensor._trace is getattr(x, "_trace", None) for x in primals):
                 return _is_computed_from(tensor.tangent, [x.tangent for x in primals])
@@ -187,12 +187,12 @@ def _add_unless_zero(add: Callable[..., None], total: Any, cotangent: Any) -> No
 
 
 def _conjugated(values: Sequence[Tensor | None]) -> list[Any]:
-    """JAX's cotangents are the conjugates of multigrad's."""
+    """Converts between multigrad's complex cotangents and JAX's, which are their conjugates."""
     return [x.conj() if x is not None and x.dtype.kind == "c" else x for x in values]
 
 
 def _in_64_bits_if_needed(pull: Callable[..., Any], seeds: Sequence[Any]) -> Any:
-    """In Keras's x64 mode, JAX transposes `pad`, `real` and `imag` with a float32 zero, and refuses it."""
+    """Pulls, and retries with x64 on. Without that, JAX can't transpose a float64 `pad`, `real` or `imag`."""
     try:
         return pull(seeds)
     except TypeError as error:
@@ -245,7 +245,7 @@ def _as_cotangent(y: Tensor, dy: Tensor | None) -> Any:
 
 
 def _is_computed_from(tangent: Any, sources: Sequence[Any]) -> bool:
-    """JAX stages the tangents, and each one knows the equation that made it."""
+    """Whether a tangent depends on the sources, by the equations that JAX has staged for it."""
     wanted, pending, seen = set(map(id, sources)), [tangent], set()
     while pending:
         if id(each := pending.pop()) in wanted:

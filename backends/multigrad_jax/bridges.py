@@ -11,7 +11,7 @@ from multigrad.extend import ForeignFunction, ResultSpec, Tensor
 def call_tensorflow(
     foreign: ForeignFunction, inputs: Sequence[Tensor], results: Sequence[ResultSpec]
 ) -> Sequence[Tensor] | None:
-    """`None` where only a callback is right. `call_tf` narrows 64 bits."""
+    """Calls TensorFlow code in a trace. Returns `None` if only a callback can, as for 64-bit values."""
     values: list[Any] = [*inputs, *results]
     is_narrow = not any(np.dtype(x.dtype).name.endswith(("t64", "128")) for x in values)
     is_staged = any(isinstance(x, jax.core.Tracer) for x in inputs)

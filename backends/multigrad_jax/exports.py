@@ -44,19 +44,19 @@ class JaxExports(Plugin):
 
 
 def require_in_export(condition: Any, message: str) -> None:
-    """`condition` may depend on symbolic sizes, but not on values."""
+    """Adds an assertion to an export. `condition` may depend on symbolic sizes, but not on values."""
     template = message.replace("{", "(").replace("}", ")")
     shape_assertion(jnp.asarray(condition), error_message=template)
 
 
 def is_saving_gradients() -> bool:
-    """Writing a SavedModel traces every gradient, though no one has asked for it yet."""
+    """Whether a SavedModel is being written, which traces every gradient before anyone asks for it."""
     context = sys.modules.get("tensorflow.python.saved_model.save_context")
     return context is not None and context.in_save_context()
 
 
 def is_converting(plugin: Plugin) -> bool:
-    """Every call of an op asks, so the stack is read only once the converter has been imported."""
+    """Whether jax2onnx is tracing. Each op call asks, so the stack is read only once that is imported."""
     file = plugin.frozen_file() if "jax2onnx" in sys.modules else None
     return file is not None and file.is_onnx
 

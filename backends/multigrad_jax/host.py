@@ -108,7 +108,7 @@ def _from_words(words: Tensor, dtype: np.dtype) -> Tensor:
 
 
 def _available(dtype: str) -> np.dtype:
-    """Unless 64-bit types are on, JAX narrows them."""
+    """Returns the dtype that JAX gives such values, which is narrower unless 64-bit types are on."""
     if not _is_wide(np.dtype(dtype)):
         return np.dtype(dtype)
     # JAX warns of the narrowing that this asks about.

@@ -50,7 +50,7 @@ def call_python(
     results: Sequence[Any],
     export_refusal: str,
 ) -> list[Tensor]:
-    """`results` are the `ShapedArray`s that the function returns."""
+    """Calls the function from compiled code. `results` are the `ShapedArray`s that it returns."""
     parameters = {
         "results": tuple(results),
         "refusal": export_refusal,
@@ -60,7 +60,7 @@ def call_python(
 
 
 def checked(failure: Tensor, report: Callable[[np.ndarray], Any]) -> Tensor:
-    """Returns the scalar. Only if it isn't 0 does compiled code call Python, with it."""
+    """Returns the scalar `failure`. Compiled code calls `report` with it only if it isn't 0."""
     return _check.bind(failure, report=report)
 
 

@@ -16,7 +16,7 @@ _refuse = Primitive("multigrad_refuse")
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def refuse_forward_mode(x: Tensor, message: str) -> Tensor:
-    """Only its tangent holds our primitive, which a converter such as jax2onnx would not know."""
+    """Returns `x`. Only the tangent gets the refusing primitive, which a converter would not know."""
     return x
 
 

@@ -98,7 +98,7 @@ class JaxState(Plugin):
     def protect_step(
         self, model: keras.Model, function: Callable[..., Any], caller: Caller
     ) -> Callable[..., Any]:
-        """Keras donates the state to a compiled step, which is what loses it in a failure."""
+        """Keeps a step that calls the host from donating its state, which a failure would then lose."""
 
         def execute(state: Any, data: list[Any]) -> Any:
             return function(state, iter(data))
@@ -134,7 +134,7 @@ def _where_state_is_lost(
 
 
 def _current_trace() -> Any:
-    """The one that stages code, if any. A constant belongs to it, and to no transform above it."""
+    """Returns the trace that is staging code, if any, as the one that a new constant belongs to."""
     return _trace_of(jax.lax.iota("int32", 1))
 
 
@@ -153,5 +153,5 @@ def _primal(x: Tensor) -> Tensor:
 
 
 def _trace_of(x: Tensor) -> Any:
-    """JAX has no public way to tell which trace a value belongs to."""
+    """Returns the trace that a value belongs to. JAX has no public way to tell."""
     return getattr(_primal(x), "_trace", None)

@@ -19,7 +19,7 @@ def takes(function: Callable[..., Any], name: str) -> bool:
 
 
 def taking_zeros(pull: Any) -> Callable[[Sequence[Any]], Any]:
-    """An older `jax.vjp` wraps its pullback in a check that refuses a symbolic zero."""
+    """Returns the pullback without an older JAX's check, which refuses a symbolic zero."""
     if isinstance(pull, jax.tree_util.Partial):
         return lambda seeds: pull.args[0](*seeds)
     return pull
@@ -35,7 +35,7 @@ def scan_layout(equation: Any) -> tuple[int, int]:
 
 
 def running_traces() -> Iterator[Any]:
-    """From the innermost outwards. No public name shows them."""
+    """Yields JAX's running traces, innermost first. No public name shows them."""
     trace = find_top_trace(())
     while trace is not None:
         yield trace

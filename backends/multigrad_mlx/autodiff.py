@@ -115,7 +115,7 @@ def _require_same(first: list[Tensor], again: list[Tensor], cotangents: Sequence
 
 
 def _rounding_of(x: Tensor) -> Tensor | float:
-    """A GPU may add in another order each time."""
+    """Returns how far two runs may differ. A GPU may add in another order each time."""
     if mx.default_device() == mx.cpu:
         return 0.0
     sizes = mx.nan_to_num(mx.abs(x), posinf=0.0)

@@ -98,7 +98,7 @@ class _Compiled:
 
 
 def _apart_from_closures(compiled: Callable[..., Any], args: Sequence[Any]) -> Any:
-    """MLX refuses to trace a function that also closes over one of its arguments."""
+    """Calls a compiled function, on copies if it closes over an argument, which MLX refuses to trace."""
     try:
         return compiled(*args)
     except ValueError as error:
@@ -112,7 +112,7 @@ def _as_array(x: Any) -> Any:
 
 
 def _run_for_shapes(function: Callable[..., Any], *args: Any) -> None:
-    """Arrays are lazy, so nothing is computed unless a branch or a loop asks. Each body runs once instead."""
+    """Runs the function without computing its lazy arrays. Each branch and loop body runs once."""
 
     def each_branch(_: object, __: Tensor, branches: Sequence[Any], *operands: Tensor) -> Any:
         last = [branch(*operands) for branch in branches][-1]

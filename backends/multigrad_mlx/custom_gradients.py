@@ -27,7 +27,7 @@ def checking_transposes() -> contextlib.AbstractContextManager[None]:
 
 
 def _is_exempt(function: Any) -> bool:
-    """The backward of Keras's `unstack` is its true one."""
+    """Whether a custom function needs no check. The backward of Keras's `unstack` is its true one."""
     return function is _unstack_leading or "is_checking" in mode().notes
 
 
@@ -38,7 +38,7 @@ def _ask_for_loop(proceed: Callable[..., Any], function: Any, *args: Any, **kwar
 
 
 def _call_checked(proceed: Callable[..., Any], function: Any, *args: Any, **kwargs: Any) -> Any:
-    """The check comes first, since Keras keeps the backward of the last run."""
+    """Checks that a custom gradient is linear, and then calls it. Keras keeps the last run's backward."""
     if _is_exempt(function):
         return proceed(function, *args, **kwargs)
     leaves = keras.tree.flatten(args)
@@ -72,7 +72,7 @@ def _call_checked(proceed: Callable[..., Any], function: Any, *args: Any, **kwar
 
 
 def _name() -> str:
-    """That of the function behind Keras's `custom_gradient`, or else of the code that calls MLX's own."""
+    """Returns the name of the function behind `custom_gradient`, or of the caller of `mx.custom_function`."""
     ours = ("multigrad.", "multigrad_mlx.")
     caller = next(x for x in call_stack() if not x.f_globals.get("__name__", "").startswith(ours))
     if caller.f_code is custom_gradient.__call__.__code__:

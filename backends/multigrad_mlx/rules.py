@@ -53,7 +53,7 @@ def is_inexact(x: mx.array) -> bool:
 
 
 def computed_after(arrays: Arrays, earlier: Arrays) -> list[mx.array]:
-    """The same values, which MLX gets to only once it has the earlier ones."""
+    """Returns the same values, which MLX will compute only after the `earlier` arrays."""
     stopped = list(map(mx.stop_gradient, earlier))
     return [mx.depends(x, stopped) for x in arrays]
 
@@ -139,7 +139,7 @@ def _tap(note: Callable[[int], None], index: int, x: mx.array, *sensors: mx.arra
 
 
 def _refusing_closures(rule: Rule, result: mx.array) -> mx.array:
-    """The inputs are stopped, so a gradient can come this way only for a tensor that is closed over."""
+    """Refuses a gradient through the result. The inputs are stopped, so it must be for a closure."""
 
     def refuse(*_: object) -> NoReturn:
         raise rule.closure_error()

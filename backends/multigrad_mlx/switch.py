@@ -31,7 +31,7 @@ def is_switched_off() -> bool:
 
 
 def recover_from_interrupt() -> None:
-    """Ctrl-C can land in a block's exit. The mode is then restored, and the switch is not."""
+    """Turns the compiler on again if Ctrl-C skipped a block's exit."""
     is_held = threading.get_ident() in _holders
     if is_held and "is_uncompiled" not in mode().notes and not in_transform():
         _release()
@@ -54,7 +54,7 @@ def _release() -> None:
 
 
 def _is_on() -> bool:
-    """Nothing tells, but then a compiled function's Python code runs only once."""
+    """Whether compiling is on. MLX doesn't say, so this counts the runs of a compiled function."""
     _noting_runs(None)
     _runs.clear()
     _noting_runs(None)

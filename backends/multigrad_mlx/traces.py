@@ -31,15 +31,15 @@ Result = TypeVar("Result")
 
 
 class _Abandoned(BaseException):
-    """It is no `Exception`, which Keras would wrap, and the user's code may catch."""
+    """Abandons a trace. Keras would wrap an `Exception`, and the user's code might catch one."""
 
 
 class _NeedsValues(Unsupported, UnboundedLoopError):
-    """Keras's trainer takes it for its own sign to warn, and to go on without `mx.compile`."""
+    """A refusal that also makes Keras's trainer warn, and go on without `mx.compile`."""
 
 
 def needs_values(what: str) -> BaseException:
-    """What abandons the trace, or else says why the user's own can't go on."""
+    """Returns the signal that abandons our trace, or else the refusal for the user's own trace."""
     if mode().notes.get("can_abandon"):
         return _Abandoned()
     return _NeedsValues.of(
@@ -69,7 +69,7 @@ def tracing(kind: Trace) -> contextlib.AbstractContextManager[None]:
 
 
 def open_traces() -> tuple[Trace, ...]:
-    """From the outermost inwards. A derivative is none, unless it is the user's own."""
+    """Returns the open traces, outermost first. A derivative counts only if it is the user's own."""
     if (noted := mode().notes.get("traces")) is not None:
         return noted
     if in_compiled_step():
@@ -79,7 +79,7 @@ def open_traces() -> tuple[Trace, ...]:
 
 
 def _is_trainer_s_derivative(frame: FrameType) -> bool:
-    """Both passes run under this frame, before it has its gradients."""
+    """Whether this is the frame of Keras's `train_step`, while it is computing its gradients."""
     is_step = frame.f_code.co_name == "train_step" and frame.f_globals is vars(trainer)
     return is_step and "grads" not in frame.f_locals
 
@@ -99,7 +99,7 @@ def in_keras_map() -> bool:
 
 
 def has_values(*arrays: mx.array) -> bool:
-    """Computes them, unless they depend on a placeholder."""
+    """Computes the arrays and returns true, or returns false if they depend on a placeholder."""
     try:
         mx.eval(arrays)
     except ValueError as error:

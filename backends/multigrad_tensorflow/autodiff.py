@@ -74,14 +74,14 @@ class TensorFlowAutodiff(Plugin):
 
 
 def _may_be_tracked(inputs: Sequence[Tensor]) -> list[bool]:
-    """No tape knows a loop's variables, though it will differentiate by them."""
+    """Whether a gradient may be taken by each input. In a loop's body, the tapes can't tell yet."""
     graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
     in_body = getattr(graph, "is_control_flow_graph", False) and could_possibly_record()
     return [is_inexact(x) and (in_body or should_record_backprop([x])) for x in inputs]
 
 
 def _tracked_first(rule: Rule, inputs: Sequence[Tensor]) -> Rule:
-    """TensorFlow asks for every gradient, even the data's.
+    """Returns a rule that skips unused gradients. TensorFlow asks for all of them, even the data's.
 
     An eager tape can use only those by the tensors that it tracks. A graph may be differentiated from
     outside, so there the others get a call of their own, which it can drop.

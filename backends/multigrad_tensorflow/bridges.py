@@ -12,7 +12,7 @@ from multigrad_tensorflow.exports import under_xla
 def call_jax(
     foreign: ForeignFunction, inputs: Sequence[Tensor], results: Sequence[ResultSpec]
 ) -> Sequence[Tensor] | None:
-    """`None` where only a callback can run it, or eagerly, where that is quicker."""
+    """Calls JAX code in a graph. Returns `None` if only a callback can, or eagerly, where one is quicker."""
     if tf.executing_eagerly():
         return None
     import jax

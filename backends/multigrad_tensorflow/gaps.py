@@ -47,7 +47,7 @@ def inlining_functions() -> contextlib.AbstractContextManager[None]:
 
 
 def inlining_in_scopes() -> contextlib.AbstractContextManager[None]:
-    """The same, where a scope gives the variables other values, as in `stateless_call`."""
+    """A block that inlines a `tf.function` only while a scope is open, as in `stateless_call`."""
 
     def inline(proceed: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         is_plain = current_scope() is None
@@ -57,7 +57,7 @@ def inlining_in_scopes() -> contextlib.AbstractContextManager[None]:
 
 
 def is_builtin(function: Any) -> bool:
-    """Whether it is TensorFlow's, Keras's or this plugin's, and not a user's."""
+    """Whether the function is TensorFlow's, Keras's or this plugin's, and not a user's."""
     return str(getattr(function, "__module__", "")).startswith(
         ("keras.", "tensorflow.", "multigrad_")
     )

@@ -90,7 +90,7 @@ class TensorFlowHostCalls(Plugin):
 
 @contextlib.contextmanager
 def _hosting() -> Iterator[None]:
-    """Each host call of a graph holds a thread of the pool that a graph inside it would need."""
+    """A block that keeps graphs in host code from waiting for a thread that the host calls are holding."""
     if not _from_graphs or _pool_size() > max(_MANY_THREADS, 2 * len(_from_graphs)):
         yield
         return
@@ -100,7 +100,7 @@ def _hosting() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _outside_replicas() -> Iterator[None]:
-    """Keras runs each step as a replica, and a replica can't run the steps of another model."""
+    """A block outside the step's replica context, in which host code can run another model's steps."""
     distribute_lib._push_per_thread_mode(distribute_lib._get_default_replica_mode())
     try:
         yield

@@ -90,7 +90,7 @@ def _in_graph(
 
 
 def _reaches_loop(outputs: Sequence[Tensor], is_outside: Callable[[tf.Operation], bool]) -> bool:
-    """What `pfor` makes of a loop may fail when it runs, and XLA can't compile it.
+    """Whether the outputs depend on a loop, which `pfor` may vectorize into code that fails.
 
     A loop inside an op's forward is left to that op.
     """

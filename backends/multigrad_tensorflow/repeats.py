@@ -79,7 +79,7 @@ class Repeatable:
     def gradients(
         self, inputs: Sequence[Tensor], cotangents: Sequence[Tensor | None]
     ) -> list[Tensor | None]:
-        """Those by the inputs and then by `closed`, with `None` for integers."""
+        """Returns the gradients by the inputs and then by `closed`, with `None` for integers."""
         varied = [index for index, x in enumerate(inputs) if is_inexact(x)]
 
         def of_varied(*primals: Tensor) -> list[Tensor]:
@@ -112,5 +112,5 @@ def is_repeated_already(inputs: Sequence[Tensor]) -> bool:
 
 
 def ask_to_repeat() -> None:
-    """Tells a loop around the running code to do the same, since `can_repeat` is false in its own."""
+    """Asks the enclosing loop to recompute its steps for the gradient, which code in its body can't do."""
     mode().notes.get("requests_to_repeat", []).append(True)

@@ -92,7 +92,7 @@ def marked_by(node: tf.Operation) -> tuple[Rule, int, int] | None:
 def _refuse_if_rule_is_dropped(
     rule: Rule, results: Sequence[Tensor], inputs: Sequence[Tensor]
 ) -> list[Tensor]:
-    """In a graph, forward mode and `tf.vectorized_map` ignore custom gradients, and meet this."""
+    """Adds a node that fails in forward mode and `tf.vectorized_map`, which ignore custom gradients."""
     error = rule.forward_mode_error()
     tied = tf.identity_n([*results, *inputs])[: len(results)]
     try:
@@ -139,7 +139,7 @@ def _attach(
 
 
 def _fails_when_run(dtype: tf.DType, error: Exception) -> Tensor | None:
-    """An export traces every gradient, though no one has asked for it yet."""
+    """Returns a gradient that raises `error` when it runs. An export traces every gradient in advance."""
     if not dtype.is_floating:
         return None
     of_any_shape = tf.compat.v1.placeholder_with_default(tf.constant(math.nan, dtype), None)
@@ -158,7 +158,7 @@ def _in_graph_being_differentiated(residuals: Sequence[Tensor]) -> Sequence[Tens
 
 
 def _keep_while_graph_lives(pending: _Pending) -> None:
-    """TensorFlow keeps each graph-mode gradient function for ever, so that one may not own it."""
+    """Makes the graph own the data. TensorFlow keeps gradient functions for ever, so they must not."""
     graph = tf.compat.v1.get_default_graph()
     while getattr(graph, "is_control_flow_graph", False):
         graph, pending.in_body = graph.outer_graph, True

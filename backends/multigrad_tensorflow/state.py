@@ -35,7 +35,7 @@ class TensorFlowState(Plugin):
         return tf.stop_gradient(self.as_tensor(variable))
 
     def as_value(self, held: Any) -> Tensor:
-        """Grappler can drop the edge that keeps a later write behind this read, but not this detour."""
+        """Reads the variable. An extra node keeps Grappler from moving a later write before the read."""
         value = tf.convert_to_tensor(held)
         if tf.is_symbolic_tensor(value) and value.op.type == "ReadVariableOp" and not under_xla():
             with tf.control_dependencies([value]):
@@ -43,7 +43,7 @@ class TensorFlowState(Plugin):
         return value
 
     def copy_on_write(self, variables: Sequence[keras.Variable]) -> None:
-        """TensorFlow does that by itself. But one graph can't keep the copies of a variable alike."""
+        """Refuses a write to a mirrored variable in `jit`. TensorFlow copies on write by itself."""
         for variable in variables if "in_jit" in mode().notes else ():
             if isinstance(variable._value, tf.distribute.DistributedValues):
                 raise Unsupported.of(
@@ -103,7 +103,7 @@ def _where_draws_repeat(seed: keras.Variable) -> str | None:
 
 
 def _in_remat() -> bool:
-    """`tf.recompute_grad` leaves no sign of itself but its frame on the call stack."""
+    """Whether `tf.recompute_grad` is running, which only the call stack shows."""
     return any(
         code.co_filename == _CUSTOM_GRADIENT_FILE and "recompute_grad" in code.co_qualname
         for code in (frame.f_code for frame in call_stack())

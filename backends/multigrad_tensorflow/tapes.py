@@ -29,7 +29,7 @@ from multigrad_tensorflow.rules import is_inexact
 def taped(
     function: Callable[..., list[Tensor]], primals: Sequence[Tensor], closed: Sequence[Tensor] = ()
 ) -> tuple[list[Tensor], Pullback]:
-    """`Plugin.vjp`. Its gradients go on with those by `closed`, which the function closes over."""
+    """`Plugin.vjp`, whose pullback also returns gradients by `closed`, which the function closes over."""
     # A copy is a node of its own, so uses of the same tensor by closure don't count.
     inputs = [tf.identity(x) for x in primals]
     tape = tf.GradientTape(persistent=True, watch_accessed_variables=False)
@@ -76,7 +76,7 @@ def taped(
 
 @contextlib.contextmanager
 def _recording() -> Iterator[None]:
-    """`stop_recording` also stops each tape that is opened in it."""
+    """A block in which tapes record, even inside `stop_recording`, which also stops new tapes."""
     if not pywrap_tfe.TFE_Py_TapeSetIsStopped():
         yield
         return

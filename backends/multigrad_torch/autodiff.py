@@ -83,7 +83,7 @@ class TorchAutodiff(Plugin):
         return marks.put_on(outputs), functools.partial(marks.around, pull)
 
     def entries_in_pull(self, pull: Callable[[Tensor], Sequence[Tensor]], cotangent: Tensor) -> int:
-        """The graph has each shape, so nothing needs to run."""
+        """Adds up the sizes in autograd's graph, which knows each shape without running."""
         nodes: list[Any] = []
         with noting(nodes_to_pull=nodes):
             pull(cotangent)
@@ -130,7 +130,7 @@ class TorchAutodiff(Plugin):
 def _in_groups(
     run: Callable[[Sequence[Tensor]], Sequence[Tensor]], inputs: Sequence[Tensor], size: int
 ) -> list[Tensor]:
-    """Unlike torch's own chunks, each group frees its graph, and leaves no small block to split the heap."""
+    """Maps `size` rows at a time. Unlike torch's chunks, this frees each graph and fragments no memory."""
     count, stacks = len(inputs[0]), list[Tensor]()
     for start in range(0, count, size):
         parts = run([x[start : start + size] for x in inputs])
@@ -142,7 +142,10 @@ def _in_groups(
 
 @contextlib.contextmanager
 def _pulling() -> Iterator[None]:
-    """A GPU's backward would otherwise run on a thread of its own, outside Keras's scopes."""
+    """A block around a backward pass that keeps it on this thread, and names missing derivatives.
+
+    A GPU's backward would otherwise run on a thread of its own, outside Keras's scopes.
+    """
     try:
         with noting(has_own_cotangents=True), torch.autograd.set_multithreading_enabled(False):
             yield
@@ -205,7 +208,7 @@ def _let_go(results: Sequence[Tensor], weights: Sequence[Any]) -> list[Tensor]:
 def _recorded_vjp(
     function: Callable[..., list[Tensor]], primals: Sequence[Tensor]
 ) -> tuple[list[Tensor], Pullback]:
-    """Results keep their graph only if something outside can use it, or it would pile up."""
+    """`vjp` by plain autograd. Results keep their graph only if something outside can use it."""
     recording = torch.is_grad_enabled()
     with torch.enable_grad():
         # A view is a node of its own, so uses of the same tensor by closure don't count.
@@ -237,7 +240,7 @@ def _recorded_vjp(
 def _functional_vjp(
     function: Callable[..., list[Tensor]], primals: Sequence[Tensor]
 ) -> tuple[list[Tensor], Pullback]:
-    """torch's own pullback would pull zeros through each unused result, so only its graph is used."""
+    """`vjp` under `torch.func`. It uses only the graph, as torch's pullback would pull zeros too."""
     if not primals:
         return function(), lambda _: []
     graph: list[Sequence[Tensor]] = []

@@ -41,7 +41,7 @@ def borrowing() -> Iterator[Callable[[np.ndarray], Tensor]]:
 
 
 def own_tensor(array: np.ndarray) -> Tensor:
-    """An engine lends only read-only arrays, so only those are copied."""
+    """Returns a tensor that is safe to keep. Only read-only arrays are borrowed, so only they are copied."""
     return as_tensor(np.require(array, requirements=["C", "A", "W"]))
 
 

@@ -41,7 +41,7 @@ def checkpoint(
 
 @contextlib.contextmanager
 def _keeping_while_it_runs() -> Iterator[None]:
-    """torch would run the function again, from its start, for each gradient that it takes itself."""
+    """A block that keeps saved tensors, so that a gradient inside the function doesn't restart it."""
     (pack, unpack), boxes = _saving_hooks(), list[list[Any]]()
 
     def keep(x: Tensor) -> list[Any]:
@@ -92,7 +92,7 @@ class _Values:
 
 
 def in_any_checkpoint() -> bool:
-    """One shows only in the hooks that it sets for saved tensors."""
+    """Whether a checkpoint is running, which shows only in its hooks for saved tensors."""
     hooks = _saving_hooks()
     owners = (__name__, "torch.utils.checkpoint")
     return hooks is not None and getattr(hooks[0], "__module__", "") in owners

@@ -25,7 +25,7 @@ HOLDS_OPS = bool(torch.__version__ >= "2.13")
 
 @dataclasses.dataclass
 class _JitCall:
-    """A weight that it reads leaves no graph, unless Keras's step is about to call `backward`."""
+    """One call of `jit`. Its reads of weights leave no graph, unless Keras will call `backward`."""
 
     keeps_graph: bool
     has_dropped_weights: bool = False
@@ -133,7 +133,7 @@ def _run(number: int, tensors: Sequence[Tensor]) -> Any:
 
 @torch.compiler.assume_constant_result
 def traces_rnn_cell() -> bool:
-    """The callers that Dynamo is interpreting have no frames, only its private records."""
+    """`in_rnn_cell` under Dynamo, whose interpreted callers have private records in place of frames."""
     codes, record = [], InstructionTranslator.current_tx().output.current_tx
     while record is not None:
         codes.append(record.f_code)
@@ -142,12 +142,12 @@ def traces_rnn_cell() -> bool:
 
 
 def _on_copies(function: Callable[..., Any], inputs: Sequence[Tensor]) -> Any:
-    """A compiled graph can't take the class of `immutable`."""
+    """Calls the function on plain copies, since a compiled graph can't take the class of `immutable`."""
     return function([x.clone() for x in inputs])
 
 
 def _own_code(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Dynamo quietly stops compiling a code object after eight variants, so this one is new."""
+    """Wraps the function in a new code object. Dynamo silently stops compiling one after eight variants."""
 
     def call(*args: Any) -> Any:
         return function(*args)

@@ -20,7 +20,7 @@ _FILES = {
 
 
 def is_exporting() -> bool:
-    """In torch 2.11, the public function says yes under any `torch.compile`."""
+    """Whether `torch.export` is tracing. In 2.11, the public function says so under any `torch.compile`."""
     return bool(torch.compiler._is_exporting_flag)
 
 

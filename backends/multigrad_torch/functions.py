@@ -33,7 +33,7 @@ _as_device = functools.cache(torch.device)
 
 
 def on_device(leaves: Sequence[Any]) -> Sequence[Any]:
-    """Each of Keras's ops would move a tensor, but not an operator or torch's own code."""
+    """Moves tensors to Keras's device. Keras's ops do so by themselves, but operators and torch's don't."""
     device = get_device()
     for x in leaves:
         if isinstance(x, torch.Tensor) and not (

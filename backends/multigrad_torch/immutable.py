@@ -20,7 +20,7 @@ def immutable(tensor: Tensor) -> Tensor:
 
 
 def rebinding_all() -> AbstractContextManager[None]:
-    """A block in which that holds for every tensor in the user's code, views and closures too."""
+    """A block in which `x += y` rebinds every tensor in the user's code, including views and closures."""
     is_open = AUGMENTED_ASSIGNMENTS.name in mode().handlers
     return nullcontext() if is_open else AUGMENTED_ASSIGNMENTS.by(_rebind)
 
@@ -37,7 +37,7 @@ class _Immutable(torch.Tensor):
 
 
 class Rebinding(torch.overrides.TorchFunctionMode):
-    """The same for Dynamo, which ignores a subclass's operators, and honours this slower hook."""
+    """Makes `+=` rebind under Dynamo, which ignores a subclass's operators but honours this slower hook."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -8,9 +8,9 @@ from torch._subclasses.fake_tensor import is_fake
 
 
 class ParameterHooks:
-    """torch gives a hook the sum of all calls' gradients, and here it gets each call's own.
+    """Runs one parameter's hooks on each call's own gradient, where torch would run them on the sum.
 
-    So if the gradients of two calls come in a row, the hook must give the same either way.
+    If the gradients of two calls come in a row, the hooks are checked to give the same either way.
     """
 
     def __init__(self, name: str, parameter: Tensor) -> None:

@@ -122,9 +122,10 @@ class Graph:
     def _accumulated(
         self, ys: Sequence[Tensor], dys: Sequence[Tensor], xs: Sequence[Tensor]
     ) -> list[Tensor | None]:
-        """A backward in Python may start a pass of its own, as a reentrant checkpoint does.
+        """Pulls by `backward`, and reads the gradients from `grad`.
 
-        The gradients by the weights that it uses then show only in their `grad`.
+        A backward in Python may start a pass of its own, as a reentrant checkpoint does. The gradients by the
+        weights that it uses then show only there.
         """
         try:
             with REENTRANT_CHECKS.by(lambda _: True):

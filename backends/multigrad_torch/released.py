@@ -68,7 +68,7 @@ def mark(values: Sequence[Any]) -> Any:
 
 @functools.cache
 def _carry_through_maps() -> None:
-    """From the first mark on."""
+    """Makes `ops.vectorized_map` keep the mark from now on, since `torch.vmap` drops a tensor's class."""
 
     def carry(proceed: Callable[..., Any], function: Callable[..., Any], elements: Any) -> Any:
         def noting(rows: Any) -> Any:
@@ -142,7 +142,10 @@ def _records() -> bool:
 
 
 def _refuse_pull(outputs: Any, inputs: Any) -> None:
-    """For a transform or for `fit`, a value from before it is a constant on every backend."""
+    """Refuses torch's own gradient through a `Released`, except in a transform or in `fit`.
+
+    There, a value that was computed earlier is a constant on every backend.
+    """
     leaves = [] if inputs is None else tree_leaves(inputs)
     by_other_leaves = leaves and all(type(x) is torch.Tensor and x.is_leaf for x in leaves)
     if by_other_leaves or mode().notes.get("has_own_cotangents") or is_training():

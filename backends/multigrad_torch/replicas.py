@@ -102,12 +102,12 @@ def _are_together() -> bool | None:
 
 
 def _model_in_trainer() -> keras.Model | None:
-    """A loss is computed outside DDP's forward, and only the call stack shows what it belongs to."""
+    """Returns the model whose trainer is running. A loss is computed outside DDP's forward."""
     return next((loop.model for loop in running_loops(methods=None)), None)
 
 
 def _in_ddp_forward() -> bool:
-    """A direct call may be made by one process alone. Only a private attribute tells them apart."""
+    """Whether DDP is calling the model. A direct call may be made by one process alone."""
     return DistributedDataParallel._active_ddp_module is not None
 
 

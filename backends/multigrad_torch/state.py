@@ -107,9 +107,10 @@ class TorchState(Plugin):
 
 
 def _copies_in_bulk() -> bool:
-    """torch has no bulk copy for sharded tensors.
+    """Whether variables can be assigned by one `_foreach_copy_`.
 
-    On a GPU, Inductor may make one before it has computed all that depends on the old values.
+    torch has no bulk copy for sharded tensors. On a GPU, Inductor may make one before it has computed all
+    that depends on the old values.
     """
     return not (torch.compiler.is_dynamo_compiling() or writes_are_seen() or is_model_parallel())
 

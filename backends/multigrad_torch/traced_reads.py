@@ -87,7 +87,7 @@ def _is_open_size(value: Any) -> bool:
 
 
 def _is_read_by_user() -> bool:
-    """Keras and multigrad read sizes only to check them, or to choose between equal ways."""
+    """Whether the user's code reads the size. Keras and multigrad read sizes without changing a result."""
     frames = (
         (each.f_globals.get("__name__", ""), each.f_code.co_name)
         for each in call_stack()

@@ -150,7 +150,7 @@ class Tracer(TorchDispatchMode):
         return not is_fake(x) and memory_of(x) not in self._made
 
     def _note_writes(self, written: Sequence[Tensor]) -> list[Tensor]:
-        """Returns those that outlive the trace."""
+        """Notes the edited tensors, and returns those that outlive the trace."""
         for memory in map(memory_of, written):
             if memory in self._inputs:
                 raise ChangedInput(self._inputs[memory])
@@ -160,7 +160,7 @@ class Tracer(TorchDispatchMode):
         return lasting
 
     def _note_draw(self, operator: Any, given: Mapping[str, Any]) -> torch.Generator | None:
-        """Returns the generator that it draws from."""
+        """Notes an operator that draws, and returns its generator."""
         if not _draws(operator, given):
             return None
         generator = given.get("generator") or torch.default_generator
@@ -215,7 +215,7 @@ def _zeros_like(x: Any) -> Any:
 
 @contextlib.contextmanager
 def _undoing_reseeds() -> Iterator[None]:
-    """A generator that has only moved on was drawn from by another thread, and stays as it is."""
+    """A block that undoes a reseeding of torch's generator, but keeps the draws of other threads."""
     generator, before = torch.default_generator, torch.get_rng_state()
     try:
         yield
@@ -230,7 +230,7 @@ def _is_inexact(x: Tensor) -> bool:
 
 
 def _assumed_answer() -> bool | None:
-    """For the places where torch reads a tensor, but goes on with the same shapes whatever it finds."""
+    """Returns a safe value for a tensor that torch reads where no shape depends on it, or else `None`."""
     for frame in call_stack():
         if frame.f_code.co_name == "_detect_is_causal_mask":  # It chooses between two kernels.
             return False

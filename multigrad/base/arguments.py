@@ -1,6 +1,6 @@
-"""Checks on what users pass, and help for the errors that follow.
+"""Checks on users' arguments, and hints for the errors that follow.
 
-It holds the calling convention: after its fixed parameters, a function names what it needs.
+This module defines the calling convention: after its fixed parameters, a function names what it needs.
 """
 
 import inspect
@@ -35,7 +35,7 @@ def check_names(wanted: Sequence[str], known: Collection[str], who: str, hint: s
 
 
 def is_count(value: Any, least: int = 1) -> bool:
-    """Whether it is a Python or NumPy integer, and at least `least`."""
+    """Whether the value is a Python or NumPy integer, and at least `least`."""
     is_integer = isinstance(value, numbers.Integral) and not isinstance(value, bool)
     return is_integer and value >= least
 

@@ -85,7 +85,7 @@ def names_in(code: CodeType) -> Names:
 
 
 def _last_name(step: dis.Instruction) -> Any:
-    """From Python 3.13, one instruction may load two locals."""
+    """Returns the last name that an instruction loads. From Python 3.13, one may load two locals."""
     return step.argval[-1] if step.opname.count("FAST") == 2 else step.argval
 
 
@@ -105,7 +105,7 @@ def is_installed(module: str | None) -> bool:
 
 @functools.cache
 def _is_installed_file(file: str, root: str) -> bool:
-    """Python's own list lacks the folders that a `.pth` file or `PYTHONPATH` adds."""
+    """Whether an installer put the file there, even in a folder that `.pth` or `PYTHONPATH` adds."""
     path = Path(file)
     if file.startswith(_INSTALLED) or not _SITES.isdisjoint(path.parts):
         return True
@@ -115,7 +115,7 @@ def _is_installed_file(file: str, root: str) -> bool:
 
 @functools.cache
 def _installed_in(folder: Path) -> frozenset[str]:
-    """What an installer has put there, as with `pip install --target`. The user's files may lie beside it."""
+    """Returns the top-level names that an installer put in the folder, as by `pip install --target`."""
     names = set[str]()
     for record in folder.glob("*.dist-info/RECORD"):
         with contextlib.suppress(OSError):

@@ -7,7 +7,7 @@ Value = TypeVar("Value")
 
 
 class Cache(dict[Hashable, Value]):
-    """Nothing is found or kept under a key that has no hash."""
+    """A dict that empties itself when it is full, and ignores keys that have no hash."""
 
     def __init__(self, most_kept: int = 1024) -> None:
         self.most_kept = most_kept

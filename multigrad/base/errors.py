@@ -25,7 +25,23 @@ _CODE = re.compile(r"\[multigrad: ([a-z-]+)\]")
 class Refusal(Exception):
     """Raised for what multigrad can't do alike on every backend. The message gives the remedy.
 
-    Each one is also a `NotImplementedError`, a `ValueError` or a `TypeError`.
+    Each refusal is also a `NotImplementedError`, a `ValueError` or a `TypeError`. A mistake in an argument
+    raises the built-in error alone. `code` names the kind of limit:
+
+    - "closure": an op closes over a weight, whose gradient would be lost.
+    - "compile": compiled code needs a tensor's value, as to branch in Python.
+    - "derivative": a gradient has no rule, as through an op with no backward.
+    - "draw": random numbers would be drawn twice, as inside `keras.remat`.
+    - "export": the file can't hold a part of the model, such as a host op.
+    - "forward-mode": `jvp` meets a backward that is not linear.
+    - "impure": code has a side effect that compiling would lose, such as a count in Python.
+    - "map": a function under `vmap` assigns a variable, or draws from a generator.
+    - "precision": float64 is asked for, and the backend would narrow it.
+    - "replicas": several devices would give another result than one.
+    - "solver": a method doesn't suit the problem, such as a line search on a random gradient.
+    - "state": state can't advance exactly once, as inside an RNN cell.
+    - "step": an own step does what no compiled step can, such as create a weight.
+    - "version": a feature needs a newer Keras or engine.
 
     Examples:
         >>> try:
@@ -40,7 +56,7 @@ class Refusal(Exception):
 
     @classmethod
     def of(cls, code: Code, message: str) -> Self:
-        """Makes one whose message holds the code, which therefore survives any rebuilding."""
+        """Makes a refusal with the code in its message, where it survives if Keras rebuilds the error."""
         return cls(f"{message} [multigrad: {code}]")
 
     @property

@@ -52,7 +52,7 @@ def calling_modules() -> set[str | None]:
 
 
 def calling_frame() -> FrameMark:
-    """Stands for the caller's frame, without keeping its values alive."""
+    """Returns a mark that identifies the caller's frame, without keeping its values alive."""
     return id(frame := sys._getframe(1)), frame.f_code
 
 
@@ -62,7 +62,7 @@ def modules_since(entry: FrameMark) -> list[str]:
 
 
 def marked_stack(until: FrameMark | None = None) -> MarkedStack:
-    """Each frame's mark and module, from here outwards. It goes on from `as_if_in` with that stack."""
+    """Returns each frame's mark and module, innermost first. Inside `as_if_in`, its stack follows."""
     frame, stack = inspect.currentframe(), MarkedStack()
     while frame is not None and (mark := (id(frame), frame.f_code)) != until:
         if frame.f_code is as_if_in.__code__:
@@ -73,7 +73,7 @@ def marked_stack(until: FrameMark | None = None) -> MarkedStack:
 
 
 def as_if_in(stack: MarkedStack, function: Callable[..., Value], /, *args: Any) -> Value:
-    """Calls the function, in which `modules_since` finds an earlier `marked_stack` around it."""
+    """Calls the function so that `modules_since` sees `stack` as its callers."""
     return function(*args)
 
 
@@ -85,7 +85,7 @@ def dataset_backend() -> Any:
 
 
 def callers_modules(after: Collection[str], until: str) -> Iterator[str]:
-    """The module of each frame, outwards from the first one beyond `after`, as far as that module."""
+    """Yields the callers' modules, innermost first, skipping those in `after` and stopping at `until`."""
     names = (frame.f_globals.get("__name__") or "" for frame in call_stack())
     beyond = itertools.dropwhile(lambda name: name == __name__ or name in after, names)
     yield next(beyond)
@@ -121,7 +121,7 @@ def loaded_so_far() -> dict[int, keras.Layer]:
 
 
 def _copying() -> Iterator[FrameType]:
-    """The call stack, as far as a constructor. A copy that one makes is no part of the copy around it."""
+    """Returns the call stack up to the nearest constructor or `build`, whose own copies are separate."""
     return itertools.takewhile(
         lambda frame: frame.f_code.co_name not in ("__init__", "build"), call_stack()
     )

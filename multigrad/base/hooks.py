@@ -46,7 +46,7 @@ _installing = threading.Lock()
 
 
 class Hook:
-    """Some places in another library, whose calls a block can see and change.
+    """Wraps some functions of another library, so that a block can see and change their calls.
 
     Args:
         name: Its key in the table.
@@ -78,7 +78,7 @@ class Hook:
         return changed(handlers=with_handlers({self: handler}))
 
     def always(self, handler: Handler) -> None:
-        """Sends every call through `handler`, for where multigrad's code has not begun to run yet.
+        """Sends every call through `handler` from now on, even outside multigrad's code.
 
         The handler must change nothing for a model that doesn't use multigrad.
         """
@@ -94,7 +94,7 @@ class Hook:
         return undo
 
     def _take_back(self, key: object) -> None:
-        """Two threads can close their blocks in either order."""
+        """Removes one handler of `everywhere`. Two threads can close their blocks in either order."""
         del self._standing[key]
         if self._standing:
             EVERYWHERE[self.name] = next(reversed(self._standing.values()))
@@ -153,7 +153,7 @@ class _OnlyInBlocks:
 
 
 def with_handlers(new: Mapping[Hook, Handler]) -> dict[str, tuple[Handler, ...]]:
-    """The running mode's handlers, with these inside them. It installs their hooks if need be."""
+    """Returns the mode's handlers with `new` added innermost, and installs their hooks if need be."""
     handlers = dict(thread.mode.handlers)
     for hook, handler in new.items():
         if hook._waiting:
@@ -176,7 +176,7 @@ def _defining(name: str, *classes: type | None) -> list[tuple[type, str]]:
 
 
 def on_backend_functions(reason: str, *paths: str) -> Hook:
-    """The row for functions behind `keras.ops`, such as "nn.relu". An older Keras lacks some.
+    """Returns the hook for functions behind `keras.ops`, such as "nn.relu". An older Keras lacks some.
 
     Features share a row, since of two hooks on one function, the outer could hide a call from the inner.
     """

@@ -78,20 +78,20 @@ def backend_function(module: str, name: str) -> tuple[Any, str]:
 
 
 def holders_of(module: str, function: Callable[..., Any]) -> list[tuple[type, str]]:
-    """The nodes of a functional model that keep a backend's function for themselves, since Keras 3.16."""
+    """Returns the `Operation` classes that keep their own reference to the function, since Keras 3.16."""
     members = vars(sys.modules[f"keras.src.ops.{module}"]).values()
     own = (each for each in members if inspect.isclass(each) and vars(each).get("call_fn"))
     return [(each, "call_fn") for each in own if vars(each)["call_fn"].__func__ is function]
 
 
 def rnn_kernels(*names: str) -> list[tuple[Any, str]]:
-    """Where an RNN looks these up. Before Keras 3.16 they lay in `backend` itself, and there were fewer."""
+    """Returns the places where an RNN looks up these fused kernels. Keras 3.16 moved them, and added some."""
     owner = backend if BACKEND_OPS is backend else backend.rnn
     return [(owner, name) for name in names if hasattr(owner, name)]
 
 
 def running_build() -> object:
-    """Stands for the innermost run in which Keras is only inferring shapes, if there is one."""
+    """Returns a token for the innermost run in which Keras is only inferring shapes, or `None`."""
     return getattr(global_state.GLOBAL_STATE_TRACKER, "symbolic_scope", None)
 
 
@@ -129,7 +129,7 @@ def own_value(variable: keras.Variable) -> Any:
 
 
 def own_values_of(variables: Iterable[keras.Variable]) -> list[Any]:
-    """`own_value` for many, with no call for each."""
+    """Returns `own_value` of each variable, without the cost of a call for each."""
     return [variable._value for variable in variables]
 
 
@@ -140,7 +140,7 @@ def set_own_values(pairs: Iterable[tuple[keras.Variable, Any]]) -> None:
 
 
 def awaits_initializer(variable: keras.Variable) -> bool:
-    """Whether it was made inside a scope. Keras then draws a new value at each read."""
+    """Whether the variable was made in a scope, and has no value yet. Each read then draws a new one."""
     return variable._value is None and variable._initializer is not None
 
 
@@ -160,7 +160,7 @@ def in_scope(
 
 
 def has_new_variables() -> bool:
-    """Whether any was made inside a scope, and still waits for its value."""
+    """Whether any variable was made inside a scope, and still waits for its value."""
     return bool(global_state.get_global_attribute("uninitialized_variables"))
 
 
@@ -179,7 +179,7 @@ def ids_of_losses(layer: keras.Layer) -> set[int]:
 
 
 def own_losses(layer: keras.Layer) -> list[Any]:
-    """What its last call passed to `add_loss`."""
+    """Returns what the layer's last call passed to `add_loss`."""
     return layer._get_own_losses()
 
 
@@ -210,7 +210,7 @@ def existing_global_seed() -> keras.random.SeedGenerator | None:
 
 
 def global_seed_generator() -> keras.random.SeedGenerator:
-    """That generator, made if need be. Keras's own function refuses to give it to a JAX trace."""
+    """Returns Keras's global generator, made if need be. Keras's own function refuses in a JAX trace."""
     if existing_global_seed() is None:
         global_state.set_global_attribute("global_seed_generator", keras.random.SeedGenerator())
     return existing_global_seed()
@@ -222,12 +222,12 @@ def loss_tracker(model: keras.Model) -> keras.Metric:
 
 
 def takes_training(layer: keras.Layer) -> bool:
-    """Whether its `call` has a parameter `training`."""
+    """Whether the layer's `call` has a parameter `training`."""
     return layer._call_has_training_arg
 
 
 def with_portable_optimizers(config: Any) -> Any:
-    """On torch, Keras saves its optimizers as classes that only torch can load."""
+    """Returns the config with Keras's public optimizer classes in place of the torch-only ones."""
     if isinstance(config, keras.optimizers.Optimizer):
         config = keras.saving.serialize_keras_object(config)
     if isinstance(config, (list, tuple)):
@@ -241,7 +241,7 @@ def with_portable_optimizers(config: Any) -> Any:
 
 
 def mask_of(tensor: Any) -> Any:
-    """Keras ties a mask to a tensor's identity, so any copy or cast is without it."""
+    """Returns the tensor's mask. Keras ties that to a tensor's identity, so a copy or cast has none."""
     return masking.get_keras_mask(tensor)
 
 
@@ -264,7 +264,7 @@ def with_mask_of(original: Any, tensor: Any) -> Any:
 def compiled_loss(
     model: keras.Model, x: Any, y: Any, y_pred: Any, sample_weight: Any, *, training: bool
 ) -> Any:
-    """Its `compute_loss`, which gets `training` only if it names that."""
+    """Calls the model's `compute_loss`, which gets `training` only if it names that."""
     return model._compute_loss(x, y, y_pred, sample_weight, training)
 
 
@@ -279,7 +279,7 @@ def call_context() -> Any:
 
 
 def call_context_in(layer: keras.Layer, training: bool | None) -> Any:
-    """What that running layer passes down, even if its `call` was run directly, as JAX's `fit` may do."""
+    """Returns the context that the layer passes down, even if JAX's `fit` ran its `call` directly."""
     context = call_context() or CallContext(entry_layer=layer)
     context.set_value("training", training)
     return context
@@ -308,18 +308,18 @@ def without_autocast() -> contextlib.AbstractContextManager[Any]:
 
 
 def forget_logits(probabilities: Any) -> None:
-    """Keras ties its argument to an activation's result, and a cross-entropy may work from that."""
+    """Removes the logits that Keras ties to an activation's result, which a cross-entropy would use."""
     with contextlib.suppress(AttributeError):
         del probabilities._keras_logits
 
 
 def pass_arguments_untouched(layer: keras.Layer) -> None:
-    """For a wrapper, which leaves it to the layer inside to convert and check them."""
+    """Stops Keras from converting and checking a wrapper's arguments, which its inner layer will do."""
     layer._convert_input_args, layer._allow_non_tensor_positional_args = False, True
 
 
 def own_metrics(layer: keras.Layer) -> list[keras.Metric]:
-    """Those that it holds as attributes, and not those that `compile` gave it."""
+    """Returns the metrics that the layer holds as attributes, without those from `compile`."""
     return layer._metrics
 
 
@@ -340,7 +340,7 @@ def in_call_context(context: Any, dtype: str | None = None) -> Iterator[None]:
 
 
 def take_initial_epoch(model: keras.Model) -> int:
-    """The epoch at which `BackupAndRestore` wants to go on. It is told only once."""
+    """Returns the epoch at which `BackupAndRestore` resumes, and clears it."""
     epoch, model._initial_epoch = model._initial_epoch, None
     return epoch or 0
 
@@ -378,7 +378,7 @@ def all_layers(root: keras.Layer) -> list[keras.Layer]:
 
 
 def sublayers(root: keras.Layer) -> list[keras.Layer]:
-    """Those that it holds directly."""
+    """Returns the layers that `root` holds directly."""
     return root._layers
 
 
@@ -388,12 +388,12 @@ def saved_attributes(layer: keras.Layer) -> Iterator[tuple[str, Any]]:
 
 
 def own_weights(layer: keras.Layer) -> list[keras.Variable]:
-    """Those of the layer itself, and not of its sublayers."""
+    """Returns the weights of the layer itself, without those of its sublayers."""
     return [*layer._trainable_variables, *layer._non_trainable_variables]
 
 
 def untrained_weights(layer: keras.Layer) -> list[keras.Variable]:
-    """Those of its own that were made not to be trained, as statistics are."""
+    """Returns the layer's own weights that were created as not trainable, such as statistics."""
     return layer._non_trainable_variables
 
 
@@ -410,7 +410,7 @@ def weights_of(optimizer: keras.optimizers.Optimizer) -> list[keras.Variable]:
 
 
 def lower_loss_scale(optimizer: keras.optimizers.LossScaleOptimizer) -> None:
-    """What it does in place of a step whose gradient is not finite."""
+    """Lowers the loss scale, as the optimizer does when it skips a gradient that is not finite."""
     optimizer._stateful_handle_non_finite_grads()
 
 
@@ -426,14 +426,14 @@ def compiled_metrics(model: keras.Model) -> list[Any]:
 
 
 def unstacked(batches: Iterable[Any]) -> Any:
-    """Batches for a trainer that would take any other data for a stack of them."""
+    """Marks batches as separate ones, for a trainer that would otherwise take them for one stack."""
     return data_adapter_utils.PartialBatchList(batches)
 
 
 def without_idle_masks(
     call: Callable[..., Value], rnn: keras.Layer, *args: Any, **kwargs: Any
 ) -> Value:
-    """Runs an RNN's `call`, which in inference then draws nothing."""
+    """Runs an RNN's `call` without the unused dropout masks that Keras draws in inference."""
     is_training = kwargs.get("training") or any(args[3:4])
     with contextlib.ExitStack() as stack:
         for cell in () if is_training else all_layers(rnn)[1:]:

@@ -75,7 +75,7 @@ def map_leaves(function: Callable[[Any], Any], nest: Any) -> Any:
 
 
 def replaced(leaves: Sequence[Any], indices: Sequence[int], values: Sequence[Any]) -> list[Any]:
-    """A copy of `leaves` with `values` at these indices. It varies some and holds the rest fixed."""
+    """Returns a copy of `leaves` with `values` at these indices."""
     copy = list(leaves)
     for index, value in zip(indices, values, strict=True):
         copy[index] = value
@@ -83,7 +83,7 @@ def replaced(leaves: Sequence[Any], indices: Sequence[int], values: Sequence[Any
 
 
 def cut(leaves: Sequence[Any], *counts: int) -> list[list[Any]]:
-    """Lists of so many leaves each, and then one of the rest."""
+    """Splits the leaves into lists of these lengths, followed by a list of the rest."""
     ends = [0, *itertools.accumulate(counts), len(leaves)]
     return [list(leaves[start:stop]) for start, stop in itertools.pairwise(ends)]
 

@@ -130,7 +130,7 @@ def encode_unsaved(value: Any, who: str) -> dict[str, str]:
 
 
 def is_encoded(data: Any) -> bool:
-    """False for a dict that `encode` did not make."""
+    """Whether `encode` could have returned this. Only a dict without one of its tags could not."""
     return not isinstance(data, dict) or (len(data) == 1 and next(iter(data)) in _TAGS)
 
 

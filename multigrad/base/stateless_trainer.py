@@ -74,7 +74,7 @@ def own_values(variables: Sequence[keras.Variable]) -> list[Any]:
 
 
 def variables_in_state(model: keras.Model, training: bool = True) -> list[list[keras.Variable]]:
-    """Those whose values make up the state of a training step, or else of a test step."""
+    """Returns the groups of variables that make up the state of a training step, or of a test step."""
     groups = [model.trainable_variables, model.non_trainable_variables]
     return [*groups, *([model.optimizer.variables] if training else []), model.metrics_variables]
 
@@ -87,12 +87,12 @@ def _paired(model: keras.Model, state: State) -> Iterator[tuple[keras.Variable, 
 
 @functools.cache
 def stacks_batches() -> bool:
-    """From Keras 3.16, JAX's trainer stacks the batches of one execution, and compiles the step itself."""
+    """Whether the trainer stacks an execution's batches and compiles the step, as JAX's does from 3.16."""
     return "out_shardings" in inspect.signature(keras.Model._make_function).parameters
 
 
 def as_executions(model: keras.Model, batches: Iterator[Any]) -> Iterator[Any]:
-    """The `_on_batch` methods don't stack their batch, so the trainer would run a step on each row."""
+    """Wraps the batch of an `_on_batch` method, which the trainer would take for a stack of batches."""
     if model.steps_per_execution == 1 or not stacks_batches():
         return batches
     loop = next(running_loops(None), None)

@@ -18,7 +18,7 @@ def keeps_64_bits() -> bool:
 
 
 def keeping_64_bits() -> contextlib.ExitStack:
-    """Makes them do so until the result is closed, even in a Keras that has no x64 mode."""
+    """Makes `keras.ops` keep 64 bits until the result is closed, even in a Keras with no x64 mode."""
     if not HAS_X64_MODE:
         return _not_narrowing(*NARROWED_DTYPES)
     undo = contextlib.ExitStack()

@@ -37,10 +37,10 @@ class Traits(NamedTuple):
 
 
 class Order(NamedTuple):
-    """One step from a flat function to its derivative.
+    """One differentiation of a flat function.
 
-    That takes the function's inputs and then a cotangent for each `used` result, and returns the dense
-    gradients by the `varied` inputs.
+    The derivative takes the function's inputs and then a cotangent for each `used` result, and returns the
+    dense gradients by the `varied` inputs.
     """
 
     varied: tuple[int, ...]
@@ -52,7 +52,7 @@ KeptPullback = Callable[[tuple[Order, ...], Sequence[Tensor]], list[Tensor] | No
 
 
 class Unfit(ValueError):
-    """Code that can't be an op on any backend. The message goes on from the op's name."""
+    """Foreign code that can't be an op on any backend. The op's name is put before the message."""
 
     @classmethod
     def size_from_data(cls, hint: str = "") -> "Unfit":
@@ -76,7 +76,7 @@ class ChangedInput(Unfit):
 
 
 class Guest(abc.ABC):
-    """One engine, as the author of foreign code.
+    """An engine whose code can run as a foreign op on other backends.
 
     Attributes:
         runs_python: Whether each call runs the code's Python, and not a trace of it.
@@ -102,11 +102,11 @@ class Guest(abc.ABC):
         """Whether `trace` raised this because the function asked for the values of a tensor."""
 
     def is_traced(self, value: Any) -> bool:
-        """Whether it is one of the tensors of a `trace`. Only a guest that `runs_python` is asked to tell."""
+        """Whether the value is a tensor of a running `trace`. Only needed if the guest `runs_python`."""
         return False
 
     def contents(self, value: Any) -> tuple[Any, ...] | None:
-        """What a trace would freeze of an object, if it is one of the engine's containers."""
+        """Returns the values that a trace would freeze, if the object is one of the engine's containers."""
         return None
 
     @abc.abstractmethod
@@ -140,7 +140,7 @@ class Guest(abc.ABC):
         return self.to_numpy(tensor)
 
     def has_device(self, kind: str, index: int) -> bool:
-        """Whether it can borrow memory on an accelerator, such as "cuda" 0."""
+        """Whether the engine can borrow memory on an accelerator, such as "cuda" 0."""
         return False
 
     def full_precision(self) -> AbstractContextManager[Any]:

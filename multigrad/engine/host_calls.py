@@ -103,12 +103,12 @@ def waiting_as(caller: Caller, function: Callable[..., Result], /, *args: Any) -
 
 
 def callers() -> list[Caller]:
-    """Who waits for the running code, from the outermost inwards. On an engine's thread, anyone may."""
+    """Returns the callers that wait for this code, outermost first. An engine's thread gets them all."""
     return own_callers() or list(_waiting.copy())
 
 
 def own_callers() -> list[Caller]:
-    """Those that are waiting on this very thread."""
+    """Returns the callers that are waiting on this thread."""
     here = threading.get_ident()
     return [caller for caller, thread in _waiting.copy().items() if thread == here]
 
@@ -184,7 +184,7 @@ def original_error(error: BaseException, before: BaseException | None) -> BaseEx
 
 
 def is_from_host(error: BaseException) -> bool:
-    """Whether an uncompiled host call raised it, or what it wraps. Such a call is not to be tried again."""
+    """Whether the error, or one that it wraps, came from an uncompiled host call. Don't retry such a call."""
     return _has_note(error) or (error.__context__ is not None and is_from_host(error.__context__))
 
 

@@ -1,4 +1,4 @@
-"""What a function's first run got from outside the engine, for a second run that must not ask again."""
+"""Records the results of a function's host calls, so that a second run can reuse them."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -12,7 +12,7 @@ Entry = tuple[str, Any, BaseException | None]  # A label, and the result or the 
 
 
 def once(label: str, compute: Callable[[], Result]) -> Result:
-    """Returns `compute()`. In a function that is run again, returns what it did the first time."""
+    """Returns `compute()`, or the result that it first gave if the enclosing function is being run again."""
     journal = mode().journal
     # Only the first run builds a layer.
     return compute() if journal is None or is_building() else journal(label, compute)

@@ -60,7 +60,9 @@ Use = Literal["state", "draw", "weight", "read", "effect", "pullback"]
 
 
 class FrozenFile(NamedTuple):
-    """A kind of file that turns each variable into a constant, and drops assignments without a word.
+    """An export format that turns each variable into a constant, and silently drops assignments.
+
+    The core refuses state and draws in such a file, and a plugin swaps loops for forms that it can convert.
 
     Attributes:
         name: For messages, such as "an ONNX file".
@@ -76,7 +78,7 @@ class FrozenFile(NamedTuple):
 
     @classmethod
     def being_written(cls, names: Mapping[str, str], other_format: str) -> "FrozenFile | None":
-        """The file whose exporter is tracing the model. `names` has each by its exporter's module.
+        """Returns the file being exported, if any. `names` maps each exporter's module to the file's name.
 
         Keras tells no layer that it is being exported, so only the call stack shows it.
         """
@@ -86,7 +88,34 @@ class FrozenFile(NamedTuple):
 
 
 class Plugin(abc.ABC):
-    """What multigrad needs from an engine."""
+    """What multigrad needs from an engine.
+
+    `custom_vjp`, `vjp` and `host_call` are required. The defaults of the other members suit a simple eager
+    engine. Override them if your engine:
+
+    - Has no pullback that outlives its function: `vjp_once`.
+    - Can vectorize, trace a loop or recompute a function: `vmap`, `scan`, `while_loop`, `fold_columns`,
+      `checkpoint`.
+    - Can list a function's operations: `record`, `entries_in_pull`.
+    - Has complex gradients, or can tell that a gradient is being lost: `differentiates_complex`,
+      `depends_on`.
+    - Can't call Python from compiled code, or has a better bridge to another engine: `compiles_calls_to`,
+      `foreign_call`, `shared_call`.
+    - Needs its own way to raise an error from compiled code: `check`.
+    - Has sparse tensors, edits tensors in place, or learns some sizes late: `tensor_type`, `as_tensor`,
+      `on_device`, `immutable`, `edits_of`, `ensure_shapes`.
+    - Has a faster way to flatten weights, or is slower than NumPy at a draw: `join`, `split`, `on_host`.
+    - Needs other repairs under `portable`: `needless_repairs`, `pools_share_ties`.
+    - Aliases variables, or runs a call twice: `read`, `read_again`, `as_value`, `copy_on_write`, `assign`,
+      `repeats`.
+    - Traces or rewrites Python, or exports: `compile`, `jit`, `is_tracing`, `run_as_written`,
+      `run_uncached`, `traces_for`, `frozen_file`.
+    - Has global settings, or traces even constants: `setting`.
+    - Needs a block around a step, reports errors late, or donates the variables' memory to a compiled step:
+      `stepping`, `in_own_step`, `protect_step`, `wait_for`, `end_of_data`.
+    - Has a stateless Keras trainer, and needs more than `compile` for an own step: `trainer_function`.
+    - Has several devices: `replicas`.
+    """
 
     tensor_type: Any = ()
     """The class of dense tensors, which then skip all conversions."""
@@ -110,7 +139,12 @@ class Plugin(abc.ABC):
 
     @abc.abstractmethod
     def custom_vjp(self, rule: Rule, inputs: Tensors) -> Tensors:
-        """Returns `rule.forward(inputs)`, to be differentiated by `rule.backward` alone."""
+        """Returns `rule.forward(inputs)`, to be differentiated by `rule.backward` alone.
+
+        Keep `rule.residuals(inputs, results)`, and later call `rule.backward(residuals, cotangents, needs)`.
+        An unused saved value must have `None` as its cotangent. `needs` has one bool per input, which may be
+        true needlessly. In the engine's own forward mode, raise `rule.forward_mode_error()`.
+        """
 
     @abc.abstractmethod
     def vjp(
@@ -135,7 +169,7 @@ class Plugin(abc.ABC):
     def depends_on(self, tensor: Tensor, primals: Tensors) -> bool:
         """Whether a gradient can flow from the tensor to one of the arguments of a running `vjp`.
 
-        It is asked only to refuse, so an engine that can't tell says no.
+        A true answer only leads to a refusal, so an engine that can't tell returns false.
         """
         return False
 
@@ -228,10 +262,12 @@ class Plugin(abc.ABC):
     def host_call(
         self, label: str, function: HostFunction, inputs: Tensors, results: Sequence[ResultSpec]
     ) -> Tensors:
-        """Calls `function` on the values of `inputs`: never on made-up ones, nor in an export.
+        """Calls `function(arrays, compiled)` on the real values of `inputs`, and never on made-up ones.
 
-        It leaves its arguments alone, and returns new arrays as `results` describes. It is pure, unless
-        `mode().has_effects`: a compiler must then keep each such call, and their order.
+        `compiled` says whether the engine will turn an exception into one of its own. The function leaves
+        its arguments alone, and returns new arrays as `results` describes. It is pure, unless
+        `mode().has_effects`: a compiler must then keep each such call, and their order. In an export, raise
+        an error with the message `export_refusal(label)`.
         """
 
     def foreign_call(
@@ -254,7 +290,7 @@ class Plugin(abc.ABC):
     def check(self, failure: Tensor, messages: Sequence[str]) -> Tensor:
         """Raises an error that quotes `messages[failure - 1]`, unless the int32 scalar is 0.
 
-        Returns the scalar. Code that can't raise, such as an export, does only that.
+        Returns the scalar. Code that can't raise, such as an export, returns it unchecked.
         """
         if failure:
             raise ArithmeticError(messages[int(failure) - 1])
@@ -277,7 +313,7 @@ class Plugin(abc.ABC):
         return leaves
 
     def on_host(self, tensor: Tensor) -> np.ndarray | None:
-        """Its values, to be read only, if they lie in a CPU's memory and nothing is tracing the code.
+        """Returns a read-only view of the tensor, or `None` if it is traced or not in a CPU's memory.
 
         A draw is then checked and computed by NumPy, which is quicker than an eager engine.
         """
@@ -327,15 +363,18 @@ class Plugin(abc.ABC):
     def read_again(
         self, variables: Sequence[keras.Variable], earlier: list[Tensor]
     ) -> list[Tensor]:
-        """`read` for many. It may reuse the memory of their earlier results, which nothing else holds."""
+        """Returns `read` of each variable. It may overwrite the `earlier` results, which are not shared."""
         return list(map(self.read, variables))
 
     def as_value(self, held: Any) -> Tensor:
-        """What compiled code gets when it reads a variable that holds this. See also `copy_on_write`."""
+        """Returns the tensor that compiled code reads from a variable whose own value is `held`.
+
+        A later assignment must not change the result. See also `copy_on_write`.
+        """
         return held
 
     def copy_on_write(self, variables: Sequence[keras.Variable]) -> None:  # noqa: B027
-        """Called before compiled code changes these, so that results of `as_value` keep their values."""
+        """Called before compiled code assigns the variables, so that results of `as_value` can be kept."""
 
     def assign(
         self, variables: Sequence[keras.Variable], values: Tensors, as_constants: bool = False
@@ -350,11 +389,16 @@ class Plugin(abc.ABC):
     def repeats(
         self, use: Use, variables: Sequence[keras.Variable], values: Tensors = ()
     ) -> str | None:
-        """Names the place, such as "`keras.remat`", if the running code can't use these exactly once.
+        """Returns where a use of the variables would be repeated or lost, such as "`keras.remat`".
 
-        The use is to advance "state" to `values`, to "draw" from a seed, to use a "weight" that a
-        scope has given another value, or to "read" them anew in each call. Two uses have no variables:
-        an "effect" is whatever foreign code draws or changes, and a "pullback" is kept by it in vain.
+        `None` means that the use is safe here.
+
+        Args:
+            use: "state" assigns `values` to the variables. "draw" advances a seed. "weight" reads a weight
+                that a scope has given another value. "read" needs the present values in each call. "effect"
+                is a draw or a side effect of foreign code, and "pullback" keeps such code's pullback.
+            variables: Empty for "effect" and "pullback".
+            values: The new state.
         """
         return None
 
@@ -367,9 +411,9 @@ class Plugin(abc.ABC):
         return function()
 
     def traces_for(self, key: Hashable) -> AbstractContextManager[Any]:
-        """A block in which hooks change what code computes.
+        """A block with its own cache of traces, since hooks change what code computes in it.
 
-        A trace that is made in it may serve only in blocks with an equal key, and no other may serve here.
+        Only blocks with equal keys may share a trace.
         """
         return contextlib.nullcontext()
 
@@ -378,25 +422,28 @@ class Plugin(abc.ABC):
     def compile(
         self, function: Callable[..., Any], purpose: Purpose = "many calls"
     ) -> Callable[..., Any]:
-        """Readies a function of nests of tensors. Running it as it is suits each purpose.
+        """Compiles a function of nests of tensors. Returning it unchanged is valid for every purpose.
 
         Args:
             function: Its results carry no gradient, unless the purpose is "differentiable" or
                 "small steps".
-            purpose: "many calls" traces it if the engine can. "xla" also allows a compiler that can't
-                call the host, and "eager" forbids tracing. "differentiable" puts it through the compiler,
-                for checks. "elementwise" fuses `function(vector, shared)`, which takes many cheap steps
-                on each entry. "small steps" is for a pure function of tensors, where an eager engine is
-                slow to start each operation. "shapes" is for one call that needs no values, and returns
-                nothing.
+            purpose: One of these.
+
+                - "many calls": trace it if the engine can.
+                - "xla": also allow a compiler that can't call the host.
+                - "eager": don't trace it.
+                - "differentiable": put it through the compiler and keep its gradient, for checks.
+                - "elementwise": fuse `function(vector, shared)`, which takes many cheap steps per entry.
+                - "small steps": it is pure, and an eager engine would be slow to start each operation.
+                - "shapes": it is called once, needs no values, and returns nothing.
         """
         return function
 
     def jit(self, function: OnLists, around: Around, jit_compile: bool) -> OnLists:
-        """Compiles `around(function, inputs)`, for inputs of one kind, of which some may be NumPy arrays.
+        """Compiles `around(function, inputs)` for one kind of inputs, some of which may be NumPy arrays.
 
-        Unless Keras's trainer is stateless, it reads and assigns variables, and its first run builds some.
-        `function` is the user's part, which is all that a compiler of Python should see.
+        Unless Keras's trainer is stateless, that call reads and assigns variables, and its first run makes
+        some. `function` is the user's part, which is all that a compiler of Python should see.
         """
         return functools.partial(around, function)
 
@@ -425,14 +472,17 @@ class Plugin(abc.ABC):
         """A block with one of the engine's settings changed.
 
         Args:
-            name: "float64" lets such tensors exist. "float64 by default" also gives that dtype to layers,
-                NumPy arrays and Python floats, on every thread. "full precision" keeps all the digits of
-                float32 products. "own dtypes" stops casts to half precision of the engine's own accord.
-                "repeatable" leaves its random generator as it was. "outside traces" makes operations
-                give real values, even while Keras builds a model. "reused loops" keeps an eager loop
-                from being compiled again at each call. "compiled code" makes Keras's ops treat
-                variables as values, and the engine's cached traces follow a scope. "no prefetching" makes
-                a data pipeline that is built in it read each batch only when that is asked for.
+            name: One of these.
+
+                - "float64": such tensors can exist.
+                - "float64 by default": layers, NumPy arrays and Python floats get it, on every thread.
+                - "full precision": float32 products keep all their digits.
+                - "own dtypes": the engine doesn't cast to half precision by itself.
+                - "repeatable": the engine's random generator is restored at the end.
+                - "outside traces": operations give real values, even while Keras builds a model.
+                - "reused loops": an eager loop is not compiled again at each call.
+                - "compiled code": Keras's ops treat variables as values, and cached traces follow a scope.
+                - "no prefetching": a data pipeline that is built here reads each batch only on demand.
         """
         if name == "float64 by default":
             return defaulting_to_float64()
@@ -460,7 +510,7 @@ class Plugin(abc.ABC):
         variables: Sequence[Sequence[keras.Variable]] = (),
         concatenate: bool = False,
     ) -> Callable[..., Any]:
-        """What a stateless trainer makes of `step(state, data)`: a function of a state and an iterator.
+        """Turns `step(state, data)` into a stateless trainer's function of a state and an iterator.
 
         The new state is to be laid out over the devices as `variables` are.
         """

@@ -1,4 +1,4 @@
-"""The one call for 64 bits, and the block for all 32."""
+"""Float64 for the whole process, and a block without TF32."""
 
 import contextlib
 from collections.abc import Iterator

@@ -118,7 +118,7 @@ class Program(NamedTuple):
         return peak
 
     def _varying(self, nodes: Sequence[Node]) -> set[Node]:
-        """Those that depend on the inputs."""
+        """Returns the nodes that depend on the inputs."""
         varying, count = set(self.inputs), -1
         while count < (count := len(varying)):
             varying.update(node for node in nodes if not varying.isdisjoint(node.arguments))

@@ -44,7 +44,7 @@ class Replicas:
         return list(tensors)
 
     def of_model(self, model: keras.Model) -> contextlib.AbstractContextManager[int]:
-        """A block that works with the model's replicas, as its `fit` would. It gives their number."""
+        """A block that works with the model's replicas, as its `fit` would, and yields their number."""
         return contextlib.nullcontext(1)
 
     def start_equal(self, model: keras.Model) -> None:

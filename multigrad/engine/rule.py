@@ -101,7 +101,7 @@ class Rule:
 
 @dataclasses.dataclass(eq=False)
 class Caller:
-    """A step, a derivative or a solver, as the host calls that it waits for see it.
+    """A step, derivative or solver that is waiting for host calls, and what it shares with them.
 
     Attributes:
         trained: The `id`s of the weights that host code may not read, since their gradient is wanted.

@@ -1,4 +1,7 @@
-"""Lets a replica see the whole batch, for what can't be computed from its own rows."""
+"""Lets a replica see the whole batch, for what can't be computed from its own rows.
+
+A gather is built from the plugin's sum over replicas. JAX needs neither, since a step sees the whole batch.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -103,7 +106,7 @@ def shard_of_step() -> Shard | None:
 
 
 def shard_of_call() -> Shard | None:
-    """The same, or else this replica's rows of what the outermost layer was called on."""
+    """Returns `shard_of_step()`, or else this replica's rows of the outermost layer's input."""
     if mode().shard is not None or not can_gather_rows():
         return shard_of_step()
     batches = (x for x in nests.flatten(outermost_inputs())[0] if len(getattr(x, "shape", ())))

@@ -16,6 +16,8 @@ _FIRST_CAPACITY, _LARGEST_CAPACITY = 16, 1024  # In entries.
 
 
 class Stash:
+    """Holds objects under integer tickets, which can pass through an engine's graph."""
+
     def __init__(self) -> None:
         self._entries: dict[int, Any] = {}
         self._used: set[int] = set()
@@ -34,7 +36,7 @@ class Stash:
             return self._ticket
 
     def drop_used(self) -> None:
-        """A Jacobian uses an entry many times, so a used one stays until the next forward."""
+        """Frees the entries that were read. This waits for a forward, as a Jacobian reads many times."""
         with self._lock:
             while self._used:
                 self._entries.pop(self._used.pop(), None)

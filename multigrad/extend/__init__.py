@@ -1,7 +1,29 @@
-"""All that a backend plugin imports.
+"""Everything that a backend plugin imports.
 
-A plugin needs only `Plugin`. The rest is for an engine that needs repairs, or that runs its own code as
-a guest on other backends.
+A plugin needs only `Plugin`. The other names serve an engine that needs repairs:
+
+- `mode()` tells what is running, such as forward mode. `noting(name=value)` keeps a value in
+  `mode().notes` for the length of a block.
+- `rule.but(forward=...)`, `mapped` and `ignoring_last` make one rule from another.
+- A `Hook`, declared in the plugin's `hooks.py`, lets `with hook.by(handler)` see or change the calls of a
+  function in the engine or in Keras.
+- `Scope` replaces the values of variables, or holds back assignments.
+- `Replay` runs the user's function again as it ran first. `Rerun` also keeps the variables' values and the
+  results of host calls.
+- `Program`, `Node` and `Linear` describe the engine's operations for `Plugin.record`. `require_transpose`
+  checks the engine's own custom gradients by them.
+- `raise Unsupported.of(code, message)` says that the engine can't do something. Transforms that have a
+  fallback catch only a `Refusal`.
+- A `Guest`, under a `multigrad.guests` entry point, runs the engine's code on other backends.
+
+A plugin also adds its engine's methods to some shared hooks, as in `ESCAPES.add((TensorClass, "numpy"))`:
+
+- `ESCAPES`: the ways in which a tensor's value leaves the engine. Add `NUMPY_PROTOCOLS` if NumPy reads its
+  memory directly.
+- `CONDITIONS`: the conversion of an eager tensor to `bool`.
+- `UPDATES_IN_PLACE`: the optimizers' methods that write to variables without `assign`.
+- `VARIABLE_KEYS`: the optimizers' methods that identify a variable by its value.
+- `INDEX_SHUFFLES`: the function by which Keras shuffles arrays in the engine's own data pipeline.
 """
 
 from multigrad.base.errors import (

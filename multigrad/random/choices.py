@@ -39,7 +39,7 @@ def _is_size(n: Any) -> bool:
 def randint(
     shape: Sequence[Any], minval: Any, maxval: Any, dtype: Any = "int32", *, seed: SeedOrKey
 ) -> Tensor:
-    """Draws integers from `minval` to `maxval` − 1. They lie within int32, whatever the `dtype`."""
+    """Draws integers from `minval` to `maxval` − 1. The bounds must fit int32, whatever the `dtype`."""
     shape, dtype = checked_shape(shape), integer_dtype(dtype)
     least, most = max(np.iinfo(dtype).min, 1 - 2**31), min(np.iinfo(dtype).max + 1, 2**31)
     is_within = lambda x: (x % 1 == 0) & (x.astype(float) >= least) & (x.astype(float) <= most)  # noqa: E731
@@ -63,7 +63,7 @@ def _share_of(ops: Library, width: Tensor, high: Tensor, low: Tensor) -> Tensor:
 
 
 def _upper_word(ops: Library, x: Tensor, y: Tensor) -> Tensor:
-    """Of the unsigned product, from halves whose products fit in a word."""
+    """Returns the upper 32 bits of the unsigned product, from 16-bit halves that can't overflow."""
     (x1, x0), (y1, y0) = ((top_bits(each, 16, ops), each & 0xFFFF) for each in (x, y))
     middle = x1 * y0 + top_bits(x0 * y0, 16, ops)
     return x1 * y1 + top_bits(middle, 16, ops) + top_bits(x0 * y1 + (middle & 0xFFFF), 16, ops)

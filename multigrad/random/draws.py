@@ -105,7 +105,7 @@ def gamma(shape: Sequence[Any], alpha: Any, dtype: Any = None, *, seed: SeedOrKe
 def beta(
     shape: Sequence[Any], alpha: Any, beta: Any, dtype: Any = None, *, seed: SeedOrKey
 ) -> Tensor:
-    """Draws from the beta distribution, as one gamma draw's share of two. It has their gradients."""
+    """Draws from the beta distribution, as a / (a + b) for two gamma draws, whose gradients it follows."""
     stream, dtype, (first, second) = _log_gammas(shape, dtype, seed, alpha=alpha, beta=beta)
     return stream.result(stream.ops.sigmoid(first - second), dtype)
 
@@ -113,7 +113,7 @@ def beta(
 def _log_gammas(
     shape: Sequence[Any], dtype: Any, seed: SeedOrKey, **alphas: Any
 ) -> tuple[Stream, str, list[Tensor]]:
-    """As logarithms, since a small `alpha` gives numbers too small for any float."""
+    """Draws the logarithms of gamma values, since a small `alpha` gives values too small for any float."""
     shape, (dtype, wide) = checked_shape(shape), float_dtype(dtype)
     for name, alpha in alphas.items():
         require(name, alpha, shape, lambda x: x > 0, "finite and above 0")

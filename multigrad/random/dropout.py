@@ -37,7 +37,7 @@ def dropped(inputs: Tensor, rate: Any, stream: Stream) -> Tensor:
 
 @keras.saving.register_keras_serializable("multigrad")
 class Dropout(keras.Layer):
-    """Dropout with the same masks on every backend. A saved model goes on with its stream.
+    """Dropout with the same masks on every backend. A saved model resumes its sequence of masks.
 
     Args:
         rate: The share of entries to drop in training. The rest are scaled by 1 / (1 − rate).

@@ -71,7 +71,7 @@ class Initializer(initializers.VarianceScaling):  # Keras tells the fan axes to 
         return cast(self._values(tuple(shape)), keras.backend.standardize_dtype(dtype))
 
     def _values(self, shape: tuple[int, ...]) -> np.ndarray:
-        """Shaped in NumPy, so that even the normal ones agree bit for bit."""
+        """Computes the initial values in NumPy, so that even normal ones agree bit for bit."""
         stock = self._stock
         if isinstance(stock, initializers.RandomUniform):
             return stock.minval + (stock.maxval - stock.minval) * self._uniform(shape)
@@ -138,7 +138,7 @@ class Initializer(initializers.VarianceScaling):  # Keras tells the fan axes to 
 
 
 def _branch_of(saved: dict[str, Any]) -> Any:
-    """Keras copies a generator by starting it again, so all copied layers would start equal."""
+    """Loads a copy of a generator with a new seed. Keras restarts each copy, so all layers would be equal."""
     restarted = keras.saving.deserialize_keras_object(saved)
     if not isinstance(restarted, keras.random.SeedGenerator):
         return restarted

@@ -33,7 +33,7 @@ def checked_shape(shape: Any) -> tuple[Any, ...]:
 
 
 def float_dtype(dtype: Any) -> tuple[str, str]:
-    """Its name, and the dtype to compute in."""
+    """Returns the name of a float dtype, and the dtype to compute in."""
     name = keras.backend.standardize_dtype(dtype)
     if name not in (*DIGITS, "float64"):
         raise ValueError(f"`dtype` must be a float dtype, not {dtype!r}.")
@@ -50,7 +50,7 @@ def integer_dtype(dtype: Any) -> str:
 
 
 def values_of(parameter: Any) -> np.ndarray | None:
-    """Its values, if they can be had without waiting for a device or a compiler."""
+    """Returns a parameter's values, or `None` if they are traced or on an accelerator."""
     if is_tensor(parameter):
         return plugin().on_host(plugin().as_tensor(parameter))
     is_plain = all(isinstance(x, _PLAIN) for x in keras.tree.flatten(parameter))

@@ -23,7 +23,10 @@ def box_muller(ops: Library, pairs: Tensor) -> Tensor:
 
 @np.errstate(all="ignore")
 def log_gamma(ops: Library, alpha: Tensor, units: Tensor) -> Tensor:
-    """By Marsaglia and Tsang (2000). Below 1, it is a draw for alpha + 1, times u^(1/alpha)."""
+    """Returns the log of a gamma draw, by Marsaglia and Tsang (2000).
+
+    For `alpha` below 1, that is a draw for alpha + 1, times u^(1/alpha).
+    """
     d = ops.where(alpha < 1, alpha + 1, alpha) - 1 / 3
     first, second, test = (units[..., part:-1:3] for part in range(3))
     y = box_muller(ops, ops.stack([first, second], axis=-1)) / ops.sqrt(9 * d[..., None])

@@ -1,6 +1,9 @@
 """The stream of bits behind one draw. Entry i depends only on the key and i, not on the shape.
 
 A key is two words: a seed, and the number of its earlier draws.
+
+Each distribution is a few array operations on these bits, written once for any of `libraries.py`. NumPy
+computes an eager draw on a CPU, the engine a traced one, and TensorFlow one in `tf.data`.
 """
 
 import math
@@ -169,7 +172,7 @@ def _next_key(ops: Library, seed: SeedOrKey, who: str | None) -> Tensor:
 
 
 def _moved_on(generator: keras.random.SeedGenerator) -> Any:
-    """`generator.next()`, which as an eager engine's operations takes as long as a small draw."""
+    """Returns `generator.next()`, computed in NumPy if possible, since eager operations are slow."""
     state = plugin().on_host(generator.state.value)
     if state is None or type(generator) is not keras.random.SeedGenerator:
         return generator.next()
@@ -183,7 +186,7 @@ def _is_key(seed: Any) -> bool:
 
 
 def _start_on_replica(shape: Sequence[Any], seed: SeedOrKey) -> Any:
-    """A draw with as many rows as the batch is part of one for all replicas. A key is one row's own."""
+    """Returns where this replica's entries start in the draw for the whole batch, if it has one per row."""
     if not shape or is_tensor(seed):
         return None
     shard = shard_of_call() if isinstance(seed, keras.random.SeedGenerator) else shard_of_step()

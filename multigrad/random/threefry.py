@@ -12,7 +12,7 @@ _PARITY = 0x1BD11BDA
 def threefry(
     key: tuple[Tensor, Tensor], counter: tuple[Tensor, Tensor], ops: Library = keras.ops
 ) -> tuple[Tensor, Tensor]:
-    """Operators cost an eager engine less than `keras.ops`, and let it work in place."""
+    """Encrypts the counter with the key. It uses operators, which eagerly cost less than `keras.ops`."""
     keys = (*key, key[0] ^ key[1] ^ _PARITY)
     a, b = counter[0] + keys[0], counter[1] + keys[1]
     for group in range(1, 6):

@@ -43,7 +43,7 @@ def resize(
     ops: Library = ops,
     **options: Any,
 ) -> Tensor:
-    """Bicubic, and bilinear in float64, are a matrix for each axis, whose rows sum to 1."""
+    """Computes bicubic resizing, and bilinear in float64, as a matrix product along each axis."""
     is_wide = interpolation == "bilinear" and keras.config.floatx() == "float64"
     is_valid = (
         rank(images) in (3, 4) and len(size) == 2 and options.get("fill_mode") in (None, "constant")
@@ -127,7 +127,7 @@ def _ratio(x: Tensor, y: Tensor) -> Tensor:
 
 
 def sobel_edges(proceed: Proceed, images: Any, data_format: str | None = None) -> Tensor:
-    """Zeros lie beyond the edge."""
+    """Pads the image with zeros, where TensorFlow would mirror it."""
     is_last = standardize_data_format(data_format) == "channels_last"
     borders = (0, 1, 1, 0) if is_last else (0, 0, 1, 1)
     edges = proceed(ops.pad(images, [(each, each) for each in borders]), data_format=data_format)

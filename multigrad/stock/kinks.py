@@ -49,7 +49,7 @@ def constant_where(condition: Tensor, x: Tensor) -> Tensor:
 
 
 def where(proceed: Proceed, condition: Any, x1: Any = None, x2: Any = None) -> Tensor:
-    """By a gather, which gives the side that it doesn't take a zero even where the slope is infinite."""
+    """Selects by a gather, so that the unused side gets a zero gradient even if the slope is infinite."""
     if x1 is None or x2 is None or not (is_float_tensor(x1) or is_float_tensor(x2)):
         return proceed(condition, x1, x2)
     side, (x1, x2) = (
@@ -145,7 +145,7 @@ def angle(proceed: Proceed, x: Tensor) -> Tensor:
 
 @for_floats
 def sinc(proceed: Proceed, x: Tensor) -> Tensor:
-    """Near 0 it is its series, since the two terms of the quotient's slope cancel."""
+    """Uses the Taylor series near 0, where the two terms of the quotient's slope cancel."""
     is_near = ops.abs(x) < 0.01
     square = ops.square(math.pi * ops.where(is_near, x, 0))
     series = 1 - square / 6 * (1 - square / 20 * (1 - square / 42))
@@ -182,7 +182,7 @@ def nextafter(proceed: Proceed, x1: Any, x2: Any) -> Tensor:
 
 @for_floats
 def ldexp(proceed: Proceed, x1: Any, x2: Any) -> Tensor:
-    """In two factors, since one could overflow where the result doesn't."""
+    """Multiplies by two powers of 2, since a single one could overflow where the result doesn't."""
     ones, half = ops.ones_like(x1), ops.floor_divide(x2, 2)
     first, second = proceed(ones, half), proceed(ones, ops.subtract(x2, half))
     return ops.where(ops.isinf(second), proceed(ops.stop_gradient(x1), x2), x1 * first * second)
@@ -190,7 +190,7 @@ def ldexp(proceed: Proceed, x1: Any, x2: Any) -> Tensor:
 
 @for_floats
 def gammainc(proceed: Proceed, x1: Any, x2: Any) -> Tensor:
-    """At x = 0 it is the first term of its series, and as in SciPy it is 1 for a = 0."""
+    """Uses the first term of the series at x = 0, and gives 1 for a = 0, as SciPy does."""
     a, x = _alike(x1, x2)
     is_inside, is_start = (a > 0) & (x > 0), (a > 0) & ops.equal(x, 0)
     inside = proceed(ops.where(is_inside, a, 1), ops.where(is_inside, x, 1))

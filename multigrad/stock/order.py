@@ -65,7 +65,7 @@ def shuffle_arrays(adapter: Any, seed: int) -> Order:
 
 
 def adapter_methods(adapter: Any, *endings: str) -> list[str]:
-    """Those that give its batches. It has one for each backend, and a "_dataset" runs in its engine."""
+    """Returns the names of the adapter's `get_` methods for batches. A "_dataset" runs in its engine."""
     return [
         name for name in dir(type(adapter)) if name.startswith("get_") and name.endswith(endings)
     ]

@@ -54,7 +54,7 @@ def _prepare(seed: int, proceed: Callable[..., None], epochs: Any, x: Any, **opt
 
 
 def _on_demand(make_dataset: Callable[[], Any]) -> Any:
-    """Python code may draw for each batch, so none may be read before its turn."""
+    """Makes the dataset without prefetching, since Python code may draw for each batch."""
     with plugin().setting("no prefetching"):
         return make_dataset()
 

@@ -25,7 +25,7 @@ def _look_up(proceed: Callable[..., Any], backend: Any, name: str) -> Any:
 
 
 def _mended_images(module: Any, ops: BackendLibrary) -> Any:
-    """Only these repairs change a value by more than rounding."""
+    """Returns the image module with those repairs that change a value by more than rounding."""
     repairs = warps.affine_transform, warps.elastic_transform, images.resize
     bound = {
         f.__name__: functools.partial(f, getattr(module, f.__name__), ops=ops) for f in repairs
@@ -38,7 +38,7 @@ def _with(module: Any, **members: Any) -> Any:
 
 
 def _own_generator(proceed: Callable[..., Any], layer: Any, backend: str | None = None) -> Any:
-    """Its draws find that generator's twin by themselves."""
+    """Gives a layer its own generator in `tf.data` too. `keras_seed` then finds that generator's twin."""
     return proceed(layer)
 
 

@@ -50,13 +50,13 @@ def _logits_of(probabilities: Tensor, axis: int | None) -> Tensor | None:
 
 
 def forgetting(proceed: Proceed, *args: Any, **kwargs: Any) -> Tensor:
-    """For a function that some backends skip where it changes nothing. Its result has no origin."""
+    """Drops the remembered logits, for a function that some backends skip when it changes nothing."""
     result = proceed(*args, **kwargs)
     return result if _origin_of(result) is None else _anonymous(result)
 
 
 def _anonymous(x: Any) -> Tensor:
-    """TensorFlow's backend would swap in the logits of any activation, even of the wrong kind."""
+    """Returns the tensor without its logits. TensorFlow's backend would use even the wrong kind."""
     return x * 1 if is_float_tensor(x) else x
 
 

@@ -44,7 +44,7 @@ def quantile(skips_nan: bool) -> Handler:
 
 
 def _of_rows(rows: Tensor, q: Tensor, method: str) -> Tensor:
-    """Between two order statistics, each of which shares its gradient among the entries equal to it."""
+    """Interpolates between two order statistics, each of which shares its gradient among tied entries."""
     dtype, fixed = dtype_of(rows), ops.stop_gradient(rows)
     ordered = ops.sort(ops.where(ops.isnan(fixed), math.inf, fixed), axis=1)[None]
     last = ops.sum(cast(ops.equal(fixed, fixed), dtype), axis=1, keepdims=True) - 1

@@ -69,7 +69,7 @@ def nonzero(proceed: Proceed, x: Any) -> tuple[Tensor, ...]:
 
 @for_floats
 def unique(proceed: Proceed, x: Tensor, *args: Any, **options: Any) -> Any:
-    """Without a `size`, its gradient is zero on JAX, and an error on TensorFlow and torch."""
+    """Gives a zero gradient if there is no `size`, as JAX does. TensorFlow and torch raise an error."""
     is_sized = options.get("size", args[5] if len(args) > 5 else None) is not None
     return proceed(x if is_sized else ops.stop_gradient(x), *args, **options)
 
@@ -206,7 +206,7 @@ def _first_largest(x: Tensor, places: np.ndarray, axis: int) -> Tensor:
 def adaptive_max_pool(
     proceed: Proceed, inputs: Tensor, output_size: Any, data_format: str | None = None
 ) -> Tensor:
-    """One axis at a time, for the same reason."""
+    """Pools one axis at a time, so that the first largest entry gets the gradient."""
 
     def pool(x: Tensor) -> Tensor:
         for axis, size in reversed(

@@ -26,9 +26,49 @@ _open: list[contextlib.ExitStack] = []
 def portable(seed: int = 0) -> contextlib.AbstractContextManager[Any]:
     """Makes stock Keras give the same run on every backend, from here on and on every thread.
 
-    It does what `keras.utils.set_random_seed` does. It also replaces Keras's draws and its shuffling, and
-    gives all backends the same gradients at kinks and ties. Call it before you make any layer. As a
-    `with` block, it undoes itself at the end.
+    Call it in place of `keras.utils.set_random_seed`, before you make or load any layer. It warns if a
+    layer, initializer or generator has drawn already. As a `with` block, it undoes itself at the end, except
+    for TensorFlow's seed on another backend. It needs Keras 3.16.
+
+    **Draws and data**
+
+    - `keras.random` draws from `multigrad.random`, with its checks and refusals. Float64 draws need
+      `multigrad.use_float64()`. `keras.random.shuffle` keeps each slice whole.
+    - In `tf.data`, a generator draws from a second stream. An RNN draws nothing in inference.
+    - `fit` shuffles arrays and a `PyDataset` by the seed and the epoch's number. A later `set_random_seed`
+      changes that seed. No backend prefetches from a generator or a `PyDataset`.
+    - `save` and `save_weights` add each layer's generators, which stock Keras ignores on loading.
+
+    **Training**
+
+    - Optimizers get dense gradients. An unused weight's gradient is zero, so that weight decays.
+    - No weight is updated before every gradient has read it, and `ScheduleFreeAdamW` takes its paper's steps.
+    - JAX and MLX keep a callback's assignment to a variable, a stateful RNN's state, and the kernel of
+      `SpectralNormalization`. They compile the step again when you assign a variable that it reads, but
+      that the model doesn't hold.
+
+    **Gradients**
+
+    - At 0, `abs` and `relu` have slope 0. `leaky_relu`, `selu` and `celu` have the slope of their left side.
+    - At a bound, `clip` and `hard_tanh` have slope 1. `relu6`, `hard_sigmoid` and `sparse_sigmoid` have 0.
+    - Ties share the gradient equally in `maximum`, `minimum`, `max`, `min`, their segment and scatter forms,
+      medians and quantiles. Max pooling gives it to the first entry, and sorts keep the order.
+    - `norm`, `std`, `hypot`, `arctan2`, `angle` and `sinc` have slope 0 at 0. `power` has slope 0 at 0⁰, and
+      by the exponent of a base that isn't positive.
+    - The side that `where` doesn't take gets a gradient of 0, even if the slope after it is infinite.
+    - An image warp's gradient is its transpose.
+
+    **Values**
+
+    - A cross-entropy straight after its own kind of sigmoid or softmax works from the logits.
+    - In `dot_product_attention`, a query that may see no key takes the mean of the values.
+    - A warp's "wrap" has the image's period, bicubic resizing uses Keys's kernel with a = −0.5, and
+      `sobel_edges` pads with zeros.
+    - Quantiles and `map_coordinates` round halves to even, and warps round them away from zero.
+    - `eigh` and `cholesky` take the symmetric part of their matrix.
+
+    Args:
+        seed: An integer from 0 to 2³¹ − 1.
     """
     if not is_count(seed, 0) or seed >= 2**31:
         raise ValueError(f"`seed` must be an integer from 0 to 2**31 - 1, not {seed!r}.")
@@ -72,14 +112,17 @@ def _close(undo: contextlib.ExitStack, earlier: list[weakref.ref[Any]]) -> None:
 
 
 def _alive() -> list[Any]:
-    """Keras keeps no list of its layers, and importing multigrad must not start one."""
+    """Finds all layers, generators and initializers through the garbage collector.
+
+    Keras keeps no list of them, and importing multigrad must not start one.
+    """
     objects = gc.get_objects()
     kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, _SEEDED)}
     return [each for each in objects if type(each) in kinds] if kinds else []
 
 
 def _drop_compiled_steps(objects: list[Any]) -> None:
-    """A step that was compiled on one side of the change would keep that side's numbers."""
+    """Makes each model compile its steps again, so that none keeps the numbers from before the switch."""
     for each in objects:
         for name in ("train_function", "test_function", "predict_function"):
             if isinstance(each, keras.Model) and getattr(each, name, None) is not None:
@@ -87,7 +130,7 @@ def _drop_compiled_steps(objects: list[Any]) -> None:
 
 
 def _warn_if_late(objects: list[Any]) -> None:
-    """It can't refuse: such a layer may play no part in the run, or have its weights from a file."""
+    """Warns of an object that has drawn already. It may be unused or loaded, so this is no refusal."""
     early = [weakref.ref(x) for x in objects if id(x) not in _accounted and _has_drawn(x)]
     if early:
         objects.clear()

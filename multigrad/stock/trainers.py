@@ -121,7 +121,7 @@ def _write(proceed: Callable[..., Any], variable: keras.Variable, value: Any) ->
 
 
 def _refill(variable: keras.Variable) -> None:
-    """The trainer would write its own value over what a callback assigns to an emptied variable."""
+    """Syncs an emptied variable first, or the trainer would overwrite what a callback assigns to it."""
     if own_value(variable) is None and current_scope() is None and "refilling" not in mode().notes:
         with noting(refilling=True):
             sync_variables()

@@ -23,7 +23,7 @@ _WIDEST_BLUR = 4096
 
 
 def _can_sample(images: Any, interpolation: str, fill_mode: str) -> bool:
-    """Otherwise, Keras's own function has the error."""
+    """Whether the arguments are valid. If not, the caller lets Keras's own function raise the error."""
     return (
         rank(images) in (3, 4) and interpolation in ("nearest", "bilinear") and fill_mode in _FILLS
     )
@@ -58,7 +58,7 @@ def affine_transform(
 
 @functools.cache
 def _compiled_warp(interpolation: str, fill_mode: str) -> Callable[..., Tensor]:
-    """Keras compiles no model that has a layer which warps."""
+    """Returns a compiled warp, since Keras doesn't compile a model that has a warping layer."""
     return plugin().compile(functools.partial(_warp, ops, interpolation, fill_mode), "small steps")
 
 

@@ -30,9 +30,9 @@ def check_op(
 ) -> None:
     """Raises an `AssertionError` that names the first check that `op` fails at `args`.
 
-    It checks each kernel that suits `args` against the portable definition. Then purity,
-    gradients and forward mode, eager against compiled, `vmap` against a loop, symbolic shapes,
-    saving and mixed precision.
+    In order, it checks that each kernel matches the portable definition, that the op is pure, that its
+    gradients and forward mode match finite differences, that compiled code matches eager code, and that
+    `vmap` matches a loop. It then tries symbolic shapes, saving, and float16.
 
     Args:
         op: An op, with its options bound by `with_options`.

@@ -30,7 +30,11 @@ _indices = itertools.count()
 
 
 def record(name: str, value: Any) -> None:
-    """Marks a number, array, tensor, variable or nest of them for comparison across backends."""
+    """Marks a number, array, tensor, variable or nest of them for `multigrad compare`.
+
+    In a plain run, the call does nothing. Values that a forked child records count too, but not those of a
+    newly started process.
+    """
     if _folder is not None:
         _record(Path(_folder), name, value)
 
@@ -74,10 +78,17 @@ def _record(folder: Path, name: str, value: Any) -> None:
 
 
 def record_model(model: keras.Model, x: Any, y: Any = None, *, training: bool = False) -> None:
-    """Records each layer's weights, state, output and gradients on one batch, changing nothing.
+    """Marks each layer's weights, state, output and gradients on one batch for `multigrad compare`.
 
-    They come in the order computed, so the first divergence points at the layer at fault. The loss is
-    the compiled one, or else a mean of the outputs with seeded weights.
+    The values come in the order computed, so the first one that differs points to the layer at fault. The
+    model is not changed. Trainable torch modules are refused, and on TensorFlow and torch so are weights
+    inside `keras.remat`.
+
+    Args:
+        model: Any Keras model.
+        x: One batch of inputs.
+        y: The targets for the compiled loss. Without that loss, a seeded mean of the outputs stands in.
+        training: Passed to the model's call.
     """
     if _folder is None:
         return

@@ -3,6 +3,9 @@
 An assignment can't leave a trace, but a result can. So those variables go in and out as tensors, and are
 assigned afterwards. Nothing shows which they are until the function has run, so a trace that meets new
 ones is abandoned, and made again.
+
+Loops, `ops.cond` and checkpoints all use a `Carrier`. An optimizer inside one takes Keras's portable path,
+which changes variables only by `assign`.
 """
 
 import contextlib
@@ -33,14 +36,15 @@ class _FoundVariables(Exception):
 
 
 class Carrier:
-    """For one loop, branch or checkpoint.
+    """Passes the variables that one loop, branch or checkpoint assigns through its trace.
 
     Args:
-        label: Names it in errors.
-        outer: That of a loop whose whole body this is. Both carry the same variables, so they search once.
+        label: Names the loop in errors.
+        outer: The carrier of a loop whose whole body this is. Both carry the same variables, so they
+            search once.
 
     Attributes:
-        variables: Those that are carried.
+        variables: The variables that are carried.
         loss_sources: Where each loss came from that the last call added.
     """
 
@@ -50,7 +54,7 @@ class Carrier:
         self.loss_sources: list[LossSource] = []
 
     def until_found(self, run: Callable[[list[Tensor]], Result]) -> Result:
-        """Returns `run(values)`, which hands the variables' values to the engine, and on to `call`."""
+        """Returns `run(values)` for the carried variables' values, and retries while `call` finds more."""
         while True:
             with contextlib.nullcontext() if self._outer else contextlib.suppress(_FoundVariables):
                 return run(list(map(current_value, self.variables)))
@@ -76,7 +80,7 @@ class Carrier:
     def call_if_traced(
         self, values: Tensors, function: Callable[..., Result], *args: Any
     ) -> tuple[Result, list[Tensor], list[Tensor]]:
-        """As `call`. But where Python code runs each time, its assignments and losses need no help."""
+        """As `call`, except that untraced code runs directly, and makes its own assignments and losses."""
         if values or plugin().is_tracing():
             return self.call(values, function, *args)
         return function(*args), [], []
@@ -111,7 +115,7 @@ def switch_with_writes(
     branches: Sequence[Callable[..., Any]],
     *operands: Any,
 ) -> Any:
-    """The same for `keras.ops.switch`."""
+    """Stands in for `keras.ops.switch`, as `cond_with_writes` does for `cond`."""
     return _branch("`keras.ops.switch`", lambda each: switch(index, each, *operands), branches)
 
 

@@ -42,9 +42,9 @@ Change = tuple[Cell, Any, Any]  # With its old value and its new one.
 
 
 class Values:
-    """Some cells, with the value that each had when it was last looked at.
+    """Detects changes in some cells, by keeping the value that each had at the last check.
 
-    That is done for each step, when they have left the processor's cache, so it touches few objects.
+    The check runs at every step, on a cold processor cache, so it touches as few objects as it can.
     """
 
     def __init__(self, cells: Iterable[Cell] = ()) -> None:
@@ -69,7 +69,7 @@ class Values:
         self._values.insert(index, value)
 
     def changes(self) -> list[Change]:
-        """Those since the last look."""
+        """Returns the changes since the last check."""
         if all(map(operator.is_, self._values, self._present())):
             return []
         olds, news = self._values, list(self._present())

@@ -2,6 +2,9 @@
 
 `jit`, own steps, loops and checkpoints run the user's function by them. An optimizer or a metric is built
 at its first use, a branch of `ops.cond` may assign, and Python can't branch on a tensor.
+
+In `jit` and an own step, a watching scope finds the variables (`usage.py`). JAX first runs the function for
+shapes alone, which builds its optimizers, and then compiles it as a function of the variables' values.
 """
 
 import functools
@@ -48,11 +51,12 @@ _OF_AN_OP = ("multigrad.core.", "multigrad.foreign.", keras.layers.TorchModuleWr
 def run_as_compiled(
     label: str, remedy: str | None, function: Callable[..., Result], *args: Any
 ) -> Result:
-    """Calls the function by these rules.
+    """Calls the function by the rules of compiled code.
 
     Args:
-        label: Names it in errors.
-        remedy: How to keep it from being traced. With `None` it never is, and may branch in Python.
+        label: Names the function in errors.
+        remedy: Tells the user how to keep it from being traced. With `None` it never is, and may branch in
+            Python.
     """
     outer, handlers = mode().handlers, {}
     if hooks.METRIC_VARIABLES.name not in outer:
@@ -69,7 +73,7 @@ def run_as_compiled(
 
 
 def refusal_for(error: Exception, label: str, remedy: str | None) -> Refusal | None:
-    """What to raise in place of an engine's error about a trace, if it is one."""
+    """Returns the refusal for an engine's error about a trace, or `None` for any other error."""
     text = f"{type(error).__name__} {error}"
     if "[multigrad: " in text:
         return None
@@ -122,7 +126,7 @@ def called_by_engine_code(handler_module: str) -> bool:
 
 
 def _refuse_branch(as_bool: Callable[[Any], bool], tensor: Any) -> bool:
-    """An engine that runs Python each time could branch."""
+    """Refuses the user's `if tensor:` on an eager engine, since a tracing engine could not run it."""
     if plugin().is_tracing() or called_by_engine_code(__name__):
         return as_bool(tensor)
     raise TypeError(_BRANCH)
@@ -155,7 +159,7 @@ def _apply(
 
 
 def keeps_old_values(optimizer: Any) -> bool:
-    """Whether it may keep a variable's `value` past an update in place, as `ScheduleFreeAdamW` does."""
+    """Whether the optimizer may use a variable's `value` after updating it, as `ScheduleFreeAdamW` does."""
     steps = (inspect.unwrap(each.update_step) for each in innermost(optimizer))
     return any("value" in names_in(step.__code__).reads for step in steps)
 
@@ -175,7 +179,7 @@ def _apply_by_assign(apply: Callable[..., Any], *args: Any) -> Any:
 def _skip_backend_s_method(
     method: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    """Calls the portable one that it overrides."""
+    """Calls the portable optimizer method in place of the backend's override."""
     owner, name = method.__qualname__.split(".")
     cls = next(each for each in type(optimizer).__mro__ if each.__name__ == owner)
     return getattr(super(cls, optimizer), name)(*args, **kwargs)

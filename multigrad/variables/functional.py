@@ -2,6 +2,8 @@
 
 `lift`, `wrt=`, `jit`, the loops, the drivers, `record_model` and a stateless trainer's own steps all run
 the user's code through `functional`.
+
+An engine's cached trace would not see the new values, so the function runs through `Plugin.run_uncached`.
 """
 
 import functools
@@ -115,7 +117,7 @@ def rehearse(f: Callable[[], Any], known: Sequence[keras.Variable] = ()) -> Scop
     """Runs `f` only to build its layers and find its variables. Returns the scope that saw them."""
 
     def traced(variable: keras.Variable, value: Tensor) -> Tensor:
-        """Under a trace, a copy is traced too, so host code doesn't run on it."""
+        """Copies a variable's own value. In a trace the copy is traced, so host code doesn't run on it."""
         return ops.copy(value) if value is own_value(variable) else value
 
     scope = Scope([(each, ops.copy(current_value(each))) for each in known], on_read=traced)
@@ -142,7 +144,7 @@ def noticing_dropout(on_draw: Callable[[], None]) -> Block:
 def probe(f: Callable[..., Result], *args: Any) -> Result:
     """Runs `f` on made-up values, with all writes held and host calls refused.
 
-    It takes a new thread, which is outside every trace, tape and scope.
+    `f` runs on a new thread, which is outside every trace, tape and scope.
     """
     with ThreadPoolExecutor(1) as pool:
         return pool.submit(Mode(is_probing=True).run, lambda: Scope().run(f, *args)).result()

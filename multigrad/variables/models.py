@@ -21,7 +21,7 @@ _STOCK_MODULES = ("keras.", f"keras_{keras.config.backend()}.", "multigrad.train
 
 
 def is_built(root: keras.Layer) -> bool:
-    """Whether it and each layer within it are."""
+    """Whether the layer and all layers within it are built."""
     return all(layer.built for layer in all_layers(root))
 
 
@@ -32,7 +32,7 @@ def build_on(model: keras.Model, x: Any) -> None:
 
 
 def outputs_of(model: keras.Model, x: Any, *, training: bool) -> Any:
-    """Keras's steps pass `training` only to a `call` that names it."""
+    """Calls the model as Keras's steps do, which pass `training` only to a `call` that names it."""
     return model(x, training=training) if takes_training(model) else model(x)
 
 
@@ -88,7 +88,7 @@ def unwrapped(optimizer: Any) -> Any:
 
 
 def innermost(optimizer: Any) -> list[keras.optimizers.Optimizer]:
-    """`unwrapped`, or what is inside a `SAM` or a `MultiOptimizer`, which have no averages of their own."""
+    """Returns the optimizers inside any `LossScaleOptimizer`, `SAM` or `MultiOptimizer`."""
     outer = unwrapped(optimizer)
     if isinstance(inner := getattr(outer, "inner", None), keras.optimizers.Optimizer):
         return innermost(inner)
@@ -96,16 +96,16 @@ def innermost(optimizer: Any) -> list[keras.optimizers.Optimizer]:
 
 
 def compiled_optimizer(model: keras.Model) -> keras.optimizers.Optimizer:
-    """Keras's trainers and callbacks need one. An own step that was compiled with `None` leaves it idle."""
+    """Returns the model's optimizer. A model without one gets an idle SGD, which Keras's trainer needs."""
     if model.optimizer is None:
         model.optimizer = keras.optimizers.SGD()
     return model.optimizer
 
 
 def build_optimizer(model: keras.Model) -> None:
-    """TensorFlow's trainer leaves that to the first step, when it is too late for a snapshot.
+    """Builds the optimizer before the first step, so that a snapshot includes its variables.
 
-    A step of the model's own may give it other weights, so that one is left to do it.
+    An own step builds its optimizer itself, since it may give it other weights.
     """
     is_due = model.optimizer is not None and not model.optimizer.built and not has_own_step(model)
     if is_due and model.trainable_variables and is_built(model):
@@ -113,14 +113,14 @@ def build_optimizer(model: keras.Model) -> None:
 
 
 def build_on_weights(optimizer: keras.optimizers.Optimizer, weights: list[keras.Variable]) -> None:
-    """What its first `apply` would do. It goes by the class, past any stand-in for the method."""
+    """Builds the optimizer as its first `apply` would, bypassing any `build` set on the instance."""
     with keras.name_scope(optimizer.name, caller=optimizer):
         type(optimizer).build(optimizer, weights)
     optimizer.built = True
 
 
 def optimizers_of(model: keras.Model) -> dict[str, keras.optimizers.Optimizer]:
-    """Those that the model and its layers hold as attributes, alone or in a nest, each by its place."""
+    """Returns the optimizers that the model and its layers hold in attributes, by their paths."""
     found: dict[int, tuple[str, keras.optimizers.Optimizer]] = {}
     for index, layer in enumerate(all_layers(model)):
         for name, value in sorted(vars(layer).items()):
@@ -145,7 +145,7 @@ def log_totals(model: keras.Model) -> dict[tuple[str, ...], keras.Variable]:
 
 
 def variables_of_run(model: keras.Model) -> list[keras.Variable]:
-    """All that a step may change, each once."""
+    """Returns every variable that a step of the model may change, each once."""
     held = [variable for each in optimizers_of(model).values() for variable in each.variables]
     recurrent = (each for each in all_layers(model) if isinstance(each, keras.layers.RNN))
     unlisted = [*nests.flatten([each.states for each in recurrent])[0], *log_totals(model).values()]

@@ -73,13 +73,13 @@ class PythonState:
             self._watch_flag(weight)
 
     def watch_variable(self, variable: keras.Variable) -> None:
-        """Does that for a variable which the function turns out to read."""
+        """Watches whether a variable that the function reads is trainable, or is the global seed."""
         self._watch_flag(variable)
         if variable is getattr(existing_global_seed(), "state", None):
             self._read.add(Cell("Keras's global seed", "read by a library", existing_global_seed))
 
     def hold_as_constant(self, variable: keras.Variable) -> None:
-        """For a variable whose value a stateless engine has compiled in. Elsewhere it holds one object."""
+        """Watches a variable whose value a stateless engine has compiled in, so that a write recompiles."""
         self._read.add(Cell(variable.path, "read by a library", partial(own_value, variable)))
 
     def _watch_flag(self, part: keras.Layer | keras.Variable) -> None:
@@ -99,7 +99,7 @@ class PythonState:
             )
 
     def changed_from_outside(self) -> str | None:
-        """The path of a value that has changed since the function ran, which outdates it for good."""
+        """Returns the path of a value that changed since the function ran, if any. It must then recompile."""
         for cell, _, _ in self._read.changes():
             self._changed = cell.path
         return self._changed
@@ -125,7 +125,7 @@ class PythonState:
         put_back(self._read.changes() + self._others.changes())
 
     def _make_variable(self, make: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        """Only what is built once, and outlives the function, may make one."""
+        """Refuses a new variable, unless it is for an optimizer, or a layer that outlives the function."""
         known, built = set(map(id, self.layers)), objects_being_built()
         is_kept = any(id(each) in known or isinstance(each, keras.Optimizer) for each in built)
         if not is_kept and "is_made_outside" not in mode().notes:
@@ -133,7 +133,7 @@ class PythonState:
         make(*args, **kwargs)
 
     def _refuse_unseen_changes(self, ran: Container[CodeType]) -> None:
-        """No cell shows a new generator, or an iterator's place. The first run tells if their code runs."""
+        """Refuses a run that made an unseeded generator or advanced an iterator, which no cell shows."""
         if name := self._reach.unseeded_generator_in(ran):
             self._refuse_draw(f"{name}()")
         if path := self._reach.iterator_advanced_in(ran):

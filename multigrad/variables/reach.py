@@ -3,6 +3,9 @@
 The search goes by the names in the user's code. It follows globals, closures, containers, and each
 attribute or method that some code it has found names. Each place that holds a value becomes a `Cell`,
 which costs one call to read again.
+
+`PythonState` compares the cells between steps and across a run. Foreign code uses them to know when to trace
+again, to undo what a trace did, and to give a compiled call the values that it was traced with.
 """
 
 import argparse
@@ -65,7 +68,7 @@ run_by.register(types.MethodType, lambda value: (value.__func__, value.__self__)
 
 @run_by.register(types.FunctionType)
 def _run_by_function(function: Any) -> Iterable[Any]:
-    """One that a transform returns has the user's function in its closure."""
+    """Finds the user's function in the closure of one that a transform has returned."""
     is_ours = function.__globals__.get("__name__", "").startswith(_TRANSFORMS)
     closed = map(_contents, function.__closure__ or ()) if is_ours else ()
     return (*run_by.dispatch(object)(function), *filter(callable, closed))
@@ -150,7 +153,7 @@ class Reach:
         return [value for _, value in self._objects if isinstance(value, cls)]
 
     def variables(self) -> list[keras.Variable]:
-        """Those that the code names, and the weights of its layers."""
+        """Returns the variables that the code names, and the weights of its layers."""
         named = [value for value in self._seen.values() if isinstance(value, keras.Variable)]
         return named + [
             each for layer in self.instances(keras.Layer) for each in own_weights(layer)
@@ -327,7 +330,7 @@ def attribute_cell(path: str, owner: Any, name: str, use: Use) -> Cell:
 
 
 def _is_searched(value: Any) -> bool:
-    """Whether it is an object or a class whose attributes belong to the user."""
+    """Whether the value is an object or a class whose attributes belong to the user."""
     if isinstance(value, type):
         return not is_installed(value.__module__)
     is_record = isinstance(value, (types.SimpleNamespace, argparse.Namespace))
@@ -337,7 +340,7 @@ def _is_searched(value: Any) -> bool:
 
 
 def _is_a_package_s(value: Any) -> bool:
-    """Whether it is an object with attributes, and none of Python's, multigrad's or a tensor."""
+    """Whether the value is a third-party object with attributes, other than a tensor."""
     root = type(value).__module__.partition(".")[0]
     is_plumbing = root in sys.stdlib_module_names or root.startswith("multigrad")
     return hasattr(value, "__dict__") and not (is_plumbing or hasattr(type(value), "dtype"))
@@ -354,7 +357,7 @@ def _user_classes(cls: type) -> list[type]:
 
 
 def _implied_methods(cls: type) -> list[Any]:
-    """Those that run in a step though the user's code never names them, as `call` does."""
+    """Returns the user's methods that a step runs without naming them, such as `call`."""
     if issubclass(cls, keras.Model):
         return _definitions(cls, _OF_A_MODEL)
     bases = filter(_is_framework, cls.__mro__) if issubclass(cls, _KERAS_OBJECTS) else ()
@@ -414,7 +417,7 @@ def _rewind(generator: Any, pickled: bytes) -> None:
 
 
 def _forgets(value: Any) -> bool:
-    """Whether adding to it can't be undone by cutting its end off."""
+    """Whether adding to the container can't be undone by cutting its end off."""
     return isinstance(value, set) or (isinstance(value, collections.deque) and bool(value.maxlen))
 
 

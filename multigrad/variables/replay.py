@@ -41,11 +41,11 @@ class PythonValues:
         self._values = [(cell, cell.get()) for cell in cells]
 
     def forget_changed(self) -> None:
-        """After a run of the code, leaves it what it changes itself, such as a count of its calls."""
+        """Stops tracking the values that the code has just changed itself, such as a count of its calls."""
         self._values = [(cell, old) for cell, old in self._values if are_equal(old, cell.get())]
 
     def restored(self) -> AbstractContextManager[None]:
-        """A block in which they are as they were."""
+        """A block in which the Python values are restored to the recorded ones."""
         return holding(self._outdated())
 
     def _outdated(self) -> list[tuple[Cell, Any]]:
@@ -61,7 +61,11 @@ class PythonValues:
 
 
 class Replay:
-    """The mode, stack and layer's call that it was made in, and the Python values after its first `run`."""
+    """Runs a function more than once in the same surroundings.
+
+    Each `run` gets the mode, call stack and layer context from when the `Replay` was made. Later runs also
+    see the Python values as they were after the first. TensorFlow and torch need this for checkpoints.
+    """
 
     def __init__(self) -> None:
         self._mode, self._context, self._dtype = mode(), call_context(), autocast_dtype()
@@ -104,6 +108,7 @@ class Rerun:
         self.values: list[Tensor] = []
 
     def first(self, *args: Tensor) -> list[Tensor]:
+        """Runs the function for real, and records the variables that it reads and its host calls."""
         scope = Scope(is_differentiated=True)
         results = self._run(scope, journal.writing_to(self._entries), args)
         self.variables = list(scope.reads.values())
@@ -112,7 +117,7 @@ class Rerun:
         return results
 
     def again(self, *args: Tensor, values: Tensors | None = None) -> list[Tensor]:
-        """`values` stand in for the kept ones, for a gradient by them."""
+        """Repeats the first run. `values` replace those of `variables`, to take a gradient by them."""
         pairs = zip(self.variables, values or self.values, strict=True)
         scope, kept = Scope(pairs, is_differentiated=True), [list(runs) for runs, _ in self._runs]
         try:

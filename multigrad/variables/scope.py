@@ -163,7 +163,7 @@ class Scope(keras.StatelessScope):
         self._loss_layers[id(loss)] = layer_adding_loss()
 
     def added_losses(self) -> list[Tensor]:
-        """Those of `losses` that their layers still list."""
+        """Returns the entries of `losses` that their layers still list."""
         return [x for x in self.losses if id(x) in ids_of_losses(self._loss_layers[id(x)])]
 
     def pass_on_losses(self, values: Iterable[Tensor], are_counted: bool = False) -> None:
@@ -313,7 +313,7 @@ def writes_are_seen() -> bool:
 
 
 def is_replaced(variable: keras.Variable) -> bool:
-    """Whether a read may find another number than the variable holds. Those of `wrt=` are the same."""
+    """Whether a scope gives the variable another value than it holds. `wrt=` gives it the same value."""
     scope, key = current_scope(), id(variable)
     while scope is not None:
         is_given = key in scope.state_mapping and not getattr(scope, "are_own", False)
@@ -334,7 +334,7 @@ def is_varied(variable: keras.Variable) -> bool:
 
 
 def variables_read() -> list[keras.Variable]:
-    """Those that the open scopes have seen read."""
+    """Returns the variables that were read in the open scopes."""
     scope, variables = current_scope(), list[keras.Variable]()
     while scope is not None:
         variables += getattr(scope, "reads", {}).values()

@@ -21,7 +21,7 @@ class Snapshot:
         self.variables += new
 
     def renewed(self) -> "Snapshot":
-        """Itself, with the values that the variables have now."""
+        """Takes the variables' present values into this snapshot, and returns it."""
         self._values = plugin().read_again(self.variables, self._values)
         return self
 

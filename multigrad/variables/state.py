@@ -1,4 +1,4 @@
-"""State: the fixed form of a nest of it, the check on each new value, and writing it exactly once."""
+"""The state of layers and optimizers: its fixed form, the check on each new value, and its one write."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -92,7 +92,7 @@ class StateForm:
         return plugin().ensure_shapes(leaves, [ops.shape(leaf) for leaf in old], message)
 
     def check_arrays(self, state: Any, shapes: Sequence[Shape]) -> list[np.ndarray]:
-        """The same for values from the host, which are cast within their kind."""
+        """As `check_tensors`, for arrays from the host, which are cast within their kind of dtype."""
         leaves = self.leaves_of(state, shapes, on_host=True)
         return [self._check_array(leaf, index, shapes[index]) for index, leaf in enumerate(leaves)]
 
@@ -119,7 +119,7 @@ class StateForm:
 
 
 def constant_initializer(array: np.ndarray) -> Any:
-    """Variables made while Keras builds a model need a function, not a value."""
+    """Returns an initializer for the array. While Keras builds a model, a variable can't take a value."""
     return lambda shape, dtype=None: cast(np.broadcast_to(array, shape).copy(), dtype)
 
 
@@ -162,7 +162,7 @@ def require_one_write(
 
 
 def _is_being_found(variables: Sequence[keras.Variable]) -> bool:
-    """Whether a write to these ends the running trace. The next one carries them, and is checked."""
+    """Whether a `Carrier` has yet to find these variables. It will then trace again, and check the write."""
     carried = thread.mode.carried
     return carried is not None and not all(id(each) in carried for each in variables)
 

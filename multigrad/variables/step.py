@@ -4,6 +4,10 @@ A failed step leaves the weights or the layers' state half updated, and a statel
 Nothing shows whether a model calls the host until it does, which is too late for a snapshot. So once a
 program has host code, each new step function is wrapped, and its first step is prepared for. If no step
 calls the host, the wrapper does nothing to the model, its errors or its results.
+
+A `multigrad.Model`, and a model that has called the host, recover in every step function. A model with ops
+but no host code needs no wrapper: `Mode.run` refills a stateless trainer's variables after an error. Host
+calls run on an engine's own threads, so they find the step, as a `Caller`, in `engine/host_calls.py`.
 """
 
 import collections
@@ -74,7 +78,7 @@ class Step(StashOwner):
 
     @classmethod
     def of(cls, model: keras.Model, kind: Kind) -> "Step":
-        """The step around the model's present function, which gets one if it has none."""
+        """Returns the `Step` around the model's present function, and wraps that function if need be."""
         if not isinstance(step := getattr(model, f"{kind}_function"), Step):
             wrap_new_steps()  # A traceback may keep this one alive past the next `compile`.
             step = cls(model, kind, step)
@@ -131,7 +135,7 @@ class Step(StashOwner):
         return result
 
     def _new_snapshot(self) -> Snapshot:
-        """Fresh memory would cost a small step a third of its time, in page faults."""
+        """Takes a snapshot, into a spare one if possible. Page faults would slow a small step."""
         try:
             return self._spare.pop().renewed()
         except IndexError:

@@ -108,7 +108,7 @@ def _require_values(model: keras.Model) -> None:
 def _refuse_in_scope(
     make: Callable[..., Any], model: keras.Model, /, *args: Any, **kwargs: Any
 ) -> Any:
-    """A method that was looked up before the hook's first use comes here, before it empties anything."""
+    """Refuses a trainer method that bypassed the hook, having been looked up before it was installed."""
     if current_scope() is not None:
         raise Unsupported.of(
             "step",

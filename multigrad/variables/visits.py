@@ -1,6 +1,8 @@
-"""Sees and changes what chosen layers take and give, for one block on one thread.
+"""Sees and changes the inputs and outputs of chosen layers, for one block on one thread.
 
-Places and views both stand on this. The layers themselves are never edited.
+Places and views are both built on this, through the hooks on layer calls, so no layer is ever edited.
+`capture` keeps the visited values, `wrt=` passes them through taps, and a view's `outputs` replace them.
+`Plugin.traces_for` keeps cached traces from crossing into or out of the block.
 """
 
 import enum
@@ -154,7 +156,7 @@ def _holds_tensors(nest: Any) -> bool:
 
 
 def _changed(nest: Any, visits: Iterable[Visit]) -> Any:
-    """Keras ties a mask to a tensor's identity, so each new tensor is given the old one's."""
+    """Applies the visits to a nest. Each new tensor gets the mask of the one that it replaces."""
     for visit in visits:
         olds, structure = nests.flatten(nest)
         news, new_structure = nests.flatten(nest := visit.change(nest))

@@ -1,4 +1,4 @@
-"""What a plugin must pass. Call `check_plugin()` with its backend active."""
+"""The conformance suite for plugins. Call `check_plugin()` with the plugin's backend active."""
 
 import numpy as np
 from keras import ops
