@@ -17,7 +17,7 @@ _refuse = Primitive("multigrad_refuse")
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def refuse_forward_mode(values: list[Tensor], message: str) -> list[Tensor]:
-    """Only their tangents hold our primitive, which a converter such as jax2onnx would not know."""
+    """Returns the values. Only their tangents get the primitive, which a converter would not know."""
     return values
 
 
