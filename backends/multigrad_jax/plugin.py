@@ -30,7 +30,7 @@ jax.tree_util.register_pytree_node(
 _RIGHT_IN_KERAS = """
 image.resize image.sobel_edges linalg.cholesky linalg.cholesky_inverse linalg.det linalg.eigh
 math.segment_max math.segment_min nn.celu nn.gelu nn.hard_sigmoid nn.hard_tanh nn.max_pool
-nn.one_hot nn.selu numpy.cbrt numpy.fmod numpy.ldexp numpy.max numpy.maximum numpy.min
+nn.one_hot nn.selu numpy.argmax numpy.cbrt numpy.fmod numpy.ldexp numpy.max numpy.maximum numpy.min
 numpy.nextafter numpy.nonzero numpy.unique numpy.where
 """
 

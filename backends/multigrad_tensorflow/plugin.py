@@ -45,6 +45,10 @@ class TensorFlowPlugin(
     def as_tensor(self, value: Any) -> Tensor:
         if isinstance(value, tf.Tensor):
             return value
+        if isinstance(
+            value, np.ndarray
+        ):  # Keras's conversion would add a tenth to a solver's step.
+            return tf.constant(value)
         if isinstance(value, tf.SparseTensor):
             return tf.sparse.to_dense(value)
         return tf.convert_to_tensor(super().as_tensor(value))

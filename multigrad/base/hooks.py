@@ -419,6 +419,12 @@ NEW_EPOCHS = Hook(
     "Each backend shuffles in its own way, and takes its own look at the first batches.",
     (keras_internals.EpochIterator, "__init__"),
 )
+SYMBOLIC_BUILDS = Hook(
+    "symbolic builds",
+    "While a part of a model is unbuilt, some trainers look at the first batches before each validation.",
+    *_defining("_symbolic_build", keras.Model),
+    *_defining("_maybe_symbolic_build", keras.Model),
+)
 EPOCH_RESETS = Hook(
     "epoch resets",
     "This is the only sign that a trainer has ended its look at the first batches.",

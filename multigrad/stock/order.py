@@ -114,5 +114,5 @@ class OrderedDataset(keras.utils.PyDataset):
             self.dataset.on_epoch_begin()
 
     def on_epoch_end(self) -> None:
-        self.is_looking, self.seen = False, []
+        self.is_looking = False
         self.dataset.on_epoch_end()

@@ -28,6 +28,7 @@ _epoch_on_thread: dict[int, int] = {}
 def handlers(seed: int) -> dict[hooks.Hook, hooks.Handler]:
     return {
         hooks.NEW_EPOCHS: functools.partial(_prepare, seed),
+        hooks.SYMBOLIC_BUILDS: _begin_a_look,
         hooks.EPOCH_RESETS: _end_the_look,
         hooks.EPOCH_NUMBERS: _note_epoch,
         hooks.EPOCHS: _run_epoch,
@@ -85,6 +86,18 @@ class _Look:
             if len(self.seen) <= self.most_batches:
                 self.seen.append(batch)
             yield batch
+
+
+def _begin_a_look(
+    proceed: Callable[..., None], model: keras.Model, iterator: Any = None, **options: Any
+) -> None:
+    """`fit` keeps its source of validation batches, so that may get a look in each epoch."""
+    if look := getattr(iterator, "multigrad_look", None):
+        look.has_ended, look.seen, look.rest = False, [], None
+    dataset = getattr(getattr(iterator, "data_adapter", None), "py_dataset", None)
+    if isinstance(dataset, OrderedDataset):
+        dataset.is_looking = True
+    proceed(model, iterator, **options)
 
 
 def _end_the_look(proceed: Callable[..., None], epochs: Any) -> None:

@@ -49,6 +49,14 @@ def from_initial(combine: Callable[[Tensor, Any], Tensor]) -> Handler:
     return reduce
 
 
+@for_floats
+def first_nan(proceed: Proceed, x: Tensor, axis: Any = None, keepdims: bool = False) -> Tensor:
+    """As in NumPy, the index of the extreme is that of the first NaN, if there is one."""
+    is_nan, along = ops.isnan(x), {"axis": axis, "keepdims": keepdims}
+    first = ops.argmax(ops.cast(is_nan, "int32"), **along)
+    return ops.where(ops.any(is_nan, **along), first, proceed(x, **along))
+
+
 def argpartition(proceed: Proceed, x: Any, kth: int, axis: int | None = -1) -> Tensor:
     x = ops.convert_to_tensor(x)
     size = x.shape[axis] if axis is not None else None

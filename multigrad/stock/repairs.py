@@ -84,6 +84,7 @@ _ROWS: dict[str, tuple[Handler, str]] = {
     ),
     "image.hsv_to_rgb": (images.hsv_to_rgb, "TensorFlow gives it no gradient."),
     "image.sobel_edges": (images.sobel_edges, "TensorFlow mirrors the image at its edge."),
+    "numpy.argmax numpy.argmin": (reductions.first_nan, "TensorFlow passes over a NaN."),
     "numpy.argpartition": (
         reductions.argpartition,
         "The order is open, and torch truncates floats.",

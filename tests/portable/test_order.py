@@ -1,5 +1,6 @@
 """The order of the batches in `fit` depends on the seed and the epoch alone."""
 
+import multigrad as mg
 import keras
 import numpy as np
 import pytest
@@ -91,3 +92,19 @@ def test_prediction_keeps_the_order_of_a_py_dataset():
 
 def test_a_generator_loses_no_batch():
     assert rows_seen(((row[None], row[None]) for row in ROWS), shuffle=False) == list(range(7))
+
+
+class OwnSteps(mg.Model):
+    """Its compiled loss is never built, so some trainers look at the data before each validation."""
+
+    def train_step(self, data):
+        return {"row": data[0][0, 0]}
+
+    test_step = train_step
+
+
+def test_validation_reads_the_same_batches_while_a_part_is_unbuilt():
+    dataset, model = Logged(), OwnSteps()
+    model.compile(loss="mse")
+    model.fit(ROWS, ROWS, validation_data=dataset, epochs=3, verbose=0)
+    assert [each for each in dataset.calls if isinstance(each, int)] == [0, 1, *[*range(7)] * 3]

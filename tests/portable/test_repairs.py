@@ -57,6 +57,13 @@ def test_slopes_follow_the_conventions(function, x, slope):
     close(native_grad(function, tensor(x)), slope, 1e-5)
 
 
+@pytest.mark.parametrize("name", ["argmax", "argmin"])
+def test_the_index_of_an_extreme_is_that_of_a_nan(name):
+    x = np.float32([[1, np.nan, 2], [np.nan, 1, np.nan], [3, 4, 0]])
+    for axis in (None, -1):
+        close(getattr(ops, name)(x, axis), getattr(np, name)(x, axis))
+
+
 def test_eigh_takes_the_symmetric_part():
     def largest(x):
         return ops.eigh(x)[0][1]
@@ -219,6 +226,7 @@ WITNESSES = {
     "numpy.ravel": ["ops.binary_crossentropy, after nothing"],
     "numpy.percentile": ["ops.percentile, ties"],
     "numpy.nanpercentile": ["ops.nanpercentile, ties"],
+    "numpy.argmax": ["ops.argmax, gaps"],
     "numpy.median": ["ops.median, ties"],
     "numpy.nanmedian": ["ops.nanmedian, ties"],
     "numpy.std": ["ops.std, ties"],

@@ -96,6 +96,7 @@ ALONG_AN_AXIS = (
 )
 each(ALONG_AN_AXIS, M)
 each(ALONG_AN_AXIS, TIES, variant="ties", axis=-1)
+each("argmax argmin", GAPS, variant="gaps", axis=0)
 each("median nanmedian sort max", TIES, variant="odd", axis=0)
 each("median nanmedian max", TIES, variant="all ties")
 each("median nanmedian", TIES[:3, :3], variant="odd ties", axis=(0, 1), keepdims=True)
