@@ -13,12 +13,14 @@ __all__ = ["ResetStates", "RollBackOnError"]
 
 
 class ResetStates(keras.callbacks.Callback):
-    """Resets all states at the start of each epoch, and optionally within it.
+    """Calls `reset_states` at the start of each epoch, and optionally within it.
 
-    Validation, `evaluate` and `predict` start from reset states too, and put back what they found.
+    Under this callback, validation, `evaluate` and `predict` start from reset states too, and afterwards
+    put the earlier states back.
 
     Args:
-        every: "epoch", or a number of batches, counted from the start of the epoch.
+        every: "epoch", or a number of batches, counted from the start of the epoch. The number must be a
+            multiple of `steps_per_execution`.
     """
 
     def __init__(self, every: Literal["epoch"] | int = "epoch") -> None:
@@ -58,10 +60,19 @@ class ResetStates(keras.callbacks.Callback):
 
 
 class RollBackOnError(keras.callbacks.Callback):
-    """If a step fails for any reason, or Ctrl-C stops it, restores the last snapshot.
+    """Restores the last snapshot of the model if a step fails for any reason, or Ctrl-C stops it.
 
-    The snapshot holds the weights, the layers' state, the optimizer and the metrics. A model with
-    a host op keeps its last good step without this callback.
+    The snapshot holds the weights, the layers' state, the optimizer and the metrics. The callback covers
+    only the call of `fit`, `evaluate` or `predict` that it is passed to.
+
+    When a host op fails, a model keeps its last good step without this callback, in the `_on_batch`
+    methods too. With `steps_per_execution`, that is its last whole execution. There are exceptions:
+
+    - An op that is declared only after `fit` has begun, as in a layer's `build`.
+    - A model that makes its own step functions, without calling Keras's.
+    - On TensorFlow, weights that the failing step created, which have no earlier value.
+    - On TensorFlow, the step in which an eager model first reaches a host op, unless that is its first
+      step. The error then says that the layers' state may have advanced.
 
     Args:
         every: The number of steps between snapshots. One is also taken at the start, and after

@@ -57,11 +57,22 @@ def minimize(
 ) -> Result:
     """Minimizes `fun`, which maps a value like `x0` to a scalar tensor.
 
+    The run works in the dtype of `x0` as a tensor, or in float64 while that is `floatx`. It needs values, so
+    for compiled code call it in a host op. In an op's forward it runs only eagerly, and one of Keras's own
+    optimizers must be made outside the op.
+
+    A method can stall in a narrow valley, so each claim of convergence is checked, unless a gradient or a
+    distance has met a `tolerance` that you gave. The check follows up to 20 conjugate directions downhill,
+    and looks for a way off a saddle or a plateau. If it finds a clearly lower point, a line search or one of
+    Shor's methods goes on from there, and any other optimizer from where it was. After 30 such stalls the
+    run fails.
+
     Args:
-        fun: Written in `keras.ops`. It is compiled once, with its gradient. What it writes to
-            variables, such as batch statistics, is dropped.
+        fun: Written in `keras.ops`. It is compiled once with its gradient, except on torch. What it
+            writes to variables, such as batch statistics, is dropped, and its dropout masks stay fixed.
         x0: The start: a tensor, an array or a nest of them, real or complex.
-        optimizer: Defaults to `LBFGS()`. Passed again with the last result as `x0`, it carries on.
+        optimizer: Any Keras optimizer. Defaults to `LBFGS()`. To carry on with a run, pass the same one
+            again, with the last `result.x` as `x0`.
         max_iterations: The most steps to accept.
         tolerance: Stops when the largest gradient entry is within it. 0 turns the test off. The
             default is 1e-5 in float32 and 1e-9 in float64, and less where the loss is flat, so that
@@ -111,17 +122,29 @@ def least_squares(
     run_eagerly: bool = False,
     max_matrix_bytes: int = MAX_MATRIX_BYTES,
 ) -> Result:
-    """Minimizes the sum of the squares of `residual(x)`, by Levenberg-Marquardt.
+    """Minimizes the sum of the squares of `residual(x)`, by `LevenbergMarquardt`'s method.
 
     The result's `fun` is that sum, with no factor of ½. Its `residuals` are those at `x`, and its
-    `covariance` estimates that of `x`.
+    `covariance` estimates that of `x`. The run fails if no step lowers the sum and rounding doesn't explain
+    that. The message then names the cause: a plateau, a kink, a wrong Jacobian or residuals that change.
+
+    With up to 100 unknowns, two more things are done. A rank-deficient Jacobian can hide a saddle or a
+    plateau, so the solver looks for a way off before it stops, at about one Jacobian for each unknown, up
+    to 20. It can't leave a plateau whose slope is exactly 0, and may report success there, with an infinite
+    `covariance`. And where the chain rule gives NaN, as for (t/k)ⁿ at t = 0, it takes differences.
+
+    Half precision, dropout in training mode, and residuals or a Jacobian that are not finite at the start
+    are refused. Later in the run, the solver backs off from such a point. Through a host op's finite
+    differences, a Jacobian costs at most one set of differences.
 
     Args:
         residual: Maps a value like `x0` to a tensor or a nest of them, real or complex.
-        x0: As for `minimize`, like `bounds`, `max_iterations`, `callback`, `verbose` and `run_eagerly`.
+        x0: As for `minimize`. So are `bounds`, `max_iterations`, `callback`, `verbose` and `run_eagerly`.
         loss: Limits the pull of outliers, as in SciPy. The sum becomes Σ f_scale²·ρ(|r/f_scale|²),
             where ρ(z) is z for "linear", 2(√(1 + z) − 1) for "soft_l1", z up to 1 and then 2√z − 1
-            for "huber", and ln(1 + z) for "cauchy".
+            for "huber", and ln(1 + z) for "cauchy". `history`, `jac` and `tolerance` refer to that sum too.
+            Under "soft_l1" and "huber", the rounding of a huge outlier can hide the other residuals, so
+            use float64 or "cauchy" for that.
         f_scale: The size at which a residual starts to count as an outlier. "linear" ignores it.
         tolerance: Stops when the largest gradient entry is within it. 0 turns the test off. By default
             it stops when an undamped step would change neither `fun` nor `x` beyond rounding.
@@ -192,18 +215,35 @@ def fit_full_batch(
     callbacks: Sequence[keras.callbacks.Callback] | None = None,
     verbose: int = 1,
 ) -> Result:
-    """Minimizes the compiled loss, with regularizers and added losses, by the compiled optimizer.
+    """Trains a compiled model on all its data at once, until its optimizer converges.
 
-    The model is left at the best point, even after Ctrl-C. A later call keeps the optimizer's
-    curvature or damping. Dropout masks and the layers' state are held fixed throughout.
+    The objective is the compiled loss, with regularizers and added losses. Convergence is tested as in
+    `minimize`. The model is left at the best point, even after Ctrl-C. Constraints apply to the start too,
+    and under `mixed_float16` the loss is scaled, as in `fit`.
+
+    Each call compiles the objective again, so it sees any change to the model. A later call keeps the
+    optimizer's curvature or damping, even on new data, where only Shor's methods start afresh.
+
+    Dropout masks and the layers' state are held fixed, and `result.fun` is the loss under those masks. A
+    batch normalization that runs in training mode ends with the statistics of the data. If it is called
+    several times, it ends with their mean. `result.fun` is then the loss in inference mode, and `success`
+    is false if that differs from the loss that training reached.
+
+    A model is refused if its `fit` does more than descend one fixed loss. Examples are a `train_step` of its
+    own, `use_ema`, `SpectralNormalization`, batch normalization with `renorm`, and a `Prune` with steps left.
+    So is a weight that is read in the backward of a custom gradient, in a `TorchModuleWrapper`, or on
+    TensorFlow and torch inside `keras.remat`.
 
     Args:
-        model: A compiled model.
+        model: A compiled model. While `floatx` is float64, its weights must be too.
         x: The inputs: an array, a tensor or a nest of them, as are `y` and `sample_weight`.
-        batch_size: The most rows to evaluate at once. It only bounds memory.
-        max_iterations: As for `minimize`, like `tolerance` and `verbose`.
+        batch_size: The most rows to evaluate at once. It only bounds memory, though dropout masks depend on
+            it. A loss that depends on the split is refused, as with batch normalization or a mask.
+        max_iterations: As for `minimize`. So are `tolerance` and `verbose`. After `BackupAndRestore`, the
+            earlier iterations count too.
         callbacks: Keras callbacks. Each accepted step is an epoch, with "loss" in its logs. Between
-            epochs they may not change what the loss depends on.
+            epochs they may not change what the loss depends on. If one sets other weights at the end, as
+            `restore_best_weights` may, the result describes those.
     """
     limits = Limits(max_iterations, tolerance, verbose)
     if batch_size is not None and not is_count(batch_size):

@@ -78,14 +78,29 @@ class _Parts(NamedTuple):
 class TorchLayer(keras.Layer):
     """Runs a `torch.nn.Module`, whose parameters and buffers become the layer's variables.
 
-    They keep their names and start with the module's values. The module itself is not trained: see
-    `to_module`. The layer's arguments go to the module, and `training` sets its mode.
+    The variables keep their names and ties, and start with the module's values. The module itself is not
+    trained: see `to_module`. It follows the rules of `foreign_op`, and also these:
+
+    - The layer's arguments go to the module, but Keras's masks don't. A Hugging Face output comes back as
+      a dict that also has the fields as attributes.
+    - `training` goes to the module's `train`, which you can override to keep a part in one mode. Buffers
+      move once per call, even inside a checkpoint.
+    - `trainable = False` freezes the parameters and buffers. As in Keras, a normalization then uses its
+      statistics, and dropout goes on.
+    - Floats in the module's own precision follow the layer's dtype, and other tensors keep theirs. Complex
+      parameters are refused.
+    - Checkpoints, hooks and attributes work as in plain torch, but no file or rollback covers an attribute.
+      If the layer is called twice for one gradient, a parameter's hook must be linear.
+    - Two layers of one model may not share a parameter. Wrap one module that holds both uses.
+    - On replicas of TensorFlow or torch, the module may not draw. Set its dropout rates to 0, and add
+      `multigrad.random.Dropout` outside.
 
     Args:
         module: A module, or a function of no arguments that makes one. A saved model loads by that
             function's registered name, or else needs the module in `custom_objects`, under the
             layer's name.
-        seed: Of the module's dropout and other draws. The same seed gives the same masks on every backend.
+        seed: Seeds the module's dropout and other draws. On a CPU, one seed gives the same numbers on
+            every backend.
         **layer_kwargs: As for `keras.Layer`. Under mixed precision the module runs in `torch.autocast`.
     """
 
@@ -232,7 +247,7 @@ class TorchLayer(keras.Layer):
         return output
 
     def to_module(self) -> Any:
-        """Returns a copy of the module, with the layer's present weights and buffers."""
+        """Returns a copy of the module, in its own mode, with the layer's present weights and buffers."""
         sync_variables()
         adapter, variables = self._parts.value.adapter, self._parts.value.variables
         return adapter.copy_with({name: variable.numpy() for name, variable in variables.items()})

@@ -24,17 +24,25 @@ _ENTRIES_AT_ONCE = (
 
 @dataclasses.dataclass(frozen=True)
 class FiniteDifference:
-    """Pass as a host op's `gradient=` when it has no backward.
+    """Estimates a host op's gradient by finite differences. Pass it as `gradient=`.
 
-    For n values in a row of an input, "central" takes 2n further calls per row and "forward" n.
-    A tangent takes at most 4 and 2, at any n. An entry that is far below `scale` may take more, as its
-    step is shortened until the slope settles.
+    For n values in a row of an input, "central" takes 2n further calls per row and "forward" n. A
+    vectorized op takes that many per batch. Forward mode takes at most 4 and 2, at any n. An input that
+    needs no gradient, such as `y_true`, costs no calls, except on eager TensorFlow.
+
+    If the step dwarfs an entry, as 0.005 does a rate of 0.001, it is shortened until the slope settles,
+    which takes more calls. A difference that is not finite is an error.
+
+    In a driver with bounds, differences become one-sided beside a bound. An op that gets the unknowns
+    themselves is never called outside. One that gets values computed from them may be, and if it raises
+    or gives NaN there, the other side is used.
 
     Args:
         method: "central" or "forward".
-        step: A fixed step. The default is ε^⅓·max(|x|, scale) for central differences and
-            ε^½·max(|x|, scale) for forward ones, with ε of the array that the function gets.
-        scale: The size below which the first step stops shrinking with `x`.
+        step: A fixed step, for a noisy function. The default is ε^⅓·max(|x|, scale) for central
+            differences and ε^½·max(|x|, scale) for forward ones, where ε is the machine epsilon of the
+            array that the function gets.
+        scale: The typical size of the inputs. Setting it for small inputs spares the shortening.
     """
 
     method: Literal["central", "forward"] = "central"

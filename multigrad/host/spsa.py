@@ -28,16 +28,22 @@ _backwards_of_unnamed: dict[int, Iterator[int]] = collections.defaultdict(iterto
 
 @dataclasses.dataclass(frozen=True)
 class SPSA:
-    """Pass as a host op's `gradient=`, for simultaneous perturbation (Spall, 1992).
+    """Estimates a host op's gradient by simultaneous perturbation (Spall, 1992). Pass it as `gradient=`.
 
-    It moves all the entries of a row at once, each by ±`step`, and takes a central difference. That
-    costs 2·`samples` calls per row at any width. The gradient is right only on average, so it suits
-    SGD and Adam. Line searches and forward mode refuse it.
+    SPSA moves all the entries of a row at once, each by ±`step` at random, and takes a central
+    difference. That costs 2·`samples` calls per row and input, at any width. The gradient is right only
+    on average, so it suits SGD and Adam. Line searches, Levenberg-Marquardt, forward mode and the replicas
+    of TensorFlow and torch refuse it. Its moves may cross a driver's bounds by up to `step`.
+
+    The directions depend on `seed`, the op's name, the training step, the row and the input. In `fit` the
+    step is the optimizer's count, so a saved model goes on as the unbroken run would. Elsewhere it is the
+    number of the op's earlier backwards. Several calls of one op in a step get their directions in the
+    order in which the engine runs their backwards.
 
     Args:
         samples: How many directions to average over.
         step: How far each entry moves. Make the change that it causes larger than the noise.
-        seed: With the op's name, the step of training, the row and the input, it fixes the directions.
+        seed: Selects the sequence of directions.
     """
 
     samples: int = 1

@@ -28,7 +28,7 @@ _LAYER_ARGUMENTS = set(inspect.signature(keras.Layer.__init__).parameters)
 
 @keras.saving.register_keras_serializable("multigrad")
 class OpLayer(keras.Layer):
-    """Calls an op, owning the inputs named in `weights`.
+    """A layer that calls an op, and holds some of the op's inputs as weights.
 
     The layer's input fills the op's other inputs in order; pass a list for several. Once built,
     `layer.op_weights` maps each name to its variable, or its nest of them.

@@ -44,17 +44,35 @@ _ROWS_HINT = " In `Recurrent`, each row has its own state, so `step` may not red
 
 @keras.saving.register_keras_serializable("multigrad")
 class Recurrent(keras.Layer):
-    """Runs the `step` of a `StatefulLayer` along axis 1 of its inputs, as a loop.
+    """Runs the `step` of a `StatefulLayer` along axis 1 of its inputs, as a `scan`.
 
     Gradients cross time steps, and never batches. `step` gets one state per row. If the layer has
-    `streams`, the last state is kept for the next batch. Otherwise each row starts from the initial
-    state. A masked step leaves the state alone, and outputs zeros.
+    `streams`, the last state is kept for the next batch, as far as its `update` allows. Otherwise each row
+    starts from the initial state. Several `Recurrent`s may wrap one layer, and still share it after saving.
+
+    Inputs, outputs and state may be nests. The step may call sublayers, ops, host ops, and a `Recurrent`
+    whose layer has no `streams`. Dropout draws anew at each time step, in a Keras cell too. The step may
+    not add a loss, or hold a second stateful layer unless that has `resettable=False`.
+
+    One row may not affect another, except through statistics in training, as in `BatchNormalization`. At
+    its first call, the layer checks that on four made-up rows, in sizes up to 10⁷, without calling host
+    ops. A step that fails on those rows goes unchecked.
 
     Args:
         layer: A `StatefulLayer`, whose step treats each row by itself.
-        return_sequences: If false, it returns only each row's last output that is not masked.
-        checkpoint: As for `scan`. Only one state in so many time steps is kept for the gradient.
+        return_sequences: If false, the result is each row's last output that is not masked.
+        checkpoint: As for `scan`. With `k`, only every k-th state is kept for the gradient.
         **kwargs: As for `keras.Layer`. `dtype` is that of the outputs, and defaults to the layer's.
+
+    Masks:
+        A masked time step leaves the row's state alone, and outputs zeros. The outputs get a mask of shape
+        (batch, time). With a mask of shape (batch, time, words), a time step is masked if all its words
+        are. With several masked inputs, it is masked if any input is. `step` and its sublayers get each
+        input's mask at that time step.
+
+        A masked row runs on a copy of a real time step, whose results are dropped, so padding never
+        reaches the gradient. If the layer keeps statistics, that row keeps its own mask, so the step must
+        not divide by the mask's sum.
 
     Examples:
         >>> class Total(mg.StatefulLayer):

@@ -21,7 +21,7 @@ def reset_states(model: keras.Layer) -> None:
 
 @contextlib.contextmanager
 def preserve_states(model: keras.Layer) -> Iterator[None]:
-    """On exit, puts back the states that `reset_states` would reset. Weights are left alone."""
+    """A `with` block that puts the model's states back on exit: those that `reset_states` would reset."""
     snapshot = take_states(model)
     try:
         yield

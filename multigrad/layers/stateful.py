@@ -28,12 +28,26 @@ _SETTINGS: dict[str, tuple[Callable[[Any], bool], str]] = {
 class StatefulLayer(keras.Layer):
     """A layer that carries state from each call to the next. Define `initial_state` and `step`.
 
+    - `step` must be pure. Its `state` is a constant, so no gradient reaches an earlier call. `state += x`
+      makes a new tensor on every backend.
+    - The state advances once per call, and never for building or tracing. Calls from several threads take
+      turns. A new state of another structure, shape or dtype is an error, and the old one stays.
+    - Floats in the state take the layer's variable dtype, and Python integers become int32. TensorFlow
+      stores those as int64, which XLA can reach on a GPU.
+    - Under mixed precision, the state, the input, the weights and the sublayers are float32, and the
+      output is cast to the compute dtype. So don't share a sublayer with a part of the model that should
+      stay in half precision.
+    - Sublayers see the input's mask. To pass it on, set `self.supports_masking = True`.
+    - A saved model holds the state and its initial value.
+
+    `streams`, `update` and `resettable` are fixed once the constructor has returned.
+
     Args:
-        streams: If given, each of up to this many rows of a batch has a state of its own.
-            Otherwise the whole batch shares one.
+        streams: If given, each of up to this many rows of a batch has a state of its own. A shorter batch
+            advances only the first states. Without it, the whole batch shares one state.
         update: "always", or "training" to advance the state only when `training` is true.
         resettable: False marks learned state, such as a codebook. Only the layer's own `reset_state`
-            then resets it, and not `reset_states` or `ResetStates`.
+            then resets it, and `reset_states`, `preserve_states` and `ResetStates` skip it.
         **kwargs: As for `keras.Layer`. `trainable=False` freezes weights, not state.
 
     Examples:
@@ -84,7 +98,10 @@ class StatefulLayer(keras.Layer):
         self._state_variables: list[keras.Variable] = []
 
     def initial_state(self, input_shape: Any) -> Any:
-        """Returns a tensor or a nest. With `streams`, it describes one row."""
+        """Returns the first state, as a tensor or a nest. With `streams`, it describes one row.
+
+        This runs once, when the layer is built, so the initial state can't be learned.
+        """
         raise NotImplementedError
 
     step: Callable[..., tuple[Any, Any]] = lambda self, state, x: NotImplemented

@@ -27,8 +27,9 @@ class Weight:
     """Describes a weight of an `OpLayer`.
 
     Args:
-        shape: A negative entry `k` stands for the size of axis `k` of the layer's first input.
-        initializer: As in `keras.Layer.add_weight`, like the other arguments.
+        shape: The weight's shape. A negative entry takes its size from that axis of the layer's first
+            input, so `(-1, 4)` is a kernel with four units.
+        initializer: As in `keras.Layer.add_weight`. So are `regularizer`, `constraint` and `trainable`.
     """
 
     shape: Sequence[int]

@@ -16,12 +16,17 @@ from multigrad.optimizers.packing import Packing
 
 @keras.saving.register_keras_serializable("multigrad")
 class Bounds(keras.constraints.Constraint):
-    """Keeps values between `lower` and `upper`. It is a Keras constraint, and what `bounds=` takes.
+    """Keeps values between `lower` and `upper`. Pass it as a driver's `bounds=`, or as a Keras constraint.
+
+    As a constraint it works with any of Keras's optimizers. Of the ready-made methods, the drivers allow
+    bounds only with `LBFGS` and `LevenbergMarquardt`, whose stopping test ignores the gradient entries that
+    a bound holds back. Where the slope is infinite on a bound, a start on it is refused, and
+    `least_squares` stays just inside it.
 
     Args:
         lower: A number, `None` for no bound, or an array that broadcasts to the values. For a nest of
-            values, it may be a nest of those, in which a list has one entry for each entry of the values'
-            list.
+            values, it may be a nest of those. For a list of arrays, give one number, or a list with one
+            bound for each.
         upper: Likewise.
 
     Examples:

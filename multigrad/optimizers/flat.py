@@ -35,11 +35,32 @@ _DRIFT = (
 class FlatOptimizer(SelfConfiguring):
     """A Keras optimizer defined by `initial_state(x)` and `step(state, x, g)`.
 
-    Set the class attribute `host = True` to write both in NumPy.
+    `x` holds all trainable weights as one vector, in their widest dtype and at least float32. `g` is their
+    gradient. It is dense, with repeated embedding rows summed before clipping. An unused weight has a zero
+    gradient, and is stepped and decayed like any other. If a step raises an error, or changes the state's
+    structure, shapes or dtypes, no weight changes.
+
+    Set the class attribute `host = True` to write both methods in NumPy. Plain `fit` then copies the state
+    at each step, and on TensorFlow needs `jit_compile=False`.
+
+    On TensorFlow, an `initial_state` that depends on the values of `x` needs the model built before `fit`.
+    Under `mixed_float16`, a step that names `loss` needs `compile(auto_scale_loss=False)` and the
+    optimizer's own `loss_scale_factor`, unless it also looks again.
 
     Args:
         learning_rate: A number or a schedule, for a `step` that names it.
         **kwargs: Keras's standard arguments, such as `clipnorm` and `weight_decay`.
+
+    Looking again:
+        A call of `value_and_grad` or `hvp` in `step` is a look. Its results are not scaled or clipped.
+        Under `mixed_float16`, a look that overflows skips the step and lowers the loss scale. In a driver
+        it sees all the data, and a point outside the bounds is moved onto them. On torch, a step that
+        looks again runs eagerly, even with `jit_compile=True`.
+
+        Such a step refuses a bare `apply`, a `MultiOptimizer`, `host = True`, gradient accumulation and a
+        trainable `TorchModuleWrapper`. On TensorFlow and torch, it also refuses replicas, and a weight
+        that is read inside `keras.remat`. On JAX and MLX, it refuses a model that assigns a variable which
+        the model doesn't list, such as a stateful RNN's or the seed of an unseeded draw.
 
     Examples:
         >>> class Descent(mg.FlatOptimizer):
@@ -126,7 +147,7 @@ class FlatOptimizer(SelfConfiguring):
         return not self.host or plugin(self._label).compiles_calls_to("python")
 
     def initial_state(self, x: Any) -> Any:
-        """Returns a nest of values of any shapes. The default is no state."""
+        """Returns the first state for the weights `x`: a nest of any shapes. The default is no state."""
         return None
 
     def flatten(self, parts: Sequence[Any]) -> Any:
@@ -208,7 +229,7 @@ class FlatOptimizer(SelfConfiguring):
         return super().scale_loss(loss)
 
     def apply(self, grads: Sequence[Any], trainable_variables: Any = None) -> None:
-        """Combines the replicas and makes all gradients dense first, as clipping must see sums."""
+        """Takes one step. The gradients are first made dense and combined over replicas, for clipping."""
 
         looks = self._offered_looks() if self._looks_again else None
 

@@ -27,6 +27,11 @@ class LevenbergMarquardt(ReadyMade):
     the bend is refined up to three times, which is cheap beside a new J. λ falls after a good step
     and rises after a bad one. It is kept from call to call, and saved.
 
+    J is built from per-example gradients, a group of rows at a time, so its memory does not grow with the
+    rows. With n weights and m residuals, a step solves a system of the smaller size. Each call first checks
+    that every row gives the same result alone as in its batch, which costs about one more J.
+    `optimizer.iterations` counts the accepted steps.
+
     Args:
         scaled: If true, D holds the squared norms of J's columns, so it suits weights of any units.
             Earlier, larger norms fade with the loss, and a weight with little effect is damped by its

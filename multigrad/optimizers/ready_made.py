@@ -196,11 +196,19 @@ class LBFGS(LineSearchOptimizer):
     An iteration reads the history twice, and costs O(memory·n). With `Bounds` or `NonNeg` it takes
     the direction of L-BFGS-B, in O(memory²·n).
 
+    The line search, which `BFGS` and `SSBroyden` share, meets the strong Wolfe conditions (c₁ = 1e-4,
+    c₂ = 0.9) by cubic interpolation. It backs off from values that are not finite, and skips an update with
+    bad curvature. It evaluates the start twice, and the accepted point again after a failed search, and
+    raises an error if the loss has changed by more than rounding.
+
+    In plain `fit`, each step is one evaluation. `fit` ends on the accepted point, but its callbacks also
+    see the trials. So `save_best_only` and `restore_best_weights` must monitor a validation value.
+
     Args:
         memory: How many steps to remember.
         max_matrix_bytes: A larger R, which is memory-by-memory, is refused.
-        **kwargs: `learning_rate` scales the first trial of each search. Clipping, decay, averaging
-            and accumulation are refused.
+        **kwargs: `learning_rate`, 1 by default, scales the first trial of each search. Clipping, decay,
+            averaging and accumulation are refused, as are constraints other than bounds.
 
     Examples:
         >>> result = mg.minimize(lambda x: ops.sum((x - 3) ** 2), ops.zeros(2), mg.optimizers.LBFGS())
@@ -231,7 +239,7 @@ class BFGS(LineSearchOptimizer):
 
     Args:
         max_matrix_bytes: A larger H is refused.
-        **kwargs: As for `LBFGS`.
+        **kwargs: As for `LBFGS`, but bounds are refused too.
     """
 
     def __init__(self, *, max_matrix_bytes: int = MAX_MATRIX_BYTES, **kwargs: Any) -> None:
@@ -275,13 +283,15 @@ class Ellipsoid(DilationOptimizer):
         x ← x − r/(n+1)·Bξ,   B ← B + (β−1)(Bξ)ξᵀ,   r ← r·n/√(n²−1)
 
     For a convex objective with its minimum within `radius` of the start, the loss is within r|Bᵀg| of
-    that minimum. That is what `tolerance` bounds.
+    that minimum. That is what `tolerance` bounds. The default tolerance is multiplied by the first such
+    bound, if that is below 1.
 
     Args:
         radius: The first r.
         memory: Keeps only this many factors of B, in O(memory·n). The bound then no longer holds.
         max_matrix_bytes: A larger dense B is refused.
-        **kwargs: Keras's standard arguments. `learning_rate` scales each move.
+        **kwargs: `learning_rate`, 1 by default, scales each move. Keras's other standard arguments, such
+            as clipping, work only in `fit`, which ends on the last point and not the best.
 
     Examples:
         >>> kinked = lambda x: ops.sum(ops.abs(x - 1))
@@ -320,7 +330,7 @@ class RAlgorithm(DilationOptimizer):
         dilation: How much each iteration shrinks the space along η.
         memory: Keeps only this many factors of B, in O(memory·n).
         max_matrix_bytes: A larger dense B is refused.
-        **kwargs: Keras's standard arguments. `learning_rate` is the first h.
+        **kwargs: As for `Ellipsoid`. `learning_rate` is the first h.
     """
 
     def __init__(

@@ -25,9 +25,13 @@ class SAM(Wrapper):
 
     With g the gradient at the weights x, `inner` steps from x by the gradient at x + ρ·g/|g|.
 
+    The logs describe the first evaluation. With gradient accumulation, each batch gets its own ascent, which
+    the paper calls m-sharpness. `SAM` has the other limits of a `FlatOptimizer` that looks again, but runs
+    on replicas, if the loss is a mean over rows and there is no `LossScaleOptimizer`.
+
     Args:
-        inner: The optimizer that takes the steps. It holds all other settings, such as the learning
-            rate, and clips only the second gradient.
+        inner: The optimizer that takes the steps: any without a line search. It holds all other settings,
+            and clips only the second gradient. Callbacks reach its learning rate and its averages.
         rho: ρ, the distance at which to look.
 
     Examples:

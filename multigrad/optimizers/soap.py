@@ -27,11 +27,13 @@ class SOAP(FlatOptimizer):
 
     Two changes to the paper keep rounding from steering the run. The bases start from the identity, and
     follow L/tr L + 10⁻³I, so they stay as they were wherever eigenvalues are zero or equal. And ε grows by
-    10⁻⁴·max √V̂, since Adam would blow up the noise in a direction that no gradient has.
+    10⁻⁴·max √V̂, since Adam would blow up the noise in a direction that no gradient has. The price is that
+    eigenvalues below a thousandth of their sum are resolved slowly, so on very ill-conditioned problems it
+    converges more slowly than the paper's version.
 
     Args:
         update_interval: The number of steps that share a basis.
-        max_dimension: A longer axis is not preconditioned. Each other takes two square matrices.
+        max_dimension: A longer axis is not preconditioned. Every other axis takes two square matrices.
         **kwargs: Keras's standard arguments.
 
     Examples:

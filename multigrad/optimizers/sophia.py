@@ -25,10 +25,10 @@ class Sophia(FlatOptimizer):
     Args:
         learning_rate: The most that a weight moves in one step.
         gamma: γ. A smaller one makes more entries reach the clip.
-        epsilon: ε. It is that of Keras's Adam: with the paper's 1e-12, a gradient that is only rounding
-            takes a full step.
+        epsilon: ε. The default is that of Keras's Adam. With the paper's 1e-12, rounding would move a weight
+            whose true gradient is zero, such as a bias before batch normalization.
         update_interval: The number of steps that share one product with the Hessian.
-        seed: With the number of the step, it fixes u on every backend.
+        seed: Fixes each step's u, which is the same on every backend.
         **kwargs: Keras's standard arguments. Accumulation is refused.
 
     Examples:

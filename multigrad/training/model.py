@@ -61,9 +61,38 @@ class _StaysSubclassable(_METACLASS):
 class Model(keras.Model, metaclass=_StaysSubclassable):
     """A `keras.Model` whose `train_step`, `test_step` and `predict_step` run on every backend.
 
-    A step takes `(self, data)`, reads and assigns the model's variables freely, takes gradients with
-    `wrt=`, and returns its logs. Optimizers that are attributes are built at their first use, and
-    saved with the model.
+    A step takes `(self, data)`, follows the rules of `multigrad.jit`, and takes gradients with `wrt=`. The
+    first two return their logs as a dict of tensors. The model may be subclassed or functional. To mix it
+    into another model class, list it first: `class Mine(mg.Model, keras.Sequential)`.
+
+    Steps:
+        With a `train_step` of your own, the rules on Python values hold for validation and `predict` too.
+        A value that the step has read doesn't change when the variable is later assigned. If the first
+        step is refused, the model is left unchanged.
+
+        float64 data arrives as `floatx`, unless a layer computes in float64. In Keras's NNX mode, even
+        layers without weights must be built before `fit`. JAX compiles the step again when a variable
+        changes that the step only reads, and that the model doesn't hold. torch never compiles the step,
+        since a compiled graph can't be differentiated twice.
+
+    Logs:
+        `fit` and `evaluate` report a metric's `result()` as it is, and any other scalar as its mean over
+        the epoch's rows. A log that is not a scalar is the last batch's.
+
+    Optimizers:
+        Those that are attributes are built at their first use. `SwapEMAWeights` swaps in the averages of
+        all, and `ModelCheckpoint`, `BackupAndRestore` and `OrbaxCheckpoint` save and resume all.
+        `TensorBoard` shows the compiled optimizer, or a held one if that is idle.
+
+    Saving:
+        A `.keras` file holds all optimizers and seeds, and the arguments of your own `compile`, which
+        loading calls again. `load_weights` restores the same into a model that is compiled in the same
+        way. A `keras.Model` with the same layers loads those weights too.
+
+    Replicas:
+        On TensorFlow and torch, the first step also runs on made-up rows, to refuse a loss that is a sum
+        over rows. A gradient or an assigned weight that differs between the replicas is refused, except
+        for the statistics of batch normalization.
 
     Examples:
         >>> class Descending(mg.Model):
@@ -98,13 +127,13 @@ class Model(keras.Model, metaclass=_StaysSubclassable):
             self.built = True  # Keras would try to build it by calling it.
 
     def train_step(self, data: Any) -> dict[str, Tensor]:
-        """What Keras's own step does, for an overriding one to call."""
+        """Trains on one batch as Keras does. A step of your own may call this through `super()`."""
         if (inherited := _inherited_step(self, "train")) is not None:
             return inherited(data)
         return train_step(self, data)
 
     def test_step(self, data: Any) -> dict[str, Tensor]:
-        """What Keras's own step does, for an overriding one to call."""
+        """Evaluates one batch as Keras does. A step of your own may call this through `super()`."""
         if (inherited := _inherited_step(self, "test")) is not None:
             return inherited(data)
         x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
@@ -114,7 +143,7 @@ class Model(keras.Model, metaclass=_StaysSubclassable):
         return self.compute_metrics(x, y, y_pred, sample_weight=sample_weight)
 
     def predict_step(self, data: Any) -> Any:
-        """What Keras's own step does, for an overriding one to call."""
+        """Predicts one batch as Keras does. A step of your own may call this through `super()`."""
         if (inherited := _inherited_step(self, "predict")) is not None:
             return inherited(data)
         return outputs_of(self, keras.utils.unpack_x_y_sample_weight(data)[0], training=False)
@@ -137,7 +166,7 @@ class Model(keras.Model, metaclass=_StaysSubclassable):
                 super()._symbolic_build(*args, **kwargs)
 
     def get_metrics_result(self) -> dict[str, Any]:
-        """Leaves out the compiled metrics for as long as no step has used them."""
+        """Returns the metrics' results, without the compiled metrics until a step has used them."""
         compiled = getattr(self, "_compile_metrics", None)
         if compiled is None or compiled.built or not has_own_step(self):
             # An older Keras gives floats where it can, and a step's logs must be tensors.
@@ -167,7 +196,12 @@ class Model(keras.Model, metaclass=_StaysSubclassable):
         reset_totals(self)
 
     def fit(self, *args: Any, **kwargs: Any) -> keras.callbacks.History:
-        """Keras would finalize only the compiled optimizer, and on all the weights."""
+        """Trains as `keras.Model.fit` does, with the same arguments.
+
+        With a `train_step` of your own, each optimizer that has `use_ema` and took a step gives its own
+        weights their averages at the end, before `EarlyStopping` restores the best ones. Keras would
+        finalize only the compiled optimizer, and on all the weights.
+        """
         is_own = has_own_step(self) and self.compiled
         with finalizing_averages(self) if is_own else contextlib.nullcontext():
             return super().fit(*args, **kwargs)
@@ -187,7 +221,7 @@ class Model(keras.Model, metaclass=_StaysSubclassable):
         )
 
     def compile_from_config(self, config: dict[str, Any]) -> None:
-        """Builds no optimizer: the weights' file says what each was built on."""
+        """Compiles a loaded model. Its optimizers are built later, on the weights that the file names."""
         config, who = saving.unversioned(config), "An argument of `compile`"
         held = saving.decode(config.pop(_HELD, {"dict": []}), who)
         if _CALL in config:
@@ -211,7 +245,7 @@ class Model(keras.Model, metaclass=_StaysSubclassable):
         vars(self)[RunRecord.PLACE].load_own_variables(extra)
 
     def get_state_tree(self, value_format: str = "backend_tensor") -> dict[str, Any]:
-        """Keras would leave out all optimizers but the compiled one. Orbax checkpoints hold this tree."""
+        """Returns Keras's state tree with all optimizers added, so that Orbax checkpoints hold them."""
         tree = super().get_state_tree(value_format)
         tree["optimizer_variables"]["multigrad"] = optimizers_as_tree(self, value_format)
         return tree
