@@ -115,7 +115,7 @@ class RollBackOnError(keras.callbacks.Callback):
         self._guard("predict")
 
     def _guard(self, kind: Kind) -> None:
-        """Callbacks are not told of exceptions, so the step restores the snapshot."""
+        """Takes a snapshot if one is due, and hands it to the step, as no callback hears of an exception."""
         # `fit_full_batch` takes no such steps.
         if getattr(self._target, f"{kind}_function") is None:
             return
@@ -125,6 +125,6 @@ class RollBackOnError(keras.callbacks.Callback):
         Step.of(self._target, kind).roll_back_to(self._snapshot)
 
     def _has_new_variables(self) -> bool:
-        """A step may have built an optimizer, whose new state the last snapshot lacks."""
+        """Whether the first step built an optimizer, whose new state the last snapshot lacks."""
         held = self._snapshot.variables
         return self._steps == 1 and len(variables_of_run(self._target)) != len(held)

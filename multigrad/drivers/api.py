@@ -195,7 +195,7 @@ def _like_x0(flat: Result, objective: FunctionObjective) -> Result:
 
 
 def _says_stop(callback: Callable[[Result], Any], result: Result) -> bool:
-    """A callback may return anything, such as the result of its last line."""
+    """Whether the callback returned True or raised `StopIteration`. Any other result is ignored."""
     try:
         answer = callback(result)
     except StopIteration:
@@ -347,7 +347,10 @@ def _put_best_in_model(solver: Solver, objective: ModelObjective) -> None:
 
 
 def _report_loss_in_inference(result: Result, objective: ModelObjective) -> None:
-    """A layer has one set of statistics, while in training each of its calls has its own."""
+    """Puts the loss in inference mode into the result, and fails the run if training reached another.
+
+    A batch normalization has one set of statistics, while in training each of its calls has its own.
+    """
     trained, result.fun = result.fun, objective.loss_in_inference(result.x)
     if not np.isclose(result.fun, trained, rtol=1e-3, atol=1e-6 * result.history[0]):
         result.success, result.status = False, FAILURE
@@ -359,7 +362,7 @@ def _report_loss_in_inference(result: Result, objective: ModelObjective) -> None
 
 
 def _follow_a_last_change(result: Result, objective: ModelObjective) -> None:
-    """`restore_best_weights` may put earlier weights back as training ends."""
+    """Updates the result if a callback set other weights at the end, as `restore_best_weights` may."""
     x = objective.current_point()
     if not np.array_equal(x, objective.packing.rounded(result.x)):
         result.x, result.success, result.status = x, False, CALLBACK

@@ -82,7 +82,7 @@ class Convergence:
         self.stalls, self.first_loss = 0, np.nan
 
     def judge(self, progress: Progress) -> Verdict | None:
-        """`None` means that the run goes on."""
+        """Returns why the run ends, or `None` if it goes on."""
         if self.is_first:
             self.first_loss, self.is_first = progress.best_loss, False
             if self.is_default and self.kind is Residual.EXCESS_LOSS:
@@ -126,7 +126,7 @@ class Convergence:
         return excess <= 1
 
     def _excess(self, x: np.ndarray, g: np.ndarray) -> float:
-        """How many times too far away the minimum is."""
+        """Estimates the distance to the minimum, as a multiple of what the default tolerance allows."""
         moves = g != 0
         with np.errstate(all="ignore"):
             curvature = self._curvature(x, g)[moves]
@@ -137,7 +137,7 @@ class Convergence:
         return max(overall, each) if np.isfinite(overall + each) else np.inf
 
     def _curvature(self, x: np.ndarray, g: np.ndarray) -> np.ndarray:
-        """Roughly, for each entry: from how the gradient changes over a short way downhill."""
+        """Estimates each entry's curvature from how the gradient changes over a short way downhill."""
         shift = (np.finfo(x.dtype).eps ** (1 / 3) * np.maximum(np.abs(x), 1)).astype(x.dtype)
         if self.box is not None:
             shift *= np.minimum(1, self.box.reaches(x, -shift * np.sign(g)))

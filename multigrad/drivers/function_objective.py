@@ -83,7 +83,7 @@ class Layout:
 
 
 class FunctionObjective(Objective):
-    """`fun` gives the loss, or else the residuals. `driver` names the caller in errors."""
+    """The objective of `fun`, which gives a loss or residuals. `driver` names the caller in errors."""
 
     def __init__(
         self,
@@ -273,7 +273,7 @@ def _as_real(x: Tensor) -> Tensor:
 
 
 def refuse_gradient_through(driver: str, problem: object) -> None:
-    """`problem` is a nest of the tensors that define it."""
+    """Refuses a driver if any tensor in the nest `problem` is being differentiated."""
     if is_differentiated(problem):
         raise Unsupported.of(
             "derivative",

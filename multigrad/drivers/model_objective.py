@@ -38,7 +38,7 @@ _LEAST_SCALE = 2.0**-10
 
 
 class ModelObjective(Objective):
-    """Starts from the model's weights. `data` is (x, y, sample_weight), as tensors."""
+    """A model's loss, starting from its present weights. `data` is (x, y, sample_weight), as tensors."""
 
     def __init__(
         self, model: keras.Model, survey: Survey, data: Any, batch_size: int | None
@@ -175,7 +175,7 @@ class ModelObjective(Objective):
         return [*plugin().replicas.sum([gradient, part]), *new]
 
     def _with_product(self, piece: Any, scale: Tensor, vector: Tensor, *rest: Any) -> list[Tensor]:
-        """The same for the Hessian's product with a direction, which is the last argument."""
+        """Like `_with_gradient`, for the Hessian's product with a direction, which is the last argument."""
 
         def scaled(vector: Tensor) -> tuple[Tensor, list[Tensor]]:
             results = self._forward(True, piece, vector, *rest[:-1])
@@ -320,7 +320,7 @@ def _pull_without_weights(pull: Pullback, cotangents: Sequence[Tensor | None]) -
 
 
 def _within_constraint(weight: keras.Variable) -> np.ndarray:
-    """A start outside could stay the best point for good."""
+    """Returns the weight with its constraint applied. A start outside could stay the best point for good."""
     if weight.constraint is None:
         return weight.numpy()
     return ops.convert_to_numpy(weight.constraint(plugin().read(weight)))

@@ -187,7 +187,7 @@ class ModelSquares(ModelObjective):
             yield slice(start, start + len(block)), block
 
     def _require_room(self, roots: list[np.ndarray], limit: float) -> None:
-        """Before any Jacobian is taken: for the linear system, and for the largest block."""
+        """Checks the memory for the linear system and for the largest block, before any Jacobian is taken."""
         unknowns, (rows, outputs) = self.start.size, roots[0].shape
         form_that_fits(_LABEL, sum(root.size for root in roots), unknowns, limit)
         block = _group_size(rows, rows * outputs * unknowns) * outputs, unknowns

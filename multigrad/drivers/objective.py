@@ -93,7 +93,7 @@ class Objective:
 
 
 def refuse_half_precision(label: str, users: Mapping[str, str]) -> None:
-    """For a sum of squares. `users` maps each dtype to something that has it."""
+    """Refuses half precision in a sum of squares. `users` maps each dtype to something that has it."""
     if half := next((dtype for dtype in HALF if dtype in users), None):
         raise RefusedValue.of(
             "solver",
@@ -103,7 +103,7 @@ def refuse_half_precision(label: str, users: Mapping[str, str]) -> None:
 
 
 def refuse_dropout(label: str, remedy: str) -> NoReturn:
-    """For a sum of squares."""
+    """Refuses dropout in a sum of squares."""
     raise Unsupported.of(
         "solver",
         f"{label} needs residuals that stay the same, but this model draws random numbers, as dropout "

@@ -50,7 +50,7 @@ def lowest_near(objective: Objective, start: Point, least_gain: float) -> Point:
 
 
 def off_level(objective: Objective, start: Point, least_gain: float) -> Point:
-    """A lower point, if `start` is found to be on a saddle or a plateau. Otherwise one as high."""
+    """Returns a lower point if `start` is on a saddle or a plateau, and otherwise one that is as high."""
     scale = np.maximum(np.abs(start.x), 1, dtype=np.float64)
     with np.errstate(all="ignore"):
         best = _Search(objective, start, scale, least_gain).off_saddle()
@@ -116,7 +116,7 @@ def _shortest_blend(rows: np.ndarray) -> np.ndarray:
 
 
 def _evaluate(objective: Objective, x: np.ndarray) -> Point:
-    """At the nearest point that the objective takes. What is not finite counts as infinitely high."""
+    """Evaluates the nearest point that the objective takes. What is not finite counts as infinitely high."""
     x = objective.rounded(inside(objective.box, x.astype(objective.start.dtype)))
     if np.isfinite(x).all():
         loss, gradient = objective(x)
@@ -126,7 +126,7 @@ def _evaluate(objective: Objective, x: np.ndarray) -> Point:
 
 
 class _Search:
-    """Moves each entry by at most its `scale` at a time. An entry whose scale is 0 stays."""
+    """Searches for a lower point. Each entry moves by at most its `scale` at a time, so 0 holds it still."""
 
     def __init__(
         self, objective: Objective, start: Point, scale: np.ndarray, least_gain: float
@@ -155,9 +155,10 @@ class _Search:
         return self.best
 
     def off_saddle(self) -> Point:
-        """Conjugate directions from a random slope, which shares no symmetry of the loss or the start.
+        """Looks for negative curvature, along conjugate directions from a random slope.
 
-        They can't cancel its part along a negative curvature without meeting one.
+        That slope shares no symmetry of the loss or the start. The directions can't cancel its part along a
+        negative curvature without meeting one.
         """
         push = self._random() / self.scale
         for _ in range(self.most_axes):
@@ -173,7 +174,10 @@ class _Search:
         return self.best
 
     def off_plateau(self) -> Point:
-        """Where an entry is idle, as k is in exp(−kt) if it is huge, its slope still has the right sign."""
+        """Halves or doubles each entry that has next to no effect, as a huge k has in exp(−kt).
+
+        The tiny slope of such an entry still tells which way to go.
+        """
         start = self.best
         if not (may_move := (self.scale > 0) & (start.gradient != 0) & (start.x != 0)).any():
             return start
@@ -192,7 +196,7 @@ class _Search:
         return start
 
     def _random(self) -> np.ndarray:
-        """The same at each call, so that a run repeats."""
+        """Returns the same normal draw at each call, so that a run repeats."""
         return np.random.default_rng(0).normal(size=self.scale.size)
 
     def _split(self, gradient: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -73,7 +73,7 @@ class Limits:
 
 
 class Solver(abc.ABC):
-    """Counts the steps and ends the run. A subclass sets itself up first, as this evaluates the start."""
+    """Counts the steps and ends the run. `__init__` evaluates the start, so a subclass calls it last."""
 
     def __init__(self, objective: Objective, limits: Limits) -> None:
         self.objective, self.limits = objective, limits
@@ -397,7 +397,7 @@ class Unknown(keras.Variable):
 
 
 def _unknowns_of(optimizer: keras.optimizers.Optimizer, objective: Objective) -> list[Unknown]:
-    """A function has no variables, so the optimizer is built for new ones, and keeps them."""
+    """Returns the variables that stand for `x0`. The optimizer is built on new ones at its first use."""
     if not optimizer.built:
         parts = objective.packing.split_and_cast(objective.start.copy())
         optimizer.build([Unknown(part, dtype=dtype_of(part)) for part in parts])
@@ -409,7 +409,7 @@ def _unknowns_of(optimizer: keras.optimizers.Optimizer, objective: Objective) ->
 
 @functools.cache
 def _blas() -> Any:
-    """Idle BLAS threads spin, and would take the cores from the engine's next evaluation."""
+    """Returns the controller that limits BLAS, whose idle threads would take cores from the engine."""
     import threadpoolctl  # Here, since it would slow down `import multigrad`.
 
     return threadpoolctl.ThreadpoolController().select(user_api="blas")

@@ -134,7 +134,7 @@ class Bridge:
         return list(found or call_host(self.label, on_host, inputs, results, has_effects))
 
     def require_fit(self, outputs: Tensors, results: Sequence[ResultSpec]) -> None:
-        """At home there are no `results` to fit."""
+        """Checks the outputs' shapes against the traced ones. On the code's own backend there are none."""
         for y, spec in zip(outputs, results, strict=False):
             if not may_equal(tuple(y.shape), spec.shape):
                 raise ValueError(self._misfit(spec))
@@ -215,10 +215,11 @@ class _Call:
 
     @contextlib.contextmanager
     def _in_surroundings(self) -> Iterator[None]:
-        """A compiled call runs after its function has been traced to the end.
+        """A block in which the code sees the Python values that it saw when it was traced.
 
-        If that function went on to change a value, as by switching an adapter back on, the call gets the
-        one that it saw. Other values are read anew in each run.
+        A compiled call runs only after the function around it has been traced to the end. If that function
+        went on to change a value, as by switching an adapter back on, the call gets the earlier one. Other
+        values are read anew in each run.
         """
         guest, surroundings = self.bridge.guest, self.bridge.surroundings
         if self.pinned is None:

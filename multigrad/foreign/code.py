@@ -1,4 +1,7 @@
-"""A user's foreign function on nests, and what is learned about it for each kind of input."""
+"""A user's foreign function on nests, and what is learned about it for each kind of input.
+
+Code is *at home* when its engine is the active backend. It then runs directly, without a bridge.
+"""
 
 import functools
 import types
@@ -31,10 +34,11 @@ from multigrad.variables.step import wrap_new_steps
 
 
 class ForeignCode:
-    """`function` takes and returns nests of its engine's tensors, and options by keyword.
+    """Holds a foreign function, and caches a `CallKind` for each kind of input.
 
     Args:
-        input_names: Of the function's positional parameters, for messages.
+        function: Takes and returns nests of its engine's tensors, and takes options by keyword.
+        input_names: The names of its positional parameters, for messages.
     """
 
     def __init__(
@@ -60,7 +64,7 @@ class ForeignCode:
     def kind_of(
         self, inputs: Sequence[Tensor], structure: nests.Structure, options: Mapping[str, Any]
     ) -> "CallKind":
-        """A trace holds the Python values that it read, so other values make another kind."""
+        """Finds or traces the `CallKind` of a call. It is traced again if a value that it read changes."""
         specs = [
             ResultSpec(tuple(n if isinstance(n, int) else None for n in x.shape), dtype_of(x))
             for x in inputs
@@ -82,10 +86,10 @@ class ForeignCode:
             kind = self._kinds.keep(key, CallKind(self, specs, structure, options))
         return kind
 
-    # What a module does in its own way.
+    # `TorchLayer` overrides the methods below.
 
     def stamp(self) -> Hashable:
-        """Changes when what was learned about the code no longer holds, even at home."""
+        """Returns an extra cache key, which changes when the traces no longer hold, even at home."""
         return None
 
     def bound_to(self, options: Mapping[str, Any]) -> Callable[..., Any]:
@@ -313,7 +317,7 @@ class CallKind:
 
 
 def _identity(option: Any) -> object:
-    """The kind keeps its options alive, so no other object gets one's `id`."""
+    """Returns an option's cache key. An `id` is safe, since the `CallKind` keeps its options alive."""
     if isinstance(option, np.ndarray):
         return option.shape, option.dtype, hash(option.tobytes())
     if isinstance(option, (*PLAIN, types.MethodType)):  # A method is a new object at each mention.

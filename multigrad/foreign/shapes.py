@@ -58,7 +58,7 @@ class Shapes:
         self.traces = []
 
     def results(self, open_size: Any) -> list[ResultSpec]:
-        """A size that may follow an unknown one is `open_size`. It only needs to be unknown."""
+        """Returns the outputs' specs, with `open_size` for each size that depends on an unknown one."""
 
         def size(first: int | None, last: int | None) -> Any:
             # A graph would drop a result that looks empty, and with it the check of its real size.

@@ -13,10 +13,10 @@ from multigrad.variables.step import Step
 
 
 class Surroundings:
-    """The values that the code saw when it was traced.
+    """Watches the Python values that foreign code read when it was traced.
 
     Args:
-        written: The paths of those that it sets by itself, and that therefore don't count.
+        written: The paths of the values that the code sets by itself. Changes to those are ignored.
     """
 
     def __init__(self, label: str, guest: Guest, reach: Reach, written: set[str]) -> None:
@@ -34,7 +34,7 @@ class Surroundings:
         return self._changed
 
     def take_changes_as_own(self) -> None:
-        """Those since the last look. Code with state may set a value that its traces left alone."""
+        """Adds the latest changes to `written`. Code with state may set a value that no trace set."""
         self.written.update(cell.path for cell, _, _ in self._values.changes())
 
     def require_unchanged(self) -> None:

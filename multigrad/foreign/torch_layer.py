@@ -41,12 +41,14 @@ _alive: "weakref.WeakSet[TorchLayer]" = weakref.WeakSet()
 
 
 class _ModuleCode(ForeignCode):
+    """The `ForeignCode` of a torch module, which takes its parameters, inputs and seed as arguments."""
+
     def __init__(self, adapter: Any, label: str) -> None:
         super().__init__("torch", adapter.module, label, ("parameters", "inputs", "seed"))
         self.adapter = adapter
 
     def stamp(self) -> Hashable:
-        """Dropout that was switched on means that the seed must now advance."""
+        """The module's switches. If dropout is switched on, the seed must advance from then on."""
         return self.adapter.switches()
 
     def bound_to(self, options: Mapping[str, Any]) -> Callable[..., Any]:
@@ -62,7 +64,7 @@ class _ModuleCode(ForeignCode):
         return options["is_seeded"]
 
     def needs_bridge_at_home(self, inputs: Sequence[Tensor]) -> bool:
-        """A checkpoint or a hook reads the module on the way back, when it must hold these inputs again."""
+        """True if a graph is recorded, as a checkpoint or a hook may read the module on the way back."""
         return self.adapter.records_graph(inputs)
 
 
@@ -129,7 +131,7 @@ class TorchLayer(keras.Layer):
     def _hold(
         self, name: str, array: np.ndarray, is_trained: bool, keeps_dtype: bool
     ) -> keras.Variable:
-        """A variable that loses none of the values. The module gets them in the dtype that it had."""
+        """Adds a variable that holds `array` without loss. The module still gets its original dtype."""
         dtype = array.dtype.name
         if "int" in dtype:
             dtype = stored("int32") if np.can_cast(dtype, "int32") else "int64"
@@ -173,7 +175,7 @@ class TorchLayer(keras.Layer):
         _alive.add(self)
 
     def _refuse_ties(self) -> None:
-        """Layers of separate models may start from one module. In one model, the copies would drift."""
+        """Refuses a parameter that another layer of this model shares, since the copies would drift."""
         outermost = getattr(call_context(), "entry_layer", self)
         for other in all_layers(outermost):
             name = self._parts.value.ties.get(other)
@@ -186,7 +188,7 @@ class TorchLayer(keras.Layer):
                 )
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        """Keras lets `**kwargs` hold only tensors or none, so the rest go in an argument of their own."""
+        """Moves non-tensor keywords into `module_constants`, since Keras rejects a mix in `**kwargs`."""
         names = [
             name for name, value in kwargs.items() if name not in _OWN and not _holds_tensors(value)
         ]
@@ -195,7 +197,7 @@ class TorchLayer(keras.Layer):
         return super().__call__(*args, **kwargs)
 
     def compute_output_spec(self, *args: Any, module_constants: Any = None, **kwargs: Any) -> Any:
-        """Keeps the constants from Keras, which on JAX would trace them."""
+        """Traces the module for its outputs. Constants are kept from Keras, which on JAX would trace them."""
         call = functools.partial(self.call, module_constants=module_constants)
         return symbolic_outputs(self._parts.value.code.label, call, *args, **kwargs)
 
@@ -288,6 +290,8 @@ class TorchLayer(keras.Layer):
 
 @functools.cache
 def _let_losses_take_fields() -> None:
+    """Makes compiled losses accept a Hugging Face output, by passing it on as a plain dict."""
+
     def on_dicts(
         proceed: Callable[..., Any], loss: Any, y_true: Any, y_pred: Any, *args: Any
     ) -> Any:

@@ -1,7 +1,7 @@
 """Refuses a host function that reads trainable weights, whose gradient would be lost.
 
-This goes by the names in its code, so it refuses before anything runs. A weight that is reached
-in another way is refused when it is read during training: see `without_trained_weights`.
+`refuse_weights` goes by the names in the function's code, so it refuses before anything runs.
+`without_trained_weights` catches a weight that is reached in another way, when it is read in training.
 """
 
 import contextlib
@@ -46,6 +46,7 @@ def without_trained_weights(label: str, function: Callable[..., Any], *args: Any
 
 
 def named_by(function: Callable[..., Any]) -> Iterator[tuple[str, Any]]:
+    """Yields the name and value of each global, closed-over value and bound argument of the function."""
     if isinstance(function, functools.partial):
         yield from (("argument", value) for value in function.args)
         yield from function.keywords.items()

@@ -59,6 +59,8 @@ _FIRST_ORDER = (
 
 
 class HostDeclaration(Declaration):
+    """Wraps the user's NumPy forward and rules in functions on tensors that make host calls."""
+
     kind = "Host op"
     watches_variables = False  # A black box may run a Keras model of its own.
     forward_hint = ""
@@ -95,7 +97,7 @@ class HostDeclaration(Declaration):
         self.host_rules: dict[str, DeclaredRule] = {}  # The user's own, on NumPy arrays.
         self.forward = self._forward
         self.differences = gradient if isinstance(gradient, FiniteDifference) else None
-        # Without its module's name, as a script has two.
+        # SPSA's stream leaves out the module's name, which for a script differs when it is imported.
         own_name = (self.default_qualname or self.name) if self.has_stable_name else None
         self.sampler = Sampler(gradient, own_name) if isinstance(gradient, SPSA) else None
         if self.sampler:
@@ -150,7 +152,7 @@ class HostDeclaration(Declaration):
         self._use_rules()
 
     def _use_rules(self) -> None:
-        """Declares the rules on tensors, which pass them all on to the host."""
+        """Declares the backward and jvp rule on tensors, for each one that the host can compute."""
         for kind, function in ((BACKWARD, self._backward), (JVP, self._jvp)):
             if kind in self.host_rules:
                 needs_output = "output" in self.host_rules[kind].wanted
@@ -168,7 +170,7 @@ class HostDeclaration(Declaration):
         return [name for rule in self.host_rules.values() for name in rule.wanted]
 
     def _stashed_names(self) -> set[str]:
-        """What the rules name that the forward may have saved."""
+        """The names that the rules ask for, other than inputs and options. The forward may save those."""
         return set(self._host_wanted()) - {*self.inputs, *self.options, *(self.unnamed or ())[:1]}
 
     def _job(self, structure: nests.Structure, options: dict[str, Any]) -> Job:
@@ -315,6 +317,7 @@ class HostDeclaration(Declaration):
         return job, inputs, needed, call
 
     def _saved(self, ticket: np.ndarray | None, job: Job, inputs: Sequence[np.ndarray]) -> Any:
+        """What the forward saved for each row. If the stash has dropped it, the forward runs again."""
         if ticket == stash.NOTHING or (
             not self._stashed_names() - {"output", "needs"} and ticket is None
         ):
@@ -348,17 +351,17 @@ def _stand_ins(
 
 
 def _as_written(settings: FiniteDifference | SPSA) -> str:
-    """Without its defaults, to which a later version may add."""
+    """Formats the settings as a call without default values, so a new field won't change the text."""
     pairs = ((each, getattr(settings, each.name)) for each in dataclasses.fields(settings))
     given = [f"{each.name}={x}" for each, x in pairs if str(x) != str(each.default)]
     return f"{type(settings).__name__}({', '.join(given)})"
 
 
 def _with_wide_integers(arrays: Arrays) -> list[np.ndarray]:
-    """Some backends narrow int64 before an op sees it, and NumPy overflows without a word."""
+    """Widens int32 to int64, since some backends narrow it and NumPy overflows silently."""
     return [x.astype(np.int64) if x.dtype == np.int32 else x for x in arrays]
 
 
 def _on_host(dtype: str) -> str:
-    """NumPy has no bfloat16, and little of SciPy takes float16."""
+    """The dtype that host code gets. NumPy has no bfloat16, and little of SciPy takes float16."""
     return "float32" if dtype in HALF else dtype

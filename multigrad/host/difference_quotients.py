@@ -16,18 +16,18 @@ from multigrad.engine.host_calls import callers
 from multigrad.engine.tensors import Shape
 from multigrad.host.job import Arrays, Job, sum_to
 
-_SHRINK = 8  # From one step to the next.
+_SHRINK = 8  # The factor by which each step is shorter than the last.
 _AT_ZERO = 1e-6  # The size of an entry that is 0, beside its usual step. It limits the shrinking.
 
 
 class Slopes(NamedTuple):
-    by_shift: list[list[np.ndarray]]  # Those of each output, per whole shift.
+    by_shift: list[list[np.ndarray]]  # For each shift, each output's change over its full length.
     moved: np.ndarray  # The shifts as rounding left them, at their full length.
     is_shortened: bool  # Whether some slope comes from a shorter step.
 
 
 class _Shifts(NamedTuple):
-    """The first axis runs over the shifts, the last over the entries that each moves, the rest over rows."""
+    """Moves of one input. The axes of each array are (shift, *rows, entry that the shift moves)."""
 
     places: np.ndarray  # In a row. It has no axes for the rows.
     starts: np.ndarray
@@ -38,7 +38,7 @@ class _Shifts(NamedTuple):
 
 
 class _Quotients(NamedTuple):
-    """For each shift and row. The last axis runs over all the outputs' entries, or over those moved."""
+    """Difference quotients, with the axes (shift, *rows, output entry). `moved` ends in input entries."""
 
     slopes: np.ndarray  # Per whole shift.
     bends: np.ndarray  # How the two points disagree on the slope. With one point, it is infinite.
@@ -75,7 +75,7 @@ class Neighbourhood:
         )
 
     def slopes(self, steps: np.ndarray, places: np.ndarray) -> Slopes:
-        """Each line of `places` lists entries of a row that move together, by their `steps`."""
+        """Measures one slope per row of `places`, which lists the entries that move by their `steps`."""
         shifts = _Shifts(places, _taken(self.rows, places), _taken(steps, places))
         found = self._quotients(shifts)
         slopes = found.slopes
@@ -97,7 +97,7 @@ class Neighbourhood:
         return abs(steps) > self.small * abs(entries)
 
     def _shortened(self, shifts: _Shifts, usual: _Quotients) -> np.ndarray:
-        """A slope that never settles, as with noise or a jump, stays that of the usual step."""
+        """Shortens each step until two slopes agree. If none do, as with noise, the usual one is kept."""
         slopes, small, lengths = usual.slopes.copy(), self.small, abs(shifts.lengths)
         with np.errstate(all="ignore"):
             sizes = np.where(shifts.starts == 0, _AT_ZERO * lengths, abs(shifts.starts))
@@ -120,7 +120,7 @@ class Neighbourhood:
         return slopes
 
     def _quotients(self, shifts: _Shifts, share: float = 1.0) -> _Quotients:
-        """Over that share of each shift."""
+        """Takes the differences over `share` of each shift, on one side if a bound is in the way."""
         sides = np.array([share, -share][: self.points]).reshape(-1, *[1] * shifts.lengths.ndim)
         if self.bounds is None:
             return self._through(shifts, *self._evaluate(shifts, sides))
@@ -199,13 +199,13 @@ def _room(shifts: _Shifts, side: int, bounds: np.ndarray) -> np.ndarray:
 
 
 def real_rows(x: np.ndarray, core: Shape) -> np.ndarray:
-    """With the core axes as one, along which a complex entry takes two places."""
+    """Flattens the core axes into one real axis, in which a complex entry takes two places."""
     rows = np.ascontiguousarray(x).reshape((*x.shape[: x.ndim - len(core)], math.prod(core)))
     return rows.view(np.finfo(x.dtype).dtype)
 
 
 def within_bounds(moved: np.ndarray, x: np.ndarray) -> np.ndarray:
-    """Other values for `x`, brought inside the bounds that a waiting solver has on it."""
+    """Clips `moved`, a changed copy of `x`, to the bounds that a waiting solver has on `x`."""
     bounds = _bounds_on(x) if x.dtype.kind == "f" else None
     return moved if bounds is None else np.clip(moved, *bounds).astype(x.dtype)
 

@@ -17,9 +17,8 @@ from multigrad.host.difference_quotients import Neighbourhood, real_rows
 from multigrad.host.job import Arrays, Job, sum_to
 from multigrad.host.signature import CallShapes
 
-_ENTRIES_AT_ONCE = (
-    2**22
-)  # Bounds the memory of the shifted copies of an input, and of their outputs.
+# Bounds the memory of the shifted copies of an input, and of their outputs.
+_ENTRIES_AT_ONCE = 2**22
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,7 +108,7 @@ def as_gradient(
 def _columns(
     settings: FiniteDifference, job: Job, index: int, inputs: Arrays, outputs: Arrays
 ) -> Iterable[list[np.ndarray]]:
-    """For each place in a row of that input: the outputs' derivatives by it."""
+    """Returns the Jacobian's columns for one input: the outputs' derivatives by each entry of a row."""
     columns = _measure_columns(settings, job, index, inputs, outputs)
     if jacobian := running_jacobian():
         point = [(x.shape, x.dtype, x.tobytes()) for x in inputs]
@@ -127,7 +126,7 @@ def _columns(
 def _measure_columns(
     settings: FiniteDifference, job: Job, index: int, inputs: Arrays, outputs: Arrays
 ) -> Iterator[list[np.ndarray]]:
-    """Rows are independent, so one shift serves them all."""
+    """Measures the columns by differences. Rows are independent, so one shift serves them all."""
     around = _neighbourhood(settings, job, index, inputs, outputs)
     steps, width = _steps(settings, around.rows), around.rows.shape[-1]
     entries = around.rows.size + around.center.size
@@ -149,7 +148,7 @@ def _neighbourhood(
 def quotients(
     high: Arrays, low: Arrays, lengths: np.ndarray, shapes: CallShapes
 ) -> list[np.ndarray]:
-    """Each output's change, over its row's length."""
+    """Divides each output's change from `low` to `high` by its row's step length."""
     with np.errstate(all="ignore"):
         changes = [
             a.astype(np.result_type(a, np.float64)) - b for a, b in zip(high, low, strict=True)
@@ -200,7 +199,7 @@ def estimate_tangents(
 def _along(
     ways: np.ndarray, settings: FiniteDifference, around: Neighbourhood, is_rest: bool = False
 ) -> list[Arrays]:
-    """Differences that add up to the slope along each row's tangent. Mostly there is one.
+    """Returns differences that add up to the slope along each row's tangent. Usually one is enough.
 
     The entry that moves most takes its usual step. `is_rest` marks what rounding left of a tangent.
     """

@@ -21,6 +21,8 @@ Arrays = Sequence[np.ndarray]
 
 @dataclasses.dataclass
 class Job:
+    """One call of a host op, with its options and the structure of its inputs."""
+
     declaration: Declaration
     signature: Signature
     vectorized: bool
@@ -47,9 +49,10 @@ class Job:
         return last[1]
 
     def refuse_crossed_rows(self, inputs: Sequence[Any]) -> None:
-        """Keras gives labels a last axis if the predictions are one wide, and not otherwise.
+        """Refuses labels and predictions that would broadcast to all pairs of rows.
 
-        The two then have one shape, but only the predictions count that axis as part of a row.
+        Keras gives labels a last axis if the predictions are one wide. Both then have the shape (B, 1), but
+        under "(),(1)->()" only the predictions count that axis as part of a row.
         """
         cores = self.shapes(inputs).inputs
         for one, other in itertools.permutations(range(len(inputs)), 2):
@@ -68,9 +71,10 @@ class Job:
     def require_separate_rows(
         self, inputs: Arrays, within_bounds: Callable[..., np.ndarray]
     ) -> bool:
-        """Refuses a vectorized function whose result for one row changes when it fills the batch.
+        """Refuses a vectorized function in which one row affects another.
 
-        Returns false if the rows are all alike, so that they show nothing.
+        It compares the middle row's result with that in a batch of copies of this row. Returns false if the
+        rows are all alike, so that the test shows nothing.
         """
         shapes = self.shapes(inputs)
         copies = [
@@ -265,7 +269,7 @@ class Job:
     def _fit(
         self, part: Any, index: int, own: Shape, batch: Shape, shapes: CallShapes
     ) -> np.ndarray:
-        """Applies the rule for all ops, with core axes aligned to core axes."""
+        """Checks a gradient's shape. As in any op, it may have that of an output, and is then summed."""
         gradient, core = (
             self._numeric(part, f"{self.label} gave the gradient"),
             shapes.inputs[index],

@@ -19,7 +19,10 @@ class Unnamed(NamedTuple):
 def named_parameters(
     function: Callable[..., Any], count: int
 ) -> tuple[inspect.Signature, Unnamed | None]:
-    """`count` is the number of inputs in the op's signature. `*args` become `args_0`, `args_1`, …."""
+    """Returns the function's parameters, with a name for each of the op's `count` inputs.
+
+    `*args` becomes `args_0`, `args_1` and so on.
+    """
     if isinstance(function, np.ufunc):
         names = ["x"] if function.nin == 1 else [f"x{index + 1}" for index in range(function.nin)]
         return inspect.Signature(list(map(_positional, names))), Unnamed("args", tuple(names))
@@ -48,9 +51,9 @@ def _positional(name: str) -> Parameter:
 
 
 class RuleOverArgs:
-    """A rule that asks for the unnamed inputs together, as `args` or `*args`.
+    """Adapts a rule that asks for the unnamed inputs together, as `args` or `*args`.
 
-    It may serve any number of inputs, so it gets and gives one derivative per input even if there is one.
+    Such a rule serves any number of inputs, so it uses a tuple of derivatives even for a single one.
     """
 
     def __init__(self, function: Callable[..., Any], name: str, kind: str, count: int) -> None:

@@ -16,7 +16,7 @@ _SIDE = r"\([^()]*\)(?:,\([^()]*\))*"
 
 
 class Dimension(NamedTuple):
-    """Its size is `scale`·`name` + `offset`. A fixed one has a scale of 0, and its digits as its name."""
+    """A core dimension of size `scale`·`name` + `offset`. A fixed one has scale 0, and digits as its name."""
 
     text: str
     name: str
@@ -29,7 +29,7 @@ class Dimension(NamedTuple):
         return self.scale != 0 and (self.scale, self.offset) != (1, 0)
 
     def size_for(self, sizes: Mapping[str, Any]) -> Any:
-        """`None` if that is not known."""
+        """Returns the size, given the values of the names, or `None` if it is not known."""
         if not self.scale:
             return self.offset
         value = sizes.get(self.name)
@@ -156,7 +156,7 @@ def match_shapes(
 
 
 def _missing(leaves: Sequence[tuple[str, Core, Shape]]) -> set[str]:
-    """As in NumPy, an input with too few axes lacks its optional dimensions, and then all do."""
+    """The optional dimensions to leave out. As in NumPy, if one input lacks one, all inputs do."""
     missing: set[str] = set()
     for _, core, shape in leaves:
         for each in core:

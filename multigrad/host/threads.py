@@ -61,7 +61,7 @@ _waits: dict[object, tuple[Sequence[object], object]] = {}
 
 @contextlib.contextmanager
 def waiting_for(wanted: object, held: Sequence[object]) -> Iterator[bool]:
-    """A block in which the `held` workers wait for the `wanted` ones. It gives whether that would deadlock.
+    """Records that the `held` workers wait for the `wanted` ones, and yields whether that would deadlock.
 
     Each wait is recorded before the others are read, so the one that closes a circle sees it.
     """

@@ -29,7 +29,7 @@ class _Patience(NamedTuple):
 
 
 class Workers:
-    """Shared by all calls of one op, so that `workers` bounds how many run at once."""
+    """Runs an op's calls. All calls of one op share it, so that `workers` bounds how many run at once."""
 
     def __init__(
         self, workers: int | futures.Executor, retries: int, timeout: float | None, label: str

@@ -154,6 +154,7 @@ class OpLayer(keras.Layer):
             )
 
     def _forget_those_set(self) -> None:
+        """Drops from `_unset` each weight that has been given a value, and so is no longer all NaN."""
         with plugin().setting("outside traces"):
             values = own_values(self._unset.value)
             is_unset = [x is None or np.isnan(to_numpy(x)).all() for x in values]
@@ -171,7 +172,7 @@ class OpLayer(keras.Layer):
         }
 
     def compute_output_shape(self, input_shape: Any) -> Any:
-        """Wrappers such as `TimeDistributed` ask for this."""
+        """Returns the outputs' shapes, for wrappers such as `TimeDistributed`."""
         inputs = keras.tree.map_shape_structure(
             lambda shape: keras.KerasTensor(shape, self.compute_dtype), input_shape
         )

@@ -45,7 +45,7 @@ def skipping_padding(
 def _with_stand_ins(
     state: Tensors, xs: Tensors, is_on: Tensor, replaced: Sequence[bool]
 ) -> tuple[list[Tensor], list[Tensor]]:
-    """One row's state before a real step, and the inputs with that step's in place of their padding."""
+    """Returns the state before the first real step, and the inputs with that step's in place of padding."""
     # No row has moved before the first real step, so that one is known in advance.
     place = ops.argmax(ops.cast(ops.reshape(is_on, (-1,)), "int32"))
     rows, is_any_on = ops.cast(ops.shape(is_on)[1], dtype_of(place)), ops.any(is_on)
@@ -66,5 +66,5 @@ def _with_stand_ins(
 
 
 def by_row(flags: Tensor, x: Tensor, other: Tensor) -> Tensor:
-    """`x` where the flags are true, which stand for its first axes."""
+    """Selects `x` where the flags are true, and `other` elsewhere. The flags cover the first axes."""
     return ops.where(flags[(..., *[None] * (len(x.shape) - len(flags.shape)))], x, other)

@@ -52,7 +52,8 @@ class Recurrent(keras.Layer):
 
     Inputs, outputs and state may be nests. The step may call sublayers, ops, host ops, and a `Recurrent`
     whose layer has no `streams`. Dropout draws anew at each time step, in a Keras cell too. The step may
-    not add a loss, or hold a second stateful layer unless that has `resettable=False`.
+    not add a loss, or hold a second stateful layer unless that has `resettable=False`. Such learned state
+    advances at each time step.
 
     One row may not affect another, except through statistics in training, as in `BatchNormalization`. At
     its first call, the layer checks that on four made-up rows, in sizes up to 10⁷, without calling host
@@ -145,7 +146,7 @@ class Recurrent(keras.Layer):
         return _time_mask(previous_mask) if self.return_sequences else None
 
     def _set_mask_metadata(self, inputs: Any, outputs: Any, previous_mask: Any) -> None:
-        """Keras would give the one mask to the first output alone."""
+        """Gives the time mask to every output. Keras would give it to the first alone."""
         leaves = nests.flatten(outputs)[0]
         set_masks(leaves, [self.compute_mask(inputs, previous_mask)] * len(leaves))
 
@@ -202,7 +203,7 @@ class Recurrent(keras.Layer):
     def _build_sublayers(
         self, step: Callable[..., Any], state: list[Tensor], xs: list[Tensor], training: bool
     ) -> None:
-        """A traced loop can't make variables, so the first step runs once before it."""
+        """Builds the sublayers by running one step before the loop, since a trace can't make variables."""
         if not self._has_stepped and not is_built(self.layer):
             Scope().run(plugin().compile(step, "eager"), state, [x[0] for x in xs], training)
         self._has_stepped = True
@@ -210,6 +211,7 @@ class Recurrent(keras.Layer):
     def _check_once(
         self, step: Callable[..., Any], state: list[Tensor], xs: list[Tensor], training: bool
     ) -> None:
+        """Refuses a second stateful layer, or a step that mixes rows, once for each value of `training`."""
         if training in self._checked_modes.value or is_building():
             return
         if carriers := carriers_of_state(self.layer):
@@ -232,7 +234,7 @@ class Recurrent(keras.Layer):
     def _loop(
         self, step: Callable[..., Any], state: list[Tensor], xs: list[Tensor], mask: Any, count: int
     ) -> Any:
-        """Returns the outputs, with time first, and the last state. All but `count` of `xs` are masks."""
+        """Returns the outputs, with time first, and the last state. In `xs`, masks follow `count` inputs."""
         structures: list[nests.Structure] = []
 
         def advance(state: list[Tensor], slices: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
@@ -296,7 +298,7 @@ def _attach_masks(inputs: Any, masks: Any) -> None:
 
 
 def _time_mask(masks: Any) -> Tensor | None:
-    """A step counts if each masked input has something in it."""
+    """Joins the masks into one of shape (batch, time), which is on where every input has a real entry."""
     by_step = [
         ops.any(mask, axis=tuple(range(2, len(mask.shape))))
         if len(mask.shape) > 2

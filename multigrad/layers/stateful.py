@@ -249,7 +249,10 @@ def carriers_of_state(holder: keras.Layer) -> list[StatefulLayer]:
 def _build_time_distributed(
     build: Callable[..., None], wrapper: keras.Layer, input_shape: Any
 ) -> None:
-    """Only running the wrapper is refused, so that a saved model that has one still opens."""
+    """Builds a `TimeDistributed`, and makes its `call` refuse a stateful layer inside it.
+
+    Only running the wrapper is refused, so that a saved model that has one still opens.
+    """
     build(wrapper, input_shape)
     if not (carriers := carriers_of_state(wrapper)):
         return
@@ -269,7 +272,7 @@ def _build_time_distributed(
 
 
 def _then_add_state(build: Callable[..., None]) -> Callable[..., None]:
-    """A subclass's `build` need not call ours."""
+    """Wraps a subclass's `build` to add the state afterwards, so it need not call `super().build`."""
 
     @functools.wraps(build)
     def wrapper(self: StatefulLayer, *args: Any, **kwargs: Any) -> None:

@@ -47,7 +47,7 @@ def run_on_state(
 def _advance_together(
     layer: keras.Layer, advance: Advance, inputs: Any, training: bool, mask: Any
 ) -> Any:
-    """A step may combine rows in any way, so each replica runs it on the whole batch."""
+    """Gathers the whole batch on each replica and advances on that, since a step may combine rows."""
     if not layer._has_only_rows:
         raise RefusedValue.of(
             "replicas",

@@ -1,6 +1,6 @@
 """With one state per row, a batch uses and advances the first rows of the whole state.
 
-Its length may be a number, unknown until a graph runs (`None`), or a symbol of an export.
+The batch's length may be a number, unknown until a graph runs (`None`), or a symbol of an export.
 """
 
 import operator
@@ -40,6 +40,7 @@ def first_rows(whole: Sequence[Tensor], streams: int, x: Tensor, owner: str) -> 
 
 
 def over_first_rows(rows: Tensor, whole: Tensor) -> Tensor:
+    """Returns `whole` with its first rows replaced by `rows`."""
     known = rows.shape[0]
     if not isinstance(known, int | None):
         return ops.scatter_update(whole, _positions(known)[:, None], rows)
@@ -51,7 +52,7 @@ def over_first_rows(rows: Tensor, whole: Tensor) -> Tensor:
 def refuse_batch_in_state(
     outputs: Any, state: list[Tensor], inputs: Any, message: str
 ) -> list[Tensor]:
-    """Without `streams`, a batch of one row would broadcast against a state that has rows.
+    """Refuses a batch of one row that has broadcast against a state with rows, in a layer without `streams`.
 
     Returns `state`, which carries the check if that must wait until a graph runs.
     """
@@ -70,5 +71,5 @@ def refuse_batch_in_state(
 
 
 def _positions(symbol: object) -> Tensor:
-    """`arange` would need the symbol's value."""
+    """Returns 0, 1, … up to a symbolic length, whose value `arange` would need."""
     return ops.cumsum(ops.ones((symbol,), "int32")) - 1

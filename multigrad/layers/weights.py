@@ -120,7 +120,7 @@ def initializer_of(weight: Weight) -> Any:
 
 
 def described(nest: Any, who: str) -> list[Weight]:
-    """A `Weight` for each leaf."""
+    """Returns a `Weight` for each leaf of the nest, making an `ArrayWeight` of an array."""
     leaves, structure = nests.flatten(nest)
     found = []
     for leaf, path in zip(leaves or [nest], nests.paths(structure, "") or [""], strict=True):
@@ -143,7 +143,7 @@ def described(nest: Any, who: str) -> list[Weight]:
 
 
 def config_of(structure: nests.Structure, weights: Iterator[Weight]) -> Any:
-    """A lone weight's config is its own."""
+    """Returns the config of a nest of weights. That of a single weight is not wrapped."""
     if structure in (None, nests.LEAF):
         return structure and next(weights).get_config()
     kind, keys, children = structure

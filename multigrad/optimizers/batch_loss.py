@@ -109,7 +109,7 @@ class BatchLoss:
     def _look(
         self, f: Callable[[], Any], weights: Sequence[keras.Variable] = (), values: Tensors = ()
     ) -> Any:
-        """Returns `f()` with these values in the weights, and leaves no trace of it."""
+        """Returns `f()` with these values in the weights, and drops its writes and added losses."""
         # A look may be in a branch, and state can be advanced only in the trace that holds its value.
         state = self._state if plugin().is_tracing() else []
         pure = functional(f, [*weights, *state], differentiated_by=self.label)
@@ -130,7 +130,7 @@ class BatchLoss:
         return cast(1.0 if self.scale is None else self.scale, dtype_of(loss))
 
     def _unscaled(self, gradient: Tensors) -> list[Tensor]:
-        """An overflow becomes NaN, which clipping can't hide."""
+        """Divides by the loss scale. An overflow becomes NaN, which clipping can't hide."""
         if self.scale is None:
             return list(gradient)
         unscaled = (x / cast(self.scale, dtype_of(x)) for x in gradient)

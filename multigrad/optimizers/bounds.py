@@ -18,10 +18,10 @@ from multigrad.optimizers.packing import Packing
 class Bounds(keras.constraints.Constraint):
     """Keeps values between `lower` and `upper`. Pass it as a driver's `bounds=`, or as a Keras constraint.
 
-    As a constraint it works with any of Keras's optimizers. Of the ready-made methods, the drivers allow
-    bounds only with `LBFGS` and `LevenbergMarquardt`, whose stopping test ignores the gradient entries that
-    a bound holds back. Where the slope is infinite on a bound, a start on it is refused, and
-    `least_squares` stays just inside it.
+    `LBFGS` and `LevenbergMarquardt` plan their steps within the bounds, and Keras's optimizers are clipped
+    to them. `BFGS` and `SSBroyden` refuse bounds, as do `RAlgorithm` and `Ellipsoid` in a driver. A driver's
+    stopping test ignores the gradient entries that a bound holds back. Where the slope is infinite on a
+    bound, a start on it is refused, and `least_squares` stays just inside it.
 
     Args:
         lower: A number, `None` for no bound, or an array that broadcasts to the values. For a nest of
@@ -64,7 +64,7 @@ class Bounds(keras.constraints.Constraint):
 
 
 def box_of_bounds(bounds: Any, structure: nests.Structure, packing: Packing) -> Box | None:
-    """For the nest `x0`."""
+    """Returns the box that a driver's `bounds` put around the packed nest `x0`, if any."""
     if bounds is None:
         return None
     if not isinstance(bounds, Bounds):
@@ -78,12 +78,12 @@ def box_of_bounds(bounds: Any, structure: nests.Structure, packing: Packing) -> 
 
 
 def is_box(constraint: Any) -> bool:
-    """A subclass of `NonNeg` may do anything."""
+    """Whether the constraint only sets bounds. A subclass of `NonNeg` may do anything else."""
     return isinstance(constraint, Bounds) or type(constraint) is keras.constraints.NonNeg
 
 
 def box_of_weights(weights: Sequence[keras.Variable]) -> Box | None:
-    """From their `Bounds` and `NonNeg` constraints. Any other is left out."""
+    """Returns the box that the weights' `Bounds` and `NonNeg` constraints set. Others are ignored."""
 
     def sides(constraint: Any) -> tuple[Any, Any]:
         if isinstance(constraint, Bounds):
@@ -133,7 +133,7 @@ def _per_leaf(bound: Any, structure: nests.Structure, are_numbers: bool) -> list
 def _for_values(
     lower: Any, upper: Any, shape: Sequence[int], dtype: str, path: str
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Rounds inwards, so that no value of that dtype lies outside what was asked for."""
+    """Checks the bounds against a shape, and rounds them inwards to the dtype, so no value lies outside."""
     low, high = _array(lower, -np.inf), _array(upper, np.inf)
     for side in (low, high):
         sizes = zip(side.shape[::-1], tuple(shape)[::-1], strict=False)

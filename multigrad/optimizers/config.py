@@ -13,6 +13,8 @@ _STANDARD = frozenset(inspect.signature(keras.optimizers.SGD).parameters) - {"mo
 
 
 class SelfConfiguring(keras.optimizers.Optimizer):
+    """Base class that records an optimizer's constructor arguments, and makes its config from them."""
+
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         optimizer = super().__new__(cls)
         names = _positional_names(cls)

@@ -209,7 +209,7 @@ class FlatOptimizer(SelfConfiguring):
         return StateForm(initial, self._packing.dtype, self._label)
 
     def _form_without_values(self) -> StateForm:
-        """Weights made while TensorFlow traces the first step are empty until it runs."""
+        """Finds the state from constants, as weights made in TensorFlow's first trace have no values yet."""
         shape, dtype = (self._packing.size,), self._packing.dtype
         first, second = (self._form_at(ops.full(shape, value, dtype)) for value in (1.0, 2.0))
         pairs = zip(first.initial, second.initial, strict=True)
@@ -290,15 +290,15 @@ class FlatOptimizer(SelfConfiguring):
         return total / steps
 
     def _apply_weight_decay(self, variables: Sequence[keras.Variable]) -> None:
-        """Decay is part of the flat update, so that a refused step changes nothing."""
+        """Does nothing. Decay is part of the flat update, so that a refused step changes no weight."""
 
     def _backend_increment_gradient_accumulators(self, grads: Any, totals: Any) -> None:
-        """TensorFlow's version runs only inside a replica."""
+        """Accumulates by plain assignments, since TensorFlow's version runs only inside a replica."""
         for total, gradient in zip(totals, grads, strict=True):
             total.assign(total + gradient)
 
     def _backend_update_step(self, grads: Sequence[Tensor], _: Any, learning_rate: Any) -> None:
-        """The one hook that sees all gradients after clipping and accumulation."""
+        """Runs `step`. This is Keras's one hook that sees all gradients after clipping and accumulation."""
         engine, packing, weights = plugin(), self._packing, weights_of(self)
         rate = cast(learning_rate, packing.dtype)
         x, g = packing.join(weights), packing.join(grads)
@@ -371,7 +371,10 @@ class FlatOptimizer(SelfConfiguring):
             add_hint(error, f"optimizer {type(self).__name__}", hint)
 
     def _step_on_host(self, x: Any, state: Sequence[Any], given: Sequence[Any]) -> list[Any]:
-        """`given` holds the step's x, g and named values. A skipped step returns `x` and `state`."""
+        """Runs `step` in a host call. `given` holds its x, g and named values.
+
+        While gradients accumulate, the step is skipped, and `x` and `state` are returned as they are.
+        """
         shapes = [tuple(leaf.shape) for leaf in state]
         specs = [ResultSpec(tuple(each.shape), dtype_of(each)) for each in (x, *state)]
 

@@ -26,7 +26,7 @@ from multigrad.variables.scope import Scope
 
 
 def train_step(model: keras.Model, data: Any, is_watched: bool = True) -> dict[str, Tensor]:
-    """Without `is_watched`, a layer may cut its gradient unseen, as it may in Keras's own step."""
+    """Trains on one batch. Without `is_watched`, a layer may cut its gradient unseen, as under Keras."""
     x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
 
     def loss_and_outputs() -> tuple[Tensor, Any]:
@@ -40,7 +40,7 @@ def train_step(model: keras.Model, data: Any, is_watched: bool = True) -> dict[s
 
 @functools.cache
 def replace_stock_steps() -> None:
-    """From now on, in each model whose optimizer looks again."""
+    """Installs the hook that replaces Keras's `train_step` in each model whose optimizer looks again."""
     STOCK_STEPS.always(_choose_step)
 
 

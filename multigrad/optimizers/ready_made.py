@@ -49,14 +49,14 @@ class ReadyMade(FlatOptimizer):
         in_scope(None, super().__init__, learning_rate, **kwargs)
 
     def _make_method(self) -> Method:
-        """Made at each use, so that it follows the optimizer's attributes."""
+        """Makes the algorithm. It is made at each use, so that it follows the optimizer's attributes."""
         raise NotImplementedError
 
     def initial_state(self, x: np.ndarray) -> State:
         return self._make_method().initial_state(x)
 
     def _leave_state_at(self, x: np.ndarray, state: State) -> None:
-        """`minimize` builds no variables, so this keeps the state from one run to the next."""
+        """Keeps the state for the next run of `minimize`, which builds no variables to hold it."""
         self._left = Untracked((x, state))
 
     def _take_state_left_at(self, x: np.ndarray) -> State:
@@ -93,7 +93,10 @@ def refuse_features(
 
 
 class LineSearchOptimizer(ReadyMade):
-    """In plain `fit`, the weights hold the point being tried, and the state the accepted one."""
+    """Base of the optimizers with a line search.
+
+    In plain `fit`, the weights hold the point being tried, and the state holds the accepted one.
+    """
 
     def __init__(self, learning_rate: Any = 1.0, **kwargs: Any) -> None:
         super().__init__(learning_rate, **kwargs)
@@ -106,7 +109,7 @@ class LineSearchOptimizer(ReadyMade):
         return self._make_method().step(state, x, g, loss, learning_rate)
 
     def _refuse_noisy_gradient(self, state: State, g: np.ndarray) -> None:
-        """The start is evaluated twice, which shows whether an op's random gradient is part of this one."""
+        """Refuses SPSA, if its noise makes the two evaluations of the start give different gradients."""
         noisy, is_repeat = take_noisy_op(), state["phase"] == Phase.CONFIRM
         if noisy and is_repeat and not np.array_equal(g, state["gradient"]):
             raise noisy_gradient_refusal(noisy, "a line search")
@@ -119,7 +122,7 @@ class LineSearchOptimizer(ReadyMade):
         return super()._call_step(*arguments)
 
     def _refuse_keeping_the_best(self, callback: keras.callbacks.Callback) -> None:
-        """Validation is done with the weights that would be kept, so only its logs describe them."""
+        """Refuses a callback that picks the best weights by a training log, which describes older ones."""
         keeps = any(getattr(callback, name, False) for name in _KEEPING_THE_BEST)
         if keeps and not str(getattr(callback, "monitor", "")).startswith("val_"):
             raise RefusedValue.of(
@@ -148,7 +151,7 @@ class LineSearchOptimizer(ReadyMade):
         self._box = box_of_weights(variables)
 
     def finalize_variable_values(self, var_list: Sequence[keras.Variable]) -> None:
-        """`fit` ends on the accepted point, not on a trial."""
+        """Puts the accepted point in the weights at the end of `fit`, in place of the last trial."""
         is_failing = sys.exception() is not None
         try:
             self._leave_accepted_point()
@@ -172,7 +175,7 @@ class LineSearchOptimizer(ReadyMade):
                 self._report_end_of_fit(state, has_tried)
 
     def _report_end_of_fit(self, state: StateView, has_tried: bool) -> None:
-        """`fit` has no result that could say why it did not converge."""
+        """Warns of a failed search, or refuses a run that tried nothing, since `fit` returns no status."""
         if state.status == Status.FAILED:
             reason = self._make_method().failure_reason
             warnings.warn(f"{self._label} stopped at its best point. {reason}", stacklevel=2)
@@ -263,7 +266,7 @@ class SSBroyden(BFGS):
 
 
 class DilationOptimizer(ReadyMade):
-    """Shor's methods need no loss, so they accept mini-batches."""
+    """Base of Shor's methods. They need no loss, so they accept mini-batches."""
 
     def __init__(self, memory: int | None, max_matrix_bytes: int, **kwargs: Any) -> None:
         super().__init__(**kwargs)

@@ -77,7 +77,7 @@ class SAM(Wrapper):
 
 
 def _scaled(x: Tensor, factor: Tensor) -> Tensor:
-    """The factor may be beyond half precision."""
+    """Multiplies in the factor's dtype, since the factor may be too large for half precision."""
     return cast(factor * cast(x, dtype_of(factor)), dtype_of(x))
 
 

@@ -106,7 +106,7 @@ def _gram(x: Tensor, axis: int) -> Tensor:
 
 def _with_new_bases(state: State) -> State:
     def iterated(basis: Tensor, factor: Tensor) -> Tensor:
-        """The signs of the columns depend on the engine, and cancel in the step."""
+        """One round of orthogonal iteration. The columns' signs vary by engine, and cancel in the step."""
         unit = factor / ops.maximum(ops.trace(factor), 1e-30)
         return ops.qr(ops.matmul(unit, basis) + _SHIFT * basis)[0]
 

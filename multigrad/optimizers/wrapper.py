@@ -22,7 +22,7 @@ _SETTINGS = (
 
 
 class Wrapper(keras.optimizers.Optimizer):
-    """Shows Keras's trainers and callbacks the settings and variables of `inner`."""
+    """Base of optimizers that wrap another. Keras sees the settings and variables of `inner`."""
 
     def __init__(
         self, inner: keras.optimizers.Optimizer | str, name: str | None, **others: Any

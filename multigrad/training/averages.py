@@ -31,7 +31,7 @@ def finalizing_averages(model: keras.Model) -> Iterator[None]:
 
 
 def current_optimizers(model: keras.Model) -> list[keras.optimizers.Optimizer]:
-    """The built ones, but for those that have sat idle in this `fit`, whose averages are out of date."""
+    """The built optimizers, except those that were idle in this `fit`, whose averages are out of date."""
     counts = vars(model).get(_FIRST_COUNTS, Untracked({})).value
     built = (each for each in stepping_optimizers(model) if each.built)
     return [x for x in built if id(x) not in counts or _step_count(x) != counts[id(x)]]

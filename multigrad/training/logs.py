@@ -21,7 +21,7 @@ _RESULT = "<result>"
 
 
 def flat_logs(logs: Any, label: str) -> Logs:
-    """A metric with several results, such as Keras's compiled metrics, gives a dict within the dict."""
+    """Checks a step's logs, and flattens the inner dict that a metric with several results gives."""
     flat: Logs = {}
     for name, value in logs.items() if isinstance(logs, Mapping) else [("", None)]:
         flat.update(value if isinstance(value, Mapping) else {name: value})
@@ -34,7 +34,7 @@ def flat_logs(logs: Any, label: str) -> Logs:
 
 
 class Results:
-    """A block that notes what a model's metrics give as their results. Replicas enter it side by side."""
+    """Context manager that records the tensors which a model's metrics return. Replicas may share it."""
 
     def __init__(self, model: keras.Model, others: Sequence[keras.Metric]) -> None:
         metrics = {id(each): each for each in (*model.metrics, *others)}.values()
@@ -59,9 +59,10 @@ class Results:
         return result
 
     def tell_apart(self, logs: Logs) -> tuple[list[str], Logs]:
-        """The names of the logs that are not such results, and any results that they may still equal.
+        """Returns the names of the logs to average, and the metric results that those may still equal.
 
-        One that has left a branch or a transform is another tensor on some engines, so its value must tell.
+        On some engines, a result that has left a branch or a transform is another tensor. `with_means` then
+        recognizes it by its value.
         """
         noted, returned = self._noted[:], set(map(id, logs.values()))
         results = {id(x) for _, values in noted for x in values}
@@ -76,7 +77,7 @@ def _values(result: Any) -> list[Tensor]:
 
 
 def add_to_totals(model: keras.Model, logs: Logs, data: Any) -> None:
-    """Adds each log, times the batch's rows, to a variable that ends in the count of rows."""
+    """Adds each log, times the batch's rows, to a running total. The total's last entry counts the rows."""
     if not logs:
         return
     totals, names = log_totals(model), tuple(logs)
@@ -95,13 +96,13 @@ def add_to_totals(model: keras.Model, logs: Logs, data: Any) -> None:
 
 
 def _new_total(size: int, dtype: str) -> keras.Variable:
-    """As in a metric, each replica adds to its own copy."""
+    """Makes a total in which, as in a metric, each replica adds to its own copy."""
     settings = {"trainable": False, "aggregation": "sum", "synchronization": "on_read"}
     return keras.Variable("zeros", (size,), dtype, name="log_totals", **settings)
 
 
 def with_means(model: keras.Model, logs: Mapping[str, Any]) -> dict[str, Any]:
-    """The last batch's logs, with each scalar's mean since the last reset in its place. It resets."""
+    """Returns the logs with each averaged scalar replaced by its mean, and resets the totals."""
     sums: dict[str, np.ndarray] = {}
     for names, total in log_totals(model).items():
         with plugin().replicas.of_model(model):

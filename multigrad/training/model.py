@@ -44,9 +44,10 @@ _METACLASS: Any = abc.ABCMeta if type(keras.Model) is type else type(keras.Model
 
 
 class _StaysSubclassable(_METACLASS):
-    """Given `inputs` and `outputs`, Keras puts `Functional` among the bases of every class above a model.
+    """Metaclass that keeps Keras from changing the bases of `Model`.
 
-    Done to `Model` itself, that would break all its other subclasses.
+    Given `inputs` and `outputs`, Keras puts `Functional` among the bases of every class above a model. Done
+    to `Model` itself, that would break all its other subclasses.
     """
 
     def __setattr__(cls, name: str, value: Any) -> None:
@@ -92,7 +93,8 @@ class Model(keras.Model, metaclass=_StaysSubclassable):
     Replicas:
         On TensorFlow and torch, the first step also runs on made-up rows, to refuse a loss that is a sum
         over rows. A gradient or an assigned weight that differs between the replicas is refused, except
-        for the statistics of batch normalization.
+        for the statistics of batch normalization. A draw from `multigrad.random` is the same on all replicas,
+        unless its first axis is as long as the batch. Each replica then gets its own rows of one draw.
 
     Examples:
         >>> class Descending(mg.Model):
@@ -158,7 +160,7 @@ class Model(keras.Model, metaclass=_StaysSubclassable):
         return make_function(self, "predict", super().make_predict_function, force)
 
     def _symbolic_build(self, *args: Any, **kwargs: Any) -> None:
-        """Keras would run `call` on the data, and build the optimizer on all the weights."""
+        """For an own step, skips Keras's build, which runs `call` and gives the optimizer all weights."""
         loop = next(running_loops(["fit", "train_on_batch", "evaluate", "test_on_batch"]), None)
         kind = "test" if loop and loop.method in ("evaluate", "test_on_batch") else "train"
         if not has_own_step(self, kind):
@@ -182,7 +184,7 @@ class Model(keras.Model, metaclass=_StaysSubclassable):
         }
 
     def _get_metrics_result_or_logs(self, logs: Any) -> Any:
-        """Keras would report the last batch's logs, and for a "loss" the 0 of its idle tracker."""
+        """Returns the epoch's logs. Keras would give the last batch's, and 0 for an untracked "loss"."""
         logs = with_means(self, logs)
         results = super()._get_metrics_result_or_logs(logs)
         named = [each for each in self.metrics if each.name == "loss"]
@@ -268,6 +270,8 @@ def _inherited_step(model: Model, kind: str) -> Callable[..., Any] | None:
 
 
 def _remembering_arguments(compile: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps a subclass's `compile`, so that saving can record its arguments."""
+
     @functools.wraps(compile)
     def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
         result = compile(self, *args, **kwargs)  # The outermost call is the last to be noted.

@@ -35,9 +35,9 @@ _REMEDY = "or compile with `run_eagerly=True`."
 
 
 class OwnStep:
-    """A model's `train_step`, `test_step` or `predict_step`, written to assign variables freely.
+    """Runs the user's `train_step`, `test_step` or `predict_step`, which assigns variables freely.
 
-    Its first run may create the variables of optimizers and metrics.
+    The first run may create the variables of optimizers and metrics.
     """
 
     def __init__(self, step: Step) -> None:
@@ -114,7 +114,7 @@ class OwnStep:
         yield from ((f"self.{name}", getattr(model, name, None)) for name in ("loss", "optimizer"))
 
     def require_compiled_optimizer(self, scheduler: str) -> None:
-        """Refuses a callback of that name if the step doesn't use the optimizer that it schedules."""
+        """Refuses the callback named `scheduler` if the step never uses the compiled optimizer."""
         self._scheduler = scheduler
         if self.has_run:
             self._refuse_idle_schedule()
@@ -159,7 +159,7 @@ class OwnStep:
         return logs
 
     def _require_equal_replicas(self) -> None:
-        """Batch normalization is left to Keras, which lets each replica keep its own statistics."""
+        """Refuses weights that differ between replicas, except batch statistics, which Keras lets differ."""
         layers = all_layers(self.model)
         norms = [each for each in layers if isinstance(each, keras.layers.BatchNormalization)]
         left = {id(weight) for norm in norms for weight in norm.non_trainable_weights}
@@ -168,7 +168,7 @@ class OwnStep:
 
 
 class OwnStepFunction(Step):
-    """The trainer's function for an own step. Once a Python value is outdated, it makes its successor."""
+    """The trainer's function for an own step. When a Python value changes, it hands over to a new one."""
 
     def __init__(self, model: keras.Model, kind: Kind, function: Callable[..., Any]) -> None:
         super().__init__(model, kind, function, is_own=True)
@@ -201,9 +201,10 @@ def has_call(model: keras.Model) -> bool:
 
 
 def _as_in_fit(data: Any, model: keras.Model) -> Any:
-    """The `_on_batch` methods pad their data with `None`, and may leave it float64 or in NumPy.
+    """Brings a batch into the form that `fit` gives it.
 
-    A torch `DataLoader` leaves it on the CPU.
+    The `_on_batch` methods pad their data with `None`, and may leave it float64 or in NumPy. A torch
+    `DataLoader` leaves it on the CPU.
     """
     data = tuple(data) if isinstance(data, list) else data  # As torch's loader packs it.
     if isinstance(data, tuple) and (len(data) == 1 or (len(data) == 3 and data[2] is None)):

@@ -12,7 +12,7 @@ from multigrad.variables.usage import Usage
 
 
 class Ownership:
-    """Keeps a step's list of the other variables that it assigns, and its snapshot of new ones."""
+    """Watches a step's variables: lists the outside ones that it assigns, and snapshots new ones."""
 
     def __init__(self, step: Step, label: str) -> None:
         self.step, self.model, self.label = step, step.model, label
@@ -21,6 +21,7 @@ class Ownership:
         self.take_stock()
 
     def take_stock(self) -> None:
+        """Records which variables the model has now."""
         self._weights = set(map(id, self.model.variables))
         self._owned = set(map(id, variables_of_run(self.model)))
 
@@ -34,7 +35,7 @@ class Ownership:
                 )
 
     def take_constants(self) -> list[keras.Variable]:
-        """The other variables that the step has begun to read since it was last asked, and doesn't assign."""
+        """Returns the outside variables that the step has read since the last call, and never assigned."""
         reads, self._others_read = self._others_read, []
         return [each for each in reads if id(each) not in self.usage.written]
 

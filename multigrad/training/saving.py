@@ -34,14 +34,17 @@ class RunRecord(Saveable):
             store[key] = np.asarray(value)
 
     def save_if_needed_early(self, store: Any) -> None:
-        """A functional model's layers are loaded before its attributes, but after its own `store`."""
+        """Also saves the record in the model's own `store`, if its layers hold built optimizers.
+
+        A functional model's layers are loaded before its attributes, but after that store.
+        """
         model = self._model.value
         in_layers = (each for layer in model.layers for each in optimizers_of(layer).values())
         if isinstance(model, (Functional, keras.Sequential)) and any(x.built for x in in_layers):
             self.save_own_variables(store)
 
     def load_own_variables(self, store: Any) -> None:
-        """A plain Keras model's file has no record."""
+        """Builds the optimizers and restores the seeds. A plain Keras model's file has no record."""
         if not (record := saving.unversioned(saving.split_store(store)[1])):
             return
         _build_optimizers(self._model.value, record[_BUILT_ON])
@@ -74,6 +77,7 @@ def _held_variables(model: keras.Model) -> dict[str, keras.Variable]:
 
 
 def _built_on(model: keras.Model) -> np.ndarray:
+    """Encodes as JSON bytes the positions, in `model.variables`, of each optimizer's weights."""
     position = {id(variable): index for index, variable in enumerate(model.variables)}
     built_on = {
         place: [position[id(weight)] for weight in weights_of(optimizer)]

@@ -49,14 +49,17 @@ class StatelessStep(OwnStepFunction):
         return result
 
     def _run_eagerly(self, _: State, batches: Iterator[Any]) -> tuple[Any, State]:
-        """The writes are held, so that a step that fails makes none."""
+        """Runs the step uncompiled. Its writes are held until the end, so a step that fails makes none."""
         function = self._looped(lambda _, data: (self.own(data), ()))
         (result, _), scope = functional(function)([], (), batches)
         scope.pass_on(scope.new_values())
         return result, ()
 
     def _compile(self, execution: list[Any]) -> list[list[keras.Variable]]:
-        """Optimizers and metrics are built at their first use, so the step is first run for shapes."""
+        """Compiles the step, and returns the groups of variables that it carries.
+
+        Optimizers and metrics are built at their first use, so the step is first run for shapes.
+        """
 
         def find_variables(data: Any) -> None:
             rehearse(functools.partial(self.own, data), variables_of_run(self.model))
@@ -106,7 +109,7 @@ def _values(groups: list[list[keras.Variable]]) -> State:
 
 
 def _unshared(state: State) -> State:
-    """After `a.assign(b)`, both hold one array, and the compiled step can consume it only once."""
+    """Copies the state if two variables hold one array, which a compiled step can consume only once."""
     values = list(itertools.chain(*state))
     if len(set(map(id, values))) == len(values):
         return state

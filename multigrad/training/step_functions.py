@@ -18,6 +18,7 @@ _NO_LOGS = "<no logs>"
 
 
 def make_function(model: Any, kind: Kind, make_as_keras: Callable[..., Any], force: bool) -> Any:
+    """Returns the model's step function, made anew if its optimizers, weights or settings changed."""
     attribute = f"{kind}_function"
     # Validation must see the Python values that training sees, so it follows the same rules.
     is_own = has_own_step(model, kind) or has_own_step(model)
@@ -39,7 +40,7 @@ def make_function(model: Any, kind: Kind, make_as_keras: Callable[..., Any], for
 def _new_step(
     model: keras.Model, kind: Kind, is_own: bool, make_as_keras: Callable[..., Any]
 ) -> Step:
-    """The function that Keras would make if its step were the right one: the user's, or else its own."""
+    """Has Keras make its step function around the user's step, or around Keras's own if there is none."""
     plugin("multigrad.Model")
     keep_whole(model)
     if is_own and IS_STATELESS:

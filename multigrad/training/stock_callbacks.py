@@ -21,7 +21,7 @@ Handler = Callable[..., Any]
 
 @functools.cache
 def adapt_stock_callbacks(model_class: type) -> None:
-    """From now on, for each model of this class that has a `train_step` of its own."""
+    """Installs the handlers, once. They act on models of this class that have their own `train_step`."""
     handlers = {
         BACKUPS: _restore,
         AVERAGE_SWAPS: _swap_averages,
@@ -43,7 +43,7 @@ def _with_own_step(model_class: type, handler: Handler) -> Handler:
 
 
 def _restore(run: Handler, _: Callback, model: keras.Model) -> None:
-    """The file says what each optimizer was built on, where Keras would build it on all the weights."""
+    """Keeps `BackupAndRestore` from building the optimizer on all weights. The file names the right ones."""
     with with_attribute(model.optimizer, "build", lambda _: None):
         return run()
 
@@ -72,7 +72,7 @@ def _schedule(run: Handler, callback: Callback, model: keras.Model) -> None:
 
 
 def _summarize(run: Handler, _: Callback, model: keras.Model) -> None:
-    """TensorBoard shows the compiled optimizer's rate, and counts steps by it."""
+    """Shows TensorBoard a held optimizer if the compiled one is idle, for its rate and its step count."""
     used = [each for each in stepping_optimizers(model) if each.built]
     is_idle = model.optimizer is None or not model.optimizer.built
     with with_attribute(model, "optimizer", used[0] if used and is_idle else model.optimizer):

@@ -48,7 +48,10 @@ def refuse_summed_loss(
 def _losses(
     step: Callable[[Any], Any], data: Any, copies: int, draws: dict[int, Any]
 ) -> list[float]:
-    """Those that the step differentiates, up to any point where made-up rows don't suit it."""
+    """Runs the step on copies of made-up rows, and returns the losses that it differentiates.
+
+    If the step fails on those rows, only the losses before the failure are returned.
+    """
     losses: list[Tensor] = []
     random, repeat = np.random.default_rng(0), _repeating(draws, copies)
     repeated = dict.fromkeys([*DRAWS.values(), OWN_DRAWS], repeat)
@@ -59,7 +62,7 @@ def _losses(
 
 
 def _made_up(x: Tensor, random: np.random.Generator) -> Tensor:
-    """Such values suit a probability, a logarithm, a class and a mask."""
+    """Makes rows like those of `x`, with values that suit a probability, a logarithm, a class or a mask."""
     shape = [_ROWS, *(_UNKNOWN_SIZE if size is None else size for size in x.shape[1:])]
     values = random.uniform(0.1, 0.9, shape) if is_float(dtype_of(x)) else np.ones(shape)
     return cast(values, dtype_of(x))

@@ -22,10 +22,10 @@ MINIMIZE.add((optimizers.Optimizer, "minimize", minimize))
 
 
 class Updates:
-    """Checks each use of an optimizer.
+    """Checks each use of an optimizer in an own step, for loss scaling and equal gradients on replicas.
 
     Attributes:
-        applied: The `id` of each that the step has applied.
+        applied: The `id` of each optimizer that the step has applied.
     """
 
     def __init__(self, label: str) -> None:
@@ -33,7 +33,7 @@ class Updates:
         self.applied: set[int] = set()
 
     def handlers(self) -> dict[Hook, Handler]:
-        """Those for one run of the step."""
+        """Returns the hook handlers for one run of the step."""
         scaled: set[int] = set()
 
         def scale(proceed: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any) -> Any:

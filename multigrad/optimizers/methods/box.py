@@ -7,7 +7,7 @@ import numpy as np
 
 @dataclasses.dataclass
 class Box:
-    """Infinite where there is no bound."""
+    """The lower and upper bound of each entry. A missing bound is infinite."""
 
     lower: np.ndarray
     upper: np.ndarray
@@ -25,7 +25,7 @@ class Box:
         return np.divide(gaps, direction, out=np.full_like(gaps, np.inf), where=direction != 0)
 
     def move(self, x: np.ndarray, direction: np.ndarray, length: float) -> np.ndarray:
-        """An entry that comes within rounding of its bound ends exactly on it."""
+        """Moves `x` within the box. An entry that comes within rounding of its bound ends exactly on it."""
         arrives = self.reaches(x, direction) <= length * (1 + 4 * np.finfo(x.dtype).eps)
         bounds = np.where(direction > 0, self.upper, self.lower)
         return self.clip(np.where(arrives, bounds, x + length * direction).astype(x.dtype))

@@ -32,7 +32,7 @@ class Squares(Protocol):
     def residuals(self, x: np.ndarray) -> np.ndarray: ...
 
     def jacobian(self, x: np.ndarray) -> Iterable[np.ndarray]:
-        """Its rows, a block at a time."""
+        """Yields the rows of the residuals' Jacobian, a block at a time."""
 
     def rounded(self, x: np.ndarray) -> np.ndarray:
         """The point as the unknowns would store it."""
@@ -63,7 +63,7 @@ def initial_state(x: np.ndarray) -> State:
 
 @dataclasses.dataclass
 class Descent:
-    """One run on one problem. It changes `arrays`, the optimizer's state, only with an accepted step."""
+    """One run of Levenberg-Marquardt. Only an accepted step changes `arrays`, the optimizer's state."""
 
     label: str
     problem: Squares
@@ -75,9 +75,8 @@ class Descent:
     evaluations: int = 0
     jacobians: int = 0
     failure: str = ""  # Why no step helped, once `step` has failed.
-    refused: str | None = (
-        None  # What was wrong with the Jacobian at a lower point, in the last step.
-    )
+    # What was wrong with the Jacobian at a lower point, in the last step.
+    refused: str | None = None
     planned: LinearModel | None = None  # Where the next step goes.
 
     @property
@@ -175,9 +174,9 @@ class Descent:
         return point.loss < (1 - self.problem.epsilon**0.5) * self.here.loss
 
     def _candidates(self, metric: np.ndarray, first_damping: float) -> Iterator[_Candidate]:
-        """Ever shorter steps, until one is lost in rounding. Then longer ones than the first.
+        """Yields ever shorter steps, until one is lost in rounding, and then steps longer than the first.
 
-        The damping may date from another problem, or be so high that rounding hides a step's gain.
+        The first damping may date from another problem, or be so high that rounding hides a step's gain.
         """
         unit = float(np.max(self.here.squared_norms / metric))
         least = self.here.least_damping() * unit
@@ -226,7 +225,7 @@ class Descent:
         )
 
     def loss_and_gradient(self, x: np.ndarray) -> tuple[float, np.ndarray]:
-        """At any point, for a check. It costs a Jacobian."""
+        """Evaluates any point, for a check of convergence. Each call costs a Jacobian."""
         point = self._evaluate(x)
         return point.loss, self._linearize(point).gradient
 
@@ -312,7 +311,7 @@ class Descent:
         return near._replace(is_free=~is_held)
 
     def _loses_an_unknown(self, new: LinearModel) -> bool:
-        """A long step can leave an unknown where it no longer matters, as in exp(−kt) with a huge k."""
+        """Whether the step leaves an unknown where it no longer matters, as in exp(−kt) with a huge k."""
         here = self.here
         if self.form is not Triangle or any(_on_bound(self.box, x).any() for x in (here.x, new.x)):
             return False  # A network can spare a weight, and an unknown on a bound may silence another.
@@ -325,7 +324,10 @@ class Descent:
     def _try(
         self, v: np.ndarray, solve: Callable[..., np.ndarray], promised: float, metric: np.ndarray
     ) -> Evaluated | None:
-        """The plain step also measures how the residuals bend along it, which gives the acceleration."""
+        """Evaluates the step `v`, and bends it by the geodesic acceleration if it gains too little.
+
+        The plain step itself measures the bend. Returns `None` if the step is too long to trust.
+        """
         plain, system = self._evaluate(self._shifted(v)), self.here.system
         if not math.isfinite(plain.loss):
             return None
@@ -360,7 +362,7 @@ class Descent:
     # When no step helps.
 
     def _obstacle(self, scale: np.ndarray) -> str:
-        """Why that is so, or "" at the precision floor."""
+        """Returns the reason why no step helps, or "" at the precision floor."""
         here = self.here
         change = np.linalg.norm(self._evaluate(here.x).residuals - here.residuals)
         if not change <= (self.here.squared_noise() + self.problem.epsilon * here.loss) ** 0.5:
@@ -402,7 +404,7 @@ class Descent:
         return False
 
     def _rises_both_ways(self, entry: int) -> bool:
-        """A column also vanishes at a minimum, as that of x² + 1 does."""
+        """Whether the loss rises both ways, so that a zero column marks a minimum, as for x² + 1."""
         length, loss = max(abs(self.here.x[entry]), 1) / 10, self.here.loss * (1 + self.rounding)
         return all(self._moved(entry, side * length).loss > loss for side in (1, -1))
 

@@ -12,7 +12,7 @@ import numpy as np
 
 @dataclasses.dataclass
 class Gaps:
-    """For the Jacobian at one point.
+    """Fills the gaps in the Jacobian at one point.
 
     Attributes:
         slopes: Gives the residuals' difference quotients for an unknown, over so many short steps.

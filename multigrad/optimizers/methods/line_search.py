@@ -36,7 +36,10 @@ class Phase(enum.IntEnum):
 
 @dataclasses.dataclass
 class LineSearchMethod(Method):
-    """A subclass supplies the curvature model: `_curvature`, `_learn`, `_forget`, `_direction`."""
+    """Base of the quasi-Newton methods.
+
+    A subclass supplies the curvature model: `_curvature`, `_learn`, `_forget` and `_direction`.
+    """
 
     rounded: Callable[[np.ndarray], np.ndarray]  # Gives a point as the weights would store it.
     box: Box | None = dataclasses.field(default=None, kw_only=True)  # `_direction` stays within it.
@@ -134,7 +137,7 @@ class LineSearchMethod(Method):
         self._forget(state)
 
     def _give_up(self, state: StateView) -> None:
-        """It is the floor if the slope flattened before the loss could fall by more than noise."""
+        """Ends the run: at the precision floor if the slope flattened within the noise, or else as failed."""
         noise = _rounding(state) + _epsilon(state) ** 0.5 * abs(state.loss)
         is_floor = state.reach * abs(state.slope) <= noise
         state.phase, state.status = (
@@ -228,7 +231,7 @@ class LineSearchMethod(Method):
         return None
 
     def _is_curvature_at_fault(self, state: StateView, loss: float, length: float) -> bool:
-        """Asked after a step along the gradient. A true model would have promised at least as much."""
+        """Whether a step along the gradient did better than a sound curvature model would have allowed."""
         if state.loss - loss > _rounding(state):
             return True
         promised = -float(self._direction(state, just_learned=False) @ state.gradient)

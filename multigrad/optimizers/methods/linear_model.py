@@ -14,7 +14,7 @@ Solver = Callable[[np.ndarray], np.ndarray]
 
 
 class Evaluated(NamedTuple):
-    """`raw` holds the problem's own residuals, which a robust loss shrinks to `residuals`."""
+    """A point and its loss. A robust loss shrinks the problem's `raw` residuals to `residuals`."""
 
     x: np.ndarray
     raw: np.ndarray
@@ -46,7 +46,10 @@ class LinearModel(NamedTuple):
         return bool(np.isfinite(self.gradient + self.squared_norms).all())
 
     def damped_step(self, damping: np.ndarray, box: Box | None) -> tuple[np.ndarray, Solver]:
-        """An entry that would cross a bound stops on it, and the others are solved for again."""
+        """Solves for a step within the box.
+
+        An entry that would cross a bound stops on it, and the others are solved for again.
+        """
         x, free, pinned = self.x, self.is_free, np.zeros_like(damping)
         v, solve = self.solve(damping, free, pinned)
         for _ in range(_MOST_PASSES if box else 0):

@@ -35,7 +35,11 @@ _LOSSES = {"soft_l1": _soft_l1, "huber": _huber, "cauchy": _cauchy}
 
 @dataclasses.dataclass(frozen=True)
 class RobustLoss:
-    """Once there are residuals, `pairs()` has a row with the places of each complex one's two parts."""
+    """One robust loss at one scale.
+
+    Attributes:
+        pairs: Returns the places of each complex residual's two parts, once the residuals are known.
+    """
 
     terms: Callable[[np.ndarray], Terms]
     scale: float

@@ -71,14 +71,14 @@ class Dilation(Method):
         raise NotImplementedError
 
     def is_stale(self, arrays: State, x: np.ndarray, loss: float) -> bool:
-        """The learned B no longer applies if the start or the objective has changed."""
+        """Whether the start or the objective has changed, so that the learned B no longer applies."""
         state = StateView(arrays)
         # Another device or backend rounds the same loss differently.
         is_same_loss = math.isclose(loss, state.best_loss, rel_tol=64 * np.finfo(x.dtype).eps)
         return not (is_same_loss and np.array_equal(x, state.best))
 
     def begin(self, arrays: State, x: np.ndarray, loss: float) -> np.ndarray:
-        """A driver leaves the best point, while the method goes on from its last."""
+        """Resumes from the method's last point, though a driver starts from the best one."""
         state = StateView(arrays)
         if self.is_stale(arrays, x, loss):
             state.last, state.best = x, x
@@ -105,7 +105,7 @@ def _length(v: np.ndarray) -> float:
 
 @dataclasses.dataclass
 class EllipsoidMethod(Dilation):
-    """`Ellipsoid` gives the equations."""
+    """The ellipsoid method. `Ellipsoid` gives the equations."""
 
     radius: float
     residual_kind = Residual.EXCESS_LOSS
@@ -142,7 +142,7 @@ class EllipsoidMethod(Dilation):
 
 @dataclasses.dataclass
 class RMethod(Dilation):
-    """`RAlgorithm` gives the equations."""
+    """The r-algorithm. `RAlgorithm` gives the equations."""
 
     dilation: float
     residual_kind = Residual.DISTANCE
