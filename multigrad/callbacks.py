@@ -13,12 +13,14 @@ __all__ = ["ResetStates", "RollBackOnError"]
 
 
 class ResetStates(keras.callbacks.Callback):
-    """Resets all states at the start of each epoch, and optionally within it.
+    """Calls `reset_states` at the start of each epoch, and optionally within it.
 
-    Validation, `evaluate` and `predict` start from reset states too, and put back what they found.
+    Under this callback, validation, `evaluate` and `predict` start from reset states too, and afterwards
+    put the earlier states back.
 
     Args:
-        every: "epoch", or a number of batches, counted from the start of the epoch.
+        every: "epoch", or a number of batches, counted from the start of the epoch. The number must be a
+            multiple of `steps_per_execution`.
     """
 
     def __init__(self, every: Literal["epoch"] | int = "epoch") -> None:
@@ -58,10 +60,19 @@ class ResetStates(keras.callbacks.Callback):
 
 
 class RollBackOnError(keras.callbacks.Callback):
-    """If a step fails for any reason, or Ctrl-C stops it, restores the last snapshot.
+    """Restores the last snapshot of the model if a step fails for any reason, or Ctrl-C stops it.
 
-    The snapshot holds the weights, the layers' state, the optimizer and the metrics. A model with
-    a host op keeps its last good step without this callback.
+    The snapshot holds the weights, the layers' state, the optimizer and the metrics. The callback covers
+    only the call of `fit`, `evaluate` or `predict` that it is passed to.
+
+    When a host op fails, a model keeps its last good step without this callback, in the `_on_batch`
+    methods too. With `steps_per_execution`, that is its last whole execution. There are exceptions:
+
+    - An op that is declared only after `fit` has begun, as in a layer's `build`.
+    - A model that makes its own step functions, without calling Keras's.
+    - On TensorFlow, weights that the failing step created, which have no earlier value.
+    - On TensorFlow, the step in which an eager model first reaches a host op, unless that is its first
+      step. The error then says that the layers' state may have advanced.
 
     Args:
         every: The number of steps between snapshots. One is also taken at the start, and after
@@ -104,7 +115,7 @@ class RollBackOnError(keras.callbacks.Callback):
         self._guard("predict")
 
     def _guard(self, kind: Kind) -> None:
-        """Callbacks are not told of exceptions, so the step restores the snapshot."""
+        """Takes a snapshot if one is due, and hands it to the step, as no callback hears of an exception."""
         # `fit_full_batch` takes no such steps.
         if getattr(self._target, f"{kind}_function") is None:
             return
@@ -114,6 +125,6 @@ class RollBackOnError(keras.callbacks.Callback):
         Step.of(self._target, kind).roll_back_to(self._snapshot)
 
     def _has_new_variables(self) -> bool:
-        """A step may have built an optimizer, whose new state the last snapshot lacks."""
+        """Whether the first step built an optimizer, whose new state the last snapshot lacks."""
         held = self._snapshot.variables
         return self._steps == 1 and len(variables_of_run(self._target)) != len(held)

@@ -41,12 +41,14 @@ _alive: "weakref.WeakSet[TorchLayer]" = weakref.WeakSet()
 
 
 class _ModuleCode(ForeignCode):
+    """The `ForeignCode` of a torch module, which takes its parameters, inputs and seed as arguments."""
+
     def __init__(self, adapter: Any, label: str) -> None:
         super().__init__("torch", adapter.module, label, ("parameters", "inputs", "seed"))
         self.adapter = adapter
 
     def stamp(self) -> Hashable:
-        """Dropout that was switched on means that the seed must now advance."""
+        """The module's switches. If dropout is switched on, the seed must advance from then on."""
         return self.adapter.switches()
 
     def bound_to(self, options: Mapping[str, Any]) -> Callable[..., Any]:
@@ -62,7 +64,7 @@ class _ModuleCode(ForeignCode):
         return options["is_seeded"]
 
     def needs_bridge_at_home(self, inputs: Sequence[Tensor]) -> bool:
-        """A checkpoint or a hook reads the module on the way back, when it must hold these inputs again."""
+        """True if a graph is recorded, as a checkpoint or a hook may read the module on the way back."""
         return self.adapter.records_graph(inputs)
 
 
@@ -78,14 +80,29 @@ class _Parts(NamedTuple):
 class TorchLayer(keras.Layer):
     """Runs a `torch.nn.Module`, whose parameters and buffers become the layer's variables.
 
-    They keep their names and start with the module's values. The module itself is not trained: see
-    `to_module`. The layer's arguments go to the module, and `training` sets its mode.
+    The variables keep their names and ties, and start with the module's values. The module itself is not
+    trained: see `to_module`. It follows the rules of `foreign_op`, and also these:
+
+    - The layer's arguments go to the module, but Keras's masks don't. A Hugging Face output comes back as
+      a dict that also has the fields as attributes.
+    - `training` goes to the module's `train`, which you can override to keep a part in one mode. Buffers
+      move once per call, even inside a checkpoint.
+    - `trainable = False` freezes the parameters and buffers. As in Keras, a normalization then uses its
+      statistics, and dropout goes on.
+    - Floats in the module's own precision follow the layer's dtype, and other tensors keep theirs. Complex
+      parameters are refused.
+    - Checkpoints, hooks and attributes work as in plain torch, but no file or rollback covers an attribute.
+      If the layer is called twice for one gradient, a parameter's hook must be linear.
+    - Two layers of one model may not share a parameter. Wrap one module that holds both uses.
+    - On replicas of TensorFlow or torch, the module may not draw. Set its dropout rates to 0, and add
+      `multigrad.random.Dropout` outside.
 
     Args:
         module: A module, or a function of no arguments that makes one. A saved model loads by that
             function's registered name, or else needs the module in `custom_objects`, under the
             layer's name.
-        seed: Of the module's dropout and other draws. The same seed gives the same masks on every backend.
+        seed: Seeds the module's dropout and other draws. On a CPU, one seed gives the same numbers on
+            every backend.
         **layer_kwargs: As for `keras.Layer`. Under mixed precision the module runs in `torch.autocast`.
     """
 
@@ -114,7 +131,7 @@ class TorchLayer(keras.Layer):
     def _hold(
         self, name: str, array: np.ndarray, is_trained: bool, keeps_dtype: bool
     ) -> keras.Variable:
-        """A variable that loses none of the values. The module gets them in the dtype that it had."""
+        """Adds a variable that holds `array` without loss. The module still gets its original dtype."""
         dtype = array.dtype.name
         if "int" in dtype:
             dtype = stored("int32") if np.can_cast(dtype, "int32") else "int64"
@@ -158,7 +175,7 @@ class TorchLayer(keras.Layer):
         _alive.add(self)
 
     def _refuse_ties(self) -> None:
-        """Layers of separate models may start from one module. In one model, the copies would drift."""
+        """Refuses a parameter that another layer of this model shares, since the copies would drift."""
         outermost = getattr(call_context(), "entry_layer", self)
         for other in all_layers(outermost):
             name = self._parts.value.ties.get(other)
@@ -171,7 +188,7 @@ class TorchLayer(keras.Layer):
                 )
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        """Keras lets `**kwargs` hold only tensors or none, so the rest go in an argument of their own."""
+        """Moves non-tensor keywords into `module_constants`, since Keras rejects a mix in `**kwargs`."""
         names = [
             name for name, value in kwargs.items() if name not in _OWN and not _holds_tensors(value)
         ]
@@ -180,7 +197,7 @@ class TorchLayer(keras.Layer):
         return super().__call__(*args, **kwargs)
 
     def compute_output_spec(self, *args: Any, module_constants: Any = None, **kwargs: Any) -> Any:
-        """Keeps the constants from Keras, which on JAX would trace them."""
+        """Traces the module for its outputs. Constants are kept from Keras, which on JAX would trace them."""
         call = functools.partial(self.call, module_constants=module_constants)
         return symbolic_outputs(self._parts.value.code.label, call, *args, **kwargs)
 
@@ -232,7 +249,7 @@ class TorchLayer(keras.Layer):
         return output
 
     def to_module(self) -> Any:
-        """Returns a copy of the module, with the layer's present weights and buffers."""
+        """Returns a copy of the module, in its own mode, with the layer's present weights and buffers."""
         sync_variables()
         adapter, variables = self._parts.value.adapter, self._parts.value.variables
         return adapter.copy_with({name: variable.numpy() for name, variable in variables.items()})
@@ -273,6 +290,8 @@ class TorchLayer(keras.Layer):
 
 @functools.cache
 def _let_losses_take_fields() -> None:
+    """Makes compiled losses accept a Hugging Face output, by passing it on as a plain dict."""
+
     def on_dicts(
         proceed: Callable[..., Any], loss: Any, y_true: Any, y_pred: Any, *args: Any
     ) -> Any:

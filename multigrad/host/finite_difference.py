@@ -17,24 +17,31 @@ from multigrad.host.difference_quotients import Neighbourhood, real_rows
 from multigrad.host.job import Arrays, Job, sum_to
 from multigrad.host.signature import CallShapes
 
-_ENTRIES_AT_ONCE = (
-    2**22
-)  # Bounds the memory of the shifted copies of an input, and of their outputs.
+# Bounds the memory of the shifted copies of an input, and of their outputs.
+_ENTRIES_AT_ONCE = 2**22
 
 
 @dataclasses.dataclass(frozen=True)
 class FiniteDifference:
-    """Pass as a host op's `gradient=` when it has no backward.
+    """Estimates a host op's gradient by finite differences. Pass it as `gradient=`.
 
-    For n values in a row of an input, "central" takes 2n further calls per row and "forward" n.
-    A tangent takes at most 4 and 2, at any n. An entry that is far below `scale` may take more, as its
-    step is shortened until the slope settles.
+    For n values in a row of an input, "central" takes 2n further calls per row and "forward" n. A
+    vectorized op takes that many per batch. Forward mode takes at most 4 and 2, at any n. An input that
+    needs no gradient, such as `y_true`, costs no calls, except on eager TensorFlow.
+
+    If the step dwarfs an entry, as 0.005 does a rate of 0.001, it is shortened until the slope settles,
+    which takes more calls. A difference that is not finite is an error.
+
+    In a driver with bounds, differences become one-sided beside a bound. An op that gets the unknowns
+    themselves is never called outside. One that gets values computed from them may be, and if it raises
+    or gives NaN there, the other side is used.
 
     Args:
         method: "central" or "forward".
-        step: A fixed step. The default is ε^⅓·max(|x|, scale) for central differences and
-            ε^½·max(|x|, scale) for forward ones, with ε of the array that the function gets.
-        scale: The size below which the first step stops shrinking with `x`.
+        step: A fixed step, for a noisy function. The default is ε^⅓·max(|x|, scale) for central
+            differences and ε^½·max(|x|, scale) for forward ones, where ε is the machine epsilon of the
+            array that the function gets.
+        scale: The typical size of the inputs. Setting it for small inputs spares the shortening.
     """
 
     method: Literal["central", "forward"] = "central"
@@ -101,7 +108,7 @@ def as_gradient(
 def _columns(
     settings: FiniteDifference, job: Job, index: int, inputs: Arrays, outputs: Arrays
 ) -> Iterable[list[np.ndarray]]:
-    """For each place in a row of that input: the outputs' derivatives by it."""
+    """Returns the Jacobian's columns for one input: the outputs' derivatives by each entry of a row."""
     columns = _measure_columns(settings, job, index, inputs, outputs)
     if jacobian := running_jacobian():
         point = [(x.shape, x.dtype, x.tobytes()) for x in inputs]
@@ -119,7 +126,7 @@ def _columns(
 def _measure_columns(
     settings: FiniteDifference, job: Job, index: int, inputs: Arrays, outputs: Arrays
 ) -> Iterator[list[np.ndarray]]:
-    """Rows are independent, so one shift serves them all."""
+    """Measures the columns by differences. Rows are independent, so one shift serves them all."""
     around = _neighbourhood(settings, job, index, inputs, outputs)
     steps, width = _steps(settings, around.rows), around.rows.shape[-1]
     entries = around.rows.size + around.center.size
@@ -141,7 +148,7 @@ def _neighbourhood(
 def quotients(
     high: Arrays, low: Arrays, lengths: np.ndarray, shapes: CallShapes
 ) -> list[np.ndarray]:
-    """Each output's change, over its row's length."""
+    """Divides each output's change from `low` to `high` by its row's step length."""
     with np.errstate(all="ignore"):
         changes = [
             a.astype(np.result_type(a, np.float64)) - b for a, b in zip(high, low, strict=True)
@@ -192,7 +199,7 @@ def estimate_tangents(
 def _along(
     ways: np.ndarray, settings: FiniteDifference, around: Neighbourhood, is_rest: bool = False
 ) -> list[Arrays]:
-    """Differences that add up to the slope along each row's tangent. Mostly there is one.
+    """Returns differences that add up to the slope along each row's tangent. Usually one is enough.
 
     The entry that moves most takes its usual step. `is_rest` marks what rounding left of a tangent.
     """

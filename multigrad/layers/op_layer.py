@@ -28,7 +28,7 @@ _LAYER_ARGUMENTS = set(inspect.signature(keras.Layer.__init__).parameters)
 
 @keras.saving.register_keras_serializable("multigrad")
 class OpLayer(keras.Layer):
-    """Calls an op, owning the inputs named in `weights`.
+    """A layer that calls an op, and holds some of the op's inputs as weights.
 
     The layer's input fills the op's other inputs in order; pass a list for several. Once built,
     `layer.op_weights` maps each name to its variable, or its nest of them.
@@ -154,6 +154,7 @@ class OpLayer(keras.Layer):
             )
 
     def _forget_those_set(self) -> None:
+        """Drops from `_unset` each weight that has been given a value, and so is no longer all NaN."""
         with plugin().setting("outside traces"):
             values = own_values(self._unset.value)
             is_unset = [x is None or np.isnan(to_numpy(x)).all() for x in values]
@@ -171,7 +172,7 @@ class OpLayer(keras.Layer):
         }
 
     def compute_output_shape(self, input_shape: Any) -> Any:
-        """Wrappers such as `TimeDistributed` ask for this."""
+        """Returns the outputs' shapes, for wrappers such as `TimeDistributed`."""
         inputs = keras.tree.map_shape_structure(
             lambda shape: keras.KerasTensor(shape, self.compute_dtype), input_shape
         )

@@ -27,8 +27,9 @@ class Weight:
     """Describes a weight of an `OpLayer`.
 
     Args:
-        shape: A negative entry `k` stands for the size of axis `k` of the layer's first input.
-        initializer: As in `keras.Layer.add_weight`, like the other arguments.
+        shape: The weight's shape. A negative entry takes its size from that axis of the layer's first
+            input, so `(-1, 4)` is a kernel with four units.
+        initializer: As in `keras.Layer.add_weight`. So are `regularizer`, `constraint` and `trainable`.
     """
 
     shape: Sequence[int]
@@ -119,7 +120,7 @@ def initializer_of(weight: Weight) -> Any:
 
 
 def described(nest: Any, who: str) -> list[Weight]:
-    """A `Weight` for each leaf."""
+    """Returns a `Weight` for each leaf of the nest, making an `ArrayWeight` of an array."""
     leaves, structure = nests.flatten(nest)
     found = []
     for leaf, path in zip(leaves or [nest], nests.paths(structure, "") or [""], strict=True):
@@ -142,7 +143,7 @@ def described(nest: Any, who: str) -> list[Weight]:
 
 
 def config_of(structure: nests.Structure, weights: Iterator[Weight]) -> Any:
-    """A lone weight's config is its own."""
+    """Returns the config of a nest of weights. That of a single weight is not wrapped."""
     if structure in (None, nests.LEAF):
         return structure and next(weights).get_config()
     kind, keys, children = structure

@@ -27,11 +27,13 @@ class SOAP(FlatOptimizer):
 
     Two changes to the paper keep rounding from steering the run. The bases start from the identity, and
     follow L/tr L + 10⁻³I, so they stay as they were wherever eigenvalues are zero or equal. And ε grows by
-    10⁻⁴·max √V̂, since Adam would blow up the noise in a direction that no gradient has.
+    10⁻⁴·max √V̂, since Adam would blow up the noise in a direction that no gradient has. The price is that
+    eigenvalues below a thousandth of their sum are resolved slowly, so on very ill-conditioned problems it
+    converges more slowly than the paper's version.
 
     Args:
         update_interval: The number of steps that share a basis.
-        max_dimension: A longer axis is not preconditioned. Each other takes two square matrices.
+        max_dimension: A longer axis is not preconditioned. Every other axis takes two square matrices.
         **kwargs: Keras's standard arguments.
 
     Examples:
@@ -104,7 +106,7 @@ def _gram(x: Tensor, axis: int) -> Tensor:
 
 def _with_new_bases(state: State) -> State:
     def iterated(basis: Tensor, factor: Tensor) -> Tensor:
-        """The signs of the columns depend on the engine, and cancel in the step."""
+        """One round of orthogonal iteration. The columns' signs vary by engine, and cancel in the step."""
         unit = factor / ops.maximum(ops.trace(factor), 1e-30)
         return ops.qr(ops.matmul(unit, basis) + _SHIFT * basis)[0]
 
