@@ -6,14 +6,14 @@ when a variable that a trace has read is about to change.
 """
 
 import contextlib
-import itertools
+import functools
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
 import keras
-from multigrad.extend import Scope, Tensor, given_value, mode, noting
+from multigrad.extend import BRANCHES, SWITCHES, Scope, Tensor, given_value, mode, noting
 
 from multigrad_jax.versions import running_traces
 
@@ -100,14 +100,35 @@ def run_uncached(function: Callable[[], Any], variables: Sequence[keras.Variable
 
 
 def traced_once(body: Callable[..., Any]) -> Callable[..., Any]:
-    """A new function for a loop or a checkpoint. No later call finds its trace, whatever that has read."""
+    """A new function for one loop, branch or checkpoint. No later call finds its trace, whatever it read."""
+    depth = len(list(_staging_traces()))
 
     def run(*args: Any) -> Any:
-        own = itertools.islice(_staging_traces(), 1)
-        with noting(single_use=(*mode().notes.get("single_use", ()), *own)):
-            return body(*args)
+        own = list(_staging_traces())[::-1][depth:]
+        try:
+            with noting(single_use=(*mode().notes.get("single_use", ()), *own)):
+                return body(*args)
+        except BaseException:
+            for (
+                trace
+            ) in own:  # JAX would keep an abandoned trace, and all that it has read, for ever.
+                trace.invalidate()
+            raise
 
-    return body if jax.config.jax_disable_jit else run
+    return run
+
+
+@functools.cache
+def trace_branches_once() -> None:
+    """Applies `traced_once` to the branches of `ops.cond` and `ops.switch` in compiled code."""
+
+    def each(branches: Sequence[Callable[..., Any]]) -> Sequence[Callable[..., Any]]:
+        return list(map(traced_once, branches)) if BRANCHES.name in mode().handlers else branches
+
+    BRANCHES.always(lambda cond, pred, true_fn, false_fn: cond(pred, *each([true_fn, false_fn])))
+    SWITCHES.always(
+        lambda switch, index, branches, *operands: switch(index, each(branches), *operands)
+    )
 
 
 def is_frozen(variable: keras.Variable) -> bool:

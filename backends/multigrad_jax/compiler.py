@@ -11,7 +11,7 @@ from jax._src.core import EvalTrace  # No public name tells the kinds of trace a
 from jax._src.interpreters.ad import JVPTrace, LinearizeTrace
 from multigrad.extend import Plugin, Tensor, noting
 
-from multigrad_jax.caches import traced_once
+from multigrad_jax.caches import trace_branches_once, traced_once
 from multigrad_jax.eager_loops import reused_loops
 from multigrad_jax.exports import is_converting
 from multigrad_jax.versions import find_top_trace, running_traces
@@ -41,6 +41,8 @@ class JaxCompiler(Plugin):
         return not isinstance(find_top_trace(()), EvalTrace)
 
     def setting(self, name: Any) -> AbstractContextManager[Any]:
+        if name == "compiled code":
+            trace_branches_once()
         return reused_loops() if name == "reused loops" else super().setting(name)
 
     def scan(

@@ -1,6 +1,7 @@
 """Compiles a rule to `tf.custom_gradient`, and differentiates by a `tf.GradientTape`."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 
 import keras
 import tensorflow as tf
@@ -48,7 +49,8 @@ class TensorFlowAutodiff(Plugin):
         if (tape := mode().notes["tapes"][id(primals[0])]()) is None:
             return False
         try:  # A tape tells which of its sources a tensor depends on in no other way.
-            with stop_recording():
+            # An open tape would warn of a gradient that the user never asked for.
+            with stop_recording(), tape.stop_recording() if tape._recording else nullcontext():
                 gradients = tape.gradient(tensor, list(primals))
         except Refusal:  # It met an op without a backward, on the way to one of them.
             return True

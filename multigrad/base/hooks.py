@@ -350,6 +350,17 @@ STOCK_STEPS = Hook(
     "would drop a layer's write to a trainable weight, and a graph may reorder a read.",
     *_defining("train_step", keras.Model),
 )
+STOCK_INFERENCE = Hook(
+    "stock inference",
+    "A stateless trainer would drop a layer's write to a trainable weight there too.",
+    *_defining("test_step", keras.Model),
+    *_defining("predict_step", keras.Model),
+)
+STATE_SYNCS = Hook(
+    "state syncs",
+    "After `predict`, MLX's trainer puts back only the variables that are not trainable.",
+    *_defining("state_sync", keras.Model),
+)
 MINIMIZE = Hook(
     "minimize",
     "`compile` may wrap an own step's optimizer in a `LossScaleOptimizer`, which lacks this method.",

@@ -28,6 +28,12 @@ def sync_variables() -> None:
         getattr(loop.model, _SYNC)()
 
 
+def is_ahead(model: keras.Model) -> bool:
+    """Whether the model's trainer holds values that it has not yet given to the variables."""
+    is_synced = getattr(model, f"{_HELD_STATE}_synced", getattr(model, "_state_synced", True))
+    return bool(getattr(model, _HELD_STATE, None)) and not is_synced
+
+
 def refill_variables() -> None:
     """Gives emptied variables their values, as an error is about to leave the trainer with them.
 

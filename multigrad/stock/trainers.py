@@ -16,10 +16,11 @@ from multigrad.base.keras_internals import (
     in_scope,
     is_building,
     own_value,
+    set_own_values,
     weights_of,
 )
-from multigrad.base.mode import mode, noting
-from multigrad.base.stateless_trainer import IS_STATELESS, sync_variables
+from multigrad.base.mode import Block, mode, noting
+from multigrad.base.stateless_trainer import IS_STATELESS, is_ahead, sync_variables
 from multigrad.engine.plugin import plugin, run_as_written
 from multigrad.engine.rule import Tensor
 from multigrad.variables.compiled_code import (
@@ -33,6 +34,7 @@ from multigrad.variables.scope import Scope, current_value, with_gradient_of, wr
 
 # By the `id` of a variable, the models whose compiled steps hold its value as a constant.
 _frozen_in: dict[int, weakref.WeakSet[keras.Model]] = {}
+_assigning: weakref.WeakSet[keras.Model] = weakref.WeakSet()  # To a trainable weight, in inference.
 
 
 def _apply(
@@ -76,6 +78,40 @@ def _stateless_step(proceed: Callable[..., Any], model: keras.Model, *args: Any)
     """What a layer assigns to a trainable weight replaces it, and gets the gradient in its place."""
     assigned: dict[int, Tensor] = {}
 
+    def update(
+        apply: Callable[..., Any], optimizer: Any, state: Any, grads: Any, values: Any
+    ) -> Any:
+        pairs = zip(weights_of(optimizer), values, strict=True) if assigned else ()
+        return apply(optimizer, state, grads, [assigned.pop(id(w), x) for w, x in pairs] or values)
+
+    with _noting_writes(assigned), hooks.STATELESS_UPDATES.by(update):
+        return proceed(model, *args)
+
+
+def _stateless_inference(
+    proceed: Callable[..., Any], model: keras.Model, state: Any, data: Any
+) -> Any:
+    assigned: dict[int, Tensor] = {}
+    with _noting_writes(assigned):
+        result = proceed(model, state, data)
+    for index, weight in enumerate(model.trainable_variables if assigned else ()):
+        state[0][index] = assigned.get(
+            id(weight), state[0][index]
+        )  # The trainer hands this list on.
+        _assigning.add(model)
+    return result
+
+
+def _sync(proceed: Callable[..., None], model: keras.Model) -> None:
+    loop = next(running_loops(("predict", "predict_on_batch")), None)
+    if loop and loop.model is model and model in _assigning and is_ahead(model):
+        set_own_values(zip(model.trainable_variables, loop.local("state")[0], strict=True))
+    proceed(model)
+
+
+def _noting_writes(assigned: dict[int, Tensor]) -> Block:
+    """A block that notes, by their `id`, the trainable weights that layers assign in Keras's step."""
+
     def write(assign: Callable[..., Any], variable: keras.Variable, value: Any) -> Any:
         if variable.trainable and in_layer_call() and type(current_scope()) is keras.StatelessScope:
             old = current_value(variable)
@@ -84,14 +120,7 @@ def _stateless_step(proceed: Callable[..., Any], model: keras.Model, *args: Any)
             value = with_gradient_of(old, assigned[id(variable)])
         return assign(variable, value)
 
-    def update(
-        apply: Callable[..., Any], optimizer: Any, state: Any, grads: Any, values: Any
-    ) -> Any:
-        pairs = zip(weights_of(optimizer), values, strict=True) if assigned else ()
-        return apply(optimizer, state, grads, [assigned.pop(id(w), x) for w, x in pairs] or values)
-
-    with hooks.WRITES.by(write), hooks.STATELESS_UPDATES.by(update):
-        return proceed(model, *args)
+    return hooks.WRITES.by(write)
 
 
 def _ordered_step(proceed: Callable[..., Any], model: keras.Model, *args: Any) -> Any:
@@ -165,6 +194,8 @@ HANDLERS: dict[hooks.Hook, hooks.Handler] = {
 if IS_STATELESS:
     HANDLERS |= {
         hooks.STOCK_STEPS: _stateless_step,
+        hooks.STOCK_INFERENCE: _stateless_inference,
+        hooks.STATE_SYNCS: _sync,
         hooks.READS: _read,
         hooks.WRITES: _write,
         hooks.SCOPED_READS: _scoped_read,

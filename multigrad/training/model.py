@@ -3,6 +3,7 @@
 import abc
 import contextlib
 import functools
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -149,6 +150,17 @@ class Model(keras.Model, metaclass=_StaysSubclassable):
         if (inherited := _inherited_step(self, "predict")) is not None:
             return inherited(data)
         return outputs_of(self, keras.utils.unpack_x_y_sample_weight(data)[0], training=False)
+
+    def compiled_loss(
+        self, y: Any, y_pred: Any, sample_weight: Any = None, regularization_losses: Any = None
+    ) -> Tensor:
+        """`compute_loss`, as Keras 2's steps call it. Keras 3 has this name on TensorFlow alone."""
+        return self.compute_loss(x=None, y=y, y_pred=y_pred, sample_weight=sample_weight)
+
+    @property
+    def compiled_metrics(self) -> keras.Metric:
+        """The metrics given to `compile`, as one. As in Keras 2, `update_state` changes no others."""
+        return self._compile_metrics or types.SimpleNamespace(update_state=lambda *_, **__: None)
 
     def make_train_function(self, force: bool = False) -> Any:
         return make_function(self, "train", super().make_train_function, force)

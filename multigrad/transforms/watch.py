@@ -69,7 +69,7 @@ class Watch:
                 "and no gradient comes back that way. Use `keras.ops`, or wrap that code in "
                 "`multigrad.host_op`; call a model as `model(x)`. In arithmetic with an array, convert "
                 "that by `keras.ops.convert_to_tensor`. If no gradient is wanted, as for "
-                "logging, pass the value through `keras.ops.stop_gradient` first.",
+                "logging or sampling, write `ops.convert_to_numpy(ops.stop_gradient(x))`.",
             )
 
     def _on_escape(self, proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -59,7 +59,7 @@ def leaves_of(wrt: Any) -> tuple[list[Any], nests.Structure]:
         refuse_complex_weight(variable)
         raise TypeError(
             f"A derivative needs floats, but {path}, the variable {variable.path!r}, is "
-            f"{variable.dtype}."
+            f"{variable.dtype}. Make a counter with `trainable=False`."
         )
     return variables, structure
 

@@ -521,3 +521,20 @@ def test_eager_bodies_that_assign_and_draw_are_not_compiled_in_each_call():
 
     run()
     assert compilations(run) == 0
+
+
+@pytest.mark.slow
+def test_an_eager_loop_that_assigns_keeps_no_old_weights():
+    weight, count, olds = keras.Variable(1.0), keras.Variable(0.0, trainable=False), []
+
+    def step(x, _):
+        ops.cond(x > 0, lambda: count.assign_add(weight * x), lambda: count.assign_sub(x))
+        return x * weight, None
+
+    for index in range(4):
+        weight.assign(index + 1.0)
+        olds.append(weakref.ref(weight.value))
+        mg.scan(step, 1.0, length=2)
+    close(count, 2 + 6 + 12 + 20)
+    gc.collect()
+    assert all(old() is None or old() is weight.value for old in olds[1:])

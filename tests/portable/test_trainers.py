@@ -1,5 +1,6 @@
 """Keras's own step and optimizers under `mg.portable`, against NumPy."""
 
+import multigrad as mg
 import keras
 import numpy as np
 import pytest
@@ -117,3 +118,20 @@ def test_spectral_normalization_replaces_its_kernel_and_then_trains_it():
     model = keras.Sequential([keras.Input((1,)), layers.SpectralNormalization(dense)])
     fit(model, keras.optimizers.SGD(0.25), mean)
     close(numpy(dense.kernel), [[0.75]])
+
+
+class Halving(Scale):
+    def call(self, x):
+        self.weight.assign(self.weight / 2)
+        return x * self.weight
+
+
+@pytest.mark.parametrize("cls", [keras.Model, mg.Model])
+def test_a_layer_s_write_to_its_weight_lasts_in_inference(cls):
+    model = cls(x := keras.Input((1,)), (layer := Halving())(x))
+    model.compile(loss=mean)
+    model.test_on_batch(ONES, ONES)
+    layer.weight.assign(1)
+    close(model.evaluate(ONES, ONES, batch_size=1, verbose=0), (1 / 2 + 1 / 4 + 1 / 8) / 3)
+    close(model.predict(ONES, batch_size=1, verbose=0)[:, 0], [1 / 16, 1 / 32, 1 / 64])
+    close(layer.weight, 1 / 64)

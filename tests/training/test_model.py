@@ -367,3 +367,16 @@ def test_an_optimizer_that_a_sub_model_shares_is_loaded(tmp_path):
     model.save_weights(path := tmp_path / "model.weights.h5")
     (model := made()).load_weights(path)
     assert int(model.optimizer.iterations) == 2
+
+
+def test_a_step_may_use_the_names_of_keras_2():
+    class Old(mg.Model):
+        def test_step(self, data):
+            x, y = data
+            self.compiled_metrics.update_state(y, y_pred := self(x))
+            return {"own": self.compiled_loss(y, y_pred), **self.compiled_metrics.result()}
+
+    model = Old(x := keras.Input((1,)), keras.layers.Rescaling(2.0)(x))
+    model.compile(loss="mse", metrics=["mae"])
+    logs = model.evaluate(*np.float32([[[1], [3]]] * 2), batch_size=1, return_dict=True, verbose=0)
+    assert logs == {"own": 5, "mae": 2}
