@@ -1,6 +1,7 @@
 """The conventions of `mg.portable`, and whether each backend needs each repair."""
 
 import re
+import sys
 
 import multigrad as mg
 import keras
@@ -264,7 +265,9 @@ WITNESSES = {
     "image.rgb_to_hsv": ["ops.image.rgb_to_hsv, ties"],
     "image.hsv_to_rgb": ["ops.image.hsv_to_rgb, ties"],
 }
-NEEDED_ONLY_ON_A_GPU = {("jax", "core.scatter_update")}
+NEEDED_ELSEWHERE = {("jax", "core.scatter_update")}  # On a GPU.
+if BACKEND == "jax" and sys.modules["jax"].__version_info__ >= (0, 11):
+    NEEDED_ELSEWHERE.add(("jax", "numpy.sinc"))  # On an older JAX, which has no series near zero.
 IN_FLOAT64 = (
     "nn.gelu",
     "nn.hard_sigmoid",
@@ -304,7 +307,7 @@ def test_a_backend_gets_the_repairs_that_change_its_results_and_no_others(hook, 
     # One list serves every device and version, so a repair may be idle on some.
     if any(map(changes, names)):
         assert hook.name not in plugin().needless_repairs
-    elif not (on_gpu() or errors == {"stock"} or (BACKEND, hook.name) in NEEDED_ONLY_ON_A_GPU):
+    elif not (on_gpu() or errors == {"stock"} or (BACKEND, hook.name) in NEEDED_ELSEWHERE):
         assert hook.name in plugin().needless_repairs
 
 
