@@ -1,4 +1,7 @@
-"""Forward mode through an op: by transposing its backward, if that is linear, or by its `jvp` rule."""
+"""Forward mode through an op: by transposing its backward, if that is linear, or by its `jvp` rule.
+
+Each engine's own forward mode is silently wrong for some nesting of a custom rule, so none is used.
+"""
 
 from collections.abc import Sequence
 from typing import Any

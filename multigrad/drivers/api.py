@@ -63,9 +63,8 @@ def minimize(
 
     A method can stall in a narrow valley, so each claim of convergence is checked, unless a gradient or a
     distance has met a `tolerance` that you gave. The check follows up to 20 conjugate directions downhill,
-    and looks for a way off a saddle or a plateau. If it finds a clearly lower point, a line search or one of
-    Shor's methods goes on from there, and any other optimizer from where it was. After 30 such stalls the
-    run fails.
+    and looks for a way off a saddle or a plateau. If it finds a clearly lower point, the optimizer goes on
+    from there. After 30 such stalls the run fails.
 
     Args:
         fun: Written in `keras.ops`. It is compiled once with its gradient, except on torch. What it

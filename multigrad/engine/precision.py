@@ -13,7 +13,7 @@ def use_float64() -> None:
     """Makes layers, NumPy arrays and Python floats keep 64 bits, for the rest of the process.
 
     Call it before you make any tensor, layer or optimizer. It sets Keras's `floatx`, its dtype policy
-    and its x64 mode, and whatever else the engine needs.
+    and its x64 mode, and whatever else the engine needs. complex128 needs it too. MLX has no float64.
     """
     SETTINGS.enter_context(plugin().setting("float64 by default"))
 

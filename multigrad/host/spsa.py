@@ -33,7 +33,7 @@ class SPSA:
     SPSA moves all the entries of a row at once, each by ±`step` at random, and takes a central
     difference. That costs 2·`samples` calls per row and input, at any width. The gradient is right only
     on average, so it suits SGD and Adam. Line searches, Levenberg-Marquardt, forward mode and the replicas
-    of TensorFlow and torch refuse it. Its moves may cross a driver's bounds by up to `step`.
+    of TensorFlow and torch refuse it.
 
     The directions depend on `seed`, the op's name, the training step, the row and the input. In `fit` the
     step is the optimizer's count, so a saved model goes on as the unbroken run would. Elsewhere it is the

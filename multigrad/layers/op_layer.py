@@ -36,7 +36,9 @@ class OpLayer(keras.Layer):
     Args:
         op: An op, with any options bound by `with_options`.
         weights: Maps names of the op's inputs to `Weight`s, to arrays of first values, or to nests
-            of those, such as a JAX model's parameters.
+            of those, such as a JAX model's parameters. A `clone_model` copy starts from an array
+            too. A config finds one of over 1,024 entries only while the first layer or a copy is alive;
+            otherwise the layer refuses to run until that weight is loaded or set.
         **layer_kwargs: As for `keras.Layer`, such as `name` and `dtype`.
     """
 

@@ -1,4 +1,7 @@
-"""`scan` and `while_loop`: loops that compile once for any length, and have every derivative."""
+"""`scan` and `while_loop`: loops that compile once for any length, and have every derivative.
+
+A loop holds its writes until it ends. `checkpoint=k` is a loop of checkpointed loops.
+"""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,4 +1,8 @@
-"""What a view changes, and one call of a model with those changes."""
+"""What a view changes, and one call of a model with those changes.
+
+A view runs its original with visits for `outputs`, in a `functional` for `weights`, and with handlers on
+the backend's functions for `activations`.
+"""
 
 import functools
 from collections.abc import Callable, Hashable, Sequence

@@ -1,4 +1,7 @@
-"""Why a solve can fail. Compiled code carries the cause as an int32 scalar, which is 0 for none."""
+"""Why a solve can fail. Compiled code carries the cause as an int32 scalar, which is 0 for none.
+
+The plugin's `check` raises on it. That counts as a host call, so the `Step` keeps the model whole.
+"""
 
 import enum
 
