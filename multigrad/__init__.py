@@ -43,7 +43,7 @@ if not _startup.is_command():
 
     _preload()
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "SPSA",
     "Bounds",
