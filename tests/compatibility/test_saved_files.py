@@ -10,13 +10,14 @@ import keras
 import numpy as np
 import pytest
 from multigrad.startup import installed_engines
+from plain_threefry import words_of_draw
 from saved_models import FOLDER, METHODS, ONE, SOLUTION, iterate, linear
 from support import BACKEND, close
 from sweeps import sweep_on
 
 
-def loader(pattern):
-    *older, newest = sorted(FOLDER.glob(pattern))
+def loader(*folders):
+    *older, newest = (FOLDER / name for name in folders)
     # The files ask to be compiled. That takes torch long, so it compiles only the newest.
     is_slow = BACKEND == "torch"
 
@@ -36,8 +37,9 @@ def loader(pattern):
     return fixture
 
 
-load = loader("*")
-load_since_0_2 = loader("release_*")
+load = loader("format_1", "release_0.2")
+load_since_0_2 = loader("release_0.2")
+load_changed_in_0_3 = loader("release_0.2", "release_0.3")
 
 
 def test_ops_as_a_layer_an_activation_a_call_and_a_loss(load):
@@ -62,21 +64,9 @@ def test_a_stateful_layer(load):
 
 
 def test_dropout_goes_on_with_its_second_draw(load):
-    words = np.stack(threefry(7, 1, np.arange(32, dtype="uint32")), axis=1).ravel()
+    words = words_of_draw(7, 1, 32).ravel()
     dropped = load("dropout").layers[0](np.ones((1, 64), "float32"), training=True)
     close(dropped, [2.0 * (words >= 2**31)])
-
-
-def threefry(first_key, second_key, counters):
-    keys = [first_key, second_key, first_key ^ second_key ^ 0x1BD11BDA]
-    a, b = counters + np.uint32(keys[0]), np.full_like(counters, keys[1])
-    for step, distance in enumerate(([13, 15, 26, 6, 17, 29, 16, 24] * 3)[:20], 1):
-        a = a + b
-        b = a ^ (b << distance | b >> (32 - distance))
-        if step % 4 == 0:
-            group = step // 4
-            a, b = a + np.uint32(keys[group % 3]), b + np.uint32(keys[(group + 1) % 3] + group)
-    return a, b
 
 
 def test_a_flat_optimizer_keeps_its_momentum(load):
@@ -110,8 +100,8 @@ def test_a_codebook_keeps_its_learned_state(load_since_0_2):
     codebook.check(load_since_0_2("learned_state"))
 
 
-def test_an_own_step_keeps_the_momentum_of_both_optimizers(load_since_0_2):
-    model = load_since_0_2("own_step")  # One step has left the weights at -1 and -2.
+def test_an_own_step_keeps_the_momentum_of_both_optimizers(load_changed_in_0_3):
+    model = load_changed_in_0_3("own_step")  # One step has left the weights at -1 and -2.
     model.fit(ONE, verbose=0)
     close(model.get_weights(), [-1 - 1.5, -2 - 2.5])
 
@@ -121,8 +111,8 @@ def test_a_weight_keeps_its_bounds(load_since_0_2):
 
 
 @pytest.mark.slow
-def test_levenberg_marquardt_keeps_its_damping(load_since_0_2):
-    model = load_since_0_2("marquardt")
+def test_levenberg_marquardt_keeps_its_damping(load_changed_in_0_3):
+    model = load_changed_in_0_3("marquardt")
     close(iterate(model, 1), iterate(linear(mg.optimizers.LevenbergMarquardt(), 3), 2))
     close(iterate(model, 100), SOLUTION, 1e-4)
 

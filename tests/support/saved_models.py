@@ -1,4 +1,7 @@
-"""The models in tests/saved. Run this with a name to write a new folder; never rewrite an old one."""
+"""The models in tests/saved. Run this with a name to write a new folder; never rewrite an old one.
+
+Of the new folder, keep the files that are new, or whose contents differ from the last release's.
+"""
 
 import sys
 
@@ -7,6 +10,7 @@ import codebook
 import keras
 import numpy as np
 import sample_host_ops
+import saved_since_0_3
 from sample_layers import Affine, Counter, register
 from sample_ops import rounded, rounded_product, scale_layer, signed_loss, tripled_slope
 from sample_optimizers import Momentum
@@ -156,6 +160,7 @@ def main(name):
         make().save(folder / f"{make.__name__}.keras")
     for name in METHODS:
         in_mid_run(name).save(folder / f"{name}.keras")
+    saved_since_0_3.write(folder)
 
 
 if __name__ == "__main__":
