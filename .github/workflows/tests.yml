@@ -24,5 +24,20 @@ jobs:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: ${{ startsWith(matrix.env, 'newest') && '3.12' || '3.11' }}
+          python-version: ${{ startsWith(matrix.env, 'newest') && '3.13' || '3.11' }}
+      - run: pip install tox && tox run -e ${{ matrix.env }}
+
+  macos:
+    name: ${{ matrix.env }} on macOS
+    runs-on: macos-15 # Apple silicon.
+    timeout-minutes: 60
+    strategy:
+      fail-fast: false
+      matrix:
+        env: [jax, tensorflow, torch, mlx]
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
       - run: pip install tox && tox run -e ${{ matrix.env }}
