@@ -31,6 +31,8 @@ jobs:
     name: ${{ matrix.env }} on macOS
     runs-on: macos-15 # Apple silicon.
     timeout-minutes: 60
+    env:
+      KERAS_TORCH_DEVICE: cpu # Keras would pick Apple's GPU, which has no float64.
     strategy:
       fail-fast: false
       matrix:
