@@ -408,3 +408,14 @@ def test_a_repeated_eager_call_is_not_compiled_again_but_sees_each_change():
         close(mg.grad(solve)(tensor(X)), np.full_like(X, 1 / (1 - rate)), 1e-4)
     close(solve(tensor(X)), 4 * X, 1e-4)
     assert compilations(lambda: (solve(tensor(X)), mg.grad(solve)(tensor(X)))) == 0
+
+
+@pytest.mark.slow
+@sweep_on("jax tensorflow")
+def test_a_solve_trains_under_jit_compile():
+    x = keras.Input((1,))
+    a = (dense := keras.layers.Dense(1, use_bias=False, kernel_initializer="ones"))(x)
+    model = keras.Model(x, mg.ops.fixed_point(x, (a,), fn=lambda z, a: z / 2 + a))
+    model.compile(keras.optimizers.SGD(0.1), "mse", jit_compile=True)
+    model.train_on_batch(np.ones((1, 1)), np.zeros((1, 1)))
+    close(dense.kernel, [[1 - 0.1 * 8]], 1e-5)  # The solution is 2a, so the loss is 4a².

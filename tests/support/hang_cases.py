@@ -29,7 +29,8 @@ def fork():
     if BACKEND == "torch":
         from torch.utils.data import DataLoader
 
-        loader = DataLoader([X], num_workers=1, collate_fn=lambda rows: double(rows[0]))
+        forked = {"num_workers": 1, "multiprocessing_context": "fork"}
+        loader = DataLoader([X], collate_fn=lambda rows: double(rows[0]), **forked)
         return close(next(iter(loader)), 2 * X)
 
     def in_child():
