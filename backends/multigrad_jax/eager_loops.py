@@ -65,10 +65,9 @@ def _content(value: Any) -> Any:
         return _steps(value)
     if isinstance(value, dict):
         return _content(sorted(value.items()))
-    if type(value) in (
-        list,
-        tuple,
-    ):  # A named tuple, such as a kind of generator, may hold functions.
+    if type(value).__name__ == "PRNGImpl":  # A tuple of JAX's own functions.
+        return value
+    if isinstance(value, (list, tuple)):
         return tuple(map(_content, value))
     if isinstance(value, (float, complex, np.ndarray, np.generic)):  # 0.0 is not -0.0.
         array = np.asarray(value)

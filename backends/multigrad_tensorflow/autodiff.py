@@ -1,7 +1,6 @@
 """Compiles a rule to `tf.custom_gradient`, and differentiates by a `tf.GradientTape`."""
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 
 import keras
 import tensorflow as tf
@@ -48,12 +47,15 @@ class TensorFlowAutodiff(Plugin):
             return False
         if (tape := mode().notes["tapes"][id(primals[0])]()) is None:
             return False
+        # An open tape would warn. Closing it for a while would change how it nests with others.
+        is_open, tape._recording = tape._recording, False
         try:  # A tape tells which of its sources a tensor depends on in no other way.
-            # An open tape would warn of a gradient that the user never asked for.
-            with stop_recording(), tape.stop_recording() if tape._recording else nullcontext():
+            with stop_recording():
                 gradients = tape.gradient(tensor, list(primals))
         except Refusal:  # It met an op without a backward, on the way to one of them.
             return True
+        finally:
+            tape._recording = is_open
         return any(each is not None for each in gradients)
 
     def vmap(

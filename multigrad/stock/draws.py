@@ -9,6 +9,7 @@ import keras
 from multigrad import random
 from multigrad.base import hooks
 from multigrad.base.arguments import is_count
+from multigrad.base.keras_internals import global_seed_generator
 from multigrad.engine.plugin import run_as_written
 from multigrad.engine.rule import Tensor
 from multigrad.engine.tensors import dtype_of, is_tensor
@@ -17,6 +18,7 @@ from multigrad.random.libraries import Library
 from multigrad.random.parameters import checked_shape, require
 from multigrad.random.streams import KerasSeed, Stream
 from multigrad.stock.seeds import keras_seed
+from multigrad.variables.compiled_code import made_outside
 from multigrad.variables.scope import without_idle_masks
 
 
@@ -62,5 +64,6 @@ def bound_to(ops: Library) -> dict[str, Callable[..., Tensor]]:
 HANDLERS: dict[hooks.Hook, hooks.Handler] = {
     **{hook: _in_place_of(name) for name, hook in hooks.DRAWS.items()},
     hooks.AUGMIX_SAMPLES: lambda proceed, layer, data, **_: proceed(layer, data),
+    hooks.GLOBAL_SEEDS: lambda _: made_outside(global_seed_generator),
     hooks.RNN_CALLS: without_idle_masks,
 }

@@ -32,9 +32,10 @@ from multigrad.variables.compiled_code import (
 from multigrad.variables.models import build_on_weights
 from multigrad.variables.scope import Scope, current_value, with_gradient_of, writes_are_held
 
+_Models = weakref.WeakValueDictionary[int, keras.Model]  # By `id`, since one may define `==`.
 # By the `id` of a variable, the models whose compiled steps hold its value as a constant.
-_frozen_in: dict[int, weakref.WeakSet[keras.Model]] = {}
-_assigning: weakref.WeakSet[keras.Model] = weakref.WeakSet()  # To a trainable weight, in inference.
+_frozen_in: dict[int, _Models] = {}
+_assigning = _Models()  # Those in which a layer assigns to a trainable weight in inference.
 
 
 def _apply(
@@ -98,13 +99,13 @@ def _stateless_inference(
         state[0][index] = assigned.get(
             id(weight), state[0][index]
         )  # The trainer hands this list on.
-        _assigning.add(model)
+        _assigning[id(model)] = model
     return result
 
 
 def _sync(proceed: Callable[..., None], model: keras.Model) -> None:
     loop = next(running_loops(("predict", "predict_on_batch")), None)
-    if loop and loop.model is model and model in _assigning and is_ahead(model):
+    if loop and loop.model is model and id(model) in _assigning and is_ahead(model):
         set_own_values(zip(model.trainable_variables, loop.local("state")[0], strict=True))
     proceed(model)
 
@@ -113,7 +114,9 @@ def _noting_writes(assigned: dict[int, Tensor]) -> Block:
     """A block that notes, by their `id`, the trainable weights that layers assign in Keras's step."""
 
     def write(assign: Callable[..., Any], variable: keras.Variable, value: Any) -> Any:
-        if variable.trainable and in_layer_call() and type(current_scope()) is keras.StatelessScope:
+        outer = current_scope()  # A layer may open a scope of its own, whose writes stay there.
+        is_trainer_s = type(outer) is keras.StatelessScope and outer.original_scope is None
+        if variable.trainable and in_layer_call() and is_trainer_s:
             old = current_value(variable)
             (scope := Scope()).run(plugin().assign, [variable], [value], as_constants=True)
             (assigned[id(variable)],) = scope.new_values()
@@ -144,14 +147,15 @@ def _read(proceed: Callable[..., Tensor], variable: keras.Variable) -> Tensor:
 def _write(proceed: Callable[..., Any], variable: keras.Variable, value: Any) -> Any:
     _refill(variable)
     if current_scope() is None:
-        for model in _frozen_in.pop(id(variable), ()):
+        for model in list(_frozen_in.pop(id(variable), _Models()).values()):
             _compile_again(model)
     return proceed(variable, value)
 
 
 def _refill(variable: keras.Variable) -> None:
     """Syncs an emptied variable first, or the trainer would overwrite what a callback assigns to it."""
-    if own_value(variable) is None and current_scope() is None and "refilling" not in mode().notes:
+    is_old = own_value(variable) is None or (_assigning and not plugin().is_tracing())
+    if is_old and current_scope() is None and "refilling" not in mode().notes:
         with noting(refilling=True):
             sync_variables()
 
@@ -160,7 +164,7 @@ def _scoped_read(proceed: Callable[..., Any], scope: Any, variable: keras.Variab
     """Notes a variable that a step reads, but doesn't get from its trainer."""
     value = proceed(scope, variable)
     if value is None and own_value(variable) is not None and not is_building():
-        for model in {loop.model for loop in running_loops(None)} if plugin().is_tracing() else ():
+        for model in [loop.model for loop in running_loops(None)] if plugin().is_tracing() else ():
             optimizer = getattr(model, "optimizer", None)
             carried = [
                 *model.variables,
@@ -168,7 +172,7 @@ def _scoped_read(proceed: Callable[..., Any], scope: Any, variable: keras.Variab
                 *getattr(optimizer, "variables", ()),
             ]
             if not any(each is variable for each in carried):
-                _frozen_in.setdefault(id(variable), weakref.WeakSet()).add(model)
+                _frozen_in.setdefault(id(variable), _Models())[id(model)] = model
     return value
 
 

@@ -154,8 +154,13 @@ class Model(keras.Model, metaclass=_StaysSubclassable):
     def compiled_loss(
         self, y: Any, y_pred: Any, sample_weight: Any = None, regularization_losses: Any = None
     ) -> Tensor:
-        """`compute_loss`, as Keras 2's steps call it. Keras 3 has this name on TensorFlow alone."""
-        return self.compute_loss(x=None, y=y, y_pred=y_pred, sample_weight=sample_weight)
+        """`compute_loss`, which also feeds the metric "loss", as in Keras 2.
+
+        Keras 3 has this name and `compiled_metrics` on TensorFlow alone.
+        """
+        loss = self.compute_loss(x=None, y=y, y_pred=y_pred, sample_weight=sample_weight)
+        loss_tracker(self).update_state(ops.stop_gradient(loss), sample_weight=row_count(y_pred))
+        return loss
 
     @property
     def compiled_metrics(self) -> keras.Metric:

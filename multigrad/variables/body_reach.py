@@ -6,7 +6,7 @@ keeps the search below it, for as long as the values that were found there stay 
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -14,7 +14,7 @@ from multigrad.base.cache import Cache
 from multigrad.base.keras_internals import Untracked, sublayers
 from multigrad.base.mode import Block, changed, mode
 from multigrad.variables.cells import Cell, Values
-from multigrad.variables.reach import Reach, Vocabulary
+from multigrad.variables.reach import Reach, Vocabulary, user_classes
 
 _MOST_SEARCHES = 16  # Of one layer, for functions that use different names.
 
@@ -55,13 +55,18 @@ def _below(path: str, layer: keras.Layer, names: Vocabulary) -> Reach:
 
 
 def _outlines(reach: Reach) -> list[Cell]:
-    """Cells that change when an object gains an attribute, or a layer has other sublayers."""
-    sizes = [vars(each).__len__ for each in reach.instances(object) if hasattr(each, "__dict__")]
-    members = [
+    """Cells that change with a new attribute or global, with other sublayers, or with another method."""
+    objects = [each for each in reach.instances(object) if hasattr(each, "__dict__")]
+    modules = {id(each.__globals__): each.__globals__ for each in reach.functions}
+    classes = {base for each in objects for base in user_classes(type(each))}
+    getters: list[Callable[[], Any]]
+    getters = [each.__len__ for each in (*map(vars, objects), *modules.values())]
+    getters += [functools.partial(tuple, vars(each).values()) for each in classes]
+    getters += [
         functools.partial(_members, each) if sublayers(each) else sublayers(each).__len__
         for each in reach.instances(keras.Layer)
     ]
-    return [Cell("", "read by a library", get) for get in (*sizes, *members)]
+    return [Cell("", "read by a library", get) for get in getters]
 
 
 def _members(layer: keras.Layer) -> tuple[keras.Layer, ...]:

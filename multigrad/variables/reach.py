@@ -112,13 +112,14 @@ class Reach:
     ) -> None:
         self.cells: list[Cell] = []
         self.reads, self.writes = set(names.reads), set(names.writes)
+        self.functions: list[Any] = []  # Those whose code was searched.
         self.frontier: list[tuple[str, keras.Layer]] = []
         self._is_thorough, self._stops_at_layers = is_thorough, stops_at_layers
         self._parts: Sequence[Reach] = ()
         self._by_kind: dict[str, Values] = {}
         # The code that may make a generator with no seed, the name that it calls, and whether it surely does.
         self._generator_makers: dict[types.CodeType, tuple[str, bool]] = {}
-        self._advanced = dict(names.advanced)
+        self._advanced = set(names.advanced)
         self._seen: dict[Any, Any] = {}  # It keeps each value alive, and so its `id` taken.
         self._objects: list[tuple[str, Any]] = []
         for path, owner, attributes in records:
@@ -144,11 +145,11 @@ class Reach:
             self._visit("scipy.stats", np.random.random)
         self._advancers = {
             code: cell.path
+            for name, code in self._advanced
             for cell in self.cells
-            if (code := self._advanced.get(cell.path.rpartition(".")[2]))
-            and isinstance(cell.get(), Iterator)
+            if name == cell.path.rpartition(".")[2] and isinstance(cell.get(), Iterator)
         }
-        advanced = frozenset(self._advanced.items())
+        advanced = frozenset(self._advanced)
         self.names = Vocabulary(frozenset(self.reads), frozenset(self.writes), advanced)
 
     def include(self, parts: Sequence["Reach"]) -> None:
@@ -287,7 +288,8 @@ class Reach:
         names = names_in(function.__code__)
         self.reads |= names.reads
         self.writes |= names.writes
-        self._advanced |= dict.fromkeys(names.advanced, function.__code__)
+        self._advanced |= {(name, function.__code__) for name in names.advanced}
+        self.functions.append(function)
         if is_installed(function.__globals__.get("__name__")):
             return  # A package's globals are its own bookkeeping.
         for default in (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):
@@ -336,7 +338,7 @@ class Reach:
                     )
             return
         cls = value if isinstance(value, type) else type(value)
-        members = {name for base in _user_classes(cls) for name in vars(base)}
+        members = {name for base in user_classes(cls) for name in vars(base)}
         # An attribute that the code both reads and sets may not exist yet.
         settable = self.writes if members or not isinstance(value, _KERAS_OBJECTS) else ()
         for name in sorted((self.reads | self.writes) & {*own, *members, *settable}):
@@ -386,7 +388,7 @@ def _is_framework(cls: type) -> bool:
     return root in _FRAMEWORKS or root in sys.stdlib_module_names
 
 
-def _user_classes(cls: type) -> list[type]:
+def user_classes(cls: type) -> list[type]:
     """The class and its bases, apart from those of Keras, an engine or Python."""
     return [base for base in cls.__mro__ if not _is_framework(base)]
 
@@ -403,7 +405,7 @@ def _implied_methods(cls: type) -> list[Any]:
 
 def _definitions(cls: type, names: set[str]) -> list[Any]:
     """The user's methods of these names. One that is overridden counts, since `super()` reaches it."""
-    members = (vars(base)[x] for base in _user_classes(cls) for x in names & vars(base).keys())
+    members = (vars(base)[x] for base in user_classes(cls) for x in names & vars(base).keys())
     return [function for function in map(_function_of, members) if function is not None]
 
 

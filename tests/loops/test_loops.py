@@ -538,3 +538,23 @@ def test_an_eager_loop_that_assigns_keeps_no_old_weights():
     close(count, 2 + 6 + 12 + 20)
     gc.collect()
     assert all(old() is None or old() is weight.value for old in olds[1:])
+
+
+def test_each_function_that_advances_an_iterator_of_one_name_is_seen():
+    class Taking(keras.Layer):
+        def call(self, x, takes=False):
+            return x + self.take() if takes else x
+
+        def take(self):
+            return next(self.items)
+
+    layer = Taking()
+    layer.items = iter(range(9))
+    layer(X)
+
+    def take(x):
+        return x + next(layer.items)
+
+    close(mg.checkpoint(lambda x: layer(x) if x is not None else take(x))(X), X)
+    with pytest.raises(ValueError, match="next item"):
+        mg.checkpoint(lambda x: layer(take(x)))(X)

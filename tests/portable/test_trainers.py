@@ -135,3 +135,15 @@ def test_a_layer_s_write_to_its_weight_lasts_in_inference(cls):
     close(model.evaluate(ONES, ONES, batch_size=1, verbose=0), (1 / 2 + 1 / 4 + 1 / 8) / 3)
     close(model.predict(ONES, batch_size=1, verbose=0)[:, 0], [1 / 16, 1 / 32, 1 / 64])
     close(layer.weight, 1 / 64)
+
+
+def test_a_write_in_a_layer_s_own_scope_stays_there():
+    class Trying(Halving):
+        def call(self, x):
+            with keras.StatelessScope([(self.weight, self.weight.value)]):
+                return super().call(x)
+
+    model = keras.Sequential([keras.Input((1,)), layer := Trying()])
+    layer.weight.assign(1)
+    close(model.predict(ONES, batch_size=1, verbose=0)[:, 0], [0.5] * 3)
+    close(layer.weight, 1)

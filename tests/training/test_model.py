@@ -374,9 +374,10 @@ def test_a_step_may_use_the_names_of_keras_2():
         def test_step(self, data):
             x, y = data
             self.compiled_metrics.update_state(y, y_pred := self(x))
-            return {"own": self.compiled_loss(y, y_pred), **self.compiled_metrics.result()}
+            self.compiled_loss(y, y_pred)
+            return {each.name: each.result() for each in self.metrics}
 
     model = Old(x := keras.Input((1,)), keras.layers.Rescaling(2.0)(x))
     model.compile(loss="mse", metrics=["mae"])
     logs = model.evaluate(*np.float32([[[1], [3]]] * 2), batch_size=1, return_dict=True, verbose=0)
-    assert logs == {"own": 5, "mae": 2}
+    assert logs == {"loss": 5, "mae": 2}
