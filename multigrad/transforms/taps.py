@@ -94,23 +94,29 @@ class Taps:
     def _tapped(self, anchor: Tensor, place: int, run: int, value: Any) -> Any:
         leaves, structure = nests.flatten(value)
         tapped = [
-            _tap(self._name, (place, run, index), x, anchor)
+            tap(x, functools.partial(self._note, (place, run, index)), anchor)
             if is_differentiable(dtype_of(x))
             else x
             for index, x in enumerate(leaves)
         ]
         return nests.unflatten(structure, tapped)
 
-
-def _tap(name: str, key: Key, x: Tensor, anchor: Tensor) -> Tensor:
-    def backward(_: Tensors, cotangents: Gradients, needs: Sequence[bool]) -> list[Tensor | None]:
+    def _note(self, key: Key, cotangent: Tensor) -> None:
         # Another derivative's backward pass may come through here too.
-        if cotangents[0] is not None and (noted := mode().notes.get(name)) is not None:
-            noted[key] = cotangents[0]
-        return [cotangents[0] if needs[0] else None, None]
+        if (noted := mode().notes.get(self._name)) is not None:
+            noted[key] = cotangent
+
+
+def tap(x: Tensor, note: Callable[[Tensor], None], *anchors: Tensor) -> Tensor:
+    """Returns `x` through an identity rule, which passes each cotangent that reaches it to `note`."""
+
+    def backward(_: Tensors, cotangents: Gradients, needs: Sequence[bool]) -> list[Tensor | None]:
+        if cotangents[0] is not None:
+            note(cotangents[0])
+        return [cotangents[0] if needs[0] else None, *[None] * len(anchors)]
 
     rule = Rule("wrt", "`wrt=`", lambda inputs: [inputs[0]], backward, lambda *_: [])
-    return plugin().custom_vjp(rule, [x, anchor])[0]
+    return plugin().custom_vjp(rule, [x, *anchors])[0]
 
 
 def _or_zeros(gradient: Tensor | None, value: Tensor) -> Tensor | None:

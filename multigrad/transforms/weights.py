@@ -1,6 +1,5 @@
 """`wrt=`: derivatives by variables that a function reaches by closure, and by places in its layers."""
 
-import functools
 from collections.abc import Callable, Container, Sequence
 from typing import Any
 
@@ -11,12 +10,12 @@ from multigrad.base.errors import RefusedValue, Unsupported
 from multigrad.base.keras_internals import all_layers
 from multigrad.engine.host_calls import waiting_as
 from multigrad.engine.plugin import plugin
-from multigrad.engine.rule import Caller, Gradients, Rule, Tensor, Tensors
+from multigrad.engine.rule import Caller, Tensor, Tensors
 from multigrad.engine.shards import shard_of_step
 from multigrad.engine.tensors import dtype_of, is_differentiable, is_float, refuse_complex_weight
 from multigrad.transforms.places import Place
 from multigrad.transforms.reverse import Linearized, OnlyPull, linearize
-from multigrad.transforms.taps import Taps
+from multigrad.transforms.taps import Taps, tap
 from multigrad.transforms.threads import OtherThreads
 from multigrad.variables.functional import functional
 from multigrad.variables.models import is_built
@@ -85,11 +84,13 @@ def linearize_by(
     scopes: list[Scope] = []
     unreached = {id(each) for each in variables if each.overwrite_with_gradient}
 
+    def noting_reach(variable: keras.Variable, value: Tensor) -> Tensor:
+        key = id(variable)
+        return tap(value, lambda _: unreached.discard(key))
+
     def of_values(values: Tensors, anchor: Tensor | None) -> tuple[Any, ...]:
         values = [
-            _calling_on_pull(x, functools.partial(unreached.discard, id(each)))
-            if each.overwrite_with_gradient
-            else x
+            noting_reach(each, x) if each.overwrite_with_gradient else x
             for each, x in zip(variables, values, strict=True)
         ]
         caller, other_threads = Caller(trained=set(map(id, variables))), OtherThreads()
@@ -153,17 +154,6 @@ def refuse_replicas(transform: str) -> None:
             f"On several replicas, a step's {transform} would cover only one replica's "
             "rows. Use `grad` of a mean over rows by weights, or one device.",
         )
-
-
-def _calling_on_pull(value: Tensor, call: Callable[[], None]) -> Tensor:
-    """Returns the value through an identity rule, which calls `call` when a gradient reaches it."""
-
-    def backward(_: Tensors, cotangents: Gradients, __: object) -> list[Tensor | None]:
-        if cotangents[0] is not None:
-            call()
-        return list(cotangents)
-
-    return plugin().custom_vjp(Rule("wrt", "`wrt=`", list, backward, lambda *_: []), [value])[0]
 
 
 def _refuse_frozen(variables: Sequence[keras.Variable]) -> None:
