@@ -1,5 +1,6 @@
 """`lift`: a function that uses layers, as a function of their weights' values."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -46,30 +47,49 @@ def lift(
             "`lift` got a symbolic KerasTensor, on which a layer may not read its weights. Pass real "
             "values, such as `keras.ops.zeros(...)`, or call `lift` inside a layer's `call`."
         )
-    if wrt is not None:
-        return _lift_chosen(f, example_args, wrt)
-    variables = run_as_written(_variables_read, f, example_args)
+    is_pure = wrt is None
+    if is_pure:
+        variables = run_as_written(_variables_read, f, example_args)
+    else:
+        variables = _variables_chosen(f, example_args, wrt)
     of_values = functional(f, variables, differentiated_by="a lifted function")
+    finish = _require_pure if is_pure else _pass_effects_on
 
     @uncompiled
     def pure(values: Tensors, /, *args: Any, **kwargs: Any) -> Any:
-        with noticing_dropout(_refuse_dropout):
+        with noticing_dropout(_refuse_dropout) if is_pure else contextlib.nullcontext():
             result, scope = of_values(_one_for_each(values, variables), *args, **kwargs)
-        _refuse_writes(scope)
-        if others := scope.reads.keys() - map(id, variables):
-            raise RefusedValue.of(
-                "closure",
-                f"A lifted function reads the variable {scope.reads[others.pop()].path!r}, which it did "
-                "not on the example arguments. Lift it on arguments that take the same path.",
-            )
+        finish(scope, variables)
         return result
 
     return pure, list(variables)
 
 
-def _lift_chosen(
+def _require_pure(scope: Scope, variables: Sequence[keras.Variable]) -> None:
+    _refuse_writes(scope)
+    if others := scope.reads.keys() - map(id, variables):
+        raise RefusedValue.of(
+            "closure",
+            f"A lifted function reads the variable {scope.reads[others.pop()].path!r}, which it did "
+            "not on the example arguments. Lift it on arguments that take the same path.",
+        )
+
+
+def _pass_effects_on(scope: Scope, variables: Sequence[keras.Variable]) -> None:
+    require_reads(variables, scope.reads)
+    if lost := [each for each in variables if id(each) in scope.written]:
+        raise RefusedValue.of(
+            "impure",
+            f"A lifted function assigns to {lost[0].path!r}, whose value is its argument, so the new "
+            "one would be lost. Leave that variable out of `wrt`, or call its layer with "
+            "`training=False`.",
+        )
+    scope.pass_all_on()
+
+
+def _variables_chosen(
     f: Callable[..., Any], example_args: Sequence[Any], wrt: Any
-) -> tuple[Callable[..., Any], list[keras.Variable]]:
+) -> list[keras.Variable]:
     if has_places(wrt):
         raise TypeError(
             "`lift`'s `wrt` takes variables and layers, and no place. To give a layer another output, use "
@@ -79,25 +99,7 @@ def _lift_chosen(
     if example_args and not all(map(is_built, layers)):
         with plugin().setting("repeatable"):
             run_as_written(Scope().run, f, *example_args)
-    by_id = {id(variable): variable for variable in leaves_of(wrt)[0]}
-    variables = list(by_id.values())
-    of_values = functional(f, variables, differentiated_by="a lifted function")
-
-    @uncompiled
-    def lifted(values: Tensors, /, *args: Any, **kwargs: Any) -> Any:
-        result, scope = of_values(_one_for_each(values, variables), *args, **kwargs)
-        require_reads(variables, scope.reads)
-        if lost := scope.written.keys() & by_id.keys():
-            raise RefusedValue.of(
-                "impure",
-                f"A lifted function assigns to {by_id[lost.pop()].path!r}, whose value is its argument, "
-                "so the new one would be lost. Leave that variable out of `wrt`, or call its layer with "
-                "`training=False`.",
-            )
-        scope.pass_all_on()
-        return result
-
-    return lifted, variables
+    return list({id(each): each for each in leaves_of(wrt)[0]}.values())
 
 
 def _variables_read(f: Callable[..., Any], args: Sequence[Any]) -> list[keras.Variable]:
