@@ -15,16 +15,18 @@ from multigrad.extend import FrozenFile, Plugin, Rule, Tensor, Unsupported
 
 from multigrad_jax.hooks import COUNTED_LOOPS, SOLVES
 
+_ONNX = FrozenFile("an ONNX file", "tf_saved_model", is_onnx=True)
+_XLA = FrozenFile("an XLA SavedModel", "tf_saved_model", has_factorizations=True)
 _FILES = {
-    "keras.src.export.onnx": "an ONNX file",
-    "jax2onnx.user_interface": "an ONNX file",
-    "keras.src.export.xla_saved_model_archive": "an XLA SavedModel",
+    "keras.src.export.onnx": _ONNX,
+    "jax2onnx.user_interface": _ONNX,
+    "keras.src.export.xla_saved_model_archive": _XLA,
 }
 
 
 class JaxExports(Plugin):
     def frozen_file(self) -> FrozenFile | None:
-        return FrozenFile.being_written(_FILES, "tf_saved_model")
+        return FrozenFile.being_written(_FILES)
 
     def ensure_shapes(
         self,

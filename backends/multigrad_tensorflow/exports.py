@@ -11,15 +11,16 @@ from multigrad.extend import FrozenFile, Plugin, Tensor
 
 from multigrad_tensorflow.converter import converting
 
+_ONNX = FrozenFile("an ONNX file", "tf_saved_model", is_onnx=True)
 _FILES = {
-    "keras.src.export.onnx": "an ONNX file",
-    "tf2onnx.convert": "an ONNX file",
-    "keras.src.export.openvino": "an OpenVINO file",
+    "keras.src.export.onnx": _ONNX,
+    "tf2onnx.convert": _ONNX,
+    "keras.src.export.openvino": FrozenFile("an OpenVINO file", "tf_saved_model"),
 }
 
 
 def frozen_file() -> FrozenFile | None:
-    return None if tf.executing_eagerly() else FrozenFile.being_written(_FILES, "tf_saved_model")
+    return None if tf.executing_eagerly() else FrozenFile.being_written(_FILES)
 
 
 def is_converting() -> bool:

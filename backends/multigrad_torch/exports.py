@@ -12,11 +12,12 @@ import torch
 from multigrad.extend import FrozenFile, Plugin, Rule, Tensor, Unsupported, ignoring_last
 
 _FILES = {
-    "torch.onnx": "an ONNX file",
-    "keras.src.export.openvino": "an OpenVINO file",
-    "keras.src.export.litert": "a LiteRT file",
-    "torch.jit._trace": "a trace of `torch.jit`",
+    "torch.onnx": FrozenFile("an ONNX file", "torch", is_onnx=True),
+    "keras.src.export.openvino": FrozenFile("an OpenVINO file", "torch"),
+    "keras.src.export.litert": FrozenFile("a LiteRT file", "torch"),
+    "torch.jit._trace": FrozenFile("a trace of `torch.jit`", "torch"),
 }
+_BY_NAME = {file.name: file for file in _FILES.values()}
 
 
 def is_exporting() -> bool:
@@ -28,7 +29,7 @@ class TorchExports(Plugin):
     def frozen_file(self) -> FrozenFile | None:
         is_recording = torch.jit.is_tracing() or is_exporting()
         name = _file_being_written() if is_recording else None
-        return None if name is None else FrozenFile(name, "torch")
+        return None if name is None else _BY_NAME[name]
 
     def scan(
         self, body: Callable[..., Any], carry: list[Tensor], xs: Sequence[Tensor]
@@ -97,5 +98,5 @@ def refuse_tracer(label: str) -> None:
 
 @torch.compiler.assume_constant_result
 def _file_being_written() -> str | None:
-    file = FrozenFile.being_written(_FILES, "torch")
+    file = FrozenFile.being_written(_FILES)
     return None if file is None else file.name

@@ -67,24 +67,23 @@ class FrozenFile(NamedTuple):
     Attributes:
         name: For messages, such as "an ONNX file".
         other_format: A `format` of `model.export` that keeps the variables.
+        is_onnx: Whether the file is an ONNX graph, which has fewer operations than the others.
+        has_factorizations: Whether the format can factorize a matrix, as a direct solve must.
     """
 
     name: str
     other_format: str
+    is_onnx: bool = False
+    has_factorizations: bool = False
 
-    @property
-    def is_onnx(self) -> bool:
-        return "ONNX" in self.name
-
-    @classmethod
-    def being_written(cls, names: Mapping[str, str], other_format: str) -> "FrozenFile | None":
-        """Returns the file being exported, if any. `names` maps each exporter's module to the file's name.
+    @staticmethod
+    def being_written(files: Mapping[str, "FrozenFile"]) -> "FrozenFile | None":
+        """Returns the file being exported, if any. `files` maps each exporter's module to its file.
 
         Keras tells no layer that it is being exported, so only the call stack shows it.
         """
         modules = () if is_building() else calling_modules()
-        found = (name for module, name in names.items() if module in modules)
-        return next((cls(name, other_format) for name in found), None)
+        return next((file for module, file in files.items() if module in modules), None)
 
 
 class Plugin(abc.ABC):

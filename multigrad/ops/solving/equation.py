@@ -26,7 +26,7 @@ _UNSEEN = 0.002
 def file_without_solver() -> FrozenFile | None:
     """The export in progress, if its format has no matrix factorizations."""
     file = plugin().frozen_file()
-    return None if file is None or "XLA" in file.name else file
+    return None if file is None or file.has_factorizations else file
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
