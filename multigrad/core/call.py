@@ -44,15 +44,20 @@ _HOLD_NO_TENSORS = (numbers.Number, str, bytes, np.ndarray, np.generic, np.dtype
 
 
 class InputForm:
-    """What all calls on one kind of input share: shapes and positions, but never tensors."""
+    """What all calls on one kind of input share: shapes and positions, but never tensors.
 
-    in_forward_mode: Callable[["Call"], Backward]
-    """Returns the replacement for `Call.through_backward` in a pull that forward mode will transpose."""
+    `in_forward_mode` returns what replaces `Call.through_backward` in a pull that is to be transposed.
+    """
 
     def __init__(
-        self, declaration: Declaration, structure: nests.Structure, inputs: Tensors
+        self,
+        declaration: Declaration,
+        structure: nests.Structure,
+        inputs: Tensors,
+        in_forward_mode: Callable[["Call"], Backward],
     ) -> None:
         self.declaration, self.structure = declaration, structure
+        self.in_forward_mode = in_forward_mode
         self.specs = [Spec.of(x) for x in inputs]
         refuse_narrowed_float64()
         check_complex(declaration, self.specs, input_paths(declaration, structure))

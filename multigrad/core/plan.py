@@ -73,6 +73,8 @@ def _prepare(
 class _DirectPlan:
     """The plan for a forward that the engine differentiates itself, with no rule."""
 
+    watchers: list["weakref.ref[Any]"]  # As for `Plan`.
+
     def __init__(self, declaration: Declaration, structure: nests.Structure) -> None:
         self.forward, self.structure = declaration.forward, structure
 
@@ -91,8 +93,8 @@ class Plan:
     def __init__(
         self, declaration: Declaration, structure: nests.Structure, inputs: Tensors
     ) -> None:
-        self.declaration, self.form = declaration, InputForm(declaration, structure, inputs)
-        self.form.in_forward_mode = to_be_transposed
+        self.declaration = declaration
+        self.form = InputForm(declaration, structure, inputs, to_be_transposed)
         self.apply: Callable[[Rule, Tensors], Tensors] = plugin().custom_vjp
         self.wrappers: tuple[Callable[[Rule, Call], Rule], ...] = (self._checking,)
         if thread.mode.forward_mode_errors:
