@@ -32,8 +32,8 @@ class TensorFlowGuest(Guest):
     def trace(self, function: Flat, inputs: Sequence[ResultSpec]) -> Traits:
         specs = [tf.TensorSpec(x.shape, x.dtype) for x in inputs]
         graph = tf.function(function, autograph=False).get_concrete_function(*specs).graph
-        for variable in graph.trainable_variables:
-            raise Unfit.closure(f"the trainable variable {variable.name!r}")
+        if trained := graph.trainable_variables:
+            raise Unfit.closure(f"the trainable variable {trained[0].name!r}")
         if not all(y.shape.is_fully_defined() for y in graph.structured_outputs):
             raise Unfit.size_from_data(" If it is fixed, say so with `tf.ensure_shape`.")
         whole = graph.as_graph_def()
@@ -80,8 +80,8 @@ class TensorFlowGuest(Guest):
     def run_untraced(self, function: Flat, inputs: Sequence[Tensor]) -> list[Tensor]:
         with tf.GradientTape() as tape:
             outputs = function(*inputs)
-        for variable in tape.watched_variables():
-            raise Unfit.closure(f"the trainable variable {variable.name!r}")
+        if trained := tape.watched_variables():
+            raise Unfit.closure(f"the trainable variable {trained[0].name!r}")
         return outputs
 
     def has_device(self, kind: str, index: int) -> bool:

@@ -71,10 +71,10 @@ class ModuleCall:
             for name, x in state.items()
             if x is not start[name] or (name in memories and memory_of(x) != memories[name])
         }
-        for name in written & adapter.parameters.keys():
+        if replaced := written & adapter.parameters.keys():
             raise Unfit(
-                f"replaces its parameter {name!r}, which only Keras's optimizer may change. Set a "
-                "`constraint` on the Keras variable, or compute the new value under another name."
+                f"replaces its parameter {min(replaced)!r}, which only Keras's optimizer may change. "
+                "Set a `constraint` on the Keras variable, or compute the new value under another name."
             )
         for name in adapter.parameters if running_tracer() else ():
             if start[name]._backward_hooks:

@@ -56,9 +56,9 @@ class Kernel:
                 f"{self.label} must take the inputs ({', '.join(op.inputs)}): {error}."
             ) from None
         self.ignored = set(op.options) - {*self.options, *self.asked}
-        for name in sorted(self.ignored - set(op.defaults)):
+        if required := self.ignored - set(op.defaults):
             raise TypeError(
-                f"{self.label} ignores the option {name!r}. Take it, or test it in `when`."
+                f"{self.label} ignores the option {min(required)!r}. Take it, or test it in `when`."
             )
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -241,9 +241,9 @@ def _require_same_form(
     if kernel.own_backward is None and not kernel.is_autodiff and op.watches_variables:
         saved = returned.values if isinstance(returned, Saved) else {}
         wanted_by_backward = op.rules[BACKWARD].wanted if BACKWARD in op.rules else ()
-        for name in sorted(
-            set(wanted_by_backward) - {*op.inputs, *op.options, *saved, "output", "needs"}
-        ):
+        known = {*op.inputs, *op.options, *saved, "output", "needs"}
+        if missing := set(wanted_by_backward) - known:
+            name = min(missing)
             raise TypeError(
                 f"{kernel.label} doesn't save {name!r}, which the op's backward names. Return "
                 f"`multigrad.save(output, {name}=...)`, give the kernel a backward, or pass "

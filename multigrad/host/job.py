@@ -190,9 +190,9 @@ class Job:
     def check_saved(self, wanted: Sequence[str], saved: Sequence[Mapping[str, Any]]) -> None:
         given = [*self.declaration.inputs, *self.options, *(self.unnamed or ())[:1]]
         for names in {tuple(row) for row in saved}:
-            for name in set(names) & set(given):
+            if taken := set(names) & set(given):
                 raise ValueError(
-                    f"{self.label} saves a value as {name!r}, which already names an input or "
+                    f"{self.label} saves a value as {min(taken)!r}, which already names an input or "
                     "option. Save it under another name."
                 )
             who = f"The backward or jvp rule of host op {self.declaration.name!r}"

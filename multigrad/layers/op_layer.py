@@ -51,7 +51,8 @@ class OpLayer(keras.Layer):
         if not isinstance(op, Op):
             raise TypeError(f"OpLayer takes an op, not {op!r}. Decorate it with `@multigrad.op`.")
         declaration = declaration_of(op)
-        for name in sorted(set(layer_kwargs) & set(declaration.options) - _LAYER_ARGUMENTS):
+        if misplaced := set(layer_kwargs) & set(declaration.options) - _LAYER_ARGUMENTS:
+            name = min(misplaced)
             raise TypeError(
                 f"OpLayer got the op's option {name!r}. Pass it `op.with_options({name}=...)`."
             )

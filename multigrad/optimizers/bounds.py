@@ -166,7 +166,8 @@ def _array(bound: Any, default: float) -> np.ndarray:
 
 def _require_order(lower: np.ndarray, upper: np.ndarray, whose: str) -> None:
     lower, upper = np.broadcast_arrays(lower, upper)
-    for entry in np.argwhere((lower > upper) | (lower == np.inf) | (upper == -np.inf)):
+    if (is_crossed := (lower > upper) | (lower == np.inf) | (upper == -np.inf)).any():
+        entry = np.argwhere(is_crossed)[0]
         place = f" at {entry.tolist()}" if entry.size else ""
         raise ValueError(
             f"The bounds{whose} are crossed{place}: no value lies between `lower`, {lower[(*entry,)]}, "

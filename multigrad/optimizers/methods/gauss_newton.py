@@ -422,7 +422,8 @@ class Descent:
 
 def start_advice(box: Box | None, x: np.ndarray) -> str:
     """What to do about a value that is not finite at the start."""
-    for entry in np.flatnonzero(_on_bound(box, x)):
+    if len(entries := np.flatnonzero(_on_bound(box, x))):
+        entry = entries[0]
         return (
             f"Entry {entry} starts on its bound, {x[entry]:g}, which is also where a start outside the "
             "bounds is moved. Start strictly inside them, or check the data."
