@@ -5,7 +5,6 @@ again, since that one keeps its loss function to itself.
 """
 
 import functools
-import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -20,7 +19,7 @@ from multigrad.engine.rule import Tensor
 from multigrad.optimizers.looks import looks_again
 from multigrad.optimizers.minimizing import descend
 from multigrad.variables.compiled_code import run_as_compiled
-from multigrad.variables.functional import functional
+from multigrad.variables.functional import run_on_groups
 from multigrad.variables.models import outputs_of, row_count, step_on_replicas
 from multigrad.variables.scope import Scope
 
@@ -83,13 +82,13 @@ def _stateless_step(model: keras.Model, state: State, data: Any) -> tuple[dict[s
             f"{label} must evaluate the loss again, which it can't do through a `compute_loss_and_updates` "
             "of your own. Override `compute_loss`, or call `optimizer.minimize` in a `multigrad.Model`.",
         )
-    pure = functional(run_as_compiled, list(itertools.chain(*groups)))
-    logs, scope = pure(list(itertools.chain(*state)), label, None, _step, model, data)
-    if lost := scope.written.keys() - scope.state_mapping.keys():
-        raise RefusedValue.of(
-            "step",
-            f"{label} assigns {scope.written[lost.pop()][0].path!r}, which the model doesn't list, so "
-            "this backend's trainer would drop the new value. Make that variable or seed generator an "
-            "attribute of a layer. For a stateful RNN, call `multigrad.portable` first.",
-        )
-    return logs, tuple(list(map(scope.get_current_value, group)) for group in groups)
+    return run_on_groups(
+        functools.partial(run_as_compiled, label, None, _step, model, data),
+        groups,
+        state,
+        lambda path: (
+            f"{label} assigns {path!r}, which the model doesn't list, so this backend's trainer would "
+            "drop the new value. Make that variable or seed generator an attribute of a layer. For a "
+            "stateful RNN, call `multigrad.portable` first."
+        ),
+    )

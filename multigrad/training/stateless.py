@@ -7,7 +7,6 @@ from typing import Any
 
 import keras
 from keras import ops
-from multigrad.base.errors import RefusedValue
 from multigrad.base.keras_internals import own_values_of, set_own_values
 from multigrad.base.stateless_trainer import (
     State,
@@ -17,7 +16,7 @@ from multigrad.base.stateless_trainer import (
 )
 from multigrad.engine.plugin import plugin
 from multigrad.training.own_step import OwnStepFunction, symbols_of
-from multigrad.variables.functional import functional, rehearse
+from multigrad.variables.functional import functional, rehearse, run_on_groups
 from multigrad.variables.models import is_built, variables_of_run
 from multigrad.variables.step import Kind
 
@@ -83,15 +82,15 @@ class StatelessStep(OwnStepFunction):
     def _pure(
         self, groups: list[list[keras.Variable]], state: State, data: Any
     ) -> tuple[Any, State]:
-        pure = functional(self.own, list(itertools.chain(*groups)))
-        result, scope = pure(list(itertools.chain(*state)), data)
-        if new := scope.written.keys() - scope.state_mapping.keys():
-            raise RefusedValue.of(
-                "step",
-                f"The step first used {scope.written[new.pop()][0].path!r} on a batch of a new shape, "
-                "when its state was fixed already. Build that optimizer or metric before `fit`.",
-            )
-        return result, tuple(list(map(scope.get_current_value, group)) for group in groups)
+        return run_on_groups(
+            functools.partial(self.own, data),
+            groups,
+            state,
+            lambda path: (
+                f"The step first used {path!r} on a batch of a new shape, when its state was fixed "
+                "already. Build that optimizer or metric before `fit`."
+            ),
+        )
 
     def _looped(self, function: Any, groups: Sequence[Sequence[keras.Variable]] = ()) -> Any:
         return plugin().trainer_function(self.model, function, groups, self.kind == "predict")

@@ -7,16 +7,18 @@ An engine's cached trace would not see the new values, so the function runs thro
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Container, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 import keras
 from keras import ops
-from multigrad.base.errors import Unsupported
+from multigrad.base.errors import RefusedValue, Unsupported
 from multigrad.base.hooks import DRAWS, TORCH_MODULES
 from multigrad.base.keras_internals import in_stateless_scope, own_value
 from multigrad.base.mode import Block, Mode, changed
+from multigrad.base.stateless_trainer import State
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor, Tensors
 from multigrad.variables.scope import Scope, current_value
@@ -72,6 +74,22 @@ def functional(
             return Outcome(scope.run(call), scope)
 
     return pure
+
+
+def run_on_groups(
+    f: Callable[[], Result],
+    groups: Sequence[Sequence[keras.Variable]],
+    state: State,
+    if_unlisted: Callable[[str], str],
+) -> tuple[Result, State]:
+    """Runs `f` as a stateless trainer's step. Returns its result, and the groups' new values.
+
+    A write to any other variable is refused, with the message that `if_unlisted` gives for its path.
+    """
+    result, scope = functional(f, list(itertools.chain(*groups)))(list(itertools.chain(*state)))
+    if lost := scope.written.keys() - scope.state_mapping.keys():
+        raise RefusedValue.of("step", if_unlisted(scope.written[lost.pop()][0].path))
+    return result, tuple(list(map(scope.get_current_value, group)) for group in groups)
 
 
 class _Guard:
