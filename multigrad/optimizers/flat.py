@@ -20,7 +20,7 @@ from multigrad.optimizers.looks import Looks, offered_looks
 from multigrad.optimizers.minimizing import minimize
 from multigrad.optimizers.model_step import replace_stock_steps
 from multigrad.optimizers.packing import Packing
-from multigrad.optimizers.weights import require_steppable
+from multigrad.optimizers.weights import other_weights_error, require_steppable
 from multigrad.variables.state import StateForm, as_stored, constant_initializer, stored
 from multigrad.variables.step import wrap_new_steps
 
@@ -266,10 +266,7 @@ class FlatOptimizer(SelfConfiguring):
         if len(given) != len(known) or any(a is not b for a, b in zip(given, known, strict=True)):
             by_key = dict(zip(map(self._var_key, given), grads, strict=True))
             if set(by_key) != set(map(self._var_key, known)):
-                raise ValueError(
-                    f"{self._label} was built for other weights ({len(known)}, against {len(given)} "
-                    "now). After freezing or adding layers, compile with a new optimizer."
-                )
+                raise other_weights_error(self._label, len(known), len(given))
             grads = [by_key[self._var_key(variable)] for variable in known]
         return list(map(_dense_gradient, grads, known))
 

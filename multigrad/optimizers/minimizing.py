@@ -17,6 +17,7 @@ from multigrad.engine.shards import shard_of_step
 from multigrad.engine.tensors import dtype_of, is_float, is_tensor
 from multigrad.optimizers.batch_loss import BatchLoss, present_value
 from multigrad.optimizers.looks import looks_again
+from multigrad.optimizers.weights import other_weights_error
 from multigrad.transforms.arguments import differentiated_part
 from multigrad.transforms.gradients import grad
 from multigrad.transforms.weights import leaves_of
@@ -134,10 +135,7 @@ def _check_replicas(label: str, has_dynamic_scale: bool) -> None:
 def _in_order_of(optimizer: Any, weights: Sequence[keras.Variable]) -> list[keras.Variable]:
     known = list(weights_of(optimizer))
     if set(map(id, known)) != set(map(id, weights)):
-        raise ValueError(
-            f"{optimizer._label} was built for other weights ({len(known)}, against {len(weights)} "
-            "now). After freezing or adding layers, compile with a new optimizer."
-        )
+        raise other_weights_error(optimizer._label, len(known), len(weights))
     return known
 
 
