@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 from multigrad.drivers.objective import Objective
-from multigrad.drivers.second_look import (
+from multigrad.drivers.verification import (
     Point,
     is_gradient_true,
     is_stuck_on_kink,
@@ -150,7 +150,7 @@ def judge_squares(
 ) -> Verdict | None:
     """Judges Levenberg-Marquardt. Its Jacobian shows the curvature, except on a kink or where it is blind.
 
-    Where a second look finds a lower point, the descent's next step goes there.
+    Where the verification finds a lower point, the descent's next step goes there.
     """
     here = Point(descent.here.x, descent.here.loss, descent.here.gradient)
     largest = np.abs(projected(descent.box, here.x, here.gradient)).max()

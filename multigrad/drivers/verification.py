@@ -1,4 +1,4 @@
-"""Takes a second look at a point where a gradient method would stop.
+"""Verifies a point where a gradient method would stop.
 
 A method stalls in a narrow valley, or on a kink. The gradient there points across the valley, and a
 step along the valley is either lost in rounding or climbs its wall. So `lowest_near` uses nothing that
