@@ -8,7 +8,7 @@ import torch
 from multigrad.extend import Tensor, mode, require_transpose
 
 from multigrad_torch.hooks import CUSTOM_BACKWARDS, CUSTOM_FUNCTIONS, KERAS_CUSTOM_GRADIENTS
-from multigrad_torch.programs import record
+from multigrad_torch.programs import is_inexact, record
 
 
 def checking_transposes() -> contextlib.AbstractContextManager[None]:
@@ -39,7 +39,7 @@ def _call_for_each_row(
 ) -> Any:
     marker = mode().row_marker
     if marker is not None and not function.__module__.startswith("multigrad_torch."):
-        args = tuple(torch.where(marker, x, x) if _is_inexact(x) else x for x in args)
+        args = tuple(torch.where(marker, x, x) if is_inexact(x) else x for x in args)
     return proceed(function, *args, **kwargs)
 
 
@@ -56,16 +56,10 @@ def _pull_checked(proceed: Callable[..., Any], node: Any, *cotangents: Any) -> A
 
     def pull(inputs: Sequence[Tensor], _: Sequence[Tensor]) -> list[Tensor]:
         given = iter(inputs)
-        returned.append(proceed(node, *[next(given) if _is_inexact(x) else x for x in cotangents]))
-        return list(
-            filter(_is_inexact, returned[0] if isinstance(returned[0], tuple) else returned)
-        )
+        returned.append(proceed(node, *[next(given) if is_inexact(x) else x for x in cotangents]))
+        return list(filter(is_inexact, returned[0] if isinstance(returned[0], tuple) else returned))
 
     name = getattr(getattr(node, "forward_fn", None), "__name__", None)
-    program = record(pull, list(filter(_is_inexact, cotangents)), [])
+    program = record(pull, list(filter(is_inexact, cotangents)), [])
     require_transpose(name or node.name().removesuffix("Backward"), lambda: program)
     return returned[0]
-
-
-def _is_inexact(x: Any) -> bool:
-    return isinstance(x, torch.Tensor) and (x.is_floating_point() or x.is_complex())

@@ -158,8 +158,9 @@ def _result(
     return Node(name, arguments, groups, name == "detach" or not torch.is_grad_enabled())
 
 
-def _rounds(given: Sequence[Any], y: Tensor) -> bool:
-    def is_inexact(x: Any) -> bool:
-        return isinstance(x, torch.Tensor) and (x.is_floating_point() or x.is_complex())
+def is_inexact(x: Any) -> bool:
+    return isinstance(x, torch.Tensor) and (x.is_floating_point() or x.is_complex())
 
+
+def _rounds(given: Sequence[Any], y: Tensor) -> bool:
     return any(map(is_inexact, given)) and not is_inexact(y)

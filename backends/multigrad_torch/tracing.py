@@ -25,7 +25,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, S
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from multigrad_torch.graphs import leaves_behind
-from multigrad_torch.programs import memory_of
+from multigrad_torch.programs import is_inexact, memory_of
 
 _READS = (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.is_nonzero.default)
 _STRICTER_WITHOUT_VALUES = (
@@ -56,7 +56,7 @@ def trace(function: Flat, inputs: Sequence[ResultSpec]) -> Traits:
     with fake_mode:
         fakes = widened([torch.empty(x.shape, dtype=getattr(torch, x.dtype)) for x in inputs])
         # Code may put a hook on a result. These are no leaves, so that an edit gets as far as the tracer.
-        fakes = [x.requires_grad_().clone() if _is_inexact(x) else x for x in fakes]
+        fakes = [x.requires_grad_().clone() if is_inexact(x) else x for x in fakes]
     memories = list(map(memory_of, fakes))
     with _undoing_reseeds(), Tracer(memories, fake_mode) as tracer, noting(tracer=tracer):
         outputs = function(*fakes)
@@ -223,10 +223,6 @@ def _undoing_reseeds() -> Iterator[None]:
         reseeded = torch.Generator().manual_seed(generator.initial_seed())
         if torch.equal(generator.get_state(), reseeded.get_state()):
             generator.set_state(before)
-
-
-def _is_inexact(x: Tensor) -> bool:
-    return x.is_floating_point() or x.is_complex()
 
 
 def _assumed_answer() -> bool | None:
