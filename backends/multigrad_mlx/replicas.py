@@ -32,7 +32,7 @@ class Processes(Replicas):
         return super().of_model(model)
 
 
-def as_on_one_device(
+def backward_on_share(
     backward: Callable[..., Any], residuals: Any, cotangents: Sequence[Tensor | None], needs: Any
 ) -> Sequence[Tensor | None]:
     """Keras averages gradients only at the end of its step. A rule that clips must see its share of dy."""

@@ -14,7 +14,7 @@ from keras_mlx.src.ops.core import UnboundedLoopError
 from multigrad.extend import Refusal, Rule, is_building, mapped, mode
 
 from multigrad_mlx.graphs import are_differentiated, is_computed_from
-from multigrad_mlx.replicas import as_on_one_device
+from multigrad_mlx.replicas import backward_on_share
 from multigrad_mlx.traces import in_transform, needs_values, open_traces
 
 Arrays = Sequence[mx.array]
@@ -95,7 +95,7 @@ class _Joint:
         pairs = zip(cotangents, _reached(self.used, results), strict=True)
         given = [dy if is_used else None for dy, is_used in pairs]
         residuals = rule.residuals(inputs, self._tapped(inputs, results))
-        gradients = as_on_one_device(
+        gradients = backward_on_share(
             functools.partial(_naming_loops, rule, rule.backward), residuals, given, needs
         )
         dense = (_zeros(x) if dx is None else dx for x, dx in zip(inputs, gradients, strict=True))
