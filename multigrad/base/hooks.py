@@ -62,7 +62,7 @@ class Hook:
         self.name, self.reason, self.is_hidden = name, reason, is_hidden
         self.places: list[Place] = []
         self._waiting: list[Place] = []
-        self._lasting: Handler | None = None
+        self._lasting: tuple[Handler, ...] = ()
         self._standing: dict[object, Handler] = {}
         self.add(*places)
         TABLE[name] = self
@@ -80,9 +80,11 @@ class Hook:
     def always(self, handler: Handler) -> None:
         """Sends every call through `handler` from now on, even outside multigrad's code.
 
-        The handler must change nothing for a model that doesn't use multigrad.
+        The handler must change nothing for a model that doesn't use multigrad. Giving it again does
+        nothing, and other handlers stay.
         """
-        self._lasting = handler
+        if handler not in self._lasting:
+            self._lasting += (handler,)
         self.install()
 
     def everywhere(self, handler: Handler) -> contextlib.ExitStack:
@@ -127,7 +129,9 @@ class Hook:
         name = self.name
 
         def hooked(*args: Any, **kwargs: Any) -> Any:
-            call = original if self._lasting is None else functools.partial(self._lasting, original)
+            call = original
+            for handler in self._lasting:
+                call = functools.partial(handler, call)
             if (standing := EVERYWHERE.get(name)) is not None:
                 call = functools.partial(standing, call)
             for handler in thread.mode.handlers.get(name, ()):

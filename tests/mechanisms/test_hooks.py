@@ -156,3 +156,18 @@ def test_numpy_treats_a_tensor_as_before_once_a_gradient_has_been_taken():
     assert BACKEND != "tensorflow" or not hasattr(tensor(1), "__array_function__")
     x = tensor([3, 4])
     close(np.linalg.norm(x.cpu() if BACKEND == "torch" else x), 5)
+
+
+def test_each_lasting_handler_acts_once():
+    class Library:
+        def value(self):
+            return 1
+
+    def doubled(proceed, library):
+        return 2 * proceed(library)
+
+    hook = Hook("test", "For a test.", (Library, "value"))
+    del TABLE["test"]
+    for handler in (doubled, lambda proceed, library: proceed(library) + 10, doubled):
+        hook.always(handler)
+    assert Library().value() == 12
