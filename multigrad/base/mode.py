@@ -45,11 +45,17 @@ class Mode(NamedTuple):
         scopes: Those that only watch the variables, from the outermost inwards.
         reach: Gives the Python values that the function of the innermost loop, checkpoint or map can reach.
         carried: In a trace that may yet be abandoned, the `id`s of the variables that can leave it.
+        is_in_wrt: Whether a `wrt=` is running its function.
+        tapped: For each derivative by places that is pulling, the cotangents that its taps have noted.
         is_probing: Whether the values are made up.
         losses: On made-up values, a list that collects the loss of each `wrt=`.
         sees_all_rows: Whether the code sees the whole batch. `None` leaves that to the plugin.
         shard: This replica's rows, in a model's own step.
         stepping: The stateful layer whose `step` is running.
+        is_applying: Whether an optimizer's `apply` is running, which may call another one's.
+        looks: The loss that an optimizer may evaluate again.
+        is_made_outside: Whether new variables are being made outside the code that needs them.
+        is_refilling: Whether a stateless trainer is giving the variables their values back.
         workers: The pools and timers of host ops that are waiting for this code.
         has_effects: In a plugin's `host_call`, whether the call draws or changes some state.
         journal: In a function that may be run again, what keeps or repeats the answers of the host.
@@ -57,6 +63,7 @@ class Mode(NamedTuple):
         is_rewired: Whether hooks see or change what a model computes, which nothing compiled may keep.
         visits: By a layer's `id`, what sees or changes its input and its output, in the order of acting.
         visited: The innermost of those layers that is running.
+        paused: The replacements of activations that leave the running code alone.
         handlers: By a hook's name, what its calls pass through, from the outermost block inwards.
         notes: What a plugin keeps for the length of a block, by names of its own.
     """
@@ -68,11 +75,17 @@ class Mode(NamedTuple):
     scopes: tuple[Any, ...] = ()
     reach: Callable[[], Any] | None = None
     carried: Container[int] | None = None
+    is_in_wrt: bool = False
+    tapped: Mapping[object, dict[Any, Any]] = {}
     is_probing: bool = False
     losses: list[Any] | None = None
     sees_all_rows: bool | None = None
     shard: Any = None
     stepping: Any = None
+    is_applying: bool = False
+    looks: Any = None
+    is_made_outside: bool = False
+    is_refilling: bool = False
     workers: tuple[object, ...] = ()
     has_effects: bool = False
     journal: Callable[..., Any] | None = None
@@ -80,6 +93,7 @@ class Mode(NamedTuple):
     is_rewired: bool = False
     visits: Mapping[int, tuple[Any, ...]] = {}
     visited: Any = None
+    paused: tuple[object, ...] = ()
     handlers: Mapping[str, tuple[Callable[..., Any], ...]] = {}
     notes: Mapping[str, Any] = {}
 

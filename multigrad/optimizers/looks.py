@@ -9,7 +9,7 @@ from typing import Any, NoReturn, Protocol
 
 import keras
 from multigrad.base.errors import Unsupported
-from multigrad.base.mode import Block, mode, noting
+from multigrad.base.mode import Block, changed, mode
 from multigrad.engine.rule import Tensor, Tensors
 from multigrad.variables.models import unwrapped
 
@@ -34,12 +34,12 @@ def looks_again(optimizer: Any) -> bool:
 
 def offering(looks: Looks) -> Block:
     """A block in which an optimizer of these weights may take looks."""
-    return noting(looks=looks)
+    return changed(looks=looks)
 
 
 def offered_looks(label: str, weights: Sequence[keras.Variable]) -> Looks:
     """The looks for the optimizer that `label` names, or else a refusal."""
-    looks = mode().notes.get("looks")
+    looks = mode().looks
     if looks is None or list(map(id, looks.weights)) != list(map(id, weights)):
         mode().run(_refuse, label)  # That gives a stateless trainer's variables their values back.
     return looks

@@ -19,13 +19,12 @@ from multigrad.base.keras_internals import (
     set_own_values,
     weights_of,
 )
-from multigrad.base.mode import Block, mode, noting
+from multigrad.base.mode import Block, changed, mode
 from multigrad.base.stateless_trainer import IS_STATELESS, is_ahead, sync_variables
 from multigrad.engine.plugin import plugin, run_as_written
 from multigrad.engine.rule import Tensor
 from multigrad.variables.compiled_code import (
     apply_to_values,
-    is_applying,
     keeps_old_values,
     made_outside,
 )
@@ -49,7 +48,7 @@ def _apply(
     if len(grads) == len(weights) and any(x is not None for x in grads):
         pairs = zip(grads, weights, strict=True)
         grads = [ops.zeros(w.shape, w.dtype) if x is None else _dense(x) for x, w in pairs]
-    if is_applying() or writes_are_held():
+    if mode().is_applying or writes_are_held():
         return proceed(optimizer, grads, given)
     return run_as_written(_apply_in_place, proceed, optimizer, grads, given)
 
@@ -66,7 +65,7 @@ def _apply_in_place(apply: Callable[..., Any], optimizer: Any, grads: Any, weigh
             f"On replicas, Keras's own step gives {type(optimizer).__name__} new values where it "
             "means the old ones. Use another optimizer, or a step of a `multigrad.Model`.",
         )
-    with noting(is_applying=True), hooks.VARIABLE_KEYS.by(functools.partial(in_scope, None)):
+    with changed(is_applying=True), hooks.VARIABLE_KEYS.by(functools.partial(in_scope, None)):
         return apply_to_values(apply, optimizer, grads, weights)
 
 
@@ -151,8 +150,8 @@ def _write(proceed: Callable[..., Any], variable: keras.Variable, value: Any) ->
 
 def _refill(variable: keras.Variable) -> None:
     """Syncs an emptied variable first, or the trainer would overwrite what a callback assigns to it."""
-    if own_value(variable) is None and current_scope() is None and "refilling" not in mode().notes:
-        with noting(refilling=True):
+    if own_value(variable) is None and current_scope() is None and not mode().is_refilling:
+        with changed(is_refilling=True):
             sync_variables()
 
 

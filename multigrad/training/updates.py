@@ -7,11 +7,11 @@ from typing import Any
 from keras import optimizers
 from multigrad.base import nests
 from multigrad.base.hooks import LOSS_SCALES, MINIMIZE, UPDATES, Handler, Hook
+from multigrad.base.mode import mode
 from multigrad.engine.plugin import plugin
 from multigrad.engine.shards import shard_of_step
 from multigrad.optimizers.flat import FlatOptimizer
 from multigrad.optimizers.minimizing import minimize
-from multigrad.variables.compiled_code import is_applying
 
 UNEQUAL = (
     "differs between the replicas, so it was computed from one replica's rows. Take gradients with "
@@ -43,7 +43,7 @@ class Updates:
         def apply(
             proceed: Callable[..., Any], optimizer: Any, grads: Any, *args: Any, **kwargs: Any
         ) -> Any:
-            if not is_applying():
+            if not mode().is_applying:
                 if id(optimizer) not in scaled:
                     self._refuse_unscaling(optimizer)
                 self.applied.add(id(optimizer))

@@ -13,7 +13,7 @@ from typing import Any
 from keras import ops
 from multigrad.base import nests
 from multigrad.base.errors import RefusedValue
-from multigrad.base.mode import mode, noting
+from multigrad.base.mode import changed, mode
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Gradients, Rule, Tensor, Tensors
 from multigrad.engine.tensors import dtype_of, is_differentiable
@@ -29,7 +29,6 @@ class Taps:
     def __init__(self, places: Sequence[Place]) -> None:
         self.places = places
         self._unreached: dict[int, set[int]] = {}  # By the index of a place, its chosen runs.
-        self._name = f"taps {id(self)}"
 
     def anchor(self) -> Tensor | None:
         return ops.zeros((), "float32") if self.places else None
@@ -65,7 +64,7 @@ class Taps:
         if not self.places:
             return pull(cotangent), []
         noted: dict[Key, Tensor] = {}
-        with noting(**{self._name: noted}):
+        with changed(tapped={**mode().tapped, self: noted}):
             result = pull(cotangent)
         for place, run, _ in noted:
             if run in self._unreached.get(place, ()):
@@ -103,7 +102,7 @@ class Taps:
 
     def _note(self, key: Key, cotangent: Tensor) -> None:
         # Another derivative's backward pass may come through here too.
-        if (noted := mode().notes.get(self._name)) is not None:
+        if (noted := mode().tapped.get(self)) is not None:
             noted[key] = cotangent
 
 

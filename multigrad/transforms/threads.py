@@ -8,7 +8,7 @@ import keras
 from multigrad.base.errors import RefusedValue
 from multigrad.base.frames import running_module
 from multigrad.base.hooks import READS
-from multigrad.base.mode import noting, thread
+from multigrad.base.mode import changed, thread
 from multigrad.engine.rule import Tensor
 
 _WAITING = ("threading", "queue", "concurrent.futures.thread", "concurrent.futures._base")
@@ -32,7 +32,7 @@ class OtherThreads:
         READS.always(_note_read)
         _running[self] = None
         try:
-            with noting(in_wrt=True):
+            with changed(is_in_wrt=True):
                 return function(*args)
         finally:
             del _running[self]  # Ctrl-C could skip an `__exit__`, but not this.
@@ -50,7 +50,7 @@ class OtherThreads:
 
 
 def _note_read(read: Callable[[keras.Variable], Tensor], variable: keras.Variable) -> Tensor:
-    if _running and "in_wrt" not in thread.mode.notes and not thread.mode.is_probing:
+    if _running and not thread.mode.is_in_wrt and not thread.mode.is_probing:
         for each in list(_running):
             each.reads.add(id(variable))
             if running_module(each.thread) in _WAITING:

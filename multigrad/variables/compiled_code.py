@@ -25,7 +25,7 @@ from multigrad.base.keras_internals import (
     is_ours,
     weights_of,
 )
-from multigrad.base.mode import changed, mode, noting
+from multigrad.base.mode import changed, mode
 from multigrad.engine.plugin import plugin
 from multigrad.engine.shards import can_gather_rows
 from multigrad.variables.carrier import cond_with_writes, switch_with_writes
@@ -114,13 +114,8 @@ def leak_refusal(label: str) -> Refusal:
 
 def made_outside(make: Callable[..., Result], *args: Any, **kwargs: Any) -> Result:
     """Makes variables at once, outside the trace and the scopes of the code that needs them."""
-    with plugin().setting("outside traces"), unwatched(), noting(is_made_outside=True):
+    with plugin().setting("outside traces"), unwatched(), changed(is_made_outside=True):
         return in_scope(None, functools.partial(make, *args, **kwargs))
-
-
-def is_applying() -> bool:
-    """Whether an optimizer's `apply` is running, which may call a base class's or an inner optimizer's."""
-    return "is_applying" in mode().notes
 
 
 def called_by_engine_code(handler_module: str) -> bool:
@@ -141,7 +136,7 @@ def _refuse_branch(as_bool: Callable[[Any], bool], tensor: Any) -> bool:
 def _apply(
     apply: Callable[..., Any], optimizer: Any, grads: Any, trainable_variables: Any = None
 ) -> Any:
-    if is_applying():
+    if mode().is_applying:
         return apply(optimizer, grads, trainable_variables)
     if mode().shard is None and can_gather_rows():
         raise Unsupported.of(
@@ -153,7 +148,7 @@ def _apply(
     weights = trainable_variables and list(trainable_variables)
     if weights and not optimizer.built:
         made_outside(build_on_weights, optimizer, weights)
-    with noting(is_applying=True):
+    with changed(is_applying=True):
         if writes_are_held():
             return _apply_by_assign(apply, optimizer, grads, weights)
         if mode().shard is None and keeps_old_values(optimizer):

@@ -127,7 +127,7 @@ class PythonState:
         """Refuses a new variable, unless it is for an optimizer, or a layer that outlives the function."""
         known, built = set(map(id, self.layers)), objects_being_built()
         is_kept = any(id(each) in known or isinstance(each, keras.Optimizer) for each in built)
-        if not is_kept and "is_made_outside" not in mode().notes:
+        if not is_kept and not mode().is_made_outside:
             raise new_variable_refusal(self.label)
         make(*args, **kwargs)
 

@@ -12,7 +12,7 @@ import keras
 from keras import ops
 from multigrad.base import hooks
 from multigrad.base.keras_internals import forget_logits
-from multigrad.base.mode import noting, thread
+from multigrad.base.mode import changed, thread
 from multigrad.engine.rule import Tensor
 from multigrad.variables.visits import unfused
 
@@ -60,7 +60,6 @@ class Replacements:
         self, functions: Mapping[str, Callable[..., Tensor]], reaches: Callable[[str], bool]
     ) -> None:
         self._functions, self._reaches = functions, reaches
-        self._is_paused = f"activations {id(self)}"
         self._probabilities: list[Tensor] = []
         self.seen: set[str] = set()
 
@@ -86,12 +85,12 @@ class Replacements:
     def _on_call(
         self, name: str, proceed: Callable[..., Tensor], x: Any, *args: Any, **kwargs: Any
     ) -> Tensor:
-        if self._is_paused in thread.mode.notes:
+        if self in thread.mode.paused:
             return proceed(x, *args, **kwargs)
         is_capped = name == "relu6" and name not in self._functions
         key = "relu" if is_capped else name
         # What an activation or its replacement is made of differs by backend, and is left alone.
-        with noting(**{self._is_paused: True}):
+        with changed(paused=(*thread.mode.paused, self)):
             if key not in self._functions:
                 self.seen.add(name)
             if key not in self._functions or not self._reaches(key):
@@ -112,7 +111,7 @@ class Replacements:
     ) -> Tensor:
         if not threshold and not (negative_slope and max_value is not None):
             return proceed(x, negative_slope, max_value)
-        with noting(**{self._is_paused: True}):
+        with changed(paused=(*thread.mode.paused, self)):
             return proceed(x, negative_slope, max_value, threshold)
 
     def _on_loss(self, proceed: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
