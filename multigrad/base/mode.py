@@ -8,13 +8,14 @@ can read a thread's attribute, which it can't do with a context variable.
 import enum
 import threading
 from collections.abc import Callable, Container, Mapping
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from typing import Any, Literal, NamedTuple, ParamSpec, TypeVar
 
 from multigrad.base.keras_internals import KERAS_STATE, call_state, current_scope, set_call_state
 from multigrad.base.stateless_trainer import refill_variables
 
 P = ParamSpec("P")
 Result = TypeVar("Result")
+Enclosure = Literal["loop", "map", "recurrent"]
 
 
 class Pull(enum.Enum):
@@ -44,6 +45,7 @@ class Mode(NamedTuple):
         watches: One for each function that a transform is differentiating.
         scopes: Those that only watch the variables, from the outermost inwards.
         reach: Gives the Python values that the function of the innermost loop, checkpoint or map can reach.
+        enclosures: The loops and maps of ours that no value can leave, outermost first.
         carried: In a trace that may yet be abandoned, the `id`s of the variables that can leave it.
         is_in_wrt: Whether a `wrt=` is running its function.
         tapped: For each derivative by places that is pulling, the cotangents that its taps have noted.
@@ -74,6 +76,7 @@ class Mode(NamedTuple):
     watches: tuple[Any, ...] = ()
     scopes: tuple[Any, ...] = ()
     reach: Callable[[], Any] | None = None
+    enclosures: tuple[Enclosure, ...] = ()
     carried: Container[int] | None = None
     is_in_wrt: bool = False
     tapped: Mapping[object, dict[Any, Any]] = {}
@@ -156,6 +159,11 @@ class Block:
 def changed(**fields: Any) -> Block:
     """A block in which these fields of the mode have other values."""
     return Block(fields)
+
+
+def enclosed_in(enclosure: Enclosure) -> Block:
+    """A block whose code some engine traces, so that only its results can leave it."""
+    return Block({"enclosures": (*thread.mode.enclosures, enclosure)})
 
 
 def noting(**notes: Any) -> Block:

@@ -18,6 +18,7 @@ from multigrad.base.keras_internals import (
     set_masks,
     untrained_weights,
 )
+from multigrad.base.mode import enclosed_in
 from multigrad.engine.plugin import plugin, run_as_written
 from multigrad.engine.rule import Tensor
 from multigrad.engine.tensors import (
@@ -168,7 +169,8 @@ class Recurrent(keras.Layer):
         def step(state: Sequence[Tensor], slices: Sequence[Tensor], training: bool) -> Any:
             x, mask = nests.unflatten(structure, list(map(plugin().immutable, slices)))
             _attach_masks(x, mask)
-            return take_step(layer, state, x, training, mask, _ROWS_HINT)
+            with enclosed_in("recurrent"):
+                return take_step(layer, state, x, training, mask, _ROWS_HINT)
 
         self._build_sublayers(step, state, xs, training)
         self._check_once(step, state, xs, training)

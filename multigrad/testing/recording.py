@@ -13,6 +13,7 @@ from keras import ops
 from multigrad.base import nests
 from multigrad.base.frames import calling_frame
 from multigrad.base.keras_internals import all_layers
+from multigrad.base.mode import mode
 from multigrad.base.stateless_trainer import sync_variables
 from multigrad.compare import records
 from multigrad.engine.plugin import plugin_name
@@ -151,10 +152,10 @@ def _recording_outputs(
     It leaves out models, which only pass values on, and layers that run inside a loop or an op.
     """
     calls: list[tuple[keras.Layer, bool]] = []
-    entry, enclosed = calling_frame(), set()
+    entry, depth, enclosed = calling_frame(), len(mode().enclosures), set()
 
     def on_input(layer: keras.Layer, value: Any) -> Any:
-        if enclosure_since(entry):
+        if enclosure_since(entry, depth):
             enclosed.add(id(layer))
         leaves = nests.flatten(value)[0]
         calls.append((layer, any(is_tensor(x) and is_float(ops.dtype(x)) for x in leaves)))

@@ -10,6 +10,7 @@ from keras import ops
 from multigrad.base import nests
 from multigrad.base.arguments import is_count
 from multigrad.base.keras_internals import in_layer_call, is_building
+from multigrad.base.mode import enclosed_in
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor, Tensors
 from multigrad.engine.tensors import dtype_of, is_tensor, with_shape
@@ -84,7 +85,8 @@ def scan(
         assert outputs is not None
         return carry.nest_of(last), outputs.nest_of(ys)
 
-    return run_body(label, _REMEDY, [f], run)
+    with enclosed_in("loop"):
+        return run_body(label, _REMEDY, [f], run)
 
 
 def _on_immutables(step: Step, example: Tensor) -> Step:
@@ -250,7 +252,8 @@ def while_loop(
                 current_value(variable)
         return carry.nest_of(last[1:count])
 
-    return run_body(label, _REMEDY, [cond, body], run)
+    with enclosed_in("loop"):
+        return run_body(label, _REMEDY, [cond, body], run)
 
 
 def _checked_flag(flag: Any) -> Tensor:

@@ -10,7 +10,7 @@ from keras import ops
 from multigrad.base import nests
 from multigrad.base.errors import RefusedValue, impure_map
 from multigrad.base.keras_internals import mask_of, set_mask, set_masks
-from multigrad.base.mode import changed, mode
+from multigrad.base.mode import changed, enclosed_in, mode
 from multigrad.engine.host_calls import raising_original_errors
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor
@@ -70,7 +70,7 @@ def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable
             result = f(*args, **kwargs)
             return result, list(map(mask_of, nests.flatten(result)[0]))
 
-        with reaching(f):
+        with reaching(f), enclosed_in("map"):
             return _with_new_axis_at(out_axes, *_map(on_one_row, [stacks, masks]))
 
     return mapped

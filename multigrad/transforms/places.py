@@ -11,6 +11,8 @@ from multigrad.base.arguments import is_count
 from multigrad.base.errors import RefusedValue
 from multigrad.base.frames import FrameMark, calling_frame, modules_since
 from multigrad.base.keras_internals import running_build
+from multigrad.base.mode import Enclosure, mode
+from multigrad.core.call import Call as OpCall
 from multigrad.engine.plugin import plugin
 from multigrad.transforms.arguments import require_function, tensors_of, uncompiled
 from multigrad.variables.visits import Run, Side, Stage, Visit, run_rewired
@@ -20,15 +22,17 @@ Call = int | Literal["all"] | None
 _LOOP = "Take the place around it, or return the value from there."
 _OWN = "Take the place around it, or use `multigrad.checkpoint` or `multigrad.jit`."
 _WRAPPER = "Take the output of that layer, which holds all the steps."
-# The modules that trace a function on some engine, so that no value can leave it, and what errors say.
+_ENCLOSURES: dict[Enclosure, str] = {
+    "loop": f"`multigrad.scan` or `while_loop`. {_LOOP}",
+    "map": f"`multigrad.vmap`. {_LOOP}",
+    "recurrent": f"a `Recurrent`'s cell. {_WRAPPER}",
+}
+# These modules trace a function too, but only the call stack shows it. An op must stay cheap to call.
 _TRACING = {
     "keras.src.layers.rnn.rnn": f"an RNN's cell. {_WRAPPER}",
     "keras.src.layers.rnn.time_distributed": f"`TimeDistributed`. {_WRAPPER}",
-    "multigrad.layers.recurrent": f"a `Recurrent`'s cell. {_WRAPPER}",
     "keras.src.ops.core": f"a loop, branch or map of `keras.ops`. {_LOOP}",
-    "multigrad.transforms.loops": f"`multigrad.scan` or `while_loop`. {_LOOP}",
-    "multigrad.transforms.mapping": f"`multigrad.vmap`. {_LOOP}",
-    "multigrad.core.call": f"an op. {_LOOP}",
+    OpCall.__module__: f"an op. {_LOOP}",
 }
 
 
@@ -168,7 +172,7 @@ def recording(
     """
     runs: list[list[Run]] = [[] for _ in places]
     entry, build, repeated = calling_frame(), running_build(), _repeating()
-    was_tracing = plugin().is_tracing()
+    depth, was_tracing = len(mode().enclosures), plugin().is_tracing()
 
     def engine_enclosure() -> str | None:
         if not repeated and (where := _repeating()):
@@ -181,7 +185,7 @@ def recording(
         if running_build() is not build:  # Keras calls a new layer once more, for its shapes.
             return value
         place = places[index]
-        if where := enclosure_since(entry) or engine_enclosure():
+        if where := enclosure_since(entry, depth) or engine_enclosure():
             raise RefusedValue.of("closure", f"`{place}` can't be taken out of {where}")
         leaves, structure = nests.flatten(value)
         tensors = nests.unflatten(structure, tensors_of(leaves, structure, repr(place)))
@@ -196,8 +200,13 @@ def recording(
         return run_rewired(function, "places", visits), runs
 
 
-def enclosure_since(entry: FrameMark) -> str | None:
-    """Names the loop, map or op entered since `entry` that no value can leave, if there is one."""
+def enclosure_since(entry: FrameMark, depth: int) -> str | None:
+    """Names a loop, map or op entered since `entry` that no value can leave, if there is one.
+
+    `depth` is the number of the mode's enclosures at that time.
+    """
+    if entered := mode().enclosures[depth:]:
+        return _ENCLOSURES[entered[-1]]
     return next(filter(None, map(_TRACING.get, modules_since(entry))), None)
 
 

@@ -20,6 +20,7 @@ from multigrad.base.keras_internals import (
     takes_training,
     without_autocast,
 )
+from multigrad.core.call import Call as OpCall
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor
 from multigrad.variables.functional import functional
@@ -30,7 +31,7 @@ from multigrad.views.activations import Replacements
 
 Kind = Literal["weights", "outputs", "activations"]
 # The modules that run an op's rules, and a layer.
-_OP, _LAYER = "multigrad.core.call", keras.Layer.__module__
+_OP, _LAYER = OpCall.__module__, keras.Layer.__module__
 # The modules whose calls of an activation are only arithmetic. A fused kernel may take their place.
 _ARITHMETIC = {
     cls.call.__module__

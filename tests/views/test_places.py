@@ -261,10 +261,24 @@ def test_a_place_in_the_engine_s_compiled_code_is_right_or_refused():
                 captured(tensor(ONE))
 
 
+class Calling(mg.StatefulLayer):
+    def __init__(self, f):
+        super().__init__()
+        self.f = f
+
+    def initial_state(self, input_shape):
+        return 0.0
+
+    def step(self, state, x):
+        return self.f(x), state
+
+
 TRACED = {
+    "a `Recurrent`'s cell": lambda f, x: mg.Recurrent(Calling(f))(x[None]),
     "an RNN's cell": lambda f, x: layers.SimpleRNN(1, f)(x[None]),
     "TimeDistributed": lambda f, x: layers.TimeDistributed(f)(x[None]),
     "multigrad.scan": lambda f, x: mg.scan(lambda y, _: (f(y), None), x, length=1)[0],
+    "while_loop": lambda f, x: mg.while_loop(lambda y: y[0, 0] < 2, f, x, max_steps=1),
     "multigrad.vmap": lambda f, x: mg.vmap(f)(x[None]),
     "keras.ops": lambda f, x: ops.cond(True, lambda: f(x), lambda: x),
     "keras.remat": lambda f, x: keras.remat(f)(x),
