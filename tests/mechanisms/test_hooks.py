@@ -84,7 +84,7 @@ def test_no_class_is_changed_after_the_first_use(run):
 
 @pytest.mark.parametrize("hook", ROWS, ids=lambda hook: hook.name)
 def test_each_row_has_a_reason_and_places_that_exist(hook):
-    of_engines = "conditions", "index shuffles", "updates in place", "variable keys"
+    of_engines = "conditions", "index shuffles", "state syncs", "updates in place", "variable keys"
     is_for_some_engines = hook.name in of_engines
     assert hook.reason.endswith(".")
     assert hook.places or is_for_some_engines or not hasattr(ops, "grad")
