@@ -8,13 +8,14 @@ can read a thread's attribute, which it can't do with a context variable.
 import enum
 import threading
 from collections.abc import Callable, Container, Mapping
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from typing import Any, Literal, NamedTuple, ParamSpec, TypeVar
 
 from multigrad.base.keras_internals import KERAS_STATE, call_state, current_scope, set_call_state
 from multigrad.base.stateless_trainer import refill_variables
 
 P = ParamSpec("P")
 Result = TypeVar("Result")
+Enclosure = Literal["loop", "map", "recurrent"]
 
 
 class Pull(enum.Enum):
@@ -44,12 +45,19 @@ class Mode(NamedTuple):
         watches: One for each function that a transform is differentiating.
         scopes: Those that only watch the variables, from the outermost inwards.
         reach: Gives the Python values that the function of the innermost loop, checkpoint or map can reach.
+        enclosures: The loops and maps of ours that no value can leave, outermost first.
         carried: In a trace that may yet be abandoned, the `id`s of the variables that can leave it.
+        is_in_wrt: Whether a `wrt=` is running its function.
+        tapped: For each derivative by places that is pulling, the cotangents that its taps have noted.
         is_probing: Whether the values are made up.
         losses: On made-up values, a list that collects the loss of each `wrt=`.
         sees_all_rows: Whether the code sees the whole batch. `None` leaves that to the plugin.
         shard: This replica's rows, in a model's own step.
         stepping: The stateful layer whose `step` is running.
+        is_applying: Whether an optimizer's `apply` is running, which may call another one's.
+        looks: The loss that an optimizer may evaluate again.
+        is_made_outside: Whether new variables are being made outside the code that needs them.
+        is_refilling: Whether a stateless trainer is giving the variables their values back.
         workers: The pools and timers of host ops that are waiting for this code.
         has_effects: In a plugin's `host_call`, whether the call draws or changes some state.
         journal: In a function that may be run again, what keeps or repeats the answers of the host.
@@ -57,6 +65,7 @@ class Mode(NamedTuple):
         is_rewired: Whether hooks see or change what a model computes, which nothing compiled may keep.
         visits: By a layer's `id`, what sees or changes its input and its output, in the order of acting.
         visited: The innermost of those layers that is running.
+        paused: The replacements of activations that leave the running code alone.
         handlers: By a hook's name, what its calls pass through, from the outermost block inwards.
         notes: What a plugin keeps for the length of a block, by names of its own.
     """
@@ -67,12 +76,19 @@ class Mode(NamedTuple):
     watches: tuple[Any, ...] = ()
     scopes: tuple[Any, ...] = ()
     reach: Callable[[], Any] | None = None
+    enclosures: tuple[Enclosure, ...] = ()
     carried: Container[int] | None = None
+    is_in_wrt: bool = False
+    tapped: Mapping[object, dict[Any, Any]] = {}
     is_probing: bool = False
     losses: list[Any] | None = None
     sees_all_rows: bool | None = None
     shard: Any = None
     stepping: Any = None
+    is_applying: bool = False
+    looks: Any = None
+    is_made_outside: bool = False
+    is_refilling: bool = False
     workers: tuple[object, ...] = ()
     has_effects: bool = False
     journal: Callable[..., Any] | None = None
@@ -80,6 +96,7 @@ class Mode(NamedTuple):
     is_rewired: bool = False
     visits: Mapping[int, tuple[Any, ...]] = {}
     visited: Any = None
+    paused: tuple[object, ...] = ()
     handlers: Mapping[str, tuple[Callable[..., Any], ...]] = {}
     notes: Mapping[str, Any] = {}
 
@@ -142,6 +159,11 @@ class Block:
 def changed(**fields: Any) -> Block:
     """A block in which these fields of the mode have other values."""
     return Block(fields)
+
+
+def enclosed_in(enclosure: Enclosure) -> Block:
+    """A block whose code some engine traces, so that only its results can leave it."""
+    return Block({"enclosures": (*thread.mode.enclosures, enclosure)})
 
 
 def noting(**notes: Any) -> Block:
