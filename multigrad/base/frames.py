@@ -58,16 +58,23 @@ def calling_frame() -> FrameMark:
 
 def modules_since(entry: FrameMark) -> list[str]:
     """The module of each frame, from here outwards as far as a `calling_frame`."""
-    return [name for _, name in marked_stack(until=entry)]
+    frame, names, (address, code) = inspect.currentframe(), [], entry
+    while frame is not None and not (frame.f_code is code and id(frame) == address):
+        if frame.f_code is as_if_in.__code__:
+            earlier = itertools.takewhile(lambda x: x[0] != entry, frame.f_locals["stack"])
+            return names + [name for _, name in earlier]
+        names.append(frame.f_globals.get("__name__", ""))
+        frame = frame.f_back
+    return names
 
 
-def marked_stack(until: FrameMark | None = None) -> MarkedStack:
+def marked_stack() -> MarkedStack:
     """Returns each frame's mark and module, innermost first. Inside `as_if_in`, its stack follows."""
     frame, stack = inspect.currentframe(), MarkedStack()
-    while frame is not None and (mark := (id(frame), frame.f_code)) != until:
+    while frame is not None:
         if frame.f_code is as_if_in.__code__:
-            return [*stack, *itertools.takewhile(lambda x: x[0] != until, frame.f_locals["stack"])]
-        stack.append((mark, frame.f_globals.get("__name__", "")))
+            return [*stack, *frame.f_locals["stack"]]
+        stack.append(((id(frame), frame.f_code), frame.f_globals.get("__name__", "")))
         frame = frame.f_back
     return stack
 

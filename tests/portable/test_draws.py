@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from keras import layers, ops
 from scipy import stats
-from support import close, numpy, reloaded, tensor
+from support import BACKEND, close, numpy, reloaded, tensor
 
 pytestmark = pytest.mark.usefixtures("portable")
 
@@ -129,3 +129,18 @@ def test_a_saved_model_goes_on_with_its_draws(how, tmp_path):
     second = numpy(model(x, training=True))
     assert abs(second - first).max() > 0.01
     close(other(x, training=True), second, 0)
+
+
+def test_a_layer_that_draws_with_no_seed_builds_and_then_draws_anew_or_is_refused():
+    class Noise(keras.Layer):
+        def call(self, x):
+            return x + keras.random.uniform(ops.shape(x))
+
+    model = keras.Model(x := keras.Input((1,)), Noise()(x))
+    model.compile()
+    try:
+        draws = model.predict(np.zeros((3, 1)), batch_size=1, verbose=0)
+    except mg.Refusal as refusal:
+        assert refusal.code == "draw" and BACKEND in ("jax", "mlx")
+    else:
+        assert len(np.unique(draws)) == 3
