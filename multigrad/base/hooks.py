@@ -365,6 +365,11 @@ STATE_SYNCS = Hook(
     "After `predict`, MLX's trainer puts back only the variables that are not trainable.",
     *_defining("state_sync", keras.Model),
 )
+TOTAL_LOSSES = Hook(
+    "total losses",
+    "For a model that has no loss, Keras raises on most backends, and reports 0 on JAX.",
+    *_defining("compute_loss", keras.Model),
+)
 MINIMIZE = Hook(
     "minimize",
     "`compile` may wrap an own step's optimizer in a `LossScaleOptimizer`, which lacks this method.",

@@ -274,6 +274,10 @@ def compiled_loss(
     return model._compute_loss(x, y, y_pred, sample_weight, training)
 
 
+def has_compiled_loss(model: keras.Model) -> bool:
+    return getattr(model, "_compile_loss", None) is not None
+
+
 def data_loss(model: keras.Model, y: Any, y_pred: Any, sample_weight: Any) -> Any:
     """The compiled loss, without regularizers and added losses."""
     return model._compile_loss(y, y_pred, sample_weight)

@@ -94,6 +94,7 @@ class OrderedDataset(keras.utils.PyDataset):
     def __init__(self, dataset: Any, order: Order | None, first_batches: int) -> None:
         super().__init__(dataset.workers, dataset.use_multiprocessing, dataset.max_queue_size)
         self.dataset, self.order, self.is_looking = dataset, order, True
+        self.has_ended = False
         dataset.on_epoch_begin()
         count = first_batches if self.num_batches is None else min(first_batches, self.num_batches)
         self.seen = [dataset[index] for index in range(count)]
@@ -110,9 +111,11 @@ class OrderedDataset(keras.utils.PyDataset):
         return self.dataset[index]
 
     def on_epoch_begin(self) -> None:
+        self.has_ended = False
         if not self.is_looking:
             self.dataset.on_epoch_begin()
 
     def on_epoch_end(self) -> None:
-        self.is_looking = False
-        self.dataset.on_epoch_end()
+        if not self.has_ended:  # On torch, a short last execution ends its epoch twice.
+            self.is_looking, self.has_ended = False, True
+            self.dataset.on_epoch_end()

@@ -94,13 +94,22 @@ def _begin_a_look(
     """`fit` keeps its source of validation batches, so that may get a look in each epoch."""
     if look := getattr(iterator, "multigrad_look", None):
         look.has_ended, look.seen, look.rest = False, [], None
-    dataset = getattr(getattr(iterator, "data_adapter", None), "py_dataset", None)
-    if isinstance(dataset, OrderedDataset):
+        iterator._current_iterator = (
+            None  # Or the look would take a batch of the last validation's.
+        )
+    if (dataset := _ordered_dataset(iterator)) is not None:
         dataset.is_looking = True
     proceed(model, iterator, **options)
 
 
+def _ordered_dataset(epochs: Any) -> OrderedDataset | None:
+    dataset = getattr(getattr(epochs, "data_adapter", None), "py_dataset", None)
+    return dataset if isinstance(dataset, OrderedDataset) else None
+
+
 def _end_the_look(proceed: Callable[..., None], epochs: Any) -> None:
+    if (dataset := _ordered_dataset(epochs)) is not None:
+        dataset.has_ended = False  # Each reset ends an epoch, on every backend.
     proceed(epochs)
     if look := getattr(epochs, "multigrad_look", None):
         look.has_ended = True

@@ -28,7 +28,7 @@ from multigrad.variables.compiled_code import (
     keeps_old_values,
     made_outside,
 )
-from multigrad.variables.models import build_on_weights
+from multigrad.variables.models import build_on_weights, require_loss
 from multigrad.variables.scope import Scope, current_value, with_gradient_of, writes_are_held
 
 _Models = weakref.WeakValueDictionary[int, keras.Model]  # By `id`, since one may define `==`.
@@ -199,6 +199,7 @@ if IS_STATELESS:
         hooks.STOCK_STEPS: _stateless_step,
         hooks.STOCK_INFERENCE: _stateless_inference,
         hooks.STATE_SYNCS: _sync,
+        hooks.TOTAL_LOSSES: require_loss,
         hooks.READS: _read,
         hooks.WRITES: _write,
         hooks.SCOPED_READS: _scoped_read,

@@ -11,6 +11,7 @@ import keras
 from keras import ops
 from multigrad.base import nests, saving
 from multigrad.base.frames import running_loops
+from multigrad.base.hooks import TOTAL_LOSSES
 from multigrad.base.keras_internals import (
     Functional,
     Untracked,
@@ -20,6 +21,7 @@ from multigrad.base.keras_internals import (
     with_attribute,
     with_portable_optimizers,
 )
+from multigrad.base.stateless_trainer import IS_STATELESS
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor
 from multigrad.optimizers.model_step import train_step
@@ -34,6 +36,7 @@ from multigrad.variables.models import (
     has_own_step,
     optimizers_of,
     outputs_of,
+    require_loss,
     row_count,
 )
 
@@ -126,6 +129,8 @@ class Model(keras.Model, metaclass=_StaysSubclassable):
         super().__init__(*args, **kwargs)
         self.__dict__.update({LOG_TOTALS: Untracked({}), RunRecord.PLACE: RunRecord(self)})
         adapt_stock_callbacks(Model)
+        if IS_STATELESS:
+            TOTAL_LOSSES.always(_require_loss)
         if not has_call(self) and type(self).build is keras.Model.build:
             self.built = True  # Keras would try to build it by calling it.
 
@@ -278,6 +283,13 @@ class Model(keras.Model, metaclass=_StaysSubclassable):
 @keras.saving.register_keras_serializable("multigrad")
 class FunctionalModel(Model, Functional):
     """What `Model(inputs, outputs)` makes."""
+
+
+def _require_loss(
+    proceed: Callable[..., Any], model: keras.Model, *args: Any, **kwargs: Any
+) -> Any:
+    call = functools.partial(require_loss, proceed) if isinstance(model, Model) else proceed
+    return call(model, *args, **kwargs)
 
 
 def _inherited_step(model: Model, kind: str) -> Callable[..., Any] | None:

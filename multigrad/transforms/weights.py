@@ -43,7 +43,10 @@ def leaves_of(wrt: Any) -> tuple[list[Any], nests.Structure]:
 
     variables, structure = nests.flatten(nests.map_leaves(expand, wrt))
     if not variables:
-        raise ValueError(f"`wrt` holds no variable: it is {wrt!r:.60}. Is the layer frozen?")
+        raise ValueError(
+            f"`wrt` holds no variable: it is {wrt!r:.60}. Is the layer frozen? For a derivative by its "
+            "activation, pass `multigrad.output_of(layer)`."
+        )
     for index, variable in enumerate(variables):
         is_variable = isinstance(variable, keras.Variable)
         if is_float(variable.dtype) if is_variable else isinstance(variable, Place):

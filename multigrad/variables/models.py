@@ -1,14 +1,20 @@
 """Runs a Keras model outside its trainer: its layers, its data and its loss."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 from keras import ops
 from multigrad.base import nests
-from multigrad.base.keras_internals import Untracked, all_layers, compiled_loss, takes_training
+from multigrad.base.keras_internals import (
+    Untracked,
+    all_layers,
+    compiled_loss,
+    has_compiled_loss,
+    takes_training,
+)
 from multigrad.base.mode import changed
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor
@@ -80,6 +86,15 @@ def to_tensors(data: Any, dtypes: Sequence[str]) -> Any:
 
 def row_count(data: Any) -> Any:
     return ops.shape(nests.flatten(data)[0][0])[0]
+
+
+def require_loss(
+    compute_loss: Callable[..., Any], model: keras.Model, *args: Any, **kwargs: Any
+) -> Any:
+    """Calls Keras's `compute_loss`, unless there is none to compute."""
+    if not has_compiled_loss(model) and not model.losses:
+        raise ValueError("No loss to compute. Provide a `loss` argument in `compile()`.")
+    return compute_loss(model, *args, **kwargs)
 
 
 def scales_loss(optimizer: keras.Optimizer) -> bool:

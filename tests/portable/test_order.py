@@ -108,3 +108,24 @@ def test_validation_reads_the_same_batches_while_a_part_is_unbuilt():
     model.compile(loss="mse")
     model.fit(ROWS, ROWS, validation_data=dataset, epochs=3, verbose=0)
     assert [each for each in dataset.calls if isinstance(each, int)] == [0, 1, *[*range(7)] * 3]
+
+
+def test_a_short_last_execution_ends_its_epoch_once():
+    rows_seen(dataset := Logged(), epochs=2, compiled={"steps_per_execution": 3})
+    assert dataset.calls.count("end") == 3  # The first follows the look at the shapes.
+
+
+def test_a_generator_gives_validation_the_same_batches_while_a_layer_is_unbuilt():
+    class Spare(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.used, self.spare = Tape(), keras.layers.Dense(1)
+
+        def call(self, x):
+            return self.used(x)
+
+    batches = ((np.float32([[i]]), np.float32([[0]])) for i in range(99))
+    (model := Spare()).compile(keras.optimizers.SGD(0.0), "mae")
+    run = model.fit(ROWS, ROWS, epochs=3, validation_data=batches, validation_steps=3, verbose=0)
+    # Keras begins each pass with the two batches that it first peeked at.
+    np.testing.assert_allclose(run.history["val_loss"], [(0 + 1 + i) / 3 for i in (2, 3, 4)], 1e-6)

@@ -87,3 +87,10 @@ def test_assigning_in_a_traced_loop_works_or_is_named():
     ):
         model.train_on_batch(X)
     close(model.count, 0 if BACKEND == "jax" else 3)
+
+
+def test_a_model_with_no_loss_is_not_evaluated_to_zero():
+    model = mg.Model(x := keras.Input((1,)), keras.layers.Dense(1)(x))
+    model.compile()
+    with pytest.raises(ValueError, match="No loss to compute"):
+        model.evaluate(np.ones((1, 1)), np.ones((1, 1)), verbose=0)
