@@ -12,7 +12,13 @@ from typing import Any
 
 import keras
 from multigrad.base.frames import running_loops
-from multigrad.base.keras_internals import own_value, set_own_values, unstacked
+from multigrad.base.keras_internals import (
+    in_stateless_scope,
+    is_building,
+    own_value,
+    set_own_values,
+    unstacked,
+)
 
 State = Sequence[Sequence[Any]]
 _STEP = getattr(keras.Model, "train_step", None)  # A backend that only predicts has none.
@@ -32,6 +38,17 @@ def is_ahead(model: keras.Model) -> bool:
     """Whether the model's trainer holds values that it has not yet given to the variables."""
     is_synced = getattr(model, f"{_HELD_STATE}_synced", getattr(model, "_state_synced", True))
     return bool(getattr(model, _HELD_STATE, None)) and not is_synced
+
+
+def is_dropped_by_trainer(variable: keras.Variable) -> bool:
+    """Whether Keras's own step is running, and would forget what is assigned to the variable."""
+    if not IS_STATELESS or own_value(variable) is None or not in_stateless_scope():
+        return False  # A trainer empties only what it carries.
+    step = next(running_loops(("train_step", "test_step", "predict_step")), None)
+    if step is None or is_building():
+        return False
+    carried = *step.model.variables, *step.model.metrics_variables
+    return not any(each is variable for each in carried)
 
 
 def refill_variables() -> None:

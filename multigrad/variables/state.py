@@ -10,6 +10,7 @@ from multigrad.base import nests
 from multigrad.base.errors import Unsupported, impure_map
 from multigrad.base.keras_internals import is_building
 from multigrad.base.mode import mode, thread
+from multigrad.base.stateless_trainer import is_dropped_by_trainer
 from multigrad.engine.plugin import plugin
 from multigrad.engine.rule import Tensor
 from multigrad.engine.tensors import Shape, cast, is_float, is_tensor, may_equal
@@ -179,6 +180,13 @@ def _refuse_repeated_draw(label: str, state: keras.Variable) -> None:
         raise impure_map("draws random numbers")
     if _is_being_found([state]):
         return
+    if is_dropped_by_trainer(state):
+        raise Unsupported.of(
+            "draw",
+            f"{label} would draw the same numbers in every step, since on this backend Keras's step keeps "
+            "only the model's own variables. Pass as `seed` a `keras.random.SeedGenerator` that is an "
+            "attribute of the layer, or write the step in a `multigrad.Model`.",
+        )
     if where := file.name if file else plugin().repeats("draw", [state]):
         raise Unsupported.of(
             "draw",

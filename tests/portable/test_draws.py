@@ -131,13 +131,14 @@ def test_a_saved_model_goes_on_with_its_draws(how, tmp_path):
     close(other(x, training=True), second, 0)
 
 
-def test_a_layer_that_draws_with_no_seed_builds_and_then_draws_anew_or_is_refused():
+@pytest.mark.parametrize("is_eager", [False, True])
+def test_a_layer_that_draws_with_no_seed_builds_and_then_draws_anew_or_is_refused(is_eager):
     class Noise(keras.Layer):
         def call(self, x):
             return x + keras.random.uniform(ops.shape(x))
 
     model = keras.Model(x := keras.Input((1,)), Noise()(x))
-    model.compile()
+    model.compile(run_eagerly=is_eager)
     try:
         draws = model.predict(np.zeros((3, 1)), batch_size=1, verbose=0)
     except mg.Refusal as refusal:
