@@ -32,6 +32,7 @@ from multigrad_torch.custom_gradients import (
 from multigrad_torch.exports import refuse_tracer
 from multigrad_torch.functions import custom_vjp, get_device
 from multigrad_torch.graphs import (
+    in_function,
     in_torch_func,
     new_input,
     nodes_behind,
@@ -164,12 +165,17 @@ def _pulling() -> Iterator[None]:
 def _reaches_other_leaves(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> bool:
     """Whether the outputs depend on weights or on the argument of an enclosing derivative."""
     # A checkpoint's second run must record what its first did, when those were still wanted.
-    if any(not x.is_leaf for x in inputs) or "own_checkpoint" in mode().notes:
+    if any(not x.is_leaf for x in inputs) or _in_checkpoint():
         return True
     live = {view for run in _running() for view in run.views}
     if live and not live.isdisjoint(nodes_behind(outputs)):
         return True
     return not all(map(_is_spent, _leaves(outputs)))
+
+
+def _in_checkpoint() -> bool:
+    """An op's forward does not count, as it gets tensors with no graph in both runs."""
+    return "own_checkpoint" in mode().notes and not in_function()
 
 
 def _leaves(outputs: Sequence[Tensor]) -> list[Tensor | None]:
@@ -192,7 +198,7 @@ def _weights_behind(tensors: Sequence[Tensor]) -> list[Any] | None:
     """
     is_in_backward = torch._C._current_graph_task_id() != -1  # Nothing public tells.
     is_inside = _running() or in_torch_func() or is_in_backward or in_layer_call()
-    if is_inside or "own_checkpoint" in mode().notes or not torch.is_grad_enabled():
+    if is_inside or _in_checkpoint() or not torch.is_grad_enabled():
         return None
     ends = [x for x in _leaves(tensors) if not _is_spent(x)]
     if ends and (set(map(type, ends)) != {torch.nn.Parameter} or is_training()):

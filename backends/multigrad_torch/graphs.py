@@ -10,6 +10,11 @@ from multigrad.extend import Refusal, RefusedValue, Tensor, missing_derivative
 in_torch_func = torch._C._are_functorch_transforms_active
 
 
+def in_function() -> bool:
+    """Whether the forward of an `autograd.Function` is running, for which torch turns forward mode off."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
 def nodes_behind(outputs: Sequence[Tensor], until: Sequence[Tensor] = ()) -> list[Any]:
     """Each node of the graph behind the outputs, as far as those tensors."""
     seen = {None, *(x.grad_fn for x in until)}

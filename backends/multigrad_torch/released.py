@@ -14,6 +14,7 @@ import torch
 from multigrad.extend import Tensor, Unsupported, call_stack, mode, running_loops
 from torch.utils._pytree import tree_leaves, tree_map_only  # torch's nests have no public name.
 
+from multigrad_torch.graphs import in_function
 from multigrad_torch.hooks import KERAS_MAPS
 
 _as_plain_tensors = torch._C.DisableTorchFunctionSubclass
@@ -137,8 +138,7 @@ def _passes_gradient(name: str, args: Sequence[Any]) -> bool:
 
 def _records() -> bool:
     """Whether a graph is being made. In a `Function`, one is, and torch turns both its modes off."""
-    in_function = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
-    return torch.is_grad_enabled() or in_function
+    return torch.is_grad_enabled() or in_function()
 
 
 def _refuse_pull(outputs: Any, inputs: Any) -> None:

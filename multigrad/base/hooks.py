@@ -14,6 +14,7 @@ import inspect
 import itertools
 import pkgutil
 import threading
+import types
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -153,7 +154,8 @@ class _OnlyInBlocks:
         method = self.method if self.hook.name in thread.mode.handlers else self.original
         if method is None:
             raise AttributeError(self.method.__name__)
-        return method.__get__(instance, owner)
+        # Not by the method's own `__get__`, on which the compiler of torch 2.14 fails.
+        return method if instance is None else types.MethodType(method, instance)
 
 
 def with_handlers(new: Mapping[Hook, Handler]) -> dict[str, tuple[Handler, ...]]:

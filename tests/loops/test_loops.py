@@ -558,3 +558,9 @@ def test_each_function_that_advances_an_iterator_of_one_name_is_seen():
     close(mg.checkpoint(lambda x: layer(x) if x is not None else take(x))(X), X)
     with pytest.raises(ValueError, match="next item"):
         mg.checkpoint(lambda x: layer(take(x)))(X)
+
+
+def test_an_op_that_takes_a_gradient_works_in_a_checkpoint():
+    slope = declare(lambda x: mg.grad(lambda y: y**3)(x), lambda dy: 5 * dy)
+    value, gradient = mg.value_and_grad(mg.checkpoint(lambda x: x * slope(x)))(2.0)
+    close([numpy(value), numpy(gradient)], [2 * 12, 12 + 2 * 5])

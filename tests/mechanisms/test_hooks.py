@@ -171,3 +171,11 @@ def test_each_lasting_handler_acts_once():
     for handler in (doubled, lambda proceed, library: proceed(library) + 10, doubled):
         hook.always(handler)
     assert Library().value() == 12
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(BACKEND != "torch", reason="Only its compiler meets the hooks on tensors.")
+def test_compiled_code_of_the_engine_s_own_can_still_read_a_value():
+    mg.jit(mg.grad(ops.square))(1.0)  # It installs the hooks on tensors.
+    scaled = sys.modules["torch"].compile(lambda x: x * x.sum().item(), backend="eager")
+    close(scaled(tensor([1, 1])), [2, 2])
