@@ -26,7 +26,7 @@ from multigrad_torch.state import TorchState
 add_places_to_shared_hooks()
 
 _RIGHT_IN_KERAS = """
-image.hsv_to_rgb image.map_coordinates image.perspective_transform image.sobel_edges linalg.norm
+image.map_coordinates image.perspective_transform image.sobel_edges linalg.norm
 math.gammainc math.segment_max math.segment_min nn.adaptive_max_pool nn.celu nn.gelu nn.leaky_relu
 nn.max_pool nn.selu nn.sparse_sigmoid numpy.absolute numpy.angle numpy.arctan2 numpy.argmax
 numpy.fmod numpy.histogram numpy.max numpy.maximum numpy.median numpy.min numpy.nanmedian

@@ -16,7 +16,10 @@ def without_tf32() -> Iterator[None]:
 
 
 def _as_before(read: Callable[[], bool]) -> bool:
-    return torch.backends.cudnn.fp32_precision == "ieee" or read()
+    try:
+        return read()
+    except RuntimeError:  # The block has made the two settings differ from this one.
+        return True
 
 
 @shared_by_threads
