@@ -131,6 +131,16 @@ def sharing_ties(proceed: Proceed, x1: Any, x2: Any) -> Tensor:
 
 
 @for_floats
+def skipping_nan(proceed: Proceed, x1: Any, x2: Any) -> Tensor:
+    """Shares ties, and gives no gradient to a NaN that is passed over."""
+    x1, x2 = _alike(x1, x2)
+    is_first, is_second = ops.isnan(x1), ops.isnan(x2)
+    return sharing_ties(
+        proceed, constant_where(is_first & ~is_second, x1), constant_where(is_second, x2)
+    )
+
+
+@for_floats
 def flat_at_origin(proceed: Proceed, x1: Any, x2: Any) -> Tensor:
     x1, x2 = _alike(x1, x2)
     is_origin = ops.equal(x1, 0) & ops.equal(x2, 0)

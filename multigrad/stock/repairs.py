@@ -32,7 +32,7 @@ _ROWS: dict[str, tuple[Handler, str]] = {
     "nn.selu": (kinks.selu, _KINK),
     "nn.sparse_sigmoid": (kinks.sparse_sigmoid, _KINK),
     "numpy.maximum numpy.minimum": (kinks.sharing_ties, _TIE),
-    "numpy.fmax numpy.fmin": (kinks.sharing_ties, _TIE),
+    "numpy.fmax numpy.fmin": (kinks.skipping_nan, f"{_TIE} torch 2.14 gives one to a NaN."),
     "numpy.max": (reductions.from_initial(ops.maximum), _TIE),
     "numpy.min": (reductions.from_initial(ops.minimum), _TIE),
     "numpy.quantile": (quantiles.quantile(skips_nan=False), _TIE),

@@ -228,6 +228,7 @@ WITNESSES = {
     "numpy.percentile": ["ops.percentile, ties"],
     "numpy.nanpercentile": ["ops.nanpercentile, ties"],
     "numpy.argmax": ["ops.argmax, gaps"],
+    "numpy.fmax": ["ops.fmax", "ops.fmax, gaps"],
     "numpy.median": ["ops.median, ties"],
     "numpy.nanmedian": ["ops.nanmedian, ties"],
     "numpy.std": ["ops.std, ties"],
@@ -269,8 +270,8 @@ NEEDED_ELSEWHERE = {("jax", "core.scatter_update")}  # On a GPU.
 if BACKEND == "jax" and sys.modules["jax"].__version_info__ >= (0, 11):
     NEEDED_ELSEWHERE.add(("jax", "numpy.sinc"))  # On an older JAX, which has no series near zero.
 if BACKEND == "torch":  # Version 2.14 changed the slopes at some kinks.
-    idle = ["numpy.fmax", "numpy.ldexp"] if sys.modules["torch"].__version__ >= "2.14" else []
-    NEEDED_ELSEWHERE |= {("torch", name) for name in idle or ["image.hsv_to_rgb"]}
+    is_new = sys.modules["torch"].__version__ >= "2.14"
+    NEEDED_ELSEWHERE.add(("torch", "numpy.ldexp" if is_new else "image.hsv_to_rgb"))
 IN_FLOAT64 = (
     "nn.gelu",
     "nn.hard_sigmoid",
