@@ -1,4 +1,4 @@
-"""A training step's time and memory at ten times the layers, batch, weights and host rows."""
+"""A training step's time and memory at ten times the layers, checkpoints, batch, weights and host rows."""
 
 import multigrad as mg
 import keras
@@ -17,6 +17,28 @@ def steps_of(model, rows):
 
 def layers(scale):
     return steps_of(network("multigrad", (128,) * (1 + 8 * scale)), 1024)
+
+
+class Residual(keras.Layer):
+    """Each checkpoint names the whole stack, whose Python values it must therefore watch."""
+
+    def __init__(self, count):
+        super().__init__()
+        self.blocks = [keras.layers.Dense(128, "tanh") for _ in range(count)]
+
+    def block(self, index, x):
+        return x + self.blocks[index](x)
+
+    def call(self, x):
+        for index in range(len(self.blocks)):
+            x = mg.checkpoint(self.block)(index, x)
+        return x
+
+
+def checkpoints(scale):
+    model = keras.Sequential([keras.Input((128,)), Residual(8 * scale)])
+    model.compile("sgd", "mse")
+    return steps_of(model, 1024)
 
 
 def batch(scale):
@@ -44,7 +66,7 @@ def host_rows(scale):
 
 def main():
     layers(1)()  # The engine's own start-up should not count as memory.
-    for case in (layers, batch, weights, weights_with_stock_adam, host_rows):
+    for case in (layers, checkpoints, batch, weights, weights_with_stock_adam, host_rows):
         steps = {}
 
         def start(scale, case=case, steps=steps):
