@@ -58,7 +58,7 @@ def calling_frame() -> FrameMark:
 
 def modules_since(entry: FrameMark) -> list[str]:
     """The module of each frame, from here outwards as far as a `calling_frame`."""
-    frame, names, (address, code) = inspect.currentframe(), [], entry
+    frame, names, (address, code) = inspect.currentframe(), list[str](), entry
     while frame is not None and not (frame.f_code is code and id(frame) == address):
         if frame.f_code is as_if_in.__code__:
             earlier = itertools.takewhile(lambda x: x[0] != entry, frame.f_locals["stack"])

@@ -114,7 +114,7 @@ def _noting_writes(assigned: dict[int, Tensor]) -> Block:
 
     def write(assign: Callable[..., Any], variable: keras.Variable, value: Any) -> Any:
         outer = current_scope()  # A layer may open a scope of its own, whose writes stay there.
-        is_trainer_s = type(outer) is keras.StatelessScope and outer.original_scope is None
+        is_trainer_s = outer and type(outer) is keras.StatelessScope and not outer.original_scope
         if variable.trainable and in_layer_call() and is_trainer_s:
             old = current_value(variable)
             (scope := Scope()).run(plugin().assign, [variable], [value], as_constants=True)
