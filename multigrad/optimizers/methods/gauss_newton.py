@@ -345,7 +345,9 @@ class Descent:
         for count in range(_MOST_BENDS if self.form is not Triangle and system.is_kept else 1):
             if count:
                 step = v + solve(self._bend(best, step))
-            if not (curved := self._evaluate(self._shifted(step))).loss < best.loss:
+            x = self._shifted(step)
+            is_same = (abs(x - best.x) <= 2 * np.spacing(abs(best.x))).all()  # To rounding.
+            if is_same or not (curved := self._evaluate(x)).loss < best.loss:
                 break
             best = curved
         return best
