@@ -5,6 +5,7 @@ They were written for one compiled optimizer that holds all the weights.
 
 import functools
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import keras
@@ -48,7 +49,7 @@ def _restore(run: Handler, _: Callback, model: keras.Model) -> None:
         return run()
 
 
-def _swap_averages(run: Handler, _: Callback, model: keras.Model) -> None:
+def _swap_averages(run: Handler, callback: Callback, model: keras.Model) -> None:
     if not any(each.use_ema for each in stepping_optimizers(model)):
         return run()  # Keras says what is missing.
     used = [each for each in current_optimizers(model) if each.use_ema]
@@ -60,7 +61,9 @@ def _swap_averages(run: Handler, _: Callback, model: keras.Model) -> None:
             "`use_ema=True` to only one of the optimizers that share it.",
         )
     for optimizer in used:
-        with with_attribute(model, "optimizer", optimizer):
+        # Keras 3.13 pairs the averages with the model's weights, so the model has only these.
+        part = SimpleNamespace(optimizer=optimizer, trainable_variables=weights_of(optimizer))
+        with with_attribute(callback, "_model", part):
             run()
     return None
 

@@ -35,6 +35,12 @@ def noisy(engine):
     return mg.foreign_op(engine)(lambda x: x * x * factor())
 
 
+@pytest.fixture
+def in_loops(engine):
+    if engine == BACKEND == "jax" and importlib.import_module("jax").__version_info__ < (0, 8, 1):
+        pytest.skip("This JAX can't trace a `Ref` in a loop in a nested `jit`.")
+
+
 def kept():
     gc.collect()
     return sum(len(each._entries) for each in gc.get_objects() if type(each) is Stash)
@@ -104,7 +110,7 @@ def test_a_compiled_call_is_differentiated_from_outside(noisy):
 
 @pytest.mark.parametrize("calls", [2, 20])
 @sweep_on("jax tensorflow", "*-2")
-def test_each_step_of_a_loop_in_fit_has_its_own(noisy, calls):
+def test_each_step_of_a_loop_in_fit_has_its_own(noisy, calls, in_loops):
     class Loop(mg.StatefulLayer):
         def build(self, shape):
             self.w = self.add_weight((), "ones")
@@ -123,7 +129,7 @@ def test_each_step_of_a_loop_in_fit_has_its_own(noisy, calls):
     assert kept() <= before
 
 
-def test_a_loop_makes_a_call_whose_inputs_stay_the_same(noisy):
+def test_a_loop_makes_a_call_whose_inputs_stay_the_same(noisy, in_loops):
     class Loop(mg.StatefulLayer):
         def build(self, shape):
             self.w = self.add_weight((1,), "ones")
@@ -252,7 +258,7 @@ def test_a_callback_that_may_have_effects_is_not_repeated(guest):
         native_grad(keras.remat(lambda x: op(x)), tensor(X))
 
 
-def test_a_loop_makes_no_extra_call(engine):
+def test_a_loop_makes_no_extra_call(engine, in_loops):
     module = importlib.import_module(engine)
     if engine == "jax":
         count = module.new_ref(0.0)
