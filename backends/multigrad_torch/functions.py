@@ -159,6 +159,7 @@ class _Function(torch.autograd.Function):
         return tuple(apart)
 
     @staticmethod
+    @torch.compiler.disable  # A compiled step calls `backward`, and Dynamo would rewrite the rule.
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
         residuals, dense = ctx.saved_tensors, []
         for dy in cotangents:

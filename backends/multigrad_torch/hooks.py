@@ -58,6 +58,7 @@ def add_places_to_shared_hooks() -> None:
     """For the active backend. torch imports this module as a guest too."""
     optimizers = "keras.src.backend.torch.optimizers"
     parallel = f"{optimizers}.torch_parallel_optimizer:TorchParallelOptimizer"
+    ESCAPES.add((BACKEND_OPS.core.Variable, "__array__"))  # Keras 3.13's detaches the value first.
     CONDITIONS.add((torch.Tensor, "__bool__"))
     UPDATES_IN_PLACE.add(
         (f"{optimizers}.torch_optimizer:TorchOptimizer", "_apply_weight_decay"),

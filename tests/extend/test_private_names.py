@@ -14,8 +14,7 @@ from multigrad.engine.plugin import plugin
 from multigrad.transforms import places
 from multigrad.variables.scope import Scope
 from multigrad.views import changes
-from packaging.version import Version
-from support import BACKEND, HAS_REMAT, IS_STATELESS, native_grad
+from support import BACKEND, HAS_REMAT, IS_STATELESS, KERAS, native_grad
 
 X = np.ones((1, 1), "float32")
 OPTIMIZER_HOOKS = ["_apply_weight_decay", "_backend_update_step"]
@@ -105,7 +104,7 @@ NAMES = {
     ],
 }
 EXPORTERS = ["onnx:export_onnx", "openvino:export_openvino", "litert:export_litert"]
-if Version(keras.__version__) >= Version("3.16"):
+if KERAS >= (3, 16):
     EXPORTERS.append("xla_saved_model_archive:XLASavedModelArchive")
 
 

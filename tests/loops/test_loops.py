@@ -15,7 +15,7 @@ from keras import layers, ops
 from multigrad.variables.reach import Reach
 from sample_host_ops import host
 from sample_ops import declare, tripled_slope
-from support import BACKEND, close, compilations, numpy, sgd_step, tensor
+from support import BACKEND, KERAS, close, compilations, numpy, sgd_step, tensor
 from sweeps import sweep_on
 
 X = np.float32([[1], [3]])
@@ -330,6 +330,9 @@ def test_a_gradient_inside_a_checkpointed_loop_runs_its_steps_twice_at_most():
 @pytest.mark.slow
 @pytest.mark.parametrize(("policy", "jit"), [("float32", True), ("mixed_bfloat16", False)])
 def test_in_a_layer_of_keras_s_own_step_with_masks_losses_and_any_length(policy, jit):
+    if BACKEND == "torch" and KERAS < (3, 15):
+        pytest.skip("This Keras's masked pooling edits its input, so torch can't repeat it.")
+
     class Block(keras.Layer):
         def build(self, _):
             self.w = self.add_weight((), "ones")

@@ -16,8 +16,10 @@ import numpy as np
 import pytest
 from keras import ops
 from multigrad.startup import installed_engines
+from packaging.version import Version
 
 BACKEND = keras.config.backend()
+KERAS = Version(keras.__version__).release
 ENGINES = ("jax", "tensorflow", "torch", "mlx")
 # Those that `tests/cross` compares.
 BACKENDS = tuple(

@@ -55,9 +55,9 @@ def test_an_inverse_real_fft_may_crop_or_pad(length):
 @sweep_on("jax", "*-nearest", "wrap-*", "reflect-*")
 def test_a_warp_keeps_its_values_and_its_gradient_is_the_transpose(interpolation, fill_mode):
     images, dy = map(tensor, np.random.default_rng(0).uniform(size=(2, 1, 5, 6, 2)))
-    transform = tensor([[2.31, 0.43, -4.17, -0.79, 3.13, -1.57, 0, 0]])
 
     def warp(images):
+        transform = tensor([[2.31, 0.43, -4.17, -0.79, 3.13, -1.57, 0, 0]])  # Keras 3.13 edits it.
         return ops.image.affine_transform(images, transform, interpolation, fill_mode, 0.5)
 
     y, pull = mg.vjp(warp, images)

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from keras import ops
 from own_steps import X, line
-from support import BACKEND, as_numpy_takes, close, compiled, tensor
+from support import BACKEND, KERAS, as_numpy_takes, close, compiled, tensor
 
 only_torch = pytest.mark.skipif(BACKEND != "torch", reason="Only torch records without a tape.")
 if BACKEND == "torch":
@@ -58,6 +58,7 @@ def test_a_gradient_is_a_tensor_like_any_other():
 
 
 @only_torch
+@pytest.mark.skipif(KERAS < (3, 15), reason="This Keras keeps a call's tensors in a cycle.")
 def test_a_remat_keeps_only_its_checkpoints():
     net, hidden, counts = line(), [], []
 

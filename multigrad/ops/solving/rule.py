@@ -26,7 +26,6 @@ from multigrad.ops.solving.failures import CAUSES, first_of
 from multigrad.ops.solving.matrix import Jacobian
 from multigrad.ops.solving.newton import refine
 from multigrad.ops.solving.vectors import is_finite, or_one, size_of
-from multigrad.transforms.arguments import uncompiled
 from multigrad.transforms.forward import jvp
 from multigrad.transforms.gradients import vjp
 from multigrad.variables.step import wrap_new_steps
@@ -77,7 +76,6 @@ def _solve(z0: Tensor, params: Any, *, equation: Equation) -> Tensor:
     return ops.where(ops.equal(failure, 0), z, z + math.nan)
 
 
-@uncompiled  # Keras's compiled step on torch would rewrite even the code of its backward pass.
 @_exactly()
 def _backward(dy: Tensor, params: Any, output: Tensor, equation: Equation) -> Any:
     u = _solve_linearized(equation, output, params, -dy, is_transposed=True)
