@@ -3,6 +3,7 @@
 import math
 import operator
 import re
+import sys
 
 import multigrad as mg
 import keras
@@ -22,6 +23,8 @@ def line(w=2.0):
 
 
 LEAVES = r"leaves the engine.*host_op.*stop_gradient"
+if BACKEND == "tensorflow" and sys.modules["tensorflow"].__version__.startswith("2.20."):
+    LEAVES += "|must be real number, not SymbolicTensor"  # `math` refuses it without a call.
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,7 @@ def anderson(
     def goes_on(count: Tensor, idle: Tensor, best: Tensor, step: Tensor, *_: Tensor) -> Tensor:
         is_moving = _is_moving(tolerance, best, step)
         is_unsettled = ops.logical_or(is_moving, ops.any(step > tolerance * ops.abs(best)))
-        has_patience = idle < ops.where(is_moving, _PATIENCE, _LAST_PATIENCE)
+        has_patience = ops.where(is_moving, idle < _PATIENCE, idle < _LAST_PATIENCE)
         return ops.logical_and(count < max_iterations, ops.logical_and(is_unsettled, has_patience))
 
     def advance(
