@@ -107,7 +107,8 @@ class TorchAutodiff(Plugin):
         try:
             with keeping_rows_apart(), noting(pulls=pulls):
                 results = torch.func.vmap(function)(*inputs)
-        except RuntimeError as error:  # A loop can run more. A real fault shows again there.
+        # A loop can run more, such as code under `torch.compile`. A real fault shows again there.
+        except (RuntimeError, AssertionError) as error:
             if is_from_host(error):
                 raise
             before = _random_state()

@@ -312,9 +312,15 @@ def building_at_once() -> Iterator[None]:
         global_state.set_global_attribute(name, outer)
 
 
-def without_autocast() -> contextlib.AbstractContextManager[Any]:
-    """A block in which each variable has its own dtype."""
-    return AutocastScope(None)
+class WithoutAutocast:
+    """A block in which each variable has its own dtype. In `AutocastScope(None)`, it reports `floatx`."""
+
+    def __enter__(self) -> None:
+        self._outer = global_state.get_global_attribute("autocast_scope")
+        global_state.set_global_attribute("autocast_scope", None)
+
+    def __exit__(self, *_: object) -> None:
+        global_state.set_global_attribute("autocast_scope", self._outer)
 
 
 def forget_logits(probabilities: Any) -> None:

@@ -10,6 +10,7 @@ from multigrad.base.errors import RefusedValue
 from multigrad.base.frames import layer_adding_loss
 from multigrad.base.hooks import READS, RNN_CALLS, RNN_MASKS, TRAINERS, WRITES, with_handlers
 from multigrad.base.keras_internals import (
+    WithoutAutocast,
     awaits_initializer,
     current_scope,
     has_new_variables,
@@ -270,7 +271,8 @@ def _fitted(variable: keras.Variable, value: Any) -> Tensor:
         held = own_value(variable)
         if held is not None and (value.shape, value.dtype) == (held.shape, held.dtype):
             return value
-    return keras.StatelessScope([(variable, value)]).state_mapping[id(variable)]
+    with WithoutAutocast():  # Or it would be rounded to the dtype of the layer that is running.
+        return keras.StatelessScope([(variable, value)]).state_mapping[id(variable)]
 
 
 def _value_in(scope: keras.StatelessScope | None, variable: keras.Variable) -> Tensor | None:

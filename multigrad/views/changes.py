@@ -15,10 +15,10 @@ from multigrad.base.errors import RefusedValue, Unsupported
 from multigrad.base.frames import calling_frame, in_rnn_cell, modules_since
 from multigrad.base.keras_internals import (
     InCallContext,
+    WithoutAutocast,
     autocast_dtype,
     call_context_in,
     takes_training,
-    without_autocast,
 )
 from multigrad.core.call import Call as OpCall
 from multigrad.engine.plugin import plugin
@@ -65,7 +65,7 @@ def rewritten_weights(
 ) -> dict[int, tuple[keras.Variable, Tensor]]:
     """By `id`, each weight that is changed, and what the layers read in its place."""
     values: dict[int, tuple[keras.Variable, Tensor]] = {}
-    with without_autocast():
+    with WithoutAutocast():
         for change in (each for each in changes if each.kind == "weights"):
             weight = change.target
             value = values[id(weight)][1] if id(weight) in values else current_value(weight)
@@ -113,7 +113,7 @@ class Call:
             return call_model()
         weights, values = zip(*rewritten.values(), strict=True)
         pure = functional(call_model, weights, writes="pass", differentiated_by="a view")
-        with without_autocast():
+        with WithoutAutocast():
             result, scope = pure(values)
         for index, change in enumerate(self._changes):
             if change.kind == "weights" and id(change.target) in scope.written:

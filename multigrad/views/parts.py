@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
-from multigrad.base.keras_internals import all_layers, initialize_new_variables, without_autocast
+from multigrad.base.keras_internals import WithoutAutocast, all_layers, initialize_new_variables
 from multigrad.base.stateless_trainer import sync_variables
 from multigrad.engine.rule import Tensor
 from multigrad.variables.compiled_code import made_outside
@@ -52,7 +52,7 @@ def part_for(value: Any, kind: Kind, target: Any, name: str, copy: int) -> Calla
         part = type(value).from_config(_reseeded(value.get_config(), copy))
     part.name = name  # On torch, Keras tells a model's weights apart by their paths.
     if kind != "activations":
-        with without_autocast():
+        with WithoutAutocast():
             policy = target.dtype if kind == "weights" else policy_like(target)
         for layer in all_layers(part):
             layer.dtype_policy = policy
@@ -87,7 +87,7 @@ def start(changes: Sequence[Change], first: int = 0) -> None:
 def _start(changes: Sequence[Change], first: int) -> None:
     initialize_new_variables()
     values: dict[int, Tensor] = {}
-    with without_autocast():
+    with WithoutAutocast():
         for index, change in enumerate(changes):
             if change.kind != "weights":
                 continue

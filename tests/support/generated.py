@@ -157,7 +157,9 @@ def rows(case, model, x, y):
 
 def fit_full_batch(case, model, x, y):
     result = mg.fit_full_batch(model, x, y, max_iterations=3, **QUIET)
-    if not case.has("dropout"):  # Its masks are part of the loss that was minimized.
+    # Masks, and a state that training moves between two calls, are part of the loss that was minimized.
+    is_moved = {("learned state", "twice"), ("learned state", "scanned")}.intersection(case.blocks)
+    if not (case.has("dropout") or is_moved):
         real = model.evaluate(x, y, **QUIET)
         require_close(result.fun, real, tolerance_of(case), "The reported loss is the real one.")
     return {"first loss": result.history[0]}

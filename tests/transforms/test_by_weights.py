@@ -311,3 +311,28 @@ def assigning():
 def test_mistakes_are_named(mistake, message):
     with pytest.raises((TypeError, ValueError), match=message):
         mistake()
+
+
+IN_A_LAYER = {  # Each gives w·x, for `net(x)` = w·x at x = 1.
+    "wrt": lambda net, x: mg.grad(lambda: net(x) ** 2 / 2, wrt=net)()[0] * x,
+    "checkpoint": lambda net, x: mg.checkpoint(net)(x),
+    "jvp": lambda net, x: mg.jvp(net, (x,), (x,))[1],
+    "fixed_point": lambda net, x: mg.ops.fixed_point(x, (x,), fn=lambda z, x: net(x) + 0 * z),
+}
+
+
+@pytest.mark.parametrize("name", IN_A_LAYER)
+def test_a_float32_sublayer_keeps_its_digits_in_a_mixed_layer(name):
+    class Mixed(keras.Layer):
+        def build(self, shape):
+            start = keras.initializers.Constant(1.001)  # That is 1 in bfloat16.
+            self.net = keras.layers.Dense(1, None, False, start, dtype="float32")
+            self.net.build(shape)
+
+        def call(self, x):
+            return IN_A_LAYER[name](self.net, ops.cast(x, "float32"))
+
+    model = keras.Sequential([keras.Input((1,)), Mixed(dtype="mixed_bfloat16")])
+    model.compile(keras.optimizers.SGD(1.0), "mse")
+    model.fit(np.ones((1, 1)), np.ones((1, 1)), verbose=0)
+    close(model.weights[0], [[0.999]])

@@ -1,3 +1,5 @@
+import importlib
+
 import multigrad as mg
 import keras
 import numpy as np
@@ -326,3 +328,17 @@ def test_an_rnn_with_dropout_can_be_mapped_in_inference():
     close(mg.vmap(lambda row: rnn(row, training=False))(rows), [[[1]], [[5]]])
     with pytest.raises(mg.Refusal, match="must be pure"):
         mg.vmap(lambda row: rnn(row, training=True))(rows)
+
+
+def test_gradients_of_rows_through_code_that_the_engine_compiled():
+    def product(x, w):
+        return x @ w
+
+    if BACKEND == "torch":
+        product = importlib.import_module("torch").compile(product, backend="eager")
+    else:
+        product = compiled(product)
+    rows, w = tensor([[1, 2], [3, 4]]), tensor([[1], [1]])
+    slopes = mg.vmap(lambda x: mg.grad(lambda w: product(ops.sin(x)[None] * w[0], w))(w))(rows)
+    first, second = np.sin([[1, 3], [2, 4]])
+    close(slopes[..., 0], np.transpose([2 * first + second, second]), 1e-5)
