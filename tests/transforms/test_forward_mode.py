@@ -136,7 +136,9 @@ def by_its_slope(f):
 LINEAR = {
     "masked": lambda dy, x: ops.where(x > 0, dy, 0) + ops.where(x > 0, ops.zeros_like(x), dy / x),
     "products": lambda dy, x: ops.einsum("ij,kj->ik", dy, x) - x @ ops.transpose(dy),
-    "moved": lambda dy: ops.roll(ops.flip(ops.pad(dy, [(1, 1)] * 2), 0), 1, 1)[1:-1, :3] + ops.tril(dy),
+    "moved": lambda dy: (
+        ops.roll(ops.flip(ops.pad(dy, [(1, 1)] * 2), 0), 1, 1)[1:-1, :3] + ops.tril(dy)
+    ),
     "sums": lambda dy: ops.cumsum(dy, 1) + ops.mean(dy, 0) + ops.trace(dy) + ops.diag(ops.diag(dy)),
     "indexed": lambda dy, x: ops.segment_sum(ops.take(dy, [2, 0], 0), tensor([1, 1], "int32"), 3),
     "solved": lambda dy, x: ops.solve(x, dy),
