@@ -8,7 +8,7 @@ import time
 import multigrad as mg
 import keras
 import numpy as np
-from harness import BACKEND, gpu_peak_megabytes, peak_megabytes, race, report, wait_for
+from harness import BACKEND, NO_POOL, gpu_peak_megabytes, peak_megabytes, race, report, wait_for
 from keras import layers, ops
 
 if BACKEND == "jax":
@@ -197,7 +197,8 @@ def on_memory(size):
     """By default the C allocator keeps some freed blocks. With this setting it returns them."""
     for kind, setting in (("held", {}), ("in use", {"MALLOC_MMAP_THRESHOLD_": "16384"})):
         commands = [[sys.executable, __file__, str(size), str(every)] for every in (32, 0)]
-        peaks = [float(subprocess.check_output(x, env=os.environ | setting)) for x in commands]
+        environment = os.environ | NO_POOL | setting
+        peaks = [float(subprocess.check_output(x, env=environment)) for x in commands]
         report(f"checkpoint=32, {size:,} pendulums, memory {kind} / none", *peaks, at_most=0.1)
         print(f"{BACKEND:<11}  peak MB: {peaks[0]:.0f}, {peaks[1]:.0f}")
 

@@ -108,7 +108,7 @@ def large_constant(engine):
 
 
 def main():
-    engines = installed_engines()
+    engines = [engine for engine in installed_engines() if engine in LIBRARIES]
     codes = [*engines, *["module"] * ("torch" in engines)]
     for rows in (128, 2048):
         for engine in codes:

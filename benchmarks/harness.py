@@ -15,6 +15,8 @@ import numpy as np
 from keras import ops
 
 BACKEND = keras.config.backend()
+# With oneDNN, TensorFlow keeps large blocks in a pool, so a run that follows another would seem to need none.
+NO_POOL = {"TF_ENABLE_ONEDNN_OPTS": "0"}
 
 
 def wait_for_gpu():

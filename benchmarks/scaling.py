@@ -1,10 +1,14 @@
 """A training step's time and memory at ten times the layers, checkpoints, batch, weights and host rows."""
 
+import os
+import subprocess
+import sys
+
 import multigrad as mg
 import keras
 import numpy as np
 from dense_peers import network
-from harness import peak_megabytes, race, report, training_steps
+from harness import NO_POOL, peak_megabytes, race, report, training_steps
 from optimizers import Adam
 
 
@@ -64,21 +68,25 @@ def host_rows(scale):
     return steps_of(model, 512 * scale)
 
 
+def peak_of(name, scale):
+    """In a new process, where no earlier case has left memory to reuse or to free."""
+    steps_of(network("multigrad", (2, 2)), 1)()  # The engine's own start-up should not count.
+    return peak_megabytes(lambda: globals()[name](int(scale))())
+
+
 def main():
-    layers(1)()  # The engine's own start-up should not count as memory.
     for case in (layers, checkpoints, batch, weights, weights_with_stock_adam, host_rows):
-        steps = {}
-
-        def start(scale, case=case, steps=steps):
-            steps[scale] = case(scale)
-            steps[scale]()
-
-        small, large = (peak_megabytes(lambda scale=scale: start(scale)) for scale in (1, 10))
         title = f"ten times the {case.__name__.replace('_', ' ')}"
-        seconds = race(steps, seconds=3)
+        seconds = race({scale: case(scale) for scale in (1, 10)}, seconds=6)
         report(f"{title}: time", seconds[10], seconds[1], at_most=12)
+        commands = [[sys.executable, __file__, case.__name__, scale] for scale in ("1", "10")]
+        small, large = (
+            float(subprocess.check_output(x, env=os.environ | NO_POOL)) for x in commands
+        )
         report(f"{title}: memory ({large:.0f} MB)", large, small, at_most=12)
 
 
-if __name__ == "__main__":
+if __name__ == "__main__" and sys.argv[1:]:
+    print(peak_of(*sys.argv[1:]))
+elif __name__ == "__main__":
     main()
