@@ -133,6 +133,7 @@ class Dropping(mg.StatefulLayer):
 
 @pytest.mark.slow
 @sweep_on("jax tensorflow", "False")
+@sweep_on("torch", "True")
 def test_portable_dropout_draws_anew_at_each_step(jit, tmp_path):
     alone, x = mg.random.Dropout(0.5, seed=3), np.ones((2, 3, 8), "float32")
     masks = np.stack([numpy(alone(x[:, 0], training=True)) for _ in range(6)], 1)

@@ -6,6 +6,7 @@ from keras import ops
 from sample_layers import Affine, Counter, Total
 from state_support import QUIET, column, model_of
 from support import BACKEND, HAS_REMAT, close, sgd_step, tensor
+from sweeps import sweep_on
 
 
 class Wrapped(keras.Layer):
@@ -143,6 +144,7 @@ def test_augmented_assignment_rebinds():
     close(ops.concatenate([layer(x), layer(x), x]), column(0, 1, 1))
 
 
+@sweep_on("torch", "True")
 def test_an_rnn_cell_is_refused(jit):
     class Cell(keras.Layer):
         state_size = 1

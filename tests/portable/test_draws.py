@@ -9,6 +9,7 @@ import pytest
 from keras import layers, ops
 from scipy import stats
 from support import BACKEND, close, numpy, reloaded, tensor
+from sweeps import sweep_on
 
 pytestmark = pytest.mark.usefixtures("portable")
 
@@ -62,6 +63,7 @@ def test_layers_steps_and_unseeded_draws_are_independent():
     )
 
 
+@sweep_on("torch", "True")
 def test_fit_draws_once_a_step_and_inference_never(jit):
     model = keras.Sequential(
         [keras.Input((1,)), layers.Dense(8, None, False, "ones"), layers.Dropout(0.25)]
