@@ -50,13 +50,18 @@ def test_added_losses_count_and_a_second_call_keeps_the_curvature():
     model.add(Penalty(ops.mean))
     model.compile(LBFGS(), "mse")
     mg.fit_full_batch(model, X, Y, batch_size=8, verbose=0)
-    close(model.weights[0], np.linalg.lstsq(X, Y)[0] / 2, 1e-3)
-    result = mg.fit_full_batch(model, X, -Y, batch_size=8, verbose=0)
-    close(model.weights[0], -np.linalg.lstsq(X, Y)[0] / 2, 1e-3)
+    best = np.linalg.lstsq(X, Y)[0] / 2
+    close(model.weights[0], best, 1e-3)
     fresh = linear(LBFGS())
     fresh.add(Penalty(ops.mean))
-    fresh.set_weights([-numpy(model.weights[0])])
-    assert result.nit < mg.fit_full_batch(fresh, X, -Y, verbose=0).nit  # The curvature was kept.
+    fresh.set_weights(model.get_weights())
+    # One step shows the curvature. The number of steps to the end depends on rounding.
+    for each in (model, fresh):
+        mg.fit_full_batch(each, X, -Y, batch_size=8, max_iterations=1, verbose=0)
+    kept, anew = (np.linalg.norm(numpy(each.weights[0]) + best) for each in (model, fresh))
+    assert kept < anew / 2
+    mg.fit_full_batch(model, X, -Y, batch_size=8, verbose=0)
+    close(model.weights[0], -best, 1e-3)
     model.compile(model.optimizer, "mae")
     assert mg.fit_full_batch(model, X, Y, max_iterations=0, verbose=0).fun == pytest.approx(
         model.evaluate(X, Y, verbose=0)
