@@ -16,7 +16,6 @@ from sample_ops import (
     tripled_slope,
 )
 from support import close, numpy, reloaded, sgd_step, tensor
-from sweeps import sweep_on
 
 
 @pytest.mark.slow
@@ -135,7 +134,6 @@ def test_weights_take_keras_options_and_several_inputs(tmp_path):
 
 
 @pytest.mark.inductor
-@sweep_on("torch", "True")
 def test_sizes_known_only_at_run_time(jit):
     class Centre(keras.Layer):
         def build(self, _):

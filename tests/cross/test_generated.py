@@ -6,8 +6,7 @@ pytestmark = pytest.mark.slow
 SEEDS = [1, 4, 6, 7, 10, 12, 13, 14, 21, 24, 27, 32, 33, 49]
 
 
-@pytest.mark.parametrize("seeds", [SEEDS[::2], pytest.param(SEEDS[1::2], marks=pytest.mark.sweep)])
-def test_generated_models_keep_the_invariants(seeds):
-    faults, counts = run(seeds)
+def test_generated_models_keep_the_invariants():
+    faults, counts = run(SEEDS)
     assert not faults, "\n".join(faults)
     assert counts["ran"] > counts["refused"]
